@@ -1,0 +1,41 @@
+# One make for the whole tree. Each directory lists its own files in a local.mk.
+ACLOCAL_AMFLAGS = -I build-aux
+
+WARNINGS    = -Wall -Wextra -Wno-unused-parameter $(WERROR)
+AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(top_srcdir)/src
+AM_CFLAGS   = -std=gnu11 -pthread $(WARNINGS) -fno-semantic-interposition -fno-plt
+AM_CXXFLAGS = -std=gnu++17 -pthread $(WARNINGS)
+
+# Installed files look for our libraries relative to themselves, ahead of any system UCX.
+LIBRARY_LDFLAGS = -version-info 0:0:0 -Wl,--no-undefined -Wl,-Bsymbolic-functions \
+                  -Wl,-rpath,'$$ORIGIN'
+
+lib_LTLIBRARIES    =
+noinst_LTLIBRARIES =
+check_LTLIBRARIES  =
+bin_PROGRAMS       =
+check_PROGRAMS     =
+EXTRA_DIST         = autogen.sh LICENSE README.md
+
+# Installed headers keep their path below src/.
+public_headers =
+
+include src/ucs/local.mk
+include src/ucm/local.mk
+include src/uct/local.mk
+include src/ucp/local.mk
+include src/tools/local.mk
+include test/model/local.mk
+include test/gtest/local.mk
+include test/clients/local.mk
+
+EXTRA_DIST += $(public_headers)
+
+install-data-local:
+	for header in $(public_headers:src/%=%); do \
+	    $(MKDIR_P) "$(DESTDIR)$(includedir)/$${header%/*}" && \
+	    $(INSTALL_HEADER) "$(srcdir)/src/$$header" "$(DESTDIR)$(includedir)/$$header" || exit; \
+	done
+
+uninstall-local:
+	for header in $(public_headers:src/%=%); do rm -f "$(DESTDIR)$(includedir)/$$header"; done
