@@ -7,7 +7,7 @@ AM_CFLAGS   = -std=gnu11 -pthread $(WARNINGS) -fno-semantic-interposition -fno-p
 AM_CXXFLAGS = -std=gnu++17 -pthread $(WARNINGS)
 
 # Installed files look for our libraries relative to themselves, ahead of any system UCX.
-LIBRARY_LDFLAGS = -version-info 0:0:0 -Wl,--no-undefined -Wl,-Bsymbolic-functions \
+library_ldflags = -version-info 0:0:0 -Wl,--no-undefined -Wl,-Bsymbolic-functions \
                   -Wl,-rpath,'$$ORIGIN'
 
 lib_LTLIBRARIES    =
