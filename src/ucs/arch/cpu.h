@@ -1,0 +1,148 @@
+/*
+ * All that differs between x86-64 and AArch64: ordering against devices, and copies.
+ * Ordering between CPUs is not here; use the __atomic builtins.
+ *
+ * Posting to a NIC reads:      fill the descriptor
+ *                              ucs_fence_to_device();   store the doorbell record
+ *                              ucs_fence_wc_start();    ucs_copy_to_device_64(...)
+ *                              ucs_fence_wc_flush();
+ * and polling it:              see that an entry is valid
+ *                              ucs_fence_from_device(); read the rest of the entry, and the data
+ */
+#ifndef UCS_ARCH_CPU_H
+#define UCS_ARCH_CPU_H
+
+#include <ucs/sys/compiler.h>
+
+#include <string.h>
+
+BEGIN_C_DECLS
+
+#if defined(__x86_64__)
+#define UCS_ARCH_INSN(x86_64, aarch64) __asm__ __volatile__(x86_64 ::: "memory")
+#elif defined(__aarch64__)
+#define UCS_ARCH_INSN(x86_64, aarch64) __asm__ __volatile__(aarch64 ::: "memory")
+#else
+#error "only x86-64 and AArch64 are supported"
+#endif
+
+/* A device sees earlier stores to ordinary memory before later ones, to memory or a register. */
+UCS_INLINE void ucs_fence_to_device(void)
+{
+    UCS_ARCH_INSN("", "dmb oshst");
+}
+
+/* Loads that found what a device wrote come before later loads and stores of ordinary memory. */
+UCS_INLINE void ucs_fence_from_device(void)
+{
+    UCS_ARCH_INSN("", "dmb oshld");
+}
+
+/* Earlier stores to ordinary memory come before later write-combined ones, which may overtake. */
+UCS_INLINE void ucs_fence_wc_start(void)
+{
+    UCS_ARCH_INSN("sfence", "dsb st");
+}
+
+/* Write-combined stores leave the CPU now, ahead of any later store. */
+UCS_INLINE void ucs_fence_wc_flush(void)
+{
+    UCS_ARCH_INSN("sfence", "dsb st");
+}
+
+/* For the body of a spin loop. */
+UCS_INLINE void ucs_cpu_relax(void)
+{
+    UCS_ARCH_INSN("pause", "yield");
+}
+
+enum {
+    UCS_CPU_AVX = UCS_BIT(0),
+    UCS_CPU_AVX2 = UCS_BIT(1)
+};
+
+/* Which of the above both the CPU and the kernel support. */
+UCS_INLINE unsigned ucs_cpu_features(void)
+{
+#if defined(__x86_64__)
+    return (__builtin_cpu_supports("avx") ? UCS_CPU_AVX : 0) |
+           (__builtin_cpu_supports("avx2") ? UCS_CPU_AVX2 : 0);
+#else
+    return 0;
+#endif
+}
+
+/* Covers `length` bytes, from `width` to twice that, with two moves that may overlap. */
+UCS_INLINE void ucs_copy_ends(void *dst, const void *src, size_t length, size_t width)
+{
+    memcpy(dst, src, width);
+    memcpy((char *)dst + length - width, (const char *)src + length - width, width);
+}
+
+/* memcpy without the call for up to 64 bytes. With a length of 0 the pointers may be NULL. */
+UCS_INLINE void ucs_copy_small(void *dst, const void *src, size_t length)
+{
+    /* Hides the sizes of the objects, or gcc warns of the branches that they never take. */
+#ifndef __clang__
+    __asm__("" : "+r"(dst), "+r"(src));
+#endif
+    if (length <= 16) {
+        if (length >= 8) {
+            ucs_copy_ends(dst, src, length, 8);
+        } else if (length >= 4) {
+            ucs_copy_ends(dst, src, length, 4);
+        } else if (length != 0) {
+            ucs_copy_ends(dst, src, length, 1);
+            ((char *)dst)[length / 2] = ((const char *)src)[length / 2];
+        }
+    } else if (length <= 32) {
+        ucs_copy_ends(dst, src, length, 16);
+    } else if (length <= 64) {
+        ucs_copy_ends(dst, src, length, 32);
+    } else {
+        memcpy(dst, src, length);
+    }
+}
+
+/*
+ * Writes one 64-byte block to write-combined device memory, aligned to 64: each byte once, in
+ * rising order, by plain wide stores. memcpy promises none of that, and nor does the compiler.
+ */
+UCS_INLINE void ucs_copy_to_device_64(void *dst, const void *src)
+{
+#if defined(__x86_64__)
+    typedef char ucs_xmm_t __attribute__((vector_size(16), aligned(1), may_alias));
+
+    if (ucs_likely(ucs_cpu_features() & UCS_CPU_AVX)) {
+        /* The caller is SSE code, which runs slowly until the upper halves are cleared. */
+        __asm__ __volatile__("vmovdqu (%1), %%ymm0; vmovdqu 32(%1), %%ymm1;"
+                             "vmovdqa %%ymm0, (%0); vmovdqa %%ymm1, 32(%0); vzeroupper"
+                             :
+                             : "r"(dst), "r"(src)
+                             : "memory", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6",
+                               "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14",
+                               "xmm15");
+        return;
+    }
+    for (int i = 0; i < 4; i++) {
+        __asm__ __volatile__("movdqa %1, (%0)"
+                             :
+                             : "r"((ucs_xmm_t *)dst + i), "x"(((const ucs_xmm_t *)src)[i])
+                             : "memory");
+    }
+#else
+    uint64_t w[8];
+
+    memcpy(w, src, sizeof(w));
+    __asm__ __volatile__("stp %1, %2, [%0]; stp %3, %4, [%0, 16];"
+                         "stp %5, %6, [%0, 32]; stp %7, %8, [%0, 48]"
+                         :
+                         : "r"(dst), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(w[4]),
+                           "r"(w[5]), "r"(w[6]), "r"(w[7])
+                         : "memory");
+#endif
+}
+
+END_C_DECLS
+
+#endif

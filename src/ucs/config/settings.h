@@ -1,0 +1,114 @@
+/*
+ * UCX_* configuration. A constant table describes a plain struct, and these calls fill, change and
+ * print such structs. They keep no state; the caller guards each struct.
+ *
+ *     static const ucs_setting_t fields[] = {
+ *         {"SNDBUF", "auto", "Size of the send buffer of a socket.", UCS_SETTING_SIZE,
+ *          offsetof(tcp_config_t, sndbuf), NULL},
+ *         {NULL}};
+ *     static const ucs_settings_table_t table = {
+ *         .title = "TCP transport", .prefix = "TCP_", .size = sizeof(tcp_config_t), .fields =
+ * fields};
+ */
+#ifndef UCS_CONFIG_SETTINGS_H
+#define UCS_CONFIG_SETTINGS_H
+
+#include <ucs/config/types.h>
+#include <ucs/sys/sys.h>
+
+#include <limits.h>
+#include <stdio.h>
+
+BEGIN_C_DECLS
+
+/* Each with the C type of its field, and examples. */
+typedef enum {
+    UCS_SETTING_BOOL,        /* int: y, yes, on, 1, n, no, off, 0 */
+    UCS_SETTING_TERNARY,     /* ucs_ternary_auto_value_t: the same, try, auto */
+    UCS_SETTING_INT,         /* int */
+    UCS_SETTING_UINT,        /* unsigned: 7, 0x7f, inf (UINT_MAX) */
+    UCS_SETTING_UINT_AUTO,   /* unsigned: the same, auto (UCS_UINT_AUTO) */
+    UCS_SETTING_SIZE,        /* size_t: 8k, 1.5M, inf (UCS_SIZE_INF), auto (UCS_SIZE_AUTO) */
+    UCS_SETTING_SCOPED_SIZE, /* ucs_scoped_size_t: 8k, or intra:1k,inter:auto */
+    UCS_SETTING_TIME,        /* double, seconds: 10us, 2s, inf (INFINITY) */
+    UCS_SETTING_BANDWIDTH,   /* double, bytes/s: 100Gbps, 12GB/s, auto (UCS_BANDWIDTH_AUTO) */
+    UCS_SETTING_DOUBLE,      /* double */
+    UCS_SETTING_ENUM,        /* int or an enum: an index into `choices` */
+    UCS_SETTING_STRING,      /* char * */
+    UCS_SETTING_NAMES,       /* ucs_config_names_array_t: a,b */
+    UCS_SETTING_ALLOW_LIST,  /* ucs_config_allow_list_t: all, or a,b or ^a,b */
+    UCS_SETTING_PORT_RANGE   /* ucs_port_range_t: 5000, 5000-5100 */
+} ucs_setting_type_t;
+
+#define UCS_UINT_AUTO      (UINT_MAX - 1)
+#define UCS_BANDWIDTH_AUTO (-2.0)
+
+/* One size for peers on this host, and one for the others. */
+typedef struct {
+    size_t intra;
+    size_t inter;
+} ucs_scoped_size_t;
+
+/* Both ends are included. */
+typedef struct {
+    unsigned first;
+    unsigned last;
+} ucs_port_range_t;
+
+typedef struct {
+    const char *name; /* without "UCX_" and the prefix of the table */
+    const char *default_text;
+    const char *doc; /* lines parted by \n */
+    ucs_setting_type_t type;
+    size_t offset;
+    const char *const *choices; /* for an enum; ends with NULL */
+} ucs_setting_t;
+
+#define UCS_SETTINGS_MAX_FALLBACKS 4
+
+typedef struct {
+    const char *title;  /* printed as "TITLE configuration" */
+    const char *prefix; /* "TCP_", or "" */
+    /* Other prefixes that reach the same fields, each weaker than the one before it. */
+    const char *fallbacks[UCS_SETTINGS_MAX_FALLBACKS];
+    size_t size;                 /* of the struct */
+    const ucs_setting_t *fields; /* ends with a NULL name */
+} ucs_settings_table_t;
+
+/*
+ * Zeroes the struct and fills it. Each of these beats those before it: the default, ucx.conf, UCX_X
+ * and, given an `env_prefix` such as "MPI", MPI_UCX_X. A bad value is logged and gets
+ * UCS_ERR_INVALID_PARAM. After a failure there is nothing to release.
+ */
+ucs_status_t ucs_settings_read(const ucs_settings_table_t *table, const char *env_prefix,
+                               void *config);
+
+/*
+ * `name` goes without "UCX_", and with the prefix of the table, a fallback or no prefix. An unknown
+ * name gets a silent UCS_ERR_NO_ELEM. A bad value is logged, and leaves the field as it was.
+ */
+ucs_status_t ucs_settings_set(const ucs_settings_table_t *table, void *config, const char *name,
+                              const char *text);
+
+/* Takes names in the same way. Text that does not fit is cut short. */
+ucs_status_t ucs_settings_get(const ucs_settings_table_t *table, const void *config,
+                              const char *name, char *text, size_t max);
+
+/* A deep copy into uninitialised memory. After a failure there is nothing to release. */
+ucs_status_t ucs_settings_clone(const ucs_settings_table_t *table, const void *config, void *copy);
+
+/* With a NULL `title`, the header comes from the table. */
+void ucs_settings_print(const ucs_settings_table_t *table, const void *config, FILE *stream,
+                        const char *title, ucs_config_print_flags_t flags);
+
+/* Frees what the fields own, but not the struct. Harmless on a zeroed or released one. */
+void ucs_settings_release(const ucs_settings_table_t *table, void *config);
+
+/* The index of `name` in a list, whatever its case, or -1. */
+int ucs_names_find(const ucs_config_names_array_t *names, const char *name);
+
+bool ucs_allow_list_permits(const ucs_config_allow_list_t *list, const char *name);
+
+END_C_DECLS
+
+#endif

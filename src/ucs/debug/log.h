@@ -1,0 +1,18 @@
+/* Logging (ucs_error down to ucs_debug, and ucs_log_is_enabled) and assertions, for our own code.
+ */
+#ifndef UCS_DEBUG_LOG_H
+#define UCS_DEBUG_LOG_H
+
+#include <ucs/debug/log_def.h>
+
+/* Without UCS_ASSERTIONS the condition is compiled, but never evaluated. */
+#ifdef UCS_ASSERTIONS
+#define ucs_assert(condition)                                                                      \
+    (ucs_likely(condition)                                                                         \
+         ? (void)0                                                                                 \
+         : ucs_log_fatal_error("%s:%d: assertion failed: %s", __FILE__, __LINE__, #condition))
+#else
+#define ucs_assert(condition) ((void)(0 && (condition)))
+#endif
+
+#endif

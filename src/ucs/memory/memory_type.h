@@ -1,0 +1,30 @@
+/* Kinds of memory that the API can name. Only host memory is supported. */
+#ifndef UCS_MEMORY_MEMORY_TYPE_H
+#define UCS_MEMORY_MEMORY_TYPE_H
+
+#include <ucs/sys/compiler_def.h>
+
+BEGIN_C_DECLS
+
+typedef enum ucs_memory_type {
+    UCS_MEMORY_TYPE_HOST,
+    UCS_MEMORY_TYPE_CUDA,
+    UCS_MEMORY_TYPE_CUDA_MANAGED,
+    UCS_MEMORY_TYPE_ROCM,
+    UCS_MEMORY_TYPE_ROCM_MANAGED,
+    UCS_MEMORY_TYPE_RDMA,
+    UCS_MEMORY_TYPE_ZE_HOST,
+    UCS_MEMORY_TYPE_ZE_DEVICE,
+    UCS_MEMORY_TYPE_ZE_MANAGED,
+    UCS_MEMORY_TYPE_GAUDI,
+    UCS_MEMORY_TYPE_LAST,
+    UCS_MEMORY_TYPE_UNKNOWN = UCS_MEMORY_TYPE_LAST
+} ucs_memory_type_t;
+
+/* Indexed by type, UNKNOWN included: one word, and a short phrase. */
+extern const char *ucs_memory_type_names[];
+extern const char *ucs_memory_type_descs[];
+
+END_C_DECLS
+
+#endif

@@ -1,0 +1,54 @@
+/* Facts about the host and the process, and small conversions. Any thread may ask. */
+#ifndef UCS_SYS_SYS_H
+#define UCS_SYS_SYS_H
+
+#include <ucs/sys/compiler.h>
+#include <ucs/type/status.h>
+
+#include <sys/types.h>
+
+BEGIN_C_DECLS
+
+/* Equal in processes that can share memory: those with one boot ID and one IPC namespace. */
+uint64_t ucs_sys_host_id(void);
+
+/* Equal, within a host, in processes to which a PID means the same. 0 if /proc does not say. */
+uint64_t ucs_sys_pid_ns(void);
+
+/* From the kernel each time, so a forked child does not repeat its parent. Never 0. */
+uint64_t ucs_sys_random64(void);
+
+const char *ucs_sys_host_name(void);
+size_t ucs_sys_page_size(void);
+
+/*
+ * Reads at most size - 1 bytes of a file, drops trailing white space and adds a NUL. Returns the
+ * length, or -1 with errno set. Logs nothing.
+ */
+ssize_t ucs_sys_read_file(char *buffer, size_t size, const char *path_format, ...)
+    UCS_F_PRINTF(3, 4);
+
+/* Reads a file that holds one number, decimal or 0x. On failure `value` is left alone. */
+ucs_status_t ucs_sys_read_number(long *value, const char *path_format, ...) UCS_F_PRINTF(2, 3);
+
+/* The nearest error status; UCS_ERR_IO_ERROR if there is no better one. */
+ucs_status_t ucs_status_from_errno(int error);
+
+/* CRC-32C, for addresses and names rather than payloads. Start with 0, or chain a result. */
+uint32_t ucs_checksum32(uint32_t previous, const void *data, size_t length);
+
+#define UCS_SIZE_INF  ((size_t)-1)
+#define UCS_SIZE_AUTO ((size_t)-2)
+
+/* Room for any size as text. */
+#define UCS_SIZE_TEXT_MAX 24
+
+/* Takes 100, 8k, 8KB, 1.5M, inf and auto, in any case; k is 1024. Logs nothing. */
+ucs_status_t ucs_size_from_text(const char *text, size_t *size);
+
+/* The shortest exact form (8K, 1536K, 100, inf, auto). Returns `buffer`. */
+char *ucs_size_to_text(size_t size, char *buffer, size_t max);
+
+END_C_DECLS
+
+#endif
