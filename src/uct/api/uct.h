@@ -30,6 +30,7 @@
 #include <ucs/type/status.h>
 #include <ucs/type/thread_mode.h>
 
+#include <limits.h> /* for programs that expect it to come along */
 #include <sched.h>
 #include <stdio.h>
 #include <sys/socket.h>
