@@ -60,6 +60,7 @@ static void batch_finish(batch_t *batch, int source)
 {
     for (int i = 0; i < SIZES; i++) {
         if (batch->receives[i] != MPI_REQUEST_NULL) {
+            /* NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): it cannot see the null case */
             MPI_Wait(&batch->receives[i], &batch->statuses[i]);
         }
         expect_status(&batch->statuses[i], source, i, client_sizes[i]);
