@@ -30,7 +30,7 @@ typedef enum {
     UCS_SETTING_UINT_AUTO,   /* unsigned: the same, auto (UCS_UINT_AUTO) */
     UCS_SETTING_SIZE,        /* size_t: 8k, 1.5M, inf (UCS_SIZE_INF), auto (UCS_SIZE_AUTO) */
     UCS_SETTING_SCOPED_SIZE, /* ucs_scoped_size_t: 8k, or intra:1k,inter:auto */
-    UCS_SETTING_TIME,        /* double, seconds: 10us, 2s, inf (INFINITY) */
+    UCS_SETTING_TIME,        /* double, seconds: 10us, 2s, inf (INFINITY), auto (the default) */
     UCS_SETTING_BANDWIDTH,   /* double, bytes/s: 100Gbps, 12GB/s, auto (UCS_BANDWIDTH_AUTO) */
     UCS_SETTING_DOUBLE,      /* double */
     UCS_SETTING_ENUM,        /* int or an enum: an index into `choices` */
@@ -100,6 +100,9 @@ ucs_status_t ucs_settings_clone(const ucs_settings_table_t *table, const void *c
 /* With a NULL `title`, the header comes from the table. */
 void ucs_settings_print(const ucs_settings_table_t *table, const void *config, FILE *stream,
                         const char *title, ucs_config_print_flags_t flags);
+
+/* The comment that goes above a variable, as far as its "syntax:" line. */
+void ucs_settings_print_doc(FILE *stream, const char *doc, const char *syntax);
 
 /* Frees what the fields own, but not the struct. Harmless on a zeroed or released one. */
 void ucs_settings_release(const ucs_settings_table_t *table, void *config);

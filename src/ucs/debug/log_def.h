@@ -50,7 +50,10 @@ typedef ucs_log_func_rc_t (*ucs_log_func_t)(const char *file, unsigned line, con
                                             const ucs_log_component_config_t *comp_conf,
                                             const char *format, va_list ap);
 
-/* A stack of up to 32 handlers that see each message first, on the thread that logs it. */
+/*
+ * A stack of up to 32 handlers that see each message first, on the thread that logs it. One thread
+ * at a time may change the stack.
+ */
 void ucs_log_push_handler(ucs_log_func_t handler);
 void ucs_log_pop_handler(void);
 

@@ -1,0 +1,13 @@
+/* How the wrappers of calls.c reach the handlers that event.c keeps. */
+#ifndef UCM_EVENT_H
+#define UCM_EVENT_H
+
+#include <ucm/api/ucm.h>
+
+/*
+ * Runs the handlers of `type` in order, with `perform`, if there is one, at priority 0.
+ * Leaves errno as `perform`, or a handler before it, set it.
+ */
+void ucm_event_dispatch(ucm_event_type_t type, ucm_event_t *event, void (*perform)(ucm_event_t *));
+
+#endif
