@@ -1,0 +1,21 @@
+# Uses only the public API, so the same program also runs on stock UCX (see harness.h).
+if HAVE_GTEST
+check_PROGRAMS += test/gtest/test_ucp
+
+test_gtest_test_ucp_SOURCES = \
+    test/gtest/common/support.cc \
+    test/gtest/common/support.h \
+    test/gtest/ucp/connection.cc \
+    test/gtest/ucp/context.cc \
+    test/gtest/ucp/datatype.cc \
+    test/gtest/ucp/harness.cc \
+    test/gtest/ucp/harness.h \
+    test/gtest/ucp/message.cc \
+    test/gtest/ucp/request.cc \
+    test/gtest/ucp/rma.cc \
+    test/gtest/ucp/tag.cc \
+    test/gtest/ucp/worker.cc
+test_gtest_test_ucp_LDADD = src/ucp/libucp.la src/ucs/libucs.la -lgtest -ldl
+# A real program rather than a wrapper script, with a RUNPATH, which LD_LIBRARY_PATH overrides.
+test_gtest_test_ucp_LDFLAGS = -no-install -Wl,--enable-new-dtags
+endif

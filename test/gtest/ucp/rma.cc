@@ -1,0 +1,605 @@
+/* One-sided operations: mapped memory and its keys, put, get, atomics, fence and flush. */
+#include "harness.h"
+
+#include <algorithm>
+#include <sys/mman.h>
+
+/* The two kinds of target, which take different paths on one host. */
+static const unsigned KINDS[] = {0, UCP_MEM_MAP_ALLOCATE};
+
+/* Puts to the start of the window and gets the same bytes back. */
+static void round_trip(ucp_ep_h ep, const Window &window, size_t size, Where at = {})
+{
+    Bytes sent = pattern(size, size), got = blank(size);
+    Op().put(ep, sent, window.at(), window.key).finish(UCS_OK, at);
+    Op().flush(ep).finish(UCS_OK, at);
+    same(sent, window.read(0, size), at);
+    Op().get(ep, got, window.at(), window.key).finish(UCS_OK, at);
+    same(sent, got, at);
+}
+
+using Memory = Pair;
+RUN_OVER(Memory, every_transport());
+
+TEST_P(Memory, AnyKindCanBeMappedQueriedAndReached)
+{
+    constexpr size_t SIZE = 10001;
+    static uint8_t in_data[SIZE];
+    uint8_t on_stack[SIZE];
+    Bytes on_heap(SIZE + 1);
+    const std::pair<void *, unsigned> cases[] = {
+        {in_data, 0},
+        {on_stack, 0},
+        {&on_heap[1], 0},
+        {&on_heap[1], UCP_MEM_MAP_NONBLOCK},
+        {&on_heap[1], UCP_MEM_MAP_LOCK},
+        {nullptr, UCP_MEM_MAP_ALLOCATE},
+        {nullptr, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_NONBLOCK | UCP_MEM_MAP_SYMMETRIC_RKEY}};
+    for (auto [address, flags] : cases) {
+        SCOPED_TRACE(flags);
+        ucp_mem_map_params_t params = map_params(address, SIZE, flags);
+        params.field_mask |= UCP_MEM_MAP_PARAM_FIELD_PROT | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+        params.prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_LOCAL_WRITE |
+                      UCP_MEM_MAP_PROT_REMOTE_READ | UCP_MEM_MAP_PROT_REMOTE_WRITE;
+        params.memory_type = UCS_MEMORY_TYPE_HOST;
+        Window window(*b, ep, params);
+
+        auto attr = masked<ucp_mem_attr_t>(UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH |
+                                           UCP_MEM_ATTR_FIELD_MEM_TYPE);
+        ok(ucp_mem_query(window.memh, &attr));
+        EXPECT_EQ(window.base, attr.address);
+        EXPECT_GE(attr.length, SIZE);
+        EXPECT_EQ(UCS_MEMORY_TYPE_HOST, attr.mem_type);
+        window.write(0, blank(SIZE));
+        round_trip(ep, window, SIZE);
+    }
+}
+
+TEST_P(Memory, FixedAllocationLandsAtItsAddress)
+{
+    for (unsigned more : {0, UCP_MEM_MAP_NONBLOCK | UCP_MEM_MAP_SYMMETRIC_RKEY}) {
+        /* OpenSHMEM picks an address that it knows to be free. */
+        auto *hole = static_cast<uint8_t *>(
+            mmap(nullptr, 256 * MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+        munmap(hole, 256 * MiB);
+        uint8_t *address = hole + 4 * MiB - reinterpret_cast<uintptr_t>(hole) % (2 * MiB);
+        Window window(
+            *b, ep, map_params(address, 2 * MiB, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED | more));
+        EXPECT_EQ(address, window.base);
+        round_trip(ep, window, 100003);
+    }
+}
+
+TEST_P(Memory, AddressHintSparesLiveMemory)
+{
+    SKIP_ON_STOCK("maps over live memory when ALLOCATE has an address hint");
+    Window live(*b, ep, 64 * KiB, UCP_MEM_MAP_ALLOCATE);
+    Window hinted(*b, ep, map_params(live.base, 64 * KiB, UCP_MEM_MAP_ALLOCATE));
+    round_trip(ep, hinted, 64 * KiB);
+    same(blank(64 * KiB), live.read(0, 64 * KiB));
+}
+
+TEST_P(Memory, EmptyRegionStillHasAKey)
+{
+    for (unsigned kind : KINDS) {
+        Window window(*b, ep, 0, kind);
+        Op().put(ep, Bytes(), window.at(), window.key).finish();
+        Op().get(ep, Bytes(), window.at(), window.key).finish();
+        Op().flush(ep).finish();
+    }
+}
+
+TEST_P(Memory, OverlappingRegionsAreIndependent)
+{
+    Bytes memory(20000);
+    Window kept(*b, ep, map_params(&memory[100], 15000));
+    for (size_t offset : {0, 100, 5000}) {
+        round_trip(ep, Window(*b, ep, map_params(&memory[offset], 15000)), 15000 - offset);
+    }
+    round_trip(ep, kept, 15000);
+}
+
+TEST_P(Memory, PackedKeyIsSmallAndUnpacksFromAnyAlignment)
+{
+    for (unsigned kind : KINDS) {
+        Window window(*b, nullptr, 1001, kind);
+        Bytes key = packed_key(b->context, window.memh), padded = blank(key.size() + 64);
+        EXPECT_LE(key.size(), 1024U);
+        std::copy(key.begin(), key.end(), &padded[3]);
+        ok(ucp_ep_rkey_unpack(ep, &padded[3], &window.key));
+        std::fill(padded.begin(), padded.end(), 0);
+        round_trip(ep, window, 1001);
+    }
+}
+
+TEST_P(Memory, HandlePacksAsAKeyUnlessExported)
+{
+    SKIP_ON_STOCK("aborts in ucp_memh_pack without EXPORT");
+    Window window(*b, nullptr, 1001);
+    auto params = masked<ucp_memh_pack_params_t>(0);
+    auto release = masked<ucp_memh_buffer_release_params_t>(0);
+    void *buffer;
+    size_t size;
+    ok(ucp_memh_pack(window.memh, &params, &buffer, &size));
+    ok(ucp_ep_rkey_unpack(ep, bytes_at(buffer, size).data(), &window.key));
+    ucp_memh_buffer_release(buffer, &release);
+    round_trip(ep, window, 1001);
+}
+
+TEST_P(Memory, KeyPointerReachesTheTargetOrIsRefused)
+{
+    for (unsigned kind : KINDS) {
+        Window window(*b, ep, 10001, kind);
+        void *pointer = nullptr;
+        ucs_status_t status = ucp_rkey_ptr(window.key, window.at(5001), &pointer);
+        if (kind == UCP_MEM_MAP_ALLOCATE && (over("shm") || over("cma"))) {
+            ok(status);
+        }
+        if (status == UCS_OK) {
+            memcpy(pointer, pattern(5000, 1).data(), 5000);
+            same(pattern(5000, 1), window.read(5001, 5000));
+        } else {
+            expect_error(status);
+        }
+    }
+}
+
+TEST_P(Memory, KeysCompareAsAnOrder)
+{
+    Window first(*b, ep, 100, UCP_MEM_MAP_ALLOCATE), second(*b, ep, 100, UCP_MEM_MAP_ALLOCATE);
+    ucp_rkey_h twin;
+    ok(ucp_ep_rkey_unpack(ep, packed_key(b->context, first.memh).data(), &twin));
+    auto compare = [&](ucp_rkey_h left, ucp_rkey_h right) {
+        auto params = masked<ucp_rkey_compare_params_t>(0);
+        int result = 0;
+        ok(ucp_rkey_compare(a->worker, left, right, &params, &result));
+        return (result > 0) - (result < 0);
+    };
+    EXPECT_EQ(0, compare(first.key, first.key));
+    EXPECT_EQ(-compare(first.key, second.key), compare(second.key, first.key));
+    EXPECT_EQ(-compare(first.key, twin), compare(twin, first.key));
+    /* OpenSHMEM keeps only one of two keys that compare equal. */
+    if (compare(first.key, second.key) == 0) {
+        std::swap(first.key, second.key);
+    }
+    round_trip(ep, first, 100);
+    round_trip(ep, second, 99);
+    ucp_rkey_destroy(twin);
+}
+
+TEST_P(Memory, AdviceKeepsTheContents)
+{
+    Window window(*b, ep, 64 * KiB, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_NONBLOCK);
+    auto params = masked<ucp_mem_advise_params_t>(UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS |
+                                                  UCP_MEM_ADVISE_PARAM_FIELD_LENGTH |
+                                                  UCP_MEM_ADVISE_PARAM_FIELD_ADVICE);
+    params.address = window.base;
+    params.length = 64 * KiB;
+    for (ucp_mem_advice_t advice : {UCP_MADV_WILLNEED, UCP_MADV_NORMAL}) {
+        params.advice = advice;
+        ok(ucp_mem_advise(b->context, window.memh, &params));
+    }
+    same(blank(64 * KiB), window.read(0, 64 * KiB));
+    params.length = 64 * MiB;
+    logged([&] { expect_error(ucp_mem_advise(b->context, window.memh, &params)); });
+}
+
+/* A registration cache must notice by itself that an address now means other pages. */
+TEST_P(Memory, RemappedBuffersCarryTheirNewContents)
+{
+    const size_t size = scaled(2 * MiB);
+    void *from = nullptr, *to = nullptr;
+    for (size_t round = 0; round < 3; round++) {
+        for (void **buffer : {&from, &to}) {
+            int flags = MAP_PRIVATE | MAP_ANONYMOUS | (round > 0 ? MAP_FIXED : 0);
+            *buffer = mmap(*buffer, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+            require(*buffer != MAP_FAILED, "the buffer can be mapped");
+        }
+        memcpy(from, pattern(size, round).data(), size);
+        Op recv;
+        recv.recv(*b, {to, size, 0});
+        Op().send(ep, {from, size, 0}).finish();
+        recv.finish();
+        same(pattern(size, round), bytes_at(to, size));
+    }
+    munmap(from, size);
+    munmap(to, size);
+}
+
+using RmaData = Pair;
+RUN_OVER(RmaData, every_protocol());
+
+TEST_P(RmaData, PutAndGetMoveExactlyTheirBytes)
+{
+    const size_t limit = scaled(GetParam().label == GetParam().name ? 4 * MiB : 256 * KiB);
+    for (unsigned kind : KINDS) {
+        Window window(*b, ep, limit + 16, kind);
+        for (size_t size : many_sizes(limit)) {
+            SCOPED_TRACE(testing::Message() << "kind " << kind << ", size " << size);
+            size_t offset = 1 + size % 8;
+            Bytes sent = pattern(size, size), got = blank(size + 1);
+            window.write(0, blank(size + 16));
+            Op().put(ep, sent, window.at(offset), window.key).finish();
+            std::fill(sent.begin(), sent.end(), 0);
+            Op().flush(ep).finish();
+            same(pattern(size, size), window.read(offset, size));
+            require(window.base[offset - 1] == JUNK && window.base[offset + size] == JUNK,
+                    "a put stays within its range");
+
+            window.base[offset + size] = 0;
+            Op().get(ep, {got.data(), size, 0}, window.at(offset), window.key).finish();
+            same(pattern(size, size), slice(got, 0, size));
+            require(got[size] == JUNK, "a get stays within its buffer");
+        }
+    }
+}
+
+using Rma = Pair;
+RUN_OVER(Rma, every_transport());
+
+TEST_P(Rma, EveryFlagKeepsThePayload)
+{
+    const size_t longest = few_sizes().back();
+    Window window(*b, ep, longest), local(*a, nullptr, longest);
+    for (uint32_t flag : {UCP_OP_ATTR_FLAG_NO_IMM_CMPL, UCP_OP_ATTR_FLAG_FAST_CMPL,
+                          UCP_OP_ATTR_FLAG_MULTI_SEND, UCP_OP_ATTR_FIELD_MEMH}) {
+        for (size_t size : {size_t{8}, size_t{20011}, longest}) {
+            Op put, get;
+            put.param.memh = get.param.memh = local.memh;
+            local.write(0, pattern(size, flag));
+            put.attr(flag).put(ep, {local.base, size, 0}, window.at(), window.key).finish();
+            local.write(0, blank(size));
+            Op().flush(*a).finish();
+            get.attr(flag).get(ep, {local.base, size, 0}, window.at(), window.key).finish();
+            same(pattern(size, flag), local.read(0, size));
+        }
+    }
+}
+
+TEST_P(Rma, NoImmediateCompletionHoldsWithNothingToDo)
+{
+    SKIP_ON_STOCK("mishandles NO_IMM_CMPL on idle flushes and empty puts");
+    Window window(*b, ep, 8);
+    Op().attr(UCP_OP_ATTR_FLAG_NO_IMM_CMPL).flush(ep).finish();
+    Op().attr(UCP_OP_ATTR_FLAG_NO_IMM_CMPL).flush(*a).finish();
+    Op().attr(UCP_OP_ATTR_FLAG_NO_IMM_CMPL).put(ep, Bytes(), window.at(), window.key).finish();
+    Op().attr(UCP_OP_ATTR_FLAG_NO_IMM_CMPL).get(ep, Bytes(), window.at(), window.key).finish();
+}
+
+TEST_P(Rma, EachKindOfFlushCoversImplicitAndFreedOperations)
+{
+    const size_t count = scaled(1000), piece = 1001, half = count * piece;
+    const std::function<void()> flushes[] = {
+        [&] { Op().flush(ep).finish(); }, [&] { Op().flush(*a).finish(); },
+        [&] { Legacy::finish(ucp_ep_flush_nb(ep, 0, Legacy::on_send)); },
+        [&] { Legacy::finish(ucp_worker_flush_nb(a->worker, 0, Legacy::on_send)); }};
+    for (size_t round = 0; round < 2 * std::size(flushes); round++) {
+        SCOPED_TRACE(round);
+        Window window(*b, ep, 2 * half, KINDS[round % 2]);
+        Bytes sent = pattern(half, round), got = blank(half);
+        window.write(half, pattern(half, round + 10));
+        for (size_t at = 0; at < half; at += piece) {
+            if (at % 2 == 0) {
+                require(ucp_put_nbi(ep, &sent[at], piece, window.at(at), window.key) >= 0 &&
+                            ucp_get_nbi(ep, &got[at], piece, window.at(half + at), window.key) >= 0,
+                        "implicit operations start");
+                continue;
+            }
+            const ucp_request_param_t plain = {};
+            for (void *request :
+                 {ucp_put_nbx(ep, &sent[at], piece, window.at(at), window.key, &plain),
+                  ucp_get_nbx(ep, &got[at], piece, window.at(half + at), window.key, &plain)}) {
+                require(!UCS_PTR_IS_ERR(request), "explicit operations start");
+                if (request != nullptr) {
+                    ucp_request_free(request);
+                }
+            }
+        }
+        flushes[round / 2]();
+        same(sent, window.read(0, half));
+        same(pattern(half, round + 10), got);
+    }
+}
+
+TEST_P(Rma, WorkerFlushCoversEveryEndpoint)
+{
+    Node &third = a == b ? *a : add_node(GetParam());
+    ucp_ep_h eps[] = {ep, a->connect(*b), a->connect(third)};
+    Bytes sent = pattern(100003, 1);
+    std::deque<Window> windows;
+    for (ucp_ep_h each : eps) {
+        Window &window = windows.emplace_back(each == eps[2] ? third : *b, each, sent.size());
+        EXPECT_GE(ucp_put_nbi(each, sent.data(), sent.size(), window.at(), window.key), UCS_OK);
+    }
+    Op().flush(*a).finish();
+    for (const Window &window : windows) {
+        same(sent, window.read(0, sent.size()));
+    }
+}
+
+TEST_P(Rma, LegacyPutAndGetCallBack)
+{
+    for (size_t size : few_sizes()) {
+        Window window(*b, ep, size);
+        Bytes sent = pattern(size, 1), got = blank(size);
+        Legacy::finish(ucp_put_nb(ep, sent.data(), size, window.at(), window.key, Legacy::on_send));
+        Op().flush(ep).finish();
+        Legacy::finish(ucp_get_nb(ep, got.data(), size, window.at(), window.key, Legacy::on_send));
+        same(sent, got);
+    }
+}
+
+TEST_P(Rma, FenceOrdersPutsGetsAndAtomics)
+{
+    const size_t size = scaled(256 * KiB);
+    for (unsigned kind : KINDS) {
+        Window window(*b, ep, size, kind);
+        Bytes first = pattern(size, 1), second = pattern(8, 2), got = blank(size);
+        uint64_t zero = 0, fetched = 0;
+        std::deque<Op> ops(4);
+        ops[0].put(ep, first, window.at(), window.key);
+        ok(ucp_worker_fence(a->worker));
+        ops[1].atomic(ep, UCP_ATOMIC_OP_SWAP, 8, &zero, &fetched, window.at(size - 8), window.key);
+        ok(ucp_worker_fence(a->worker));
+        ops[2].put(ep, second, window.at(size - 16), window.key);
+        ok(ucp_worker_fence(a->worker));
+        ops[3].get(ep, got, window.at(), window.key);
+        finish_all(ops);
+        same(slice(first, size - 8, 8), bytes_at(&fetched, 8));
+        same(slice(first, 0, size - 16), slice(got, 0, size - 16));
+        same(second, slice(got, size - 16, 8));
+        same(Bytes(8), slice(got, size - 8, 8));
+    }
+}
+
+/* Open MPI's MPI_Get_accumulate has no fence between the two. */
+TEST_P(Rma, PutNeverOvertakesAnEarlierGet)
+{
+    if (over("rc_mlx5")) {
+        GTEST_SKIP() << "this order is promised only within a host and over tcp";
+    }
+    SKIP_ON_STOCK("lets a put overtake a get");
+    for (unsigned kind : KINDS) {
+        for (size_t size : {size_t{8}, size_t{20011}, large()}) {
+            for (size_t put_size : {size_t{8}, size}) {
+                Window window(*b, ep, size, kind);
+                Bytes sent = pattern(put_size, 2), got = blank(size);
+                window.write(0, pattern(size, 1));
+                std::deque<Op> ops(3);
+                ops[0].get(ep, got, window.at(), window.key);
+                ops[1].put(ep, sent, window.at(size - put_size), window.key);
+                ops[2].flush(ep);
+                finish_all(ops);
+                same(pattern(size, 1), got);
+                same(sent, window.read(size - put_size, put_size));
+            }
+        }
+    }
+}
+
+TEST_P(Rma, ScatterListPutsEachPieceAtItsOwnAddress)
+{
+    SKIP_ON_STOCK("has no protocol for a scatter list on these transports");
+    Window first(*b, ep, 200000), second(*b, ep, 200000, UCP_MEM_MAP_ALLOCATE);
+    Window source(*a, nullptr, 200000);
+    source.write(0, pattern(200000, 1));
+    const size_t lengths[] = {8, 0, 100003, 1001}, offsets[] = {150000, 1, 3, 120000};
+    const Window *targets[] = {&first, &second, &second, &first};
+    void *buffers[4];
+    uint64_t addresses[4];
+    ucp_rkey_h keys[4];
+    ucp_mem_h memhs[4];
+    for (size_t i = 0; i < 4; i++) {
+        buffers[i] = source.base + 100 * i;
+        memhs[i] = source.memh;
+        addresses[i] = targets[i]->at(offsets[i]);
+        keys[i] = targets[i]->key;
+    }
+    for (uint64_t handles : {0, int{UCP_DT_LOCAL_SGL_FIELD_MEMHS}}) {
+        auto local = masked<ucp_dt_local_sgl_t>(UCP_DT_LOCAL_SGL_FIELD_BUFFERS |
+                                                UCP_DT_LOCAL_SGL_FIELD_LENGTHS | handles);
+        local.buffers = buffers;
+        local.lengths = lengths;
+        local.memhs = handles != 0 ? memhs : local.memhs;
+        ucp_dt_remote_sgl_t remote = {UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS |
+                                          UCP_DT_REMOTE_SGL_FIELD_LENGTHS |
+                                          UCP_DT_REMOTE_SGL_FIELD_RKEYS,
+                                      addresses, lengths, keys};
+        first.write(0, blank(200000));
+        second.write(0, blank(200000));
+        Op put;
+        put.attr(UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE |
+                 UCP_OP_ATTR_FIELD_REMOTE_COUNT);
+        put.param.remote_datatype = ucp_dt_make_sgl();
+        put.param.remote = &remote;
+        put.param.remote_count = 4;
+        put.put(ep, {&local, 4, ucp_dt_make_sgl()}, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID);
+        explicit_bzero(&local, sizeof(local)); /* the descriptors are copied, the arrays are not */
+        explicit_bzero(&remote, sizeof(remote));
+        put.finish();
+        Op().flush(ep).finish();
+        for (size_t i = 0; i < 4; i++) {
+            same(source.read(100 * i, lengths[i]), targets[i]->read(offsets[i], lengths[i]));
+            same(blank(1), targets[i]->read(offsets[i] + lengths[i], 1));
+        }
+    }
+}
+
+using RemoteRma = Pair;
+RUN_OVER(RemoteRma, remote_transports());
+
+TEST_P(RemoteRma, FenceDoesNotWaitForTheTarget)
+{
+    Window window(*b, ep, 8);
+    round_trip(ep, window, 8);
+    Bytes first = pattern(8, 1), second = pattern(8, 2);
+    std::deque<Op> ops(3);
+    ops[0].put(ep, first, window.at(), window.key);
+    ok(ucp_worker_fence(a->worker)); /* nothing progresses the target during these calls */
+    ops[1].put(ep, second, window.at(), window.key);
+    ops[2].flush(ep);
+    finish_all(ops);
+    same(second, window.read(0, 8));
+}
+
+TEST_P(RemoteRma, AllocatedMemoryNeedsNoProgressAtTheTarget)
+{
+    if (over("tcp")) {
+        GTEST_SKIP() << "over tcp the target takes part";
+    }
+    Window window(*b, ep, 100003, UCP_MEM_MAP_ALLOCATE);
+    round_trip(ep, window, 8);
+    b->paused = true;
+    round_trip(ep, window, 1001);
+}
+
+class Atomic : public Pair
+{
+protected:
+    struct Case {
+        ucp_atomic_op_t opcode;
+        ucp_atomic_fetch_op_t legacy_fetch;
+        ucp_atomic_post_op_t legacy_post; /* LAST if the operation always fetches */
+        uint64_t operand, result;
+    };
+    /* The sum carries out of both halves. */
+    static constexpr uint64_t OLD = 0xf1223344f5667788, X = 0x1f0f00ff3c5aa5c3,
+                              NEW = 0x0123456789abcdef;
+    static constexpr Case CASES[] = {
+        {UCP_ATOMIC_OP_ADD, UCP_ATOMIC_FETCH_OP_FADD, UCP_ATOMIC_POST_OP_ADD, X, OLD + X},
+        {UCP_ATOMIC_OP_AND, UCP_ATOMIC_FETCH_OP_FAND, UCP_ATOMIC_POST_OP_AND, X, (OLD & X)},
+        {UCP_ATOMIC_OP_OR, UCP_ATOMIC_FETCH_OP_FOR, UCP_ATOMIC_POST_OP_OR, X, OLD | X},
+        {UCP_ATOMIC_OP_XOR, UCP_ATOMIC_FETCH_OP_FXOR, UCP_ATOMIC_POST_OP_XOR, X, OLD ^ X},
+        {UCP_ATOMIC_OP_SWAP, UCP_ATOMIC_FETCH_OP_SWAP, UCP_ATOMIC_POST_OP_LAST, X, X},
+        {UCP_ATOMIC_OP_CSWAP, UCP_ATOMIC_FETCH_OP_CSWAP, UCP_ATOMIC_POST_OP_LAST, OLD, NEW},
+        {UCP_ATOMIC_OP_CSWAP, UCP_ATOMIC_FETCH_OP_CSWAP, UCP_ATOMIC_POST_OP_LAST, X, OLD}};
+
+    /* The low bytes of the value, between bytes that must not change. */
+    static Bytes framed(uint64_t value, size_t width)
+    {
+        Bytes bytes = blank(3 * width);
+        memcpy(&bytes[width], &value, width);
+        return bytes;
+    }
+
+    void check(const Window &window, const Case &test, size_t width, bool fetch, bool legacy)
+    {
+        SCOPED_TRACE(testing::Message() << "opcode " << test.opcode << ", width " << width
+                                        << ", fetch " << fetch << ", legacy " << legacy);
+        window.write(0, framed(OLD, width));
+        Bytes reply = framed(NEW, width), operand = bytes_at(&test.operand, width);
+        uint64_t address = window.at(width);
+        if (!legacy) {
+            Op().atomic(ep, test.opcode, width, operand.data(), fetch ? &reply[width] : nullptr,
+                        address, window.key)
+                .finish();
+        } else if (fetch) {
+            Legacy::finish(ucp_atomic_fetch_nb(ep, test.legacy_fetch, test.operand, &reply[width],
+                                               width, address, window.key, Legacy::on_send));
+        } else {
+            ok(ucp_atomic_post(ep, test.legacy_post, test.operand, width, address, window.key));
+        }
+        same(framed(fetch ? OLD : NEW, width), reply);
+        Op().flush(ep).finish();
+        same(framed(test.result, width), window.read(0, 3 * width));
+    }
+
+    static uint64_t word(const Window &window)
+    {
+        uint64_t value;
+        memcpy(&value, window.base, sizeof(value));
+        return value;
+    }
+};
+RUN_OVER(Atomic, every_transport());
+
+TEST_P(Atomic, EveryOperationWorksAtBothWidthsOnAPeerAndOnOneself)
+{
+    for (Node *target : {b, a}) {
+        ep = a->connect(*target);
+        for (unsigned kind : KINDS) {
+            Window window(*target, ep, 24, kind);
+            for (const Case &test : CASES) {
+                for (int variant = 0; variant < 8; variant++) {
+                    bool fetch = variant & 2;
+                    if (fetch || test.legacy_post != UCP_ATOMIC_POST_OP_LAST) {
+                        check(window, test, variant & 1 ? 4 : 8, fetch, variant & 4);
+                    }
+                }
+            }
+        }
+    }
+}
+
+TEST_P(Atomic, FetchingAddsFromAllOriginsEachSeeADifferentValue)
+{
+    Node &third = a == b ? *a : add_node(GetParam());
+    ucp_ep_h eps[] = {ep, b->connect(*b), third.connect(*b)};
+    for (unsigned kind : KINDS) {
+        Window window(*b, nullptr, 8, kind);
+        window.write(0, Bytes(8));
+        ucp_rkey_h keys[3];
+        for (size_t i = 0; i < 3; i++) {
+            ok(ucp_ep_rkey_unpack(eps[i], packed_key(b->context, window.memh).data(), &keys[i]));
+        }
+        const uint64_t one = 1;
+        std::vector<uint64_t> seen(scaled(2400));
+        std::deque<Op> ops(seen.size());
+        for (size_t i = 0; i < seen.size(); i++) {
+            ops[i].atomic(eps[i % 3], UCP_ATOMIC_OP_ADD, 8, &one, &seen[i], window.at(),
+                          keys[i % 3]);
+        }
+        finish_all(ops);
+        std::sort(seen.begin(), seen.end());
+        for (size_t i = 0; i < seen.size(); i++) {
+            ASSERT_EQ(i, seen[i]);
+        }
+        EXPECT_EQ(seen.size(), word(window));
+        std::for_each(keys, keys + 3, ucp_rkey_destroy);
+    }
+}
+
+/* OpenSHMEM keeps the operand on its stack, and neither waits for nor frees the operation. */
+TEST_P(Atomic, PostedOperationsCopyTheirOperandAndGiveNoRequest)
+{
+    const uint64_t count = scaled(8000);
+    for (unsigned kind : KINDS) {
+        Window window(*b, ep, 8, kind);
+        window.write(0, Bytes(8));
+        ucp_request_param_t param = {};
+        param.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE;
+        param.datatype = ucp_dt_make_contig(8);
+        for (uint64_t i = 1; i <= count; i++) {
+            void *result =
+                ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &i, 1, window.at(), window.key, &param);
+            require(result == nullptr, "a posted atomic gives no request");
+        }
+        Op().flush(ep).finish();
+        EXPECT_EQ(count * (count + 1) / 2, word(window));
+    }
+}
+
+TEST_P(Atomic, WorkerFlushCoversThoseThatAreStillQueued)
+{
+    SKIP_ON_STOCK("misses atomics queued behind a full ring in a worker flush");
+    const uint64_t count = scaled(40000);
+    Window window(*b, ep, 8);
+    round_trip(ep, window, 8);
+    window.write(0, Bytes(8));
+    for (uint64_t i = 0; i < count; i++) {
+        ok(ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, 1, 8, window.at(), window.key));
+    }
+    Op().flush(*a).finish();
+    EXPECT_EQ(count, word(window));
+}
+
+/* Open MPI ends an MPI_Rput by adding 0 at the target address rounded down. */
+TEST_P(Atomic, AddingZeroMayReachJustOutsideTheRegion)
+{
+    Bytes memory = pattern(64, 1);
+    Window window(*b, ep, map_params(&memory[13], 2));
+    uint64_t zero = 0, fetched = 0;
+    Op().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &zero, &fetched, window.at() - 5, window.key).finish();
+    same(slice(memory, 8, 8), bytes_at(&fetched, 8));
+    same(pattern(64, 1), memory);
+}
