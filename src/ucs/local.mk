@@ -26,9 +26,13 @@ libucs_private_la_CFLAGS  = $(AM_CFLAGS) -fvisibility=hidden -DUCS_CONFIG_DIR='"
 libucs_private_la_LIBADD  = -ldl
 libucs_private_la_SOURCES = \
     src/ucs/arch/cpu.h \
+    src/ucs/async/watch.c src/ucs/async/watch.h \
     src/ucs/config/file.c src/ucs/config/file.h \
     src/ucs/config/settings.c src/ucs/config/settings.h \
     src/ucs/config/value.c src/ucs/config/value.h \
+    src/ucs/datastruct/hash.c src/ucs/datastruct/hash.h \
+    src/ucs/datastruct/idtable.c src/ucs/datastruct/idtable.h \
+    src/ucs/datastruct/pool.c src/ucs/datastruct/pool.h \
     src/ucs/debug/log.h \
     src/ucs/sys/compiler.h \
     src/ucs/sys/sys.c src/ucs/sys/sys.h \

@@ -31,6 +31,9 @@
 /* Keeps the compiler, though not the CPU, from moving memory accesses across this point. */
 #define ucs_compiler_fence() __asm__ __volatile__("" ::: "memory")
 
+/* A statement that compiles only if the constant condition holds. */
+#define UCS_STATIC_ASSERT(condition) ((void)sizeof(char[(condition) ? 1 : -1]))
+
 #define UCS_BIT(index) (1ul << (index))
 
 /* The lowest `count` bits, for a count from 0 to 64. */

@@ -1,0 +1,50 @@
+/*
+ * A set of descriptors that a polling loop can mind without system calls: the async thread waits
+ * on the set and raises a flag, and the owner then collects the events on its own thread.
+ * The owner serialises all calls.
+ */
+#ifndef UCS_WATCH_H
+#define UCS_WATCH_H
+
+#include <ucs/type/status.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/epoll.h>
+
+typedef struct {
+    bool raised;  /* set by the async thread; carries no data, so it needs no ordering */
+    bool enabled; /* the async thread is watching */
+    int fd;       /* an epoll descriptor, readable while events wait: a sleeper can poll it */
+} ucs_watch_t;
+
+/* Starts enabled. Logs a failure. */
+ucs_status_t ucs_watch_init(ucs_watch_t *watch);
+void ucs_watch_cleanup(ucs_watch_t *watch);
+
+/* An owner that collects events unasked turns the thread off, which then is not woken for them. */
+ucs_status_t ucs_watch_enable(ucs_watch_t *watch, bool enable);
+
+/* Level-triggered. operation is EPOLL_CTL_ADD or _MOD. On failure, errno holds the cause. */
+ucs_status_t ucs_watch_set(ucs_watch_t *watch, int operation, int fd, uint32_t events, void *tag);
+
+/* Removes fd from the set before closing it, since a forked child may hold it open. */
+void ucs_watch_close(ucs_watch_t *watch, int fd);
+
+/*
+ * Lowers the flag and returns up to max events, without blocking. The flag stays up if there were
+ * any, so whatever the owner leaves unhandled comes back at its next look.
+ */
+unsigned ucs_watch_collect(ucs_watch_t *watch, struct epoll_event *events, unsigned max);
+
+static inline bool ucs_watch_is_raised(const ucs_watch_t *watch)
+{
+    return __atomic_load_n(&watch->raised, __ATOMIC_RELAXED);
+}
+
+static inline void ucs_watch_raise(ucs_watch_t *watch)
+{
+    __atomic_store_n(&watch->raised, true, __ATOMIC_RELAXED);
+}
+
+#endif
