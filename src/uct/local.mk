@@ -1,0 +1,34 @@
+include src/uct/api/local.mk
+
+# What transports are built from. It has no state, so the RDMA module links its own copy.
+noinst_LTLIBRARIES += libuct_base.la
+libuct_base_la_SOURCES = \
+    src/uct/base/component.h \
+    src/uct/base/config.h \
+    src/uct/base/describe.c \
+    src/uct/base/ep.c \
+    src/uct/base/iface.c \
+    src/uct/base/iface.h
+
+lib_LTLIBRARIES += libuct.la
+libuct_la_SOURCES = \
+    src/uct/base/api.c \
+    src/uct/base/component.c \
+    src/uct/base/direct.c \
+    src/uct/base/direct.h \
+    src/uct/base/md.c \
+    src/uct/base/ring.h \
+    src/uct/base/ring_am.h \
+    src/uct/base/unsupported.c \
+    src/uct/cma/cma.c \
+    src/uct/self/self.c \
+    src/uct/shm/shm.h \
+    src/uct/shm/shm_iface.c \
+    src/uct/shm/shm_md.c \
+    src/uct/shm/shm_rx.c \
+    src/uct/shm/shm_sys.c \
+    src/uct/shm/shm_tx.c
+libuct_la_LIBADD  = libuct_base.la libucs_private.la libucs.la -ldl
+libuct_la_LDFLAGS = $(library_ldflags) -Wl,--version-script=$(srcdir)/src/uct/libuct.map
+EXTRA_libuct_la_DEPENDENCIES = src/uct/libuct.map
+EXTRA_DIST += src/uct/libuct.map

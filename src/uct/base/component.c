@@ -1,0 +1,233 @@
+/* The public calls that find components, read their settings, and open what they offer. */
+#include <uct/base/config.h>
+#include <uct/base/iface.h>
+
+#include <ucs/debug/log.h>
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+extern struct uct_component uct_self_component, uct_shm_component, uct_cma_component;
+
+static uct_component_h uct_module_component;
+
+/*
+ * The RDMA transports are a module beside this library, so that it loads where rdma-core is
+ * missing. The module stays loaded, since its components are handed out without a reference count.
+ */
+static void uct_module_load(void)
+{
+    /* Where it is installed, and where libtool builds it. */
+    static const char *const places[] = {"laneway", "../src/uct/ib/.libs"};
+    char path[PATH_MAX];
+    Dl_info info;
+
+    const char *slash = dladdr(places, &info) ? strrchr(info.dli_fname, '/') : NULL;
+    for (size_t i = 0; slash != NULL && i < ucs_array_size(places); i++) {
+        snprintf(path, sizeof(path), "%.*s/%s/libuct_ib.so", (int)(slash - info.dli_fname),
+                 info.dli_fname, places[i]);
+        void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+        uct_component_h component = module != NULL ? dlsym(module, UCT_MODULE_SYMBOL) : NULL;
+        if (component != NULL && component->magic == UCT_COMPONENT_MAGIC) {
+            uct_module_component = component;
+            return;
+        }
+        ucs_debug("no RDMA transports from %s: %s", path,
+                  component == NULL ? dlerror() : "it belongs to another release");
+    }
+}
+
+ucs_status_t uct_query_components(uct_component_h **components_p, unsigned *count_p)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, uct_module_load);
+
+    uct_component_h all[] = {&uct_self_component, &uct_shm_component, &uct_cma_component,
+                             uct_module_component};
+    *components_p = malloc(sizeof(all));
+    if (*components_p == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    memcpy(*components_p, all, sizeof(all));
+    *count_p = ucs_array_size(all) - (uct_module_component == NULL);
+    return UCS_OK;
+}
+
+void uct_release_component_list(uct_component_h *components)
+{
+    free(components);
+}
+
+static unsigned uct_component_list_mds(uct_component_h component, uct_md_resource_desc_t *list,
+                                       unsigned max)
+{
+    if (component->list_mds != NULL) {
+        return component->list_mds(list, max);
+    }
+    if (max > 0) {
+        snprintf(list->md_name, sizeof(list->md_name), "%s", component->name);
+    }
+    return 1;
+}
+
+ucs_status_t uct_component_query(uct_component_h component, uct_component_attr_t *attr)
+{
+    if (attr->field_mask & UCT_COMPONENT_ATTR_FIELD_NAME) {
+        snprintf(attr->name, sizeof(attr->name), "%s", component->name);
+    }
+    if (attr->field_mask & UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT) {
+        attr->md_resource_count = uct_component_list_mds(component, NULL, 0);
+    }
+    if (attr->field_mask & UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES) {
+        /* The caller sized the array by an earlier query, and need not tell us its length. */
+        uct_component_list_mds(component, attr->md_resources, UINT_MAX);
+    }
+    if (attr->field_mask & UCT_COMPONENT_ATTR_FIELD_FLAGS) {
+        attr->flags = component->flags;
+    }
+    return UCS_OK;
+}
+
+static ucs_status_t uct_config_read(const ucs_settings_table_t *table, const char *env_prefix,
+                                    void **config_p)
+{
+    uct_config_t *config = malloc(sizeof(*config) + (table != NULL ? table->size : 0));
+    if (config == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    config->table = table;
+    ucs_status_t status =
+        table != NULL ? ucs_settings_read(table, env_prefix, config->values) : UCS_OK;
+    if (status != UCS_OK) {
+        free(config);
+        return status;
+    }
+    *config_p = config;
+    return UCS_OK;
+}
+
+void uct_config_release(void *opaque)
+{
+    uct_config_t *config = opaque;
+
+    if (config->table != NULL) {
+        ucs_settings_release(config->table, config->values);
+    }
+    free(config);
+}
+
+ucs_status_t uct_config_get(void *opaque, const char *name, char *value, size_t max)
+{
+    uct_config_t *config = opaque;
+    return config->table != NULL ? ucs_settings_get(config->table, config->values, name, value, max)
+                                 : UCS_ERR_NO_ELEM;
+}
+
+ucs_status_t uct_config_modify(void *opaque, const char *name, const char *value)
+{
+    uct_config_t *config = opaque;
+    return config->table != NULL ? ucs_settings_set(config->table, config->values, name, value)
+                                 : UCS_ERR_NO_ELEM;
+}
+
+ucs_status_t uct_md_config_read(uct_component_h component, const char *env_prefix,
+                                const char *filename, uct_md_config_t **config_p)
+{
+    return uct_config_read(component->md_settings, env_prefix, (void **)config_p);
+}
+
+ucs_status_t uct_md_open(uct_component_h component, const char *name, const uct_md_config_t *config,
+                         uct_md_h *md_p)
+{
+    if (component->list_mds == NULL && strcmp(name, component->name) != 0) {
+        ucs_error("component %s has no memory domain '%s'", component->name, name);
+        return UCS_ERR_NO_DEVICE;
+    }
+    return component->md_open(component, name, ((const uct_config_t *)config)->values, md_p);
+}
+
+static ucs_status_t uct_transport_list_devices(const uct_transport_t *transport, uct_md_h md,
+                                               uct_tl_resource_desc_t **list, unsigned *count)
+{
+    if (transport->list_devices != NULL) {
+        return transport->list_devices(md, list, count);
+    }
+    return uct_resource_add(list, count, transport->name, "memory", transport->device_type,
+                            UCS_SYS_DEVICE_ID_UNKNOWN);
+}
+
+ucs_status_t uct_md_query_tl_resources(uct_md_h md, uct_tl_resource_desc_t **list_p,
+                                       unsigned *count_p)
+{
+    uct_tl_resource_desc_t *list = NULL;
+    unsigned count = 0;
+
+    for (const uct_transport_t *const *each = md->component->transports; *each != NULL; each++) {
+        ucs_status_t status = uct_transport_list_devices(*each, md, &list, &count);
+        if (status != UCS_OK) {
+            free(list);
+            return status;
+        }
+    }
+    *list_p = list;
+    *count_p = count;
+    return UCS_OK;
+}
+
+void uct_release_tl_resource_list(uct_tl_resource_desc_t *resources)
+{
+    free(resources);
+}
+
+static const uct_transport_t *uct_md_find_transport(uct_md_h md, const char *name)
+{
+    for (const uct_transport_t *const *each = md->component->transports; *each != NULL; each++) {
+        if (name != NULL && strcmp((*each)->name, name) == 0) {
+            return *each;
+        }
+    }
+    ucs_error("component %s has no transport '%s'", md->component->name, name != NULL ? name : "");
+    return NULL;
+}
+
+ucs_status_t uct_md_iface_config_read(uct_md_h md, const char *tl_name, const char *env_prefix,
+                                      const char *filename, uct_iface_config_t **config_p)
+{
+    const uct_transport_t *transport = uct_md_find_transport(md, tl_name);
+    if (transport == NULL) {
+        return UCS_ERR_NO_DEVICE;
+    }
+    return uct_config_read(transport->settings, env_prefix, (void **)config_p);
+}
+
+ucs_status_t uct_iface_open(uct_md_h md, uct_worker_h worker, const uct_iface_params_t *params,
+                            const uct_iface_config_t *opaque, uct_iface_h *iface_p)
+{
+    const uct_config_t *config = (const uct_config_t *)opaque;
+    const uint64_t needed = UCT_IFACE_PARAM_FIELD_OPEN_MODE | UCT_IFACE_PARAM_FIELD_DEVICE;
+
+    if ((params->field_mask & needed) != needed ||
+        !(params->open_mode & UCT_IFACE_OPEN_MODE_DEVICE) || params->mode.device.dev_name == NULL) {
+        ucs_error("an interface opens only on a device, named with its transport");
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    const uct_transport_t *transport = uct_md_find_transport(md, params->mode.device.tl_name);
+    if (transport == NULL) {
+        return UCS_ERR_NO_DEVICE;
+    }
+    if (transport->list_devices == NULL && strcmp(params->mode.device.dev_name, "memory") != 0) {
+        ucs_error("transport %s has no device '%s', only 'memory'", transport->name,
+                  params->mode.device.dev_name);
+        return UCS_ERR_NO_DEVICE;
+    }
+    if (config->table != transport->settings) {
+        ucs_error("the configuration given to %s was read for another transport", transport->name);
+        return UCS_ERR_INVALID_PARAM;
+    }
+    return transport->iface_open(md, worker, params, config->values, iface_p);
+}

@@ -1,0 +1,88 @@
+/*
+ * How a transport describes itself: a component opens memory domains (md), and an md has devices
+ * on which its transports open interfaces. All of it is constant data and plain functions;
+ * component.c and md.c put the public API over it. An md may be used from any thread.
+ */
+#ifndef UCT_COMPONENT_H
+#define UCT_COMPONENT_H
+
+#include <uct/api/uct.h>
+
+#include <ucs/config/settings.h>
+
+/* Lets libucp see that the libuct it was loaded with is its own. Changes with these structs. */
+#define UCT_COMPONENT_MAGIC 0x3130746375574c00
+
+typedef struct uct_transport {
+    const char *name;
+    const ucs_settings_table_t *settings; /* may be NULL */
+
+    /* Appends to the list with uct_resource_add(). NULL: one device, "memory", of device_type. */
+    ucs_status_t (*list_devices)(uct_md_h md, uct_tl_resource_desc_t **list, unsigned *count);
+    uct_device_type_t device_type;
+
+    /* Checks the device's name if it lists devices. `settings` is the struct of the table above. */
+    ucs_status_t (*iface_open)(uct_md_h md, uct_worker_h worker, const uct_iface_params_t *params,
+                               const void *settings, uct_iface_h *iface_p);
+} uct_transport_t;
+
+/* An operation that is NULL is unsupported, except where it says otherwise. */
+struct uct_md_ops {
+    void (*close)(uct_md_h md); /* NULL: free() */
+
+    /* NULL with UCT_MD_FLAG_REG: the transport reaches any memory, and needs no key. */
+    ucs_status_t (*mem_reg)(uct_md_h md, void *address, size_t length, unsigned flags,
+                            uct_mem_h *memh_p);
+    ucs_status_t (*mem_dereg)(uct_md_h md, uct_mem_h memh);
+
+    /* *address_p is a hint, or with UCT_MD_MEM_FLAG_FIXED an order. *length_p may grow. */
+    ucs_status_t (*mem_alloc)(uct_md_h md, void **address_p, size_t *length_p, unsigned flags,
+                              uct_mem_h *memh_p);
+    void (*mem_free)(uct_md_h md, uct_mem_h memh);
+
+    /* Writes attr.rkey_packed_size bytes, at any alignment. */
+    void (*mkey_pack)(uct_md_h md, uct_mem_h memh, void *buffer);
+};
+
+struct uct_md {
+    uct_component_h component;
+    const uct_md_ops_t *ops;
+    uct_md_attr_t attr;
+};
+
+struct uct_component {
+    uint64_t magic;
+    const char *name;
+    uint64_t flags;                           /* UCT_COMPONENT_FLAG_* */
+    const ucs_settings_table_t *md_settings;  /* may be NULL */
+    const uct_transport_t *const *transports; /* ends with NULL */
+
+    /* Fills up to max entries; returns their number, which is fixed. NULL: one, named as the
+     * component. */
+    unsigned (*list_mds)(uct_md_resource_desc_t *list, unsigned max);
+    ucs_status_t (*md_open)(uct_component_h component, const char *name, const void *settings,
+                            uct_md_h *md_p);
+
+    /* A packed key comes from a peer, at any alignment. NULL: there is nothing to do. */
+    ucs_status_t (*rkey_unpack)(const void *buffer, uct_rkey_bundle_t *bundle);
+    void (*rkey_release)(const uct_rkey_bundle_t *bundle);
+};
+
+/*
+ * Fills in an md for host memory with the given UCT_MD_FLAG_* flags. With UCT_MD_FLAG_RKEY_PTR an
+ * unpacked key is what must be added to a remote address to get a local one.
+ */
+void uct_md_init(uct_md_h md, uct_component_h component, const uct_md_ops_t *ops, uint64_t flags);
+
+/* Allocates an md that has no state of its own. */
+ucs_status_t uct_md_new(uct_component_h component, const uct_md_ops_t *ops, uint64_t flags,
+                        uct_md_h *md_p);
+
+ucs_status_t uct_resource_add(uct_tl_resource_desc_t **list, unsigned *count, const char *transport,
+                              const char *device, uct_device_type_t type,
+                              ucs_sys_device_t sys_device);
+
+/* The module that holds the RDMA transports exports one component, under this name. */
+#define UCT_MODULE_SYMBOL "uct_ib_component"
+
+#endif

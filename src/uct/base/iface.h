@@ -1,0 +1,273 @@
+/*
+ * What every transport's interface and endpoint start with, and the contract between a transport
+ * and the code above it. Everything here runs on the thread that drives the worker.
+ *
+ * An endpoint is one end of a two-way connection, named by the peer interface's id and a key.
+ * Two interfaces that make endpoints to each other with the same key get the two ends of one
+ * connection, even if they do so at the same moment; with its own id as the peer, an endpoint is
+ * both ends. An end that a peer opened has no owner until uct_ep_create() claims it, and goes away
+ * with the connection. The public API draws a new key each time, and ucp chooses its own.
+ *
+ * An endpoint costs no descriptor, ring or queue until it first sends or receives. Messages arrive
+ * in order and 8-byte aligned. What arrived before a failure is delivered before it is reported.
+ */
+#ifndef UCT_IFACE_H
+#define UCT_IFACE_H
+
+#include <uct/base/component.h>
+
+#include <ucs/datastruct/hash.h>
+#include <ucs/sys/compiler.h>
+
+#include <stdbool.h>
+
+/* The id under which the rest of a long message arrives; see ep_send. */
+#define UCT_AM_ID_BODY (UCT_AM_ID_MAX - 1)
+
+/* In uct_ep_params_t.field_mask: the parameters are the start of a uct_ep_keyed_params_t. */
+#define UCT_EP_PARAM_FIELD_KEY UCS_BIT(63)
+
+typedef struct {
+    uct_ep_params_t super;
+    uint64_t key;
+} uct_ep_keyed_params_t;
+
+/* How well an interface reaches a peer. Both sides should come to the same answer. */
+typedef enum {
+    UCT_REACH_NONE,
+    UCT_REACH_ROUTED, /* probably, through a router */
+    UCT_REACH_DIRECT
+} uct_reach_t;
+
+typedef enum {
+    UCT_EP_UNCLAIMED, /* opened by the peer; to CLAIMED, or to DESTROYED when it fails */
+    UCT_EP_CLAIMED,   /* to DESTROYED */
+    UCT_EP_DESTROYED  /* waits for the end of the progress call to be freed */
+} uct_ep_state_t;
+
+typedef struct uct_base_ep {
+    uct_ep_t super;
+
+    /* Every send starts by returning this unless it is UCS_OK: UCS_ERR_NO_RESOURCE while pending
+     * requests go first, and the failure after one. */
+    ucs_status_t gate;
+    ucs_status_t status; /* the failure, or UCS_OK */
+    uct_ep_state_t state : 8;
+    bool stopped; /* the driver's ep_stop has run */
+    bool needs_attention;
+
+    void *owner;          /* the user_data of uct_ep_create(); NULL before and after */
+    char *reason;         /* the failure in words; may be NULL */
+    ucs_hash_node_t node; /* keyed by the peer's id and the key, until it fails */
+    ucs_list_link_t link;
+    ucs_list_link_t attention_link;
+    ucs_list_link_t pending;
+} uct_base_ep_t;
+
+typedef struct uct_base_iface uct_base_iface_t;
+
+/* A transport. Only the members marked optional may be NULL. */
+typedef struct {
+    /*
+     * The data operations that it has, iface_progress and iface_get_device_address (optional),
+     * iface_get_address (optional; the base has written the id into the first 8 bytes),
+     * iface_event_fd_get, iface_event_arm, and optionally ep_flush, ep_fence and ep_check.
+     * The base supplies the rest, and calls ep_flush only when the gate is open.
+     *
+     * After an arm for UCT_EVENT_SEND_COMP, the descriptor must turn readable when a completion is
+     * due or a starved endpoint can send. The base then looks at the starved ones once more.
+     */
+    uct_iface_ops_t ops;
+
+    /* Optional. Releases all but the struct, which is freed. The endpoints have gone by then. */
+    void (*iface_cleanup)(uct_base_iface_t *iface);
+
+    /* Addresses come from a peer, at any alignment. Called often: it should be quick. */
+    uct_reach_t (*iface_reach)(const uct_base_iface_t *iface, const void *device_address,
+                               const void *iface_address);
+
+    size_t ep_size; /* allocated zeroed, which must mean "not connected" */
+
+    /* Optional. Notes the peer's address; the endpoint may be connected already. */
+    ucs_status_t (*ep_claim)(uct_base_ep_t *ep, const void *device_address,
+                             const void *iface_address);
+
+    /* Optional. Whether a starved endpoint could now make its largest send of any kind. */
+    bool (*ep_can_send)(uct_base_ep_t *ep);
+
+    /*
+     * Optional. Ends the connection so that the peer notices, releases everything, and completes
+     * what is outstanding with ep->status once no buffer can be touched any more. Sends that were
+     * reported complete still arrive if they can. Runs once, and never below one of the
+     * transport's own functions, other than in uct_base_iface_leave().
+     */
+    void (*ep_stop)(uct_base_ep_t *ep);
+
+    /*
+     * Optional, for a transport over a byte stream. Sends a header of up to max_bcopy bytes, which
+     * is copied, and a body of any length, which is the caller's again at completion. UCS_OK means
+     * that all of it will leave without another progress call; otherwise comp says when.
+     *
+     * Up to max_bcopy bytes in all arrive as one message. Of more, the message holds the header
+     * and any part of the body, and the rest follows at once in messages of id UCT_AM_ID_BODY.
+     */
+    ucs_status_t (*ep_send)(uct_ep_h ep, uint8_t id, const void *header, size_t header_length,
+                            const void *body, size_t body_length, uct_completion_t *comp);
+
+    /*
+     * Optional. A word in memory that both ends share: this end's own, or the peer's own. NULL
+     * until the end that owns it has sent something. It starts as 0.
+     */
+    uint64_t *(*ep_shared_word)(uct_base_ep_t *ep, bool own);
+} uct_driver_t;
+
+struct uct_base_iface {
+    uct_iface_t super;
+    uct_base_ep_t *source; /* during a handler, the endpoint that the message came in on */
+    bool in_progress;
+    ucs_list_link_t attention; /* endpoints that are starved, failed or destroyed */
+    struct {
+        uct_am_callback_t cb;
+        void *arg;
+    } am[UCT_AM_ID_MAX];
+
+    /*
+     * Set by a user of ep_send, or NULL. Says where the next *length bytes of the source's body
+     * belong, and may lower *length; or returns NULL. The transport may read them straight to that
+     * place before it returns from progress, and passes them to the handler as usual.
+     */
+    void *(*place_body)(uct_base_ep_t *source, size_t *length);
+
+    const uct_driver_t *driver;
+    uct_md_h md;
+    uct_worker_h worker;
+    uint64_t id; /* random, and so also a token that only holders of the address know */
+    uct_iface_attr_t attr;
+    uct_error_handler_t err_handler;
+    void *err_handler_arg;
+    unsigned progress_flags;
+    int progress_id;
+    uint64_t next_key;
+    ucs_list_link_t eps;
+    ucs_hash_t connections;
+};
+
+/* The worker, for a transport whose queues depend on the thread mode. */
+typedef struct {
+    uct_worker_t super;
+    ucs_thread_mode_t thread_mode;
+} uct_base_worker_t;
+
+/*
+ * Fills in a zeroed interface; there is nothing to undo. The transport then adds its capabilities,
+ * costs and the rest of its address lengths to attr.
+ */
+void uct_base_iface_init(uct_base_iface_t *iface, const uct_driver_t *driver, uct_md_h md,
+                         uct_worker_h worker, const uct_iface_params_t *params);
+
+/* Finds this end of a connection that has not failed, or returns NULL. */
+uct_base_ep_t *uct_base_ep_find(uct_base_iface_t *iface, uint64_t peer_id, uint64_t key);
+
+/* Finds it or makes it, unclaimed. Returns NULL, with a line of log, when memory has run out. */
+uct_base_ep_t *uct_base_ep_get(uct_base_iface_t *iface, uint64_t peer_id, uint64_t key);
+
+/*
+ * Records the first failure and closes the gate; ep_stop and the error handler follow at the end
+ * of a progress call. The words name the peer and the cause, and are logged by whoever knows if
+ * they matter. A peer that has gone away is UCS_ERR_CONNECTION_RESET. Returns ep->status.
+ */
+ucs_status_t uct_base_ep_fail(uct_base_ep_t *ep, ucs_status_t status, const char *format, ...)
+    __attribute__((cold, format(printf, 3, 4)));
+
+/* How a send says "no room": notes that someone waits, and returns UCS_ERR_NO_RESOURCE. */
+ucs_status_t uct_base_ep_starve(uct_base_ep_t *ep) __attribute__((cold));
+
+/* How a send refuses a bad id, length or list: logs, and returns UCS_ERR_INVALID_PARAM. */
+ucs_status_t uct_base_ep_refuse(const char *what, size_t value, size_t limit) __attribute__((cold));
+
+unsigned uct_base_iface_attend(uct_base_iface_t *iface);
+
+/* The parts of the base that iface.c puts into every table of operations. */
+void uct_base_ep_fill_ops(uct_iface_ops_t *ops);
+void uct_base_ep_free(uct_base_ep_t *ep);
+bool uct_base_ep_is_due(uct_base_ep_t *ep);
+
+UCS_INLINE uct_base_iface_t *uct_base_iface(uct_iface_h iface)
+{
+    return (uct_base_iface_t *)iface;
+}
+
+UCS_INLINE uct_base_ep_t *uct_base_ep(uct_ep_h ep)
+{
+    return (uct_base_ep_t *)ep;
+}
+
+UCS_INLINE uint64_t uct_base_ep_peer_id(const uct_base_ep_t *ep)
+{
+    return ep->node.key[0];
+}
+
+UCS_INLINE uint64_t uct_base_ep_key(const uct_base_ep_t *ep)
+{
+    return ep->node.key[1];
+}
+
+/* A transport's progress function starts with enter and ends with leave. No endpoint is stopped
+ * or freed in between, whatever the callbacks do. */
+UCS_INLINE void uct_base_iface_enter(uct_base_iface_t *iface)
+{
+    iface->in_progress = true;
+}
+
+/* Returns count plus the events that it handled itself. */
+UCS_INLINE unsigned uct_base_iface_leave(uct_base_iface_t *iface, unsigned count)
+{
+    if (ucs_unlikely(!ucs_list_is_empty(&iface->attention))) {
+        count += uct_base_iface_attend(iface);
+    }
+    iface->in_progress = false;
+    return count;
+}
+
+/* Hands over one message. The data is the transport's again when the handler returns. */
+UCS_INLINE void uct_base_iface_deliver(uct_base_iface_t *iface, uct_base_ep_t *source, unsigned id,
+                                       void *data, size_t length)
+{
+    id %= UCT_AM_ID_MAX;
+    iface->source = source;
+    iface->am[id].cb(iface->am[id].arg, data, length, 0);
+}
+
+UCS_INLINE void uct_completion_finish(uct_completion_t *comp, ucs_status_t status)
+{
+    uct_completion_update_status(comp, status);
+    if (--comp->count == 0) {
+        comp->func(comp);
+    }
+}
+
+/* The value of a BW setting. */
+static inline double uct_bandwidth_or(double setting, double automatic)
+{
+    return setting > 0 ? setting : automatic;
+}
+
+/* Strides are not supported, by us or by UCX. */
+UCS_INLINE size_t uct_iov_length(const uct_iov_t *iov)
+{
+    return iov->length * iov->count;
+}
+
+UCS_INLINE size_t uct_iov_total_length(const uct_iov_t *iov, size_t count)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += uct_iov_length(&iov[i]);
+    }
+    return total;
+}
+
+/* Copies the pieces to dest, one after another. */
+void uct_iov_gather(void *dest, const uct_iov_t *iov, size_t count);
+
+#endif

@@ -1,0 +1,144 @@
+/*
+ * A ring of variable-length records between one producer and one consumer, which may be different
+ * processes. Neither side does an atomic read-modify-write, and the consumer writes only its index.
+ *
+ * A record starts on a cache line with one header word, stored last, so a small message costs one
+ * line. The header holds the record's position as a stamp, which tells it from earlier laps.
+ * A record never wraps: it runs on into slack behind the ring, and the next one starts where it
+ * would have if it had. Positions count bytes, modulo 2^32.
+ */
+#ifndef UCT_RING_H
+#define UCT_RING_H
+
+#include <ucs/arch/cpu.h>
+#include <ucs/sys/compiler.h>
+
+#include <stdbool.h>
+#include <string.h>
+
+#define UCT_RING_ALIGN       64
+#define UCT_RING_HEADER      sizeof(uint64_t)
+#define UCT_RING_MAX_RECORD  (8192 + 2 * UCT_RING_ALIGN)
+#define UCT_RING_MAX_PAYLOAD (UCT_RING_MAX_RECORD - UCT_RING_HEADER)
+
+/* The memory for a ring of `size` bytes, a power of two above UCT_RING_MAX_RECORD. Zeros are empty.
+ */
+#define UCT_RING_BYTES(size) ((size) + UCT_RING_MAX_RECORD)
+
+/* One side's private view. */
+typedef struct {
+    char *records;
+    uint32_t *tail;    /* shared: the consumer's position, as it last published it */
+    uint32_t mask;     /* size - 1 */
+    uint32_t position; /* of this side's next record */
+    uint32_t limit;    /* producer: where known free space ends */
+} uct_ring_t;
+
+typedef struct {
+    void *data;
+    uint32_t length;
+    uint8_t id;
+} uct_ring_record_t;
+
+static inline void uct_ring_init(uct_ring_t *ring, void *records, uint32_t size, uint32_t *tail)
+{
+    *ring = (uct_ring_t){.records = records, .tail = tail, .mask = size - 1, .limit = size};
+}
+
+UCS_INLINE uint64_t *uct_ring_header(const uct_ring_t *ring, uint32_t position)
+{
+    return (uint64_t *)(ring->records + (position & ring->mask));
+}
+
+UCS_INLINE uint32_t uct_ring_record_size(uint32_t length)
+{
+    return ucs_align_up(UCT_RING_HEADER + length, UCT_RING_ALIGN);
+}
+
+UCS_INLINE bool uct_ring_is_stamped(uint64_t header, uint32_t position)
+{
+    return (uint32_t)header == position + 1;
+}
+
+/* Whether a record is known to fit, without a look at the consumer. Never, in a zeroed view. */
+UCS_INLINE bool uct_ring_fits(const uct_ring_t *ring, uint32_t length)
+{
+    return uct_ring_record_size(length) <= ring->limit - ring->position;
+}
+
+/* Looks at the consumer's index, which costs a cache miss. */
+static inline bool uct_ring_fits_now(uct_ring_t *ring, uint32_t length)
+{
+    /* Pairs with uct_ring_release(): the consumer has finished with what we will overwrite. */
+    ring->limit = __atomic_load_n(ring->tail, __ATOMIC_ACQUIRE) + ring->mask + 1;
+    return uct_ring_fits(ring, length);
+}
+
+/* Where the next record's payload goes. */
+UCS_INLINE void *uct_ring_payload(const uct_ring_t *ring)
+{
+    return uct_ring_header(ring, ring->position) + 1;
+}
+
+/*
+ * Writes a word and the bytes behind it as the payload. The consumer is polling the record's first
+ * line and would pull it away between our stores, so that line is filled last and in one go.
+ */
+UCS_INLINE void uct_ring_fill(const uct_ring_t *ring, uint64_t word, const void *data,
+                              size_t length)
+{
+    const size_t in_first_line = UCT_RING_ALIGN - UCT_RING_HEADER - sizeof(word);
+    char *payload = uct_ring_payload(ring);
+    char *bytes = payload + sizeof(word);
+
+    if (length <= in_first_line) {
+        ucs_copy_small(bytes, data, length);
+    } else {
+        memcpy(bytes + in_first_line, (const char *)data + in_first_line, length - in_first_line);
+        memcpy(bytes, data, in_first_line);
+    }
+    memcpy(payload, &word, sizeof(word));
+}
+
+UCS_INLINE void uct_ring_publish(uct_ring_t *ring, uint8_t id, uint32_t length)
+{
+    uint32_t position = ring->position;
+    uint32_t next = position + uct_ring_record_size(length);
+
+    /* The consumer will look at `next` before we get there, and may find an old payload that reads
+     * like a header. Only that rare one is wiped: a store would take the line from its cache. */
+    uint64_t *next_header = uct_ring_header(ring, next);
+    if (ucs_unlikely(uct_ring_is_stamped(__atomic_load_n(next_header, __ATOMIC_RELAXED), next))) {
+        __atomic_store_n(next_header, 0, __ATOMIC_RELAXED);
+    }
+
+    /* Pairs with uct_ring_peek(). */
+    uint64_t header = (uint64_t)(length << 8 | id) << 32 | (position + 1);
+    __atomic_store_n(uct_ring_header(ring, position), header, __ATOMIC_RELEASE);
+    ring->position = next;
+}
+
+/* The length is the producer's word: check it against UCT_RING_MAX_PAYLOAD. */
+UCS_INLINE bool uct_ring_peek(const uct_ring_t *ring, uct_ring_record_t *record)
+{
+    uint64_t *slot = uct_ring_header(ring, ring->position);
+    uint64_t header = __atomic_load_n(slot, __ATOMIC_ACQUIRE);
+
+    *record = (uct_ring_record_t){.data = slot + 1, .length = header >> 40, .id = header >> 32};
+    return uct_ring_is_stamped(header, ring->position);
+}
+
+UCS_INLINE bool uct_ring_is_empty(const uct_ring_t *ring)
+{
+    uct_ring_record_t record;
+    return !uct_ring_peek(ring, &record);
+}
+
+/* Gives the record that was peeked back to the producer. */
+UCS_INLINE void uct_ring_release(uct_ring_t *ring, const uct_ring_record_t *record)
+{
+    ring->position += uct_ring_record_size(record->length);
+    __atomic_store_n(ring->tail, ring->position, __ATOMIC_RELEASE);
+}
+
+#endif

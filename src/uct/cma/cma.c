@@ -1,0 +1,193 @@
+/*
+ * Puts and gets between processes of one host by the kernel's single copy (cross-memory attach).
+ * The calling thread does the copy, so every operation is complete when it returns.
+ */
+#include <uct/base/iface.h>
+
+#include <ucs/debug/log.h>
+#include <ucs/sys/sys.h>
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define UCT_CMA_MAX_IOV 16
+
+/* The kernel cuts a call short at a little under 2 GiB. */
+#define UCT_CMA_MAX_LENGTH (1UL << 30)
+
+/* A process id means the same to two processes with equal device addresses. */
+typedef struct {
+    uint64_t host;
+    uint64_t pid_namespace;
+    uint64_t user;
+} uct_cma_device_address_t;
+
+typedef struct __attribute__((packed)) {
+    uint64_t id;
+    int32_t pid;
+} uct_cma_iface_address_t;
+
+typedef struct {
+    uct_base_iface_t super;
+    uct_cma_device_address_t device_address;
+} uct_cma_iface_t;
+
+typedef struct {
+    uct_base_ep_t super;
+    pid_t pid;
+} uct_cma_ep_t;
+
+typedef struct {
+    double bandwidth;
+} uct_cma_settings_t;
+
+static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t count,
+                                 uint64_t remote_address, typeof(process_vm_readv) *copy)
+{
+    uct_cma_ep_t *ep = (uct_cma_ep_t *)tl_ep;
+    struct iovec local[UCT_CMA_MAX_IOV];
+    struct iovec remote = {.iov_base = (void *)remote_address};
+
+    if (count > UCT_CMA_MAX_IOV) {
+        return uct_base_ep_refuse("number of buffers", count, UCT_CMA_MAX_IOV);
+    }
+    for (size_t i = 0; i < count; i++) {
+        local[i] = (struct iovec){iov[i].buffer, uct_iov_length(&iov[i])};
+        remote.iov_len += local[i].iov_len;
+    }
+    if (remote.iov_len > UCT_CMA_MAX_LENGTH) {
+        return uct_base_ep_refuse("length", remote.iov_len, UCT_CMA_MAX_LENGTH);
+    }
+
+    ssize_t copied = copy(ep->pid, local, count, &remote, 1, 0);
+    if (ucs_likely(copied == (ssize_t)remote.iov_len)) {
+        return UCS_OK;
+    }
+
+    /* The endpoint stays usable, and ucp has another way to move the data: hence not an error. */
+    int error = copied < 0 ? errno : EFAULT;
+    ucs_diag("cannot copy %zu bytes at %p in process %d: %s", remote.iov_len, remote.iov_base,
+             ep->pid, strerror(error));
+    return error == ESRCH    ? UCS_ERR_CONNECTION_RESET
+           : error == EFAULT ? UCS_ERR_INVALID_ADDR
+                             : UCS_ERR_IO_ERROR;
+}
+
+static ucs_status_t uct_cma_put_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t count,
+                                      uint64_t address, uct_rkey_t rkey, uct_completion_t *comp)
+{
+    return uct_cma_copy(ep, iov, count, address, process_vm_writev);
+}
+
+static ucs_status_t uct_cma_get_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t count,
+                                      uint64_t address, uct_rkey_t rkey, uct_completion_t *comp)
+{
+    return uct_cma_copy(ep, iov, count, address, process_vm_readv);
+}
+
+static ucs_status_t uct_cma_ep_claim(uct_base_ep_t *ep, const void *device_address,
+                                     const void *iface_address)
+{
+    ((uct_cma_ep_t *)ep)->pid = ((const uct_cma_iface_address_t *)iface_address)->pid;
+    return UCS_OK;
+}
+
+static unsigned uct_cma_iface_progress(uct_iface_h iface)
+{
+    uct_base_iface_enter(uct_base_iface(iface));
+    return uct_base_iface_leave(uct_base_iface(iface), 0);
+}
+
+static ucs_status_t uct_cma_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address)
+{
+    memcpy(address, &((uct_cma_iface_t *)iface)->device_address, sizeof(uct_cma_device_address_t));
+    return UCS_OK;
+}
+
+static ucs_status_t uct_cma_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
+{
+    ((uct_cma_iface_address_t *)address)->pid = getpid();
+    return UCS_OK;
+}
+
+static uct_reach_t uct_cma_iface_reach(const uct_base_iface_t *iface, const void *device_address,
+                                       const void *iface_address)
+{
+    const uct_cma_device_address_t *own = &((const uct_cma_iface_t *)iface)->device_address;
+    return memcmp(own, device_address, sizeof(*own)) == 0 ? UCT_REACH_DIRECT : UCT_REACH_NONE;
+}
+
+static const uct_driver_t uct_cma_driver = {
+    .ops = {.ep_put_zcopy = uct_cma_put_zcopy,
+            .ep_get_zcopy = uct_cma_get_zcopy,
+            .iface_progress = uct_cma_iface_progress,
+            .iface_get_device_address = uct_cma_iface_get_device_address,
+            .iface_get_address = uct_cma_iface_get_address},
+    .iface_reach = uct_cma_iface_reach,
+    .ep_size = sizeof(uct_cma_ep_t),
+    .ep_claim = uct_cma_ep_claim,
+};
+
+static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
+                                       const uct_iface_params_t *params, const void *settings,
+                                       uct_iface_h *iface_p)
+{
+    uct_cma_iface_t *iface = calloc(1, sizeof(*iface));
+    if (iface == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    /* Where Yama lets only ancestors attach, open up to the other processes of this user, as UCX
+     * does. Without Yama the call fails, and nothing needs opening. */
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+
+    uct_base_iface_init(&iface->super, &uct_cma_driver, md, worker, params);
+    iface->device_address =
+        (uct_cma_device_address_t){ucs_sys_host_id(), ucs_sys_pid_ns(), geteuid()};
+
+    uct_iface_attr_t *attr = &iface->super.attr;
+    attr->cap.flags |= UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_ZCOPY;
+    attr->cap.put.max_zcopy = attr->cap.get.max_zcopy = UCT_CMA_MAX_LENGTH;
+    attr->cap.put.max_iov = attr->cap.get.max_iov = UCT_CMA_MAX_IOV;
+    attr->device_addr_len = sizeof(uct_cma_device_address_t);
+    attr->iface_addr_len = sizeof(uct_cma_iface_address_t);
+    attr->overhead = 700e-9;
+    attr->bandwidth.dedicated =
+        uct_bandwidth_or(((const uct_cma_settings_t *)settings)->bandwidth, 8e9);
+    *iface_p = &iface->super.super;
+    return UCS_OK;
+}
+
+static ucs_status_t uct_cma_md_open(uct_component_h component, const char *name,
+                                    const void *settings, uct_md_h *md_p)
+{
+    static const uct_md_ops_t ops;
+    return uct_md_new(component, &ops, UCT_MD_FLAG_REG, md_p);
+}
+
+static const ucs_settings_table_t uct_cma_settings = {
+    .title = "CMA transport",
+    .prefix = "CMA_",
+    .size = sizeof(uct_cma_settings_t),
+    .fields = (const ucs_setting_t[]){
+        {"BW", "auto", "Bandwidth of a copy by the kernel, as protocol selection assumes it.",
+         UCS_SETTING_BANDWIDTH, offsetof(uct_cma_settings_t, bandwidth), NULL},
+        {NULL}}};
+
+static const uct_transport_t uct_cma_transport = {
+    .name = "cma",
+    .settings = &uct_cma_settings,
+    .device_type = UCT_DEVICE_TYPE_SHM,
+    .iface_open = uct_cma_iface_open,
+};
+
+struct uct_component uct_cma_component = {
+    .magic = UCT_COMPONENT_MAGIC,
+    .name = "cma",
+    .transports = (const uct_transport_t *const[]){&uct_cma_transport, NULL},
+    .md_open = uct_cma_md_open,
+};

@@ -1,0 +1,299 @@
+/* The consumer's end of the channels: accepting them, and all that a progress call does. */
+#include <uct/shm/shm.h>
+
+#include <ucs/debug/log.h>
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define UCT_SHM_PERIOD_CALLS  4096 /* rings age once in this many progress calls */
+#define UCT_SHM_ALWAYS_POLLED 2    /* this many rings cost less to poll than a bell costs to ring */
+
+UCS_INLINE unsigned uct_shm_rx_poll(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
+{
+    unsigned count = uct_ring_am_poll(&iface->super, &rx->ep->super.super, &rx->ring);
+    if (count > 0 &&
+        ucs_unlikely(__atomic_load_n(&rx->channel->producer.wishes, __ATOMIC_RELAXED) != 0)) {
+        uct_shm_wake(&rx->channel->producer, rx->socket.fd);
+    }
+    return count;
+}
+
+static void uct_shm_rx_move(uct_shm_rx_t *rx, ucs_list_link_t *list)
+{
+    ucs_list_del(&rx->link);
+    ucs_list_add_tail(list, &rx->link);
+}
+
+static void uct_shm_rx_wish(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t wishes)
+{
+    wishes |= iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
+    __atomic_store_n(&rx->channel->consumer.wishes, wishes, __ATOMIC_RELEASE);
+}
+
+static void uct_shm_rx_make_busy(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
+{
+    if (rx->state == UCT_SHM_RX_GREETING || rx->state == UCT_SHM_RX_IDLE) {
+        uct_shm_rx_move(rx, &iface->polled);
+    }
+    if (rx->state != UCT_SHM_RX_BUSY && rx->state != UCT_SHM_RX_QUIET) {
+        uct_shm_rx_wish(iface, rx, 0);
+    }
+    rx->state = UCT_SHM_RX_BUSY;
+}
+
+void uct_shm_rx_close(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
+{
+    if (rx->channel != NULL) {
+        munmap(rx->channel, uct_shm_channel_bytes(rx->ring.mask + 1));
+    }
+    ucs_watch_close(&iface->watch, rx->socket.fd);
+    ucs_list_del(&rx->link);
+    free(rx);
+}
+
+/* What waits stays in the kernel, and the watch brings it up again at every progress call. */
+static void uct_shm_rx_report_shortage(uct_shm_iface_t *iface)
+{
+    if (!iface->short_of_resources) {
+        iface->short_of_resources = true;
+        ucs_error("a peer on this host has to wait: cannot take in its ring: %m%s",
+                  errno == EMFILE ? " (see ulimit -n)" : "");
+    }
+}
+
+/* Returns false if the hello, or what came with it, is of no use. */
+static bool uct_shm_rx_attach(uct_shm_iface_t *iface, uct_shm_rx_t *rx,
+                              const uct_shm_hello_t *hello, int fd)
+{
+    size_t size = hello->ring_size;
+    if (hello->magic != UCT_SHM_MAGIC || !ucs_is_pow2(size) || size < UCT_SHM_MIN_RING_SIZE ||
+        size > UCT_SHM_MAX_RING_SIZE) {
+        ucs_warn("refused a shared memory connection from another release, or another program");
+        return false;
+    }
+
+    rx->channel = uct_shm_segment_map(fd, uct_shm_channel_bytes(size), NULL, 0);
+    if (rx->channel == NULL) {
+        ucs_error("cannot map the ring of a peer on this host: %m");
+        return false;
+    }
+    uct_ring_init(&rx->ring, rx->channel->records, size, &rx->channel->tail);
+
+    rx->ep = (uct_shm_ep_t *)uct_base_ep_get(&iface->super, hello->from_id, hello->key);
+    if (rx->ep == NULL || rx->ep->rx != NULL) {
+        return false;
+    }
+    rx->ep->rx = rx;
+    rx->bell_bit = iface->next_bell_bit++ % UCT_SHM_BELL_BITS;
+    __atomic_store_n(&rx->channel->bell_bit, rx->bell_bit, __ATOMIC_RELAXED);
+    uct_shm_rx_make_busy(iface, rx);
+    iface->short_of_resources = false;
+    return true;
+}
+
+static void uct_shm_rx_greet(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
+{
+    uct_shm_hello_t hello = {0};
+    int fd;
+
+    ssize_t length = uct_shm_receive_fd(rx->socket.fd, &hello, sizeof(hello), &fd);
+    if (length < 0 && errno == EMFILE) {
+        uct_shm_rx_report_shortage(iface);
+    } else if (length >= 0 || errno != EAGAIN) {
+        if (length <= 0 || !uct_shm_rx_attach(iface, rx, &hello, fd)) {
+            /* Not closed here, because an event that names it may be waiting its turn. */
+            shutdown(rx->socket.fd, SHUT_RDWR);
+            rx->state = UCT_SHM_RX_REFUSED;
+        }
+        if (fd >= 0) {
+            close(fd);
+        }
+    }
+}
+
+static void uct_shm_rx_on_event(uct_shm_iface_t *iface, uct_shm_socket_t *socket)
+{
+    uct_shm_rx_t *rx = ucs_container_of(socket, uct_shm_rx_t, socket);
+
+    if (rx->state == UCT_SHM_RX_GREETING) {
+        uct_shm_rx_greet(iface, rx);
+        return;
+    }
+    if (rx->state == UCT_SHM_RX_REFUSED) {
+        uct_shm_rx_close(iface, rx);
+        return;
+    }
+
+    char byte;
+    ssize_t length = recv(socket->fd, &byte, 1, 0);
+    if (length > 0) {
+        uct_shm_rx_make_busy(iface, rx);
+    } else if (length == 0 || errno != EAGAIN) {
+        uct_shm_ep_lose(rx->ep, UCS_ERR_CONNECTION_RESET, "has closed the connection or died");
+    }
+}
+
+void uct_shm_rx_accept(uct_shm_iface_t *iface, uct_shm_socket_t *listener)
+{
+    for (;;) {
+        uct_shm_rx_t *rx = calloc(1, sizeof(*rx));
+        int fd = rx != NULL ? accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC) : -1;
+        if (fd < 0) {
+            if (errno != EAGAIN) {
+                uct_shm_rx_report_shortage(iface);
+            }
+            free(rx);
+            return;
+        }
+
+        rx->socket = (uct_shm_socket_t){uct_shm_rx_on_event, fd};
+        ucs_list_add_tail(&iface->greeting, &rx->link);
+        if (!uct_shm_is_own_user(fd)) {
+            ucs_warn("refused a shared memory connection from another user");
+            uct_shm_rx_close(iface, rx);
+        } else if (ucs_watch_set(&iface->watch, EPOLL_CTL_ADD, fd, EPOLLIN, &rx->socket)) {
+            ucs_error("cannot watch the socket of a peer on this host: %m");
+            uct_shm_rx_close(iface, rx);
+        } else {
+            uct_shm_rx_greet(iface, rx);
+        }
+    }
+}
+
+void uct_shm_ep_lose(uct_shm_ep_t *ep, ucs_status_t status, const char *cause)
+{
+    uct_shm_iface_t *iface = (uct_shm_iface_t *)ep->super.super.super.iface;
+
+    /* Its ring may still be on the way in. */
+    if (ep->rx == NULL) {
+        uct_shm_rx_t *rx, *next;
+        uct_shm_rx_accept(iface, &iface->listener);
+        ucs_list_for_each_safe (rx, next, &iface->greeting, link) {
+            if (rx->state == UCT_SHM_RX_GREETING) {
+                uct_shm_rx_greet(iface, rx);
+            }
+        }
+    }
+
+    if (ep->rx != NULL) {
+        /* No more than a ring's worth, in case the peer is not as dead as it looks. */
+        uct_ring_t *ring = &ep->rx->ring;
+        uint32_t start = ring->position;
+        while (ring->position - start <= ring->mask && uct_shm_rx_poll(iface, ep->rx) > 0) {
+        }
+        status = UCS_ERR_CONNECTION_RESET;
+    }
+    uct_base_ep_fail(&ep->super.super, status, "the peer on this host %s", cause);
+}
+
+static bool uct_shm_rx_send_bell(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
+{
+    if (iface->bell_fd < 0) {
+        iface->bell_fd = uct_shm_segment_create(sizeof(*iface->bell));
+    }
+    if (iface->bell_fd >= 0 && iface->bell == &iface->no_bell) {
+        uint64_t *bell = uct_shm_segment_map(iface->bell_fd, sizeof(*bell), NULL, 0);
+        iface->bell = bell != NULL ? bell : &iface->no_bell;
+    }
+    if (iface->bell != &iface->no_bell && !rx->bell_sent) {
+        rx->bell_sent = uct_shm_send_fd(rx->socket.fd, "", 1, iface->bell_fd) == 0;
+    }
+    return rx->bell_sent;
+}
+
+/* Returns how many of the idle rings under one bit of the bell had messages. */
+static unsigned uct_shm_rx_look_at_idle(uct_shm_iface_t *iface, unsigned bit)
+{
+    uct_shm_rx_t *rx, *next;
+    unsigned count = 0;
+
+    ucs_list_for_each_safe (rx, next, &iface->idle[bit], link) {
+        if (!uct_ring_is_empty(&rx->ring)) {
+            uct_shm_rx_make_busy(iface, rx);
+            count++;
+        }
+    }
+    return count;
+}
+
+/*
+ * A producer does not fence between its record and its look at our wishes, so it may miss the wish
+ * for the bell while we miss the record. A ring is therefore polled for a whole period after the
+ * wish, by when the record is long visible; and in case it is not, idle rings are swept in turn.
+ */
+static void uct_shm_rx_age(uct_shm_iface_t *iface)
+{
+    size_t staying = ucs_list_length(&iface->polled);
+    uct_shm_rx_t *rx, *next;
+
+    ucs_list_for_each_safe (rx, next, &iface->polled, link) {
+        if (rx->state == UCT_SHM_RX_BUSY) {
+            rx->state = UCT_SHM_RX_QUIET;
+        } else if (rx->state == UCT_SHM_RX_LEAVING) {
+            staying--;
+            if (uct_ring_is_empty(&rx->ring)) {
+                rx->state = UCT_SHM_RX_IDLE;
+                uct_shm_rx_move(rx, &iface->idle[rx->bell_bit]);
+            }
+        } else if (staying > UCT_SHM_ALWAYS_POLLED && uct_shm_rx_send_bell(iface, rx)) {
+            staying--;
+            rx->state = UCT_SHM_RX_LEAVING;
+            uct_shm_rx_wish(iface, rx, UCT_SHM_WANTS_BELL);
+        }
+    }
+    uct_shm_rx_look_at_idle(iface, iface->next_sweep++ % UCT_SHM_BELL_BITS);
+}
+
+static void uct_shm_rx_answer_bell(uct_shm_iface_t *iface)
+{
+    unsigned bit;
+
+    /* Pairs with the release in uct_shm_tx_ring_bell(). */
+    ucs_for_each_bit (bit, __atomic_exchange_n(iface->bell, 0, __ATOMIC_ACQUIRE)) {
+        uct_shm_rx_look_at_idle(iface, bit);
+    }
+}
+
+static UCS_F_NOINLINE void uct_shm_iface_keep_house(uct_shm_iface_t *iface)
+{
+    if (__atomic_load_n(iface->bell, __ATOMIC_RELAXED) != 0) {
+        uct_shm_rx_answer_bell(iface);
+    }
+    if (iface->period_left == 0) {
+        iface->period_left = UCT_SHM_PERIOD_CALLS;
+        uct_shm_rx_age(iface);
+    }
+    if (ucs_watch_is_raised(&iface->watch)) {
+        struct epoll_event events[32];
+        unsigned count = ucs_watch_collect(&iface->watch, events, ucs_array_size(events));
+        for (unsigned i = 0; i < count; i++) {
+            uct_shm_socket_t *socket = events[i].data.ptr;
+            socket->on_event(iface, socket);
+        }
+    }
+}
+
+unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
+{
+    uct_shm_iface_t *iface = (uct_shm_iface_t *)tl_iface;
+    unsigned count = 0;
+    uct_shm_rx_t *rx;
+
+    uct_base_iface_enter(&iface->super);
+    if (ucs_unlikely(iface->period_left-- == 1 || ucs_watch_is_raised(&iface->watch) ||
+                     __atomic_load_n(iface->bell, __ATOMIC_RELAXED) != 0)) {
+        uct_shm_iface_keep_house(iface);
+    }
+    ucs_list_for_each (rx, &iface->polled, link) {
+        unsigned delivered = uct_shm_rx_poll(iface, rx);
+        if (delivered > 0) {
+            uct_shm_rx_make_busy(iface, rx);
+            count += delivered;
+        }
+    }
+    return uct_base_iface_leave(&iface->super, count);
+}

@@ -1,0 +1,148 @@
+/* The sockets and segments of the shm transport, as plain system calls. */
+#include <uct/shm/shm.h>
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+typedef union {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+} uct_shm_control_t;
+
+static int uct_shm_close_failed(int fd)
+{
+    int error = errno;
+    close(fd);
+    errno = error;
+    return -1;
+}
+
+static int uct_shm_socket(uint64_t id, bool is_listener)
+{
+    struct sockaddr_un name = {.sun_family = AF_UNIX};
+    socklen_t length = offsetof(struct sockaddr_un, sun_path) + 1 +
+                       sprintf(name.sun_path + 1, "laneway-shm-%016" PRIx64, id);
+
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0) {
+        return -1;
+    }
+    if (is_listener ? bind(fd, (struct sockaddr *)&name, length) < 0 || listen(fd, SOMAXCONN) < 0
+                    : connect(fd, (struct sockaddr *)&name, length) < 0) {
+        return uct_shm_close_failed(fd);
+    }
+    return fd;
+}
+
+int uct_shm_listen(uint64_t id)
+{
+    return uct_shm_socket(id, true);
+}
+
+int uct_shm_connect(uint64_t id)
+{
+    int fd = uct_shm_socket(id, false);
+    if (fd >= 0 && !uct_shm_is_own_user(fd)) {
+        errno = EACCES;
+        return uct_shm_close_failed(fd);
+    }
+    return fd;
+}
+
+/* Abstract sockets have no permissions, so both sides ask who the other is. */
+bool uct_shm_is_own_user(int socket)
+{
+    struct ucred peer;
+    socklen_t length = sizeof(peer);
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
+           peer.uid == geteuid();
+}
+
+int uct_shm_send_fd(int socket, const void *data, size_t length, int fd)
+{
+    uct_shm_control_t control = {.bytes = {0}};
+    struct iovec iov = {(void *)data, length};
+    struct msghdr message = {.msg_iov = &iov,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof(control)};
+
+    control.header.cmsg_len = CMSG_LEN(sizeof(fd));
+    control.header.cmsg_level = SOL_SOCKET;
+    control.header.cmsg_type = SCM_RIGHTS;
+    memcpy(CMSG_DATA(&control.header), &fd, sizeof(fd));
+    return sendmsg(socket, &message, MSG_NOSIGNAL) < 0 ? -1 : 0;
+}
+
+ssize_t uct_shm_receive_fd(int socket, void *data, size_t length, int *fd_p)
+{
+    uct_shm_control_t control;
+    struct iovec iov = {data, length};
+    struct msghdr message = {.msg_iov = &iov,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+
+    /* Peek first: a real read would throw away a descriptor that it cannot install. */
+    *fd_p = -1;
+    ssize_t received = recvmsg(socket, &message, MSG_PEEK | MSG_CMSG_CLOEXEC);
+    if (received <= 0) {
+        return received;
+    }
+
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (header != NULL && header->cmsg_type == SCM_RIGHTS) {
+        memcpy(fd_p, CMSG_DATA(header), sizeof(*fd_p));
+    } else if (message.msg_flags & MSG_CTRUNC) {
+        errno = EMFILE;
+        return -1;
+    }
+
+    /* A peer that has just left makes one read fail, with the packet still there. */
+    if (recv(socket, NULL, 0, 0) < 0) {
+        recv(socket, NULL, 0, 0);
+    }
+    return received;
+}
+
+void uct_shm_wake(uct_shm_waiter_t *waiter, int socket)
+{
+    /* Orders our store to the ring before the load of `asleep`. The sleeper fences between its
+     * store to `asleep` and its last look at the ring, so one of us sees the other. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&waiter->asleep, __ATOMIC_RELAXED) &&
+        __atomic_exchange_n(&waiter->asleep, 0, __ATOMIC_RELAXED)) {
+        /* If it fails, the socket is full of wake-ups or the peer is gone. */
+        send(socket, "", 1, MSG_NOSIGNAL);
+    }
+}
+
+int uct_shm_segment_create(size_t length)
+{
+    int fd = memfd_create("laneway", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 && (ftruncate(fd, length) < 0 || fchmod(fd, S_IRUSR | S_IWUSR) < 0 ||
+                    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) < 0)) {
+        return uct_shm_close_failed(fd);
+    }
+    return fd;
+}
+
+void *uct_shm_segment_map(int fd, size_t length, void *address, int flags)
+{
+    struct stat info;
+    int seals = fcntl(fd, F_GET_SEALS);
+
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &info) < 0 ||
+        (size_t)info.st_size < length) {
+        errno = EINVAL;
+        return NULL;
+    }
+    address = mmap(address, length, PROT_READ | PROT_WRITE, MAP_SHARED | flags, fd, 0);
+    return address == MAP_FAILED ? NULL : address;
+}

@@ -1,0 +1,203 @@
+/* The producer's end of a channel: opening it, sending, and telling the consumer. */
+#include <uct/shm/shm.h>
+
+#include <ucs/sys/sys.h>
+
+#include <errno.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* The first few peers get the configured ring and the rest the smallest, so that memory stays
+ * small when every process of a large node talks to every other. */
+#define UCT_SHM_LARGE_RINGS 4
+
+static uct_shm_iface_t *uct_shm_ep_iface(const uct_shm_ep_t *ep)
+{
+    return (uct_shm_iface_t *)ep->super.super.super.iface;
+}
+
+/* Takes in wake-ups and the bell. Returns false if the consumer has closed its end. */
+static bool uct_shm_tx_read_socket(uct_shm_ep_t *ep)
+{
+    ssize_t length;
+    char byte;
+    int fd;
+
+    while ((length = uct_shm_receive_fd(ep->socket.fd, &byte, 1, &fd)) > 0) {
+        if (fd >= 0) {
+            if (ep->bell == NULL) {
+                ep->bell = uct_shm_segment_map(fd, sizeof(*ep->bell), NULL, 0);
+            }
+            close(fd);
+        }
+    }
+    if (length < 0 && errno == EMFILE) {
+        return recv(ep->socket.fd, NULL, 0, 0) == 0; /* we can do without the bell */
+    }
+    return length < 0 && errno == EAGAIN;
+}
+
+static void uct_shm_tx_on_event(uct_shm_iface_t *iface, uct_shm_socket_t *socket)
+{
+    uct_shm_ep_t *ep = ucs_container_of(socket, uct_shm_ep_t, socket);
+
+    if (!uct_shm_tx_read_socket(ep)) {
+        uct_shm_ep_lose(ep, UCS_ERR_CONNECTION_RESET, "has closed the connection or died");
+    }
+}
+
+static void uct_shm_tx_ring_bell(uct_shm_ep_t *ep)
+{
+    if (ep->bell == NULL) {
+        uct_shm_tx_read_socket(ep); /* it was sent before the wish was made */
+    }
+    if (ep->bell == NULL) {
+        send(ep->socket.fd, "", 1, MSG_NOSIGNAL); /* slower, but it says the same */
+        return;
+    }
+
+    /* Pairs with the exchange in uct_shm_rx_answer_bell(). */
+    unsigned bit = __atomic_load_n(&ep->channel->bell_bit, __ATOMIC_RELAXED) % UCT_SHM_BELL_BITS;
+    __atomic_fetch_or(ep->bell, UCS_BIT(bit), __ATOMIC_RELEASE);
+}
+
+static UCS_F_NOINLINE void uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes)
+{
+    if (wishes & UCT_SHM_WANTS_BELL) {
+        uct_shm_tx_ring_bell(ep);
+    }
+    if (wishes & UCT_SHM_MAY_SLEEP) {
+        uct_shm_wake(&ep->channel->consumer, ep->socket.fd);
+    }
+}
+
+UCS_INLINE void uct_shm_tx_notify(uct_ring_ep_t *ring_ep)
+{
+    uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
+
+    uint32_t wishes = __atomic_load_n(&ep->channel->consumer.wishes, __ATOMIC_RELAXED);
+    if (ucs_unlikely(wishes != 0)) {
+        uct_shm_tx_grant(ep, wishes);
+    }
+}
+
+/* Makes the ring and sends it down a connected socket. Returns 0 or an errno. */
+static int uct_shm_tx_send_ring(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
+{
+    size_t size = iface->tx_count < UCT_SHM_LARGE_RINGS ? iface->ring_size : UCT_SHM_MIN_RING_SIZE;
+    size_t bytes = uct_shm_channel_bytes(size);
+    uct_shm_hello_t hello = {UCT_SHM_MAGIC, iface->super.id, uct_base_ep_key(&ep->super.super),
+                             size};
+
+    int fd = uct_shm_segment_create(bytes);
+    if (fd < 0) {
+        return errno;
+    }
+
+    int error = 0;
+    uct_shm_channel_t *channel = uct_shm_segment_map(fd, bytes, NULL, 0);
+    if (channel == NULL) {
+        error = errno;
+    } else {
+        channel->consumer.wishes = UCT_SHM_MAY_SLEEP; /* until it has seen the ring, and says not */
+        channel->producer.wishes = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
+        if (uct_shm_send_fd(ep->socket.fd, &hello, sizeof(hello), fd) == 0) {
+            ep->channel = channel;
+            uct_ring_init(&ep->super.tx, channel->records, size, &channel->tail);
+            iface->tx_count++;
+        } else {
+            error = errno;
+            munmap(channel, bytes);
+        }
+    }
+    close(fd);
+    return error;
+}
+
+/* Returns 0 or an errno. The consumer has no part in it: the kernel's backlog takes the socket. */
+static int uct_shm_tx_open(uct_shm_ep_t *ep)
+{
+    uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
+
+    ep->socket = (uct_shm_socket_t){uct_shm_tx_on_event,
+                                    uct_shm_connect(uct_base_ep_peer_id(&ep->super.super))};
+    if (ep->socket.fd < 0) {
+        return errno;
+    }
+
+    int error = ucs_watch_set(&iface->watch, EPOLL_CTL_ADD, ep->socket.fd, EPOLLIN, &ep->socket)
+                    ? errno
+                    : uct_shm_tx_send_ring(iface, ep);
+    if (error != 0) {
+        ucs_watch_close(&iface->watch, ep->socket.fd);
+    }
+    return error;
+}
+
+void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
+{
+    if (ep->channel != NULL) {
+        ucs_watch_close(&iface->watch, ep->socket.fd);
+        munmap(ep->channel, uct_shm_channel_bytes(ep->super.tx.mask + 1));
+        ep->channel = NULL;
+        iface->tx_count--;
+    }
+    if (ep->bell != NULL) {
+        munmap(ep->bell, sizeof(*ep->bell));
+    }
+}
+
+/* A failure to open is left to progress, which can first deliver what the peer has sent. */
+static UCS_F_NOINLINE ucs_status_t uct_shm_tx_make_room(uct_ring_ep_t *ring_ep, uint32_t length)
+{
+    uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
+
+    if ((ep->channel != NULL || uct_shm_tx_open(ep) == 0) &&
+        uct_ring_fits_now(&ring_ep->tx, length)) {
+        return UCS_OK;
+    }
+    return uct_base_ep_starve(&ring_ep->super);
+}
+
+bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
+{
+    uct_shm_ep_t *ep = (uct_shm_ep_t *)base_ep;
+
+    if (ep->channel != NULL) {
+        return uct_ring_fits_now(&ep->super.tx, UCT_RING_MAX_PAYLOAD);
+    }
+    if (!uct_shm_ep_iface(ep)->super.in_progress) {
+        return true; /* worth a try */
+    }
+
+    int error = uct_shm_tx_open(ep);
+    if (error == ECONNREFUSED || error == ECONNRESET || error == EPIPE) {
+        uct_shm_ep_lose(ep, ep->rx != NULL ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNREACHABLE,
+                        "is unreachable: its worker has been destroyed, or its process has ended");
+    } else if (error != 0 && error != EAGAIN && error != ETOOMANYREFS) {
+        /* Those two pass as consumers take in the sockets and rings that wait for them. */
+        uct_base_ep_fail(base_ep, ucs_status_from_errno(error),
+                         "cannot open a ring to a peer: %s%s", strerror(error),
+                         error == EMFILE ? " (see ulimit -n)" : "");
+    }
+    return error == 0;
+}
+
+ucs_status_t uct_shm_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,
+                              unsigned length)
+{
+    return uct_ring_am_short(ep, id, header, payload, length, uct_shm_tx_make_room,
+                             uct_shm_tx_notify);
+}
+
+ucs_status_t uct_shm_am_short_iov(uct_ep_h ep, uint8_t id, const uct_iov_t *iov, size_t count)
+{
+    return uct_ring_am_short_iov(ep, id, iov, count, uct_shm_tx_make_room, uct_shm_tx_notify);
+}
+
+ssize_t uct_shm_am_bcopy(uct_ep_h ep, uint8_t id, uct_pack_callback_t pack, void *arg,
+                         unsigned flags)
+{
+    return uct_ring_am_bcopy(ep, id, pack, arg, uct_shm_tx_make_room, uct_shm_tx_notify);
+}
