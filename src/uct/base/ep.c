@@ -282,12 +282,11 @@ static void uct_base_ep_attend(uct_base_ep_t *ep)
 
 unsigned uct_base_iface_attend(uct_base_iface_t *iface)
 {
-    /* Callbacks append to the list; the marker bounds this round to those that are there now. */
-    ucs_list_link_t marker;
     unsigned count = 0;
 
-    ucs_list_add_tail(&iface->attention, &marker);
-    while (iface->attention.next != &marker) {
+    /* Callbacks may append to the list. Those endpoints wait for the next round. */
+    for (size_t left = ucs_list_length(&iface->attention);
+         left > 0 && !ucs_list_is_empty(&iface->attention); left--) {
         uct_base_ep_t *ep = ucs_list_head(&iface->attention, uct_base_ep_t, attention_link);
         bool is_due = uct_base_ep_is_due(ep);
         ucs_list_del(&ep->attention_link);
@@ -299,7 +298,6 @@ unsigned uct_base_iface_attend(uct_base_iface_t *iface)
             uct_base_ep_ask_attention(ep);
         }
     }
-    ucs_list_del(&marker);
     return count;
 }
 
