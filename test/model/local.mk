@@ -39,4 +39,18 @@ test_model_libmlx5_model_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 test_model_libmlx5_model_la_LIBADD = -ldl
 # Libtool builds a shared object only if told where it would be installed.
 test_model_libmlx5_model_la_LDFLAGS = -module -avoid-version -rpath /nowhere -Wl,--no-undefined
+
+if HAVE_GTEST
+check_PROGRAMS += test/model/test_model
+
+test_model_test_model_SOURCES = \
+    test/model/tests/datagram.cc \
+    test/model/tests/events.cc \
+    test/model/tests/failure.cc \
+    test/model/tests/fixture.cc \
+    test/model/tests/fixture.h \
+    test/model/tests/strictness.cc \
+    test/model/tests/transfer.cc
+test_model_test_model_LDADD = -lgtest_main -lgtest -lmlx5 -libverbs -ldl
+endif
 endif

@@ -12,8 +12,7 @@ enum {
 /* No driver writes this, so any arm request shows as a change, even a repeated one. */
 #define NO_ARM_REQUEST UINT32_MAX
 
-#define CQE_SIZE      sizeof(struct mlx5_cqe64)
-#define CQE_SOLICITED 0x02
+#define CQE_SIZE sizeof(struct mlx5_cqe64)
 
 int model_create_cq(const struct model_command *command)
 {
@@ -142,7 +141,7 @@ void model_cq_push(struct model_cq *cq, const struct model_qp *qp, struct mlx5_c
     cq->produced++;
 
     bool solicited =
-        (cqe->op_own & CQE_SOLICITED) || mlx5dv_get_cqe_opcode(cqe) >= MLX5_CQE_REQ_ERR;
+        (cqe->op_own & MODEL_CQE_SOLICITED) || mlx5dv_get_cqe_opcode(cqe) >= MLX5_CQE_REQ_ERR;
     if (solicited) {
         cq->solicited = cq->produced;
     }

@@ -150,8 +150,16 @@ static void ring(struct model_context *context, unsigned page, uint64_t *half)
     model_count(&qp->object, is_blueflame ? MLX5_MODEL_BLUEFLAME : MLX5_MODEL_DOORBELL, 1);
     model_count(&qp->object, MLX5_MODEL_BLUEFLAME_EXACT,
                 is_blueflame && equals_ring(qp, &copy.control));
-    LIST_FOREACH (qp, &context->uar->pages[page], on_page) {
-        model_requester_read_record(qp);
+
+    struct model_qp *neighbour;
+    LIST_FOREACH (neighbour, &context->uar->pages[page], on_page) {
+        model_requester_read_record(neighbour);
+    }
+
+    const uint16_t index = be32toh(copy.control.opmod_idx_opcode) >> 8;
+    if ((uint16_t)(qp->sq.posted - index - 1) >= MODEL_MAX_QUEUE) {
+        model_log("QP 0x%x: the doorbell for WQE %u came before its record", qpn, index);
+        model_count(&qp->object, MLX5_MODEL_ERROR, 1);
     }
 }
 

@@ -1,6 +1,6 @@
 /* The life of a queue pair: which changes of state are allowed, and with which attributes. */
 #include "command.h"
-#include "engine.h"
+#include "queues.h"
 
 struct attributes {
     unsigned required, optional;
@@ -50,7 +50,7 @@ static bool is_allowed(const struct model_qp *qp, enum ibv_qp_state to, unsigned
 static void merge(struct ib_uverbs_modify_qp *attr, const struct ib_uverbs_modify_qp *request)
 {
 #define MERGE(bit, field)                                                                          \
-    attr->field = request->attr_mask & IBV_QP_##bit ? request->field : attr->field
+    (attr->field = request->attr_mask & IBV_QP_##bit ? request->field : attr->field)
     MERGE(ACCESS_FLAGS, qp_access_flags);
     MERGE(PKEY_INDEX, pkey_index);
     MERGE(PORT, port_num);

@@ -7,7 +7,8 @@
 #include <rdma/ib_user_verbs.h>
 
 #define MODEL_REGISTER_SIZE 512
-#define MODEL_MAX_REGISTERS 512 /* static ones, and as many dynamic ones, in a context */
+#define MODEL_MAX_REGISTERS 512  /* static ones, and as many dynamic ones, in a context */
+#define MODEL_CQE_SOLICITED 0x02 /* in op_own */
 
 struct model_channel {
     struct model_object object;

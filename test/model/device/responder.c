@@ -6,8 +6,7 @@
  */
 #include "engine.h"
 
-#define CQE_SOLICITED 0x02
-#define CQE_HAS_GRH   (1u << 28)
+#define CQE_HAS_GRH (1u << 28)
 
 /* A request in hand, with the room that is reserved for its next answer. */
 struct exchange {
@@ -45,7 +44,7 @@ static void complete_receive(struct model_qp *qp, const struct model_packet *pac
         .imm_inval_pkey = opcode == MLX5_CQE_RESP_SEND ? 0 : packet->immediate,
         .byte_cnt = htobe32(packet->length),
         .wqe_counter = htobe16(qp->receive.counter),
-        .op_own = opcode << 4 | (packet->solicited ? CQE_SOLICITED : 0),
+        .op_own = opcode << 4 | (packet->solicited ? MODEL_CQE_SOLICITED : 0),
     };
 
     qp->receive.held = false;

@@ -128,6 +128,7 @@ static uint64_t rnr_wait_ns(unsigned code)
 static void take_not_ready(struct model_qp *qp, uint8_t timer)
 {
     model_count(&qp->object, MLX5_MODEL_RNR, 1);
+    qp->sq.timeouts = 0;
     if (qp->sq.rnr_naks++ == qp->attr.rnr_retry && qp->attr.rnr_retry != RNR_RETRY_FOR_EVER) {
         model_requester_fail(qp, MODEL_FAULT(RNR_RETRY_EXC, "the peer has posted no receive"));
     } else {
