@@ -3,6 +3,7 @@
 #include "harness.h"
 
 #include <arpa/inet.h>
+#include <optional>
 #include <unistd.h>
 
 static Lines transports_of(ucp_ep_h ep)
@@ -64,9 +65,7 @@ TEST_P(Endpoint, QueryGivesNameUserDataAndTransports)
     auto attr = masked<ucp_ep_attr_t>(UCP_EP_ATTR_FIELD_NAME | UCP_EP_ATTR_FIELD_USER_DATA);
     ok(ucp_ep_query(ep, &attr));
     EXPECT_EQ(this, attr.user_data);
-    if (!excuses_stock()) { /* it keeps the name only in a debugging build */
-        EXPECT_STREQ("towards b", attr.name);
-    }
+
     same(blank(sizeof(attr.transports)), bytes_at(&attr.transports, sizeof(attr.transports)));
 
     const char *lane = over("tcp") ? "tcp/lo" : over("rc_mlx5") ? "rc_mlx5/mlx5_0:1" : "/memory";
@@ -74,6 +73,9 @@ TEST_P(Endpoint, QueryGivesNameUserDataAndTransports)
     EXPECT_GT(count_containing(names, lane), 0U) << joined(names);
     EXPECT_GT(count_containing(info, lane), 0U) << joined(info);
     EXPECT_EQ(over("cma"), count_containing(names, "cma/memory") > 0) << joined(names);
+
+    SKIP_ON_STOCK("keeps an endpoint's name only in a debugging build");
+    EXPECT_STREQ("towards b", attr.name);
 }
 
 TEST_P(Endpoint, EstimatedTimeGrowsWithSize)
@@ -392,6 +394,9 @@ protected:
     void SetUp() override
     {
         Unopened::SetUp();
+        if (!IsSkipped() && !over("tcp")) {
+            SKIP_ON_STOCK("needs a transport on the device that has the socket address");
+        }
         options.err_mode = UCP_ERR_HANDLING_MODE_PEER;
         options.worker.field_mask |= UCP_WORKER_PARAM_FIELD_CLIENT_ID;
         options.worker.client_id = CLIENT_ID;
@@ -419,8 +424,8 @@ protected:
 
     void listen(const ucp_listener_params_t &params)
     {
-        a = &add_node(GetParam(), options);
-        b = &add_node(GetParam(), options);
+        a = &add_node(lanes, options);
+        b = &add_node(lanes, options);
         ok(ucp_listener_create(b->worker, &params, &listener));
         auto attr = masked<ucp_listener_attr_t>(UCP_LISTENER_ATTR_FIELD_SOCKADDR);
         ok(ucp_listener_query(listener, &attr));
@@ -507,6 +512,7 @@ protected:
     }
 
     static constexpr uint64_t CLIENT_ID = 0x8877665544332211;
+    Transport lanes = GetParam();
     SocketAddress server{AF_INET};
     ucp_listener_h listener = nullptr;
     std::deque<ucp_conn_request_h> requests;
@@ -520,6 +526,15 @@ TEST_P(Listener, ConnectsOverIpv4AndThenUsesTheConfiguredLanes)
     EXPECT_EQ(over("tcp"), count_containing(names, "tcp/lo") > 0) << joined(names);
 }
 
+TEST_P(Listener, PrefersSharedMemoryToTcp)
+{
+    lanes.settings.emplace_back("TLS", over("tcp") ? "tcp,posix,cma" : "all");
+    lanes.name = "cma"; /* what the endpoint is expected to use */
+    connect_and_talk();
+    Lines names = transports_of(ep);
+    EXPECT_GT(count_containing(names, "/memory"), 0U) << joined(names);
+}
+
 TEST_P(Listener, ConnectsOverIpv6)
 {
     int fd = SocketAddress(AF_INET6).reserve();
@@ -527,6 +542,10 @@ TEST_P(Listener, ConnectsOverIpv6)
         GTEST_SKIP() << "there is no IPv6 loopback";
     }
     close(fd);
+    std::optional<ScopedEnv> for_stock;
+    if (is_stock()) {
+        for_stock.emplace("UCX_TCP_AF_PRIO", "inet6");
+    }
     server = SocketAddress(AF_INET6);
     connect_and_talk();
 }

@@ -358,7 +358,7 @@ TEST_F(Refusal, PeerWithNoTransportInCommonIsUnreachable)
     Node &from = add_node(transport("shm")), &to = add_node(transport("self"));
     ucp_ep_h ep;
     Bytes address = to.address();
-    expect_status(UCS_ERR_UNREACHABLE, expect_refusal("reach", [&] {
+    expect_status(UCS_ERR_UNREACHABLE, expect_refusal("transport", [&] {
                       return from.try_connect(to_address(address.data()), &ep);
                   }));
     transfer(from.connect(from), from);
@@ -404,6 +404,7 @@ TEST_F(Refusal, GarbledKey)
 
 TEST_F(Refusal, MissingOrContradictoryParameters)
 {
+    SKIP_ON_STOCK("refuses some silently, and tries to allocate at a fixed NULL");
     Node &node = add_node(transport("self"));
     auto refused = [](const std::function<ucs_status_t()> &action, Where at = {}) {
         expect_status(UCS_ERR_INVALID_PARAM, expect_refusal("", action, at), at);

@@ -235,6 +235,14 @@ void Node::destroy()
 
 Node &add_node(const Transport &transport, const Options &options)
 {
+    /* Stock UCX must be told to notice the death of a peer on the same host. */
+    std::deque<ScopedEnv> for_stock;
+    if (options.err_mode != UCP_ERR_HANDLING_MODE_NONE && is_stock()) {
+        for_stock.emplace_back("UCX_KEEPALIVE_INTERVAL", "200ms");
+        if (transport.name == "shm" || transport.name == "cma") {
+            for_stock.emplace_back("UCX_POSIX_ERROR_HANDLING", "y");
+        }
+    }
     Node &node = nodes.emplace_back();
     node.err_mode = options.err_mode;
     ok(create_context(transport.settings, options.context, &node.context));
@@ -743,14 +751,6 @@ static bool is_expected_library()
     return true;
 }
 
-/* What stock UCX must be told before it does what Laneway does unasked. */
-static void configure_stock()
-{
-    setenv("UCX_WARN_UNUSED_ENV_VARS", "n", 0);
-    setenv("UCX_POSIX_ERROR_HANDLING", "y", 0);
-    setenv("UCX_KEEPALIVE_INTERVAL", "200ms", 0);
-}
-
 class Watchdog : public testing::EmptyTestEventListener
 {
     void OnTestStart(const testing::TestInfo &test) override
@@ -765,13 +765,8 @@ try {
     setenv("UCX_NET_DEVICES", "lo", 1);
     testing::InitGoogleTest(&argc, argv);
     testing::UnitTest::GetInstance()->listeners().Append(new Watchdog);
-    if (!testing::GTEST_FLAG(list_tests)) {
-        if (!is_expected_library()) {
-            return 1;
-        }
-        if (is_stock()) {
-            configure_stock();
-        }
+    if (!testing::GTEST_FLAG(list_tests) && !is_expected_library()) {
+        return 1;
     }
     return RUN_ALL_TESTS();
 } catch (const std::exception &error) {

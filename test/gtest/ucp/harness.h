@@ -35,6 +35,7 @@ ucs_status_t expect_refusal(const char *cause, const std::function<ucs_status_t(
 
 bool is_stock();
 bool excuses_stock();
+/* Skips the rest of the test where stock UCX is wrong, or differs on purpose. */
 #define SKIP_ON_STOCK(reason)                                                                      \
     if (excuses_stock()) {                                                                         \
         GTEST_SKIP() << "stock UCX " << (reason);                                                  \

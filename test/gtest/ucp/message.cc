@@ -335,10 +335,13 @@ TEST_P(Active, DataIsAlignedAsTheWorkerAsked)
     options.worker.field_mask |= UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT;
     options.worker.am_alignment = 128;
     open();
-    listen(*b);
-    for (size_t size : {1, 24, 1001, 20011}) {
-        Arrival &arrival = exchange(size % 7, size, UCP_AM_SEND_FLAG_EAGER);
-        EXPECT_EQ(0U, reinterpret_cast<uintptr_t>(arrival.data) % 128) << size;
+    for (uint32_t flags : {int{UCP_AM_FLAG_PERSISTENT_DATA}, 0}) {
+        listen(*b, ID, flags);
+        for (size_t size : {1, 24, 1001, 20011}) {
+            Arrival &arrival = exchange(size % 7, size, UCP_AM_SEND_FLAG_EAGER);
+            EXPECT_EQ(0U, reinterpret_cast<uintptr_t>(arrival.data) % 128) << size;
+        }
+        SKIP_ON_STOCK("aligns only persistent data");
     }
 }
 

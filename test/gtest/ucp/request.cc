@@ -64,9 +64,11 @@ TEST_P(Request, ForcedImmediateCompletionHappensWhollyOrNotAtAll)
 {
     const uint32_t now = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
     transfer(ep, *b);
-    Bytes sent = pattern(8, 1), got = blank(8), big = pattern(large(), 2);
+    Bytes sent = pattern(8, 1), got = blank(8);
     expect_status(UCS_ERR_NO_RESOURCE, Op().attr(now).recv(*b, got).status);
-    expect_status(UCS_ERR_NO_RESOURCE, Op().attr(now).send_sync(ep, big).status);
+    if (over("tcp")) {
+        SKIP_ON_STOCK("never sends under FORCE_IMM_CMPL over tcp");
+    }
     until([&] {
         Op send;
         require(send.attr(now).send(ep, sent).request == nullptr, "no request is given");
@@ -77,6 +79,11 @@ TEST_P(Request, ForcedImmediateCompletionHappensWhollyOrNotAtAll)
     same(sent, got);
     settle();
     ucp_tag_recv_info_t info;
+    EXPECT_FALSE(ucp_tag_probe_nb(b->worker, 0, ANY, 0, &info));
+
+    SKIP_ON_STOCK("ignores FORCE_IMM_CMPL on a sync send");
+    expect_status(UCS_ERR_NO_RESOURCE, Op().attr(now).send_sync(ep, sent).status);
+    settle();
     EXPECT_FALSE(ucp_tag_probe_nb(b->worker, 0, ANY, 0, &info));
 }
 

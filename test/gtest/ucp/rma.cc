@@ -331,6 +331,9 @@ TEST_P(Rma, LegacyPutAndGetCallBack)
 
 TEST_P(Rma, FenceOrdersPutsGetsAndAtomics)
 {
+    if (!over("self")) {
+        SKIP_ON_STOCK("blocks in a fence until the target progresses");
+    }
     const size_t size = scaled(256 * KiB);
     for (unsigned kind : KINDS) {
         Window window(*b, ep, size, kind);
@@ -430,6 +433,7 @@ RUN_OVER(RemoteRma, remote_transports());
 
 TEST_P(RemoteRma, FenceDoesNotWaitForTheTarget)
 {
+    SKIP_ON_STOCK("blocks in a fence until the target progresses");
     Window window(*b, ep, 8);
     round_trip(ep, window, 8);
     Bytes first = pattern(8, 1), second = pattern(8, 2);
@@ -446,6 +450,9 @@ TEST_P(RemoteRma, AllocatedMemoryNeedsNoProgressAtTheTarget)
 {
     if (over("tcp")) {
         GTEST_SKIP() << "over tcp the target takes part";
+    }
+    if (over("shm")) {
+        SKIP_ON_STOCK("gets by message when it has no cma");
     }
     Window window(*b, ep, 100003, UCP_MEM_MAP_ALLOCATE);
     round_trip(ep, window, 8);

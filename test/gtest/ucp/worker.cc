@@ -31,6 +31,9 @@ protected:
     void SetUp() override
     {
         Unopened::SetUp();
+        if (over("self")) {
+            SKIP_ON_STOCK("has no wake-up on its self transport");
+        }
         options.context.features |= UCP_FEATURE_WAKEUP;
     }
 
@@ -55,13 +58,14 @@ protected:
     /* Progresses a worker only when its descriptor says so, as an event loop would. */
     void sleep_until(const std::function<bool()> &condition, Where at = {})
     {
-        arm(*a, at);
-        arm(*b, at);
+        bool awake[] = {true, true};
         for (double end_s = now_s() + deadline_s(); !condition();) {
             require(now_s() < end_s, "a sleeping worker is woken", at);
-            for (Node *node : {a, b}) {
-                if (is_readable(descriptor(*node), 0)) {
-                    arm(*node, at);
+            for (size_t i = 0; i < (a == b ? 1U : 2U); i++) {
+                const Node &node = i == 0 ? *a : *b;
+                if (awake[i] || is_readable(descriptor(node), 0)) {
+                    awake[i] = ucp_worker_progress(node.worker) != 0 ||
+                               ucp_worker_arm(node.worker) == UCS_ERR_BUSY;
                 }
             }
         }
