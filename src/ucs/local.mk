@@ -51,3 +51,5 @@ libucs_la_LDFLAGS = $(library_ldflags) -Wl,-z,nodelete \
                     -Wl,--version-script=$(srcdir)/src/ucs/libucs.map
 libucs_la_LIBADD  = libucs_private.la $(NUMA_LIBS)
 EXTRA_libucs_la_DEPENDENCIES = src/ucs/libucs.map
+
+include src/ucs/compat/local.mk

@@ -251,15 +251,12 @@ void ucs_settings_print(const ucs_settings_table_t *table, const void *config, F
                         const char *title, ucs_config_print_flags_t flags)
 {
     if (flags & UCS_CONFIG_PRINT_HEADER) {
-        fprintf(stream, "\n#\n# %s%s\n#\n\n", title != NULL ? title : table->title,
+        fprintf(stream, "#\n# %s%s\n#\n\n", title != NULL ? title : table->title,
                 title != NULL ? "" : " configuration");
     }
     if (flags & UCS_CONFIG_PRINT_CONFIG) {
         for (const ucs_setting_t *field = table->fields; field->name != NULL; field++) {
             ucs_settings_print_field(table, field, config, stream, flags);
         }
-    }
-    if (flags & UCS_CONFIG_PRINT_HEADER) {
-        fputs("\n", stream);
     }
 }

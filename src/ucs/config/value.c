@@ -37,7 +37,7 @@ static const struct {
 };
 
 /* Each is 1024 times the one before. */
-static const char ucs_size_prefixes[] = "KMGTP";
+static const char ucs_size_prefixes[] = "KMGTPE";
 
 static const char *ucs_text_skip(const char *text)
 {

@@ -1,0 +1,18 @@
+# What only outside libraries call, UCC above all. Nothing of ours may use it.
+public_headers += \
+    src/ucs/config/parser.h \
+    src/ucs/datastruct/mpool.h \
+    src/ucs/datastruct/pgtable.h \
+    src/ucs/profile/profile_defs.h \
+    src/ucs/sys/string.h \
+    src/ucs/sys/uid.h \
+    src/ucs/type/class.h \
+    src/ucs/type/spinlock.h
+
+libucs_la_SOURCES += \
+    src/ucs/compat/mpool.c \
+    src/ucs/compat/objects.c \
+    src/ucs/compat/parser.c \
+    src/ucs/compat/parser_types.c \
+    src/ucs/compat/pgtable.c \
+    src/ucs/compat/string.c
