@@ -28,6 +28,7 @@ libuct_la_SOURCES = \
     src/uct/shm/shm_rx.c \
     src/uct/shm/shm_sys.c \
     src/uct/shm/shm_tx.c
+include src/uct/tcp/local.mk
 libuct_la_LIBADD  = libuct_base.la libucs_private.la libucs.la -ldl
 libuct_la_LDFLAGS = $(library_ldflags) -Wl,--version-script=$(srcdir)/src/uct/libuct.map
 EXTRA_libuct_la_DEPENDENCIES = src/uct/libuct.map

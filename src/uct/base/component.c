@@ -10,7 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-extern struct uct_component uct_self_component, uct_shm_component, uct_cma_component;
+extern struct uct_component uct_self_component, uct_shm_component, uct_cma_component,
+    uct_tcp_component;
 
 static uct_component_h uct_module_component;
 
@@ -46,7 +47,7 @@ ucs_status_t uct_query_components(uct_component_h **components_p, unsigned *coun
     pthread_once(&once, uct_module_load);
 
     uct_component_h all[] = {&uct_self_component, &uct_shm_component, &uct_cma_component,
-                             uct_module_component};
+                             &uct_tcp_component, uct_module_component};
     *components_p = malloc(sizeof(all));
     if (*components_p == NULL) {
         return UCS_ERR_NO_MEMORY;

@@ -1,0 +1,202 @@
+/* What the files of the tcp transport share. All but the md belongs to the worker's thread. */
+#ifndef UCT_TCP_H
+#define UCT_TCP_H
+
+#include <uct/base/iface.h>
+#include <uct/tcp/tcp_wire.h>
+
+#include <ucs/async/watch.h>
+#include <ucs/time/time.h>
+
+#include <net/if.h>
+#include <netinet/in.h>
+
+#define UCT_TCP_MAX_IOV      16
+#define UCT_TCP_MAX_BUSY     4 /* beyond this, one epoll call is cheaper than a read of each */
+#define UCT_TCP_SPARE_QUEUES 16
+#define UCT_TCP_RX_BYTES     (3 * UCT_TCP_MAX_MESSAGE) /* a partial frame and a full segment */
+
+typedef struct {
+    ucs_port_range_t ports;
+    size_t sndbuf;
+    size_t rcvbuf;
+    int nodelay;
+    int batch;
+    double connect_timeout;
+    double keepidle;
+    double bandwidth;
+} uct_tcp_settings_t;
+
+typedef struct {
+    char name[IF_NAMESIZE];
+    uct_tcp_device_address_t address;
+} uct_tcp_device_t;
+
+typedef union {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} uct_tcp_sockaddr_t;
+
+typedef struct {
+    char text[INET6_ADDRSTRLEN + sizeof(" port 65535")];
+} uct_tcp_name_t;
+
+typedef struct uct_tcp_ep uct_tcp_ep_t;
+typedef struct uct_tcp_queue uct_tcp_queue_t;
+
+/* A socket goes down this list, perhaps skipping states. PAUSED may return to OPEN. */
+typedef enum {
+    UCT_TCP_SOCKET_GREETING,  /* accepted, and its greeting is still to come */
+    UCT_TCP_SOCKET_PARKED,    /* its key is held by an earlier connection that has yet to end */
+    UCT_TCP_SOCKET_OPEN,      /* an endpoint's */
+    UCT_TCP_SOCKET_PAUSED,    /* an endpoint's, but not read, since the other socket comes first */
+    UCT_TCP_SOCKET_LINGERING, /* given up, and kept open until what was sent has left */
+    UCT_TCP_SOCKET_CLOSED     /* freed once no list of events can name it */
+} uct_tcp_socket_state_t;
+
+typedef struct {
+    int fd;
+    uct_tcp_socket_state_t state;
+    uct_tcp_ep_t *ep;
+    uint32_t events;  /* what epoll watches it for; 0 if it is not in the set */
+    unsigned streak;  /* visits that found work since it turned busy, or since an arm */
+    unsigned misses;  /* visits since the last that did */
+    bool is_busy;     /* visited by every progress call */
+    bool connecting;  /* has not taken its first byte */
+    bool brings_long; /* what comes next is likely to have a body */
+    uint64_t body_left;
+    char *stash; /* the start of an incoming frame, or what a lingering socket has yet to send */
+    size_t stash_length;
+    uct_tcp_greeting_t greeting;
+    size_t greeting_length;
+    uct_tcp_sockaddr_t peer;
+    ucs_list_link_t link;
+} uct_tcp_socket_t;
+
+/* How far two connects that crossed have been merged; see tcp_wire.h. */
+typedef enum {
+    UCT_TCP_MERGE_NONE,
+    UCT_TCP_MERGE_INVITED,   /* to NONE when we move */
+    UCT_TCP_MERGE_PEER_MOVED /* to NONE when we follow */
+} uct_tcp_merge_t;
+
+struct uct_tcp_ep {
+    uct_base_ep_t super;
+    uct_tcp_socket_t *tx;   /* NULL until the first send or greeting */
+    uct_tcp_socket_t *rx;   /* differs after a crossing, and between an interface and itself */
+    uct_tcp_queue_t *queue; /* only while bytes or completions wait */
+    uint64_t round;         /* the interface's, at the last send */
+    bool blocked;           /* the kernel takes no more, and so neither do we */
+    bool is_due;
+    bool may_cross; /* we connected, and the peer has not been heard from */
+    uct_tcp_merge_t merge;
+    int error; /* why the connection is lost; reported when rx has been read to its end */
+    ucs_list_link_t due_link;
+    uct_tcp_sockaddr_t peer;
+};
+
+typedef struct {
+    uct_base_iface_t super;
+    uint64_t round;    /* counts progress calls */
+    int64_t countdown; /* progress calls until epoll is asked unprompted */
+    unsigned busy_count;
+    ucs_watch_t watch;
+    ucs_list_link_t due; /* endpoints with held bytes or finished sends */
+    bool armed;          /* someone may be asleep, so nothing is held */
+
+    uct_tcp_socket_t *busy[UCT_TCP_MAX_BUSY]; /* with gaps */
+    unsigned interval;                        /* what countdown starts from */
+    ucs_time_t polled_ns;
+    char *buffer; /* UCT_TCP_RX_BYTES, which every socket reads into */
+    uct_tcp_queue_t *spares[UCT_TCP_SPARE_QUEUES];
+    unsigned spare_count;
+    ucs_list_link_t sockets;
+    ucs_list_link_t closed;
+    bool has_parked; /* some socket may be parked */
+    bool may_unpark; /* and a key has come free since */
+
+    int listener;
+    uint16_t port;
+    bool accept_stalled;
+    int accept_timer; /* a descriptor; it runs only while accepting is stalled */
+    uct_tcp_device_t device;
+    uct_tcp_settings_t settings;
+} uct_tcp_iface_t;
+
+UCS_INLINE uct_tcp_iface_t *uct_tcp_ep_iface(const uct_tcp_ep_t *ep)
+{
+    return (uct_tcp_iface_t *)ep->super.super.iface;
+}
+
+/* tcp_device.c */
+ucs_status_t uct_tcp_md_open(uct_component_h component, const char *name, const void *settings,
+                             uct_md_h *md_p);
+ucs_status_t uct_tcp_md_list_devices(uct_md_h md, uct_tl_resource_desc_t **list, unsigned *count);
+const uct_tcp_device_t *uct_tcp_md_find_device(uct_md_h md, const char *name);
+void uct_tcp_device_estimate(const uct_tcp_device_t *device, double bandwidth,
+                             uct_iface_attr_t *attr);
+uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *device_address,
+                                const void *iface_address);
+uct_tcp_sockaddr_t uct_tcp_sockaddr(const uct_tcp_device_address_t *address, uint16_t port);
+uct_tcp_name_t uct_tcp_sockaddr_name(const uct_tcp_sockaddr_t *address);
+
+/* tcp_socket.c */
+uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd,
+                                     const uct_tcp_sockaddr_t *peer);
+void uct_tcp_socket_watch(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
+void uct_tcp_socket_make_busy(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
+void uct_tcp_socket_count_visit(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool had_work);
+bool uct_tcp_socket_stash(uct_tcp_socket_t *socket, const void *data, size_t length);
+void uct_tcp_socket_retire(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, const void *last_bytes,
+                           size_t length);
+void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
+void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
+void uct_tcp_iface_free_closed(uct_tcp_iface_t *iface);
+void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface);
+
+/* tcp_connect.c */
+ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface);
+void uct_tcp_iface_unlisten(uct_tcp_iface_t *iface);
+unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface);
+unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
+unsigned uct_tcp_iface_unpark(uct_tcp_iface_t *iface);
+void uct_tcp_socket_connected(uct_tcp_socket_t *socket);
+void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error);
+ucs_status_t uct_tcp_ep_claim(uct_base_ep_t *ep, const void *device_address,
+                              const void *iface_address);
+ucs_status_t uct_tcp_ep_connect(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting);
+void uct_tcp_ep_merge(uct_tcp_ep_t *ep);
+void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length);
+
+/* tcp_rx.c */
+unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
+
+/* tcp_tx.c */
+ucs_status_t uct_tcp_ep_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,
+                                 unsigned length);
+ucs_status_t uct_tcp_ep_am_short_iov(uct_ep_h ep, uint8_t id, const uct_iov_t *iov, size_t count);
+ssize_t uct_tcp_ep_am_bcopy(uct_ep_h ep, uint8_t id, uct_pack_callback_t pack, void *arg,
+                            unsigned flags);
+ucs_status_t uct_tcp_ep_am_zcopy(uct_ep_h ep, uint8_t id, const void *header,
+                                 unsigned header_length, const uct_iov_t *iov, size_t count,
+                                 unsigned flags, uct_completion_t *comp);
+ucs_status_t uct_tcp_ep_send(uct_ep_h ep, uint8_t id, const void *header, size_t header_length,
+                             const void *body, size_t body_length, uct_completion_t *comp);
+ucs_status_t uct_tcp_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
+bool uct_tcp_ep_can_send(uct_base_ep_t *ep);
+void uct_tcp_ep_stop(uct_base_ep_t *ep);
+unsigned uct_tcp_ep_resume(uct_tcp_ep_t *ep);
+void uct_tcp_iface_send_held(uct_tcp_iface_t *iface);
+unsigned uct_tcp_iface_complete(uct_tcp_iface_t *iface);
+
+/* Says that traffic is expected on a socket. */
+UCS_INLINE void uct_tcp_socket_touch(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    socket->misses = 0;
+    if (ucs_unlikely(!socket->is_busy)) {
+        uct_tcp_socket_make_busy(iface, socket);
+    }
+}
+
+#endif

@@ -1,0 +1,384 @@
+/* The life of a connection: listening, connecting, greeting, merging two that crossed, ending. */
+#include <uct/tcp/tcp.h>
+
+#include <ucs/debug/log.h>
+
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <string.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#define UCT_TCP_ACCEPT_RETRY_NS  (100 * UCS_NSEC_PER_MSEC)
+#define UCT_TCP_KEEPALIVE_PROBES 5
+
+static void uct_tcp_set_option(int fd, int level, int name, double wanted)
+{
+    int value = (int)ucs_min(wanted, (double)INT_MAX);
+
+    if (setsockopt(fd, level, name, &value, sizeof(value)) != 0) {
+        ucs_diag("cannot set socket option %d of level %d to %d: %m", name, level, value);
+    }
+}
+
+static const char *uct_tcp_cure(int error)
+{
+    return error == EMFILE ? "; raise the limit with ulimit -n" : "";
+}
+
+/* An accepted socket inherits these options from the listener. */
+static int uct_tcp_open_socket(const uct_tcp_iface_t *iface, int family)
+{
+    const uct_tcp_settings_t *settings = &iface->settings;
+
+    int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0) {
+        return fd;
+    }
+
+    uct_tcp_set_option(fd, IPPROTO_TCP, TCP_NODELAY, settings->nodelay);
+    if (settings->sndbuf != UCS_SIZE_AUTO) {
+        uct_tcp_set_option(fd, SOL_SOCKET, SO_SNDBUF, settings->sndbuf);
+    }
+    if (settings->rcvbuf != UCS_SIZE_AUTO) {
+        uct_tcp_set_option(fd, SOL_SOCKET, SO_RCVBUF, settings->rcvbuf);
+    }
+    if (!iface->device.address.is_loopback && settings->keepidle <= INT16_MAX) {
+        uct_tcp_set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+        uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, ucs_max(settings->keepidle, 1.0));
+        uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1 + settings->keepidle / 10);
+        uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, UCT_TCP_KEEPALIVE_PROBES);
+    }
+    return fd;
+}
+
+/* An event with no tag is a reason to accept. */
+static bool uct_tcp_iface_accept_on(uct_tcp_iface_t *iface, int fd)
+{
+    return ucs_watch_set(&iface->watch, EPOLL_CTL_ADD, fd, EPOLLIN | EPOLLET, NULL) == UCS_OK;
+}
+
+/* Returns 0 or an error number. */
+static int uct_tcp_iface_listen_on(uct_tcp_iface_t *iface, uint16_t port)
+{
+    uct_tcp_sockaddr_t address = uct_tcp_sockaddr(&iface->device.address, port);
+    socklen_t length = sizeof(address);
+
+    int fd = uct_tcp_open_socket(iface, address.any.sa_family);
+    if (fd < 0) {
+        return errno;
+    }
+    if (port != 0) {
+        uct_tcp_set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    }
+    if (bind(fd, &address.any, length) != 0 || listen(fd, INT_MAX) != 0 ||
+        getsockname(fd, &address.any, &length) != 0 || !uct_tcp_iface_accept_on(iface, fd)) {
+        int error = errno;
+        close(fd);
+        return error;
+    }
+
+    iface->listener = fd;
+    iface->port = ntohs(address.v4.sin_port);
+    return 0;
+}
+
+ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
+{
+    const ucs_port_range_t ports = iface->settings.ports;
+
+    /* Made now, since it is needed when descriptors have run out. */
+    int timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
+    int error = timer >= 0 && uct_tcp_iface_accept_on(iface, timer) ? EADDRINUSE : errno;
+    for (unsigned port = ports.first; port <= ports.last && error == EADDRINUSE; port++) {
+        error = uct_tcp_iface_listen_on(iface, port);
+    }
+    if (error == 0) {
+        iface->accept_timer = timer;
+        return UCS_OK;
+    }
+
+    if (timer >= 0) {
+        close(timer);
+    }
+    if (error == EADDRINUSE) {
+        ucs_error("tcp on %s finds no free port in UCX_TCP_PORT_RANGE=%u-%u", iface->device.name,
+                  ports.first, ports.last);
+        return UCS_ERR_BUSY;
+    }
+    ucs_error("tcp cannot listen on %s: %s%s", iface->device.name, strerror(error),
+              uct_tcp_cure(error));
+    return ucs_status_from_errno(error);
+}
+
+void uct_tcp_iface_unlisten(uct_tcp_iface_t *iface)
+{
+    shutdown(iface->listener, SHUT_RD); /* or a forked child would keep the backlog alive */
+    ucs_watch_close(&iface->watch, iface->listener);
+    ucs_watch_close(&iface->watch, iface->accept_timer);
+}
+
+/* Peers wait in the backlog, with what they sent, until the shortage is over. */
+static void uct_tcp_iface_accept_later(uct_tcp_iface_t *iface, int error)
+{
+    const struct itimerspec once = {.it_value.tv_nsec = UCT_TCP_ACCEPT_RETRY_NS};
+
+    if (!iface->accept_stalled) {
+        ucs_error("tcp on %s cannot accept connections for now: %s%s", iface->device.name,
+                  strerror(error), uct_tcp_cure(error));
+        iface->accept_stalled = true;
+    }
+    timerfd_settime(iface->accept_timer, 0, &once, NULL);
+}
+
+/* Empties the backlog. Delivers nothing, so it may run in the middle of a read. */
+unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface)
+{
+    for (unsigned count = 0;; count++) {
+        uct_tcp_sockaddr_t peer;
+        socklen_t length = sizeof(peer);
+
+        int fd = accept4(iface->listener, &peer.any, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (fd >= 0) {
+            uct_tcp_socket_t *socket = uct_tcp_socket_new(iface, fd, &peer);
+            if (socket == NULL) {
+                ucs_error("no memory for a connection from %s", uct_tcp_sockaddr_name(&peer).text);
+                continue;
+            }
+            uct_tcp_socket_touch(iface, socket);
+            uct_tcp_socket_greet(iface, socket);
+            uct_tcp_socket_watch(iface, socket);
+        } else if (errno == EAGAIN) {
+            iface->accept_stalled = false;
+            return count;
+        } else if (errno != ECONNABORTED) {
+            uct_tcp_iface_accept_later(iface, errno);
+            return count;
+        }
+    }
+}
+
+static void uct_tcp_socket_set_state(uct_tcp_socket_t *socket, uct_tcp_ep_t *ep,
+                                     uct_tcp_socket_state_t state)
+{
+    socket->ep = ep;
+    socket->state = state;
+    uct_tcp_socket_watch(uct_tcp_ep_iface(ep), socket);
+}
+
+/* Gives a socket that has greeted to the endpoint that it names. */
+static void uct_tcp_socket_adopt(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    const uct_tcp_greeting_t *greeting = &socket->greeting;
+    const uct_tcp_frame_t invite = uct_tcp_frame(UCT_TCP_FRAME_INVITE, 0);
+
+    uct_tcp_ep_t *ep =
+        (uct_tcp_ep_t *)uct_base_ep_get(&iface->super, greeting->from_id, greeting->key);
+    if (ep == NULL) {
+        uct_tcp_socket_close(iface, socket);
+        return;
+    }
+    if (ep->tx != NULL && !ep->may_cross) {
+        iface->has_parked = true;
+        socket->state = UCT_TCP_SOCKET_PARKED;
+        uct_tcp_socket_watch(iface, socket);
+        return;
+    }
+
+    ep->rx = socket;
+    ep->may_cross = false;
+    uct_tcp_socket_set_state(socket, ep, UCT_TCP_SOCKET_OPEN);
+    if (ep->tx == NULL) {
+        ep->tx = socket;
+    } else if (iface->super.id < greeting->from_id) {
+        /* If this is not sent, both sockets simply stay. */
+        send(socket->fd, &invite, sizeof(invite), MSG_NOSIGNAL);
+        uct_tcp_socket_set_state(ep->tx, ep, UCT_TCP_SOCKET_PAUSED);
+    }
+}
+
+unsigned uct_tcp_iface_unpark(uct_tcp_iface_t *iface)
+{
+    uct_tcp_socket_t *socket, *next;
+
+    if (!iface->may_unpark) {
+        return 0;
+    }
+    iface->may_unpark = iface->has_parked = false;
+    ucs_list_for_each_safe (socket, next, &iface->sockets, link) {
+        if (socket->state == UCT_TCP_SOCKET_PARKED) {
+            uct_tcp_socket_adopt(iface, socket);
+        }
+    }
+    return 1;
+}
+
+unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    uct_tcp_greeting_t *greeting = &socket->greeting;
+
+    ssize_t got = recv(socket->fd, (char *)greeting + socket->greeting_length,
+                       sizeof(*greeting) - socket->greeting_length, 0);
+    if (got < 0 && errno == EAGAIN) {
+        return 0;
+    }
+    if (got > 0 && (socket->greeting_length += got) < sizeof(*greeting)) {
+        return 1;
+    }
+
+    const char *fault = got <= 0                               ? "it ended without a greeting"
+                        : greeting->magic != UCT_TCP_MAGIC     ? "it is not from Laneway"
+                        : greeting->version != UCT_TCP_VERSION ? "its wire format is not ours"
+                        : greeting->to_id != iface->super.id   ? "it is for another interface"
+                                                               : NULL;
+    if (fault != NULL) {
+        ucs_diag("dropped a tcp connection from %s: %s", uct_tcp_sockaddr_name(&socket->peer).text,
+                 fault);
+        uct_tcp_socket_close(iface, socket);
+    } else {
+        uct_tcp_socket_adopt(iface, socket);
+    }
+    return 1;
+}
+
+ucs_status_t uct_tcp_ep_claim(uct_base_ep_t *ep, const void *device_address,
+                              const void *iface_address)
+{
+    const uct_tcp_iface_address_t *address = iface_address;
+
+    ((uct_tcp_ep_t *)ep)->peer = uct_tcp_sockaddr(device_address, address->port);
+    return UCS_OK;
+}
+
+static ucs_status_t uct_tcp_ep_fail_to_connect(uct_tcp_ep_t *ep, ucs_status_t status, int error)
+{
+    return uct_base_ep_fail(&ep->super, status, "cannot connect by tcp to %s: %s%s",
+                            uct_tcp_sockaddr_name(&ep->peer).text, strerror(error),
+                            uct_tcp_cure(error));
+}
+
+/*
+ * Starts to connect, and writes the greeting for the caller to send. Until it is through, the
+ * socket behaves like one that is full, and the kernel's own timer ends it if that takes too long.
+ */
+ucs_status_t uct_tcp_ep_connect(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
+{
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
+
+    int fd = uct_tcp_open_socket(iface, ep->peer.any.sa_family);
+    if (fd < 0) {
+        return uct_tcp_ep_fail_to_connect(ep, ucs_status_from_errno(errno), errno);
+    }
+    uct_tcp_set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT,
+                       ucs_max(iface->settings.connect_timeout * 1000, 1.0));
+    if (connect(fd, &ep->peer.any, sizeof(ep->peer)) != 0 && errno != EINPROGRESS) {
+        uct_tcp_ep_fail_to_connect(ep, UCS_ERR_UNREACHABLE, errno);
+        close(fd);
+        return ep->super.status;
+    }
+
+    ep->tx = ep->rx = uct_tcp_socket_new(iface, fd, &ep->peer);
+    if (ep->tx == NULL) {
+        return uct_tcp_ep_fail_to_connect(ep, UCS_ERR_NO_MEMORY, ENOMEM);
+    }
+    ep->tx->connecting = ep->may_cross = true;
+    uct_tcp_socket_set_state(ep->tx, ep, UCT_TCP_SOCKET_OPEN);
+    *greeting = (uct_tcp_greeting_t){.magic = UCT_TCP_MAGIC,
+                                     .version = UCT_TCP_VERSION,
+                                     .to_id = uct_base_ep_peer_id(&ep->super),
+                                     .from_id = iface->super.id,
+                                     .key = uct_base_ep_key(&ep->super)};
+    return ep->super.status;
+}
+
+/* Left on, the timer would also end the connection to a peer that is only slow to read. */
+void uct_tcp_socket_connected(uct_tcp_socket_t *socket)
+{
+    socket->connecting = false;
+    uct_tcp_set_option(socket->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
+}
+
+/* Drops the spare socket of a crossing, if the time has come. */
+void uct_tcp_ep_merge(uct_tcp_ep_t *ep)
+{
+    const uct_tcp_frame_t moved = uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0);
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
+
+    if (ep->merge == UCT_TCP_MERGE_PEER_MOVED) {
+        uct_tcp_socket_retire(iface, ep->rx, NULL, 0);
+        ep->rx = ep->tx;
+        uct_tcp_socket_set_state(ep->rx, ep, UCT_TCP_SOCKET_OPEN);
+        ep->merge = UCT_TCP_MERGE_NONE;
+    } else if (ep->rx != ep->tx && !ep->blocked) { /* so we are between two frames */
+        uct_tcp_socket_retire(iface, ep->tx, &moved, sizeof(moved));
+        ep->tx = ep->rx;
+        ep->merge = UCT_TCP_MERGE_NONE;
+    }
+}
+
+static bool uct_tcp_peer_has_left(int error)
+{
+    return error == ECONNRESET || error == EPIPE || error == ECONNREFUSED;
+}
+
+/* Adopts every connection that has reached this host by now. */
+static void uct_tcp_iface_greet_all(uct_tcp_iface_t *iface)
+{
+    uct_tcp_socket_t *socket, *next;
+
+    uct_tcp_iface_accept(iface);
+    ucs_list_for_each_safe (socket, next, &iface->sockets, link) {
+        if (socket->state == UCT_TCP_SOCKET_GREETING) {
+            uct_tcp_socket_greet(iface, socket);
+        }
+    }
+}
+
+/* Nothing more will come on a socket. The endpoint fails once that is so of its rx. */
+void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
+{
+    uct_tcp_ep_t *ep = socket->ep;
+
+    ep->blocked = true;
+    if (ep->error == 0) {
+        ep->error = error;
+    }
+    if (ep->may_cross) {
+        uct_tcp_iface_greet_all(uct_tcp_ep_iface(ep));
+    }
+
+    bool has_left = uct_tcp_peer_has_left(ep->error);
+    if (socket != ep->rx) {
+        /* A peer that has left is sure to end rx, after its last bytes. Otherwise we must. */
+        shutdown(ep->rx->fd, has_left ? SHUT_WR : SHUT_RDWR);
+        uct_tcp_socket_set_state(socket, ep, UCT_TCP_SOCKET_PAUSED);
+    } else if (socket->connecting || (ep->tx->connecting && !has_left)) {
+        uct_tcp_ep_fail_to_connect(ep, UCS_ERR_UNREACHABLE, ep->error);
+    } else {
+        ucs_status_t status = has_left                 ? UCS_ERR_CONNECTION_RESET
+                              : ep->error == ETIMEDOUT ? UCS_ERR_ENDPOINT_TIMEOUT
+                                                       : UCS_ERR_IO_ERROR;
+        uct_base_ep_fail(&ep->super, status, "lost the tcp connection to %s: %s",
+                         uct_tcp_sockaddr_name(&socket->peer).text,
+                         has_left ? "the peer has closed it" : strerror(ep->error));
+    }
+}
+
+/* Gives up the endpoint's sockets, and lets in a connection that was waiting for its key. */
+void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length)
+{
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
+
+    if (ep->tx == NULL) {
+        return;
+    }
+    uct_tcp_socket_retire(iface, ep->tx, last_bytes, length);
+    if (ep->rx != ep->tx) {
+        uct_tcp_socket_retire(iface, ep->rx, NULL, 0);
+    }
+    ep->tx = ep->rx = NULL;
+    if (iface->has_parked) {
+        iface->may_unpark = true;
+        ucs_watch_raise(&iface->watch);
+    }
+}

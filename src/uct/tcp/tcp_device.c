@@ -1,0 +1,208 @@
+/*
+ * The network devices, their addresses and what they reach. The md lists them once, when it opens,
+ * and is constant from then on.
+ */
+#include <uct/tcp/tcp.h>
+
+#include <ucs/debug/log.h>
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+typedef struct {
+    struct uct_md super;
+    unsigned count;
+    uct_tcp_device_t devices[];
+} uct_tcp_md_t;
+
+/* Not ucs_sys_host_id(): containers that share the host's network seldom share its memory. */
+static uint64_t uct_tcp_stack_id(void)
+{
+    char boot_id[64];
+    struct stat namespace = {0};
+
+    if (ucs_sys_read_file(boot_id, sizeof(boot_id), "/proc/sys/kernel/random/boot_id") < 0) {
+        return ucs_sys_host_id();
+    }
+    stat("/proc/thread-self/ns/net", &namespace);
+    return (uint64_t)ucs_checksum32(0, boot_id, strlen(boot_id)) << 32 ^ namespace.st_ino;
+}
+
+static size_t uct_tcp_copy_ip(uint8_t *ip, const struct sockaddr *address, int family)
+{
+    if (family == AF_INET) {
+        memcpy(ip, &((const struct sockaddr_in *)address)->sin_addr, sizeof(struct in_addr));
+        return sizeof(struct in_addr);
+    }
+    memcpy(ip, &((const struct sockaddr_in6 *)address)->sin6_addr, sizeof(struct in6_addr));
+    return sizeof(struct in6_addr);
+}
+
+/* A link-local IPv6 address is no use to a peer, which cannot tell on which link it lies. */
+static bool uct_tcp_is_usable(const struct ifaddrs *entry, int family)
+{
+    const unsigned up = IFF_UP | IFF_RUNNING;
+
+    return (entry->ifa_flags & up) == up && entry->ifa_addr != NULL && entry->ifa_netmask != NULL &&
+           entry->ifa_addr->sa_family == family &&
+           (family == AF_INET ||
+            !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)entry->ifa_addr)->sin6_addr));
+}
+
+/* Adds the devices that have an address of this family, unless they are there already. */
+static void uct_tcp_md_add_devices(uct_tcp_md_t *md, const struct ifaddrs *entry, int family,
+                                   uint64_t stack)
+{
+    for (; entry != NULL; entry = entry->ifa_next) {
+        if (!uct_tcp_is_usable(entry, family) ||
+            uct_tcp_md_find_device(&md->super, entry->ifa_name) != NULL) {
+            continue;
+        }
+
+        uct_tcp_device_t *device = &md->devices[md->count++];
+        uint8_t mask[sizeof(device->address.ip)];
+        snprintf(device->name, sizeof(device->name), "%s", entry->ifa_name);
+        device->address.stack = stack;
+        device->address.ip_version = family == AF_INET ? 4 : 6;
+        device->address.is_loopback = (entry->ifa_flags & IFF_LOOPBACK) != 0;
+        uct_tcp_copy_ip(device->address.ip, entry->ifa_addr, family);
+        for (size_t i = uct_tcp_copy_ip(mask, entry->ifa_netmask, family); i > 0; i--) {
+            device->address.prefix_bits += __builtin_popcount(mask[i - 1]);
+        }
+    }
+}
+
+ucs_status_t uct_tcp_md_open(uct_component_h component, const char *name, const void *settings,
+                             uct_md_h *md_p)
+{
+    static const uct_md_ops_t ops;
+    struct ifaddrs *entries;
+    size_t most = 0;
+
+    if (getifaddrs(&entries) != 0) {
+        ucs_warn("tcp has no devices, since they cannot be listed: %m");
+        entries = NULL;
+    }
+    for (const struct ifaddrs *entry = entries; entry != NULL; entry = entry->ifa_next) {
+        most++;
+    }
+
+    uct_tcp_md_t *md = calloc(1, sizeof(*md) + most * sizeof(md->devices[0]));
+    if (md != NULL) {
+        uint64_t stack = uct_tcp_stack_id();
+        uct_md_init(&md->super, component, &ops, UCT_MD_FLAG_REG);
+        uct_tcp_md_add_devices(md, entries, AF_INET, stack);
+        uct_tcp_md_add_devices(md, entries, AF_INET6, stack);
+        *md_p = &md->super;
+    }
+    freeifaddrs(entries);
+    return md != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+}
+
+ucs_status_t uct_tcp_md_list_devices(uct_md_h tl_md, uct_tl_resource_desc_t **list, unsigned *count)
+{
+    const uct_tcp_md_t *md = (const uct_tcp_md_t *)tl_md;
+    ucs_status_t status = UCS_OK;
+
+    for (unsigned i = 0; i < md->count && status == UCS_OK; i++) {
+        const uct_tcp_device_t *device = &md->devices[i];
+        char path[sizeof("/sys/class/net/") + IF_NAMESIZE];
+        snprintf(path, sizeof(path), "/sys/class/net/%s", device->name);
+        status = uct_resource_add(list, count, "tcp", device->name, UCT_DEVICE_TYPE_NET,
+                                  device->address.is_loopback
+                                      ? UCS_SYS_DEVICE_ID_UNKNOWN
+                                      : ucs_topo_get_sysfs_dev(device->name, path, 0));
+    }
+    return status;
+}
+
+const uct_tcp_device_t *uct_tcp_md_find_device(uct_md_h tl_md, const char *name)
+{
+    const uct_tcp_md_t *md = (const uct_tcp_md_t *)tl_md;
+
+    for (unsigned i = 0; i < md->count; i++) {
+        if (strcmp(md->devices[i].name, name) == 0) {
+            return &md->devices[i];
+        }
+    }
+    return NULL;
+}
+
+void uct_tcp_device_estimate(const uct_tcp_device_t *device, double bandwidth,
+                             uct_iface_attr_t *attr)
+{
+    /* What one core can push through the kernel, which no link improves on. */
+    const double kernel_bandwidth = 4e9;
+    const double payload_share = 0.94;
+
+    attr->overhead = 3.5e-6;
+    if (device->address.is_loopback) {
+        attr->latency.c = 1.5e-6;
+        attr->bandwidth.dedicated = uct_bandwidth_or(bandwidth, kernel_bandwidth);
+        return;
+    }
+
+    long megabits = 0;
+    ucs_sys_read_number(&megabits, "/sys/class/net/%s/speed", device->name);
+    double link = (megabits > 0 ? (double)megabits : 10000) * 1e6 / 8;
+    attr->cap.flags |= UCT_IFACE_FLAG_INTER_NODE;
+    attr->latency.c = 10e-6;
+    attr->bandwidth.shared =
+        uct_bandwidth_or(bandwidth, payload_share * ucs_min(link, kernel_bandwidth));
+}
+
+static bool uct_tcp_share_prefix(const uint8_t *a, const uint8_t *b, unsigned bits)
+{
+    unsigned whole = bits / 8;
+
+    return memcmp(a, b, whole) == 0 &&
+           (bits % 8 == 0 || (a[whole] ^ b[whole]) >> (8 - bits % 8) == 0);
+}
+
+uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *device_address,
+                                const void *iface_address)
+{
+    const uct_tcp_device_address_t *own = &((const uct_tcp_iface_t *)iface)->device.address;
+    const uct_tcp_device_address_t *peer = device_address;
+    unsigned bits = ucs_max(own->prefix_bits, peer->prefix_bits);
+
+    if (peer->ip_version != own->ip_version || peer->is_loopback != own->is_loopback ||
+        bits > 8 * sizeof(own->ip)) {
+        return UCT_REACH_NONE;
+    }
+
+    /* Such an address leads to our own stack, whoever else may have it too. */
+    if (own->is_loopback || memcmp(peer->ip, own->ip, sizeof(own->ip)) == 0) {
+        return peer->stack == own->stack ? UCT_REACH_DIRECT : UCT_REACH_NONE;
+    }
+    return uct_tcp_share_prefix(own->ip, peer->ip, bits) ? UCT_REACH_DIRECT : UCT_REACH_ROUTED;
+}
+
+uct_tcp_sockaddr_t uct_tcp_sockaddr(const uct_tcp_device_address_t *address, uint16_t port)
+{
+    uct_tcp_sockaddr_t result = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)}};
+
+    if (address->ip_version == 4) {
+        result.v4.sin_family = AF_INET;
+        memcpy(&result.v4.sin_addr, address->ip, sizeof(result.v4.sin_addr));
+    } else {
+        memcpy(&result.v6.sin6_addr, address->ip, sizeof(result.v6.sin6_addr));
+    }
+    return result;
+}
+
+/* Both families keep the port in the same place. */
+uct_tcp_name_t uct_tcp_sockaddr_name(const uct_tcp_sockaddr_t *address)
+{
+    char ip[INET6_ADDRSTRLEN] = "";
+    uint8_t bytes[sizeof(struct in6_addr)];
+    uct_tcp_name_t name;
+
+    uct_tcp_copy_ip(bytes, &address->any, address->any.sa_family);
+    inet_ntop(address->any.sa_family, bytes, ip, sizeof(ip));
+    snprintf(name.text, sizeof(name.text), "%s port %u", ip, ntohs(address->v4.sin_port));
+    return name;
+}

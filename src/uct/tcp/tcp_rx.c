@@ -1,0 +1,132 @@
+/*
+ * Receiving. Every socket reads into the interface's buffer, and keeps for itself only the start
+ * of a frame that was cut. The body of a long message goes straight to its place if it has one.
+ */
+#include <uct/tcp/tcp.h>
+
+#include <errno.h>
+#include <string.h>
+
+/* Enough for the header of a long message. What comes with it of the body is copied twice. */
+#define UCT_TCP_HEADER_READ 1024
+
+/* Returns the number of bytes; 0 if there are none yet; -1 if there will be none. */
+static ssize_t uct_tcp_socket_read(uct_tcp_socket_t *socket, void *place, size_t room)
+{
+    ssize_t got = recv(socket->fd, place, room, 0);
+    if (got > 0 || (got < 0 && errno == EAGAIN)) {
+        return ucs_max(got, 0);
+    }
+
+    uct_tcp_socket_ended(socket, got == 0 ? ECONNRESET : errno);
+    return -1;
+}
+
+static void uct_tcp_socket_deliver_body(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket,
+                                        void *data, size_t length)
+{
+    socket->body_left -= length;
+    socket->brings_long = true;
+    uct_base_iface_deliver(&iface->super, &socket->ep->super, UCT_AM_ID_BODY, data, length);
+}
+
+/* Takes any frame that is not a well-formed message. */
+static void uct_tcp_socket_take_frame(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket,
+                                      uct_tcp_frame_t frame)
+{
+    uct_tcp_ep_t *ep = socket->ep;
+    uint64_t peer_id = uct_base_ep_peer_id(&ep->super);
+
+    if (uct_tcp_frame_type(frame) == UCT_TCP_FRAME_BODY && socket == ep->rx &&
+        uct_tcp_frame_length(frame) <= UCT_TCP_MAX_BODY) {
+        socket->body_left = uct_tcp_frame_length(frame);
+        ep->may_cross = false;
+    } else if (frame == uct_tcp_frame(UCT_TCP_FRAME_INVITE, 0) && socket == ep->tx &&
+               iface->super.id > peer_id) {
+        ep->merge = UCT_TCP_MERGE_INVITED;
+    } else if (frame == uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0) && socket != ep->tx &&
+               iface->super.id < peer_id) {
+        ep->merge = UCT_TCP_MERGE_PEER_MOVED;
+    } else {
+        uct_base_ep_fail(&ep->super, UCS_ERR_IO_ERROR,
+                         "the tcp peer at %s sent a bad frame, of type %u and length %lu",
+                         uct_tcp_sockaddr_name(&socket->peer).text, uct_tcp_frame_type(frame),
+                         uct_tcp_frame_length(frame));
+    }
+}
+
+/* Delivers what is complete of `left` bytes in the buffer, and stashes the rest. */
+static void uct_tcp_socket_parse(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, size_t left)
+{
+    uct_tcp_ep_t *ep = socket->ep;
+    char *next = iface->buffer;
+
+    while (left > 0 && ep->super.status == UCS_OK) {
+        if (socket->body_left > 0) {
+            size_t length = ucs_min(left, socket->body_left);
+            uct_tcp_socket_deliver_body(iface, socket, next, length);
+            left -= length;
+            /* A body has no padding, so what follows may need aligning. */
+            next = length % UCT_TCP_ALIGN ? memmove(next, next + length, left) : next + length;
+            continue;
+        }
+
+        uct_tcp_frame_t frame;
+        if (left < sizeof(frame)) {
+            break;
+        }
+        memcpy(&frame, next, sizeof(frame));
+
+        size_t length = uct_tcp_frame_length(frame);
+        size_t size = sizeof(frame);
+        if (ucs_likely(uct_tcp_frame_type(frame) < UCT_AM_ID_MAX && length <= UCT_TCP_MAX_MESSAGE &&
+                       socket == ep->rx)) {
+            ep->may_cross = false;
+            size = uct_tcp_frame_size(length);
+            if (left < size) {
+                break;
+            }
+            uct_base_iface_deliver(&iface->super, &ep->super, uct_tcp_frame_type(frame),
+                                   next + sizeof(frame), length);
+        } else {
+            uct_tcp_socket_take_frame(iface, socket, frame);
+        }
+        next += size;
+        left -= size;
+    }
+
+    if ((left > 0 || socket->stash_length > 0) && !uct_tcp_socket_stash(socket, next, left)) {
+        uct_base_ep_fail(&ep->super, UCS_ERR_NO_MEMORY, "no memory for a part of a tcp message");
+    }
+}
+
+/* Reads an open socket once. Returns 1 if anything came of it. */
+unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    if (socket->body_left > 0 && iface->super.place_body != NULL) {
+        size_t room = socket->body_left;
+        void *place = iface->super.place_body(&socket->ep->super, &room);
+        if (place != NULL && room > 0) {
+            ssize_t got = uct_tcp_socket_read(socket, place, room);
+            if (got > 0) {
+                uct_tcp_socket_deliver_body(iface, socket, place, got);
+            }
+            return got != 0;
+        }
+    }
+
+    size_t stashed = socket->stash_length;
+    size_t room = socket->brings_long && socket->body_left == 0 ? UCT_TCP_HEADER_READ
+                                                                : UCT_TCP_RX_BYTES - stashed;
+    ssize_t got = uct_tcp_socket_read(socket, iface->buffer + stashed, room);
+    if (got > 0) {
+        if (stashed > 0) {
+            memcpy(iface->buffer, socket->stash, stashed);
+        }
+        if ((size_t)got == room) {
+            socket->brings_long = false; /* until a body shows otherwise */
+        }
+        uct_tcp_socket_parse(iface, socket, stashed + got);
+    }
+    return got != 0;
+}

@@ -1,0 +1,255 @@
+/*
+ * How a socket is watched, and how it is closed.
+ *
+ * An idle socket waits in the epoll set. A busy one is read by every progress call, and leaves the
+ * set once its traffic is steady, which spares the kernel a wake-up for each segment. While any
+ * socket is busy, progress asks epoll by itself and the async thread is left asleep.
+ */
+#include <uct/tcp/tcp.h>
+
+#include <ucs/debug/log.h>
+
+#include <errno.h>
+#include <linux/sockios.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#define UCT_TCP_STEADY_STREAK 8
+#define UCT_TCP_YIELD_MISSES  64   /* a busy socket then gives way to another */
+#define UCT_TCP_IDLE_MISSES   4096 /* about a millisecond of spinning */
+#define UCT_TCP_LINGER_NS     (500 * UCS_NSEC_PER_MSEC)
+
+/* Takes over fd, even if it fails. The caller goes on to uct_tcp_socket_watch(). */
+uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_tcp_sockaddr_t *peer)
+{
+    uct_tcp_socket_t *socket = calloc(1, sizeof(*socket));
+    if (socket == NULL) {
+        close(fd);
+        return NULL;
+    }
+
+    socket->fd = fd;
+    socket->peer = *peer;
+    ucs_list_add_tail(&iface->sockets, &socket->link);
+    return socket;
+}
+
+/* A socket that is not read to the end is edge-triggered, or it would keep a sleeper awake. */
+static uint32_t uct_tcp_socket_wanted_events(const uct_tcp_socket_t *socket)
+{
+    const uct_tcp_ep_t *ep = socket->ep;
+    uint32_t out = ep != NULL && ep->tx == socket && ep->blocked ? EPOLLOUT : 0;
+
+    switch (socket->state) {
+    case UCT_TCP_SOCKET_GREETING:
+        return EPOLLIN;
+    case UCT_TCP_SOCKET_OPEN:
+        return socket->streak < UCT_TCP_STEADY_STREAK ? EPOLLIN | out : 0;
+    case UCT_TCP_SOCKET_PAUSED:
+        return EPOLLET | EPOLLRDHUP | out;
+    case UCT_TCP_SOCKET_LINGERING:
+        return EPOLLET | EPOLLIN | EPOLLOUT;
+    default:
+        return 0;
+    }
+}
+
+/* Brings the epoll set up to date. A failure fails the endpoint, or else closes the socket. */
+void uct_tcp_socket_watch(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    uint32_t events = uct_tcp_socket_wanted_events(socket);
+    if (events == socket->events) {
+        return;
+    }
+
+    int operation = events == 0 ? EPOLL_CTL_DEL : socket->events ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
+    ucs_status_t status = ucs_watch_set(&iface->watch, operation, socket->fd, events, socket);
+    if (status == UCS_OK) {
+        socket->events = events;
+    } else if (socket->ep != NULL) {
+        uct_base_ep_fail(&socket->ep->super, status, "cannot watch the tcp connection to %s: %m",
+                         uct_tcp_sockaddr_name(&socket->peer).text);
+    } else {
+        ucs_error("cannot watch a tcp connection: %m");
+        uct_tcp_socket_close(iface, socket);
+    }
+}
+
+static void uct_tcp_socket_make_idle(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    if (!socket->is_busy) {
+        return;
+    }
+
+    for (unsigned i = 0; i < UCT_TCP_MAX_BUSY; i++) {
+        if (iface->busy[i] == socket) {
+            iface->busy[i] = NULL;
+        }
+    }
+    socket->is_busy = false;
+    socket->streak = 0;
+    if (--iface->busy_count == 0) {
+        ucs_watch_enable(&iface->watch, true);
+    }
+}
+
+/* With no place free, the socket stays with epoll. */
+void uct_tcp_socket_make_busy(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    uct_tcp_socket_t **place = &iface->busy[0];
+    for (unsigned i = 1; i < UCT_TCP_MAX_BUSY && *place != NULL; i++) {
+        if (iface->busy[i] == NULL || iface->busy[i]->misses > (*place)->misses) {
+            place = &iface->busy[i];
+        }
+    }
+
+    uct_tcp_socket_t *stalest = *place;
+    if (stalest != NULL) {
+        if (stalest->misses < UCT_TCP_YIELD_MISSES) {
+            return;
+        }
+        uct_tcp_socket_make_idle(iface, stalest);
+        uct_tcp_socket_watch(iface, stalest);
+    }
+
+    *place = socket;
+    socket->is_busy = true;
+    if (iface->busy_count++ == 0) {
+        ucs_watch_enable(&iface->watch, false);
+        iface->countdown = 0;
+    }
+}
+
+void uct_tcp_socket_count_visit(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool had_work)
+{
+    if (had_work) {
+        uct_tcp_socket_touch(iface, socket);
+        if (socket->is_busy && socket->streak < UCT_TCP_STEADY_STREAK) {
+            socket->streak++;
+            uct_tcp_socket_watch(iface, socket);
+        }
+    } else if (++socket->misses >= UCT_TCP_IDLE_MISSES) {
+        uct_tcp_socket_make_idle(iface, socket);
+        uct_tcp_socket_watch(iface, socket);
+    }
+}
+
+/* Replaces the stash with a copy of data, which may lie inside it. */
+bool uct_tcp_socket_stash(uct_tcp_socket_t *socket, const void *data, size_t length)
+{
+    char *copy = length > 0 ? malloc(length) : NULL;
+
+    if (copy != NULL) {
+        memcpy(copy, data, length);
+    }
+    free(socket->stash);
+    socket->stash = copy;
+    socket->stash_length = copy != NULL ? length : 0;
+    return socket->stash_length == length;
+}
+
+void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    uct_tcp_socket_make_idle(iface, socket);
+    ucs_watch_close(&iface->watch, socket->fd);
+    socket->state = UCT_TCP_SOCKET_CLOSED;
+    socket->events = 0;
+    ucs_list_del(&socket->link);
+    ucs_list_add_tail(&iface->closed, &socket->link);
+}
+
+void uct_tcp_iface_free_closed(uct_tcp_iface_t *iface)
+{
+    uct_tcp_socket_t *socket, *next;
+
+    ucs_list_for_each_safe (socket, next, &iface->closed, link) {
+        free(socket->stash);
+        free(socket);
+    }
+    ucs_list_head_init(&iface->closed);
+}
+
+/* Throws the input away, and says whether more can come. */
+static bool uct_tcp_socket_discard_input(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    /* Bounded, against a peer that never stops: each further segment is a new event. */
+    for (unsigned i = 0; i < 1024; i++) {
+        ssize_t got = recv(socket->fd, iface->buffer, UCT_TCP_RX_BYTES, MSG_TRUNC);
+        if (got <= 0) {
+            return got < 0 && errno == EAGAIN;
+        }
+    }
+    return true;
+}
+
+/* Loopback loses nothing, so there it need not wait for an acknowledgement, which may be late. */
+static bool uct_tcp_socket_has_output(const uct_tcp_iface_t *iface, const uct_tcp_socket_t *socket)
+{
+    int bytes = 0;
+
+    ioctl(socket->fd, iface->device.address.is_loopback ? SIOCOUTQNSD : SIOCOUTQ, &bytes);
+    return bytes > 1; /* the FIN counts as one, and matters to no one who gets a reset instead */
+}
+
+/*
+ * Input for a closed socket, early or late, makes the kernel reset the connection and drop its
+ * output. So a socket stays open, and reads, until it has no output left or no input can come.
+ */
+void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+{
+    bool may_get_input = uct_tcp_socket_discard_input(iface, socket);
+
+    if (socket->stash_length > 0) {
+        ssize_t sent = send(socket->fd, socket->stash, socket->stash_length, MSG_NOSIGNAL);
+        if (sent > 0) {
+            socket->stash_length -= sent;
+            memmove(socket->stash, socket->stash + sent, socket->stash_length);
+        } else if (errno != EAGAIN) {
+            socket->stash_length = 0;
+        }
+    }
+    if (socket->stash_length == 0) {
+        shutdown(socket->fd, SHUT_WR);
+        if (!may_get_input || !uct_tcp_socket_has_output(iface, socket)) {
+            uct_tcp_socket_close(iface, socket);
+        }
+    }
+}
+
+/* Takes a socket from its endpoint. It still sends last_bytes, and all that it took before. */
+void uct_tcp_socket_retire(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, const void *last_bytes,
+                           size_t length)
+{
+    if (!uct_tcp_socket_stash(socket, last_bytes, length)) {
+        ucs_error("no memory for the last bytes to %s", uct_tcp_sockaddr_name(&socket->peer).text);
+    }
+    socket->ep = NULL;
+    socket->state = UCT_TCP_SOCKET_LINGERING;
+    uct_tcp_socket_make_idle(iface, socket);
+    uct_tcp_socket_linger(iface, socket);
+    uct_tcp_socket_watch(iface, socket);
+}
+
+/* After a short wait the kernel is left to it, which does well unless the peer sends again. */
+void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface)
+{
+    const ucs_time_t deadline = ucs_time_now_ns() + UCT_TCP_LINGER_NS;
+    uct_tcp_socket_t *socket, *next;
+
+    for (int pause_ms = 0; !ucs_list_is_empty(&iface->sockets); pause_ms = 1) {
+        poll(NULL, 0, pause_ms);
+        bool is_late = ucs_time_now_ns() > deadline;
+        ucs_list_for_each_safe (socket, next, &iface->sockets, link) {
+            uct_tcp_socket_linger(iface, socket);
+            if (is_late && socket->state != UCT_TCP_SOCKET_CLOSED) {
+                ucs_diag("closing the tcp connection to %s, which has not taken all that was sent",
+                         uct_tcp_sockaddr_name(&socket->peer).text);
+                uct_tcp_socket_close(iface, socket);
+            }
+        }
+    }
+    uct_tcp_iface_free_closed(iface);
+}

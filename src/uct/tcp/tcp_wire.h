@@ -1,0 +1,79 @@
+/*
+ * All that one tcp interface shows to another. Numbers are little-endian.
+ *
+ * The end that connects starts with a greeting, which gets no answer. Frames follow in both
+ * directions, each behind one word that holds its length and its type.
+ *
+ * When both ends connect, each sends on the socket that it opened. The lower id answers the other's
+ * greeting with INVITE. The higher id then ends its own socket with MOVED, and goes on over the
+ * lower one's. So each end has, at any time, exactly one socket that brings it messages.
+ */
+#ifndef UCT_TCP_WIRE_H
+#define UCT_TCP_WIRE_H
+
+#include <uct/api/uct_def.h>
+
+#include <ucs/sys/compiler.h>
+
+#define UCT_TCP_MAGIC   0x7074574c /* "LWtp" */
+#define UCT_TCP_VERSION 1
+
+#define UCT_TCP_ALIGN       8
+#define UCT_TCP_MAX_MESSAGE (32 * 1024UL)
+#define UCT_TCP_MAX_BODY    (1UL << 48)
+
+typedef struct __attribute__((packed)) {
+    uint64_t stack; /* equal for the users of one network namespace of one host */
+    uint8_t ip[16]; /* IPv4 takes the first four */
+    uint8_t ip_version;
+    uint8_t prefix_bits;
+    uint8_t is_loopback;
+} uct_tcp_device_address_t;
+
+typedef struct __attribute__((packed)) {
+    uint64_t id;
+    uint16_t port;
+} uct_tcp_iface_address_t;
+
+typedef struct {
+    uint32_t magic;
+    uint32_t version;
+    uint64_t to_id; /* shows that the sender holds our address */
+    uint64_t from_id;
+    uint64_t key;
+} uct_tcp_greeting_t;
+
+/* A lower type is the id of a message, which is padded to UCT_TCP_ALIGN. */
+enum {
+    UCT_TCP_FRAME_BODY = UCT_AM_ID_MAX, /* the rest of a long message, without padding */
+    UCT_TCP_FRAME_INVITE,
+    UCT_TCP_FRAME_MOVED
+};
+
+typedef uint64_t uct_tcp_frame_t;
+
+UCS_INLINE uct_tcp_frame_t uct_tcp_frame(unsigned type, uint64_t length)
+{
+    return length << 8 | type;
+}
+
+UCS_INLINE unsigned uct_tcp_frame_type(uct_tcp_frame_t frame)
+{
+    return frame & 0xff;
+}
+
+UCS_INLINE uint64_t uct_tcp_frame_length(uct_tcp_frame_t frame)
+{
+    return frame >> 8;
+}
+
+/* What a message takes on the wire. */
+UCS_INLINE size_t uct_tcp_frame_size(size_t length)
+{
+    return sizeof(uct_tcp_frame_t) + ucs_align_up(length, UCT_TCP_ALIGN);
+}
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are sent as they are stored");
+_Static_assert(sizeof(uct_tcp_greeting_t) == 32, "it has no holes, and keeps frames aligned");
+
+#endif
