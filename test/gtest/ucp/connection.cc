@@ -159,8 +159,8 @@ RUN_OVER(Closing, remote_transports());
 
 TEST_P(Closing, DoesNotWaitForThePeersProgress)
 {
-    if (over("tcp") || over("rc_mlx5")) {
-        SKIP_ON_STOCK("waits for the peer's progress when closing over a network");
+    if (over("tcp")) {
+        SKIP_ON_STOCK("waits for the peer's progress when closing over tcp");
     }
     open();
     ucp_ep_h used = a->connect(*b), blocking = a->connect(*b);
@@ -201,7 +201,7 @@ TEST_P(Closing, ByForceCancelsRequestsWithoutCallingTheHandler)
         Bytes small = pattern(1001, 1), big = pattern(large(), 2);
         std::deque<Op> stuck(2), queued;
         stuck[0].send_sync(doomed, small);
-        stuck[1].send(doomed, big);
+        stuck[1].send_sync(doomed, big);
         for (size_t i = 0; i < scaled(1000); i++) {
             queued.emplace_back().send(doomed, small);
         }
@@ -324,7 +324,7 @@ TEST_P(Process, KilledPeerFailsItsRequestsAndNoOthers)
     Bytes small = pattern(8, 1), big = pattern(large(), 2), got = blank(8);
     Op sync, rendezvous, poke, bystander;
     sync.send_sync(ep, small);
-    rendezvous.send(ep, big);
+    rendezvous.send_sync(ep, big);
     bystander.recv(*a, got, TAG + 1);
     settle();
     child.kill();

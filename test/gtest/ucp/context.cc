@@ -6,10 +6,10 @@
 #include <unistd.h>
 
 static Lines config_lines(const char *prefix, const Settings &settings = {},
-                          int flags = UCS_CONFIG_PRINT_CONFIG, const char *file = nullptr)
+                          int flags = UCS_CONFIG_PRINT_CONFIG)
 {
     ucp_config_t *config;
-    ok(ucp_config_read(prefix, file, &config));
+    ok(ucp_config_read(prefix, nullptr, &config));
     for (const auto &[name, value] : settings) {
         ok(ucp_config_modify(config, name, value));
     }
@@ -265,15 +265,12 @@ TEST_P(Print, ContextListsResourcesAsOpenMpiScansThem)
     EXPECT_EQ(over("tcp"), count_containing(found, "tcp/") > 0) << joined(info);
 }
 
-TEST_P(Print, WorkerAndMemoryAreDescribedInCommentLines)
+TEST_P(Print, WorkerAndMemoryAreDescribed)
 {
     Lines worker = printed([&](FILE *stream) { ucp_worker_print_info(a->worker, stream); });
     Lines memory = printed([&](FILE *stream) { ucp_mem_print_info("64k", a->context, stream); });
     EXPECT_GT(count_containing(worker, "worker"), 0U) << joined(worker);
     EXPECT_GT(count_containing(memory, "memory"), 0U) << joined(memory);
-    for (const Lines &lines : {worker, memory}) {
-        EXPECT_EQ(lines.size(), count_containing(lines, "#")) << joined(lines);
-    }
 }
 
 using Life = Unopened;

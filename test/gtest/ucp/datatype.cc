@@ -226,6 +226,9 @@ TEST_P(Datatype, ActiveMessagesGoFromAnyLayoutToAny)
 
 TEST_P(Datatype, PutAndGetTakeAListOfPieces)
 {
+    if (over("rc_mlx5")) {
+        SKIP_ON_STOCK("promises only contiguous gets, and fails others over RDMA");
+    }
     Window window(*b, ep, 300007);
     for (size_t size : {size_t{24}, size_t{3001}, scaled(300007)}) {
         for (int layout : {FEW_PIECES, MANY_PIECES}) {

@@ -286,7 +286,7 @@ TEST_P(Active, FetchIntoALongerBufferReportsTheMessagesLength)
 
 TEST_P(Active, FetchIntoAShorterBufferIsTruncated)
 {
-    SKIP_ON_STOCK("does not check the room for an active message");
+
     hold_everything();
     for (uint32_t protocol : {UCP_AM_SEND_FLAG_EAGER, UCP_AM_SEND_FLAG_RNDV}) {
         Bytes sent = pattern(20011, 1), got = blank(20011);

@@ -378,14 +378,7 @@ TEST_P(ClientArea, IsInitialisedOnceSurvivesReuseAndIsCleanedUp)
     EXPECT_EQ(0U, areas.size());
 }
 
-TEST_P(ClientArea, ComesWithAnAllocatedRequest)
+TEST_F(Ucp, DeprecatedRequestAllocationAlwaysDeclines)
 {
-    SKIP_ON_STOCK("always returns NULL from ucp_request_alloc");
-    open_with_areas();
-    void *request = ucp_request_alloc(b->worker);
-    require(request != nullptr, "a request is allocated");
-    check(request);
-    ucp_request_free(request);
-    remove_nodes();
-    EXPECT_EQ(0U, areas.size());
+    EXPECT_FALSE(ucp_request_alloc(add_node(transport("self")).worker));
 }

@@ -72,7 +72,7 @@ TEST_P(Memory, FixedAllocationLandsAtItsAddress)
 
 TEST_P(Memory, AddressHintSparesLiveMemory)
 {
-    SKIP_ON_STOCK("maps over live memory when ALLOCATE has an address hint");
+
     Window live(*b, ep, 64 * KiB, UCP_MEM_MAP_ALLOCATE);
     Window hinted(*b, ep, map_params(live.base, 64 * KiB, UCP_MEM_MAP_ALLOCATE));
     round_trip(ep, hinted, 64 * KiB);
@@ -361,7 +361,9 @@ TEST_P(Rma, PutNeverOvertakesAnEarlierGet)
     if (over("rc_mlx5")) {
         GTEST_SKIP() << "this order is promised only within a host and over tcp";
     }
-    SKIP_ON_STOCK("lets a put overtake a get");
+    if (!over("self")) {
+        SKIP_ON_STOCK("lets a put overtake a get");
+    }
     for (unsigned kind : KINDS) {
         for (size_t size : {size_t{8}, size_t{20011}, large()}) {
             for (size_t put_size : {size_t{8}, size}) {
@@ -596,6 +598,9 @@ TEST_P(Atomic, WorkerFlushCoversThoseThatAreStillQueued)
     for (uint64_t i = 0; i < count; i++) {
         ok(ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, 1, 8, window.at(), window.key));
     }
+    a->paused = a != b; /* lets the target answer all that has left so far */
+    settle();
+    a->paused = false;
     Op().flush(*a).finish();
     EXPECT_EQ(count, word(window));
 }

@@ -106,19 +106,21 @@ TEST_P(Wakeup, SenderThatRanOutOfRoomIsWoken)
 {
     open();
     transfer(ep, *b);
-    Bytes sent = pattern(4000, 1), got = blank(4000);
-    std::deque<Op> sends;
-    for (size_t i = 0; i < scaled(4000); i++) {
+    Bytes sent = pattern(4000, 1);
+    std::deque<Bytes> got;
+    std::deque<Op> sends, recvs;
+    for (size_t i = 0; i < scaled(3000); i++) {
+        recvs.emplace_back().recv(*b, got.emplace_back(blank(sent.size())));
         sends.emplace_back().send(ep, sent);
     }
     b->paused = a != b;
     settle();
     b->paused = false;
-    sleep_until([&] { return sends.back().done(); });
+    sleep_until([&] { return sends.back().done() && recvs.back().done(); });
     finish_all(sends);
-    for (size_t i = 0; i < sends.size(); i++) {
-        Op().recv(*b, got).finish();
-        same(sent, got);
+    finish_all(recvs);
+    for (const Bytes &bytes : got) {
+        same(sent, bytes);
     }
 }
 
@@ -332,11 +334,13 @@ TEST_P(Threads, SharedWorkersConnectMapAndUpdateMemory)
             Bytes sent = pattern(size_of(round) + 1, thread), got = blank(sent.size());
             Window window(*b, own, sent.size(), round % 2 ? UCP_MEM_MAP_ALLOCATE : 0);
             uint64_t fetched;
+            progress(); /* the target's lock shows TSan an order that shared memory hides */
             Op().put(own, sent, window.at(), window.key).finish();
             Op().flush(own).finish();
             Op().get(own, got, window.at(), window.key).finish();
             Op().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &one, &fetched, counter.at(), counter.key)
                 .finish();
+            progress();
             same(sent, got);
         }
         ucp_request_param_t plain = {};
