@@ -103,9 +103,12 @@ TEST_F(Failure, RnrRetriesRunOut)
     options.rnr_retries = 3;
     connect(options);
 
-    a->post(IBV_WR_SEND, a->piece(0, 8));
-    EXPECT_EQ(IBV_WC_RNR_RETRY_EXC_ERR, a->send_status());
+    // The second send is dropped behind the first, which must not cost a retry of its own.
+    a->write_wqe(Wqe(MLX5_OPCODE_SEND).pointer(a->piece(0, 8)));
+    a->post(Wqe(MLX5_OPCODE_SEND).pointer(a->piece(0, 8)));
+    EXPECT_EQ(MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR, a->wait_syndrome());
     EXPECT_EQ(4u, count(MLX5_MODEL_RNR));
+    EXPECT_EQ(0u, count(MLX5_MODEL_TIMEOUT));
     EXPECT_EQ(IBV_QPS_RTS, b->state());
 }
 
