@@ -1,0 +1,1 @@
+include test/gtest/ucs/local.mk

@@ -16,3 +16,6 @@ libucs_la_SOURCES += \
     src/ucs/compat/parser_types.c \
     src/ucs/compat/pgtable.c \
     src/ucs/compat/string.c
+
+# UCC's plugins call pow() without linking libm, since UCX's libucs brings it in.
+libucs_la_LDFLAGS += -Wl,--push-state,--no-as-needed,-lm,--pop-state

@@ -1,0 +1,248 @@
+/* Values, tables and ucx.conf. */
+#include "helpers.h"
+
+#include <ucs/config/value.h>
+
+#include <cmath>
+
+namespace
+{
+const char *const colours[] = {"red", "green", nullptr};
+
+struct Config {
+    size_t size;
+    char *name;
+    ucs_config_allow_list_t devices;
+    double timeout;
+};
+
+const ucs_setting_t fields[] = {
+    {"SIZE", "8k", "First line.\nSecond line.", UCS_SETTING_SIZE, offsetof(Config, size), nullptr},
+    {"NAME", "none", "A name.", UCS_SETTING_STRING, offsetof(Config, name), nullptr},
+    {"DEVICES", "all", "Devices.", UCS_SETTING_ALLOW_LIST, offsetof(Config, devices), nullptr},
+    {"SIZE_WAIT", "2s", "A time.", UCS_SETTING_TIME, offsetof(Config, timeout), nullptr},
+    {}};
+
+const ucs_settings_table_t table = {"Toy", "TOY_", {"MID_", "LOW_"}, sizeof(Config), fields};
+
+std::string read_back(const char *name, const char *env_prefix = nullptr)
+{
+    char text[64];
+    Config config;
+
+    require(ucs_settings_read(&table, env_prefix, &config) == UCS_OK, "read");
+    require(ucs_settings_get(&table, &config, name, text, sizeof(text)) == UCS_OK, "get");
+    ucs_settings_release(&table, &config);
+    return text;
+}
+
+std::string canonical(ucs_setting_type_t type, const char *text)
+{
+    char result[64];
+    ucs_value_t value;
+
+    if (ucs_value_parse(type, colours, text, &value) != UCS_OK) {
+        return "refused";
+    }
+    ucs_value_format(type, colours, &value, result, sizeof(result));
+    ucs_value_release(type, &value);
+    return result;
+}
+} // namespace
+
+TEST(Value, TakesWhatPeopleTypeAndWhatItPrints)
+{
+    const struct {
+        ucs_setting_type_t type;
+        const char *typed, *printed;
+    } cases[] = {{UCS_SETTING_BOOL, " YES ", "y"},
+                 {UCS_SETTING_BOOL, "Off", "n"},
+                 {UCS_SETTING_BOOL, "1", "y"},
+                 {UCS_SETTING_TERNARY, "on", "yes"},
+                 {UCS_SETTING_TERNARY, "TRY", "try"},
+                 {UCS_SETTING_INT, "-2147483648", "-2147483648"},
+                 {UCS_SETTING_UINT, "0x10", "16"},
+                 {UCS_SETTING_UINT, "010", "10"},
+                 {UCS_SETTING_UINT, "INF", "inf"},
+                 {UCS_SETTING_UINT_AUTO, "Auto", "auto"},
+                 {UCS_SETTING_SIZE, "8 KB", "8K"},
+                 {UCS_SETTING_SIZE, "1.5m", "1536K"},
+                 {UCS_SETTING_SIZE, "4GiB", "4G"},
+                 {UCS_SETTING_SIZE, "100b", "100"},
+                 {UCS_SETTING_SIZE, "0", "0"},
+                 {UCS_SETTING_SIZE, "inf", "inf"},
+                 {UCS_SETTING_SCOPED_SIZE, "1k", "intra:1K,inter:1K"},
+                 {UCS_SETTING_SCOPED_SIZE, "inter:2k , 1k", "intra:1K,inter:2K"},
+                 {UCS_SETTING_SCOPED_SIZE, "INTRA:inf", "intra:inf,inter:auto"},
+                 {UCS_SETTING_TIME, "10US", "10.00us"},
+                 {UCS_SETTING_TIME, "1m", "60000000.00us"},
+                 {UCS_SETTING_TIME, "5ns", "0.005us"},
+                 {UCS_SETTING_TIME, "0.5", "500000.00us"},
+                 {UCS_SETTING_TIME, "inf", "inf"},
+                 {UCS_SETTING_BANDWIDTH, "8Gbps", "1024.00MBps"},
+                 {UCS_SETTING_BANDWIDTH, "2 gB/s", "2048.00MBps"},
+                 {UCS_SETTING_BANDWIDTH, "auto", "auto"},
+                 {UCS_SETTING_DOUBLE, "-1.5", "-1.500"},
+                 {UCS_SETTING_ENUM, "GREEN", "green"},
+                 {UCS_SETTING_STRING, " a b", " a b"},
+                 {UCS_SETTING_NAMES, " a , B:1,", "a,B:1"},
+                 {UCS_SETTING_NAMES, "", ""},
+                 {UCS_SETTING_ALLOW_LIST, "ALL", "all"},
+                 {UCS_SETTING_ALLOW_LIST, " ^ a, b", "^a,b"},
+                 {UCS_SETTING_PORT_RANGE, "5000 - 5100", "5000-5100"},
+                 {UCS_SETTING_PORT_RANGE, "0", "0"}};
+
+    for (const auto &each : cases) {
+        EXPECT_EQ(canonical(each.type, each.typed), each.printed) << each.typed;
+        EXPECT_EQ(canonical(each.type, each.printed), each.printed);
+    }
+}
+
+TEST(Value, RefusesTheRest)
+{
+    const std::pair<ucs_setting_type_t, const char *> cases[] = {
+        {UCS_SETTING_BOOL, "2"},
+        {UCS_SETTING_BOOL, ""},
+        {UCS_SETTING_TERNARY, "maybe"},
+        {UCS_SETTING_INT, "2147483648"},
+        {UCS_SETTING_INT, "--1"},
+        {UCS_SETTING_UINT, "-1"},
+        {UCS_SETTING_UINT, "4294967296"},
+        {UCS_SETTING_UINT, "auto"},
+        {UCS_SETTING_UINT, "1x"},
+        {UCS_SETTING_SIZE, "-1"},
+        {UCS_SETTING_SIZE, "k"},
+        {UCS_SETTING_SIZE, "8q"},
+        {UCS_SETTING_SIZE, "nan"},
+        {UCS_SETTING_SIZE, "99999999999T"},
+        {UCS_SETTING_SIZE, ""},
+        {UCS_SETTING_SCOPED_SIZE, "intra"},
+        {UCS_SETTING_SCOPED_SIZE, "near:1"},
+        {UCS_SETTING_TIME, "-1s"},
+        {UCS_SETTING_TIME, "1 week"},
+        {UCS_SETTING_BANDWIDTH, "100"},
+        {UCS_SETTING_DOUBLE, "1,5"},
+        {UCS_SETTING_ENUM, "gree"},
+        {UCS_SETTING_ALLOW_LIST, "a,^b"},
+        {UCS_SETTING_ALLOW_LIST, "a,all"},
+        {UCS_SETTING_PORT_RANGE, "9-8"},
+        {UCS_SETTING_PORT_RANGE, "65536"},
+        {UCS_SETTING_PORT_RANGE, "1-"}};
+
+    for (const auto &[type, text] : cases) {
+        EXPECT_EQ(canonical(type, text), "refused") << text;
+    }
+}
+
+TEST(Value, AllowListsPermitByMode)
+{
+    const std::tuple<const char *, bool, bool> cases[] = {
+        {"all", true, true}, {"eth0", true, false}, {"^ETH0", false, true}, {"", false, false}};
+
+    for (const auto &[text, eth0, eth1] : cases) {
+        ucs_config_allow_list_t list;
+        ASSERT_EQ(ucs_value_parse(UCS_SETTING_ALLOW_LIST, nullptr, text, &list), UCS_OK);
+        EXPECT_EQ(ucs_allow_list_permits(&list, "eth0"), eth0) << text;
+        EXPECT_EQ(ucs_allow_list_permits(&list, "eth1"), eth1) << text;
+        ucs_value_release(UCS_SETTING_ALLOW_LIST, &list);
+    }
+}
+
+TEST(Settings, TheMoreSpecificVariableWins)
+{
+    EXPECT_EQ(read_back("SIZE"), "8K");
+    ScopedEnv low("UCX_LOW_SIZE", "1");
+    EXPECT_EQ(read_back("SIZE"), "1");
+    ScopedEnv mid("UCX_MID_SIZE", "2");
+    EXPECT_EQ(read_back("LOW_SIZE"), "2");
+    ScopedEnv own("UCX_TOY_SIZE", "3");
+    EXPECT_EQ(read_back("TOY_SIZE", "MPI"), "3");
+    ScopedEnv prefixed("MPI_UCX_LOW_SIZE", "4");
+    EXPECT_EQ(read_back("SIZE", "MPI"), "4");
+    EXPECT_EQ(read_back("SIZE"), "3");
+    ScopedEnv longer_name("UCX_TOY_SIZE_WAIT", "auto");
+    EXPECT_EQ(read_back("SIZE_WAIT"), "2000000.00us");
+}
+
+TEST(Settings, ABadValueGivesOneLine)
+{
+    ScopedEnv bad("UCX_MID_SIZE_WAIT", "soon");
+    Config config;
+
+    Lines log = logged(
+        [&] { EXPECT_EQ(ucs_settings_read(&table, nullptr, &config), UCS_ERR_INVALID_PARAM); });
+    ASSERT_EQ(log.size(), 1u);
+    EXPECT_EQ(count_containing(log, "UCX_MID_SIZE_WAIT to 'soon': expected <number>[m|s|"), 1u)
+        << log[0];
+    EXPECT_EQ(config.name, nullptr);
+}
+
+TEST(Settings, AreSetClonedAndPrinted)
+{
+    Config original, config;
+    char text[4];
+
+    ASSERT_EQ(ucs_settings_read(&table, nullptr, &original), UCS_OK);
+    EXPECT_EQ(ucs_settings_set(&table, &original, "TOY_DEVICES", "^a,b"), UCS_OK);
+    EXPECT_EQ(ucs_settings_set(&table, &original, "OTHER_DEVICES", "a"), UCS_ERR_NO_ELEM);
+    logged([&] {
+        EXPECT_EQ(ucs_settings_set(&table, &original, "DEVICES", "a,^b"), UCS_ERR_INVALID_PARAM);
+    });
+    ASSERT_EQ(ucs_settings_clone(&table, &original, &config), UCS_OK);
+    ucs_settings_release(&table, &original);
+
+    EXPECT_EQ(ucs_settings_get(&table, &config, "NAME", text, sizeof(text)), UCS_OK);
+    EXPECT_STREQ(text, "non");
+
+    auto print = [&](int flags) {
+        return printed([&](FILE *stream) {
+            ucs_settings_print(&table, &config, stream, nullptr,
+                               ucs_config_print_flags_t(flags | UCS_CONFIG_PRINT_CONFIG));
+        });
+    };
+    EXPECT_EQ(print(UCS_CONFIG_PRINT_COMMENT_DEFAULT),
+              (Lines{"# UCX_TOY_SIZE=8K", "# UCX_TOY_NAME=none", "UCX_TOY_DEVICES=^a,b",
+                     "# UCX_TOY_SIZE_WAIT=2000000.00us"}));
+    Lines full = print(UCS_CONFIG_PRINT_HEADER | UCS_CONFIG_PRINT_DOC);
+    EXPECT_EQ(count_containing(full, "# Toy configuration"), 1u);
+    EXPECT_EQ(count_containing(full, "# Second line."), 1u);
+    EXPECT_EQ(count_containing(full, "# inherits:  UCX_MID_NAME, UCX_LOW_NAME"), 1u);
+    ucs_settings_release(&table, &config);
+}
+
+TEST(ConfigFile, IsTakenAsPeopleSaveIt)
+{
+    in_fresh_process([] {
+        ScratchDir dir;
+        ScopedEnv place(
+            "UCX_CONFIG_DIR",
+            dir.write("ucx.conf",
+                      "\xef\xbb\xbfUCX_TOY_SIZE = 1k # why\r\n\r\n; a comment\r\n"
+                      "[Some machine]\r\nCPU model=Other\r\nUCX_TOY_SIZE=2k\r\n[All]\r\n"
+                      "export UCX_TOY_NAME=\"a # b\"\r\nUCX_TOY_DEVICES='x, y'")
+                .c_str());
+        EXPECT_EQ(read_back("SIZE"), "1K");
+        EXPECT_EQ(read_back("NAME"), "a # b");
+        EXPECT_EQ(read_back("DEVICES"), "x,y");
+    });
+}
+
+TEST(ConfigFile, LaterPlacesAndTheEnvironmentWin)
+{
+    in_fresh_process([] {
+        ScratchDir dir;
+        ScopedEnv home(
+            "HOME",
+            dir.write("home/ucx.conf", "UCX_TOY_SIZE=1\nUCX_TOY_NAME=home\nUCX_TOY_DEVICES=home\n")
+                .c_str());
+        ScopedEnv named(
+            "UCX_CONFIG_DIR",
+            dir.write("named/ucx.conf", "UCX_TOY_SIZE=2\nUCX_TOY_NAME=named\n").c_str());
+        std::filesystem::current_path(dir.write("here/ucx.conf", "UCX_TOY_SIZE=3\n"));
+        EXPECT_EQ(read_back("DEVICES"), "home");
+        EXPECT_EQ(read_back("NAME"), "named");
+        EXPECT_EQ(read_back("SIZE"), "3");
+        ScopedEnv variable("UCX_LOW_SIZE", "4");
+        EXPECT_EQ(read_back("SIZE"), "4");
+    });
+}
