@@ -32,7 +32,10 @@ UCS_INLINE void ucs_fence_to_device(void)
     UCS_ARCH_INSN("", "dmb oshst");
 }
 
-/* Loads that found what a device wrote come before later loads and stores of ordinary memory. */
+/*
+ * Loads that found what a device wrote come before later loads and stores of ordinary memory.
+ * x86-64 keeps that order in write-back memory by itself, so rdma-core's lfence is left out.
+ */
 UCS_INLINE void ucs_fence_from_device(void)
 {
     UCS_ARCH_INSN("", "dmb oshld");

@@ -10,6 +10,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
+/* The build passes the folder that configure chose. */
+#ifndef UCS_CONFIG_DIR
+#define UCS_CONFIG_DIR "/etc/ucx"
+#endif
+
 static struct {
     pthread_once_t once;
     char **variables;

@@ -15,7 +15,7 @@ static const ucs_setting_t ucs_global_fields[] = {
      "Where the log goes: stdout (also if empty), stderr, or a file to append to.\n"
      "In a file name, %h stands for the host name and %p for the process ID.",
      UCS_SETTING_STRING, offsetof(ucs_global_opts_t, log_file), NULL},
-    {NULL}};
+    {0}};
 
 static const ucs_settings_table_t ucs_global_table = {.title = "UCS global",
                                                       .prefix = "",
@@ -25,7 +25,7 @@ static const ucs_settings_table_t ucs_global_table = {.title = "UCS global",
 /* Loading cannot fail, so each field is read by itself, and a bad one does not cost the other. */
 static bool ucs_global_opts_read_field(const ucs_setting_t *field, ucs_global_opts_t *opts)
 {
-    const ucs_setting_t fields[] = {*field, {NULL}};
+    const ucs_setting_t fields[] = {*field, {0}};
     ucs_settings_table_t table = ucs_global_table;
 
     table.fields = fields;

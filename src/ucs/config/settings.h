@@ -5,7 +5,7 @@
  *     static const ucs_setting_t fields[] = {
  *         {"SNDBUF", "auto", "Size of the send buffer of a socket.", UCS_SETTING_SIZE,
  *          offsetof(tcp_config_t, sndbuf), NULL},
- *         {NULL}};
+ *         {0}};
  *     static const ucs_settings_table_t table = {
  *         .title = "TCP transport", .prefix = "TCP_", .size = sizeof(tcp_config_t), .fields =
  * fields};

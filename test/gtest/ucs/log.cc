@@ -4,6 +4,7 @@
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>
 
+#include <climits>
 #include <regex.h>
 
 TEST(Log, AMessageIsOneLineInTheUsualForm)
