@@ -75,7 +75,7 @@ protected:
     }
 
     static constexpr uint64_t RNDV = UCP_AM_RECV_ATTR_FLAG_RNDV, DATA = UCP_AM_RECV_ATTR_FLAG_DATA;
-    const Bytes none;
+    const Bytes none = {};
     std::deque<Arrival> arrivals;
     size_t taken = 0;
     std::function<ucs_status_t(Arrival &)> react = [this](Arrival &arrival) {

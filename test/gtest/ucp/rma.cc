@@ -195,7 +195,7 @@ TEST_P(Memory, RemappedBuffersCarryTheirNewContents)
             *buffer = mmap(*buffer, size, PROT_READ | PROT_WRITE, flags, -1, 0);
             require(*buffer != MAP_FAILED, "the buffer can be mapped");
         }
-        memcpy(from, pattern(size, round).data(), size);
+        std::copy_n(pattern(size, round).begin(), size, static_cast<uint8_t *>(from));
         Op recv;
         recv.recv(*b, {to, size, 0});
         Op().send(ep, {from, size, 0}).finish();
