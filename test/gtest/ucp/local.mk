@@ -15,7 +15,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/rma.cc \
     test/gtest/ucp/tag.cc \
     test/gtest/ucp/worker.cc
-test_gtest_test_ucp_LDADD = src/ucp/libucp.la src/ucs/libucs.la -lgtest -ldl
+test_gtest_test_ucp_LDADD = libucp.la libucs.la -lgtest -ldl
 # A real program rather than a wrapper script, with a RUNPATH, which LD_LIBRARY_PATH overrides.
 test_gtest_test_ucp_LDFLAGS = -no-install -Wl,--enable-new-dtags
 endif

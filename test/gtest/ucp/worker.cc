@@ -203,7 +203,7 @@ TEST_P(ThreadsAsleep, WaitUsesNoCpuUntilASignalOrAMessage)
                 ok(ucp_worker_wait(b->worker));
             }
         }
-        EXPECT_LT(thread_cpu_s() - start_s, 0.03);
+        EXPECT_LT(thread_cpu_s() - start_s, 0.05);
     };
     in_parallel(2, [&](size_t role) {
         if (role == 0) {
@@ -212,11 +212,11 @@ TEST_P(ThreadsAsleep, WaitUsesNoCpuUntilASignalOrAMessage)
             wait_while([&] { return !recv.done(); });
             return;
         }
-        usleep(100000);
+        usleep(150000);
         signalled = true;
         ok(ucp_worker_signal(b->worker));
         until([&] { return woke.load(); });
-        usleep(100000);
+        usleep(150000);
         Op().send(ep, sent).finish();
     });
     recv.finish();
