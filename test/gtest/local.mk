@@ -1,1 +1,2 @@
 include test/gtest/ucs/local.mk
+include test/gtest/uct/local.mk

@@ -15,6 +15,8 @@
 
 #include <ucs/sys/compiler.h>
 
+#include <assert.h>
+
 #define UCT_TCP_MAGIC   0x7074574c /* "LWtp" */
 #define UCT_TCP_VERSION 1
 
@@ -73,7 +75,7 @@ UCS_INLINE size_t uct_tcp_frame_size(size_t length)
     return sizeof(uct_tcp_frame_t) + ucs_align_up(length, UCT_TCP_ALIGN);
 }
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are sent as they are stored");
-_Static_assert(sizeof(uct_tcp_greeting_t) == 32, "it has no holes, and keeps frames aligned");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are sent as they are stored");
+static_assert(sizeof(uct_tcp_greeting_t) == 32, "it has no holes, and keeps frames aligned");
 
 #endif

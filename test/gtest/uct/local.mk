@@ -1,0 +1,18 @@
+if HAVE_GTEST
+check_PROGRAMS += test/gtest/test_uct
+
+test_gtest_test_uct_SOURCES = \
+    test/gtest/common/support.cc \
+    test/gtest/common/support.h \
+    test/gtest/uct/connection.cc \
+    test/gtest/uct/harness.cc \
+    test/gtest/uct/harness.h \
+    test/gtest/uct/memory.cc \
+    test/gtest/uct/message.cc \
+    test/gtest/uct/parts.cc \
+    test/gtest/uct/ring_shim.c \
+    test/gtest/uct/ring_shim.h \
+    test/gtest/uct/tcp.cc
+test_gtest_test_uct_LDADD   = libuct.la libucs_private.la libucs.la -lgtest -ldl
+test_gtest_test_uct_LDFLAGS = -no-install
+endif

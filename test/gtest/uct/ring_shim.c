@@ -1,0 +1,65 @@
+/* See ring_shim.h. */
+#include "ring_shim.h"
+
+#include <uct/base/ring.h>
+
+#include <stdlib.h>
+
+struct test_ring {
+    uct_ring_t producer;
+    uct_ring_t consumer;
+    uint32_t tail;
+    uint64_t records[];
+};
+
+const uint32_t test_ring_max_payload = UCT_RING_MAX_PAYLOAD;
+
+test_ring_t *test_ring_new(uint32_t size, uint32_t position)
+{
+    test_ring_t *ring = calloc(1, sizeof(*ring) + UCT_RING_BYTES(size));
+
+    if (ring != NULL) {
+        uct_ring_init(&ring->producer, ring->records, size, &ring->tail);
+        ring->tail = ring->producer.position = position;
+        ring->producer.limit += position;
+        ring->consumer = ring->producer;
+    }
+    return ring;
+}
+
+uint32_t test_ring_position(const test_ring_t *ring)
+{
+    return ring->producer.position;
+}
+
+bool test_ring_put(test_ring_t *ring, uint8_t id, const uint8_t *data, uint32_t length)
+{
+    uct_ring_t *producer = &ring->producer;
+    uint64_t word;
+
+    if (!uct_ring_fits(producer, length) && !uct_ring_fits_now(producer, length)) {
+        return false;
+    }
+    if (length >= sizeof(word)) {
+        memcpy(&word, data, sizeof(word));
+        uct_ring_fill(producer, word, data + sizeof(word), length - sizeof(word));
+    } else if (length > 0) {
+        memcpy(uct_ring_payload(producer), data, length);
+    }
+    uct_ring_publish(producer, id, length);
+    return true;
+}
+
+bool test_ring_take(test_ring_t *ring, uint8_t *id, uint8_t *data, uint32_t *length)
+{
+    uct_ring_record_t record;
+
+    if (!uct_ring_peek(&ring->consumer, &record)) {
+        return false;
+    }
+    *id = record.id;
+    *length = record.length;
+    memcpy(data, record.data, record.length);
+    uct_ring_release(&ring->consumer, &record);
+    return true;
+}

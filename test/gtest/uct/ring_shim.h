@@ -1,0 +1,17 @@
+/* Both ends of a ring in one process, for tests in C++, which cannot include uct/base/ring.h. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct test_ring test_ring_t;
+
+extern const uint32_t test_ring_max_payload;
+
+/* An empty ring, as if `position` bytes had passed through it. Release it with free(). */
+test_ring_t *test_ring_new(uint32_t size, uint32_t position);
+uint32_t test_ring_position(const test_ring_t *ring);
+
+/* Each returns false if the ring is full, or empty. */
+bool test_ring_put(test_ring_t *ring, uint8_t id, const uint8_t *data, uint32_t length);
+bool test_ring_take(test_ring_t *ring, uint8_t *id, uint8_t *data, uint32_t *length);
