@@ -83,8 +83,14 @@ static bool uct_shm_rx_attach(uct_shm_iface_t *iface, uct_shm_rx_t *rx,
     }
     uct_ring_init(&rx->ring, rx->channel->records, size, &rx->channel->tail);
 
+    /* A peer uses a key again only after it has closed the connection that had it. */
+    uct_shm_ep_t *old = (uct_shm_ep_t *)uct_base_ep_find(&iface->super, hello->from_id, hello->key);
+    if (old != NULL && old->rx != NULL) {
+        uct_shm_ep_lose(old, UCS_ERR_CONNECTION_RESET, "has closed the connection");
+    }
+
     rx->ep = (uct_shm_ep_t *)uct_base_ep_get(&iface->super, hello->from_id, hello->key);
-    if (rx->ep == NULL || rx->ep->rx != NULL) {
+    if (rx->ep == NULL) {
         return false;
     }
     rx->ep->rx = rx;
