@@ -1,0 +1,115 @@
+/* ucx_info -c: the settings of ucs, of every memory domain and transport, and of ucp. */
+#include <tools/info/info.h>
+
+#include <ucp/api/ucp.h>
+#include <uct/base/component.h>
+
+#include <ucs/config/global_opts.h>
+
+#include <stdlib.h>
+#include <string.h>
+
+bool info_library_is_ours(void)
+{
+    uct_component_h *components;
+    unsigned count;
+    bool ours;
+
+    info_check(uct_query_components(&components, &count), "list the components");
+    ours = count > 0 && components[0]->magic == UCT_COMPONENT_MAGIC;
+    uct_release_component_list(components);
+    return ours;
+}
+
+static void info_print_table(const ucs_settings_table_t *table, FILE *stream,
+                             ucs_config_print_flags_t flags)
+{
+    if (table == NULL) {
+        return;
+    }
+
+    void *values = malloc(table->size);
+
+    info_check(values != NULL ? ucs_settings_read(table, NULL, values) : UCS_ERR_NO_MEMORY,
+               "read the settings");
+    ucs_settings_print(table, values, stream, NULL, flags);
+    ucs_settings_release(table, values);
+    free(values);
+}
+
+/* Reads the components' own tables, since the API has none for a transport without a device. */
+static void info_print_uct_tables(FILE *stream, ucs_config_print_flags_t flags)
+{
+    uct_component_h *components;
+    unsigned count;
+
+    info_check(uct_query_components(&components, &count), "list the components");
+    for (unsigned i = 0; i < count; i++) {
+        info_print_table(components[i]->md_settings, stream, flags);
+        for (size_t j = 0; components[i]->transports[j] != NULL; j++) {
+            info_print_table(components[i]->transports[j]->settings, stream, flags);
+        }
+    }
+    uct_release_component_list(components);
+}
+
+static void info_print_all_tables(FILE *stream, ucs_config_print_flags_t flags)
+{
+    ucp_config_t *config;
+
+    ucs_global_opts_print(stream, flags);
+    if (info_library_is_ours()) {
+        info_print_uct_tables(stream, flags);
+    } else {
+        fputs("ucx_info: the library is not Laneway, so its transports are left out\n", stderr);
+    }
+    info_check(ucp_config_read(NULL, NULL, &config), "read the settings");
+    ucp_config_print(config, stream, "UCP context configuration", flags);
+    ucp_config_release(config);
+}
+
+/*
+ * `text` is a series of entries, each a setting or a title, parted by `gap`. The setting proper is
+ * its entry's last line. A title is printed before the first of its settings that passes.
+ */
+static void info_print_matches(char *text, const char *gap, const char *filter)
+{
+    const char *title = NULL;
+
+    for (char *end; (end = strstr(text, gap)) != NULL; text = end + strlen(gap)) {
+        *end = '\0';
+
+        const char *line = strrchr(text, '\n') ?: text;
+        const char *equals = strchr(line, '=');
+
+        if (equals == NULL) {
+            title = text + strspn(text, "\n");
+        } else if (memmem(line, equals - line, filter, strlen(filter)) != NULL) {
+            if (title != NULL) {
+                printf("%s%s", title, gap);
+                title = NULL;
+            }
+            printf("%s%s", text, gap);
+        }
+    }
+}
+
+void info_print_config(ucs_config_print_flags_t flags, const char *filter)
+{
+    bool is_full = flags & UCS_CONFIG_PRINT_DOC;
+    char *text = NULL;
+    size_t length;
+    FILE *stream = open_memstream(&text, &length);
+
+    if (stream != NULL) {
+        info_print_all_tables(stream, flags);
+    }
+    if (stream == NULL || fclose(stream) != 0) {
+        info_fail("out of memory");
+    }
+    if (is_full) {
+        puts("# The settings of Laneway, in the form of a ucx.conf\n");
+    }
+    info_print_matches(text, is_full ? "\n\n" : "\n", filter ?: "");
+    free(text);
+}

@@ -1,0 +1,105 @@
+/*
+ * Ends the program. Nothing is unwound: the caller may be the link's thread, or a callback deep in
+ * the library, and the kernel takes back all that a test holds.
+ */
+#include <tools/perftest/fail.h>
+
+#include <tools/perftest/link.h>
+
+#include <ucs/debug/log_def.h>
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define PERF_GRACE_USEC 200000
+#define PERF_LINE_MAX   1024
+
+static const char *perf_origin;
+
+/* The library's latest error, which knows more than a status does. "" if there is none. */
+static char perf_held_error[PERF_LINE_MAX];
+static pthread_mutex_t perf_held_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void perf_print_held_error(void)
+{
+    if (perf_held_error[0] != '\0') {
+        fprintf(stderr, "ucx_perftest: UCX ERROR %s\n", perf_held_error);
+        perf_held_error[0] = '\0';
+    }
+}
+
+static ucs_log_func_rc_t perf_hold_error(const char *file, unsigned line, const char *function,
+                                         ucs_log_level_t level,
+                                         const ucs_log_component_config_t *component,
+                                         const char *format, va_list args)
+{
+    if (level != UCS_LOG_LEVEL_ERROR) {
+        return UCS_LOG_FUNC_RC_CONTINUE;
+    }
+    pthread_mutex_lock(&perf_held_lock);
+    perf_print_held_error();
+    vsnprintf(perf_held_error, sizeof(perf_held_error), format, args);
+    pthread_mutex_unlock(&perf_held_lock);
+    return UCS_LOG_FUNC_RC_STOP;
+}
+
+void perf_fail_hold_errors(void)
+{
+    ucs_log_push_handler(perf_hold_error);
+}
+
+void perf_fail_release_errors(void)
+{
+    ucs_log_pop_handler();
+    pthread_mutex_lock(&perf_held_lock);
+    perf_print_held_error();
+    pthread_mutex_unlock(&perf_held_lock);
+}
+
+void perf_fail_set_origin(const char *origin)
+{
+    perf_origin = origin;
+}
+
+void perf_fail(const char *format, ...)
+{
+    static pthread_mutex_t last_word = PTHREAD_MUTEX_INITIALIZER;
+    char line[PERF_LINE_MAX];
+    int length = 0;
+    va_list args;
+
+    pthread_mutex_lock(&last_word);
+    if (perf_origin != NULL) {
+        length = sprintf(line, "%.200s: ", perf_origin);
+    }
+    va_start(args, format);
+    vsnprintf(line + length, sizeof(line) - length, format, args);
+    va_end(args);
+
+    pthread_mutex_lock(&perf_held_lock);
+    length = strlen(line);
+    if (perf_held_error[0] != '\0') {
+        snprintf(line + length, sizeof(line) - length, " (%.700s)", perf_held_error);
+    }
+
+    /* Some of the text may come from the peer. */
+    for (char *c = line; *c != '\0'; c++) {
+        if ((unsigned char)*c < ' ') {
+            *c = '?';
+        }
+    }
+    fprintf(stderr, "ucx_perftest: %s\n", line);
+    perf_link_send_failure(line);
+    _exit(EXIT_FAILURE);
+}
+
+void perf_fail_status(ucs_status_t status, const char *action)
+{
+    /* If this only follows from the peer's end, the link is about to name the real cause. */
+    usleep(PERF_GRACE_USEC);
+    perf_fail("cannot %s: %s", action, ucs_status_string(status));
+}

@@ -1,0 +1,38 @@
+/* The one way in which ucx_perftest ends badly: a line here, the same line there, status 1. */
+#ifndef TOOLS_PERFTEST_FAIL_H
+#define TOOLS_PERFTEST_FAIL_H
+
+#include <ucs/sys/compiler.h>
+#include <ucs/type/status.h>
+
+#define PERF_FAILS __attribute__((noreturn, cold))
+
+/* From any thread; the first caller has the word. */
+PERF_FAILS void perf_fail(const char *format, ...) UCS_F_PRINTF(1, 2);
+
+/* The same for a status from the library, as "cannot ACTION: STATUS". */
+PERF_FAILS void perf_fail_status(ucs_status_t status, const char *action);
+
+/* Between these two, an error that the library logs becomes part of our line, if there is one. */
+void perf_fail_hold_errors(void);
+void perf_fail_release_errors(void);
+
+/* Names the line of a batch file that failures are about, until it is called with NULL. */
+void perf_fail_set_origin(const char *origin);
+
+UCS_INLINE void perf_check(ucs_status_t status, const char *action)
+{
+    if (ucs_unlikely(status != UCS_OK)) {
+        perf_fail_status(status, action);
+    }
+}
+
+UCS_INLINE void *perf_allocated(void *pointer)
+{
+    if (pointer == NULL) {
+        perf_fail("out of memory");
+    }
+    return pointer;
+}
+
+#endif

@@ -1,0 +1,48 @@
+/*
+ * The process's one side connection to its peer, and the thread that watches it. That thread ends
+ * the program when the peer fails, dies or falls silent, or the test stands still, so that the
+ * measured loops need no check of their own. In loopback, what is sent comes back.
+ */
+#ifndef TOOLS_PERFTEST_LINK_H
+#define TOOLS_PERFTEST_LINK_H
+
+#include <tools/perftest/socket.h>
+
+typedef enum {
+    PERF_SERVER,
+    PERF_CLIENT,
+    PERF_LOOPBACK
+} perf_role_t;
+
+/* Only notes who the peer is; from now on a client that fails tries to tell its server. */
+void perf_link_init(perf_role_t role, const perf_server_t *server);
+
+void perf_link_open(void);
+
+/* Returns when the peer, too, has got this far. */
+void perf_link_close(void);
+
+void perf_link_send(const void *data, size_t length);
+
+/* Whether perf_link_receive() would return at once. Makes no system call. */
+bool perf_link_has_mail(void);
+
+/* The next message, followed by a NUL, for the caller to free. `length` may be NULL. */
+void *perf_link_receive(size_t *length);
+
+/* Sends, and receives what the peer sent at the same point. */
+void *perf_link_exchange(const void *data, size_t length);
+
+/* The same for a value that has one size on both sides, and is replaced by the peer's. */
+void perf_link_swap(void *value, size_t length);
+
+/* Tells the watcher that the test moves. A message from the peer does so too. */
+void perf_link_note_progress(void);
+
+/* Lets the test stand still for as long as a slow network needs for these bytes. */
+void perf_link_allow_for(double bytes);
+
+/* For perf_fail(): passes the line on, if there is still someone to hear it. */
+void perf_link_send_failure(const char *line);
+
+#endif

@@ -1,0 +1,143 @@
+/*
+ * The measured loops, written once. A driver defines the five functions declared first, and calls
+ * perf_loop() with a constant operation, so that each operation gets straight code of its own.
+ */
+#ifndef TOOLS_PERFTEST_LOOPS_H
+#define TOOLS_PERFTEST_LOOPS_H
+
+#include <tools/perftest/run.h>
+
+/* Starts an operation on the slot at `offset`, once the window has room for it. */
+UCS_INLINE void perf_issue(perf_run_t *run, perf_op_t op, size_t offset);
+
+/* Sees to it that the next message lands at `offset`, and is then counted in run->received. */
+UCS_INLINE void perf_expect(perf_run_t *run, perf_op_t op, size_t offset);
+
+/* One step of waiting for something. */
+UCS_INLINE void perf_poll(perf_run_t *run);
+
+/* Returns when all operations that were issued have ended. */
+UCS_INLINE void perf_drain(perf_run_t *run, perf_op_t op);
+
+/* How far a flood of messages may run ahead of the receiver's receipts; 0 for any distance. */
+UCS_INLINE unsigned perf_credit_window(const perf_run_t *run);
+
+UCS_INLINE void perf_await_messages(perf_run_t *run, uint64_t count)
+{
+    while (run->received < count) {
+        perf_poll(run);
+    }
+}
+
+UCS_INLINE void perf_ping(perf_run_t *run, perf_op_t op, uint64_t index)
+{
+    size_t offset = index * run->stride;
+
+    if (op == PERF_PUT) {
+        run->out[offset + run->params.size - 1] = perf_payload_marker(index);
+    }
+    perf_issue(run, op, offset);
+}
+
+/* A put shows in its last byte, and an addition in the low byte of its word. */
+UCS_INLINE void perf_await_ping(perf_run_t *run, perf_op_t op, uint64_t index)
+{
+    size_t offset = index * run->stride;
+
+    if (perf_op_is_message(op)) {
+        perf_expect(run, op, offset);
+        perf_await_messages(run, index + 1);
+        return;
+    }
+
+    uint8_t *byte = (uint8_t *)run->in + offset + (op == PERF_PUT ? run->params.size - 1 : 0);
+    uint8_t additions = run->stride != 0 ? 1 : index + 1;
+    uint8_t awaited = op == PERF_PUT ? perf_payload_marker(index) : additions;
+
+    run->idle_polls = 0;
+    while (__atomic_load_n(byte, __ATOMIC_RELAXED) != awaited) {
+        perf_poll(run);
+    }
+}
+
+UCS_INLINE void perf_ping_pong(perf_run_t *run, perf_op_t op, uint64_t count)
+{
+    bool answers = run->role == PERF_SERVER;
+
+    for (uint64_t i = 0; i < count; i++) {
+        if (answers) {
+            perf_await_ping(run, op, i);
+            perf_ping(run, op, i);
+        } else {
+            perf_ping(run, op, i);
+            perf_await_ping(run, op, i);
+            perf_meter_tick(&run->meter);
+        }
+    }
+    perf_drain(run, op);
+}
+
+/* The last receipt stops the clock, so that messages still on their way are not counted as sent. */
+UCS_INLINE uint64_t perf_messages_per_receipt(const perf_run_t *run, uint64_t count)
+{
+    if (run->role == PERF_LOOPBACK) {
+        return 1; /* each message is its own */
+    }
+    return perf_credit_window(run) != 0 ? (perf_credit_window(run) + 1) / 2 : count;
+}
+
+UCS_INLINE void perf_flood(perf_run_t *run, perf_op_t op, uint64_t count)
+{
+    bool is_message = perf_op_is_message(op);
+    uint64_t credits = is_message ? perf_credit_window(run) : 0;
+    uint64_t batch = perf_messages_per_receipt(run, count);
+
+    for (uint64_t i = 0; i < count; i++) {
+        while (credits != 0 && i >= run->received * batch + credits) {
+            perf_poll(run);
+        }
+        perf_issue(run, op, i * run->stride);
+        if (is_message && run->role == PERF_LOOPBACK) {
+            perf_expect(run, op, i * run->stride);
+        }
+        perf_meter_tick(&run->meter);
+    }
+
+    if (is_message) {
+        if (run->role != PERF_LOOPBACK) {
+            perf_expect(run, op, 0);
+        }
+        perf_await_messages(run, (count + batch - 1) / batch);
+    }
+    perf_drain(run, op);
+}
+
+UCS_INLINE void perf_absorb_flood(perf_run_t *run, perf_op_t op, uint64_t count)
+{
+    uint64_t batch = perf_messages_per_receipt(run, count);
+
+    for (uint64_t i = 0; i < count;) {
+        for (uint64_t end = ucs_min(i + batch, count); i < end; i++) {
+            perf_expect(run, op, i * run->stride);
+        }
+        perf_await_messages(run, i);
+        perf_issue(run, op, 0);
+    }
+    perf_drain(run, op);
+}
+
+/* The target of one-sided operations has nothing to do here: the next barrier makes progress. */
+UCS_INLINE void perf_loop(perf_run_t *run, perf_op_t op, uint64_t count)
+{
+    bool can_ping = perf_op_is_message(op) || op == PERF_PUT || op == PERF_ADD;
+
+    if (can_ping && run->params.test->pattern == PERF_PING_PONG) {
+        perf_ping_pong(run, op, count);
+    } else if (run->role != PERF_SERVER) {
+        perf_flood(run, op, count);
+    } else if (perf_op_is_message(op)) {
+        perf_absorb_flood(run, op, count);
+    }
+}
+
+#endif

@@ -1,0 +1,133 @@
+/* ucx_perftest: the client sends each test's options and runs it; an empty message is the end. */
+#include <tools/perftest/batch.h>
+#include <tools/perftest/run.h>
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define PERF_DEFAULT_PORT 13337
+
+/* Threads that start later, ours and the library's, inherit the set. */
+static void perf_bind_to_cpus(const char *list)
+{
+    char *next = (char *)list;
+    cpu_set_t cpus;
+
+    CPU_ZERO(&cpus);
+    do {
+        unsigned long first = isdigit(*next) ? strtoul(next, &next, 10) : CPU_SETSIZE;
+        unsigned long last =
+            *next == '-' && isdigit(next[1]) ? strtoul(next + 1, &next, 10) : first;
+
+        if (first > last || last >= CPU_SETSIZE || (*next != ',' && *next != '\0')) {
+            perf_fail("-c '%s': expected CPU numbers, such as 2 or 0,4-7", list);
+        }
+        while (first <= last) {
+            CPU_SET(first++, &cpus);
+        }
+    } while (*next++ == ',');
+
+    if (sched_setaffinity(0, sizeof(cpus), &cpus) != 0) {
+        perf_fail("-c '%s': %s", list, errno == EINVAL ? "no such CPU here" : strerror(errno));
+    }
+}
+
+/* Job scripts often give both ends the same words, so the server takes them, and says so. */
+static void perf_serve(const perf_options_t *own)
+{
+    size_t length;
+    char *packed;
+
+    if (own->text['t'] != NULL || own->batch_count > 0) {
+        puts("The client chooses the test; only -p, -6, -c and -d apply to a server.");
+    }
+    perf_link_open();
+
+    while (packed = perf_link_receive(&length), length > 0) {
+        perf_options_t options = {0};
+        perf_params_t params;
+
+        perf_options_unpack(&options, packed, length);
+        perf_options_resolve(&options, &params);
+        params.device = own->text['d'] ?: params.device;
+        perf_report_describe(&params, true);
+        perf_run(&params, PERF_SERVER, NULL);
+        free(packed);
+    }
+    free(packed);
+}
+
+static void perf_lead(const perf_options_t *options, perf_role_t role)
+{
+    bool is_batch = options->batch_count > 0;
+    const perf_job_t *jobs;
+    perf_report_t report;
+
+    perf_report_init(&report, options);
+    jobs = perf_batch_expand(options, report.csv ? ',' : '/');
+    perf_link_open();
+
+    if (role == PERF_LOOPBACK && !is_batch && !report.csv) {
+        perf_report_describe(&jobs->params, false);
+    }
+    perf_report_header(&report, options, is_batch ? NULL : jobs->params.test);
+
+    for (const perf_job_t *job = jobs; job != NULL; job = job->next) {
+        if (role == PERF_CLIENT) {
+            size_t length;
+            char *packed = perf_options_pack(&job->options, &length);
+
+            perf_link_send(packed, length);
+            free(packed);
+        }
+        if (is_batch) {
+            perf_report_begin(&report, job->name);
+        }
+        perf_run(&job->params, role, &report);
+    }
+    if (role == PERF_CLIENT) {
+        perf_link_send("", 0);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    perf_options_t options = {0};
+    perf_role_t role;
+
+    setlinebuf(stdout);
+    perf_options_parse(&options, argc, argv);
+    if (options.text['h'] != NULL) {
+        perf_options_print_help();
+        return EXIT_SUCCESS;
+    }
+
+    role = options.host != NULL ? PERF_CLIENT : PERF_SERVER;
+    if (options.text['l'] != NULL) {
+        if (role == PERF_CLIENT) {
+            perf_fail("-l talks to itself, and cannot take the server '%s'", options.host);
+        }
+        role = PERF_LOOPBACK;
+    }
+
+    perf_server_t server = {
+        .host = options.host,
+        .port = perf_options_number(&options, 'p', 1, UINT16_MAX, PERF_DEFAULT_PORT),
+        .ipv6 = options.text['6'] != NULL,
+    };
+
+    perf_link_init(role, &server);
+    if (options.text['c'] != NULL) {
+        perf_bind_to_cpus(options.text['c']);
+    }
+    if (role == PERF_SERVER) {
+        perf_serve(&options);
+    } else {
+        perf_lead(&options, role);
+    }
+    perf_link_close();
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,35 @@
+/* The tests, with the names, titles and default windows that UCX's users know. */
+#include <tools/perftest/tests.h>
+
+const perf_test_t perf_tests[] = {
+    {"am_lat", PERF_UCT, PERF_AM, PERF_PING_PONG, 1, "active message latency"},
+    {"put_lat", PERF_UCT, PERF_PUT, PERF_PING_PONG, 1, "put latency"},
+    {"add_lat", PERF_UCT, PERF_ADD, PERF_PING_PONG, 1, "atomic add latency"},
+    {"get", PERF_UCT, PERF_GET, PERF_FETCH, 1, "get latency / bandwidth / message rate"},
+    {"fadd", PERF_UCT, PERF_FADD, PERF_FETCH, 1, "atomic fetch-and-add latency / rate"},
+    {"swap", PERF_UCT, PERF_SWAP, PERF_FETCH, 1, "atomic swap latency / rate"},
+    {"cswap", PERF_UCT, PERF_CSWAP, PERF_FETCH, 1, "atomic compare-and-swap latency / rate"},
+    {"am_bw", PERF_UCT, PERF_AM, PERF_FLOOD, 1, "active message bandwidth / message rate"},
+    {"put_bw", PERF_UCT, PERF_PUT, PERF_FLOOD, 32, "put bandwidth / message rate"},
+    {"get_bw", PERF_UCT, PERF_GET, PERF_FLOOD, 32, "get bandwidth / message rate"},
+    {"add_mr", PERF_UCT, PERF_ADD, PERF_FLOOD, 1, "atomic add message rate"},
+
+    {"tag_lat", PERF_UCP, PERF_TAG, PERF_PING_PONG, 1, "tag match latency"},
+    {"tag_bw", PERF_UCP, PERF_TAG, PERF_FLOOD, 32, "tag match bandwidth"},
+    {"tag_sync_lat", PERF_UCP, PERF_TAG_SYNC, PERF_PING_PONG, 1, "tag sync match latency"},
+    {"tag_sync_bw", PERF_UCP, PERF_TAG_SYNC, PERF_FLOOD, 32, "tag sync match bandwidth"},
+    {"ucp_put_lat", PERF_UCP, PERF_PUT, PERF_PING_PONG, 1, "put latency"},
+    {"ucp_put_bw", PERF_UCP, PERF_PUT, PERF_FLOOD, 32, "put bandwidth"},
+    {"ucp_get", PERF_UCP, PERF_GET, PERF_FETCH, 1, "get latency / bandwidth / message rate"},
+    {"ucp_add", PERF_UCP, PERF_ADD, PERF_FLOOD, 1, "atomic add bandwidth / message rate"},
+    {"ucp_fadd", PERF_UCP, PERF_FADD, PERF_FETCH, 1,
+     "atomic fetch-and-add latency / bandwidth / rate"},
+    {"ucp_swap", PERF_UCP, PERF_SWAP, PERF_FETCH, 1, "atomic swap latency / bandwidth / rate"},
+    {"ucp_cswap", PERF_UCP, PERF_CSWAP, PERF_FETCH, 1,
+     "atomic compare-and-swap latency / bandwidth / rate"},
+    {"stream_bw", PERF_UCP, PERF_STREAM, PERF_FLOOD, 1, "stream bandwidth"},
+    {"stream_lat", PERF_UCP, PERF_STREAM, PERF_PING_PONG, 1, "stream latency"},
+    {"ucp_am_lat", PERF_UCP, PERF_AM, PERF_PING_PONG, 1, "am latency"},
+    {"ucp_am_bw", PERF_UCP, PERF_AM, PERF_FLOOD, 32, "am bandwidth / message rate"},
+    {NULL},
+};
