@@ -79,7 +79,7 @@ static bool info_any_given(const char *letters)
 
 static void info_parse(int argc, char **argv)
 {
-    static const struct option words[] = {{"help", no_argument, NULL, 'h'}, {NULL}};
+    static const struct option words[] = {{"help", no_argument, NULL, 'h'}, {0}};
     /* Any of the first letters is pointless without one of the second. */
     static const char *const needs[][2] = {{"t", "d"},    {"D", "dpwem"},  {"FCa", "cf"},
                                            {"pwem", "u"}, {"unN", "pwem"}, {"P", "e"}};
@@ -147,10 +147,10 @@ static info_ucp_request_t info_ucp_request(void)
         {"d", UCP_FEATURE_DEVICE},
         {"w", UCP_FEATURE_WAKEUP},
         {"e", 0},
-        {NULL},
+        {0},
     };
     static const info_choice_t peers[] = {
-        {"self", INFO_PEER_SELF}, {"intra", INFO_PEER_INTRA}, {"inter", INFO_PEER_INTER}, {NULL}};
+        {"self", INFO_PEER_SELF}, {"intra", INFO_PEER_INTRA}, {"inter", INFO_PEER_INTER}, {0}};
     const char *letters = info_options['u'] ?: "";
     info_ucp_request_t request = {
         .context = info_options['p'] != NULL,
@@ -187,7 +187,7 @@ int main(int argc, char **argv)
         {"shm", UCS_BIT(UCT_DEVICE_TYPE_SHM)},
         {"net", UCS_BIT(UCT_DEVICE_TYPE_NET)},
         {"self", UCS_BIT(UCT_DEVICE_TYPE_SELF)},
-        {NULL},
+        {0},
     };
 
     info_parse(argc, argv);

@@ -215,12 +215,12 @@ static perf_mail_t perf_link_take(void)
 void perf_link_close(void)
 {
     if (perf_link.role == PERF_LOOPBACK) {
-        pthread_cancel(perf_link.watcher);
-    } else {
-        perf_link_send_frame(PERF_FRAME_GOODBYE, NULL, 0);
-        if (perf_link_take().data != NULL) {
-            perf_fail("the %s is out of step", perf_link.peer);
-        }
+        pthread_detach(perf_link.watcher);
+        return;
+    }
+    perf_link_send_frame(PERF_FRAME_GOODBYE, NULL, 0);
+    if (perf_link_take().data != NULL) {
+        perf_fail("the %s is out of step", perf_link.peer);
     }
     pthread_join(perf_link.watcher, NULL);
 }

@@ -107,7 +107,9 @@ UCS_INLINE void perf_flood(perf_run_t *run, perf_op_t op, uint64_t count)
         if (run->role != PERF_LOOPBACK) {
             perf_expect(run, op, 0);
         }
-        perf_await_messages(run, (count + batch - 1) / batch);
+        while (run->received * batch < count) {
+            perf_poll(run);
+        }
     }
     perf_drain(run, op);
 }

@@ -41,8 +41,11 @@ static void perf_serve(const perf_options_t *own)
     size_t length;
     char *packed;
 
-    if (own->text['t'] != NULL || own->batch_count > 0) {
-        puts("The client chooses the test; only -p, -6, -c and -d apply to a server.");
+    for (int letter = 0; letter < PERF_LETTERS; letter++) {
+        if (own->text[letter] != NULL && strchr("p6cd", letter) == NULL) {
+            puts("The client chooses the test; only -p, -6, -c and -d apply to a server.");
+            break;
+        }
     }
     perf_link_open();
 

@@ -90,7 +90,7 @@ static bool perf_describes_test(int letter)
 
 void perf_options_parse(perf_options_t *options, int argc, char **argv)
 {
-    static const struct option words[] = {{"help", no_argument, NULL, 'h'}, {NULL}};
+    static const struct option words[] = {{"help", no_argument, NULL, 'h'}, {0}};
     char letters[2 * PERF_LETTERS] = ":";
     char *end = letters + 1;
     int letter;

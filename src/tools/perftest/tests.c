@@ -31,5 +31,5 @@ const perf_test_t perf_tests[] = {
     {"stream_lat", PERF_UCP, PERF_STREAM, PERF_PING_PONG, 1, "stream latency"},
     {"ucp_am_lat", PERF_UCP, PERF_AM, PERF_PING_PONG, 1, "am latency"},
     {"ucp_am_bw", PERF_UCP, PERF_AM, PERF_FLOOD, 32, "am bandwidth / message rate"},
-    {NULL},
+    {0},
 };
