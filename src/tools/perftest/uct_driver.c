@@ -396,7 +396,6 @@ static void perf_uct_share_memory(perf_uct_t *uct)
     perf_run_set_memory(run, uct->memory.address);
 
     perf_check(uct_md_query(uct->md, &md_attr), "query the memory domain");
-    uct->rkey.rkey = UCT_INVALID_RKEY;
     uct->has_rkey = op != PERF_AM && (md_attr.cap.flags & UCT_MD_FLAG_NEED_RKEY);
     if (uct->has_rkey) {
         void *key = perf_allocated(calloc(1, md_attr.rkey_packed_size + 1));
