@@ -281,6 +281,9 @@ static bool ucs_config_print_inherited(const ucs_config_printer_t *printer, cons
     }
 
     bool follows = ucs_config_print_inherited(printer, name, scope->outer);
+    if (follows && strcmp(scope->prefix, scope->outer->prefix) == 0) {
+        return true;
+    }
     fprintf(printer->stream, "%s %s%s%s", follows ? "," : "# inherits: ", printer->env_prefix,
             scope->prefix, name);
     return true;

@@ -320,7 +320,11 @@ static ucs_status_t ucs_names_append(ucs_config_names_array_t *list, const char 
     }
     list->names = names;
     names[list->count] = strdup(name);
-    return names[list->count++] != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+    if (names[list->count] == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    list->count++;
+    return UCS_OK;
 }
 
 /* Empty names, as after a last comma, are dropped. */
@@ -389,18 +393,6 @@ static bool ucs_parse_scalar(ucs_setting_type_t type, const char *const *choices
     }
 }
 
-/* Hands a scratch value to its destination, or releases it if building it failed. */
-static ucs_status_t ucs_value_commit(ucs_setting_type_t type, ucs_value_t *scratch,
-                                     ucs_status_t status, void *value)
-{
-    if (status == UCS_OK) {
-        memcpy(value, scratch, ucs_value_size(type));
-    } else {
-        ucs_value_release(type, scratch);
-    }
-    return status;
-}
-
 ucs_status_t ucs_value_parse(ucs_setting_type_t type, const char *const *choices, const char *text,
                              void *value)
 {
@@ -417,7 +409,13 @@ ucs_status_t ucs_value_parse(ucs_setting_type_t type, const char *const *choices
     } else {
         status = ucs_parse_scalar(type, choices, text, &parsed) ? UCS_OK : UCS_ERR_INVALID_PARAM;
     }
-    return ucs_value_commit(type, &parsed, status, value);
+
+    if (status == UCS_OK) {
+        memcpy(value, &parsed, ucs_value_size(type));
+    } else {
+        ucs_value_release(type, &parsed);
+    }
+    return status;
 }
 
 /* With the usual number of decimals, unless that would lose digits. */
@@ -554,22 +552,30 @@ static bool ucs_value_has_names(ucs_setting_type_t type)
 
 ucs_status_t ucs_value_clone(ucs_setting_type_t type, const void *value, void *copy)
 {
-    ucs_status_t status = UCS_OK;
-    ucs_value_t clone;
+    ucs_config_names_array_t names = {NULL, 0, 0};
+    const ucs_config_names_array_t *list = value;
 
-    memcpy(&clone, value, ucs_value_size(type));
-    if (type == UCS_SETTING_STRING && clone.string != NULL) {
-        clone.string = strdup(clone.string);
-        status = clone.string != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
-    } else if (ucs_value_has_names(type)) {
-        const ucs_config_names_array_t *list = value;
+    if (type == UCS_SETTING_STRING && *(char *const *)value != NULL) {
+        char *string = strdup(*(char *const *)value);
 
-        clone.names = (ucs_config_names_array_t){NULL, 0, 0};
-        for (unsigned i = 0; i < list->count && status == UCS_OK; i++) {
-            status = ucs_names_append(&clone.names, list->names[i]);
+        if (string == NULL) {
+            return UCS_ERR_NO_MEMORY;
+        }
+        *(char **)copy = string;
+        return UCS_OK;
+    }
+
+    for (unsigned i = 0; ucs_value_has_names(type) && i < list->count; i++) {
+        if (ucs_names_append(&names, list->names[i]) != UCS_OK) {
+            ucs_value_release(UCS_SETTING_NAMES, &names);
+            return UCS_ERR_NO_MEMORY;
         }
     }
-    return ucs_value_commit(type, &clone, status, copy);
+    memcpy(copy, value, ucs_value_size(type));
+    if (ucs_value_has_names(type)) {
+        *(ucs_config_names_array_t *)copy = names;
+    }
+    return UCS_OK;
 }
 
 void ucs_value_release(ucs_setting_type_t type, void *value)

@@ -13,6 +13,12 @@
 class Async : public testing::Test
 {
 protected:
+    /* ThreadSanitizer starts a thread of its own beside the program's first. */
+    static void SetUpTestSuite()
+    {
+        std::thread([] {}).join();
+    }
+
     void TearDown() override
     {
         close(fd);
@@ -140,6 +146,9 @@ TEST_F(Async, PolledHandlersRunOnlyForTheirContext)
 
 TEST_F(Async, AChildStartsCleanAndLeavesItsParentAlone)
 {
+#ifdef __SANITIZE_THREAD__
+    GTEST_SKIP() << "ThreadSanitizer allows no new thread after a fork";
+#endif
     ASSERT_EQ(watch(), UCS_OK);
     ASSERT_TRUE(fire());
 
