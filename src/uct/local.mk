@@ -33,3 +33,4 @@ libuct_la_LIBADD  = libuct_base.la libucs_private.la libucs.la -ldl
 libuct_la_LDFLAGS = $(library_ldflags) -Wl,--version-script=$(srcdir)/src/uct/libuct.map
 EXTRA_libuct_la_DEPENDENCIES = src/uct/libuct.map
 EXTRA_DIST += src/uct/libuct.map
+include src/uct/ib/local.mk

@@ -1,0 +1,299 @@
+/* A connection's queue pair and states, and the words for what ends it. See conn.h for the lock. */
+#include <uct/ib/base/tx.h>
+
+#include <ucs/debug/log.h>
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <sys/timerfd.h>
+
+#define UCT_IB_TICK_NS (10 * UCS_NSEC_PER_MSEC)
+
+uct_ib_conn_t *uct_ib_conn_by_key(uct_ib_iface_t *iface, uint64_t peer_id, uint64_t key)
+{
+    ucs_hash_node_t *node = ucs_hash_find(&iface->conns.by_key, peer_id, key);
+    return node == NULL ? NULL : ucs_container_of(node, uct_ib_conn_t, key_node);
+}
+
+uct_ib_conn_t *uct_ib_conn_by_qpn(uct_ib_iface_t *iface, uint32_t qpn)
+{
+    ucs_hash_node_t *node = ucs_hash_find(&iface->conns.by_qpn, qpn, 0);
+    return node == NULL ? NULL : ucs_container_of(node, uct_ib_conn_t, qpn_node);
+}
+
+void uct_ib_conn_drop_key(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    if (conn->has_key) {
+        conn->has_key = false;
+        ucs_hash_remove(&iface->conns.by_key, &conn->key_node);
+    }
+}
+
+void uct_ib_conns_set_timer(uct_ib_conns_t *conns, bool on)
+{
+    if (conns->is_ticking != on) {
+        struct timespec period = {.tv_nsec = on ? UCT_IB_TICK_NS : 0};
+        timerfd_settime(conns->timer_fd, 0, &(struct itimerspec){period, period}, NULL);
+        conns->is_ticking = on;
+    }
+}
+
+static void uct_ib_conn_enter(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_conn_state_t state)
+{
+    uct_ib_conns_t *conns = &iface->conns;
+
+    conn->state = state;
+    if (state >= UCT_IB_CONN_DRAINING) {
+        uct_ib_conn_drop_key(iface, conn);
+    }
+
+    ucs_list_del(&conn->link);
+    if (state == UCT_IB_CONN_READY || state == UCT_IB_CONN_ENDED || state == UCT_IB_CONN_SPENT) {
+        conn->stamp = ++conns->last_stamp;
+        ucs_list_add_tail(&conns->news, &conn->link);
+        uct_ib_iface_wake(iface);
+    } else {
+        conn->since = ucs_time_now_ns();
+        conn->next_time = conn->since + 2 * UCT_IB_TICK_NS;
+        ucs_list_add_tail(&conns->waiting, &conn->link);
+        uct_ib_conns_set_timer(conns, true);
+    }
+}
+
+void uct_ib_conn_advance(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_conn_state_t state)
+{
+    if (conn->state < state) {
+        uct_ib_conn_enter(iface, conn, state);
+    }
+}
+
+static int uct_ib_conn_create_qp(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    struct ibv_qp_init_attr init = {.qp_context = conn,
+                                    .send_cq = iface->send_cq,
+                                    .recv_cq = iface->recv_cq,
+                                    .srq = iface->srq,
+                                    .cap = iface->qp_cap,
+                                    .qp_type = IBV_QPT_RC};
+    struct ibv_qp_attr attr = {
+        .qp_state = IBV_QPS_INIT,
+        .pkey_index = iface->port.pkey_index,
+        .port_num = iface->port.number,
+        .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                           (uct_ib_md_has_atomics(iface->md) ? IBV_ACCESS_REMOTE_ATOMIC : 0)};
+
+    conn->qp = ibv_create_qp(iface->qp_domain, &init);
+    if (conn->qp == NULL) {
+        return errno ?: EIO;
+    }
+
+    int error = ibv_modify_qp(conn->qp, &attr,
+                              IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    error = error ?: iface->datapath->conn_init(iface, conn);
+    if (error != 0) {
+        ibv_destroy_qp(conn->qp);
+    }
+    return error;
+}
+
+uct_ib_conn_t *uct_ib_conn_create(uct_ib_iface_t *iface, const uct_ib_address_t *peer, uint64_t key)
+{
+    uct_ib_conn_t *conn = calloc(1, iface->datapath->conn_size);
+    if (conn == NULL) {
+        return NULL;
+    }
+
+    int error = uct_ib_conn_create_qp(iface, conn);
+    if (error != 0) {
+        free(conn);
+        errno = error;
+        return NULL;
+    }
+
+    conn->own = (uct_ib_end_t){.qpn = conn->qp->qp_num, .psn = ucs_sys_random64() & 0xffffff};
+    conn->key = key;
+    conn->peer = *peer;
+    conn->peer_name = uct_ib_address_words(&peer->device);
+    conn->has_key = true;
+    ucs_hash_add(&iface->conns.by_key, &conn->key_node, peer->iface.id, key);
+    ucs_hash_add(&iface->conns.by_qpn, &conn->qpn_node, conn->own.qpn, 0);
+    ucs_list_add_tail(&iface->conns.all, &conn->all_link);
+    ucs_list_head_init(&conn->link);
+    uct_ib_conn_enter(iface, conn, UCT_IB_CONN_CONNECTING);
+    return conn;
+}
+
+void uct_ib_conn_destroy(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    pthread_mutex_lock(&iface->conns.lock);
+    conn->state = UCT_IB_CONN_SPENT;
+    uct_ib_conn_drop_key(iface, conn);
+    ucs_hash_remove(&iface->conns.by_qpn, &conn->qpn_node);
+    ucs_list_del(&conn->all_link);
+    ucs_list_del(&conn->link);
+    pthread_mutex_unlock(&iface->conns.lock);
+
+    iface->datapath->conn_cleanup(conn);
+    errno = ibv_destroy_qp(conn->qp);
+    if (errno != 0) {
+        uct_ib_md_cannot(iface->md, "destroy a queue pair");
+    }
+    free(conn);
+}
+
+void uct_ib_conn_reset(uct_ib_conn_t *conn)
+{
+    ibv_modify_qp(conn->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
+}
+
+bool uct_ib_conn_connect(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_end_t remote,
+                         enum ibv_mtu mtu, uint8_t read_depth)
+{
+    const uct_ib_settings_t *settings = &iface->settings;
+
+    /* Both ends come to the same MTU and depth. */
+    conn->remote = remote;
+    conn->read_depth = ucs_min(read_depth, iface->read_depth);
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RTR,
+                               .ah_attr = uct_ib_port_path(&iface->port, &conn->peer.device),
+                               .path_mtu = ucs_min(mtu, iface->port.mtu),
+                               .dest_qp_num = remote.qpn,
+                               .rq_psn = remote.psn,
+                               .max_dest_rd_atomic = conn->read_depth,
+                               .min_rnr_timer = uct_ib_rnr_timeout_code(settings->rnr_timeout),
+                               .sq_psn = conn->own.psn,
+                               .max_rd_atomic = conn->read_depth,
+                               .timeout = uct_ib_timeout_code(settings->timeout),
+                               .retry_cnt = settings->retry_count,
+                               .rnr_retry = settings->rnr_retry_count};
+
+    int error = ibv_modify_qp(conn->qp, &attr,
+                              IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                  IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    if (error == 0) {
+        attr.qp_state = IBV_QPS_RTS;
+        error = ibv_modify_qp(conn->qp, &attr,
+                              IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
+                                  IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
+    }
+    if (error != 0) {
+        uct_ib_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "cannot connect the queue pair: %s",
+                        strerror(error));
+        return false;
+    }
+    uct_ib_conn_advance(iface, conn, UCT_IB_CONN_ANSWERED);
+    return true;
+}
+
+void uct_ib_conn_flush(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
+    bool was_connected = conn->remote.qpn != 0;
+    bool must_wait =
+        was_connected && ibv_modify_qp(conn->qp, &attr, IBV_QP_STATE) == 0 && !conn->has_last_wqe;
+
+    uct_ib_conn_advance(iface, conn, must_wait ? UCT_IB_CONN_FLUSHING : UCT_IB_CONN_SPENT);
+}
+
+void uct_ib_conn_end(uct_ib_iface_t *iface, uct_ib_conn_t *conn, ucs_status_t status,
+                     const char *format, ...)
+{
+    if (conn->state < UCT_IB_CONN_ENDED) {
+        va_list args;
+        va_start(args, format);
+        vsnprintf(conn->reason.text, sizeof(conn->reason.text), format, args);
+        va_end(args);
+        conn->status = status;
+        uct_ib_conn_enter(iface, conn, UCT_IB_CONN_ENDED);
+    }
+}
+
+static const char *uct_ib_cause_words(enum ibv_wc_status cause, ucs_status_t *status)
+{
+    static const struct {
+        ucs_status_t status;
+        const char *words;
+    } causes[] = {
+        [IBV_WC_LOC_LEN_ERR] = {UCS_ERR_IO_ERROR, "it is too long"},
+        [IBV_WC_LOC_QP_OP_ERR] = {UCS_ERR_IO_ERROR, "the device found the request malformed"},
+        [IBV_WC_LOC_PROT_ERR] = {UCS_ERR_INVALID_ADDR,
+                                 "the local buffer is not registered for this use"},
+        [IBV_WC_WR_FLUSH_ERR] = {UCS_ERR_CONNECTION_RESET, "the queue pair had stopped"},
+        [IBV_WC_REM_INV_REQ_ERR] = {UCS_ERR_IO_ERROR, "the peer found it misaligned or too long"},
+        [IBV_WC_REM_ACCESS_ERR] = {UCS_ERR_INVALID_ADDR,
+                                   "the remote key does not allow this access to that address"},
+        [IBV_WC_REM_OP_ERR] = {UCS_ERR_IO_ERROR, "the peer's device could not carry it out"},
+        [IBV_WC_RETRY_EXC_ERR] = {UCS_ERR_CONNECTION_RESET,
+                                  "no answer: the peer has gone, or the link to it is down"},
+        [IBV_WC_RNR_RETRY_EXC_ERR] = {UCS_ERR_ENDPOINT_TIMEOUT,
+                                      "the peer had no free receive buffer for too long"},
+    };
+    bool is_known = cause < ucs_array_size(causes) && causes[cause].words != NULL;
+
+    *status = is_known ? causes[cause].status : UCS_ERR_IO_ERROR;
+    return is_known ? causes[cause].words : ibv_wc_status_str(cause);
+}
+
+void uct_ib_conn_fail(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const char *what,
+                      enum ibv_wc_status cause, unsigned vendor_code)
+{
+    ucs_status_t status;
+    const char *words = uct_ib_cause_words(cause, &status);
+
+    pthread_mutex_lock(&iface->conns.lock);
+    /* A goodbye or an event may have got here first, but they are only what this fault led to. */
+    if (conn->state < UCT_IB_CONN_ENDED ||
+        (conn->state == UCT_IB_CONN_ENDED && status != UCS_ERR_CONNECTION_RESET)) {
+        snprintf(conn->reason.text, sizeof(conn->reason.text), "%s failed: %s (vendor code 0x%x)",
+                 what, words, vendor_code);
+        conn->status = status;
+        uct_ib_conn_advance(iface, conn, UCT_IB_CONN_ENDED);
+    }
+    pthread_mutex_unlock(&iface->conns.lock);
+}
+
+static void uct_ib_conn_on_event(uct_ib_iface_t *iface, uct_ib_conn_t *conn,
+                                 enum ibv_event_type type)
+{
+    if (type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+        conn->has_last_wqe = true;
+        if (conn->state == UCT_IB_CONN_FLUSHING) {
+            uct_ib_conn_advance(iface, conn, UCT_IB_CONN_SPENT);
+        }
+    } else if (type == IBV_EVENT_QP_FATAL) {
+        uct_ib_conn_end(iface, conn, UCS_ERR_IO_ERROR, "the device has stopped the queue pair");
+    } else {
+        uct_ib_conn_end(iface, conn, UCS_ERR_CONNECTION_RESET,
+                        "the peer made a request that the device refused");
+    }
+}
+
+static void uct_ib_conns_end_all(uct_ib_iface_t *iface, enum ibv_event_type type)
+{
+    uct_ib_conn_t *conn;
+
+    ucs_error("%s has failed: %s", iface->port.name, ibv_event_type_str(type));
+    ucs_list_for_each (conn, &iface->conns.all, all_link) {
+        uct_ib_conn_end(iface, conn, UCS_ERR_IO_ERROR, "%s", ibv_event_type_str(type));
+    }
+}
+
+void uct_ib_conns_on_event(uct_ib_listener_t *listener, const struct ibv_async_event *event)
+{
+    uct_ib_iface_t *iface = ucs_container_of(listener, uct_ib_iface_t, conns.listener);
+    const enum ibv_event_type type = event->event_type;
+
+    pthread_mutex_lock(&iface->conns.lock);
+    if (type == IBV_EVENT_QP_LAST_WQE_REACHED || type == IBV_EVENT_QP_FATAL ||
+        type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR) {
+        if (event->element.qp->srq == iface->srq) {
+            uct_ib_conn_on_event(iface, event->element.qp->qp_context, type);
+        }
+    } else if (type == IBV_EVENT_DEVICE_FATAL ||
+               (type == IBV_EVENT_SRQ_ERR && event->element.srq == iface->srq) ||
+               (type == IBV_EVENT_CQ_ERR && event->element.cq->cq_context == iface)) {
+        uct_ib_conns_end_all(iface, type);
+    }
+    pthread_mutex_unlock(&iface->conns.lock);
+}

@@ -1,0 +1,301 @@
+/*
+ * Makes and ends connections by letters. The async thread reads them and runs the timer, so a peer
+ * that only offers its memory needs no progress. All of it runs under the interface's lock.
+ *
+ *     CONNECTING  -- HELLO, from A ------------>
+ *                 <- HELLO, from B, to A -------  ANSWERED
+ *     READY       -- CONFIRM, from A, to B ---->  READY
+ *
+ * A letter states where its sender stands, so a repeated one changes nothing, and crossing HELLOs
+ * need no case of their own. An end says HELLO until it is READY. It waits that long to send
+ * because a packet that reaches a QP too early is dropped, and costs a whole transport timeout.
+ */
+#include <uct/ib/base/iface.h>
+
+#include <ucs/async/async_fwd.h>
+#include <ucs/debug/log.h>
+
+#include <ctype.h>
+#include <errno.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#define UCT_IB_MIN_RESEND_NS (20 * UCS_NSEC_PER_MSEC)
+#define UCT_IB_MAX_RESEND_NS UCS_NSEC_PER_SEC
+
+/* So that a burst of resends does not overflow the very mailbox that lost the letters. */
+#define UCT_IB_RESENDS_PER_TICK 64
+
+static bool uct_ib_end_equals(uct_ib_end_t a, uct_ib_end_t b)
+{
+    return a.qpn == b.qpn && a.psn == b.psn;
+}
+
+static int uct_ib_handshake_send(uct_ib_iface_t *iface, const uct_ib_address_t *peer, uint64_t key,
+                                 uct_ib_letter_kind_t kind, uct_ib_end_t from, uct_ib_end_t to)
+{
+    uct_ib_letter_t letter = {.sender = uct_ib_iface_address(iface),
+                              .receiver_id = peer->iface.id,
+                              .key = key,
+                              .from = from,
+                              .to = to,
+                              .segment_size = iface->settings.seg_size,
+                              .kind = kind,
+                              .mtu = iface->port.mtu,
+                              .read_depth = iface->read_depth,
+                              .pid = getpid()};
+
+    memcpy(letter.host, ucs_sys_host_name(), strnlen(ucs_sys_host_name(), sizeof(letter.host)));
+    return uct_ib_mailbox_send(&iface->conns.mailbox, peer, &letter);
+}
+
+static void uct_ib_handshake_tell(uct_ib_iface_t *iface, uct_ib_conn_t *conn,
+                                  uct_ib_letter_kind_t kind)
+{
+    conn->send_error =
+        uct_ib_handshake_send(iface, &conn->peer, conn->key, kind, conn->own, conn->remote);
+}
+
+static void uct_ib_handshake_refuse(uct_ib_iface_t *iface, const uct_ib_letter_t *letter,
+                                    uct_ib_letter_kind_t kind)
+{
+    uct_ib_handshake_send(iface, &letter->sender, letter->key, kind, letter->to, letter->from);
+}
+
+void uct_ib_handshake_begin(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    if (conn->peer.iface.id != iface->super.id) {
+        uct_ib_handshake_tell(iface, conn, UCT_IB_HELLO);
+    } else if (uct_ib_conn_connect(iface, conn, conn->own, iface->port.mtu, iface->read_depth)) {
+        uct_ib_conn_advance(iface, conn, UCT_IB_CONN_READY);
+    }
+}
+
+void uct_ib_handshake_say_goodbye(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    if (!conn->peer_has_left && conn->peer.iface.id != iface->super.id) {
+        uct_ib_handshake_tell(iface, conn, conn->status == UCS_OK ? UCT_IB_CLOSED : UCT_IB_FAILED);
+    }
+}
+
+static bool uct_ib_letter_is_sound(const uct_ib_iface_t *iface, const uct_ib_letter_t *letter)
+{
+    return letter->receiver_id == iface->super.id && letter->sender.iface.id != iface->super.id &&
+           uct_ib_port_reach(&iface->port, &letter->sender.device) != UCT_REACH_NONE &&
+           letter->kind <= UCT_IB_OTHER_SEGMENT_SIZE && letter->mtu >= IBV_MTU_256 &&
+           letter->mtu <= IBV_MTU_4096 && letter->read_depth > 0 &&
+           (letter->from.qpn | letter->from.psn | letter->sender.iface.mailbox_qpn) >> 24 == 0 &&
+           (letter->from.qpn != 0 || letter->kind >= UCT_IB_CLOSED);
+}
+
+/* The end that a letter is meant for, unless it is over. */
+static uct_ib_conn_t *uct_ib_letter_find_conn(uct_ib_iface_t *iface, const uct_ib_letter_t *letter)
+{
+    if (letter->to.qpn == 0) {
+        return uct_ib_conn_by_key(iface, letter->sender.iface.id, letter->key);
+    }
+
+    uct_ib_conn_t *conn = uct_ib_conn_by_qpn(iface, letter->to.qpn);
+    bool matches =
+        conn != NULL && conn->state < UCT_IB_CONN_ENDED && conn->own.psn == letter->to.psn &&
+        conn->peer.iface.id == letter->sender.iface.id && conn->key == letter->key &&
+        (conn->state == UCT_IB_CONN_CONNECTING || uct_ib_end_equals(conn->remote, letter->from));
+    return matches ? conn : NULL;
+}
+
+static uct_ib_words_t uct_ib_letter_sender_words(const uct_ib_letter_t *letter)
+{
+    char host[sizeof(letter->host) + 1] = "";
+    uct_ib_words_t words;
+
+    for (size_t i = 0; i < sizeof(letter->host) && isgraph((unsigned char)letter->host[i]); i++) {
+        host[i] = letter->host[i];
+    }
+    snprintf(words.text, sizeof(words.text), "process %u on %s (%.48s)", letter->pid, host,
+             uct_ib_address_words(&letter->sender.device).text);
+    return words;
+}
+
+static void uct_ib_handshake_read_goodbye(uct_ib_iface_t *iface, uct_ib_conn_t *conn,
+                                          const uct_ib_letter_t *letter)
+{
+    if (letter->to.qpn == 0 &&
+        (conn->state == UCT_IB_CONN_CONNECTING || !uct_ib_end_equals(conn->remote, letter->from))) {
+        return; /* from an end that this one has never met */
+    }
+
+    conn->peer_has_left = true;
+    conn->peer_name = uct_ib_letter_sender_words(letter);
+    if (letter->kind == UCT_IB_OTHER_SEGMENT_SIZE) {
+        uct_ib_conn_end(iface, conn, UCS_ERR_UNREACHABLE,
+                        "UCX_IB_SEG_SIZE is %zu here, but %u there", iface->settings.seg_size,
+                        letter->segment_size);
+    } else if (letter->kind == UCT_IB_NO_QP) {
+        uct_ib_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "the peer cannot create a queue pair");
+    } else {
+        uct_ib_conn_end(iface, conn, UCS_ERR_CONNECTION_RESET, "%s",
+                        letter->kind == UCT_IB_CLOSED ? "closed by the peer"
+                                                      : "the peer's end has failed");
+    }
+}
+
+static void uct_ib_handshake_read_hello(uct_ib_iface_t *iface, uct_ib_conn_t *conn,
+                                        const uct_ib_letter_t *letter)
+{
+    if (conn->state == UCT_IB_CONN_CONNECTING) {
+        conn->peer_name = uct_ib_letter_sender_words(letter);
+        if (!uct_ib_conn_connect(iface, conn, letter->from, letter->mtu, letter->read_depth)) {
+            uct_ib_handshake_say_goodbye(iface, conn);
+            return;
+        }
+    }
+    if (letter->to.qpn != 0) {
+        uct_ib_conn_advance(iface, conn, UCT_IB_CONN_READY);
+    }
+
+    /* A HELLO from another QP means that the peer uses the key anew, and its goodbye is lost or yet
+     * to come. Asking after the old end brings that goodbye, and then a resend gets through. */
+    if (letter->kind == UCT_IB_HELLO) {
+        bool is_sure =
+            conn->state >= UCT_IB_CONN_READY && uct_ib_end_equals(conn->remote, letter->from);
+        uct_ib_handshake_tell(iface, conn, is_sure ? UCT_IB_CONFIRM : UCT_IB_HELLO);
+    }
+}
+
+static void uct_ib_handshake_accept(uct_ib_iface_t *iface, const uct_ib_letter_t *letter)
+{
+    uct_ib_conn_t *conn = uct_ib_conn_create(iface, &letter->sender, letter->key);
+
+    if (conn != NULL) {
+        uct_ib_handshake_read_hello(iface, conn, letter);
+        return;
+    }
+
+    uct_ib_words_t cause = uct_ib_explain(errno);
+    ucs_error("%s: cannot create a queue pair for %s: %s", iface->port.name,
+              uct_ib_letter_sender_words(letter).text, cause.text);
+    uct_ib_handshake_refuse(iface, letter, UCT_IB_NO_QP);
+}
+
+static void uct_ib_handshake_read(void *arg, const uct_ib_letter_t *letter)
+{
+    uct_ib_iface_t *iface = arg;
+
+    if (!uct_ib_letter_is_sound(iface, letter)) {
+        ucs_diag("%s: dropped a datagram that is not for this interface", iface->port.name);
+        return;
+    }
+
+    pthread_mutex_lock(&iface->conns.lock);
+    uct_ib_conn_t *conn = uct_ib_letter_find_conn(iface, letter);
+    if (letter->kind >= UCT_IB_CLOSED) {
+        if (conn != NULL) {
+            uct_ib_handshake_read_goodbye(iface, conn, letter);
+        }
+    } else if (letter->segment_size != iface->settings.seg_size) {
+        uct_ib_handshake_refuse(iface, letter, UCT_IB_OTHER_SEGMENT_SIZE);
+    } else if (conn != NULL) {
+        uct_ib_handshake_read_hello(iface, conn, letter);
+    } else if (letter->to.qpn != 0 || iface->conns.is_closing) {
+        uct_ib_handshake_refuse(iface, letter, UCT_IB_CLOSED);
+    } else {
+        uct_ib_handshake_accept(iface, letter);
+    }
+    pthread_mutex_unlock(&iface->conns.lock);
+}
+
+static void uct_ib_handshake_on_letters(int fd, ucs_event_set_types_t events, void *arg)
+{
+    uct_ib_mailbox_collect(&((uct_ib_iface_t *)arg)->conns.mailbox, uct_ib_handshake_read, arg);
+}
+
+/* Acts for a connection that has waited for a while. */
+static void uct_ib_handshake_nudge(uct_ib_iface_t *iface, uct_ib_conn_t *conn, ucs_time_t waited)
+{
+    const double timeout = iface->settings.connect_timeout;
+
+    if (conn->state == UCT_IB_CONN_DRAINING) {
+        uct_ib_iface_wake(iface); /* the worker may be asleep, and not armed for sends */
+    } else if (conn->state == UCT_IB_CONN_FLUSHING) {
+        if (waited >= UCT_IB_FLUSH_PATIENCE_NS) {
+            uct_ib_conn_advance(iface, conn, UCT_IB_CONN_SPENT);
+        }
+    } else if (waited < ucs_time_from_sec(timeout)) {
+        uct_ib_handshake_tell(iface, conn, UCT_IB_HELLO);
+    } else if (conn->send_error != 0) {
+        uct_ib_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "cannot send a request for it: %s",
+                        strerror(conn->send_error));
+    } else {
+        uct_ib_conn_end(iface, conn, UCS_ERR_UNREACHABLE,
+                        "no answer in %g s: the peer has gone, or the fabric has no path to it",
+                        timeout);
+    }
+}
+
+static void uct_ib_handshake_on_tick(int fd, ucs_event_set_types_t events, void *arg)
+{
+    uct_ib_iface_t *iface = arg;
+    uct_ib_conn_t *conn, *next;
+    unsigned budget = UCT_IB_RESENDS_PER_TICK;
+    uint64_t ticks;
+
+    if (read(fd, &ticks, sizeof(ticks)) < 0) {
+        return;
+    }
+
+    pthread_mutex_lock(&iface->conns.lock);
+    const ucs_time_t now = ucs_time_now_ns();
+    ucs_list_for_each_safe (conn, next, &iface->conns.waiting, link) {
+        if (now >= conn->next_time && budget > 0) {
+            ucs_time_t waited = now - conn->since;
+            ucs_time_t pause = ucs_max(waited / 2, UCT_IB_MIN_RESEND_NS);
+            conn->next_time = now + ucs_min(pause, UCT_IB_MAX_RESEND_NS);
+            uct_ib_handshake_nudge(iface, conn, waited);
+            budget--;
+        }
+    }
+    uct_ib_conns_set_timer(&iface->conns, !ucs_list_is_empty(&iface->conns.waiting));
+    pthread_mutex_unlock(&iface->conns.lock);
+}
+
+static ucs_status_t uct_ib_handshake_watch(uct_ib_iface_t *iface, int fd, ucs_async_event_cb_t cb)
+{
+    return ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, fd, UCS_EVENT_SET_EVREAD, cb, iface,
+                                       NULL);
+}
+
+ucs_status_t uct_ib_handshake_start(uct_ib_iface_t *iface)
+{
+    uct_ib_conns_t *conns = &iface->conns;
+
+    conns->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (conns->timer_fd < 0) {
+        return uct_ib_md_cannot(iface->md, "create a timer");
+    }
+
+    ucs_status_t status =
+        uct_ib_mailbox_init(&conns->mailbox, iface->md, &iface->port, iface->super.id);
+    if (status == UCS_OK) {
+        conns->listener.on_event = uct_ib_conns_on_event;
+        status = uct_ib_md_listen(iface->md, &conns->listener);
+    }
+    if (status != UCS_OK) {
+        return status;
+    }
+
+    conns->is_listening = true;
+    return uct_ib_handshake_watch(iface, conns->timer_fd, uct_ib_handshake_on_tick)
+               ?: uct_ib_handshake_watch(iface, conns->mailbox.channel->fd,
+                                         uct_ib_handshake_on_letters);
+}
+
+void uct_ib_handshake_stop(uct_ib_iface_t *iface)
+{
+    uct_ib_conns_t *conns = &iface->conns;
+
+    if (conns->is_listening) {
+        ucs_async_remove_handler(conns->mailbox.channel->fd, 1);
+        ucs_async_remove_handler(conns->timer_fd, 1);
+        uct_ib_md_unlisten(iface->md, &conns->listener);
+    }
+}

@@ -1,0 +1,237 @@
+/* Opens and closes an RC interface: its shared queues, its attributes, and its wake-up. */
+#include <uct/ib/base/tx.h>
+
+#include <ucs/debug/log.h>
+
+#include <errno.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+void uct_ib_iface_wake(uct_ib_iface_t *iface)
+{
+    /* In this order: arming empties the descriptor, and then looks at the flag. */
+    __atomic_store_n(&iface->has_news, true, __ATOMIC_SEQ_CST);
+    eventfd_write(iface->wake_fd, 1);
+}
+
+ucs_status_t uct_ib_iface_event_fd_get(uct_iface_h iface, int *fd_p)
+{
+    *fd_p = ((uct_ib_iface_t *)iface)->event_fd;
+    return UCS_OK;
+}
+
+ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events)
+{
+    uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_iface;
+    const uct_ib_datapath_t *datapath = iface->datapath;
+    struct ibv_cq *cq;
+    eventfd_t stale;
+    void *context;
+
+    eventfd_read(iface->wake_fd, &stale);
+    while (ibv_get_cq_event(iface->channel, &cq, &context) == 0) {
+        datapath->note_event(iface, cq);
+        ibv_ack_cq_events(cq, 1);
+    }
+
+    /* A failure wakes the worker whatever it waits for. */
+    bool armed =
+        !uct_ib_iface_has_news(iface) &&
+        datapath->arm(iface, iface->send_cq, !(events & UCT_EVENT_SEND_COMP)) &&
+        datapath->arm(iface, iface->recv_cq, !(events & (UCT_EVENT_RECV | UCT_EVENT_RECV_SIG)));
+    return armed ? UCS_OK : UCS_ERR_BUSY;
+}
+
+uct_reach_t uct_ib_iface_reach(const uct_base_iface_t *iface, const void *device_address,
+                               const void *iface_address)
+{
+    return uct_ib_port_reach(&((const uct_ib_iface_t *)iface)->port, device_address);
+}
+
+ucs_status_t uct_ib_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address)
+{
+    *(uct_ib_device_address_t *)address = ((uct_ib_iface_t *)iface)->port.address;
+    return UCS_OK;
+}
+
+ucs_status_t uct_ib_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
+{
+    *(uct_ib_iface_address_t *)address = uct_ib_iface_address((uct_ib_iface_t *)iface).iface;
+    return UCS_OK;
+}
+
+static ucs_status_t uct_ib_iface_open_events(uct_ib_iface_t *iface)
+{
+    struct epoll_event readable = {.events = EPOLLIN};
+
+    iface->channel = uct_ib_md_create_channel(iface->md);
+    if (iface->channel == NULL) {
+        return uct_ib_md_cannot(iface->md, "create a completion channel");
+    }
+
+    iface->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    iface->event_fd = epoll_create1(EPOLL_CLOEXEC);
+    if (iface->wake_fd < 0 || iface->event_fd < 0 ||
+        epoll_ctl(iface->event_fd, EPOLL_CTL_ADD, iface->wake_fd, &readable) != 0 ||
+        epoll_ctl(iface->event_fd, EPOLL_CTL_ADD, iface->channel->fd, &readable) != 0) {
+        return uct_ib_md_cannot(iface->md, "create an event descriptor");
+    }
+    return UCS_OK;
+}
+
+/* Without one the QPs still work, but take a lock to ring. */
+static void uct_ib_iface_try_thread_domain(uct_ib_iface_t *iface)
+{
+    struct ibv_context *context = iface->md->context;
+    struct ibv_td *td = ibv_alloc_td(context, &(struct ibv_td_init_attr){0});
+    struct ibv_parent_domain_init_attr attr = {.pd = iface->md->pd, .td = td};
+    struct ibv_pd *domain = td != NULL ? ibv_alloc_parent_domain(context, &attr) : NULL;
+
+    if (domain != NULL) {
+        iface->thread_domain = td;
+        iface->qp_domain = domain;
+        return;
+    }
+
+    ucs_debug("%s: no thread domain: %m", iface->port.name);
+    iface->qp_domain = iface->md->pd;
+    if (td != NULL) {
+        ibv_dealloc_td(td);
+    }
+}
+
+/* A ring keeps one entry unused, so asking for one less gets a ring of the size that is meant. */
+static ucs_status_t uct_ib_iface_open_queues(uct_ib_iface_t *iface)
+{
+    uct_ib_md_t *md = iface->md;
+    const int sends = ucs_min((int)iface->settings.tx_cq_len - 1, md->limits.max_cqe);
+    const int most_receives = ucs_min(md->limits.max_srq_wr, md->limits.max_cqe);
+    const int receives = ucs_min((int)iface->settings.rx_queue_len, most_receives) - 1;
+
+    iface->send_cq = ibv_create_cq(md->context, sends, iface, iface->channel, 0);
+    iface->recv_cq = ibv_create_cq(md->context, receives + 1, iface, iface->channel, 0);
+    if (iface->send_cq == NULL || iface->recv_cq == NULL) {
+        return uct_ib_md_cannot(md, "create a completion queue");
+    }
+
+    struct ibv_srq_init_attr attr = {.attr = {.max_wr = receives, .max_sge = 1}};
+    iface->srq = ibv_create_srq(md->pd, &attr);
+    if (iface->srq == NULL) {
+        return uct_ib_md_cannot(md, "create a shared receive queue");
+    }
+
+    /* Each receive completion stands for a buffer, so this CQ cannot overrun. */
+    iface->num_receives = ucs_min(receives + 1, iface->recv_cq->cqe);
+    iface->buffer_stride = ucs_align_up(iface->settings.seg_size, UCS_CACHE_LINE);
+    iface->receive_buffers = uct_ib_md_map(md, iface->num_receives * iface->buffer_stride);
+    if (iface->receive_buffers == NULL) {
+        return uct_ib_md_cannot(md, "register receive buffers");
+    }
+
+    uct_ib_iface_try_thread_domain(iface);
+    return uct_ib_tx_init(iface);
+}
+
+/* What does not depend on the format of a request. */
+static void uct_ib_iface_describe(uct_ib_iface_t *iface)
+{
+    uct_iface_attr_t *attr = &iface->super.attr;
+    const uct_ib_port_t *port = &iface->port;
+
+    attr->cap.flags |= UCT_IFACE_FLAG_AM_SHORT | UCT_IFACE_FLAG_AM_BCOPY | UCT_IFACE_FLAG_AM_ZCOPY |
+                       UCT_IFACE_FLAG_PUT_SHORT | UCT_IFACE_FLAG_PUT_BCOPY |
+                       UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_BCOPY |
+                       UCT_IFACE_FLAG_GET_ZCOPY | UCT_IFACE_FLAG_PUT_AM_ORDER |
+                       UCT_IFACE_FLAG_EP_CHECK | UCT_IFACE_FLAG_INTER_NODE |
+                       UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE | UCT_IFACE_FLAG_ERRHANDLE_ZCOPY_BUF |
+                       UCT_IFACE_FLAG_ERRHANDLE_REMOTE_MEM;
+    attr->cap.event_flags =
+        UCT_IFACE_FLAG_EVENT_SEND_COMP | UCT_IFACE_FLAG_EVENT_RECV | UCT_IFACE_FLAG_EVENT_FD;
+    if (uct_ib_md_has_atomics(iface->md)) {
+        attr->cap.flags |= UCT_IFACE_FLAG_ATOMIC_DEVICE;
+        attr->cap.atomic64.op_flags = UCS_BIT(UCT_ATOMIC_OP_ADD);
+        attr->cap.atomic64.fop_flags = UCS_BIT(UCT_ATOMIC_OP_ADD) | UCS_BIT(UCT_ATOMIC_OP_CSWAP);
+    }
+
+    attr->cap.am.max_bcopy = attr->cap.put.max_bcopy = attr->cap.get.max_bcopy =
+        iface->settings.seg_size;
+    attr->cap.put.max_zcopy = attr->cap.get.max_zcopy = port->max_message;
+    attr->cap.am.opt_zcopy_align = attr->cap.put.opt_zcopy_align = attr->cap.get.opt_zcopy_align =
+        UCS_CACHE_LINE;
+    attr->cap.am.align_mtu = attr->cap.put.align_mtu = attr->cap.get.align_mtu =
+        uct_ib_mtu_bytes(port->mtu);
+    attr->device_addr_len = sizeof(uct_ib_device_address_t);
+    attr->iface_addr_len = sizeof(uct_ib_iface_address_t);
+    attr->bandwidth.shared = port->bandwidth;
+    attr->latency.c = port->latency;
+    attr->ctl_device = iface->md->sys_device;
+}
+
+ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapath_t *datapath,
+                               const char *device, const uct_ib_settings_t *settings)
+{
+    uct_ib_md_t *md = (uct_ib_md_t *)iface->super.md;
+    uct_ib_conns_t *conns = &iface->conns;
+    const int most_reads = ucs_min(md->limits.max_qp_rd_atom, md->limits.max_qp_init_rd_atom);
+
+    iface->datapath = datapath;
+    iface->md = md;
+    iface->settings = *settings;
+    iface->read_depth = ucs_min(settings->max_rd_atomic, (unsigned)ucs_min(most_reads, UINT8_MAX));
+    iface->wake_fd = iface->event_fd = conns->timer_fd = -1;
+    ucs_hash_init(&iface->open);
+    ucs_hash_init(&conns->by_key);
+    ucs_hash_init(&conns->by_qpn);
+    ucs_list_head_init(&conns->all);
+    ucs_list_head_init(&conns->waiting);
+    ucs_list_head_init(&conns->news);
+    pthread_mutex_init(&conns->lock, NULL);
+
+    ucs_status_t status = uct_ib_port_init(&iface->port, md, device, settings);
+    if (status != UCS_OK) {
+        return status;
+    }
+    uct_ib_iface_describe(iface);
+    return uct_ib_iface_open_events(iface) ?: uct_ib_iface_open_queues(iface);
+}
+
+static void uct_ib_close_fd(int fd)
+{
+    if (fd >= 0) {
+        close(fd);
+    }
+}
+
+void uct_ib_iface_cleanup(uct_base_iface_t *base)
+{
+    uct_ib_iface_t *iface = (uct_ib_iface_t *)base;
+
+    uct_ib_iface_close_conns(iface);
+    uct_ib_mailbox_cleanup(&iface->conns.mailbox);
+    uct_ib_tx_cleanup(iface);
+    if (iface->thread_domain != NULL) {
+        ibv_dealloc_pd(iface->qp_domain);
+        ibv_dealloc_td(iface->thread_domain);
+    }
+    if (iface->srq != NULL) {
+        ibv_destroy_srq(iface->srq);
+    }
+    uct_ib_md_unmap(iface->receive_buffers);
+    if (iface->recv_cq != NULL) {
+        ibv_destroy_cq(iface->recv_cq);
+    }
+    if (iface->send_cq != NULL) {
+        ibv_destroy_cq(iface->send_cq);
+    }
+    if (iface->channel != NULL) {
+        ibv_destroy_comp_channel(iface->channel);
+    }
+    uct_ib_close_fd(iface->conns.timer_fd);
+    uct_ib_close_fd(iface->event_fd);
+    uct_ib_close_fd(iface->wake_fd);
+    ucs_hash_cleanup(&iface->open);
+    ucs_hash_cleanup(&iface->conns.by_key);
+    ucs_hash_cleanup(&iface->conns.by_qpn);
+    pthread_mutex_destroy(&iface->conns.lock);
+}

@@ -1,0 +1,166 @@
+/*
+ * What RC transports share: all but the posting of requests and the polling of completions, which
+ * a uct_ib_datapath_t supplies. Everything here belongs to the worker's thread, except `conns`.
+ */
+#ifndef UCT_IB_IFACE_H
+#define UCT_IB_IFACE_H
+
+#include <uct/ib/base/conn.h>
+
+#include <ucs/datastruct/pool.h>
+
+/* A device flushes a stopped QP at once. One that has not done so by now never will. */
+#define UCT_IB_FLUSH_PATIENCE_NS UCS_NSEC_PER_SEC
+
+typedef struct {
+    size_t conn_size;
+
+    /*
+     * On either thread, under the lock: gets ready to post to a new QP, and calls uct_ib_sq_init().
+     * Returns 0 or an errno value.
+     */
+    int (*conn_init)(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+    void (*conn_cleanup)(uct_ib_conn_t *conn);
+
+    /* Posts a signalled request of one slot that does nothing. */
+    void (*post_nop)(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+
+    /* Empties the send CQ into uct_ib_sq_ack() and uct_ib_sq_fail(). Runs no callback. */
+    unsigned (*poll_sends)(uct_ib_iface_t *iface);
+
+    /* Delivers up to max messages, and gives their buffers back to the device. */
+    unsigned (*poll_receives)(uct_ib_iface_t *iface, unsigned max);
+
+    /* Counts an event that was read from the channel. */
+    void (*note_event)(uct_ib_iface_t *iface, struct ibv_cq *cq);
+
+    /* Asks for one event from a CQ; or returns false, because it holds a completion. */
+    bool (*arm)(uct_ib_iface_t *iface, struct ibv_cq *cq, bool errors_only);
+} uct_ib_datapath_t;
+
+struct uct_ib_ep {
+    uct_base_ep_t super;
+    uct_ib_conn_t *ready; /* `conn`, once it can send */
+    uct_ib_conn_t *conn;  /* NULL until this end sends, or the other does */
+    uct_ib_address_t peer;
+};
+
+/* What the senders of an interface share. See tx.h. */
+typedef struct {
+    int credits;         /* entries of the send CQ that are not spoken for */
+    int low_credits;     /* below this, every request is signalled */
+    ucs_list_link_t due; /* connections with completions to report */
+    ucs_list_link_t free_buffers;
+    ucs_pool_t plain_ops;
+    struct uct_ib_chunk *chunks;
+    unsigned buffers_to_come; /* how many more may be registered */
+} uct_ib_tx_t;
+
+struct uct_ib_iface {
+    uct_base_iface_t super;
+
+    /* Something waits for uct_ib_iface_attend(). Either thread sets it; the lock orders the rest.
+     */
+    bool has_news;
+    uint32_t last_qpn; /* with last_conn, the last that was found in `open` */
+    uct_ib_conn_t *last_conn;
+    ucs_hash_t open;
+    uct_ib_tx_t tx;
+
+    /* Constant once the interface is open. */
+    const uct_ib_datapath_t *datapath;
+    uct_ib_md_t *md;
+    uct_ib_settings_t settings;
+    uct_ib_port_t port;
+    uint8_t read_depth;
+    struct ibv_qp_cap qp_cap;
+    struct ibv_td *thread_domain; /* gives the QPs a doorbell register of their own; may be NULL */
+    struct ibv_pd *qp_domain;
+    struct ibv_comp_channel *channel;
+    struct ibv_cq *send_cq;
+    struct ibv_cq *recv_cq;
+    struct ibv_srq *srq;
+    struct ibv_mr *receive_buffers;
+    unsigned num_receives;
+    size_t buffer_stride;
+    int wake_fd;  /* an eventfd, for news */
+    int event_fd; /* an epoll set of wake_fd and the channel */
+
+    uct_ib_conns_t conns;
+};
+
+/* ---- iface.c ---- */
+
+/*
+ * Fills in an interface that has been through uct_base_iface_init(), and makes its queues. The
+ * transport then sets qp_cap, posts the receive buffers, and calls uct_ib_handshake_start().
+ * uct_ib_iface_cleanup() is due whatever the outcome.
+ */
+ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapath_t *datapath,
+                               const char *device, const uct_ib_settings_t *settings);
+
+/* For a transport's uct_driver_t. */
+void uct_ib_iface_cleanup(uct_base_iface_t *iface);
+uct_reach_t uct_ib_iface_reach(const uct_base_iface_t *iface, const void *device_address,
+                               const void *iface_address);
+ucs_status_t uct_ib_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address);
+ucs_status_t uct_ib_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address);
+ucs_status_t uct_ib_iface_event_fd_get(uct_iface_h iface, int *fd_p);
+ucs_status_t uct_ib_iface_event_arm(uct_iface_h iface, unsigned events);
+
+/* Any thread: sets has_news, and wakes a worker that sleeps. */
+void uct_ib_iface_wake(uct_ib_iface_t *iface);
+
+/* ---- ep.c ---- */
+
+/* For a transport's uct_driver_t. */
+ucs_status_t uct_ib_ep_claim(uct_base_ep_t *ep, const void *device_address,
+                             const void *iface_address);
+void uct_ib_ep_stop(uct_base_ep_t *ep);
+
+/* Gives an endpoint a connection, the peer's or a new one; or fails it. */
+ucs_status_t uct_ib_ep_connect(uct_ib_ep_t *ep);
+
+/* The part of progress that takes in the news. Returns how many events there were. */
+unsigned uct_ib_iface_attend(uct_ib_iface_t *iface) UCS_COLD;
+
+/* Ends a connection that has no endpoint, and tells the peer. Harmless a second time. */
+void uct_ib_iface_release_conn(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+
+/* Lets the last sends drain for a while, leaves the async thread, and destroys all connections. */
+void uct_ib_iface_close_conns(uct_ib_iface_t *iface);
+
+/* Adopts the connection if this is its first message. NULL if the QP is not ours. */
+uct_ib_conn_t *uct_ib_iface_look_up(uct_ib_iface_t *iface, uint32_t qpn);
+
+UCS_INLINE uct_ib_conn_t *uct_ib_iface_find_conn(uct_ib_iface_t *iface, uint32_t qpn)
+{
+    return ucs_likely(qpn == iface->last_qpn) ? iface->last_conn : uct_ib_iface_look_up(iface, qpn);
+}
+
+/* Hands a message to its endpoint, if there still is one. */
+UCS_INLINE void uct_ib_iface_deliver(uct_ib_iface_t *iface, const uct_ib_conn_t *conn, unsigned id,
+                                     void *data, size_t length)
+{
+    if (ucs_likely(conn != NULL && conn->ep != NULL && conn->ep->super.status == UCS_OK)) {
+        uct_base_iface_deliver(&iface->super, &conn->ep->super, id, data, length);
+    }
+}
+
+UCS_INLINE bool uct_ib_iface_has_news(const uct_ib_iface_t *iface)
+{
+    return __atomic_load_n(&iface->has_news, __ATOMIC_RELAXED);
+}
+
+UCS_INLINE uct_ib_iface_t *uct_ib_ep_iface(const uct_ib_ep_t *ep)
+{
+    return (uct_ib_iface_t *)ep->super.super.iface;
+}
+
+static inline uct_ib_address_t uct_ib_iface_address(const uct_ib_iface_t *iface)
+{
+    return (uct_ib_address_t){iface->port.address,
+                              {iface->super.id, iface->conns.mailbox.qp->qp_num}};
+}
+
+#endif

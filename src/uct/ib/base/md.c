@@ -1,0 +1,328 @@
+/* Finds and opens devices, registers memory, and passes on a device's asynchronous events. */
+#include <uct/ib/base/md.h>
+
+#include <ucs/async/async_fwd.h>
+#include <ucs/debug/log.h>
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+/* Found once and kept, since callers count the devices first and list them later. */
+static struct ibv_device **uct_ib_devices;
+static int uct_ib_num_devices;
+
+static void uct_ib_find_devices(void)
+{
+    uct_ib_devices = ibv_get_device_list(&uct_ib_num_devices);
+    if (uct_ib_devices == NULL) {
+        uct_ib_num_devices = 0;
+    }
+}
+
+unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, uct_ib_find_devices);
+    for (unsigned i = 0; i < ucs_min((unsigned)uct_ib_num_devices, max); i++) {
+        snprintf(list[i].md_name, sizeof(list[i].md_name), "%s",
+                 ibv_get_device_name(uct_ib_devices[i]));
+    }
+    return uct_ib_num_devices;
+}
+
+uct_ib_words_t uct_ib_explain(int error)
+{
+    uct_ib_words_t words;
+    struct rlimit limit;
+
+    if ((error == ENOMEM || error == EPERM) && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
+        limit.rlim_cur != RLIM_INFINITY) {
+        snprintf(words.text, sizeof(words.text),
+                 "%s (locked memory is limited to %llu KiB: raise `ulimit -l`)", strerror(error),
+                 (unsigned long long)limit.rlim_cur / 1024);
+    } else {
+        snprintf(words.text, sizeof(words.text), "%s", strerror(error));
+    }
+    return words;
+}
+
+ucs_status_t uct_ib_md_cannot(const uct_ib_md_t *md, const char *what)
+{
+    int error = errno;
+
+    ucs_error("%s: cannot %s: %s", md->name, what, uct_ib_explain(error).text);
+    return error == ENOMEM ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
+}
+
+/* Relaxed ordering stays off: with it, a message could show before an earlier put. */
+static unsigned uct_ib_md_access(const uct_ib_md_t *md, unsigned flags)
+{
+    unsigned access = 0;
+
+    if (flags & UCT_MD_MEM_ACCESS_LOCAL_WRITE) {
+        access |= IBV_ACCESS_LOCAL_WRITE;
+    }
+    if (flags & UCT_MD_MEM_ACCESS_REMOTE_GET) {
+        access |= IBV_ACCESS_REMOTE_READ;
+    }
+    if (flags & UCT_MD_MEM_ACCESS_REMOTE_PUT) {
+        access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+    }
+    if ((flags & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) && uct_ib_md_has_atomics(md)) {
+        access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+    }
+    return access;
+}
+
+static ucs_status_t uct_ib_md_mem_reg(uct_md_h tl_md, void *address, size_t length, unsigned flags,
+                                      uct_mem_h *memh_p)
+{
+    uct_ib_md_t *md = (uct_ib_md_t *)tl_md;
+    struct ibv_mr *mr = ibv_reg_mr(md->pd, address, length, uct_ib_md_access(md, flags));
+
+    if (mr == NULL) {
+        int error = errno;
+        ucs_log(flags & UCT_MD_MEM_FLAG_HIDE_ERRORS ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
+                "%s: cannot register %zu bytes at %p: %s", md->name, length, address,
+                uct_ib_explain(error).text);
+        return error == ENOMEM ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
+    }
+    *memh_p = mr;
+    return UCS_OK;
+}
+
+static ucs_status_t uct_ib_md_mem_dereg(uct_md_h md, uct_mem_h memh)
+{
+    errno = ibv_dereg_mr(memh);
+    return errno == 0 ? UCS_OK : uct_ib_md_cannot((uct_ib_md_t *)md, "deregister memory");
+}
+
+static void uct_ib_md_mkey_pack(uct_md_h md, uct_mem_h memh, void *buffer)
+{
+    memcpy(buffer, &((const struct ibv_mr *)memh)->rkey, sizeof(uint32_t));
+}
+
+ucs_status_t uct_ib_rkey_unpack(const void *buffer, uct_rkey_bundle_t *bundle)
+{
+    uint32_t rkey;
+
+    memcpy(&rkey, buffer, sizeof(rkey));
+    bundle->rkey = rkey;
+    return UCS_OK;
+}
+
+struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length)
+{
+    void *address = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (address == MAP_FAILED) {
+        return NULL;
+    }
+
+    /* On older kernels, copy-on-write after a fork would leave the pinned pages to the child. */
+    madvise(address, length, MADV_DONTFORK);
+    struct ibv_mr *mr = ibv_reg_mr(md->pd, address, length, IBV_ACCESS_LOCAL_WRITE);
+    if (mr == NULL) {
+        int error = errno;
+        munmap(address, length);
+        errno = error;
+    }
+    return mr;
+}
+
+void uct_ib_md_unmap(struct ibv_mr *mr)
+{
+    if (mr != NULL) {
+        void *address = mr->addr;
+        size_t length = mr->length;
+        ibv_dereg_mr(mr);
+        munmap(address, length);
+    }
+}
+
+static void uct_ib_set_nonblocking(int fd)
+{
+    fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK);
+}
+
+struct ibv_comp_channel *uct_ib_md_create_channel(uct_ib_md_t *md)
+{
+    struct ibv_comp_channel *channel = ibv_create_comp_channel(md->context);
+
+    if (channel != NULL) {
+        uct_ib_set_nonblocking(channel->fd);
+    }
+    return channel;
+}
+
+/* What concerns one queue is for its interface to report. */
+static void uct_ib_md_log_event(const uct_ib_md_t *md, const struct ibv_async_event *event)
+{
+    const char *what = ibv_event_type_str(event->event_type);
+
+    switch (event->event_type) {
+    case IBV_EVENT_PORT_ERR:
+        ucs_warn("%s:%d: the port has gone down", md->name, event->element.port_num);
+        break;
+    case IBV_EVENT_PORT_ACTIVE:
+    case IBV_EVENT_LID_CHANGE:
+    case IBV_EVENT_GID_CHANGE:
+    case IBV_EVENT_PKEY_CHANGE:
+        ucs_diag("%s:%d: %s", md->name, event->element.port_num, what);
+        break;
+    default:
+        ucs_debug("%s: %s", md->name, what);
+    }
+}
+
+static void uct_ib_md_on_events(int fd, ucs_event_set_types_t events, void *arg)
+{
+    uct_ib_md_t *md = arg;
+    struct ibv_async_event event;
+    uct_ib_listener_t *listener;
+
+    while (ibv_get_async_event(md->context, &event) == 0) {
+        uct_ib_md_log_event(md, &event);
+        pthread_mutex_lock(&md->listeners_lock);
+        ucs_list_for_each (listener, &md->listeners, link) {
+            listener->on_event(listener, &event);
+        }
+        pthread_mutex_unlock(&md->listeners_lock);
+        ibv_ack_async_event(&event); /* destroying the event's queue waits for this */
+    }
+    if (errno != EAGAIN && errno != EINTR) {
+        ucs_async_modify_handler(fd, 0); /* the device is gone, and would stay readable */
+    }
+}
+
+ucs_status_t uct_ib_md_listen(uct_ib_md_t *md, uct_ib_listener_t *listener)
+{
+    ucs_status_t status = UCS_OK;
+
+    pthread_mutex_lock(&md->listeners_lock);
+    if (!md->is_watched) {
+        uct_ib_set_nonblocking(md->context->async_fd);
+        status = ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, md->context->async_fd,
+                                             UCS_EVENT_SET_EVREAD, uct_ib_md_on_events, md, NULL);
+        md->is_watched = status == UCS_OK;
+    }
+    if (status == UCS_OK) {
+        ucs_list_add_tail(&md->listeners, &listener->link);
+    }
+    pthread_mutex_unlock(&md->listeners_lock);
+    return status;
+}
+
+void uct_ib_md_unlisten(uct_ib_md_t *md, uct_ib_listener_t *listener)
+{
+    pthread_mutex_lock(&md->listeners_lock);
+    ucs_list_del(&listener->link);
+    pthread_mutex_unlock(&md->listeners_lock);
+}
+
+static void uct_ib_md_close(uct_md_h tl_md)
+{
+    uct_ib_md_t *md = (uct_ib_md_t *)tl_md;
+
+    if (md->is_watched) {
+        ucs_async_remove_handler(md->context->async_fd, 1);
+    }
+    if (md->pd != NULL && ibv_dealloc_pd(md->pd) != 0) {
+        ucs_warn("%s: closed while memory is still registered", md->name);
+    }
+    if (md->context != NULL) {
+        ibv_close_device(md->context);
+    }
+    free(md);
+}
+
+/* The file holds a hexadecimal mask, with commas. Without it, every CPU stays in the set. */
+static void uct_ib_md_read_local_cpus(ucs_cpu_set_t *cpus, const char *pci_path)
+{
+    char mask[4096];
+    ssize_t length = ucs_sys_read_file(mask, sizeof(mask), "%s/local_cpus", pci_path);
+    unsigned first = 0;
+
+    if (length > 0) {
+        UCS_CPU_ZERO(cpus);
+    }
+    while (length-- > 0) {
+        if (isxdigit(mask[length])) {
+            unsigned bit;
+            ucs_for_each_bit (bit, strtoul((char[]){mask[length], '\0'}, NULL, 16)) {
+                UCS_CPU_SET(first + bit, cpus);
+            }
+            first += 4;
+        }
+    }
+}
+
+static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *device)
+{
+    char pci_path[PATH_MAX];
+
+    md->name = ibv_get_device_name(device);
+    md->context = ibv_open_device(device);
+    if (md->context == NULL) {
+        return uct_ib_md_cannot(md, "open the device");
+    }
+    errno = ibv_query_device(md->context, &md->limits);
+    if (errno != 0) {
+        return uct_ib_md_cannot(md, "query the device");
+    }
+    md->pd = ibv_alloc_pd(md->context);
+    if (md->pd == NULL) {
+        return uct_ib_md_cannot(md, "allocate a protection domain");
+    }
+
+    snprintf(pci_path, sizeof(pci_path), "%s/device", device->ibdev_path);
+    md->sys_device = ucs_topo_get_sysfs_dev(md->name, device->ibdev_path, 20);
+    md->pci_bandwidth = ucs_topo_get_pci_bw(md->name, device->ibdev_path);
+    uct_ib_md_read_local_cpus(&md->super.attr.local_cpus, pci_path);
+    md->super.attr.rkey_packed_size = sizeof(uint32_t);
+    /* Two firmware commands, and the pinning of each page. */
+    md->super.attr.reg_cost = (ucs_linear_func_t){.c = 20e-6, .m = 0.05e-9};
+    return UCS_OK;
+}
+
+ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const void *settings,
+                            uct_md_h *md_p)
+{
+    static const uct_md_ops_t ops = {.close = uct_ib_md_close,
+                                     .mem_reg = uct_ib_md_mem_reg,
+                                     .mem_dereg = uct_ib_md_mem_dereg,
+                                     .mkey_pack = uct_ib_md_mkey_pack};
+    unsigned count = uct_ib_md_list(NULL, 0);
+    unsigned index = 0;
+
+    while (index < count && strcmp(ibv_get_device_name(uct_ib_devices[index]), name) != 0) {
+        index++;
+    }
+    if (index == count) {
+        ucs_error("there is no RDMA device '%s'", name);
+        return UCS_ERR_NO_DEVICE;
+    }
+
+    uct_ib_md_t *md = calloc(1, sizeof(*md));
+    if (md == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    uct_md_init(&md->super, component, &ops,
+                UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_MEMH | UCT_MD_FLAG_NEED_RKEY);
+    pthread_mutex_init(&md->doorbell_lock, NULL);
+    pthread_mutex_init(&md->listeners_lock, NULL);
+    ucs_list_head_init(&md->listeners);
+    ucs_status_t status = uct_ib_md_open_device(md, uct_ib_devices[index]);
+    if (status != UCS_OK) {
+        uct_ib_md_close(&md->super);
+        return status;
+    }
+    *md_p = &md->super;
+    return UCS_OK;
+}

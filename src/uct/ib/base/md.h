@@ -1,0 +1,75 @@
+/* A memory domain: one open RDMA device. Any thread may use it. */
+#ifndef UCT_IB_MD_H
+#define UCT_IB_MD_H
+
+#include <uct/base/component.h>
+
+#include <ucs/datastruct/list.h>
+
+#include <infiniband/verbs.h>
+#include <pthread.h>
+
+/* Hears the device's asynchronous events, on the async thread. */
+typedef struct uct_ib_listener {
+    void (*on_event)(struct uct_ib_listener *self, const struct ibv_async_event *event);
+    ucs_list_link_t link;
+} uct_ib_listener_t;
+
+typedef struct {
+    struct uct_md super;
+    const char *name;
+    struct ibv_context *context;
+    struct ibv_pd *pd;
+    struct ibv_device_attr limits;
+    ucs_sys_device_t sys_device;
+    double pci_bandwidth;
+
+    /* Held to post to a QP outside a thread domain: its doorbell register may be any other's too.
+     * No lock is taken inside it. */
+    pthread_mutex_t doorbell_lock;
+
+    pthread_mutex_t listeners_lock; /* taken before an interface's lock */
+    ucs_list_link_t listeners;
+    bool is_watched; /* the async thread has the device's descriptor */
+} uct_ib_md_t;
+
+/* Words, returned by value. */
+typedef struct {
+    char text[128];
+} uct_ib_words_t;
+
+unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max);
+ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const void *settings,
+                            uct_md_h *md_p);
+ucs_status_t uct_ib_rkey_unpack(const void *buffer, uct_rkey_bundle_t *bundle);
+
+ucs_status_t uct_ib_md_listen(uct_ib_md_t *md, uct_ib_listener_t *listener);
+
+/* The listener is not running when this returns. */
+void uct_ib_md_unlisten(uct_ib_md_t *md, uct_ib_listener_t *listener);
+
+/* Maps and registers zeroed buffers for the device to fill and read. NULL leaves errno set. */
+struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length);
+void uct_ib_md_unmap(struct ibv_mr *mr);
+
+/* A channel whose descriptor does not block. NULL leaves errno set. */
+struct ibv_comp_channel *uct_ib_md_create_channel(uct_ib_md_t *md);
+
+/* Says why a call that pins memory failed, naming the limit if it may be the cause. */
+uct_ib_words_t uct_ib_explain(int error);
+
+/* Logs "DEVICE: cannot WHAT: CAUSE" from errno, and returns the status. */
+ucs_status_t uct_ib_md_cannot(const uct_ib_md_t *md, const char *what);
+
+static inline bool uct_ib_md_has_atomics(const uct_ib_md_t *md)
+{
+    return md->limits.atomic_cap != IBV_ATOMIC_NONE;
+}
+
+/* A memory handle is the verbs region itself. */
+static inline uint32_t uct_ib_memh_lkey(uct_mem_h memh)
+{
+    return ((const struct ibv_mr *)memh)->lkey;
+}
+
+#endif

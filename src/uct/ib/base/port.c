@@ -1,0 +1,319 @@
+/* Chooses a port's GID, partition and MTU, on InfiniBand and on RoCE, and estimates its speed. */
+#include <uct/ib/base/port.h>
+
+#include <ucs/debug/log.h>
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <ifaddrs.h>
+#include <string.h>
+
+#define UCT_IB_PKEY_FULL_MEMBER 0x8000
+#define UCT_IB_PKEY_PARTITION   0x7fff
+#define UCT_IB_MAX_MESSAGE      (1u << 30)
+#define UCT_IB_IPV4_OFFSET      12 /* within a GID */
+
+static bool uct_ib_is_roce(const uct_ib_device_address_t *address)
+{
+    return address->link >= UCT_IB_LINK_ROCE_V1;
+}
+
+static bool uct_ib_gid_is_ipv4(const uint8_t *gid)
+{
+    static const uint8_t mapped[UCT_IB_IPV4_OFFSET] = {[10] = 0xff, [11] = 0xff};
+    return memcmp(gid, mapped, sizeof(mapped)) == 0;
+}
+
+static bool uct_ib_gid_is_link_local(const uint8_t *gid)
+{
+    return uct_ib_gid_is_ipv4(gid) ? gid[12] == 169 && gid[13] == 254
+                                   : gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80;
+}
+
+/* The higher, the more peers a RoCE GID is likely to reach. */
+static int uct_ib_gid_rank(const struct ibv_gid_entry *entry)
+{
+    if (entry->gid_type != IBV_GID_TYPE_ROCE_V2) {
+        return 1;
+    }
+    if (uct_ib_gid_is_link_local(entry->gid.raw)) {
+        return 2;
+    }
+    return uct_ib_gid_is_ipv4(entry->gid.raw) ? 4 : 3;
+}
+
+/* `wanted` is an index or auto. Returns false if the port has no such GID. */
+static bool uct_ib_port_find_gid(uct_ib_md_t *md, uint8_t number, const struct ibv_port_attr *attr,
+                                 unsigned wanted, struct ibv_gid_entry *best)
+{
+    if (attr->link_layer != IBV_LINK_LAYER_ETHERNET) {
+        *best = (struct ibv_gid_entry){.gid_index = wanted == UCS_UINT_AUTO ? 0 : wanted,
+                                       .gid_type = IBV_GID_TYPE_IB};
+        return ibv_query_gid(md->context, number, best->gid_index, &best->gid) == 0 &&
+               best->gid.global.interface_id != 0;
+    }
+
+    /* The table has holes, and the query fails on them. */
+    int best_rank = 0;
+    for (int index = 0; index < ucs_min(attr->gid_tbl_len, UINT8_MAX + 1); index++) {
+        struct ibv_gid_entry entry;
+        if ((wanted == UCS_UINT_AUTO || wanted == (unsigned)index) &&
+            ibv_query_gid_ex(md->context, number, index, &entry, 0) == 0 &&
+            uct_ib_gid_rank(&entry) > best_rank) {
+            best_rank = uct_ib_gid_rank(&entry);
+            *best = entry;
+        }
+    }
+    return best_rank > 0;
+}
+
+/* The IP address in a socket address, if it is of the GID's family; else NULL. */
+static const uint8_t *uct_ib_ip_of(const struct sockaddr *address, bool ipv4)
+{
+    if (address == NULL || address->sa_family != (ipv4 ? AF_INET : AF_INET6)) {
+        return NULL;
+    }
+    return ipv4 ? (const uint8_t *)&((const struct sockaddr_in *)address)->sin_addr
+                : ((const struct sockaddr_in6 *)address)->sin6_addr.s6_addr;
+}
+
+/* A RoCE v2 GID is an IP address of this host, and its netmask gives the subnet. */
+static uint8_t uct_ib_gid_subnet_bits(const uint8_t *gid)
+{
+    const bool ipv4 = uct_ib_gid_is_ipv4(gid);
+    const size_t offset = ipv4 ? UCT_IB_IPV4_OFFSET : 0;
+    struct ifaddrs *all;
+    unsigned bits = 128;
+
+    if (getifaddrs(&all) != 0) {
+        return bits;
+    }
+    for (const struct ifaddrs *each = all; each != NULL; each = each->ifa_next) {
+        const uint8_t *ip = uct_ib_ip_of(each->ifa_addr, ipv4);
+        const uint8_t *mask = uct_ib_ip_of(each->ifa_netmask, ipv4);
+        if (ip != NULL && mask != NULL && memcmp(ip, gid + offset, 16 - offset) == 0) {
+            bits = 8 * offset;
+            for (size_t i = 0; i < 16 - offset; i++) {
+                bits += __builtin_popcount(mask[i]);
+            }
+        }
+    }
+    freeifaddrs(all);
+    return bits;
+}
+
+static ucs_status_t uct_ib_port_choose_gid(uct_ib_port_t *port, uct_ib_md_t *md,
+                                           const struct ibv_port_attr *attr, unsigned wanted)
+{
+    uct_ib_device_address_t *address = &port->address;
+    struct ibv_gid_entry entry;
+
+    if (!uct_ib_port_find_gid(md, port->number, attr, wanted, &entry)) {
+        if (wanted == UCS_UINT_AUTO) {
+            ucs_error("%s has no GID", port->name);
+            return UCS_ERR_NO_DEVICE;
+        }
+        ucs_error("%s has no GID at index %u (UCX_IB_GID_INDEX)", port->name, wanted);
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    port->gid_index = entry.gid_index;
+    memcpy(address->gid, entry.gid.raw, sizeof(address->gid));
+    if (attr->link_layer != IBV_LINK_LAYER_ETHERNET) {
+        bool needs_grh = (attr->flags & IBV_QPF_GRH_REQUIRED) || entry.gid_index != 0;
+        address->link = needs_grh ? UCT_IB_LINK_INFINIBAND_GRH : UCT_IB_LINK_INFINIBAND;
+        address->lid = attr->lid;
+        address->subnet_bits = 64;
+    } else if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) {
+        address->link = UCT_IB_LINK_ROCE_V2;
+        address->subnet_bits = uct_ib_gid_subnet_bits(address->gid);
+    } else {
+        address->link = UCT_IB_LINK_ROCE_V1; /* not routable: taken to be one subnet */
+    }
+    return UCS_OK;
+}
+
+/* Takes the first match with full membership, or else the first with limited membership. */
+static ucs_status_t uct_ib_port_choose_pkey(uct_ib_port_t *port, uct_ib_md_t *md,
+                                            const struct ibv_port_attr *attr, unsigned wanted)
+{
+    uint16_t best = 0;
+
+    for (unsigned index = 0; index < attr->pkey_tbl_len && best < UCT_IB_PKEY_FULL_MEMBER;
+         index++) {
+        __be16 raw;
+        uint16_t pkey = ibv_query_pkey(md->context, port->number, index, &raw) ? 0 : be16toh(raw);
+        if ((pkey & UCT_IB_PKEY_PARTITION) != 0 &&
+            (wanted == UCS_UINT_AUTO || ((pkey ^ wanted) & UCT_IB_PKEY_PARTITION) == 0) &&
+            (best == 0 || (pkey & UCT_IB_PKEY_FULL_MEMBER))) {
+            best = pkey;
+            port->pkey_index = index;
+        }
+    }
+    if (best == 0 && wanted == UCS_UINT_AUTO) {
+        ucs_error("%s is in no partition", port->name);
+        return UCS_ERR_NO_DEVICE;
+    }
+    if (best == 0) {
+        ucs_error("%s is not in partition 0x%x (UCX_IB_PKEY)", port->name, wanted);
+        return UCS_ERR_INVALID_PARAM;
+    }
+    port->address.pkey = best;
+    return UCS_OK;
+}
+
+static void uct_ib_port_estimate(uct_ib_port_t *port, const uct_ib_md_t *md,
+                                 const struct ibv_port_attr *attr)
+{
+    /* Width and speed are one bit each. The rates, SDR to XDR, are of data, in Gb/s a lane. */
+    static const unsigned lanes[] = {1, 4, 8, 12, 2};
+    static const double rates[] = {2, 4, 8, 10, 13.64, 25, 50, 100, 200};
+    const bool roce = uct_ib_is_roce(&port->address);
+    const unsigned width = __builtin_ctz(attr->active_width | UCS_BIT(ucs_array_size(lanes) - 1));
+    const unsigned speed = __builtin_ctz(attr->active_speed | UCS_BIT(ucs_array_size(rates) - 1));
+
+    /* Ethernet reports its 10 Gb/s lanes as QDR. */
+    double rate = roce && rates[speed] == 8 ? 10 : rates[speed];
+    double packet = uct_ib_mtu_bytes(port->mtu);
+    double payload_share = packet / (packet + (roce ? 82 : 30));
+
+    port->bandwidth = ucs_min(lanes[width] * rate * 1e9 / 8 * payload_share, md->pci_bandwidth);
+    port->latency = (rate >= 25 ? 600e-9 : 1000e-9) + (roce ? 200e-9 : 0);
+}
+
+static void uct_ib_port_name(char *name, const uct_ib_md_t *md, unsigned number)
+{
+    snprintf(name, UCT_DEVICE_NAME_MAX, "%s:%u", md->name, number);
+}
+
+ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_resource_desc_t **list,
+                              unsigned *count)
+{
+    ucs_status_t status = UCS_OK;
+
+    for (unsigned number = 1; status == UCS_OK && number <= md->limits.phys_port_cnt; number++) {
+        char name[UCT_DEVICE_NAME_MAX];
+        struct ibv_port_attr attr;
+        struct ibv_gid_entry gid;
+
+        if (ibv_query_port(md->context, number, &attr) == 0 && attr.state == IBV_PORT_ACTIVE &&
+            uct_ib_port_find_gid(md, number, &attr, UCS_UINT_AUTO, &gid)) {
+            uct_ib_port_name(name, md, number);
+            status =
+                uct_resource_add(list, count, transport, name, UCT_DEVICE_TYPE_NET, md->sys_device);
+        }
+    }
+    return status;
+}
+
+static ucs_status_t uct_ib_port_find(uct_ib_port_t *port, uct_ib_md_t *md, const char *name,
+                                     struct ibv_port_attr *attr)
+{
+    for (unsigned number = 1; number <= md->limits.phys_port_cnt; number++) {
+        uct_ib_port_name(port->name, md, number);
+        if (strcmp(port->name, name) != 0) {
+            continue;
+        }
+
+        port->number = number;
+        errno = ibv_query_port(md->context, number, attr);
+        if (errno != 0) {
+            return uct_ib_md_cannot(md, "query a port");
+        }
+        if (attr->state != IBV_PORT_ACTIVE) {
+            ucs_error("%s is not active: its state is %s", name, ibv_port_state_str(attr->state));
+            return UCS_ERR_NO_DEVICE;
+        }
+        return UCS_OK;
+    }
+    ucs_error("%s has no port '%s'", md->name, name);
+    return UCS_ERR_NO_DEVICE;
+}
+
+ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *name,
+                              const uct_ib_settings_t *settings)
+{
+    struct ibv_port_attr attr = {0};
+
+    *port = (uct_ib_port_t){.address.version = UCT_IB_WIRE_VERSION};
+    ucs_status_t status = uct_ib_port_find(port, md, name, &attr);
+    if (status == UCS_OK) {
+        status = uct_ib_port_choose_gid(port, md, &attr, settings->gid_index);
+    }
+    if (status == UCS_OK) {
+        status = uct_ib_port_choose_pkey(port, md, &attr, settings->pkey);
+    }
+    if (status != UCS_OK) {
+        return status;
+    }
+
+    unsigned usual_class = port->address.link == UCT_IB_LINK_ROCE_V2 ? 106 : 0;
+    port->traffic_class =
+        settings->traffic_class == UCS_UINT_AUTO ? usual_class : settings->traffic_class;
+    port->sl = settings->sl == UCS_UINT_AUTO ? 0 : settings->sl;
+    port->hop_limit = settings->hop_limit;
+    port->mtu = ucs_min((int)attr.active_mtu, settings->path_mtu ?: IBV_MTU_4096);
+    port->max_message = ucs_min(attr.max_msg_sz ?: UCT_IB_MAX_MESSAGE, UCT_IB_MAX_MESSAGE);
+    uct_ib_port_estimate(port, md, &attr);
+    return UCS_OK;
+}
+
+static bool uct_ib_share_subnet(const uct_ib_device_address_t *a, const uct_ib_device_address_t *b)
+{
+    unsigned bits = ucs_min(a->subnet_bits, b->subnet_bits);
+
+    return memcmp(a->gid, b->gid, bits / 8) == 0 &&
+           (bits % 8 == 0 || (a->gid[bits / 8] ^ b->gid[bits / 8]) >> (8 - bits % 8) == 0);
+}
+
+uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peer)
+{
+    const uct_ib_device_address_t *own = &port->address;
+
+    /* Two limited members of a partition cannot talk to each other. */
+    if (peer->version != own->version || ((own->pkey ^ peer->pkey) & UCT_IB_PKEY_PARTITION) ||
+        !((own->pkey | peer->pkey) & UCT_IB_PKEY_FULL_MEMBER)) {
+        return UCT_REACH_NONE;
+    }
+    if (!uct_ib_is_roce(own)) {
+        return !uct_ib_is_roce(peer) && memcmp(own->gid, peer->gid, 8) == 0 ? UCT_REACH_DIRECT
+                                                                            : UCT_REACH_NONE;
+    }
+    if (peer->link != own->link || uct_ib_gid_is_ipv4(peer->gid) != uct_ib_gid_is_ipv4(own->gid)) {
+        return UCT_REACH_NONE;
+    }
+    if (uct_ib_share_subnet(own, peer)) {
+        return UCT_REACH_DIRECT;
+    }
+    return uct_ib_gid_is_link_local(own->gid) || uct_ib_gid_is_link_local(peer->gid)
+               ? UCT_REACH_NONE
+               : UCT_REACH_ROUTED;
+}
+
+struct ibv_ah_attr uct_ib_port_path(const uct_ib_port_t *port, const uct_ib_device_address_t *peer)
+{
+    struct ibv_ah_attr path = {.dlid = peer->lid, .sl = port->sl, .port_num = port->number};
+
+    if (port->address.link != UCT_IB_LINK_INFINIBAND || peer->link != UCT_IB_LINK_INFINIBAND) {
+        path.is_global = 1;
+        path.grh.sgid_index = port->gid_index;
+        path.grh.hop_limit = port->hop_limit;
+        path.grh.traffic_class = port->traffic_class;
+        memcpy(path.grh.dgid.raw, peer->gid, sizeof(peer->gid));
+    }
+    return path;
+}
+
+uct_ib_words_t uct_ib_address_words(const uct_ib_device_address_t *address)
+{
+    uct_ib_words_t words;
+
+    if (!uct_ib_is_roce(address)) {
+        snprintf(words.text, sizeof(words.text), "LID %u", address->lid);
+    } else if (uct_ib_gid_is_ipv4(address->gid)) {
+        inet_ntop(AF_INET, address->gid + UCT_IB_IPV4_OFFSET, words.text, sizeof(words.text));
+    } else {
+        inet_ntop(AF_INET6, address->gid, words.text, sizeof(words.text));
+    }
+    return words;
+}

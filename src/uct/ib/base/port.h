@@ -1,0 +1,44 @@
+/* A port of a device as one interface uses it: its address, and the paths from it. Constant. */
+#ifndef UCT_IB_PORT_H
+#define UCT_IB_PORT_H
+
+#include <uct/base/iface.h>
+#include <uct/ib/base/md.h>
+#include <uct/ib/base/settings.h>
+#include <uct/ib/base/wire.h>
+
+typedef struct {
+    char name[UCT_DEVICE_NAME_MAX]; /* mlx5_0:1 */
+    uct_ib_device_address_t address;
+    uint8_t number;
+    uint8_t gid_index;
+    uint16_t pkey_index;
+    uint8_t sl;
+    uint8_t traffic_class;
+    uint8_t hop_limit;
+    enum ibv_mtu mtu;
+    size_t max_message;
+    double bandwidth; /* of payload, in bytes per second */
+    double latency;
+} uct_ib_port_t;
+
+/* Appends the ports that are active and have an address, as devices of the transport. */
+ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_resource_desc_t **list,
+                              unsigned *count);
+
+/* Logs a failure. There is nothing to undo. */
+ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *name,
+                              const uct_ib_settings_t *settings);
+
+uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peer);
+struct ibv_ah_attr uct_ib_port_path(const uct_ib_port_t *port, const uct_ib_device_address_t *peer);
+
+/* "LID 7", or an IP address. */
+uct_ib_words_t uct_ib_address_words(const uct_ib_device_address_t *address);
+
+static inline unsigned uct_ib_mtu_bytes(enum ibv_mtu mtu)
+{
+    return 128u << mtu;
+}
+
+#endif

@@ -1,0 +1,69 @@
+/* Checks and converts the settings of RC transports. */
+#include <uct/ib/base/settings.h>
+
+#include <ucs/debug/log.h>
+
+#include <math.h>
+
+const char *const uct_ib_mtu_names[] = {"default", "256", "512", "1024", "2048", "4096", NULL};
+
+/* A value that passes the check in place of auto. */
+static long uct_ib_unless_auto(unsigned value)
+{
+    return value == UCS_UINT_AUTO ? 1 : value;
+}
+
+ucs_status_t uct_ib_settings_check(const uct_ib_settings_t *settings, const char *prefix)
+{
+    const struct {
+        const char *name;
+        long value, min, max;
+    } ranges[] = {
+        {"GID_INDEX", uct_ib_unless_auto(settings->gid_index), 0, UINT8_MAX},
+        {"PKEY", uct_ib_unless_auto(settings->pkey), 1, UINT16_MAX},
+        {"SL", uct_ib_unless_auto(settings->sl), 0, 15},
+        {"TRAFFIC_CLASS", uct_ib_unless_auto(settings->traffic_class), 0, UINT8_MAX},
+        {"HOP_LIMIT", settings->hop_limit, 1, UINT8_MAX},
+        {"SEG_SIZE", settings->seg_size == UCS_SIZE_AUTO ? 0 : settings->seg_size, 256, 1 << 24},
+        {"TX_QUEUE_LEN", settings->tx_queue_len, 1, 16384},
+        {"TX_CQ_LEN", settings->tx_cq_len, 4, 1 << 22},
+        {"TX_MAX_BUFS", settings->tx_max_bufs == -1 ? 1 : settings->tx_max_bufs, 1, INT_MAX},
+        {"RX_QUEUE_LEN", settings->rx_queue_len, 2, 32768},
+        {"RX_MAX_POLL", settings->rx_max_poll, 1, UINT_MAX},
+        {"MAX_RD_ATOMIC", uct_ib_unless_auto(settings->max_rd_atomic), 1, UINT8_MAX},
+        {"RETRY_COUNT", settings->retry_count, 0, 7},
+        {"RNR_RETRY_COUNT", settings->rnr_retry_count, 0, 7},
+    };
+
+    for (size_t i = 0; i < ucs_array_size(ranges); i++) {
+        if (ranges[i].value < ranges[i].min || ranges[i].value > ranges[i].max) {
+            ucs_error("UCX_%s%s must be a number from %ld to %ld", prefix, ranges[i].name,
+                      ranges[i].min, ranges[i].max);
+            return UCS_ERR_INVALID_PARAM;
+        }
+    }
+    return UCS_OK;
+}
+
+/* Code n stands for 4.096 us * 2^n, and 0 for no timeout. */
+uint8_t uct_ib_timeout_code(double seconds)
+{
+    uint8_t code = 1;
+
+    while (code < 31 && 4.096e-6 * (1u << code) < seconds) {
+        code++;
+    }
+    return isinf(seconds) ? 0 : code;
+}
+
+/* Codes 1, 2, 3, 4, 5, 6 ... stand for 10, 20, 30, 40, 60, 80 ... us, and 0 comes after 31. */
+uint8_t uct_ib_rnr_timeout_code(double seconds)
+{
+    for (uint8_t code = 1; code < 32; code++) {
+        unsigned microseconds = code == 1 ? 10 : (code % 2 == 0 ? 10u : 15u) << (code / 2);
+        if (microseconds + 0.5 >= seconds * 1e6) {
+            return code;
+        }
+    }
+    return 0;
+}

@@ -1,0 +1,246 @@
+/* Send buffers, the reporting of completions, and flush and fence. See tx.h. */
+#include <uct/ib/base/tx.h>
+
+#include <ucs/debug/log.h>
+
+#include <errno.h>
+#include <stdlib.h>
+
+#define UCT_IB_CHUNK_BUFFERS 32u
+
+/* Enough to fill a link; and a peer that does not receive then leaves buffers for the others. */
+#define UCT_IB_CONN_BUFFERS 64
+
+typedef struct uct_ib_chunk {
+    struct uct_ib_chunk *next;
+    struct ibv_mr *mr;
+    uct_ib_op_t ops[UCT_IB_CHUNK_BUFFERS];
+} uct_ib_chunk_t;
+
+/* A failure leaves errno set, and is not tried again: senders make do with what there is. */
+static bool uct_ib_tx_add_buffers(uct_ib_iface_t *iface)
+{
+    uct_ib_tx_t *tx = &iface->tx;
+    const unsigned count = ucs_min(tx->buffers_to_come, UCT_IB_CHUNK_BUFFERS);
+    uct_ib_chunk_t *chunk = malloc(sizeof(*chunk));
+    struct ibv_mr *mr =
+        chunk != NULL ? uct_ib_md_map(iface->md, count * iface->buffer_stride) : NULL;
+
+    if (mr == NULL) {
+        tx->buffers_to_come = 0;
+        free(chunk);
+        return false;
+    }
+
+    for (unsigned i = 0; i < count; i++) {
+        chunk->ops[i].buffer = (char *)mr->addr + i * iface->buffer_stride;
+        chunk->ops[i].lkey = mr->lkey;
+        ucs_list_add_tail(&tx->free_buffers, &chunk->ops[i].link);
+    }
+    chunk->mr = mr;
+    chunk->next = tx->chunks;
+    tx->chunks = chunk;
+    tx->buffers_to_come -= count;
+    return true;
+}
+
+ucs_status_t uct_ib_tx_init(uct_ib_iface_t *iface)
+{
+    uct_ib_tx_t *tx = &iface->tx;
+
+    tx->low_credits = iface->send_cq->cqe / 3;
+    tx->credits = 2 * tx->low_credits;
+    tx->buffers_to_come = iface->settings.tx_max_bufs;
+    ucs_list_head_init(&tx->due);
+    ucs_list_head_init(&tx->free_buffers);
+    ucs_pool_init(&tx->plain_ops, sizeof(uct_ib_op_t), NULL, NULL);
+    return uct_ib_tx_add_buffers(iface) ? UCS_OK
+                                        : uct_ib_md_cannot(iface->md, "register send buffers");
+}
+
+void uct_ib_tx_cleanup(uct_ib_iface_t *iface)
+{
+    while (iface->tx.chunks != NULL) {
+        uct_ib_chunk_t *chunk = iface->tx.chunks;
+        iface->tx.chunks = chunk->next;
+        uct_ib_md_unmap(chunk->mr);
+        free(chunk);
+    }
+    ucs_pool_cleanup(&iface->tx.plain_ops, NULL);
+}
+
+bool uct_ib_sq_init(const uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned depth, unsigned largest)
+{
+    /* The counters are compared as signed 16-bit differences. */
+    sq->room = (int)ucs_min(depth, 16384u) - (int)largest;
+    sq->moderation = ucs_min(iface->settings.tx_cq_moderation, (unsigned)sq->room / 2);
+    sq->buffers_left = UCT_IB_CONN_BUFFERS;
+    ucs_list_head_init(&sq->ops);
+    return sq->room > 0;
+}
+
+void uct_ib_sq_open(uct_ib_conn_t *conn)
+{
+    conn->sq.reads_left = conn->read_depth;
+}
+
+static bool uct_ib_op_has_succeeded(const uct_ib_op_t *op, const uct_ib_sq_t *sq)
+{
+    return (int16_t)(sq->acked - op->end) >= 0;
+}
+
+static void uct_ib_sq_release_op(uct_ib_iface_t *iface, uct_ib_sq_t *sq, uct_ib_op_t *op)
+{
+    ucs_list_del(&op->link);
+    sq->reads_left += !!(op->needs & UCT_IB_NEED_READ);
+    if (op->needs & UCT_IB_NEED_BUFFER) {
+        sq->buffers_left++;
+        ucs_list_add_head(&iface->tx.free_buffers, &op->link); /* it is the warmest */
+    } else {
+        ucs_pool_put(&iface->tx.plain_ops, op);
+    }
+}
+
+static void uct_ib_sq_report(uct_ib_iface_t *iface, uct_ib_sq_t *sq)
+{
+    while (!ucs_list_is_empty(&sq->ops)) {
+        uct_ib_op_t *op = ucs_list_head(&sq->ops, uct_ib_op_t, link);
+        uct_completion_t *comp = op->comp;
+
+        if (!uct_ib_op_has_succeeded(op, sq)) {
+            break;
+        }
+        if (op->unpack != NULL) {
+            op->unpack(op->unpack_arg, op->buffer, op->length);
+        }
+        uct_ib_sq_release_op(iface, sq, op);
+        if (comp != NULL) {
+            uct_completion_finish(comp, UCS_OK);
+        }
+    }
+}
+
+void uct_ib_tx_report(uct_ib_iface_t *iface)
+{
+    while (!ucs_list_is_empty(&iface->tx.due)) {
+        uct_ib_conn_t *conn = ucs_list_extract_head(&iface->tx.due, uct_ib_conn_t, sq.due_link);
+
+        conn->sq.is_due = false;
+        uct_ib_sq_report(iface, &conn->sq);
+        if (ucs_unlikely(conn->ep == NULL) && conn->sq.acked == conn->sq.posted) {
+            uct_ib_iface_release_conn(iface, conn);
+        }
+    }
+}
+
+void uct_ib_sq_cleanup(uct_ib_iface_t *iface, uct_ib_sq_t *sq)
+{
+    while (!ucs_list_is_empty(&sq->ops)) {
+        uct_ib_sq_release_op(iface, sq, ucs_list_head(&sq->ops, uct_ib_op_t, link));
+    }
+    if (sq->is_due) {
+        ucs_list_del(&sq->due_link);
+    }
+    iface->tx.credits += (uint16_t)(sq->posted - sq->acked);
+}
+
+void uct_ib_sq_signal_tail(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    if (conn->sq.signalled != conn->sq.posted) {
+        iface->datapath->post_nop(iface, conn);
+    }
+}
+
+bool uct_ib_sq_holds_callers_memory(const uct_ib_sq_t *sq)
+{
+    const uct_ib_op_t *op;
+
+    ucs_list_for_each (op, &sq->ops, link) {
+        if ((op->needs & UCT_IB_NEED_CALLERS_MEMORY) && (int16_t)(sq->finished - op->end) < 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void uct_ib_sq_cancel(uct_ib_sq_t *sq, ucs_status_t status)
+{
+    uct_ib_op_t *op;
+
+    ucs_list_for_each (op, &sq->ops, link) {
+        uct_completion_t *comp = op->comp;
+        op->comp = NULL;
+        op->unpack = NULL;
+        if (comp != NULL) {
+            uct_completion_finish(comp, status);
+        }
+    }
+}
+
+/* Like uct_ib_ep_has_room(), but registers more buffers if they are all that is missing. */
+static bool uct_ib_ep_find_room(uct_ib_ep_t *ep, unsigned needs)
+{
+    uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
+
+    if (uct_ib_ep_has_room(ep, needs)) {
+        return true;
+    }
+    if (iface->tx.buffers_to_come == 0 || !uct_ib_ep_has_room(ep, needs & ~UCT_IB_NEED_BUFFER) ||
+        ep->ready->sq.buffers_left == 0) {
+        return false;
+    }
+    if (!uct_ib_tx_add_buffers(iface)) {
+        ucs_diag("%s: no more send buffers: %s", iface->port.name, uct_ib_explain(errno).text);
+        return false;
+    }
+    return true;
+}
+
+ucs_status_t uct_ib_ep_make_room(uct_ib_ep_t *ep, unsigned needs)
+{
+    ucs_status_t status = ep->conn == NULL ? uct_ib_ep_connect(ep) : UCS_OK;
+
+    if (status != UCS_OK || uct_ib_ep_find_room(ep, needs)) {
+        return status;
+    }
+    return uct_base_ep_starve(&ep->super);
+}
+
+bool uct_ib_ep_can_send(uct_base_ep_t *base_ep)
+{
+    uct_ib_ep_t *ep = (uct_ib_ep_t *)base_ep;
+
+    /* Only a send starts a connection, so there is nothing to wait for before that. */
+    return ep->conn == NULL || uct_ib_ep_find_room(ep, UCT_IB_NEED_BUFFER | UCT_IB_NEED_READ);
+}
+
+ucs_status_t uct_ib_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *comp)
+{
+    uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_ep->iface;
+    uct_ib_conn_t *conn = ((uct_ib_ep_t *)tl_ep)->ready;
+
+    if (conn == NULL || (conn->sq.acked == conn->sq.posted && ucs_list_is_empty(&conn->sq.ops))) {
+        return UCS_OK;
+    }
+
+    uct_ib_sq_signal_tail(iface, conn);
+    if (comp != NULL) {
+        uct_ib_op_t *op = uct_ib_tx_take_op(iface, 0, comp);
+        if (op == NULL) {
+            return UCS_ERR_NO_MEMORY;
+        }
+        uct_ib_sq_add_op(&conn->sq, op);
+    }
+    return UCS_INPROGRESS;
+}
+
+/* RC keeps everything in order, except that a request may overtake a read or an atomic. */
+ucs_status_t uct_ib_ep_fence(uct_ep_h tl_ep, unsigned flags)
+{
+    uct_ib_conn_t *conn = ((uct_ib_ep_t *)tl_ep)->ready;
+
+    if (conn != NULL && conn->sq.reads_left < conn->read_depth) {
+        conn->sq.fence = true;
+    }
+    return UCS_OK;
+}

@@ -1,0 +1,76 @@
+/* Reads a completion queue straight from its ring, on the worker's thread. */
+#ifndef UCT_MLX5_CQ_H
+#define UCT_MLX5_CQ_H
+
+#include <ucs/arch/cpu.h>
+
+#include <infiniband/mlx5dv.h>
+
+typedef struct {
+    char *next;    /* a CQE, which is the last 64 bytes of an entry of 64 or 128 */
+    uint8_t owner; /* the parity of this lap, which the device writes into each CQE */
+    uint32_t stride;
+    uint32_t consumed;
+    uint32_t num_events;
+    char *first;
+    char *end;
+    volatile __be32 *record; /* the consumed count, and the last request for an event */
+    volatile uint64_t *arm_register;
+    uint32_t number;
+} uct_mlx5_cq_t;
+
+/* Takes a new CQ over from libmlx5. Returns 0 or an errno value. */
+int uct_mlx5_cq_init(uct_mlx5_cq_t *cq, struct ibv_cq *verbs_cq);
+
+/* Asks for an event at the next CQE after those consumed, even if it has come already. */
+void uct_mlx5_cq_arm(uct_mlx5_cq_t *cq, bool errors_only);
+
+/* What verbs would call the failure in an error CQE. */
+enum ibv_wc_status uct_mlx5_cqe_cause(const struct mlx5_err_cqe *cqe);
+
+UCS_INLINE bool uct_mlx5_cq_is_ready(const uct_mlx5_cq_t *cq)
+{
+    const uint8_t *op_own = &((const struct mlx5_cqe64 *)cq->next)->op_own;
+
+    return ((__atomic_load_n(op_own, __ATOMIC_RELAXED) ^ cq->owner) & MLX5_CQE_OWNER_MASK) == 0;
+}
+
+/* Takes the CQE that is ready. It stays intact until uct_mlx5_cq_release(). */
+UCS_INLINE struct mlx5_cqe64 *uct_mlx5_cq_take(uct_mlx5_cq_t *cq)
+{
+    struct mlx5_cqe64 *cqe = (struct mlx5_cqe64 *)cq->next;
+
+    /* The owner bit before the rest of the CQE, and before the data that it announces. */
+    ucs_fence_from_device();
+    cq->consumed++;
+    cq->next += cq->stride;
+    if (ucs_unlikely(cq->next == cq->end)) {
+        cq->next = cq->first;
+        cq->owner ^= MLX5_CQE_OWNER_MASK;
+    }
+    return cqe;
+}
+
+UCS_INLINE void uct_mlx5_cq_release(uct_mlx5_cq_t *cq)
+{
+    /* Our loads of the CQEs and their buffers, and a handler's stores, before the device's. */
+    ucs_fence_from_device();
+    ucs_fence_to_device();
+    cq->record[0] = htobe32(cq->consumed & 0xffffff);
+}
+
+UCS_INLINE uint32_t uct_mlx5_cqe_qpn(const struct mlx5_cqe64 *cqe)
+{
+    return be32toh(cqe->sop_drop_qpn) & 0xffffff;
+}
+
+/* Where a message is: the device puts a short one in the CQE, or in the other half of its entry. */
+UCS_INLINE void *uct_mlx5_cqe_data(struct mlx5_cqe64 *cqe, void *buffer)
+{
+    if (cqe->op_own & MLX5_INLINE_SCATTER_32) {
+        return cqe;
+    }
+    return cqe->op_own & MLX5_INLINE_SCATTER_64 ? cqe - 1 : buffer;
+}
+
+#endif

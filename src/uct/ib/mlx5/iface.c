@@ -1,0 +1,230 @@
+/* The rc_mlx5 transport: its settings, and how it takes over the queues that verbs has made. */
+#include <uct/ib/mlx5/mlx5.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
+
+#define UCT_MLX5_NAME   "rc_mlx5"
+#define UCT_MLX5_PREFIX "RC_MLX5_"
+
+/* libmlx5 sizes a ring for WQEs that are all as large as can be: with ours, just under 8 blocks. */
+#define UCT_MLX5_BLOCKS_PER_REQUEST 8
+
+typedef enum {
+    UCT_MLX5_MMIO_AUTO,
+    UCT_MLX5_MMIO_BF_POST,
+    UCT_MLX5_MMIO_BF_POST_MT,
+    UCT_MLX5_MMIO_DB,
+    UCT_MLX5_MMIO_DB_LOCK
+} uct_mlx5_mmio_mode_t;
+
+typedef struct {
+    uct_ib_settings_t super;
+    uct_mlx5_mmio_mode_t mmio_mode;
+} uct_mlx5_settings_t;
+
+static int uct_mlx5_conn_init(uct_ib_iface_t *ib_iface, uct_ib_conn_t *ib_conn)
+{
+    uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)ib_iface;
+    uct_mlx5_conn_t *conn = (uct_mlx5_conn_t *)ib_conn;
+    struct mlx5dv_qp layout = {0};
+
+    int error = mlx5dv_init_obj(&(struct mlx5dv_obj){.qp = {ib_conn->qp, &layout}}, MLX5DV_OBJ_QP);
+    if (error != 0) {
+        return error;
+    }
+    if (layout.sq.stride != UCT_MLX5_BLOCK || !ucs_is_pow2(layout.sq.wqe_cnt) ||
+        !uct_ib_sq_init(ib_iface, &ib_conn->sq, layout.sq.wqe_cnt,
+                        UCT_MLX5_MAX_WQE / UCT_MLX5_BLOCK)) {
+        return ENOTSUP;
+    }
+
+    conn->ring = (uct_mlx5_ring_t){.blocks = layout.sq.buf,
+                                   .mask = layout.sq.wqe_cnt * UCT_MLX5_BLOCK - 1,
+                                   .qpn = ib_conn->qp->qp_num,
+                                   .record = &layout.dbrec[MLX5_SND_DBR]};
+    return uct_mlx5_doorbell_init(&conn->doorbell, &layout, iface->use_blueflame,
+                                  iface->doorbell_lock)
+               ? 0
+               : ENOMEM;
+}
+
+static void uct_mlx5_conn_cleanup(uct_ib_conn_t *conn)
+{
+    uct_mlx5_doorbell_cleanup(&((uct_mlx5_conn_t *)conn)->doorbell);
+}
+
+static uct_mlx5_cq_t *uct_mlx5_iface_cq(uct_ib_iface_t *ib_iface, const struct ibv_cq *cq)
+{
+    uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)ib_iface;
+    return cq == ib_iface->send_cq ? &iface->send_cq : &iface->recv_cq;
+}
+
+static void uct_mlx5_note_event(uct_ib_iface_t *iface, struct ibv_cq *cq)
+{
+    uct_mlx5_iface_cq(iface, cq)->num_events++;
+}
+
+static bool uct_mlx5_arm(uct_ib_iface_t *iface, struct ibv_cq *verbs_cq, bool errors_only)
+{
+    uct_mlx5_cq_t *cq = uct_mlx5_iface_cq(iface, verbs_cq);
+
+    if (uct_mlx5_cq_is_ready(cq)) {
+        return false;
+    }
+    uct_mlx5_cq_arm(cq, errors_only);
+    return true;
+}
+
+static const uct_ib_datapath_t uct_mlx5_datapath = {
+    .conn_size = sizeof(uct_mlx5_conn_t),
+    .conn_init = uct_mlx5_conn_init,
+    .conn_cleanup = uct_mlx5_conn_cleanup,
+    .post_nop = uct_mlx5_post_nop,
+    .poll_sends = uct_mlx5_poll_sends,
+    .poll_receives = uct_mlx5_poll_receives,
+    .note_event = uct_mlx5_note_event,
+    .arm = uct_mlx5_arm,
+};
+
+static const uct_driver_t uct_mlx5_driver = {
+    .ops = {.ep_flush = uct_ib_ep_flush,
+            .ep_fence = uct_ib_ep_fence,
+            .iface_progress = uct_mlx5_iface_progress,
+            .iface_get_device_address = uct_ib_iface_get_device_address,
+            .iface_get_address = uct_ib_iface_get_address,
+            .iface_event_fd_get = uct_ib_iface_event_fd_get,
+            .iface_event_arm = uct_ib_iface_event_arm},
+    .iface_cleanup = uct_ib_iface_cleanup,
+    .iface_reach = uct_ib_iface_reach,
+    .ep_size = sizeof(uct_ib_ep_t),
+    .ep_claim = uct_ib_ep_claim,
+    .ep_can_send = uct_ib_ep_can_send,
+    .ep_stop = uct_ib_ep_stop,
+};
+
+/*
+ * Calls on an interface never overlap, and each flushes its write, so a register of its own needs
+ * no lock in any thread mode. One that others may have needs the device's lock, whatever is asked.
+ */
+static void uct_mlx5_iface_choose_doorbell(uct_mlx5_iface_t *iface, uct_mlx5_mmio_mode_t mode)
+{
+    iface->use_blueflame = mode != UCT_MLX5_MMIO_DB && mode != UCT_MLX5_MMIO_DB_LOCK;
+    if (iface->super.thread_domain == NULL) {
+        iface->doorbell_lock = &iface->super.md->doorbell_lock;
+    } else if (mode == UCT_MLX5_MMIO_BF_POST_MT || mode == UCT_MLX5_MMIO_DB_LOCK) {
+        pthread_mutex_init(&iface->own_lock, NULL);
+        iface->doorbell_lock = &iface->own_lock;
+    }
+}
+
+static void uct_mlx5_iface_set_limits(uct_ib_iface_t *iface)
+{
+    const unsigned blocks =
+        ucs_min(iface->settings.tx_queue_len, (unsigned)iface->md->limits.max_qp_wr);
+    uct_iface_attr_t *attr = &iface->super.attr;
+
+    iface->qp_cap =
+        (struct ibv_qp_cap){.max_send_wr = ucs_max(blocks / UCT_MLX5_BLOCKS_PER_REQUEST, 1u),
+                            .max_send_sge = UCT_MLX5_MAX_RMA_IOV,
+                            .max_inline_data = UCT_MLX5_MAX_AM_SHORT};
+    attr->cap.am.max_short = UCT_MLX5_MAX_AM_SHORT;
+    attr->cap.am.max_hdr = UCT_MLX5_MAX_AM_HEADER;
+    attr->cap.am.max_zcopy = iface->settings.seg_size - UCT_MLX5_MAX_AM_HEADER;
+    attr->cap.am.max_iov = UCT_MLX5_MAX_AM_IOV;
+    attr->cap.put.max_short = UCT_MLX5_MAX_PUT_SHORT;
+    attr->cap.put.max_iov = attr->cap.get.max_iov = UCT_MLX5_MAX_RMA_IOV;
+    attr->overhead = 40e-9;
+    attr->priority = 30;
+}
+
+static ucs_status_t uct_mlx5_iface_init(uct_mlx5_iface_t *iface, const char *device,
+                                        const uct_mlx5_settings_t *settings)
+{
+    uct_ib_iface_t *ib = &iface->super;
+
+    ucs_status_t status = uct_ib_iface_init(ib, &uct_mlx5_datapath, device, &settings->super);
+    if (status != UCS_OK) {
+        return status;
+    }
+
+    int error = uct_mlx5_cq_init(&iface->send_cq, ib->send_cq);
+    error = error ?: uct_mlx5_cq_init(&iface->recv_cq, ib->recv_cq);
+    error =
+        error ?: uct_mlx5_srq_init(&iface->srq, ib->srq, ib->receive_buffers, ib->buffer_stride);
+    if (error != 0) {
+        errno = error;
+        return uct_ib_md_cannot(ib->md, "get at the rings of its queues");
+    }
+
+    uct_mlx5_add_send_ops(&ib->super.super.ops);
+    uct_mlx5_iface_choose_doorbell(iface, settings->mmio_mode);
+    uct_mlx5_iface_set_limits(ib);
+    return uct_ib_handshake_start(ib);
+}
+
+static bool uct_mlx5_drives(uct_md_h md)
+{
+    return mlx5dv_is_supported(((uct_ib_md_t *)md)->context->device);
+}
+
+static ucs_status_t uct_mlx5_iface_open(uct_md_h md, uct_worker_h worker,
+                                        const uct_iface_params_t *params, const void *settings,
+                                        uct_iface_h *iface_p)
+{
+    if (!uct_mlx5_drives(md)) {
+        ucs_error("%s is not an mlx5 device", ((uct_ib_md_t *)md)->name);
+        return UCS_ERR_NO_DEVICE;
+    }
+
+    ucs_status_t status = uct_ib_settings_check(settings, UCT_MLX5_PREFIX);
+    if (status != UCS_OK) {
+        return status;
+    }
+
+    uct_mlx5_iface_t *iface = calloc(1, sizeof(*iface));
+    if (iface == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    uct_iface_h tl_iface = &iface->super.super.super;
+    uct_base_iface_init(&iface->super.super, &uct_mlx5_driver, md, worker, params);
+    status = uct_mlx5_iface_init(iface, params->mode.device.dev_name, settings);
+    if (status != UCS_OK) {
+        tl_iface->ops.iface_close(tl_iface);
+        return status;
+    }
+    *iface_p = tl_iface;
+    return UCS_OK;
+}
+
+static ucs_status_t uct_mlx5_list_devices(uct_md_h md, uct_tl_resource_desc_t **list,
+                                          unsigned *count)
+{
+    return uct_mlx5_drives(md) ? uct_ib_port_list((uct_ib_md_t *)md, UCT_MLX5_NAME, list, count)
+                               : UCS_OK;
+}
+
+static const ucs_settings_table_t uct_mlx5_settings = {
+    .title = "RC transport on mlx5",
+    .prefix = UCT_MLX5_PREFIX,
+    .fallbacks = {"RC_", "MLX5_", "IB_"},
+    .size = sizeof(uct_mlx5_settings_t),
+    .fields = (const ucs_setting_t[]){
+        UCT_IB_SETTINGS,
+        {"MMIO_MODE", "auto",
+         "How sends reach the device: bf_post writes each whole (BlueFlame) where it can, and db\n"
+         "rings a doorbell; bf_post_mt and db_lock do so under a lock. auto is bf_post.\n"
+         "A register that other threads may have is locked in any mode.",
+         UCS_SETTING_ENUM, offsetof(uct_mlx5_settings_t, mmio_mode),
+         (const char *const[]){"auto", "bf_post", "bf_post_mt", "db", "db_lock", NULL}},
+        {NULL}}};
+
+const uct_transport_t uct_mlx5_transport = {
+    .name = UCT_MLX5_NAME,
+    .settings = &uct_mlx5_settings,
+    .list_devices = uct_mlx5_list_devices,
+    .device_type = UCT_DEVICE_TYPE_NET,
+    .iface_open = uct_mlx5_iface_open,
+};

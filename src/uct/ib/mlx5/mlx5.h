@@ -1,0 +1,45 @@
+/* rc_mlx5: the RC data path that works on the device's own rings. A slot is a 64-byte block. */
+#ifndef UCT_MLX5_H
+#define UCT_MLX5_H
+
+#include <uct/ib/base/tx.h>
+#include <uct/ib/mlx5/cq.h>
+#include <uct/ib/mlx5/doorbell.h>
+#include <uct/ib/mlx5/srq.h>
+
+/* What a BlueFlame register takes; the other limits follow from it. */
+#define UCT_MLX5_MAX_WQE       (4 * UCT_MLX5_BLOCK)
+#define UCT_MLX5_MAX_AM_SHORT  UCT_MLX5_INLINE_ROOM(UCT_MLX5_MAX_WQE, 1)
+#define UCT_MLX5_MAX_PUT_SHORT UCT_MLX5_INLINE_ROOM(UCT_MLX5_MAX_WQE, 2)
+#define UCT_MLX5_MAX_RMA_IOV   (UCT_MLX5_MAX_WQE / UCT_MLX5_SEGMENT - 2)
+#define UCT_MLX5_MAX_AM_IOV    6
+#define UCT_MLX5_MAX_AM_HEADER UCT_MLX5_INLINE_ROOM(UCT_MLX5_MAX_WQE, 1 + UCT_MLX5_MAX_AM_IOV)
+
+typedef struct {
+    uct_ib_iface_t super;
+    uct_mlx5_cq_t recv_cq;
+    uct_mlx5_cq_t send_cq;
+    uct_mlx5_srq_t srq;
+    bool use_blueflame;
+    pthread_mutex_t *doorbell_lock; /* the device's, own_lock, or NULL */
+    pthread_mutex_t own_lock;
+} uct_mlx5_iface_t;
+
+typedef struct {
+    uct_ib_conn_t super;
+    uct_mlx5_ring_t ring;
+    uct_mlx5_doorbell_t doorbell;
+} uct_mlx5_conn_t;
+
+/* ---- send.c ---- */
+
+void uct_mlx5_add_send_ops(uct_iface_ops_t *ops);
+void uct_mlx5_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+
+/* ---- progress.c ---- */
+
+unsigned uct_mlx5_iface_progress(uct_iface_h iface);
+unsigned uct_mlx5_poll_sends(uct_ib_iface_t *iface);
+unsigned uct_mlx5_poll_receives(uct_ib_iface_t *iface, unsigned max);
+
+#endif

@@ -1,0 +1,117 @@
+/* Progress: takes CQEs, delivers messages, and gives their buffers back. */
+#include <uct/ib/mlx5/mlx5.h>
+
+static const char *uct_mlx5_operation_words(uint8_t opcode)
+{
+    switch (opcode) {
+    case MLX5_OPCODE_NOP:
+        return "a flush";
+    case MLX5_OPCODE_SEND_IMM:
+        return "a send";
+    case MLX5_OPCODE_RDMA_WRITE:
+        return "a put";
+    case MLX5_OPCODE_RDMA_READ:
+        return "a get";
+    default:
+        return "an atomic";
+    }
+}
+
+static UCS_COLD void uct_mlx5_fail(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const char *what,
+                                   struct mlx5_cqe64 *cqe)
+{
+    const unsigned kind = mlx5dv_get_cqe_opcode(cqe);
+    struct mlx5_err_cqe error;
+
+    memcpy(&error, cqe, sizeof(error));
+    if (kind == MLX5_CQE_REQ_ERR || kind == MLX5_CQE_RESP_ERR) {
+        uct_ib_conn_fail(iface, conn, what, uct_mlx5_cqe_cause(&error), error.vendor_err_synd);
+    } else {
+        uct_ib_conn_fail(iface, conn, what, IBV_WC_BAD_RESP_ERR, 0); /* not of our protocol */
+    }
+}
+
+unsigned uct_mlx5_poll_sends(uct_ib_iface_t *iface)
+{
+    uct_mlx5_cq_t *cq = &((uct_mlx5_iface_t *)iface)->send_cq;
+    unsigned count = 0;
+
+    for (; uct_mlx5_cq_is_ready(cq); count++) {
+        struct mlx5_cqe64 *cqe = uct_mlx5_cq_take(cq);
+        uct_ib_conn_t *conn = uct_ib_iface_find_conn(iface, uct_mlx5_cqe_qpn(cqe));
+        if (ucs_unlikely(conn == NULL)) {
+            continue;
+        }
+
+        const uct_mlx5_ring_t *ring = &((uct_mlx5_conn_t *)conn)->ring;
+        const uint16_t index = be16toh(cqe->wqe_counter);
+        if (ucs_likely(mlx5dv_get_cqe_opcode(cqe) == MLX5_CQE_REQ)) {
+            uct_ib_sq_ack(iface, &conn->sq, uct_mlx5_ring_skip(ring, index));
+        } else if (uct_ib_sq_fail(&conn->sq, uct_mlx5_ring_skip(ring, index))) {
+            const uint8_t opcode = uct_mlx5_ring_at(ring, index, 0)[3];
+            uct_mlx5_fail(iface, conn, uct_mlx5_operation_words(opcode), cqe);
+        }
+    }
+    if (count > 0) {
+        uct_mlx5_cq_release(cq);
+    }
+    return count;
+}
+
+UCS_INLINE unsigned uct_mlx5_receive(uct_mlx5_iface_t *iface, unsigned max)
+{
+    unsigned count = 0;
+
+    for (; count < max && uct_mlx5_cq_is_ready(&iface->recv_cq); count++) {
+        struct mlx5_cqe64 *cqe = uct_mlx5_cq_take(&iface->recv_cq);
+        uct_ib_conn_t *conn = uct_ib_iface_find_conn(&iface->super, uct_mlx5_cqe_qpn(cqe));
+        const uint16_t index = be16toh(cqe->wqe_counter);
+
+        if (ucs_likely(mlx5dv_get_cqe_opcode(cqe) == MLX5_CQE_RESP_SEND_IMM)) {
+            uct_ib_iface_deliver(&iface->super, conn, cqe->imm_inval_pkey,
+                                 uct_mlx5_cqe_data(cqe, uct_mlx5_srq_buffer(&iface->srq, index)),
+                                 be32toh(cqe->byte_cnt));
+        } else if (conn != NULL) {
+            uct_mlx5_fail(&iface->super, conn, "a receive", cqe);
+        }
+        uct_mlx5_srq_append(&iface->srq, index);
+    }
+    if (count > 0) {
+        uct_mlx5_cq_release(&iface->recv_cq);
+        uct_mlx5_srq_post(&iface->srq);
+    }
+    return count;
+}
+
+unsigned uct_mlx5_poll_receives(uct_ib_iface_t *iface, unsigned max)
+{
+    return uct_mlx5_receive((uct_mlx5_iface_t *)iface, max);
+}
+
+static __attribute__((noinline)) unsigned uct_mlx5_iface_work(uct_mlx5_iface_t *iface)
+{
+    uct_ib_iface_t *ib = &iface->super;
+
+    uct_base_iface_enter(&ib->super);
+    unsigned count = uct_mlx5_receive(iface, ib->settings.rx_max_poll);
+    if (uct_mlx5_cq_is_ready(&iface->send_cq)) {
+        count += uct_mlx5_poll_sends(ib);
+        uct_ib_tx_report(ib);
+    }
+    if (ucs_unlikely(uct_ib_iface_has_news(ib))) {
+        count += uct_ib_iface_attend(ib);
+    }
+    return uct_base_iface_leave(&ib->super, count);
+}
+
+/* Most calls find nothing, and should not pay for the registers that the work needs. */
+unsigned uct_mlx5_iface_progress(uct_iface_h tl_iface)
+{
+    uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)tl_iface;
+
+    if (uct_mlx5_cq_is_ready(&iface->recv_cq) || uct_mlx5_cq_is_ready(&iface->send_cq) ||
+        uct_ib_iface_has_news(&iface->super) || !ucs_list_is_empty(&iface->super.super.attention)) {
+        return uct_mlx5_iface_work(iface);
+    }
+    return 0;
+}
