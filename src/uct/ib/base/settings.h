@@ -72,7 +72,7 @@ extern const char *const uct_ib_mtu_names[];
         "How long a sender waits when the receiver has no free buffer."),                          \
     UCT_IB_SETTING("RNR_RETRY_COUNT", rnr_retry_count, UINT, "7",                                  \
         "How often it does so before the connection fails. 7 means for ever."),                    \
-    UCT_IB_SETTING("CONNECT_TIMEOUT", connect_timeout, TIME, "20s",                                \
+    UCT_IB_SETTING("CONNECT_TIMEOUT", connect_timeout, TIME, "10s",                                \
         "How long a peer may take to answer a request for a connection."),                         \
     UCT_IB_SETTING("LINGER", linger, TIME, "2s",                                                   \
         "How long closing an interface waits for peers to take what was sent to them.")
