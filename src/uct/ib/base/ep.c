@@ -220,11 +220,25 @@ static void uct_ib_conn_take_back_memory(uct_ib_iface_t *iface, uct_ib_conn_t *c
     }
 }
 
+/* The peer may be connected though progress has not yet said so. A newer endpoint keeps that. */
+static uct_ib_conn_t *uct_ib_ep_conn_to_stop(uct_ib_iface_t *iface, const uct_ib_ep_t *ep)
+{
+    if (ep->conn != NULL || uct_base_ep_find(&iface->super, uct_base_ep_peer_id(&ep->super),
+                                             uct_base_ep_key(&ep->super)) != NULL) {
+        return ep->conn;
+    }
+
+    pthread_mutex_lock(&iface->conns.lock);
+    uct_ib_conn_t *conn = uct_ib_ep_find_offer(iface, ep);
+    pthread_mutex_unlock(&iface->conns.lock);
+    return conn;
+}
+
 void uct_ib_ep_stop(uct_base_ep_t *base_ep)
 {
     uct_ib_ep_t *ep = (uct_ib_ep_t *)base_ep;
     uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
-    uct_ib_conn_t *conn = ep->conn;
+    uct_ib_conn_t *conn = uct_ib_ep_conn_to_stop(iface, ep);
 
     if (conn == NULL) {
         return;
@@ -232,6 +246,7 @@ void uct_ib_ep_stop(uct_base_ep_t *base_ep)
 
     ep->conn = ep->ready = NULL;
     conn->ep = NULL;
+    conn->is_adopted = true;
     if (!uct_ib_conn_drain(iface, conn)) {
         uct_ib_iface_release_conn(iface, conn);
         uct_ib_conn_take_back_memory(iface, conn);

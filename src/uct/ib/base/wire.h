@@ -6,6 +6,7 @@
 #ifndef UCT_IB_WIRE_H
 #define UCT_IB_WIRE_H
 
+#include <assert.h>
 #include <stdint.h>
 
 #define UCT_IB_WIRE_VERSION 1
@@ -67,6 +68,6 @@ typedef struct __attribute__((packed)) {
     char host[32];      /* ends with a NUL unless it is full */
 } uct_ib_letter_t;
 
-_Static_assert(sizeof(uct_ib_letter_t) == 110, "a new layout needs a new version");
+static_assert(sizeof(uct_ib_letter_t) == 110, "a new layout needs a new version");
 
 #endif

@@ -1,0 +1,608 @@
+/* What is particular to rc_mlx5. The tests that count, hold or break something need the model. */
+#include "../../model/mlx5_model.h"
+#include "harness.h"
+
+extern "C" {
+#include <uct/ib/base/md.h>
+#include <uct/ib/base/wire.h>
+}
+
+#include <arpa/inet.h>
+#include <cstring>
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <infiniband/mlx5dv.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <thread>
+#include <unistd.h>
+
+namespace
+{
+constexpr uint64_t KEY = 77;
+
+const Settings TINY = {{"TX_QUEUE_LEN", "8"}, {"TX_CQ_LEN", "8"},     {"TX_MAX_BUFS", "2"},
+                       {"RX_QUEUE_LEN", "4"}, {"MAX_RD_ATOMIC", "1"}, {"RX_MAX_POLL", "1"}};
+
+class Mlx5 : public Pair
+{
+protected:
+    void SetUp() override
+    {
+        if (model == nullptr) {
+            GTEST_SKIP() << "not on the model";
+        }
+        Pair::SetUp();
+    }
+
+    void TearDown() override
+    {
+        if (model != nullptr) {
+            model->hold_sends(false);
+            model->lose_datagrams(0);
+            model->fail_wqe(0, MLX5_MODEL_ANY, 0);
+        }
+        Pair::TearDown();
+    }
+
+    /* How much one of the model's counts grows during an action. */
+    uint64_t growth(mlx5_model_count which, const std::function<void()> &action) const
+    {
+        uint64_t before = model->count(MLX5_MODEL_ANY, which);
+        action();
+        return model->count(MLX5_MODEL_ANY, which) - before;
+    }
+
+    void connect()
+    {
+        check(finish([&](uct_completion_t *comp) { return uct_ep_check(ep, 0, comp); }));
+    }
+
+    /* One at a time, so that the model catches each write to the register. */
+    void send_singly(size_t count, size_t length)
+    {
+        for (size_t n = 0; n < count; n++) {
+            send(ep, pattern(length, n));
+            wait_until([&] { return !b->inbox.empty(); });
+            EXPECT_BYTES(pattern(length, n), b->inbox[0].data);
+            b->inbox.clear();
+        }
+    }
+
+    /* Waits for the endpoint to fail, and returns the words. */
+    std::string expect_failure(ucs_status_t status)
+    {
+        wait_until([&] { return !a->failures.empty(); });
+        EXPECT_EQ(status, a->failures[0].second);
+        return uct_base_ep(ep)->reason;
+    }
+
+    /* Every kind of operation in turn, as fast as they are taken, with all results checked. */
+    void mix(size_t rounds);
+
+    const mlx5_model *model = mlx5_model_find();
+};
+
+bool contains(const std::string &text, const std::string &part)
+{
+    return text.find(part) != std::string::npos;
+}
+
+ucs_status_t put(uct_ep_h ep, const Region &from, const Region &to, size_t length,
+                 uct_completion_t *comp)
+{
+    return uct_ep_put_zcopy(ep, from.iov(0, length).data(), 1, to.address, to.rkey, comp);
+}
+
+void expect_posted(const std::function<ssize_t()> &operation, Where at = {})
+{
+    require(retry(operation, at) >= 0, "the operation is taken", at);
+}
+
+void Mlx5::mix(size_t rounds)
+{
+    const size_t slot = 2048, size = rounds * slot;
+    const Bytes data = pattern(size, 1);
+    Region source(*a, data), target(*b, blank(size)), echo(*a, blank(size)), sum(*b, Bytes(8));
+    std::deque<Completion> comps;
+    std::vector<uint64_t> sums(rounds);
+
+    for (size_t n = 0; n < rounds; n++) {
+        const size_t at = n * slot, cut = n % (a->attr.cap.put.max_short + 1);
+        const uint64_t remote = target.address + at;
+        Bytes middle = slice(data, at + cut, 1000 - cut);
+        auto tail = source.iov(at + 1000, slot - 1000, 1 + n % a->attr.cap.put.max_iov);
+        auto back = echo.iov(at, slot, 1 + n % a->attr.cap.get.max_iov);
+
+        expect_posted([&] { return uct_ep_put_short(ep, &data[at], cut, remote, target.rkey); });
+        expect_posted(
+            [&] { return uct_ep_put_bcopy(ep, pack_bytes, &middle, remote + cut, target.rkey); });
+        expect_posted([&] {
+            return uct_ep_put_zcopy(ep, tail.data(), tail.size(), remote + 1000, target.rkey, NULL);
+        });
+        send(ep, numbered(n));
+        comps.emplace_back().count = 2;
+        expect_posted([&] {
+            return uct_ep_get_zcopy(ep, back.data(), back.size(), remote, target.rkey,
+                                    &comps.back());
+        });
+        expect_posted([&] {
+            return uct_ep_atomic64_fetch(ep, UCT_ATOMIC_OP_ADD, 1, &sums[n], sum.address, sum.rkey,
+                                         &comps.back());
+        });
+    }
+    flush(ep);
+    expect_numbered(*b, rounds);
+    EXPECT_BYTES(data, echo.content());
+    for (size_t n = 0; n < rounds; n++) {
+        ASSERT_EQ(1U, comps[n].calls);
+        ASSERT_EQ(n, sums[n]);
+    }
+}
+
+verbs_context *verbs_of(const Domain &domain)
+{
+    return verbs_get_ctx(((uct_ib_md_t *)domain.md)->context);
+}
+} // namespace
+
+TEST_P(Mlx5, TheModeDecidesBetweenBlueFlameAndDoorbells)
+{
+    for (std::string mode : {"auto", "bf_post", "bf_post_mt", "db", "db_lock"}) {
+        SCOPED_TRACE(mode);
+        open({{"MMIO_MODE", mode}});
+        connect();
+        send_singly(1, 8); /* behind the last letter of the handshake */
+        for (size_t length : {8, 200}) {
+            const auto action = [&] { send_singly(100, length); };
+            if (mode[0] == 'd') {
+                EXPECT_EQ(0U, growth(MLX5_MODEL_BLUEFLAME, action));
+                EXPECT_EQ(100U, growth(MLX5_MODEL_DOORBELL, action));
+            } else {
+                EXPECT_GT(growth(MLX5_MODEL_BLUEFLAME_EXACT, action), 50U);
+            }
+        }
+    }
+}
+
+TEST_P(Mlx5, WithoutBlueFlameItRingsDoorbells)
+{
+    ScopedEnv env("MLX5_MODEL_BLUEFLAME", "0");
+    open({{"MMIO_MODE", "bf_post"}});
+    EXPECT_EQ(0U, growth(MLX5_MODEL_BLUEFLAME, [&] { send_singly(20, 8); }));
+}
+
+TEST_P(Mlx5, ThreadsWithoutThreadDomainsShareRegisters)
+{
+    Domain domain(RC_MLX5);
+    verbs_of(domain)->alloc_td = nullptr;
+
+    const auto run = [&](uct_iface_h iface) {
+        std::vector<uint64_t> got;
+        const auto keep = [](void *arg, void *data, size_t, unsigned) {
+            static_cast<std::vector<uint64_t> *>(arg)->push_back(*static_cast<uint64_t *>(data));
+            return UCS_OK;
+        };
+        uint8_t device[64], address[64];
+        uct_iface_set_am_handler(iface, ID, keep, &got, 0);
+        uct_iface_get_device_address(iface, (uct_device_addr_t *)device);
+        uct_iface_get_address(iface, (uct_iface_addr_t *)address);
+
+        uct_ep_params_t params{};
+        params.field_mask =
+            UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR | UCT_EP_PARAM_FIELD_IFACE_ADDR;
+        params.iface = iface;
+        params.dev_addr = (uct_device_addr_t *)device;
+        params.iface_addr = (uct_iface_addr_t *)address;
+        std::vector<uct_ep_h> loops(24); /* more than there are registers */
+        for (uct_ep_h &loop : loops) {
+            ASSERT_EQ(UCS_OK, uct_ep_create(&params, &loop));
+        }
+
+        uint64_t sent = 0, total = 0;
+        for (double end = now_s() + deadline_s(); got.size() < 2000 && now_s() < end;) {
+            sent += sent < 2000 && uct_ep_am_short(loops[sent % 24], ID, sent, "", 0) == UCS_OK;
+            uct_iface_progress(iface);
+        }
+        for (uint64_t each : got) {
+            total += each;
+        }
+        EXPECT_EQ(2000U * 1999 / 2, total);
+        uct_iface_close(iface);
+    };
+
+    uct_iface_h first, second;
+    check(domain.open_iface({}, {}, &first));
+    check(domain.open_iface({}, {}, &second));
+    EXPECT_EQ(0U, growth(MLX5_MODEL_ERROR, [&] {
+                  std::thread other(run, second);
+                  run(first);
+                  other.join();
+              }));
+}
+
+TEST_P(Mlx5, ShortMessagesArriveInsideCqesOfEitherSize)
+{
+    for (size_t cqe_size : {64, 128}) {
+        ScopedEnv env("MLX5_CQE_SIZE", std::to_string(cqe_size).c_str());
+        open(TINY);
+        EXPECT_EQ(cqe_size / 2, growth(MLX5_MODEL_CQE_SCATTER, [&] {
+                      for (size_t length = 0; length < 100; length++) {
+                          send_singly(1, length);
+                      }
+                  }));
+    }
+}
+
+TEST_P(Mlx5, EveryOperationSurvivesWrapAndBackPressure)
+{
+    for (const Settings &settings : {TINY, Settings{}}) {
+        open(settings);
+        EXPECT_EQ(0U, growth(MLX5_MODEL_ERROR, [&] { mix(450); }));
+    }
+}
+
+TEST_P(Mlx5, CountersWrapAndFewShortSendsAreSignalled)
+{
+    const uint64_t count = 70000;
+    uint64_t next = 0;
+    b->handler = [&](uint8_t, void *data, size_t) { ASSERT_EQ(next++, *(uint64_t *)data); };
+    EXPECT_LE(growth(MLX5_MODEL_SIGNALLED,
+                     [&] {
+                         for (uint64_t n = 0; n < count; n++) {
+                             expect_posted([&] { return uct_ep_am_short(ep, ID, n, "", 0); });
+                         }
+                         flush(ep);
+                     }),
+              count / 32);
+    wait_until([&] { return next == count; });
+}
+
+TEST_P(Mlx5, AnEndpointCostsNoQueuePairUntilItSends)
+{
+    EXPECT_EQ(0U, growth(MLX5_MODEL_QP, [&] { flush(a->connect(b->address)); }));
+    EXPECT_EQ(2U, growth(MLX5_MODEL_QP, [&] { connect(); }));
+}
+
+TEST_P(Mlx5, APassiveTargetNeedsNoProgress)
+{
+    b->is_stalled = true;
+    Region source(*a, pattern(MiB, 1)), target(*b, blank(MiB));
+    check(finish([&](uct_completion_t *comp) { return put(ep, source, target, MiB, comp); }));
+    EXPECT_BYTES(source.content(), target.content());
+}
+
+TEST_P(Mlx5, CrossingAndLostLettersStillGiveOnePairOfQueuePairs)
+{
+    for (unsigned lost = 0; lost < 6; lost++) {
+        uct_ep_h there = a->connect(b->address, lost), here = b->connect(a->address, lost);
+        const auto cross = [&] {
+            model->hold_sends(true);
+            model->lose_datagrams(lost);
+            EXPECT_EQ(UCS_ERR_NO_RESOURCE, try_send(there, numbered(0)));
+            EXPECT_EQ(UCS_ERR_NO_RESOURCE, try_send(here, numbered(0)));
+            model->hold_sends(false);
+            EXPECT_EQ(0U, growth(MLX5_MODEL_TIMEOUT, [&] {
+                          send_numbered(there, 0, 5);
+                          send_numbered(here, 0, 5);
+                          expect_numbered(*a, 5);
+                          expect_numbered(*b, 5);
+                      }));
+        };
+        EXPECT_EQ(2U, growth(MLX5_MODEL_QP, cross));
+    }
+}
+
+TEST_P(Mlx5, ASleeperIsWokenWhenItsConnectionIsReady)
+{
+    b->is_stalled = true;
+    model->lose_datagrams(2);
+    a->sleep_until([&] { return try_send(ep, numbered(0)) == UCS_OK; });
+}
+
+TEST_P(Mlx5, AKeyWorksAgainThoughTheGoodbyeWasLost)
+{
+    uct_ep_h old = a->connect(b->address, KEY), here = b->connect(a->address, KEY);
+    send_numbered(old, 0, 1);
+    send_numbered(here, 0, 1);
+    expect_numbered(*a, 1);
+    flush(here);
+    usleep(100000); /* no letter of the handshake is left to be lost in its place */
+    model->lose_datagrams(1);
+    a->destroy(old);
+    send_numbered(a->connect(b->address, KEY), 1, 2);
+    expect_numbered(*b, 2);
+    ASSERT_EQ(1U, b->failures.size());
+    EXPECT_EQ(std::make_pair(here, UCS_ERR_CONNECTION_RESET), b->failures[0]);
+}
+
+TEST_P(Mlx5, ARequestWithoutThePeersIdIsNotAnswered)
+{
+    open({{"CONNECT_TIMEOUT", "200ms"}});
+    Address wrong = b->address;
+    wrong.iface[7] ^= 1;
+    ep = a->connect(wrong);
+    EXPECT_EQ(1U, growth(MLX5_MODEL_QP, [&] {
+                  EXPECT_EQ(UCS_ERR_NO_RESOURCE, try_send(ep, numbered(0)));
+                  EXPECT_PRED2(contains, expect_failure(UCS_ERR_UNREACHABLE), "no answer in 0.2 s");
+              }));
+}
+
+TEST_P(Mlx5, PeersMustAgreeOnTheSegmentSizeButNotOnMtuOrReadDepth)
+{
+    b = std::make_shared<Node>(RC_MLX5, Settings{{"PATH_MTU", "512"}, {"MAX_RD_ATOMIC", "2"}});
+    ep = a->connect(b->address);
+    mix(20);
+
+    b = std::make_shared<Node>(RC_MLX5, Settings{{"SEG_SIZE", "4k"}});
+    wait_until([&] { return !a->failures.empty(); });
+    a->failures.clear();
+    ep = a->connect(b->address);
+    try_send(ep, numbered(0));
+    EXPECT_PRED2(contains, expect_failure(UCS_ERR_UNREACHABLE), "8256 here, but 4096 there");
+}
+
+TEST_P(Mlx5, AFailedWqeEndsItselfAndThoseBehindIt)
+{
+    for (unsigned failing = 0; failing < 4; failing++) {
+        open();
+        connect();
+        Region source(*a, pattern(KiB, 1)), target(*b, blank(KiB));
+        Completion comps[4];
+        model->fail_wqe(failing + 1, MLX5_OPCODE_RDMA_WRITE, MLX5_CQE_SYNDROME_REMOTE_OP_ERR);
+        for (Completion &comp : comps) {
+            ASSERT_EQ(UCS_INPROGRESS, put(ep, source, target, KiB, &comp));
+        }
+
+        std::string words = expect_failure(UCS_ERR_IO_ERROR);
+        EXPECT_PRED2(contains, words, "process " + std::to_string(getpid()));
+        EXPECT_PRED2(contains, words, "a put failed: the peer's device");
+        for (unsigned i = 0; i < 4; i++) {
+            EXPECT_EQ(1U, comps[i].calls);
+            EXPECT_EQ(i < failing ? UCS_OK : UCS_ERR_IO_ERROR, comps[i].status);
+        }
+    }
+}
+
+TEST_P(Mlx5, AnAccessBeyondItsKeyFailsOnlyThatConnection)
+{
+    Region target(*b, blank(KiB));
+    expect_posted([&] { return uct_ep_put_short(ep, "x", 1, target.address - 1, target.rkey); });
+    EXPECT_PRED2(contains, expect_failure(UCS_ERR_INVALID_ADDR), "a put failed: the remote key");
+    ep = a->connect(b->address);
+    mix(5);
+}
+
+TEST_P(Mlx5, ReadOnlyMemoryCanBeReadButNotWritten)
+{
+    void *page = mmap(nullptr, KiB, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    uct_mem_h memh;
+    uct_rkey_bundle_t key;
+    uint8_t packed[8];
+
+    const auto lines = logged([&] {
+        EXPECT_NE(UCS_OK, uct_md_mem_reg(b->md, page, KiB, UCT_MD_MEM_ACCESS_ALL, &memh));
+        EXPECT_NE(UCS_OK,
+                  uct_md_mem_reg(b->md, page, KiB,
+                                 UCT_MD_MEM_ACCESS_ALL | UCT_MD_MEM_FLAG_HIDE_ERRORS, &memh));
+    });
+    EXPECT_EQ(1U, count_containing(lines, "cannot register")) << joined(lines);
+
+    check(uct_md_mem_reg(b->md, page, KiB,
+                         UCT_MD_MEM_ACCESS_LOCAL_READ | UCT_MD_MEM_ACCESS_REMOTE_GET, &memh));
+    check(uct_md_mkey_pack(b->md, memh, packed));
+    check(uct_rkey_unpack(a->component, packed, &key));
+    Region copy(*a, blank(KiB));
+    check(finish([&](uct_completion_t *comp) {
+        return uct_ep_get_zcopy(ep, copy.iov(0, KiB).data(), 1, (uintptr_t)page, key.rkey, comp);
+    }));
+    EXPECT_BYTES(Bytes(KiB, 0), copy.content());
+    expect_posted([&] { return uct_ep_put_short(ep, "x", 1, (uintptr_t)page, key.rkey); });
+    expect_failure(UCS_ERR_INVALID_ADDR);
+    check(uct_md_mem_dereg(b->md, memh));
+    munmap(page, KiB);
+}
+
+TEST_P(Mlx5, APeerThatVanishesWithoutAGoodbyeIsFoundByACheck)
+{
+    open({{"TIMEOUT", "1ms"}});
+    connect();
+    model->lose_datagrams(100);
+    b.reset();
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET,
+              finish([&](uct_completion_t *comp) { return uct_ep_check(ep, 0, comp); }));
+    EXPECT_PRED2(contains, expect_failure(UCS_ERR_CONNECTION_RESET), "no answer");
+}
+
+TEST_P(Mlx5, SendsOutliveTheirEndpointWhileTheReceiverIsFull)
+{
+    open({{"RX_QUEUE_LEN", "4"}});
+    ep = a->connect(b->address, KEY);
+    b->connect(a->address, KEY);
+    b->is_stalled = true;
+    send_numbered(ep, 0, 30);
+
+    Completion flushed;
+    ASSERT_EQ(UCS_INPROGRESS, uct_ep_flush(ep, 0, &flushed));
+    a->destroy(ep);
+    EXPECT_EQ(UCS_ERR_CANCELED, flushed.status);
+    b->is_stalled = false;
+    wait_until([&] { return !b->failures.empty(); });
+    expect_numbered(*b, 30);
+    EXPECT_EQ(1U, flushed.calls);
+}
+
+TEST_P(Mlx5, DestroyingAnEndpointTakesBackTheCallersMemory)
+{
+    open({{"RX_QUEUE_LEN", "4"}});
+    b->is_stalled = true;
+    send_numbered(ep, 0, 5); /* the last of these find no buffer, and hold up the get */
+
+    Region remote(*b, pattern(KiB, 1)), local(*a, blank(KiB));
+    Completion comp;
+    ASSERT_EQ(UCS_INPROGRESS, uct_ep_get_zcopy(ep, local.iov(0, KiB).data(), 1, remote.address,
+                                               remote.rkey, &comp));
+    a->destroy(ep);
+    EXPECT_EQ(UCS_ERR_CANCELED, comp.status);
+
+    b->is_stalled = false;
+    wait_until([&] { return !b->inbox.empty() && ucs_list_is_empty(&b->base()->eps); });
+    EXPECT_BYTES(blank(KiB), local.content());
+    EXPECT_EQ(1U, comp.calls);
+}
+
+TEST_P(Mlx5, ConnectionsThatEndMidStreamLeakNoCreditOrBuffer)
+{
+    open(TINY);
+    for (uint64_t key = 0; key < 40; key++) {
+        uct_ep_h there = a->connect(b->address, key), here = b->connect(a->address, key);
+        send_numbered(there, 0, 1);
+        send_until_full(there, 1);
+        b->destroy(here);
+        wait_until([&] { return a->failures.size() > key; });
+    }
+    b->inbox.clear();
+    mix(20);
+}
+
+/* Each endpoint leaves a send unsignalled, and then all of them are flushed at once. */
+TEST_P(Mlx5, ThousandsOfEndpointsDoNotOverrunACompletionQueue)
+{
+    open({{"TX_CQ_LEN", "256"}, {"TX_QUEUE_LEN", "16"}});
+    std::vector<uct_ep_h> eps(2000);
+    size_t received = 0;
+    b->handler = [&](uint8_t, void *, size_t) { received++; };
+    const auto action = [&] {
+        for (uct_ep_h &each : eps) {
+            each = a->connect(b->address);
+            EXPECT_EQ(UCS_ERR_NO_RESOURCE, uct_ep_am_short(each, ID, 0, "", 0));
+        }
+        for (uct_ep_h each : eps) {
+            expect_posted([&] { return uct_ep_am_short(each, ID, 0, "", 0); });
+        }
+        wait_until([&] { return received == eps.size(); });
+
+        size_t posted = 0;
+        for (uct_ep_h each : eps) {
+            while (uct_ep_am_short(each, ID, 0, "", 0) == UCS_OK) {
+                posted++;
+            }
+            EXPECT_GE(uct_ep_flush(each, 0, nullptr), 0);
+        }
+        EXPECT_LT(posted, 256U);
+        wait_until([&] { return uct_iface_flush(a->iface, 0, nullptr) == UCS_OK; });
+    };
+    EXPECT_EQ(0U, growth(MLX5_MODEL_ERROR, action));
+    EXPECT_TRUE(a->failures.empty());
+}
+
+TEST_P(Mlx5, GetsRespectTheReadDepthAndPutsNeedNoCredit)
+{
+    open({{"MAX_RD_ATOMIC", "3"}});
+    connect();
+    Region local(*a, blank(KiB)), remote(*b, blank(KiB));
+    const auto get = [&] {
+        return uct_ep_get_zcopy(ep, local.iov(0, 8).data(), 1, remote.address, remote.rkey, NULL);
+    };
+    for (int i = 0; i < 3; i++) {
+        EXPECT_EQ(UCS_INPROGRESS, get());
+    }
+    EXPECT_EQ(UCS_ERR_NO_RESOURCE, get());
+    EXPECT_EQ(UCS_INPROGRESS, put(ep, local, remote, KiB, nullptr));
+    flush(ep);
+}
+
+TEST_P(Mlx5, BadSettingsAreNamedInOneLine)
+{
+    for (const auto &setting : Settings{{"GID_INDEX", "9"},
+                                        {"PKEY", "0x123"},
+                                        {"SL", "16"},
+                                        {"SEG_SIZE", "10"},
+                                        {"RX_QUEUE_LEN", "0"}}) {
+        uct_iface_h iface;
+        const auto lines =
+            logged([&] { EXPECT_EQ(UCS_ERR_INVALID_PARAM, a->open_iface({}, {setting}, &iface)); });
+        ASSERT_EQ(1U, lines.size()) << joined(lines);
+        EXPECT_PRED2(contains, lines[0], setting.first);
+    }
+}
+
+TEST_P(Mlx5, TheLockedMemoryLimitIsNamedAndLeavesNothingBehind)
+{
+    rlimit old_limit;
+    getrlimit(RLIMIT_MEMLOCK, &old_limit);
+    const rlimit limit = {std::min<rlim_t>(old_limit.rlim_cur, 8 * MiB), old_limit.rlim_max};
+    const size_t descriptors = open_descriptors();
+    ScopedEnv env("MLX5_MODEL_PIN_LIMIT", "8388608");
+    uct_iface_h iface;
+
+    setrlimit(RLIMIT_MEMLOCK, &limit);
+    const auto lines = logged([&] {
+        EXPECT_EQ(UCS_ERR_NO_MEMORY, a->open_iface({}, {{"RX_QUEUE_LEN", "1024"}}, &iface));
+    });
+    setrlimit(RLIMIT_MEMLOCK, &old_limit);
+    EXPECT_EQ(1U, count_containing(lines, "ulimit -l")) << joined(lines);
+    EXPECT_EQ(descriptors, open_descriptors());
+    mix(100); /* two ordinary interfaces fit */
+}
+
+/* The model has no RoCE. This dresses its port as one, far enough to choose and compare addresses.
+ */
+TEST_P(Mlx5, OnRoceTheGidIsChosenAndDecidesWhoIsReachable)
+{
+    namespace fs = std::filesystem;
+    const fs::path port = fs::path(getenv("SYSFS_PATH")) / "class/infiniband/mlx5_0/ports/1";
+    const std::pair<const char *, const char *> gids[] = {
+        {"0000:0000:0000:0000:0000:ffff:7f00:0001", "IB/RoCE v1"},
+        {"fe80:0000:0000:0000:0000:0000:0000:0001", "RoCE v2"},
+        {"0000:0000:0000:0000:0000:0000:0000:0000", "RoCE v2"},
+        {"0000:0000:0000:0000:0000:ffff:7f00:0001", "RoCE v2"},
+        {"fd00:0000:0000:0000:0000:0000:0000:0001", "RoCE v2"}};
+    std::shared_ptr<void> undo(nullptr, [&](void *) {
+        fs::remove_all(port / "gid_attrs");
+        for (size_t i = 1; i <= std::size(gids); i++) {
+            fs::remove(port / "gids" / std::to_string(i));
+        }
+    });
+    fs::create_directories(port / "gid_attrs/types");
+    for (size_t i = 1; i <= std::size(gids); i++) {
+        std::ofstream(port / "gids" / std::to_string(i)) << gids[i - 1].first << "\n";
+        std::ofstream(port / "gid_attrs/types" / std::to_string(i)) << gids[i - 1].second << "\n";
+    }
+
+    Domain domain(RC_MLX5);
+    static decltype(verbs_context::query_port) query_port;
+    query_port = std::exchange(verbs_of(domain)->query_port, [](ibv_context *context, uint8_t n,
+                                                                ibv_port_attr *attr, size_t size) {
+        int error = query_port(context, n, attr, size);
+        attr->link_layer = IBV_LINK_LAYER_ETHERNET;
+        attr->gid_tbl_len = 8;
+        return error;
+    });
+
+    uct_iface_h iface;
+    uct_ib_device_address_t own;
+    check(domain.open_iface({}, {}, &iface));
+    check(uct_iface_get_device_address(iface, (uct_device_addr_t *)&own));
+    const auto reach = [&](const char *ip, uint8_t link) {
+        uct_ib_device_address_t peer = own;
+        peer.link = link;
+        inet_pton(AF_INET6, ip, peer.gid);
+        return uct_base_iface(iface)->driver->iface_reach(uct_base_iface(iface), &peer, "");
+    };
+    EXPECT_EQ(UCT_REACH_DIRECT, reach("::ffff:127.0.0.1", UCT_IB_LINK_ROCE_V2));
+    EXPECT_EQ(UCT_REACH_ROUTED, reach("::ffff:192.0.2.1", UCT_IB_LINK_ROCE_V2));
+    EXPECT_EQ(UCT_REACH_NONE, reach("::ffff:127.0.0.1", UCT_IB_LINK_ROCE_V1));
+    EXPECT_EQ(UCT_REACH_NONE, reach("fd00::1", UCT_IB_LINK_ROCE_V2));
+    EXPECT_FALSE(uct_iface_is_reachable(iface, (uct_device_addr_t *)a->address.device.data(),
+                                        (uct_iface_addr_t *)a->address.iface.data()));
+    uct_iface_close(iface);
+
+    check(domain.open_iface({}, {{"GID_INDEX", "5"}}, &iface));
+    check(uct_iface_get_device_address(iface, (uct_device_addr_t *)&own));
+    EXPECT_EQ(0xfd, own.gid[0]);
+    uct_iface_close(iface);
+}
+
+RUN_ON(Mlx5, RC_MLX5);
