@@ -46,7 +46,8 @@ static int uct_tcp_open_socket(const uct_tcp_iface_t *iface, int family)
     if (!iface->device.address.is_loopback && settings->keepidle <= INT16_MAX) {
         uct_tcp_set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
         uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, ucs_max(settings->keepidle, 1.0));
-        uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1 + settings->keepidle / 10);
+        uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL,
+                           ucs_max(settings->keepidle / UCT_TCP_KEEPALIVE_PROBES, 1.0));
         uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, UCT_TCP_KEEPALIVE_PROBES);
     }
     return fd;

@@ -273,7 +273,7 @@ static const ucs_setting_t uct_tcp_fields[] = {
      UCS_SETTING_TIME, offsetof(uct_tcp_settings_t, keepidle), NULL},
     {"BW", "auto", "Bandwidth of every device, as protocol selection assumes it.",
      UCS_SETTING_BANDWIDTH, offsetof(uct_tcp_settings_t, bandwidth), NULL},
-    {NULL}};
+    {0}};
 
 static const ucs_settings_table_t uct_tcp_settings = {
     .title = "TCP transport",

@@ -21,8 +21,10 @@ void check(ucs_status_t status, Where at)
     }
 }
 
-Completion::Completion() : uct_completion_t{nullptr, 1, UCS_OK}
+Completion::Completion() : uct_completion_t()
 {
+    count = 1;
+    status = UCS_OK;
     func = [](uct_completion_t *comp) {
         auto *self = static_cast<Completion *>(comp);
         self->calls++;

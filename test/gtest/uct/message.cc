@@ -8,8 +8,9 @@ namespace
 {
 /* Sends one numbered message when its turn comes. */
 struct Pending : uct_pending_req_t {
-    Pending(uct_ep_h ep, size_t number) : uct_pending_req_t{run, {}}, ep(ep), number(number)
+    Pending(uct_ep_h ep, size_t number) : uct_pending_req_t(), ep(ep), number(number)
     {
+        func = run;
     }
     static ucs_status_t run(uct_pending_req_t *request)
     {
