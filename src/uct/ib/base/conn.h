@@ -28,8 +28,9 @@ typedef struct uct_ib_ep uct_ib_ep_t;
 
 /* The accounts of a send queue, in slots; the counters wrap. See tx.h. */
 typedef struct {
-    int room; /* positive while the largest request fits, with one slot to spare */
     uint16_t posted;
+    uint16_t quiet_end; /* up to here, requests fit and need neither a signal nor a fence */
+    uint16_t capacity;  /* with fewer in use, the largest request fits with one slot to spare */
     uint16_t signalled; /* the end of the last request that will give a completion */
     uint16_t acked;     /* the end of the last one known to have succeeded */
     uint16_t finished;  /* or to have failed */

@@ -206,7 +206,11 @@ static void uct_ib_handshake_read(void *arg, const uct_ib_letter_t *letter)
 
 static void uct_ib_handshake_on_letters(int fd, ucs_event_set_types_t events, void *arg)
 {
-    uct_ib_mailbox_collect(&((uct_ib_iface_t *)arg)->conns.mailbox, uct_ib_handshake_read, arg);
+    uct_ib_iface_t *iface = arg;
+
+    if (!uct_ib_mailbox_collect(&iface->conns.mailbox, uct_ib_handshake_read, iface)) {
+        ucs_async_modify_handler(fd, 0); /* it would stay readable */
+    }
 }
 
 /* Acts for a connection that has waited for a while. */

@@ -1,3 +1,4 @@
+/* Sends and receives letters through plain verbs. See mailbox.h for who may call what. */
 #include <uct/ib/base/mailbox.h>
 
 #include <ucs/debug/log.h>
@@ -181,7 +182,7 @@ int uct_ib_mailbox_send(uct_ib_mailbox_t *mailbox, const uct_ib_address_t *to,
     return 0;
 }
 
-void uct_ib_mailbox_collect(uct_ib_mailbox_t *mailbox,
+bool uct_ib_mailbox_collect(uct_ib_mailbox_t *mailbox,
                             void (*read)(void *arg, const uct_ib_letter_t *letter), void *arg)
 {
     struct ibv_wc completion;
@@ -190,6 +191,9 @@ void uct_ib_mailbox_collect(uct_ib_mailbox_t *mailbox,
 
     while (ibv_get_cq_event(mailbox->channel, &cq, &context) == 0) {
         ibv_ack_cq_events(cq, 1);
+    }
+    if (errno != EAGAIN && errno != EINTR) {
+        return false;
     }
 
     /* One queueful takes in all that came before the arming; the rest raises another event. */
@@ -208,4 +212,5 @@ void uct_ib_mailbox_collect(uct_ib_mailbox_t *mailbox,
         }
         uct_ib_mailbox_post_receive(mailbox, completion.wr_id);
     }
+    return true;
 }

@@ -50,7 +50,7 @@ static bool uct_ib_port_find_gid(uct_ib_md_t *md, uint8_t number, const struct i
         *best = (struct ibv_gid_entry){.gid_index = wanted == UCS_UINT_AUTO ? 0 : wanted,
                                        .gid_type = IBV_GID_TYPE_IB};
         return ibv_query_gid(md->context, number, best->gid_index, &best->gid) == 0 &&
-               best->gid.global.interface_id != 0;
+               (best->gid_index == 0 || best->gid.global.interface_id != 0);
     }
 
     /* The table has holes, and the query fails on them. */

@@ -71,12 +71,15 @@ void uct_ib_tx_cleanup(uct_ib_iface_t *iface)
 
 bool uct_ib_sq_init(const uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned depth, unsigned largest)
 {
-    /* The counters are compared as signed 16-bit differences. */
-    sq->room = (int)ucs_min(depth, 16384u) - (int)largest;
-    sq->moderation = ucs_min(iface->settings.tx_cq_moderation, (unsigned)sq->room / 2);
+    if (depth <= largest) {
+        return false;
+    }
+
+    sq->capacity = ucs_min(depth, 16384u) - largest; /* differences must fit 15 bits */
+    sq->moderation = ucs_min(iface->settings.tx_cq_moderation, sq->capacity / 2u);
     sq->buffers_left = UCT_IB_CONN_BUFFERS;
     ucs_list_head_init(&sq->ops);
-    return sq->room > 0;
+    return true;
 }
 
 void uct_ib_sq_open(uct_ib_conn_t *conn)
@@ -241,6 +244,7 @@ ucs_status_t uct_ib_ep_fence(uct_ep_h tl_ep, unsigned flags)
 
     if (conn != NULL && conn->sq.reads_left < conn->read_depth) {
         conn->sq.fence = true;
+        conn->sq.quiet_end = conn->sq.posted;
     }
     return UCS_OK;
 }

@@ -67,13 +67,18 @@ ucs_status_t uct_ib_ep_fence(uct_ep_h ep, unsigned flags);
 
 ucs_status_t uct_ib_ep_make_room(uct_ib_ep_t *ep, unsigned needs) UCS_COLD;
 
+UCS_INLINE int uct_ib_sq_room(const uct_ib_sq_t *sq)
+{
+    return sq->capacity - (uint16_t)(sq->posted - sq->acked);
+}
+
 /* Whether the largest request with these needs can be posted as things are. */
 UCS_INLINE bool uct_ib_ep_has_room(const uct_ib_ep_t *ep, unsigned needs)
 {
     const uct_ib_tx_t *tx = &uct_ib_ep_iface(ep)->tx;
     const uct_ib_conn_t *conn = ep->ready;
 
-    return conn != NULL && conn->sq.room > 0 && tx->credits > 0 &&
+    return conn != NULL && uct_ib_sq_room(&conn->sq) > 0 && tx->credits > 0 &&
            (!(needs & UCT_IB_NEED_READ) || conn->sq.reads_left > 0) &&
            (!(needs & UCT_IB_NEED_BUFFER) ||
             (conn->sq.buffers_left > 0 && !ucs_list_is_empty(&tx->free_buffers)));
@@ -127,15 +132,38 @@ UCS_INLINE void uct_ib_sq_add_op(uct_ib_sq_t *sq, uct_ib_op_t *op)
 UCS_INLINE bool uct_ib_sq_charge(uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned slots,
                                  bool signal)
 {
-    sq->room -= slots;
     sq->posted += slots;
+    sq->fence = false;
     iface->tx.credits -= slots;
-    if (signal || ucs_unlikely((uint16_t)(sq->posted - sq->signalled) >= sq->moderation ||
-                               iface->tx.credits < iface->tx.low_credits)) {
+    signal = signal || (uint16_t)(sq->posted - sq->signalled) >= sq->moderation ||
+             iface->tx.credits < iface->tx.low_credits;
+    if (signal) {
         sq->signalled = sq->posted;
-        return true;
     }
-    return false;
+
+    int until_signal = sq->moderation - 1 - (uint16_t)(sq->posted - sq->signalled);
+    int quiet = ucs_min(uct_ib_sq_room(sq), until_signal);
+    sq->quiet_end = sq->posted + ucs_max(quiet, 0);
+    return signal;
+}
+
+/*
+ * Reserves and charges at once, for a request of one slot that is neither signalled nor fenced, and
+ * gives its index. Returns false if the request must take the general way.
+ */
+UCS_INLINE bool uct_ib_ep_charge_quiet(uct_ib_ep_t *ep, uint16_t *index)
+{
+    uct_ib_tx_t *tx = &uct_ib_ep_iface(ep)->tx;
+    uct_ib_conn_t *conn = ep->ready;
+
+    if (ucs_unlikely(ep->super.gate != UCS_OK) || ucs_unlikely(conn == NULL) ||
+        ucs_unlikely(conn->sq.posted == conn->sq.quiet_end) ||
+        ucs_unlikely(tx->credits <= tx->low_credits)) {
+        return false;
+    }
+    tx->credits--;
+    *index = conn->sq.posted++;
+    return true;
 }
 
 /* All requests up to `end` have succeeded. The CQE must be released before anything is posted. */
@@ -144,7 +172,6 @@ UCS_INLINE void uct_ib_sq_ack(uct_ib_iface_t *iface, uct_ib_sq_t *sq, uint16_t e
     uint16_t slots = end - sq->acked;
 
     sq->acked = sq->finished = end;
-    sq->room += slots;
     iface->tx.credits += slots;
     if (!sq->is_due) {
         sq->is_due = true;

@@ -1,3 +1,4 @@
+/* The rare parts of a completion queue, on the worker's thread: setting up, arming, errors. */
 #include <uct/ib/mlx5/cq.h>
 
 int uct_mlx5_cq_init(uct_mlx5_cq_t *cq, struct ibv_cq *verbs_cq)

@@ -29,13 +29,14 @@ static uct_mlx5_register_t *uct_mlx5_register_get(const struct mlx5dv_qp *qp)
     return reg;
 }
 
-bool uct_mlx5_doorbell_init(uct_mlx5_doorbell_t *doorbell, const struct mlx5dv_qp *qp,
-                            bool use_blueflame, pthread_mutex_t *lock)
+bool uct_mlx5_doorbell_init(uct_mlx5_doorbell_t *doorbell, const uct_mlx5_ring_t *ring,
+                            const struct mlx5dv_qp *qp, bool use_blueflame, pthread_mutex_t *lock)
 {
     pthread_mutex_lock(&uct_mlx5_registers_lock);
     doorbell->reg = uct_mlx5_register_get(qp);
     pthread_mutex_unlock(&uct_mlx5_registers_lock);
 
+    doorbell->ring = ring;
     doorbell->lock = lock;
     doorbell->max_blueflame = use_blueflame ? qp->bf.size : 0;
     doorbell->is_unlocked_blueflame = lock == NULL && doorbell->max_blueflame >= UCT_MLX5_BLOCK;
@@ -52,9 +53,10 @@ void uct_mlx5_doorbell_cleanup(uct_mlx5_doorbell_t *doorbell)
     pthread_mutex_unlock(&uct_mlx5_registers_lock);
 }
 
-void uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const uct_mlx5_ring_t *ring,
-                             uint16_t index, size_t size)
+ucs_status_t uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const char *wqe,
+                                     size_t size)
 {
+    const uct_mlx5_ring_t *ring = doorbell->ring;
     uct_mlx5_register_t *reg = doorbell->reg;
 
     if (doorbell->lock != NULL) {
@@ -66,11 +68,12 @@ void uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const uct_mlx5
     ucs_fence_wc_start();
     if (size != 0 && size <= doorbell->max_blueflame) {
         for (size_t offset = 0; offset < size; offset += UCT_MLX5_BLOCK) {
-            uct_mlx5_register_copy(half, offset, uct_mlx5_ring_at(ring, index, offset));
+            uct_mlx5_register_copy(half, offset,
+                                   uct_mlx5_ring_at(ring, 0, wqe - ring->blocks + offset));
         }
     } else {
         uint64_t first_word;
-        memcpy(&first_word, uct_mlx5_ring_at(ring, index, 0), sizeof(first_word));
+        memcpy(&first_word, wqe, sizeof(first_word));
         *(volatile uint64_t *)half = first_word;
     }
 
@@ -83,4 +86,5 @@ void uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const uct_mlx5
     if (doorbell->lock != NULL) {
         pthread_mutex_unlock(doorbell->lock);
     }
+    return UCS_OK;
 }

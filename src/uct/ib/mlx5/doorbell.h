@@ -12,6 +12,7 @@
 #include <uct/ib/mlx5/wqe.h>
 
 #include <ucs/datastruct/list.h>
+#include <ucs/type/status.h>
 
 #include <pthread.h>
 
@@ -26,19 +27,20 @@ typedef struct {
 
 typedef struct {
     uct_mlx5_register_t *reg;
+    const uct_mlx5_ring_t *ring;
     pthread_mutex_t *lock;      /* may be NULL */
     uint32_t max_blueflame;     /* the largest WQE to write whole, in bytes; may be 0 */
     bool is_unlocked_blueflame; /* the usual case, which is inline */
 } uct_mlx5_doorbell_t;
 
 /* Any thread. Returns false when memory has run out. */
-bool uct_mlx5_doorbell_init(uct_mlx5_doorbell_t *doorbell, const struct mlx5dv_qp *qp,
-                            bool use_blueflame, pthread_mutex_t *lock);
+bool uct_mlx5_doorbell_init(uct_mlx5_doorbell_t *doorbell, const uct_mlx5_ring_t *ring,
+                            const struct mlx5dv_qp *qp, bool use_blueflame, pthread_mutex_t *lock);
 void uct_mlx5_doorbell_cleanup(uct_mlx5_doorbell_t *doorbell);
 
 /* Writes to the register in any mode. A size of 0 asks for a plain doorbell. */
-void uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const uct_mlx5_ring_t *ring,
-                             uint16_t index, size_t size);
+ucs_status_t uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const char *wqe,
+                                     size_t size);
 
 /* The one place where a block goes to the device. */
 UCS_INLINE void uct_mlx5_register_copy(uintptr_t half, size_t offset, const void *block)
@@ -55,10 +57,10 @@ UCS_INLINE void uct_mlx5_register_finish(uct_mlx5_register_t *reg, uintptr_t hal
 
 /*
  * Posts all WQEs up to and including `last`. BlueFlame is only for a WQE that comes alone, and has
- * more to it than the control segment.
+ * more to it than the control segment. Always returns UCS_OK, so that a send can end in a jump.
  */
-UCS_INLINE void uct_mlx5_doorbell_ring(const uct_mlx5_doorbell_t *doorbell,
-                                       const uct_mlx5_wqe_t *last, bool is_alone)
+UCS_INLINE ucs_status_t uct_mlx5_doorbell_ring(const uct_mlx5_doorbell_t *doorbell,
+                                               const uct_mlx5_wqe_t *last, bool is_alone)
 {
     const unsigned blocks = uct_mlx5_wqe_blocks(last);
     const size_t size = is_alone && last->size > UCT_MLX5_SEGMENT ? blocks * UCT_MLX5_BLOCK : 0;
@@ -73,9 +75,9 @@ UCS_INLINE void uct_mlx5_doorbell_ring(const uct_mlx5_doorbell_t *doorbell,
         ucs_fence_wc_start(); /* the record before the register */
         uct_mlx5_register_copy(half, 0, last->first);
         uct_mlx5_register_finish(reg, half);
-    } else {
-        uct_mlx5_doorbell_write(doorbell, last->ring, last->index, size);
+        return UCS_OK;
     }
+    return uct_mlx5_doorbell_write(doorbell, last->first, size);
 }
 
 #endif

@@ -42,9 +42,9 @@ static int uct_mlx5_conn_init(uct_ib_iface_t *ib_iface, uct_ib_conn_t *ib_conn)
 
     conn->ring = (uct_mlx5_ring_t){.blocks = layout.sq.buf,
                                    .mask = layout.sq.wqe_cnt * UCT_MLX5_BLOCK - 1,
-                                   .qpn = ib_conn->qp->qp_num,
+                                   .qpn_bits = ib_conn->qp->qp_num << 8,
                                    .record = &layout.dbrec[MLX5_SND_DBR]};
-    return uct_mlx5_doorbell_init(&conn->doorbell, &layout, iface->use_blueflame,
+    return uct_mlx5_doorbell_init(&conn->doorbell, &conn->ring, &layout, iface->use_blueflame,
                                   iface->doorbell_lock)
                ? 0
                : ENOMEM;

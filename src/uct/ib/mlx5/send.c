@@ -36,7 +36,6 @@ UCS_INLINE void uct_mlx5_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const 
 {
     uint8_t flags = conn->sq.fence * MLX5_WQE_CTRL_FENCE;
 
-    conn->sq.fence = false;
     if (uct_ib_sq_charge(iface, &conn->sq, uct_mlx5_wqe_blocks(wqe), signal)) {
         flags |= MLX5_WQE_CTRL_CQ_UPDATE;
     }
@@ -126,31 +125,47 @@ uct_mlx5_put_short_any(uct_ep_h ep, const void *buffer, unsigned length, uint64_
                                 UCT_MLX5_MAX_PUT_SHORT);
 }
 
-/* The two below do the commonest case on the spot: there is room, and the WQE is one block, which
- * cannot wrap. That takes about half the instructions of the general functions above. */
-UCS_INLINE bool uct_mlx5_can_post_at_once(const uct_ib_ep_t *ep)
+/* Posts a quiet WQE of one block, which cannot wrap. A message has a header, and a put none. */
+UCS_INLINE ucs_status_t uct_mlx5_post_block(const uct_ib_ep_t *ep, uint16_t index,
+                                            uct_mlx5_target_t target, const uint64_t *header,
+                                            const void *data, unsigned length)
 {
-    return ep->super.gate == UCS_OK && uct_ib_ep_has_room(ep, 0);
+    const uct_mlx5_conn_t *conn = (uct_mlx5_conn_t *)ep->ready;
+    uct_mlx5_wqe_t wqe = uct_mlx5_wqe_begin(&conn->ring, index);
+
+    if (header != NULL) {
+        uct_mlx5_wqe_begin_inline(&wqe, sizeof(*header) + length);
+        memcpy(uct_mlx5_wqe_claim(&wqe, sizeof(*header)), header, sizeof(*header));
+    } else {
+        uct_mlx5_wqe_add_remote(&wqe, target.address, target.rkey);
+        uct_mlx5_wqe_begin_inline(&wqe, length);
+    }
+    char *place = uct_mlx5_wqe_claim(&wqe, length);
+    uct_mlx5_wqe_finish(&wqe, target.opcode, 0, target.id);
+    if (ucs_likely(length == sizeof(uint64_t))) { /* one word or none: seven instructions less */
+        memcpy(place, data, sizeof(uint64_t));
+    } else if (length != 0) {
+        ucs_copy_small(place, data, length);
+    }
+    return uct_mlx5_doorbell_ring(&conn->doorbell, &wqe, true);
 }
 
+/*
+ * These two do the commonest case on the spot, in a third of the instructions of the general
+ * functions above.
+ */
 static ucs_status_t uct_mlx5_am_short(uct_ep_h tl_ep, uint8_t id, uint64_t header,
                                       const void *payload, unsigned length)
 {
+    const uct_mlx5_target_t target = uct_mlx5_message(id);
     uct_ib_ep_t *ep = (uct_ib_ep_t *)tl_ep;
+    uint16_t index;
 
-    if (ucs_unlikely(length > UCT_MLX5_INLINE_ROOM(UCT_MLX5_BLOCK, 1) - sizeof(header) ||
-                     id >= UCT_AM_ID_MAX || !uct_mlx5_can_post_at_once(ep))) {
+    if (ucs_unlikely(length > UCT_MLX5_INLINE_ROOM(UCT_MLX5_BLOCK, 1) - sizeof(header)) ||
+        ucs_unlikely(id >= UCT_AM_ID_MAX) || !uct_ib_ep_charge_quiet(ep, &index)) {
         return uct_mlx5_am_short_any(tl_ep, id, header, payload, length);
     }
-
-    uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
-    uct_ib_conn_t *conn = ep->ready;
-    uct_mlx5_wqe_t wqe = uct_mlx5_begin(conn, uct_mlx5_message(id));
-    uct_mlx5_wqe_begin_inline(&wqe, sizeof(header) + length);
-    memcpy(uct_mlx5_wqe_claim(&wqe, sizeof(header)), &header, sizeof(header));
-    ucs_copy_small(uct_mlx5_wqe_claim(&wqe, length), payload, length);
-    uct_mlx5_post(iface, conn, &wqe, uct_mlx5_message(id), false);
-    return UCS_OK;
+    return uct_mlx5_post_block(ep, index, target, &header, payload, length);
 }
 
 static ucs_status_t uct_mlx5_put_short(uct_ep_h tl_ep, const void *buffer, unsigned length,
@@ -158,19 +173,13 @@ static ucs_status_t uct_mlx5_put_short(uct_ep_h tl_ep, const void *buffer, unsig
 {
     const uct_mlx5_target_t target = uct_mlx5_memory(MLX5_OPCODE_RDMA_WRITE, address, rkey);
     uct_ib_ep_t *ep = (uct_ib_ep_t *)tl_ep;
+    uint16_t index;
 
-    if (ucs_unlikely(length == 0 || length > UCT_MLX5_INLINE_ROOM(UCT_MLX5_BLOCK, 2) ||
-                     !uct_mlx5_can_post_at_once(ep))) {
+    if (ucs_unlikely(length == 0 || length > UCT_MLX5_INLINE_ROOM(UCT_MLX5_BLOCK, 2)) ||
+        !uct_ib_ep_charge_quiet(ep, &index)) {
         return uct_mlx5_put_short_any(tl_ep, buffer, length, address, rkey);
     }
-
-    uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
-    uct_ib_conn_t *conn = ep->ready;
-    uct_mlx5_wqe_t wqe = uct_mlx5_begin(conn, target);
-    uct_mlx5_wqe_begin_inline(&wqe, length);
-    ucs_copy_small(uct_mlx5_wqe_claim(&wqe, length), buffer, length);
-    uct_mlx5_post(iface, conn, &wqe, target, false);
-    return UCS_OK;
+    return uct_mlx5_post_block(ep, index, target, NULL, buffer, length);
 }
 
 /* ---- Through a buffer of ours ---- */

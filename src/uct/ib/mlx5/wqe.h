@@ -24,8 +24,8 @@
 
 typedef struct {
     char *blocks;
-    uint32_t mask; /* its size in bytes, less one */
-    uint32_t qpn;
+    size_t mask;             /* its size in bytes, less one */
+    uint64_t qpn_bits;       /* the QP's number, shifted to its place in a control segment */
     volatile __be32 *record; /* tells the device how many blocks have been posted */
 } uct_mlx5_ring_t;
 
@@ -71,8 +71,10 @@ UCS_INLINE void *uct_mlx5_wqe_claim(uct_mlx5_wqe_t *wqe, size_t length)
 UCS_INLINE void uct_mlx5_wqe_add_remote(uct_mlx5_wqe_t *wqe, uint64_t address, uint32_t rkey)
 {
     struct mlx5_wqe_raddr_seg *segment = uct_mlx5_wqe_claim(wqe, UCT_MLX5_SEGMENT);
+    const __be64 key_and_zeros = htole64(htobe32(rkey));
 
-    *segment = (struct mlx5_wqe_raddr_seg){.raddr = htobe64(address), .rkey = htobe32(rkey)};
+    segment->raddr = htobe64(address);
+    memcpy((char *)segment + sizeof(segment->raddr), &key_and_zeros, sizeof(key_and_zeros));
 }
 
 UCS_INLINE void uct_mlx5_wqe_add_operands(uct_mlx5_wqe_t *wqe, uint64_t swap_or_add,
@@ -118,17 +120,17 @@ UCS_INLINE void uct_mlx5_wqe_add_bytes(uct_mlx5_wqe_t *wqe, const void *data, si
     wqe->size += length;
 }
 
-/* Writes the control segment. `flags` are MLX5_WQE_CTRL_*; `immediate` travels as it is. */
+/* Writes the control segment. `flags` are MLX5_WQE_CTRL_*; `immediate` travels little-endian. */
 UCS_INLINE void uct_mlx5_wqe_finish(const uct_mlx5_wqe_t *wqe, uint8_t opcode, uint8_t flags,
                                     uint32_t immediate)
 {
-    const uint32_t segments = (wqe->size + UCT_MLX5_SEGMENT - 1) / UCT_MLX5_SEGMENT;
-    __be32 *words = (__be32 *)wqe->first;
+    const size_t segments = (wqe->size + UCT_MLX5_SEGMENT - 1) / UCT_MLX5_SEGMENT;
+    const __be64 words[] = {
+        htobe64(((uint64_t)wqe->index << 8 | opcode) << 32 | wqe->ring->qpn_bits | segments),
+        htobe64((uint64_t)flags << 32) | htole64((uint64_t)immediate << 32)};
 
-    words[0] = htobe32((uint32_t)wqe->index << 8 | opcode);
-    words[1] = htobe32(wqe->ring->qpn << 8 | segments);
-    words[2] = htobe32(flags);
-    words[3] = immediate;
+    memcpy(wqe->first, &words[0], sizeof(words[0]));
+    memcpy(wqe->first + sizeof(words[0]), &words[1], sizeof(words[1]));
 }
 
 #endif
