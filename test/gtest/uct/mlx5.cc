@@ -469,7 +469,7 @@ TEST_P(Mlx5, ConnectionsThatEndMidStreamLeakNoCreditOrBuffer)
 /* Each endpoint leaves a send unsignalled, and then all of them are flushed at once. */
 TEST_P(Mlx5, ThousandsOfEndpointsDoNotOverrunACompletionQueue)
 {
-    open({{"TX_CQ_LEN", "256"}, {"TX_QUEUE_LEN", "16"}});
+    open({{"TX_CQ_LEN", "256"}, {"TX_QUEUE_LEN", "16"}, {"CONNECT_TIMEOUT", "60s"}});
     std::vector<uct_ep_h> eps(2000);
     size_t received = 0;
     b->handler = [&](uint8_t, void *, size_t) { received++; };
