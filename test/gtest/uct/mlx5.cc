@@ -13,6 +13,7 @@ extern "C" {
 #include <filesystem>
 #include <fstream>
 #include <infiniband/mlx5dv.h>
+#include <random>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <thread>
@@ -464,6 +465,57 @@ TEST_P(Mlx5, ConnectionsThatEndMidStreamLeakNoCreditOrBuffer)
     }
     b->inbox.clear();
     mix(20);
+}
+
+/* Both sides open, use and destroy two keys at random, while some letters get lost. */
+TEST_P(Mlx5, ChurnKeepsEachConnectionInOrderAndLeavesItsKeyUsable)
+{
+    struct End {
+        uct_ep_h ep;
+        uint64_t next; /* which endpoint this is, and below that a count of its messages */
+    } ends[2][2] = {};
+    std::map<uint64_t, uint64_t> last;
+    std::mt19937 random(1); /* the threads' timing varies it enough */
+    uint64_t num_made = 0;
+
+    open({{"TIMEOUT", "5ms"}, {"RX_QUEUE_LEN", "8"}, {"TX_CQ_LEN", "64"}});
+    Node *nodes[] = {a.get(), b.get()};
+    for (Node *node : nodes) {
+        node->handler = [&](uint8_t, void *data, size_t) {
+            uint64_t value = *static_cast<uint64_t *>(data);
+            auto [place, is_first] = last.try_emplace(value >> 32, value);
+            ASSERT_EQ(is_first ? value >> 32 << 32 : ++place->second, value);
+        };
+    }
+    const auto step = [&](unsigned side, unsigned key, bool destroy) {
+        End &end = ends[side][key];
+        if (end.ep == nullptr) {
+            end = {nodes[side]->connect(nodes[!side]->address, key), ++num_made << 32};
+        }
+        ucs_status_t status = uct_ep_am_short(end.ep, ID, end.next, "", 0);
+        end.next += status == UCS_OK;
+        if (destroy || (status != UCS_OK && status != UCS_ERR_NO_RESOURCE)) {
+            nodes[side]->destroy(std::exchange(end.ep, nullptr));
+        }
+    };
+
+    for (double end = now_s() + 2; now_s() < end; usleep(random() % 50)) {
+        step(random() % 2, random() % 2, random() % 40 == 0);
+        uct_iface_progress(nodes[random() % 2]->iface);
+        model->lose_datagrams(random() % 10 == 0);
+    }
+
+    model->lose_datagrams(0);
+    const std::map<uint64_t, uint64_t> before = last;
+    for (unsigned i = 0; i < 4; i++) {
+        wait_until([&] {
+            step(i / 2, i % 2, false);
+            uint64_t maker = ends[i / 2][i % 2].next >> 32;
+            return last.count(maker) && (!before.count(maker) || last[maker] > before.at(maker));
+        });
+    }
+    b.reset();
+    a.reset();
 }
 
 /* Each endpoint leaves a send unsignalled, and then all of them are flushed at once. */

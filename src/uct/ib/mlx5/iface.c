@@ -219,7 +219,7 @@ static const ucs_settings_table_t uct_mlx5_settings = {
          "A register that other threads may have is locked in any mode.",
          UCS_SETTING_ENUM, offsetof(uct_mlx5_settings_t, mmio_mode),
          (const char *const[]){"auto", "bf_post", "bf_post_mt", "db", "db_lock", NULL}},
-        {NULL}}};
+        {0}}};
 
 const uct_transport_t uct_mlx5_transport = {
     .name = UCT_MLX5_NAME,
