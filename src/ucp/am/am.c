@@ -1,0 +1,312 @@
+/*
+ * Active messages. A handler sees a small message where the transport left it. The data is copied
+ * to a descriptor, which the handler may then keep, only if it comes in pieces, needs aligning, or
+ * the handler has asked for that.
+ */
+#include <ucp/am/am.h>
+
+#include <ucp/proto/message.h>
+#include <ucp/rndv/rndv.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
+
+typedef struct ucp_am_handler {
+    ucp_am_recv_callback_t callback;
+    ucp_am_callback_t legacy_callback; /* takes no header and no rendezvous */
+    void *arg;
+    uint32_t flags;
+} ucp_am_handler_t;
+
+static ucs_status_t ucp_am_set_handler(ucp_worker_h worker, unsigned id, ucp_am_handler_t handler)
+{
+    if (id > UINT16_MAX) {
+        ucs_error("active message id %u is above the most, %u", id, UINT16_MAX);
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    ucp_worker_lock(worker);
+    if (id >= worker->am_handler_count) {
+        unsigned count = ucs_roundup_pow2(id + 1);
+        ucp_am_handler_t *handlers = realloc(worker->am_handlers, count * sizeof(*handlers));
+        if (handlers == NULL) {
+            ucp_worker_unlock(worker);
+            return UCS_ERR_NO_MEMORY;
+        }
+        memset(handlers + worker->am_handler_count, 0,
+               (count - worker->am_handler_count) * sizeof(*handlers));
+        worker->am_handlers = handlers;
+        worker->am_handler_count = count;
+    }
+    worker->am_handlers[id] = handler;
+    ucp_worker_unlock(worker);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
+                                            const ucp_am_handler_param_t *param)
+{
+    const uint64_t needed = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB;
+
+    if ((param->field_mask & needed) != needed) {
+        ucs_error("an active message handler needs an id and a callback");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    return ucp_am_set_handler(
+        worker, param->id,
+        (ucp_am_handler_t){.callback = param->cb,
+                           .arg = UCP_PARAM(param, UCP_AM_HANDLER_PARAM_FIELD_ARG, arg, NULL),
+                           .flags = UCP_PARAM(param, UCP_AM_HANDLER_PARAM_FIELD_FLAGS, flags, 0)});
+}
+
+ucs_status_t ucp_worker_set_am_handler(ucp_worker_h worker, uint16_t id, ucp_am_callback_t callback,
+                                       void *arg, uint32_t flags)
+{
+    return ucp_am_set_handler(
+        worker, id, (ucp_am_handler_t){.legacy_callback = callback, .arg = arg, .flags = flags});
+}
+
+ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
+                                 const void *buffer, size_t count, const ucp_request_param_t *param)
+{
+    uint32_t flags = ucp_param_flags(param);
+    ucp_wire_head_t head = {.message.am = {id, !!(flags & UCP_AM_SEND_FLAG_REPLY), header_length}};
+
+    if (ucs_unlikely(id > UINT16_MAX || header_length > ep->worker->max_am_header)) {
+        ucs_error(
+            "cannot send active message %u with a header of %zu bytes: the most are %u and %zu", id,
+            header_length, UINT16_MAX, ep->worker->max_am_header);
+        return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
+    }
+    if (header_length == 0 && !(flags & UCP_AM_SEND_FLAG_RNDV) && !ep->worker->is_shared &&
+        ucp_message_try_short(ep, UCP_WIRE_AM, head.word, buffer, count, param)) {
+        return ucp_request_none(param);
+    }
+
+    ucp_message_t message = {UCP_WIRE_AM, head.word, UCP_OPERATION_SEND,
+                             flags,       header,    header_length};
+    return ucp_message_send(ep, &message, buffer, count, param);
+}
+
+static ucp_am_handler_t ucp_am_handler(ucp_worker_h worker, unsigned id)
+{
+    return id < worker->am_handler_count ? worker->am_handlers[id] : (ucp_am_handler_t){0};
+}
+
+/* Returns what the handler returns. */
+UCS_INLINE ucs_status_t ucp_am_call(ucp_ep_h ep, ucp_wire_am_t am, const void *header, void *data,
+                                    size_t length, uint64_t attributes)
+{
+    ucp_am_handler_t handler = ucp_am_handler(ep->worker, am.id);
+    ucp_am_recv_param_t param = {attributes, NULL};
+
+    if (am.wants_reply) {
+        param = (ucp_am_recv_param_t){attributes | UCP_AM_RECV_ATTR_FIELD_REPLY_EP, ep};
+        if (ep->holder == UCP_EP_HIDDEN) {
+            ep->holder = UCP_EP_LENT;
+        }
+    }
+
+    if (ucs_likely(handler.callback != NULL)) {
+        return handler.callback(handler.arg, am.header_length > 0 ? header : NULL, am.header_length,
+                                data, length, &param);
+    }
+    if (handler.legacy_callback != NULL) {
+        return handler.legacy_callback(
+            handler.arg, data, length, param.reply_ep,
+            attributes & UCP_AM_RECV_ATTR_FLAG_DATA ? UCP_CB_PARAM_FLAG_DATA : 0);
+    }
+    ucs_warn("dropped an active message of %zu bytes: id %u has no handler", length, am.id);
+    return UCS_OK;
+}
+
+/* A rendezvous that nobody has fetched completes its sender with this status. */
+static void ucp_am_discard(ucp_worker_h worker, ucp_recv_desc_t *desc, ucs_status_t status)
+{
+    if ((desc->flags & UCP_DESC_RTS) && !(desc->flags & UCP_DESC_CONSUMED)) {
+        ucp_ep_reply_done(desc->ep, ucp_rndv_kept(desc)->request, status);
+    }
+    if (desc->flags & UCP_DESC_IN_HANDLER) {
+        desc->flags |= UCP_DESC_CONSUMED;
+    } else {
+        ucs_list_del(&desc->link);
+        ucp_desc_free(worker, desc);
+    }
+}
+
+static void ucp_am_call_with_desc(ucp_recv_desc_t *desc, const void *header)
+{
+    ucp_worker_h worker = desc->ep->worker;
+    bool is_rndv = desc->flags & UCP_DESC_RTS;
+
+    desc->flags |= UCP_DESC_IN_HANDLER;
+    ucs_list_add_tail(&worker->held_descs, &desc->link);
+    ucs_status_t status =
+        ucp_am_call(desc->ep, desc->am, header, desc->data, desc->length,
+                    is_rndv ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA);
+    desc->flags &= ~UCP_DESC_IN_HANDLER;
+    if (status != UCS_INPROGRESS || (desc->flags & UCP_DESC_CONSUMED)) {
+        ucp_am_discard(worker, desc, status);
+    }
+}
+
+/* In a descriptor, the user's header lies behind the data. */
+static void *ucp_am_desc_header(ucp_recv_desc_t *desc)
+{
+    return desc->data + ucs_align_up(desc->length, sizeof(uint64_t));
+}
+
+static ucp_recv_desc_t *ucp_am_desc_alloc(ucp_ep_h ep, ucp_wire_am_t am, const void *header,
+                                          size_t length)
+{
+    size_t size = ucs_min(length, (size_t)PTRDIFF_MAX) + sizeof(uint64_t) + am.header_length;
+
+    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, size, ep->worker->am_alignment);
+    if (desc != NULL) {
+        desc->am = am;
+        desc->length = length;
+        ucs_copy_small(ucp_am_desc_header(desc), header, am.header_length);
+    }
+    return desc;
+}
+
+static void ucp_am_on_assembled(void *handle, ucs_status_t status, void *arg)
+{
+    ucp_recv_desc_t *desc = arg;
+
+    if (status == UCS_OK) {
+        ucp_am_call_with_desc(desc, ucp_am_desc_header(desc));
+    } else {
+        ucp_desc_free(desc->ep->worker, desc);
+    }
+}
+
+/* Leaves the payload behind the user's header. On false the endpoint has failed. */
+UCS_INLINE bool ucp_am_skip_header(ucp_ep_h ep, ucp_wire_am_t am, ucp_payload_t *payload)
+{
+    size_t padded = ucs_align_up(am.header_length, sizeof(uint64_t));
+    if (ucs_unlikely(padded > payload->length)) {
+        ucp_ep_fail_protocol(ep, "an active message shorter than its header");
+        return false;
+    }
+    *payload = (ucp_payload_t){payload->bytes + padded, payload->length - padded};
+    return true;
+}
+
+static void ucp_am_assemble(ucp_ep_h ep, ucp_wire_am_t am, const void *header, size_t length,
+                            ucp_payload_t payload)
+{
+    ucp_recv_desc_t *desc = ucp_am_desc_alloc(ep, am, header, length);
+    if (desc != NULL) {
+        ucp_desc_assemble(desc, payload, ucp_am_on_assembled);
+    }
+}
+
+void ucp_am_on_single(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucp_wire_am_t am = head->message.am;
+    const void *header = payload.bytes;
+
+    if (!ucp_am_skip_header(ep, am, &payload)) {
+        return;
+    }
+    if (ucs_unlikely((ucp_am_handler(ep->worker, am.id).flags & UCP_AM_FLAG_PERSISTENT_DATA) ||
+                     ((uintptr_t)payload.bytes & (ep->worker->am_alignment - 1)))) {
+        ucp_am_assemble(ep, am, header, payload.length, payload);
+    } else {
+        ucp_am_call(ep, am, header, (void *)payload.bytes, payload.length, 0);
+    }
+}
+
+void ucp_am_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const void *header = payload.bytes;
+
+    if (ucp_am_skip_header(ep, head->message.am, &payload)) {
+        ucp_am_assemble(ep, head->message.am, header, head->message.length, payload);
+    }
+}
+
+/* A legacy handler gets the data itself, so we fetch it first. */
+static void ucp_am_fetch_for_legacy(ucp_ep_h ep, const ucp_wire_message_t *message,
+                                    const void *header)
+{
+    ucp_recv_desc_t *desc = ucp_am_desc_alloc(ep, message->am, header, message->rts.length);
+    ucp_request_t *request = desc ? ucp_request_get_internal(ep, ucp_am_on_assembled, desc) : NULL;
+
+    if (request != NULL) {
+        ucp_data_init_bytes(&request->data, desc->data, desc->length);
+        ucp_rndv_receive(ep, request, &message->rts, NULL);
+        ucp_request_drop(request, UCS_OK);
+    } else if (desc != NULL) {
+        ucp_desc_free(ep->worker, desc);
+    }
+}
+
+void ucp_am_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const ucp_wire_message_t *message = &head->message;
+    const void *header = payload.bytes;
+
+    if (!ucp_rndv_check(ep, &message->rts, 0) || !ucp_am_skip_header(ep, message->am, &payload)) {
+        return;
+    }
+    if (ucp_am_handler(ep->worker, message->am.id).legacy_callback != NULL) {
+        ucp_am_fetch_for_legacy(ep, message, header);
+        return;
+    }
+
+    ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, (ucp_payload_t){NULL, 0});
+    if (desc != NULL) {
+        desc->am = message->am;
+        ucp_am_call_with_desc(desc, header);
+    }
+}
+
+void ucp_am_data_release(ucp_worker_h worker, void *data)
+{
+    ucp_worker_lock(worker);
+    ucp_am_discard(worker, ucp_desc_of(data), UCS_OK);
+    ucp_worker_unlock(worker);
+}
+
+ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data, void *buffer, size_t count,
+                                      const ucp_request_param_t *param)
+{
+    ucp_recv_desc_t *desc = ucp_desc_of(data);
+    bool is_rndv = desc->flags & UCP_DESC_RTS;
+
+    ucp_worker_lock(worker);
+    ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_DATA_RECV, param);
+    if (request == NULL) {
+        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
+    }
+
+    request->info.length = desc->length;
+    ucp_request_note(request, ucp_data_init(&request->data, buffer, count, param, false));
+    if (desc->flags & UCP_DESC_CONSUMED) {
+        ucs_error("this active message's data has been received or released already");
+        ucp_request_note(request, UCS_ERR_INVALID_PARAM);
+    } else if (is_rndv && (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
+        ucp_request_note(request, UCS_ERR_NO_RESOURCE);
+    }
+    if (request->holds.status != UCS_OK) {
+        return ucp_worker_leave(worker, ucp_request_return(request, param));
+    }
+
+    if (desc->length > request->data.length) {
+        ucp_request_note(request, UCS_ERR_MESSAGE_TRUNCATED);
+    } else if (!is_rndv) {
+        ucp_request_note(request, ucp_data_unpack(&request->data, desc->data, desc->length));
+    }
+    if (is_rndv) {
+        ucp_rndv_receive_kept(request, desc);
+    }
+    desc->flags |= UCP_DESC_CONSUMED;
+    ucp_am_discard(worker, desc, UCS_OK);
+
+    /* MPICH cannot take a rendezvous that is done at once, whatever the flags that it passes. */
+    return ucp_worker_leave(worker, is_rndv ? ucp_request_return_later(request)
+                                            : ucp_request_return(request, param));
+}

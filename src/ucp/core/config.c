@@ -1,0 +1,128 @@
+/* ucp's own settings, and the changes that a program makes to those of the layers below. */
+#include <ucp/core/context.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
+#include <string.h>
+
+#define UCP_SETTING(type, field) UCS_SETTING_##type, offsetof(ucp_settings_t, field)
+
+/* In the order of ucp_scheme_t. UCX's schemes for device memory follow, and mean auto. */
+static const char *const ucp_schemes[] = {"auto",     "get_zcopy", "put_zcopy", "am", "both",
+                                          "get_ppln", "put_ppln",  "rkey_ptr",  NULL};
+
+static const ucs_setting_t ucp_settings[] = {
+    {"TLS", "all",
+     "Transports to use: self, shm, cma, tcp, rc_mlx5, or the groups sm (shm and cma), rc and ib.\n"
+     "mm, posix and sysv name the shm transport alone, as does \\shm. ^ in front turns the list\n"
+     "into one of transports to leave out.",
+     UCP_SETTING(ALLOW_LIST, transports), NULL},
+    {"NET_DEVICES", "all", "Network devices to use, such as mlx5_0:1 or eth0.",
+     UCP_SETTING(ALLOW_LIST, devices[UCT_DEVICE_TYPE_NET]), NULL},
+    {"SHM_DEVICES", "all", "Devices to use within a host.",
+     UCP_SETTING(ALLOW_LIST, devices[UCT_DEVICE_TYPE_SHM]), NULL},
+    {"ACC_DEVICES", "all", "Accelerator devices to use.",
+     UCP_SETTING(ALLOW_LIST, devices[UCT_DEVICE_TYPE_ACC]), NULL},
+    {"SELF_DEVICES", "all", "Loopback devices to use.",
+     UCP_SETTING(ALLOW_LIST, devices[UCT_DEVICE_TYPE_SELF]), NULL},
+    {"RNDV_THRESH", "auto", "Size from which a message waits for its receiver (rendezvous).",
+     UCP_SETTING(SCOPED_SIZE, rndv_threshold), NULL},
+    {"RNDV_SCHEME", "auto",
+     "How a rendezvous moves its data where there is a choice: the receiver reads (get_zcopy),\n"
+     "the sender writes (put_zcopy), as messages (am), or each side copies a part (both).",
+     UCP_SETTING(ENUM, rndv_scheme), ucp_schemes},
+    {"ZCOPY_THRESH", "auto", "Size from which a put or get goes straight from buffer to buffer.",
+     UCP_SETTING(SIZE, zcopy_threshold), NULL},
+    {"BCOPY_THRESH", "auto", "Size from which the short protocols are not used.",
+     UCP_SETTING(SIZE, copy_threshold), NULL},
+    {"BCOPY_BW", "auto", "Bandwidth of a copy in memory, as protocol selection assumes it.",
+     UCP_SETTING(BANDWIDTH, copy_bandwidth), NULL},
+    {"PROTO_INFO", "n", "Print the protocol for each size whenever a new set of lanes is chosen.",
+     UCP_SETTING(TERNARY, print_protocols), NULL},
+    {0}};
+
+const ucs_settings_table_t ucp_settings_table = {
+    .title = "UCP context", .prefix = "", .size = sizeof(ucp_settings_t), .fields = ucp_settings};
+
+ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_config_t **config_p)
+{
+    ucp_config_t *config = calloc(1, sizeof(*config));
+    if (config == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    ucs_status_t status = ucs_settings_read(&ucp_settings_table, env_prefix, &config->settings);
+    if (status == UCS_OK && env_prefix != NULL) {
+        config->env_prefix = strdup(env_prefix);
+        status = config->env_prefix != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+    }
+    if (status != UCS_OK) {
+        ucp_config_release(config);
+        return status;
+    }
+    *config_p = config;
+    return UCS_OK;
+}
+
+void ucp_config_release(ucp_config_t *config)
+{
+    while (config->changes != NULL) {
+        ucp_config_change_t *change = config->changes;
+        config->changes = change->next;
+        free(change);
+    }
+    ucs_settings_release(&ucp_settings_table, &config->settings);
+    free(config->env_prefix);
+    free(config);
+}
+
+/* Programs set many names that mean nothing here, and some fail if one is refused. So a name that
+ * is not ucp's is kept for whichever transport knows it, as UCX does. */
+ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value)
+{
+    ucs_status_t status = ucs_settings_set(&ucp_settings_table, &config->settings, name, value);
+    if (status == UCS_ERR_NO_ELEM) {
+        status = ucs_global_opts_set_value(name, value);
+    }
+    if (status != UCS_ERR_NO_ELEM) {
+        return status;
+    }
+
+    size_t name_size = strlen(name) + 1, value_size = strlen(value) + 1;
+    ucp_config_change_t *change = malloc(sizeof(*change) + name_size + value_size);
+    if (change == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    change->next = NULL;
+    change->value = mempcpy(change->name, name, name_size);
+    memcpy(change->value, value, value_size);
+
+    ucp_config_change_t **end = &config->changes;
+    while (*end != NULL) {
+        end = &(*end)->next;
+    }
+    *end = change;
+    return UCS_OK;
+}
+
+ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config)
+{
+    for (ucp_config_change_t *change = config->changes; change != NULL; change = change->next) {
+        ucs_status_t status = uct_config_modify(uct_config, change->name, change->value);
+        if (status != UCS_OK && status != UCS_ERR_NO_ELEM) {
+            return status;
+        }
+    }
+    return UCS_OK;
+}
+
+void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *title,
+                      ucs_config_print_flags_t flags)
+{
+    ucs_settings_print(&ucp_settings_table, &config->settings, stream, title, flags);
+    for (ucp_config_change_t *change = config->changes;
+         change != NULL && (flags & UCS_CONFIG_PRINT_CONFIG); change = change->next) {
+        fprintf(stream, "UCX_%s=%s\n", change->name, change->value);
+    }
+}

@@ -1,0 +1,82 @@
+/*
+ * A context: the settings, the open memory domains, the devices that its workers will use, and the
+ * regions that peers may reach. All but the regions is fixed once ucp_init returns.
+ */
+#ifndef UCP_CONTEXT_H
+#define UCP_CONTEXT_H
+
+#include <ucp/api/ucp.h>
+#include <ucp/proto/model.h>
+
+#include <uct/base/component.h>
+
+#include <ucs/datastruct/idtable.h>
+
+#include <pthread.h>
+
+#define UCP_MAX_MDS       32
+#define UCP_MAX_RESOURCES 64
+
+typedef struct {
+    ucs_config_allow_list_t transports;
+    ucs_config_allow_list_t devices[UCT_DEVICE_TYPE_LAST];
+    ucs_scoped_size_t rndv_threshold;
+    int rndv_scheme;
+    size_t zcopy_threshold;
+    size_t copy_threshold;
+    double copy_bandwidth;
+    ucs_ternary_auto_value_t print_protocols;
+} ucp_settings_t;
+
+/* A ucp_config_modify() for a transport, kept until the transport's settings are read. */
+typedef struct ucp_config_change {
+    struct ucp_config_change *next;
+    char *value;
+    char name[];
+} ucp_config_change_t;
+
+struct ucp_config {
+    ucp_settings_t settings;
+    char *env_prefix;
+    ucp_config_change_t *changes;
+};
+
+/* A transport on a device. */
+typedef struct {
+    uct_tl_resource_desc_t desc;
+    uint8_t md;
+    uct_iface_config_t *config;
+} ucp_resource_t;
+
+typedef struct ucp_context {
+    ucp_params_t params; /* with defaults for what the mask left out */
+    ucp_settings_t settings;
+    char name[UCP_ENTITY_NAME_MAX];
+    uint64_t id;
+
+    unsigned md_count;
+    uct_md_h mds[UCP_MAX_MDS];
+    unsigned resource_count;
+    ucp_resource_t resources[UCP_MAX_RESOURCES];
+
+    pthread_spinlock_t regions_lock;
+    ucs_idtable_t regions; /* of ucp_mem_t */
+} ucp_context_t;
+
+extern const ucs_settings_table_t ucp_settings_table;
+
+/* Makes the user's changes to an md's or an interface's configuration. */
+ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config);
+
+/* Opens what UCX_TLS and the device lists allow. Close after a failure too. */
+ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *config);
+void ucp_resources_close(ucp_context_h context);
+
+/* A field of a parameter struct, or the fallback if its bit is not in the mask. */
+#define UCP_PARAM(params, bit, field, fallback)                                                    \
+    ((params)->field_mask & (bit) ? (params)->field : (fallback))
+
+/* The name that the user gave, or else the object's address. */
+void ucp_name_entity(char name[UCP_ENTITY_NAME_MAX], const char *given, const void *entity);
+
+#endif

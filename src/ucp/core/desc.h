@@ -1,0 +1,35 @@
+/* A message, or the announcement of one, that is kept until the user wants it. */
+#ifndef UCP_DESC_H
+#define UCP_DESC_H
+
+#include <ucp/api/ucp.h>
+#include <ucp/core/wire.h>
+
+#include <ucs/datastruct/list.h>
+
+/* Descriptors of up to this size, with their data, come from the worker's pool. */
+#define UCP_SMALL_DESC_SIZE 192
+
+enum {
+    UCP_DESC_POOLED = UCS_BIT(0),
+    UCP_DESC_RTS = UCS_BIT(1),        /* the data is a ucp_wire_rts_t and what came behind it */
+    UCP_DESC_IN_HANDLER = UCS_BIT(2), /* an active message's, whose handler has not returned */
+    UCP_DESC_CONSUMED = UCS_BIT(3)    /* received or released inside that handler */
+};
+
+typedef struct ucp_recv_desc {
+    ucs_list_link_t link;
+    ucp_ep_h ep;   /* where it came from, if that matters; else NULL */
+    size_t length; /* of the user's data */
+    union {
+        ucp_tag_t tag;
+        ucp_wire_am_t am;
+        size_t consumed; /* of a stream's */
+    };
+    struct ucp_match_node *nodes;
+    uint32_t flags;
+    uint32_t padding; /* between the start of the allocation and this struct */
+    _Alignas(16) char data[];
+} ucp_recv_desc_t;
+
+#endif

@@ -1,0 +1,221 @@
+/* What objects say about themselves: queries of an endpoint, and the print functions. */
+#include <ucp/core/ep.h>
+
+#include <ucp/rma/mem.h>
+
+#include <ucs/debug/log.h>
+
+#include <string.h>
+#include <strings.h>
+
+#define UCP_TABLE_RULE "+---------------------+-----------------------------+--------------------+"
+
+/* Open MPI reads the resource lines, to decide whether to use us at all. */
+void ucp_context_print_info(ucp_context_h context, FILE *stream)
+{
+    fprintf(stream, "#\n# UCP context '%s', Laneway %s\n#\n", context->name, PACKAGE_VERSION);
+    for (unsigned i = 0; i < context->md_count; i++) {
+        fprintf(stream, "#            md %-2u :  component %s\n", i,
+                context->mds[i]->component->name);
+    }
+    fprintf(stream, "#\n");
+    for (unsigned i = 0; i < context->resource_count; i++) {
+        const ucp_resource_t *resource = &context->resources[i];
+        unsigned device = 0;
+        while (strcmp(context->resources[device].desc.dev_name, resource->desc.dev_name) != 0) {
+            device++;
+        }
+        fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- %s/%s\n", i,
+                resource->md, device, resource->desc.tl_name, resource->desc.dev_name);
+    }
+    fprintf(stream, "#\n");
+}
+
+void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
+{
+    fprintf(stream, "#\n# UCP worker '%s'\n#\n#                 address: %u bytes\n#\n",
+            worker->name, worker->address.head->seal.length);
+}
+
+void ucp_mem_print_info(const char *spec, ucp_context_h context, FILE *stream)
+{
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                 UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                   .flags = UCP_MEM_MAP_ALLOCATE};
+    size_t size_length = strcspn(spec, ",");
+    char text[UCS_SIZE_TEXT_MAX];
+    ucp_mem_h mem;
+
+    snprintf(text, sizeof(text), "%.*s", (int)size_length, spec);
+    if (ucs_size_from_text(text, &params.length) != UCS_OK ||
+        (spec[size_length] != '\0' && strcasecmp(spec + size_length, ",host") != 0) ||
+        ucp_mem_map(context, &params, &mem) != UCS_OK) {
+        fprintf(stream, "# cannot allocate '%s': give a size of host memory, such as 1m\n", spec);
+        return;
+    }
+
+    fprintf(stream, "#\n# UCP memory allocation\n#\n#  allocated %s at address %p with: %s\n",
+            ucs_size_to_text(mem->length, text, sizeof(text)), (void *)mem->address,
+            mem->allocation.md != NULL ? mem->allocation.md->component->name : "mmap");
+    fprintf(stream, "#  keys for:");
+    for (unsigned i = 0; i < context->md_count; i++) {
+        if (mem->handles[i] != UCT_MEM_HANDLE_NULL) {
+            fprintf(stream, " %s", context->mds[i]->component->name);
+        }
+    }
+    fprintf(stream, "\n#\n");
+    ucp_mem_unmap(context, mem);
+}
+
+static const uct_tl_resource_desc_t *ucp_route_resource(ucp_worker_h worker,
+                                                        const ucp_route_t *route, ucp_lane_t lane)
+{
+    return &worker->context->resources[route->key.lanes[lane].resource].desc;
+}
+
+const char *ucp_route_lane_name(ucp_worker_h worker, const ucp_route_t *route, ucp_lane_t lane,
+                                char name[UCP_LANE_NAME_MAX])
+{
+    const uct_tl_resource_desc_t *desc =
+        ucp_route_resource(worker, route, route->ifaces[lane] != NULL ? lane : UCP_LANE_ORDERED);
+    snprintf(name, UCP_LANE_NAME_MAX, "%s/%s", desc->tl_name, desc->dev_name);
+    return name;
+}
+
+static void ucp_route_print_table(ucp_worker_h worker, const ucp_route_t *route,
+                                  ucp_operation_t operation, const char *prefix, FILE *stream)
+{
+    static const char *const titles[] = {[UCP_OPERATION_SEND] = "tagged or active message",
+                                         [UCP_OPERATION_SEND_SYNC] = "synchronous tagged message",
+                                         [UCP_OPERATION_PUT] = "put, unless the memory is mapped",
+                                         [UCP_OPERATION_GET] = "get, unless the memory is mapped"};
+    const char *peer = route->key.is_loopback    ? "self"
+                       : route->key.is_same_host ? "intra-node"
+                                                 : "inter-node";
+    char line[128], first[UCS_SIZE_TEXT_MAX], last[UCS_SIZE_TEXT_MAX], lane[UCP_LANE_NAME_MAX];
+
+    snprintf(line, sizeof(line), "%s: %s", peer, titles[operation]);
+    fprintf(stream, "%s" UCP_TABLE_RULE "\n%s| %-70s |\n%s" UCP_TABLE_RULE "\n", prefix, prefix,
+            line, prefix);
+
+    size_t start = 0;
+    for (unsigned i = 0; i == 0 || start != 0; i++) {
+        size_t end = route->tables[operation][true].ranges[i].max;
+        ucp_proto_t proto = route->tables[operation][true].ranges[i].proto;
+        snprintf(line, sizeof(line), "%s..%s", ucs_size_to_text(start, first, sizeof(first)),
+                 ucs_size_to_text(end, last, sizeof(last)));
+        fprintf(stream, "%s| %19s | %-27s | %-18s |\n", prefix, line, ucp_proto_name(proto),
+                ucp_route_lane_name(worker, route,
+                                    ucp_proto_uses_bulk(proto) ? UCP_LANE_BULK : UCP_LANE_ORDERED,
+                                    lane));
+        start = end + 1;
+    }
+    fprintf(stream, "%s" UCP_TABLE_RULE "\n", prefix);
+}
+
+void ucp_route_print(ucp_worker_h worker, const ucp_route_t *route, const char *prefix,
+                     FILE *stream)
+{
+    static const uint64_t features[] = {[UCP_OPERATION_SEND] = UCP_FEATURE_TAG | UCP_FEATURE_AM,
+                                        [UCP_OPERATION_SEND_SYNC] = UCP_FEATURE_TAG,
+                                        [UCP_OPERATION_PUT] = UCP_FEATURE_RMA,
+                                        [UCP_OPERATION_GET] = UCP_FEATURE_RMA};
+
+    for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {
+        if (worker->context->params.features & features[operation]) {
+            ucp_route_print_table(worker, route, operation, prefix, stream);
+        }
+    }
+}
+
+/* The bulk lane counts only if it is another than the ordered one. */
+static unsigned ucp_ep_lane_count(const ucp_ep_t *ep)
+{
+    return ep->route == NULL                                                             ? 0
+           : ep->route->ifaces[UCP_LANE_BULK] != NULL && !ep->route->key.bulk_is_ordered ? 2
+                                                                                         : 1;
+}
+
+void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
+{
+    char name[UCP_LANE_NAME_MAX];
+
+    ucp_worker_lock(ep->worker);
+    fprintf(stream, "#\n# UCP endpoint %s\n#\n", ep->name);
+    for (ucp_lane_t lane = 0; lane < ucp_ep_lane_count(ep); lane++) {
+        fprintf(stream, "#                 lane[%u]: %s %s\n", lane,
+                ucp_route_lane_name(ep->worker, ep->route, lane, name),
+                lane == UCP_LANE_BULK            ? "bulk"
+                : ep->route->key.bulk_is_ordered ? "ordered, bulk"
+                                                 : "ordered");
+    }
+    if (ep->route != NULL) {
+        fprintf(stream, "#\n");
+        ucp_route_print(ep->worker, ep->route, "# ", stream);
+    }
+    fprintf(stream, "#\n");
+    ucp_worker_unlock(ep->worker);
+}
+
+/* The caller's entries may be shorter than ours, or longer. */
+static void ucp_ep_query_transports(ucp_ep_h ep, ucp_transports_t *transports)
+{
+    transports->num_entries = ucs_min(transports->num_entries, ucp_ep_lane_count(ep));
+    for (ucp_lane_t lane = 0; lane < transports->num_entries; lane++) {
+        const uct_tl_resource_desc_t *desc = ucp_route_resource(ep->worker, ep->route, lane);
+        ucp_transport_entry_t entry = {desc->tl_name, desc->dev_name};
+        memcpy(UCS_PTR_BYTE_OFFSET(transports->entries, lane * transports->entry_size), &entry,
+               ucs_align_down(ucs_min(transports->entry_size, sizeof(entry)), sizeof(char *)));
+    }
+}
+
+ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr)
+{
+    const uint64_t sockaddrs = UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR;
+
+    if ((attr->field_mask & sockaddrs) && ep->sockaddrs == NULL) {
+        return UCS_ERR_NOT_CONNECTED;
+    }
+
+    ucp_worker_lock(ep->worker);
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_NAME) {
+        ucp_name_entity(attr->name, ep->name[0] != '\0' ? ep->name : NULL, ep);
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR) {
+        attr->local_sockaddr = ep->sockaddrs[0];
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR) {
+        attr->remote_sockaddr = ep->sockaddrs[1];
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_TRANSPORTS) {
+        ucp_ep_query_transports(ep, &attr->transports);
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_USER_DATA) {
+        attr->user_data = ep->user_data;
+    }
+    ucp_worker_unlock(ep->worker);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_t *param,
+                                  ucp_ep_evaluate_perf_attr_t *attr)
+{
+    const ucp_select_key_t key = {UCP_OPERATION_SEND, true, UCS_MEMORY_TYPE_HOST};
+
+    if (!(param->field_mask & UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE) ||
+        !(attr->field_mask & UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME)) {
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    ucp_worker_lock(ep->worker);
+    const ucp_route_t *route = ep->route;
+    ucp_worker_unlock(ep->worker);
+    if (route == NULL) {
+        return UCS_ERR_NOT_CONNECTED;
+    }
+
+    ucp_proto_t proto = ucp_proto_lookup(&route->tables[key.operation][true], param->message_size);
+    attr->estimated_time = ucs_linear_func_apply(
+        ucp_model_estimate(&route->model, &key, proto).time, param->message_size);
+    return UCS_OK;
+}

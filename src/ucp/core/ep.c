@@ -1,0 +1,271 @@
+/* The end of an endpoint's life: failing, closing and being freed. */
+#include <ucp/core/ep.h>
+
+#include <ucp/core/receive.h>
+#include <ucp/core/send.h>
+#include <ucp/rma/rma.h>
+#include <ucp/rndv/rndv.h>
+#include <ucp/stream/stream.h>
+#include <ucp/wireup/sockaddr.h>
+#include <ucp/wireup/wireup.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdarg.h>
+#include <stdlib.h>
+
+ucp_ep_h ucp_ep_new(ucp_worker_h worker)
+{
+    ucp_ep_h ep = calloc(1, sizeof(*ep));
+    if (ep == NULL) {
+        ucs_error("no memory for an endpoint");
+        return NULL;
+    }
+
+    ep->worker = worker;
+    ucs_list_head_init(&ep->sends);
+    ucs_list_head_init(&ep->replies);
+    ucs_list_head_init(&ep->awaiting);
+    ucs_list_head_init(&ep->stream.data);
+    ucs_list_head_init(&ep->stream.receives);
+    ucs_list_head_init(&ep->stream.readable_link);
+    ucs_list_add_tail(&worker->eps, &ep->link);
+    return ep;
+}
+
+static void ucp_ep_free(ucp_ep_h ep)
+{
+    ucp_wireup_forget(ep);
+    ucp_stream_discard(ep);
+    ucs_list_del(&ep->link);
+    if (ep->is_busy) {
+        ucs_list_del(&ep->busy_link);
+    }
+    for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT; lane++) {
+        free(ep->peer_entries[lane]);
+    }
+    free(ep->sockaddrs);
+    free(ep->reason);
+    free(ep);
+}
+
+void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...)
+{
+    if (ucp_ep_has_failed(ep)) {
+        return;
+    }
+
+    va_list args;
+    va_start(args, format);
+    if (vasprintf(&ep->reason, format, args) < 0) {
+        ep->reason = NULL;
+    }
+    va_end(args);
+
+    ep->state = UCP_EP_FAILED;
+    ep->status = status;
+    ep->short_limit = 0;
+    ep->rma.waiting++; /* closes the fast path to mapped memory */
+    ucp_ep_schedule(ep);
+    ucp_wakeup_sleeper(ep->worker);
+}
+
+void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what)
+{
+    ucp_ep_fail(ep, UCS_ERR_IO_ERROR, "the peer sent %s", what);
+}
+
+static void ucp_ep_fail_with_lane(ucp_ep_h ep, const uct_base_ep_t *lane)
+{
+    ucp_ep_fail(ep, lane->status, "%s",
+                lane->reason != NULL ? lane->reason : ucs_status_string(lane->status));
+}
+
+/* A bulk lane may fail first with messages still on their way, so it takes only itself out. */
+ucs_status_t ucp_ep_on_lane_failure(void *arg, uct_ep_h lane, ucs_status_t status)
+{
+    const uct_base_ep_t *base = uct_base_ep(lane);
+    ucp_ep_h ep = base->owner;
+
+    if (ep != NULL && uct_base_ep_key(base) % UCP_WIRE_KEY_STEP == UCP_LANE_ORDERED) {
+        ucp_ep_fail_with_lane(ep, base);
+    } else if (ep != NULL) {
+        ucs_log(status == UCS_ERR_CONNECTION_RESET ? UCS_LOG_LEVEL_DEBUG : UCS_LOG_LEVEL_WARN,
+                "%s; large transfers will go as messages", base->reason);
+        ep->bulk_failed = true;
+    }
+    return UCS_OK;
+}
+
+/* Peers leave all the time, and a user with a handler is told in any case. */
+static void ucp_ep_explain(ucp_ep_h ep, bool has_cost_something)
+{
+    bool is_departure = ep->status == UCS_ERR_CONNECTION_RESET || ep->status == UCS_ERR_REJECTED;
+
+    if (ep->is_explained || ep->status == UCS_ERR_CANCELED ||
+        (is_departure && !has_cost_something)) {
+        return;
+    }
+    ep->is_explained = true;
+    ucs_log(is_departure && ep->on_error.cb != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
+            "endpoint %s has failed: %s", ep->name[0] != '\0' ? ep->name : "from a peer",
+            ep->reason != NULL ? ep->reason : ucs_status_string(ep->status));
+}
+
+ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters)
+{
+    const uct_base_ep_t *lane = uct_base_ep(ep->lanes[UCP_LANE_ORDERED]);
+
+    if (lane != NULL && lane->status != UCS_OK) {
+        ucp_ep_fail_with_lane(ep, lane);
+    }
+    if (!ucp_ep_has_failed(ep) || (status != ep->status && status != UCS_ERR_CANCELED)) {
+        return status;
+    }
+    if (matters) {
+        ucp_ep_explain(ep, true);
+    }
+    return ep->status;
+}
+
+/* The lanes go first: only then is it certain that no device will touch a buffer. */
+static void ucp_ep_abort(ucp_ep_h ep)
+{
+    bool was_in_use = ep->holder == UCP_EP_OWNED || ep->requests > 0;
+
+    ep->state = UCP_EP_ABORTED;
+    ucp_sockaddr_abort(ep);
+    ucp_rndv_revoke(ep);
+    ucp_wireup_close_lanes(ep);
+    ucp_ep_abort_sends(ep);
+    ucp_ep_abort_receive(ep);
+    ucp_stream_abort(ep, ep->status);
+
+    if (was_in_use || ep->status == UCS_ERR_IO_ERROR || ep->status == UCS_ERR_NO_MEMORY) {
+        ucp_ep_explain(ep, false);
+    }
+    if (ep->closing != NULL) {
+        ucp_request_drop(ep->closing, UCS_OK);
+    } else if (ep->on_error.cb != NULL) {
+        ep->on_error.cb(ep->on_error.arg, ep, ep->status);
+    }
+}
+
+/*
+ * A connection lasts until neither side has a use for it. The side that closes first says bye once
+ * its own requests are over, and goes on serving the other, which then takes the connection down.
+ */
+static void ucp_ep_wind_down(ucp_ep_h ep)
+{
+    bool is_closed = ep->holder == UCP_EP_CLOSED;
+    bool is_unwanted = is_closed || (ep->holder == UCP_EP_HIDDEN && ep->stream.bytes == 0);
+
+    if (!is_unwanted || ep->requests > 0 || ucp_ep_has_failed(ep)) {
+        return;
+    }
+    if (ep->heard_bye || (is_closed && ep->state != UCP_EP_READY)) {
+        ep->state = UCP_EP_FAILED;
+        ep->status = UCS_ERR_CANCELED;
+    } else if (is_closed && !ep->said_bye) {
+        const uint64_t unused = 0;
+        ep->said_bye = true;
+        ucp_ep_reply(ep, UCP_WIRE_BYE, &unused, sizeof(unused));
+    }
+}
+
+unsigned ucp_ep_attend(ucp_ep_h ep)
+{
+    unsigned count = ucp_ep_run_queue(ep, &ep->replies);
+    count += ucp_ep_run_queue(ep, &ep->sends);
+
+    /* After any advance, look again: it may be what the other queue was waiting for. */
+    ep->is_stalled = count == 0 && ep->is_busy;
+    ucp_ep_wind_down(ep);
+    if (ep->state == UCP_EP_FAILED) {
+        ucp_ep_abort(ep);
+        count++;
+    }
+
+    /* What a hidden endpoint has received on its stream is still there for whoever takes it over.
+     */
+    if (ep->state == UCP_EP_ABORTED && ep->requests == 0 && ep->pins == 0 &&
+        (ep->holder == UCP_EP_CLOSED || (ep->holder == UCP_EP_HIDDEN && ep->stream.bytes == 0))) {
+        ucp_ep_free(ep);
+    }
+    return count;
+}
+
+static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_force)
+{
+    ep->holder = UCP_EP_CLOSED;
+    ep->on_error.cb = NULL;
+    ucp_stream_abort(ep, UCS_ERR_CANCELED);
+    ucp_stream_discard(ep);
+
+    if (by_force || (ep->state == UCP_EP_CONNECTING && ep->requests == 0)) {
+        ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was closed");
+    }
+    if (!ucp_ep_has_failed(ep)) {
+        ucp_flush_start(ep, request, false);
+    } else if (ep->state == UCP_EP_FAILED && ep->requests > 0) {
+        ucp_request_hold(request);
+        ep->closing = request;
+    }
+    ucp_ep_schedule(ep);
+}
+
+ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
+{
+    ucp_worker_h worker = ep->worker;
+
+    ucp_worker_lock(worker);
+    if (ep->holder == UCP_EP_CLOSED) {
+        ucs_error("endpoint %s is closed already", ep->name);
+        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
+    }
+    ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_FLUSH, param);
+    if (request == NULL) {
+        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
+    }
+
+    ep->pins++; /* callbacks may run, and call progress */
+    ucp_ep_start_close(ep, request, ucp_param_flags(param) & UCP_EP_CLOSE_FLAG_FORCE);
+    ucs_status_ptr_t result = ucp_request_return(request, param);
+    ucp_ep_drop_count(ep, &ep->pins);
+
+    /* The program may never call progress again, so say bye or let go now if that is all. */
+    if (!worker->in_progress && ep->requests == 0) {
+        worker->in_progress = true;
+        ucp_ep_attend(ep);
+        worker->in_progress = false;
+    }
+    return ucp_worker_leave(worker, result);
+}
+
+void ucp_ep_destroy_all(ucp_worker_h worker)
+{
+    ucp_ep_h ep;
+
+    /* All fail before any callback runs, which may then do what it likes with any of them. */
+    ucs_list_for_each (ep, &worker->eps, link) {
+        ep->on_error.cb = NULL;
+        ep->is_explained = true;
+        ucp_ep_fail(ep, UCS_ERR_CANCELED, "its worker was destroyed");
+    }
+    ucs_list_for_each (ep, &worker->eps, link) {
+        if (ep->state == UCP_EP_FAILED) {
+            ucp_ep_abort(ep);
+        }
+    }
+    while (!ucs_list_is_empty(&worker->deferred)) {
+        ucp_request_drop(ucs_list_extract_head(&worker->deferred, ucp_request_t, link), UCS_OK);
+    }
+
+    ucp_match_release_unexpected(&worker->matcher, &worker->held_descs);
+    while (!ucs_list_is_empty(&worker->held_descs)) {
+        ucp_desc_free(worker, ucs_list_extract_head(&worker->held_descs, ucp_recv_desc_t, link));
+    }
+    while (!ucs_list_is_empty(&worker->eps)) {
+        ucp_ep_free(ucs_list_head(&worker->eps, ucp_ep_t, link));
+    }
+}

@@ -1,0 +1,161 @@
+/*
+ * An endpoint: one end of a two-way connection between workers. The nth endpoint that A makes to B
+ * is paired with the nth that B makes to A. If a peer speaks first, our end is made for it, and the
+ * user's ucp_ep_create() later takes it over.
+ *
+ * Endpoints fail in two steps. ucp_ep_fail() only records the failure, and can be called from
+ * anywhere; progress then aborts the requests, runs the handler, and alone frees endpoints.
+ */
+#ifndef UCP_EP_H
+#define UCP_EP_H
+
+#include <ucp/core/worker.h>
+
+typedef enum {
+    UCP_EP_CONNECTING, /* by socket address, and operations wait; to any later state */
+    UCP_EP_UNUSED,     /* has a route, but no lane is open; to READY or FAILED */
+    UCP_EP_READY,      /* to FAILED */
+    UCP_EP_FAILED,     /* to ABORTED, in progress */
+    UCP_EP_ABORTED     /* has no lanes or queued requests, and refuses new ones */
+} ucp_ep_state_t;
+
+typedef enum {
+    UCP_EP_HIDDEN, /* made for the peer; to LENT or OWNED */
+    UCP_EP_LENT,   /* shown to a handler as a reply endpoint, so it must last; to OWNED */
+    UCP_EP_OWNED,  /* to CLOSED */
+    UCP_EP_CLOSED  /* still serves the peer, until that is done with the connection too */
+} ucp_ep_holder_t;
+
+/* One-sided operations on a path, counted as they are issued and as they are known to be done. */
+typedef struct {
+    uint32_t issued;
+    uint32_t confirmed;
+} ucp_rma_count_t;
+
+typedef struct ucp_ep {
+    size_t short_limit; /* the route's while a send may skip the queue, else 0 */
+    uct_ep_h lanes[UCP_LANE_COUNT];
+    ucp_worker_h worker;
+    const ucp_route_t *route;
+
+    struct {
+        ucp_rma_count_t by_message, by_device;
+        uint32_t waiting; /* queued, with no path chosen yet */
+        uint32_t fences;  /* the worker's count when all before it was known to be done */
+        uint32_t reads;   /* gets that have not completed, which lie within these bounds: */
+        uint64_t reads_start, reads_end;
+        bool in_barrier;
+        ucs_status_t error; /* of a put or atomic that has completed; for the next flush */
+    } rma;
+
+    ucp_ep_state_t state : 8;
+    ucp_ep_holder_t holder : 8;
+    ucs_status_t status;
+    bool is_busy;    /* on the worker's list, for progress to attend to */
+    bool is_stalled; /* and only because a queue waits for an event */
+    bool has_had_work;
+    bool reports_resets; /* the user wants to know when the peer leaves */
+    bool said_bye, heard_bye;
+    bool bulk_failed;
+    bool is_explained; /* the failure has been logged */
+    uint32_t requests; /* attached */
+    uint32_t pins;     /* other things that point here */
+    uint32_t round;    /* of shared copies; see rndv.c */
+
+    ucs_list_link_t sends;       /* the user's operations, in order */
+    ucs_list_link_t replies;     /* what the peer waits for; never held up by a fence */
+    ucs_list_link_t awaiting;    /* requests that wait for the peer */
+    struct ucp_request *sending; /* its message is partly sent */
+    struct ucp_request *closing; /* a close that waits for the abort */
+
+    /* The message whose body is still arriving. */
+    struct {
+        struct ucp_request *request; /* NULL for a stream */
+        size_t left;
+        char *stage; /* collects it for a generic datatype, or NULL */
+        size_t staged;
+    } rx;
+
+    struct {
+        ucs_list_link_t data;
+        ucs_list_link_t receives;
+        ucs_list_link_t readable_link; /* linked to itself unless it is on the worker's list */
+        size_t bytes;
+    } stream;
+
+    ucs_list_link_t link;
+    ucs_list_link_t busy_link;
+    ucs_hash_node_t node; /* keyed by the peer's id and the key, while it has a route and lives */
+    uint64_t peer_context;
+    ucp_address_entry_t *peer_entries[UCP_LANE_COUNT];
+    ucp_ep_h twin; /* the other end, if both are on this worker and are not one endpoint */
+    struct ucp_socket *socket;          /* while it connects by socket address */
+    struct sockaddr_storage *sockaddrs; /* local, then remote; NULL if made from a worker address */
+    char *reason;
+    ucp_err_handler_t on_error;
+    void *user_data;
+    char name[UCP_ENTITY_NAME_MAX];
+} ucp_ep_t;
+
+UCS_INLINE bool ucp_ep_has_failed(const ucp_ep_t *ep)
+{
+    return ep->state >= UCP_EP_FAILED;
+}
+
+UCS_INLINE uct_base_iface_t *ucp_ep_iface(const ucp_ep_t *ep, ucp_lane_t lane)
+{
+    return ep->route->ifaces[lane];
+}
+
+UCS_INLINE void ucp_ep_schedule(ucp_ep_h ep)
+{
+    ep->is_stalled = false;
+    if (!ep->is_busy) {
+        ep->is_busy = true;
+        ucs_list_add_tail(&ep->worker->busy_eps, &ep->busy_link);
+    }
+}
+
+/* Moves it among the endpoints that a flush of the worker looks at. */
+UCS_INLINE void ucp_ep_note_work(ucp_ep_h ep)
+{
+    if (ucs_unlikely(!ep->has_had_work)) {
+        ep->has_had_work = true;
+        ucs_list_del(&ep->link);
+        ucs_list_add_head(&ep->worker->eps, &ep->link);
+    }
+}
+
+/* An endpoint that the user does not own may have been waiting for this, to say bye or be freed. */
+UCS_INLINE void ucp_ep_drop_count(ucp_ep_h ep, uint32_t *count)
+{
+    if (--*count == 0 && ucs_unlikely(ep->holder != UCP_EP_OWNED)) {
+        ucp_ep_schedule(ep);
+    }
+}
+
+/* ep.c */
+
+/* In state CONNECTING, and hidden. Returns NULL, with a line of log, when memory has run out. */
+ucp_ep_h ucp_ep_new(ucp_worker_h worker);
+
+/* Records the first failure. The words are logged later, and only if the failure costs something.
+ */
+void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...) UCS_F_PRINTF(3, 4)
+    __attribute__((cold));
+
+/* The peer has sent something that no peer of ours would. */
+void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what) __attribute__((cold));
+
+/* A request ends with an error: notices a failed lane, and logs the failure once if it matters. */
+ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters) __attribute__((cold));
+
+ucs_status_t ucp_ep_on_lane_failure(void *arg, uct_ep_h lane, ucs_status_t status);
+
+/* Runs its queues, aborts it, says bye or frees it, as is due. Returns how much it did. */
+unsigned ucp_ep_attend(ucp_ep_h ep);
+
+/* Aborts and frees every endpoint of a worker that is going away. */
+void ucp_ep_destroy_all(ucp_worker_h worker);
+
+#endif

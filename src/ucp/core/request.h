@@ -1,0 +1,270 @@
+/*
+ * A request: one operation, the user's or our own. The user's handle points just past it.
+ *
+ * There is one way to finish. A request keeps its first error and a count of holds: by the call
+ * that posts it, a queue, a transport, an awaited reply, a body that is still arriving. It
+ * completes when the last hold is dropped, so aborting it is dropping holds, whatever the protocol.
+ */
+#ifndef UCP_REQUEST_H
+#define UCP_REQUEST_H
+
+#include <ucp/core/ep.h>
+#include <ucp/dt/dt.h>
+
+typedef enum {
+    UCP_REQUEST_INTERNAL,
+    UCP_REQUEST_SEND, /* any kind of message, a put or an atomic */
+    UCP_REQUEST_FLUSH,
+    UCP_REQUEST_TAG_RECV,
+    UCP_REQUEST_DATA_RECV /* of a stream or an active message */
+} ucp_request_kind_t;
+
+enum {
+    UCP_REQUEST_RELEASED = UCS_BIT(0), /* goes back to the pool when it completes */
+    UCP_REQUEST_EXTERNAL = UCS_BIT(1), /* in the user's memory */
+    UCP_REQUEST_POSTED = UCS_BIT(2),   /* a receive that can be cancelled */
+    UCP_REQUEST_QUEUED = UCS_BIT(3),
+    UCP_REQUEST_HARMLESS = UCS_BIT(4), /* a flush with nothing at stake, which cannot fail */
+
+    /* What completion must undo. */
+    UCP_REQUEST_REGISTERED = UCS_BIT(5), /* bulk.memh */
+    UCP_REQUEST_HAS_KEY = UCS_BIT(6),    /* bulk.key */
+    UCP_REQUEST_OWNS_EXTRA = UCS_BIT(7), /* out.extra */
+    UCP_REQUEST_READS = UCS_BIT(8),      /* counts in the endpoint's rma.reads */
+    UCP_REQUEST_CONFIRMS = UCS_BIT(9),   /* its completion confirms rma.covers */
+
+    UCP_REQUEST_AT_ONCE = UCS_BIT(10),  /* FORCE_IMM_CMPL: its step does all of it, or nothing */
+    UCP_REQUEST_IN_REGION = UCS_BIT(11) /* its data is in rma.region, which may get unmapped */
+};
+
+typedef struct ucp_request ucp_request_t;
+
+/*
+ * Runs when the request is at the head of its queue. UCS_ERR_NO_RESOURCE means "try again", and
+ * anything else takes it off the queue. A step completes nothing and calls no user callback but a
+ * datatype's. It may put another request ahead of its own, or hand over to a further step.
+ */
+typedef ucs_status_t (*ucp_step_t)(ucp_request_t *request);
+
+struct ucp_request {
+    ucs_list_link_t link;
+    ucs_status_t status; /* what the user sees: UCS_INPROGRESS until completion */
+    ucp_request_kind_t kind : 8;
+    uint16_t flags;
+    uint32_t expects; /* bits for the kinds of message that it awaits, or 0 */
+    uct_completion_t holds;
+    ucp_worker_h worker;
+    ucp_ep_h ep;
+    void (*callback)(void); /* of the type that goes with the kind, or NULL */
+    void *user_data;
+    ucp_data_t data;
+    ucp_mem_h memh; /* the user's for the buffer, or NULL */
+    ucp_tag_recv_info_t info;
+
+    union {
+        ucp_match_entry_t posted;
+
+        struct {
+            size_t unit; /* a partial receive is a multiple of this; 0 to wait for all */
+        } stream;
+
+        /* A request that talks to a peer. */
+        struct {
+            ucp_step_t step;
+            uint64_t id;
+            ucs_list_link_t awaiting_link;
+            void (*on_done)(ucp_request_t *request, ucs_status_t status);
+
+            /* The message that it sends next. */
+            struct {
+                ucp_wire_head_t head;
+                const void *extra;
+                uint32_t extra_length;
+                uint8_t id;
+                uint8_t head_length;
+                bool with_data;
+                bool is_started;
+            } out;
+
+            /* Its buffer and the peer's, for the bulk lane. */
+            struct {
+                uct_mem_h memh;
+                uint64_t address;
+                uct_rkey_bundle_t key;
+            } bulk;
+
+            union {
+                struct {
+                    uint32_t flags; /* UCP_AM_SEND_FLAG_* */
+                    ucp_operation_t operation;
+                } send;
+                struct {
+                    uint64_t peer_request;
+                    ucp_rndv_scheme_t scheme; /* that the sender has proposed */
+                    uct_completion_t transfer;
+                } rndv;
+                struct {
+                    ucp_rkey_h rkey;
+                    uint64_t region;
+                    uint32_t fences; /* the worker's count when it was posted */
+                    uint32_t access; /* the one UCT_MD_MEM_ACCESS_REMOTE_* right that it needs */
+                    struct {
+                        uint32_t by_message, by_device;
+                    } covers;
+                } rma;
+            };
+        };
+    };
+} __attribute__((aligned(16)));
+
+UCS_INLINE ucp_request_t *ucp_request_of(void *handle)
+{
+    return (ucp_request_t *)handle - 1;
+}
+
+void ucp_request_on_last_hold(uct_completion_t *holds);
+ucs_status_t ucp_request_wind_up(ucp_request_t *request, ucs_status_t status);
+ucs_status_ptr_t ucp_request_return_done(ucp_request_t *request, const ucp_request_param_t *param);
+
+/* Held once, by the caller, and with no data. Returns NULL when memory has run out. */
+UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_t kind,
+                                          const ucp_request_param_t *param)
+{
+    uint32_t fields = param->op_attr_mask;
+    bool is_external = fields & UCP_OP_ATTR_FIELD_REQUEST;
+    ucp_request_t *request =
+        is_external ? ucp_request_of(param->request) : ucs_pool_get(&worker->requests);
+    if (ucs_unlikely(request == NULL)) {
+        return NULL;
+    }
+
+    request->status = UCS_INPROGRESS;
+    request->kind = kind;
+    request->flags = is_external ? UCP_REQUEST_EXTERNAL : 0;
+    request->expects = 0;
+    request->holds = (uct_completion_t){ucp_request_on_last_hold, 1, UCS_OK};
+    request->worker = worker;
+    request->ep = NULL;
+    request->callback = fields & UCP_OP_ATTR_FIELD_CALLBACK ? (void (*)(void))param->cb.send : NULL;
+    request->user_data = fields & UCP_OP_ATTR_FIELD_USER_DATA ? param->user_data : NULL;
+    request->memh = fields & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
+    ucp_data_init_bytes(&request->data, NULL, 0);
+    return request;
+}
+
+/* One of our own, which frees itself. Without the memory for it, the endpoint fails. */
+ucp_request_t *ucp_request_get_internal(ucp_ep_h ep, ucp_send_nbx_callback_t callback, void *arg);
+
+/* A part of the parent's work: it holds the parent, and passes its error on. May return NULL. */
+ucp_request_t *ucp_request_get_child(ucp_request_t *parent);
+
+UCS_INLINE void ucp_request_attach(ucp_request_t *request, ucp_ep_h ep)
+{
+    if (request->ep == NULL) {
+        request->ep = ep;
+        ep->requests++;
+    }
+}
+
+/* Keeps the first error. UCS_OK changes nothing. */
+UCS_INLINE void ucp_request_note(ucp_request_t *request, ucs_status_t status)
+{
+    uct_completion_update_status(&request->holds, status);
+}
+
+UCS_INLINE void ucp_request_hold(ucp_request_t *request)
+{
+    request->holds.count++;
+}
+
+/* For the result of a transport call that was given &request->holds. */
+UCS_INLINE ucs_status_t ucp_request_hold_if_posted(ucp_request_t *request, ucs_status_t status)
+{
+    if (status != UCS_INPROGRESS) {
+        return status;
+    }
+    ucp_request_hold(request);
+    ucp_wakeup_sleeper(request->worker);
+    return UCS_OK;
+}
+
+UCS_INLINE ucs_status_t ucp_request_final_status(ucp_request_t *request)
+{
+    ucp_data_finish(&request->data);
+    return request->ep == NULL ? request->holds.status
+                               : ucp_request_wind_up(request, request->holds.status);
+}
+
+UCS_INLINE void ucp_request_complete(ucp_request_t *request)
+{
+    ucs_status_t status = ucp_request_final_status(request);
+
+    /* Once the status is out, another thread may reuse a request in the user's memory; and the
+     * callback may free this one. So nothing is read from it afterwards unless it is ours. */
+    void (*callback)(void) = request->callback;
+    void *user_data = request->user_data;
+    ucp_request_kind_t kind = request->kind;
+    ucp_tag_recv_info_t info = request->info;
+    bool is_ours = request->flags & UCP_REQUEST_RELEASED;
+    __atomic_store_n(&request->status, status, __ATOMIC_RELEASE);
+
+    if (callback != NULL && kind == UCP_REQUEST_TAG_RECV) {
+        ((ucp_tag_recv_nbx_callback_t)callback)(request + 1, status, &info, user_data);
+    } else if (callback != NULL && kind == UCP_REQUEST_DATA_RECV) {
+        ((ucp_stream_recv_nbx_callback_t)callback)(request + 1, status, info.length, user_data);
+    } else if (callback != NULL) {
+        ((ucp_send_nbx_callback_t)callback)(request + 1, status, user_data);
+    }
+    if (is_ours) {
+        ucs_pool_put(&request->worker->requests, request);
+    }
+}
+
+/* Drops a hold, with its outcome. */
+UCS_INLINE void ucp_request_drop(ucp_request_t *request, ucs_status_t status)
+{
+    uct_completion_finish(&request->holds, status);
+}
+
+/* Drops the posting call's hold, and gives what that call returns. */
+UCS_INLINE ucs_status_ptr_t ucp_request_return(ucp_request_t *request,
+                                               const ucp_request_param_t *param)
+{
+    if (--request->holds.count > 0) {
+        return request + 1;
+    }
+    return ucp_request_return_done(request, param);
+}
+
+/* The same, but the caller always gets the request, and its callback runs in progress. */
+ucs_status_ptr_t ucp_request_return_later(ucp_request_t *request);
+
+/* What a call returns that was done without a request. The user's own is left testable. */
+UCS_INLINE ucs_status_ptr_t ucp_request_none(const ucp_request_param_t *param)
+{
+    if (ucs_unlikely(param->op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST)) {
+        ucp_request_t *request = ucp_request_of(param->request);
+        request->status = UCS_OK;
+        request->kind = UCP_REQUEST_SEND;
+        request->flags = UCP_REQUEST_EXTERNAL;
+        request->worker = NULL;
+    }
+    return NULL;
+}
+
+/* Whether a call may be done without a request: plain host memory, and no callback is owed. */
+UCS_INLINE bool ucp_request_is_optional(const ucp_request_param_t *param)
+{
+    uint32_t fields = param->op_attr_mask;
+    if (ucs_likely(!(fields & (UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)))) {
+        return true;
+    }
+    return !(fields & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && param->memory_type == UCS_MEMORY_TYPE_HOST;
+}
+
+UCS_INLINE uint32_t ucp_param_flags(const ucp_request_param_t *param)
+{
+    return param->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS ? param->flags : 0;
+}
+
+#endif

@@ -1,0 +1,101 @@
+/*
+ * A worker: its interfaces, endpoints, requests and queues. One thread at a time is inside it; in
+ * UCS_THREAD_MODE_MULTI every public call takes its lock, and callbacks run under that lock.
+ */
+#ifndef UCP_WORKER_H
+#define UCP_WORKER_H
+
+#include <ucp/tag/match.h>
+#include <ucp/wireup/route.h>
+
+#include <ucs/async/watch.h>
+#include <ucs/datastruct/pool.h>
+
+/* An ordered lane must take messages of this size. */
+#define UCP_MIN_COPY 256
+
+typedef struct ucp_worker {
+    uct_worker_h uct;
+    bool is_shared;      /* between threads */
+    bool in_progress;    /* nothing is freed, and progress does not nest */
+    bool is_armed;       /* a thread may be asleep on epoll_fd */
+    ucs_watch_t sockets; /* of listeners and handshakes; fd is -1 until there is one */
+    ucs_list_link_t busy_eps;
+    ucs_list_link_t deferred; /* requests that wait only for a progress call to complete in */
+    ucs_pool_t requests;
+    ucp_matcher_t matcher;
+    ucs_pool_t small_descs;
+    ucs_list_link_t held_descs; /* received, and in the user's hands */
+    ucs_idtable_t awaiting;     /* of requests */
+    uint32_t fences;
+
+    struct ucp_am_handler *am_handlers;
+    unsigned am_handler_count;
+    size_t am_alignment;
+    size_t max_am_header;
+    ucs_list_link_t readable_streams;
+
+    ucp_context_h context;
+    uint64_t id;
+    uint64_t client_id;
+    ucs_thread_mode_t thread_mode;
+    char name[UCP_ENTITY_NAME_MAX];
+    pthread_mutex_t lock;
+    void *scratch; /* room for the largest message of any lane */
+
+    ucs_list_link_t eps;   /* those that have had work come first */
+    ucs_hash_t eps_by_key; /* and by the peer's id */
+    ucs_hash_t peers_by_id;
+    struct ucp_peer *peers;
+    ucp_ep_h spare_twin;
+    ucs_list_link_t open_sockets;
+    ucp_route_t *routes;
+
+    int epoll_fd; /* -1 without UCP_FEATURE_WAKEUP */
+    int signal_fd;
+    int user_epoll_fd;
+
+    struct ucp_dispatch *dispatch; /* UCT_AM_ID_MAX for each interface */
+    ucp_peer_address_t address;
+    uct_base_iface_t *ifaces[UCP_MAX_RESOURCES]; /* one for each of the context's resources */
+} ucp_worker_t;
+
+UCS_INLINE void ucp_worker_lock(ucp_worker_h worker)
+{
+    if (ucs_unlikely(worker->is_shared)) {
+        pthread_mutex_lock(&worker->lock);
+    }
+}
+
+UCS_INLINE void ucp_worker_unlock(ucp_worker_h worker)
+{
+    if (ucs_unlikely(worker->is_shared)) {
+        pthread_mutex_unlock(&worker->lock);
+    }
+}
+
+/* Releases the lock on the way out of a public call. */
+UCS_INLINE ucs_status_ptr_t ucp_worker_leave(ucp_worker_h worker, ucs_status_ptr_t result)
+{
+    ucp_worker_unlock(worker);
+    return result;
+}
+
+/* All that progress does besides polling the interfaces. The caller has set in_progress. */
+unsigned ucp_worker_attend(ucp_worker_h worker);
+
+/* wakeup.c */
+ucs_status_t ucp_wakeup_init(ucp_worker_h worker, const ucp_worker_params_t *params);
+ucs_status_t ucp_wakeup_add(ucp_worker_h worker, int fd);
+void ucp_wakeup_cleanup(ucp_worker_h worker);
+
+/* Work has been left for progress, and the worker may have been armed before that. */
+UCS_INLINE void ucp_wakeup_sleeper(ucp_worker_h worker)
+{
+    if (ucs_unlikely(worker->is_armed)) {
+        worker->is_armed = false;
+        ucp_worker_signal(worker);
+    }
+}
+
+#endif

@@ -1,0 +1,102 @@
+#include <ucp/proto/message.h>
+
+#include <ucp/rndv/rndv.h>
+#include <ucp/wireup/wireup.h>
+
+#include <stdlib.h>
+
+enum {
+    UCP_FORM_SINGLE,
+    UCP_FORM_LONG,
+    UCP_FORM_RTS
+};
+
+_Static_assert(UCP_WIRE_TAG + UCP_FORM_RTS == UCP_WIRE_TAG_RTS &&
+                   UCP_WIRE_AM + UCP_FORM_RTS == UCP_WIRE_AM_RTS,
+               "the three forms of a kind have consecutive ids");
+
+static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
+{
+    const ucp_route_t *route = request->ep->route;
+    bool is_contiguous = ucp_data_is_contiguous(&request->data);
+    size_t length = request->data.length;
+
+    if (request->send.flags & UCP_AM_SEND_FLAG_EAGER) {
+        return UCP_PROTO_FRAGMENTS;
+    }
+    if (request->send.flags & UCP_AM_SEND_FLAG_RNDV) {
+        ucp_select_key_t key = {UCP_OPERATION_SEND, is_contiguous, UCS_MEMORY_TYPE_HOST};
+        ucp_model_t model = route->model;
+        model.rndv_threshold = 0;
+        return ucp_model_choose(&model, &key, length);
+    }
+    return ucp_proto_lookup(&route->tables[request->send.operation][is_contiguous], length);
+}
+
+/* Not until now is the route sure to be known. The eager protocols differ only in the transport's
+ * calls, which ucp_message_step() picks by the same limits as the model. */
+static ucs_status_t ucp_message_start(ucp_request_t *request)
+{
+    if (!ucp_wireup_is_ready(request->ep)) {
+        return UCS_ERR_NO_RESOURCE;
+    }
+
+    ucp_proto_t proto = ucp_message_choose(request);
+    size_t room = request->ep->route->model.ordered.am.max_copy - UCP_WIRE_SINGLE_SIZE;
+    size_t size = ucs_align_up(request->out.extra_length, sizeof(uint64_t)) + request->data.length;
+
+    if (ucp_proto_is_rndv(proto) || request->send.operation == UCP_OPERATION_SEND_SYNC) {
+        if (request->flags & UCP_REQUEST_AT_ONCE) {
+            return UCS_ERR_NO_RESOURCE;
+        }
+        request->out.id += UCP_FORM_RTS;
+        return ucp_rndv_announce(request, proto);
+    }
+
+    /* A generic datatype may pack less than it is asked to, so its length is always stated. */
+    if (size > room || request->data.kind == UCP_DATATYPE_GENERIC) {
+        request->out.id += UCP_FORM_LONG;
+        request->out.head.message.length = request->data.length;
+        request->out.head_length = UCP_WIRE_LONG_SIZE;
+    }
+    return ucp_request_go_on(request, ucp_message_step);
+}
+
+static void ucp_message_set_header(ucp_request_t *request, const ucp_message_t *message,
+                                   ucp_ep_h ep)
+{
+    request->out.extra = message->header;
+    request->out.extra_length = message->header_length;
+    if (message->flags & UCP_AM_SEND_FLAG_COPY_HEADER) {
+        void *copy = malloc(message->header_length);
+        if (copy == NULL) {
+            ucp_request_note(request, UCS_ERR_NO_MEMORY);
+            return;
+        }
+        request->out.extra = memcpy(copy, message->header, message->header_length);
+        request->flags |= UCP_REQUEST_OWNS_EXTRA;
+        ucp_request_attach(request, ep);
+    }
+}
+
+ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, const void *buffer,
+                                  size_t count, const ucp_request_param_t *param)
+{
+    ucp_worker_h worker = ep->worker;
+
+    ucp_worker_lock(worker);
+    ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_SEND, param);
+    if (ucs_unlikely(request == NULL)) {
+        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
+    }
+
+    ucp_request_note(request, ucp_data_init(&request->data, buffer, count, param, true));
+    request->send.operation = message->operation;
+    request->send.flags = message->flags;
+    request->out.head.word = message->word;
+    ucp_message_prepare(request, message->id, UCP_WIRE_SINGLE_SIZE, true);
+    if (message->header_length > 0) {
+        ucp_message_set_header(request, message, ep);
+    }
+    return ucp_worker_leave(worker, ucp_ep_submit(ep, request, ucp_message_start, param));
+}

@@ -1,0 +1,110 @@
+/* Atomics. A request's data is where its result goes, and is empty if it fetches nothing. */
+#include <ucp/rma/rma.h>
+
+#include <uct/base/direct.h>
+
+#include <ucs/debug/log.h>
+
+UCS_INLINE uint64_t ucp_atomic_load(const void *operand, size_t size)
+{
+    uint32_t narrow;
+    uint64_t wide;
+
+    if (size == sizeof(narrow)) {
+        memcpy(&narrow, operand, sizeof(narrow));
+        return narrow;
+    }
+    memcpy(&wide, operand, sizeof(wide));
+    return wide;
+}
+
+UCS_INLINE void ucp_atomic_do(const ucp_wire_atomic_t *atomic, void *word, void *result)
+{
+    size_t size = atomic->access.length;
+    uint64_t wide = uct_direct_atomic(word, size, atomic->op, atomic->value, atomic->compare);
+    uint32_t narrow = wide;
+
+    if (result != NULL && size == sizeof(narrow)) {
+        memcpy(result, &narrow, sizeof(narrow));
+    } else if (result != NULL) {
+        memcpy(result, &wide, sizeof(wide));
+    }
+}
+
+void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *word, void *result)
+{
+    ucp_atomic_do(atomic, word, result);
+}
+
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
+                                                               ucp_wire_atomic_t atomic,
+                                                               void *result, ucp_rkey_h rkey,
+                                                               const ucp_request_param_t *param)
+{
+    /* Open MPI's OpenSHMEM neither waits for nor frees an atomic that fetches nothing. Its operand
+     * has been copied, so it is complete as far as the caller can tell. */
+    const uint32_t insisting = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    ucp_worker_h worker = ep->worker;
+
+    ucp_worker_lock(worker);
+    bool is_detached =
+        result == NULL && !(param->op_attr_mask & insisting) && !ucp_ep_has_failed(ep);
+    ucp_request_t *request = is_detached ? ucp_request_get_internal(ep, NULL, NULL)
+                                         : ucp_request_get(worker, UCP_REQUEST_SEND, param);
+    if (request == NULL) {
+        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
+    }
+
+    request->out.head.atomic = atomic;
+    ucp_data_init_bytes(&request->data, result, result != NULL ? atomic.access.length : 0);
+    ucp_rma_aim(request, rkey, atomic.access.address, atomic.access.length,
+                UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+    if (!is_detached) {
+        return ucp_worker_leave(worker, ucp_rma_submit(ep, request, param));
+    }
+
+    ucs_status_t status = request->holds.status;
+    ucp_rma_post(ep, request);
+    return ucp_worker_leave(worker,
+                            status == UCS_OK ? ucp_request_none(param) : UCS_STATUS_PTR(status));
+}
+
+ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const void *buffer,
+                                   size_t count, uint64_t address, ucp_rkey_h rkey,
+                                   const ucp_request_param_t *param)
+{
+    static const uint8_t ops[] = {
+        [UCP_ATOMIC_OP_ADD] = UCT_ATOMIC_OP_ADD,     [UCP_ATOMIC_OP_SWAP] = UCT_ATOMIC_OP_SWAP,
+        [UCP_ATOMIC_OP_CSWAP] = UCT_ATOMIC_OP_CSWAP, [UCP_ATOMIC_OP_AND] = UCT_ATOMIC_OP_AND,
+        [UCP_ATOMIC_OP_OR] = UCT_ATOMIC_OP_OR,       [UCP_ATOMIC_OP_XOR] = UCT_ATOMIC_OP_XOR};
+    ucp_datatype_t datatype = ucp_param_datatype(param);
+    size_t size = ucp_dt_contiguous_length(datatype, 1);
+    void *result =
+        param->op_attr_mask & UCP_OP_ATTR_FIELD_REPLY_BUFFER ? param->reply_buffer : NULL;
+
+    if (ucs_unlikely((datatype != ucp_dt_make_contig(4) && datatype != ucp_dt_make_contig(8)) ||
+                     count != 1 || (unsigned)opcode >= UCP_ATOMIC_OP_LAST ||
+                     (opcode == UCP_ATOMIC_OP_CSWAP && result == NULL))) {
+        ucs_error("an atomic takes a known operation on one element of 4 or 8 bytes, and "
+                  "compare-and-swap a reply buffer");
+        return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
+    }
+
+    /* For compare-and-swap the operand is the comparand, and the reply buffer brings the new value.
+     */
+    uint64_t operand = ucp_atomic_load(buffer, size);
+    ucp_wire_atomic_t atomic = {
+        .access = {.address = address, .length = size},
+        .op = ops[opcode],
+        .value = opcode == UCP_ATOMIC_OP_CSWAP ? ucp_atomic_load(result, size) : operand,
+        .compare = operand};
+
+    void *word = !ep->worker->is_shared && ucp_request_is_optional(param)
+                     ? ucp_rma_direct(ep, rkey, address, size, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC)
+                     : NULL;
+    if (word == NULL) {
+        return ucp_atomic_post_request(ep, atomic, result, rkey, param);
+    }
+    ucp_atomic_do(&atomic, word, result);
+    return ucp_request_none(param);
+}

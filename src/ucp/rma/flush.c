@@ -1,0 +1,177 @@
+/* Flush and fence: finding out that what was issued is done. */
+#include <ucp/rma/rma.h>
+
+#include <ucp/core/send.h>
+
+#include <ucs/debug/log.h>
+
+static void ucp_rma_confirm(ucp_rma_count_t *count, uint32_t covered)
+{
+    if ((int32_t)(covered - count->confirmed) > 0) {
+        count->confirmed = covered;
+    }
+}
+
+/* A failed operation is settled too: its error has been reported, and nobody need wait for it. */
+ucs_status_t ucp_rma_wind_up(ucp_request_t *request, ucs_status_t status)
+{
+    ucp_ep_h ep = request->ep;
+
+    ep->rma.reads -= !!(request->flags & UCP_REQUEST_READS);
+    if (request->flags & UCP_REQUEST_CONFIRMS) {
+        ucp_rma_confirm(&ep->rma.by_message, request->rma.covers.by_message);
+        ucp_rma_confirm(&ep->rma.by_device, request->rma.covers.by_device);
+    }
+    if (request->kind == UCP_REQUEST_FLUSH && status == UCS_OK) {
+        status = ep->rma.error;
+        ep->rma.error = UCS_OK;
+    }
+    return status;
+}
+
+void ucp_rma_on_refusal(ucp_ep_h ep, ucs_status_t status)
+{
+    if (ep->rma.error == UCS_OK) {
+        ucs_error(
+            "endpoint %s: the peer refused a put or an atomic, whose region it has unmapped: %s",
+            ep->name, ucs_status_string(status));
+        ep->rma.error = status;
+    }
+}
+
+static ucs_status_t ucp_flush_lane(ucp_request_t *request, ucp_lane_t lane)
+{
+    uct_ep_h uct_ep = request->ep->lanes[lane];
+    return uct_ep == NULL
+               ? UCS_OK
+               : ucp_request_hold_if_posted(request, uct_ep_flush(uct_ep, 0, &request->holds));
+}
+
+/* Messages have left once the lane says so. Only one-sided ones need a word from the peer. */
+static ucs_status_t ucp_flush_ordered_step(ucp_request_t *request)
+{
+    if (ucp_rma_is_confirmed(request->ep->rma.by_message)) {
+        return ucp_flush_lane(request, UCP_LANE_ORDERED);
+    }
+
+    ucs_status_t status = ucp_request_await(request, UCS_BIT(UCP_WIRE_DONE));
+    request->out.head.word = request->id;
+    ucp_message_prepare(request, UCP_WIRE_FLUSH, sizeof(uint64_t), false);
+    return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
+}
+
+static ucs_status_t ucp_flush_step(ucp_request_t *request)
+{
+    ucp_ep_h ep = request->ep;
+
+    request->flags |= UCP_REQUEST_CONFIRMS;
+    request->rma.covers.by_message = ep->rma.by_message.issued;
+    request->rma.covers.by_device = ep->rma.by_device.issued;
+    if (!ucp_rma_is_confirmed(ep->rma.by_device)) {
+        ucs_status_t status = ucp_flush_lane(
+            request, ep->route->key.bulk_is_ordered ? UCP_LANE_ORDERED : UCP_LANE_BULK);
+        if (status == UCS_ERR_NO_RESOURCE) {
+            return status;
+        }
+        ucp_request_note(request, status);
+    }
+    return ucp_request_go_on(request, ucp_flush_ordered_step);
+}
+
+/* Whether the failure of the endpoint would lose something that nobody has been told of. */
+static bool ucp_flush_has_stakes(const ucp_ep_t *ep)
+{
+    return !ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_rma_is_confirmed(ep->rma.by_device) ||
+           !ucs_list_is_empty(&ep->sends) || ep->rma.error != UCS_OK;
+}
+
+void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict)
+{
+    if (!is_strict && !ucp_flush_has_stakes(ep)) {
+        request->flags |= UCP_REQUEST_HARMLESS;
+    }
+    if (ucp_ep_has_failed(ep)) {
+        ep->rma.by_message.confirmed = ep->rma.by_message.issued; /* this flush tells of them */
+        ep->rma.by_device.confirmed = ep->rma.by_device.issued;
+        ep->rma.error = UCS_OK;
+    }
+    ucp_ep_post(ep, &ep->sends, request, ucp_flush_step);
+}
+
+static void ucp_flush_on_barrier_done(void *handle, ucs_status_t status, void *arg)
+{
+    ucp_ep_h ep = arg;
+
+    ep->rma.in_barrier = false;
+    if (ep->rma.error == UCS_OK) {
+        ep->rma.error = status;
+    }
+}
+
+void ucp_flush_start_barrier(ucp_ep_h ep)
+{
+    ucp_request_t *request = ucp_request_get_internal(ep, ucp_flush_on_barrier_done, ep);
+    if (request != NULL) {
+        ep->rma.in_barrier = true;
+        ucp_ep_post_first(ep, request, ucp_flush_step);
+    }
+}
+
+/* Whether a flush would have nothing to wait for, as far as can be seen without a request. */
+static bool ucp_flush_is_needless(const ucp_ep_t *ep)
+{
+    uct_ep_h lane = ep->lanes[UCP_LANE_ORDERED];
+
+    return !ucp_flush_has_stakes(ep) && ep->state != UCP_EP_CONNECTING &&
+           (lane == NULL || uct_ep_flush(lane, 0, NULL) == UCS_OK);
+}
+
+static ucs_status_ptr_t ucp_flush(ucp_worker_h worker, ucp_ep_h only,
+                                  const ucp_request_param_t *param)
+{
+    /* Puts to mapped memory are stores, and are at the target once they have left this CPU. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+
+    ucp_worker_lock(worker);
+    ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_FLUSH, param);
+    if (request == NULL) {
+        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
+    }
+
+    if (only != NULL && (ucp_ep_has_failed(only) || !ucp_flush_is_needless(only))) {
+        ucp_flush_start(only, request, only->reports_resets);
+    }
+
+    ucp_ep_h ep;
+    ucs_list_for_each (ep, &worker->eps, link) {
+        if (only != NULL || !ep->has_had_work) {
+            break;
+        }
+        ucp_request_t *child = ucp_flush_is_needless(ep) ? NULL : ucp_request_get_child(request);
+        if (child != NULL) {
+            ucp_flush_start(ep, child, false);
+            ucp_request_drop(child, UCS_OK);
+        }
+    }
+    return ucp_worker_leave(worker, ucp_request_return(request, param));
+}
+
+ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
+{
+    return ucp_flush(ep->worker, ep, param);
+}
+
+ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_param_t *param)
+{
+    return ucp_flush(worker, NULL, param);
+}
+
+ucs_status_t ucp_worker_fence(ucp_worker_h worker)
+{
+    /* Orders the operations that are loads and stores; the count does so for the others. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    ucp_worker_lock(worker);
+    worker->fences++;
+    ucp_worker_unlock(worker);
+    return UCS_OK;
+}

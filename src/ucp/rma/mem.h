@@ -1,0 +1,64 @@
+/* Mapped memory, and a peer's key to it. */
+#ifndef UCP_MEM_H
+#define UCP_MEM_H
+
+#include <ucp/core/context.h>
+
+typedef struct ucp_mem {
+    ucp_context_h context;
+    uint64_t id; /* in the context's regions */
+    uintptr_t address;
+    size_t length;
+    unsigned access;                   /* UCT_MD_MEM_ACCESS_* */
+    uct_allocated_memory_t allocation; /* its address is NULL for the user's own memory */
+    uct_mem_h handles[];               /* for each of the context's mds; NULL where there is none */
+} ucp_mem_t;
+
+typedef struct ucp_rkey {
+    uint64_t address;
+    uint64_t length;
+    unsigned access;
+    uint64_t region;
+    uint64_t context_id;
+
+    /* The component is NULL if the lane has no way to this region. */
+    struct ucp_lane_key {
+        uct_component_h component;
+        uct_rkey_bundle_t bundle;
+    } mapped, bulk; /* mapped.bundle.rkey turns a remote address into a local one */
+} ucp_rkey_t;
+
+UCS_INLINE bool ucp_range_holds(uint64_t start, uint64_t length, uint64_t inner,
+                                uint64_t inner_length)
+{
+    return inner - start <= length && inner_length <= length - (inner - start);
+}
+
+/*
+ * Whether a region allows an operation that needs these rights. An aligned atomic may overlap an
+ * edge: Open MPI completes one-sided requests by one at an address that it has rounded down.
+ */
+UCS_INLINE ucs_status_t ucp_region_check(uint64_t start, uint64_t length, unsigned rights,
+                                         uint64_t address, uint64_t size, unsigned access)
+{
+    if (access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) {
+        if (ucs_unlikely(address & (size - 1))) {
+            return UCS_ERR_INVALID_ADDR;
+        }
+        address = address < start && start - address < size ? start : address;
+        size = 1;
+    }
+    if (ucs_unlikely(!ucp_range_holds(start, length, address, size))) {
+        return UCS_ERR_INVALID_ADDR;
+    }
+    return ucs_likely(rights & access) ? UCS_OK : UCS_ERR_REJECTED;
+}
+
+/* The same for one of our own regions, named by a peer. Any thread may ask. */
+ucs_status_t ucp_mem_check(ucp_context_h context, uint64_t region, uint64_t address, uint64_t size,
+                           unsigned access);
+
+/* Unmaps what the user has left mapped. */
+void ucp_mem_cleanup(ucp_context_h context);
+
+#endif

@@ -1,0 +1,91 @@
+/* The target's side of one-sided operations that come by message. Replies keep their order. */
+#include <ucp/rma/rma.h>
+
+#include <ucp/core/send.h>
+
+/* Refuses the operation unless a live region allows it. */
+static ucs_status_t ucp_rma_admit(ucp_ep_h ep, const ucp_wire_access_t *access, unsigned right)
+{
+    ucs_status_t status =
+        ucp_mem_check(ep->worker->context, access->region, access->address, access->length, right);
+    if (ucs_unlikely(status != UCS_OK)) {
+        ucp_ep_reply_done(ep, access->request, status);
+    }
+    return status;
+}
+
+static ucp_request_t *ucp_rma_get_request(ucp_ep_h ep, const ucp_wire_access_t *access,
+                                          ucp_send_nbx_callback_t callback)
+{
+    ucp_request_t *request = ucp_request_get_internal(ep, callback, ep);
+    if (request != NULL) {
+        request->flags |= UCP_REQUEST_IN_REGION;
+        request->rma.region = access->region;
+        ucp_data_init_bytes(&request->data, (void *)access->address, access->length);
+    }
+    return request;
+}
+
+/* The region may have been unmapped half way. */
+static void ucp_rma_on_put_done(void *handle, ucs_status_t status, void *ep)
+{
+    if (status != UCS_OK) {
+        ucp_ep_reply_done(ep, 0, status);
+    }
+}
+
+void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const ucp_wire_access_t *access = &head->access;
+
+    ucs_status_t status = ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+    if (ucs_likely(status == UCS_OK && payload.length == access->length)) {
+        ucs_copy_small((void *)access->address, payload.bytes, payload.length);
+        return;
+    }
+
+    ucp_request_t *request =
+        ucp_rma_get_request(ep, access, status == UCS_OK ? ucp_rma_on_put_done : NULL);
+    if (request != NULL) {
+        ucp_request_note(request, status);
+        ucp_ep_receive(ep, request, access->length, payload);
+        ucp_request_drop(request, UCS_OK);
+    }
+}
+
+void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const ucp_wire_access_t *access = &head->access;
+    ucp_request_t *request = ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_GET) == UCS_OK
+                                 ? ucp_rma_get_request(ep, access, NULL)
+                                 : NULL;
+    if (request != NULL) {
+        ucp_message_prepare_data(request, access->request);
+        ucp_ep_post(ep, &ep->replies, request, ucp_message_step);
+        ucp_request_drop(request, UCS_OK);
+    }
+}
+
+void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const ucp_wire_access_t *access = &head->atomic.access;
+    struct {
+        ucp_wire_data_t head;
+        uint64_t result;
+    } reply = {{access->request, access->length}, 0};
+
+    if ((access->length != sizeof(uint32_t) && access->length != sizeof(uint64_t)) ||
+        head->atomic.op >= UCT_ATOMIC_OP_LAST) {
+        ucp_ep_fail_protocol(ep, "a malformed atomic");
+    } else if (ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) == UCS_OK) {
+        ucp_atomic_apply(&head->atomic, (void *)access->address, &reply.result);
+        if (access->request != 0) {
+            ucp_ep_reply(ep, UCP_WIRE_DATA, &reply, sizeof(reply.head) + access->length);
+        }
+    }
+}
+
+void ucp_rma_on_flush(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucp_ep_reply_done(ep, head->word, UCS_OK);
+}

@@ -1,0 +1,100 @@
+#include <ucp/rndv/share.h>
+
+#include <ucp/core/bulk.h>
+#include <ucp/rndv/rndv.h>
+
+/* Large enough that the system call is nothing, small enough that the sides finish together. */
+#define UCP_SHARE_MAX_CHUNK (256 * 1024UL)
+
+/* No round has this many chunks. */
+#define UCP_SHARE_REVOKED UINT64_MAX
+
+static uint64_t *ucp_share_word(ucp_ep_h ep, bool own)
+{
+    uct_base_ep_t *lane = uct_base_ep(ep->lanes[UCP_LANE_ORDERED]);
+    if (lane == NULL || ep->route->key.is_loopback) {
+        return NULL;
+    }
+
+    const uct_driver_t *driver = ucp_ep_iface(ep, UCP_LANE_ORDERED)->driver;
+    return driver->ep_shared_word != NULL ? driver->ep_shared_word(lane, own) : NULL;
+}
+
+/* An even number of equal chunks, so that two sides of equal speed do equal work. */
+uint32_t ucp_share_chunk_count(size_t length)
+{
+    return 2 * ((length - 1) / (2 * UCP_SHARE_MAX_CHUNK) + 1);
+}
+
+static size_t ucp_share_chunk_start(size_t length, uint32_t count, uint32_t index)
+{
+    return ucs_min(index * ucs_align_up(length / count + 1, UCS_CACHE_LINE), length);
+}
+
+bool ucp_share_open(ucp_ep_h ep, uint32_t *round_p)
+{
+    uint64_t *word = ucp_share_word(ep, true);
+    if (word == NULL) {
+        return false;
+    }
+
+    /* The message that tells the sender of the round also publishes this store. */
+    *round_p = ++ep->round;
+    __atomic_store_n(word, (uint64_t)ep->round << 32, __ATOMIC_RELAXED);
+    return true;
+}
+
+/* The word only divides the work. The data is ordered by the messages that follow the copy. */
+static bool ucp_share_claim(uint64_t *word, uint32_t round, uint32_t count)
+{
+    uint64_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
+
+    while (seen >> 32 == round && (uint32_t)seen < count) {
+        if (__atomic_compare_exchange_n(word, &seen, seen + 1, true, __ATOMIC_RELAXED,
+                                        __ATOMIC_RELAXED)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+uint32_t ucp_share_copy(ucp_request_t *request, bool is_sender, uint32_t round,
+                        ucs_status_t *status_p)
+{
+    uint64_t *word = ucp_share_word(request->ep, !is_sender);
+    size_t length = request->data.length;
+    uint32_t count = ucp_share_chunk_count(length);
+    uint32_t claimed = 0;
+
+    *status_p = UCS_OK;
+    for (; word != NULL && claimed < count && ucp_share_claim(word, round, count); claimed++) {
+        uint32_t index = is_sender ? count - 1 - claimed : claimed;
+        if (*status_p == UCS_OK) {
+            request->data.offset = ucp_share_chunk_start(length, count, index);
+            *status_p =
+                ucp_bulk_move(request, is_sender, ucp_share_chunk_start(length, count, index + 1),
+                              &request->holds);
+        }
+    }
+    request->data.offset = 0;
+    return claimed;
+}
+
+void ucp_rndv_revoke(ucp_ep_h ep)
+{
+    uint64_t *word = ucs_list_is_empty(&ep->awaiting) ? NULL : ucp_share_word(ep, true);
+    if (word != NULL) {
+        /* Visible before whatever the user then writes to a buffer. */
+        __atomic_store_n(word, UCP_SHARE_REVOKED, __ATOMIC_RELAXED);
+        __atomic_thread_fence(__ATOMIC_RELEASE);
+    }
+}
+
+bool ucp_share_is_revoked(ucp_ep_h ep)
+{
+    uint64_t *word = ucp_share_word(ep, false);
+
+    /* Pairs with the fence above: if the copy read a later write, this load sees the mark. */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return word != NULL && __atomic_load_n(word, __ATOMIC_RELAXED) == UCP_SHARE_REVOKED;
+}

@@ -1,0 +1,208 @@
+#include <ucp/tag/match.h>
+
+/* Walking this many entries costs about as much as a lookup. */
+#define UCP_MATCH_SHORT_WALK 8
+
+typedef struct ucp_match_node {
+    struct ucp_match_node *next; /* the message's node for another mask */
+    ucp_recv_desc_t *desc;
+    ucs_hash_node_t node;
+} ucp_match_node_t;
+
+static void ucp_match_list_init(ucp_match_list_t *list)
+{
+    ucs_list_head_init(&list->list);
+    ucs_hash_init(&list->index);
+}
+
+void ucp_match_init(ucp_matcher_t *matcher)
+{
+    *matcher = (ucp_matcher_t){0};
+    ucp_match_list_init(&matcher->posted);
+    ucp_match_list_init(&matcher->unexpected);
+    ucs_pool_init(&matcher->nodes, sizeof(ucp_match_node_t), NULL, NULL);
+}
+
+void ucp_match_cleanup(ucp_matcher_t *matcher)
+{
+    ucs_hash_cleanup(&matcher->posted.index);
+    ucs_hash_cleanup(&matcher->unexpected.index);
+    ucs_pool_cleanup(&matcher->nodes, NULL);
+}
+
+void ucp_match_release_unexpected(ucp_matcher_t *matcher, ucs_list_link_t *list)
+{
+    ucs_list_splice_tail(list, &matcher->unexpected.list);
+    ucs_list_head_init(&matcher->unexpected.list);
+}
+
+static bool ucp_match_has_mask(const ucp_match_list_t *list, ucp_tag_t mask)
+{
+    for (unsigned i = 0; i < list->mask_count; i++) {
+        if (list->masks[i] == mask) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void ucp_match_unlink(ucp_match_list_t *list, ucs_list_link_t *link)
+{
+    ucs_list_del(link);
+    if (ucs_list_is_empty(&list->list)) {
+        list->mask_count = 0;
+        list->is_linear = false;
+    }
+}
+
+static void ucp_match_give_up_index(ucp_match_list_t *list)
+{
+    ucs_hash_cleanup(&list->index);
+    list->mask_count = 0;
+    list->is_linear = true;
+}
+
+void ucp_match_index_posted(ucp_matcher_t *matcher, ucp_match_entry_t *entry)
+{
+    ucp_match_list_t *posted = &matcher->posted;
+
+    if (!ucp_match_has_mask(posted, entry->mask)) {
+        if (posted->mask_count == UCP_MATCH_MAX_MASKS) {
+            ucp_match_give_up_index(posted);
+            return;
+        }
+        posted->masks[posted->mask_count++] = entry->mask;
+    }
+    entry->sequence = matcher->next_sequence++;
+    ucs_hash_add(&posted->index, &entry->node, entry->mask, entry->tag & entry->mask);
+}
+
+void ucp_match_remove_posted(ucp_matcher_t *matcher, ucp_match_entry_t *entry)
+{
+    if (matcher->posted.mask_count > 0) {
+        ucs_hash_remove(&matcher->posted.index, &entry->node);
+    }
+    ucp_match_unlink(&matcher->posted, &entry->link);
+}
+
+static ucp_match_entry_t *ucp_match_walk_posted(ucp_match_list_t *posted, ucp_tag_t tag,
+                                                size_t *steps_left)
+{
+    ucp_match_entry_t *entry;
+    ucs_list_for_each (entry, &posted->list, link) {
+        if (ucp_tags_match(tag, entry->tag, entry->mask)) {
+            return entry;
+        }
+        if (--*steps_left == 0) {
+            break;
+        }
+    }
+    return NULL;
+}
+
+ucp_match_entry_t *ucp_match_search_posted(ucp_matcher_t *matcher, ucp_tag_t tag)
+{
+    ucp_match_list_t *posted = &matcher->posted;
+    ucp_match_entry_t *entry, *oldest = NULL;
+    size_t steps_left = UCP_MATCH_SHORT_WALK;
+
+    if (posted->mask_count == 0 && !posted->is_linear) {
+        entry = ucp_match_walk_posted(posted, tag, &steps_left);
+        if (steps_left > 0) {
+            return entry;
+        }
+        ucs_list_for_each (entry, &posted->list, link) {
+            if (!posted->is_linear) {
+                ucp_match_index_posted(matcher, entry);
+            }
+        }
+    }
+    if (posted->is_linear) {
+        steps_left = SIZE_MAX;
+        return ucp_match_walk_posted(posted, tag, &steps_left);
+    }
+
+    for (unsigned i = 0; i < posted->mask_count; i++) {
+        ucs_hash_node_t *node =
+            ucs_hash_find(&posted->index, posted->masks[i], tag & posted->masks[i]);
+        entry = node != NULL ? ucs_container_of(node, ucp_match_entry_t, node) : NULL;
+        if (entry != NULL && (oldest == NULL || entry->sequence < oldest->sequence)) {
+            oldest = entry;
+        }
+    }
+    return oldest;
+}
+
+static void ucp_match_free_nodes(ucp_matcher_t *matcher, ucp_recv_desc_t *desc)
+{
+    while (desc->nodes != NULL) {
+        ucp_match_node_t *node = desc->nodes;
+        desc->nodes = node->next;
+        if (!matcher->unexpected.is_linear) {
+            ucs_hash_remove(&matcher->unexpected.index, &node->node);
+        }
+        ucs_pool_put(&matcher->nodes, node);
+    }
+}
+
+/* Without memory the index is given up. Its nodes stay with their messages, and go with them. */
+static void ucp_match_index_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc,
+                                       ucp_tag_t mask)
+{
+    ucp_match_node_t *node = matcher->unexpected.is_linear ? NULL : ucs_pool_get(&matcher->nodes);
+    if (node == NULL) {
+        ucp_match_give_up_index(&matcher->unexpected);
+        return;
+    }
+    node->desc = desc;
+    node->next = desc->nodes;
+    desc->nodes = node;
+    ucs_hash_add(&matcher->unexpected.index, &node->node, mask, desc->tag & mask);
+}
+
+void ucp_match_add_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc)
+{
+    ucp_match_list_t *unexpected = &matcher->unexpected;
+
+    desc->nodes = NULL;
+    ucs_list_add_tail(&unexpected->list, &desc->link);
+    for (unsigned i = 0; i < unexpected->mask_count; i++) {
+        ucp_match_index_unexpected(matcher, desc, unexpected->masks[i]);
+    }
+}
+
+void ucp_match_remove_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc)
+{
+    ucp_match_free_nodes(matcher, desc);
+    ucp_match_unlink(&matcher->unexpected, &desc->link);
+}
+
+ucp_recv_desc_t *ucp_match_search_unexpected(ucp_matcher_t *matcher, ucp_tag_t tag, ucp_tag_t mask)
+{
+    ucp_match_list_t *unexpected = &matcher->unexpected;
+    ucp_recv_desc_t *desc;
+    size_t steps = 0;
+
+    if (ucp_match_has_mask(unexpected, mask)) {
+        ucs_hash_node_t *node = ucs_hash_find(&unexpected->index, mask, tag & mask);
+        return node != NULL ? ucs_container_of(node, ucp_match_node_t, node)->desc : NULL;
+    }
+
+    ucp_recv_desc_t *found = NULL;
+    ucs_list_for_each (desc, &unexpected->list, link) {
+        if (ucp_tags_match(desc->tag, tag, mask)) {
+            found = desc;
+            break;
+        }
+        steps++;
+    }
+
+    if (steps > UCP_MATCH_SHORT_WALK && !unexpected->is_linear &&
+        unexpected->mask_count < UCP_MATCH_MAX_MASKS) {
+        unexpected->masks[unexpected->mask_count++] = mask;
+        ucs_list_for_each (desc, &unexpected->list, link) {
+            ucp_match_index_unexpected(matcher, desc, mask);
+        }
+    }
+    return found;
+}

@@ -1,0 +1,249 @@
+/* Tagged messages: sending, receiving and probing. */
+#include <ucp/tag/tag.h>
+
+#include <ucp/proto/message.h>
+#include <ucp/rndv/rndv.h>
+
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_tag_send(ucp_ep_h ep, const void *buffer, size_t count,
+                                                    ucp_tag_t tag, const ucp_request_param_t *param,
+                                                    ucp_operation_t operation)
+{
+    ucp_message_t message = {.id = UCP_WIRE_TAG, .word = tag, .operation = operation};
+    return ucp_message_send(ep, &message, buffer, count, param);
+}
+
+ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
+                                  const ucp_request_param_t *param)
+{
+    if (ucs_likely(!ep->worker->is_shared) &&
+        ucp_message_try_short(ep, UCP_WIRE_TAG, tag, buffer, count, param)) {
+        return ucp_request_none(param);
+    }
+    return ucp_tag_send(ep, buffer, count, tag, param, UCP_OPERATION_SEND);
+}
+
+ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
+                                       const ucp_request_param_t *param)
+{
+    return ucp_tag_send(ep, buffer, count, tag, param, UCP_OPERATION_SEND_SYNC);
+}
+
+/* Notes which message a receive has got. One that is too long leaves the buffer untouched. */
+UCS_INLINE bool ucp_tag_accept(ucp_request_t *request, ucp_tag_t tag, size_t length)
+{
+    request->info = (ucp_tag_recv_info_t){tag, length};
+    if (ucs_unlikely(length > request->data.length)) {
+        ucp_request_note(request, UCS_ERR_MESSAGE_TRUNCATED);
+        return false;
+    }
+    return true;
+}
+
+UCS_INLINE void ucp_tag_unpack(ucp_request_t *request, ucp_tag_t tag, const void *data,
+                               size_t length)
+{
+    if (ucp_tag_accept(request, tag, length)) {
+        request->holds.status = ucp_data_unpack(&request->data, data, length);
+    }
+}
+
+/* The matcher's hold on the receive becomes the caller's. */
+UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_worker_h worker, ucp_tag_t tag)
+{
+    ucp_match_entry_t *entry = ucp_match_take_posted(&worker->matcher, tag);
+    if (entry == NULL) {
+        return NULL;
+    }
+
+    ucp_request_t *request = ucs_container_of(entry, ucp_request_t, posted);
+    request->flags &= ~UCP_REQUEST_POSTED;
+    return request;
+}
+
+static UCS_F_NOINLINE void ucp_tag_keep(const ucp_dispatch_t *dispatch, const void *message,
+                                        size_t length)
+{
+    ucp_ep_h ep = dispatch->iface->source->owner;
+    bool is_whole = length >= sizeof(ucp_tag_t);
+
+    length -= sizeof(ucp_tag_t);
+    ucp_recv_desc_t *desc = is_whole ? ucp_desc_alloc(dispatch->worker, length, 1) : NULL;
+    if (desc != NULL) {
+        memcpy(&desc->tag, message, sizeof(desc->tag));
+        ucs_copy_small(desc->data, (const ucp_tag_t *)message + 1, length);
+        ucp_match_add_unexpected(&dispatch->worker->matcher, desc);
+    } else if (ep != NULL && is_whole) {
+        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to keep a message of %zu bytes", length);
+    } else if (ep != NULL) {
+        ucp_ep_fail_protocol(ep, "a message that is too short");
+    }
+}
+
+ucs_status_t ucp_tag_on_single(void *arg, void *data, size_t length, unsigned flags)
+{
+    const ucp_dispatch_t *dispatch = arg;
+    ucp_request_t *request = NULL;
+    ucp_tag_t tag;
+
+    if (ucs_likely(length >= sizeof(tag))) {
+        memcpy(&tag, data, sizeof(tag));
+        request = ucp_tag_take_posted(dispatch->worker, tag);
+    }
+    if (ucs_unlikely(request == NULL)) {
+        ucp_tag_keep(dispatch, data, length);
+        return UCS_OK;
+    }
+
+    ucp_tag_unpack(request, tag, (ucp_tag_t *)data + 1, length - sizeof(tag));
+    ucp_request_complete(request);
+    return UCS_OK;
+}
+
+/* A long message that found no receive is matched anew once it is whole. Nothing later from its
+ * endpoint can come before that, so the order holds. */
+static void ucp_tag_on_assembled(void *handle, ucs_status_t status, void *arg)
+{
+    ucp_recv_desc_t *desc = arg;
+    ucp_worker_h worker = desc->ep->worker;
+    ucp_request_t *request = status == UCS_OK ? ucp_tag_take_posted(worker, desc->tag) : NULL;
+
+    ucp_desc_unpin(desc);
+    if (status == UCS_OK && request == NULL) {
+        ucp_match_add_unexpected(&worker->matcher, desc);
+        return;
+    }
+    if (request != NULL) {
+        ucp_tag_unpack(request, desc->tag, desc->data, desc->length);
+        ucp_request_drop(request, UCS_OK);
+    }
+    ucp_desc_free(worker, desc);
+}
+
+void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const ucp_wire_message_t *message = &head->message;
+
+    ucp_request_t *request = ucp_tag_take_posted(ep->worker, message->tag);
+    if (request != NULL) {
+        ucp_tag_accept(request, message->tag, message->length);
+        ucp_ep_receive(ep, request, message->length, payload);
+        ucp_request_drop(request, UCS_OK);
+        return;
+    }
+
+    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, message->length, 1);
+    if (desc != NULL) {
+        desc->tag = message->tag;
+        ucp_desc_assemble(desc, payload, ucp_tag_on_assembled);
+    }
+}
+
+void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const ucp_wire_message_t *message = &head->message;
+
+    if (!ucp_rndv_check(ep, &message->rts, payload.length)) {
+        return;
+    }
+
+    ucp_request_t *request = ucp_tag_take_posted(ep->worker, message->tag);
+    if (request != NULL) {
+        ucp_tag_accept(request, message->tag, message->rts.length);
+        ucp_rndv_receive(ep, request, &message->rts, payload.bytes);
+        ucp_request_drop(request, UCS_OK);
+        return;
+    }
+
+    ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, payload);
+    if (desc != NULL) {
+        desc->tag = message->tag;
+        ucp_match_add_unexpected(&ep->worker->matcher, desc);
+    }
+}
+
+UCS_INLINE ucp_request_t *ucp_tag_get_receive(ucp_worker_h worker, void *buffer, size_t count,
+                                              const ucp_request_param_t *param)
+{
+    ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_TAG_RECV, param);
+    if (ucs_likely(request != NULL)) {
+        request->info = (ucp_tag_recv_info_t){0, 0};
+        request->holds.status = ucp_data_init(&request->data, buffer, count, param, false);
+    }
+    return request;
+}
+
+/* Receives a kept message, unless the call cannot be honoured: the message then stays as it is. */
+static ucs_status_ptr_t ucp_tag_receive_kept(ucp_request_t *request, ucp_recv_desc_t *desc,
+                                             bool is_unexpected, const ucp_request_param_t *param)
+{
+    ucp_worker_h worker = request->worker;
+    bool is_eager = desc != NULL && !(desc->flags & UCP_DESC_RTS);
+
+    if (!is_eager && (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
+        ucp_request_note(request, UCS_ERR_NO_RESOURCE);
+    }
+    if (desc == NULL || request->holds.status != UCS_OK) {
+        return ucp_request_return(request, param);
+    }
+
+    if (is_unexpected) {
+        ucp_match_remove_unexpected(&worker->matcher, desc);
+    } else {
+        ucs_list_del(&desc->link);
+    }
+    if (is_eager) {
+        ucp_tag_unpack(request, desc->tag, desc->data, desc->length);
+        ucp_desc_free(worker, desc);
+        return ucp_request_return(request, param);
+    }
+
+    ucp_tag_accept(request, desc->tag, desc->length);
+    ucp_rndv_receive_kept(request, desc);
+    ucp_desc_free(worker, desc);
+    return ucp_request_return_later(request);
+}
+
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
+                                  ucp_tag_t mask, const ucp_request_param_t *param)
+{
+    ucp_worker_lock(worker);
+    ucp_request_t *request = ucp_tag_get_receive(worker, buffer, count, param);
+    if (ucs_unlikely(request == NULL)) {
+        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
+    }
+
+    ucp_recv_desc_t *desc = ucp_match_find_unexpected(&worker->matcher, tag, mask);
+    if (desc != NULL || ucs_unlikely(request->holds.status != UCS_OK ||
+                                     (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))) {
+        return ucp_worker_leave(worker, ucp_tag_receive_kept(request, desc, true, param));
+    }
+
+    request->flags |= UCP_REQUEST_POSTED;
+    ucp_match_post(&worker->matcher, &request->posted, tag, mask);
+    return ucp_worker_leave(worker, request + 1);
+}
+
+ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t mask, int remove,
+                                   ucp_tag_recv_info_t *info)
+{
+    ucp_worker_lock(worker);
+    ucp_recv_desc_t *desc = ucp_match_find_unexpected(&worker->matcher, tag, mask);
+    if (desc != NULL) {
+        *info = (ucp_tag_recv_info_t){desc->tag, desc->length};
+        if (remove) {
+            ucp_match_remove_unexpected(&worker->matcher, desc);
+            ucs_list_add_tail(&worker->held_descs, &desc->link);
+        }
+    }
+    return ucp_worker_leave(worker, desc);
+}
+
+ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker, void *buffer, size_t count,
+                                      ucp_tag_message_h message, const ucp_request_param_t *param)
+{
+    ucp_worker_lock(worker);
+    ucp_request_t *request = ucp_tag_get_receive(worker, buffer, count, param);
+    return ucp_worker_leave(worker, request == NULL
+                                        ? UCS_STATUS_PTR(UCS_ERR_NO_MEMORY)
+                                        : ucp_tag_receive_kept(request, message, false, param));
+}

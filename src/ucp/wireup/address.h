@@ -1,0 +1,52 @@
+/* A worker's address: who it is, and for each interface how to reach it and at what cost. */
+#ifndef UCP_ADDRESS_H
+#define UCP_ADDRESS_H
+
+#include <ucp/core/context.h>
+#include <ucp/core/wire.h>
+
+typedef struct __attribute__((packed)) {
+    ucp_wire_seal_t seal;
+    uint64_t worker_id;
+    uint64_t context_id;
+    uint64_t host_id;
+    uint8_t count; /* of the entries that follow */
+} ucp_address_head_t;
+
+typedef struct __attribute__((packed)) {
+    uint32_t transport; /* a checksum of its name */
+    uint32_t max_copy;  /* the largest message that it takes */
+    float latency;
+    float bandwidth;
+    uint8_t resource;
+    uint8_t md;
+    uint8_t device_length;
+    uint8_t iface_length;
+    uint8_t bytes[]; /* the device's address, then the interface's */
+} ucp_address_entry_t;
+
+/* An address that has been checked. It points into the packed bytes. */
+typedef struct {
+    const ucp_address_head_t *head;
+    const ucp_address_entry_t *entries[UCP_MAX_RESOURCES];
+} ucp_peer_address_t;
+
+/* Each returns memory for the caller to free, or NULL. The address is packed once and then copied,
+ * so that both sides of a connection choose lanes from the same numbers. */
+ucp_address_head_t *ucp_address_pack(ucp_worker_h worker);
+ucp_address_head_t *ucp_address_copy(ucp_worker_h worker, bool network_only);
+
+/* Returns NULL, or what is wrong with the address. It may be up to max_length bytes long. */
+const char *ucp_address_unpack(const void *packed, size_t max_length, ucp_peer_address_t *address);
+
+static inline size_t ucp_address_entry_size(const ucp_address_entry_t *entry)
+{
+    return sizeof(*entry) + entry->device_length + entry->iface_length;
+}
+
+static inline const void *ucp_address_entry_iface(const ucp_address_entry_t *entry)
+{
+    return entry->bytes + entry->device_length;
+}
+
+#endif

@@ -1,0 +1,606 @@
+#include <ucp/wireup/sockaddr.h>
+
+#include <ucp/core/send.h>
+#include <ucp/wireup/wireup.h>
+
+#include <ucs/debug/log.h>
+
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define UCP_FRAME_MAGIC   0x3173574c /* "LWs1" */
+#define UCP_SOCKADDR_TEXT (INET6_ADDRSTRLEN + 32)
+
+typedef struct {
+    uint32_t magic;
+    int16_t status;
+    uint16_t address_length; /* of the worker address that follows */
+    uint64_t key;
+    uint64_t client_id;
+} ucp_frame_t;
+
+typedef enum {
+    UCP_SOCKET_LISTENING,
+    UCP_SOCKET_CLIENT_CONNECTING, /* to CLIENT_READING */
+    UCP_SOCKET_CLIENT_READING,    /* to CLIENT_GREETING */
+    UCP_SOCKET_CLIENT_GREETING,   /* not watched */
+    UCP_SOCKET_SERVER_READING,    /* to SERVER_DECIDING */
+    UCP_SOCKET_SERVER_DECIDING,   /* in the user's hands, and not watched; to SERVER_WAITING */
+    UCP_SOCKET_SERVER_WAITING
+} ucp_socket_state_t;
+
+/* A listener, or one side of a handshake. A server's is also the user's connection request. */
+typedef struct ucp_socket {
+    ucs_list_link_t link;
+    ucp_worker_h worker;
+    int fd;
+    ucp_socket_state_t state;
+    struct sockaddr_storage ends[2]; /* local, remote */
+
+    ucp_listener_conn_handler_t on_request;
+    ucp_listener_accept_handler_t on_accept;
+    bool short_of_descriptors; /* and has said so */
+
+    struct ucp_socket *listener; /* while SERVER_READING */
+    ucp_ep_h ep;
+    ucp_frame_t out, in;
+    char *address;
+    size_t received;
+} ucp_socket_t;
+
+static const char *ucp_sockaddr_text(const struct sockaddr_storage *address,
+                                     char text[UCP_SOCKADDR_TEXT])
+{
+    char host[INET6_ADDRSTRLEN + 16] = "?", port[8] = "?";
+
+    getnameinfo((const struct sockaddr *)address, sizeof(*address), host, sizeof(host), port,
+                sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(text, UCP_SOCKADDR_TEXT, "%s port %s", host, port);
+    return text;
+}
+
+static ucs_status_t ucp_sockaddr_copy(const ucs_sock_addr_t *from, struct sockaddr_storage *to)
+{
+    int family = from->addr != NULL ? from->addr->sa_family : AF_UNSPEC;
+    if (family != AF_INET && family != AF_INET6) {
+        ucs_error("a socket address must be IPv4 or IPv6");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    memcpy(to, from->addr,
+           family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6));
+    return UCS_OK;
+}
+
+static void ucp_socket_note_local_end(ucp_socket_t *socket)
+{
+    socklen_t length = sizeof(socket->ends[0]);
+    getsockname(socket->fd, (struct sockaddr *)&socket->ends[0], &length);
+}
+
+static void ucp_socket_close(ucp_socket_t *socket)
+{
+    if (socket->ep != NULL) {
+        socket->ep->socket = NULL;
+    }
+    ucs_watch_close(&socket->worker->sockets, socket->fd);
+    ucs_list_del(&socket->link);
+    free(socket->address);
+    free(socket);
+}
+
+static ucs_status_t ucp_socket_enter(ucp_socket_t *socket, ucp_socket_state_t state)
+{
+    ucs_watch_t *watch = &socket->worker->sockets;
+
+    socket->state = state;
+    epoll_ctl(watch->fd, EPOLL_CTL_DEL, socket->fd, NULL);
+    if (state == UCP_SOCKET_CLIENT_GREETING || state == UCP_SOCKET_SERVER_DECIDING) {
+        return UCS_OK;
+    }
+    ucs_watch_raise(watch);
+    return ucs_watch_set(watch, EPOLL_CTL_ADD, socket->fd,
+                         state == UCP_SOCKET_CLIENT_CONNECTING ? EPOLLOUT : EPOLLIN, socket);
+}
+
+/* Takes over a descriptor, which may be -1 with errno set. Returns NULL, with errno set, on
+ * failure. */
+static ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t state)
+{
+    ucp_socket_t *socket = fd >= 0 ? calloc(1, sizeof(*socket)) : NULL;
+    if (socket == NULL) {
+        if (fd >= 0) {
+            close(fd);
+            errno = ENOMEM;
+        }
+        return NULL;
+    }
+
+    *socket = (ucp_socket_t){.worker = worker, .fd = fd, .out.magic = UCP_FRAME_MAGIC};
+    ucs_list_add_tail(&worker->open_sockets, &socket->link);
+    if (ucp_socket_enter(socket, state) != UCS_OK) {
+        ucp_socket_close(socket);
+        errno = ENOMEM;
+        return NULL;
+    }
+    return socket;
+}
+
+static ucs_status_t ucp_sockaddr_start_watching(ucp_worker_h worker)
+{
+    if (worker->sockets.fd >= 0) {
+        return UCS_OK;
+    }
+
+    ucs_status_t status = ucs_watch_init(&worker->sockets);
+    if (status == UCS_OK && (status = ucp_wakeup_add(worker, worker->sockets.fd)) != UCS_OK) {
+        ucs_watch_cleanup(&worker->sockets);
+    }
+    if (status != UCS_OK) {
+        worker->sockets = (ucs_watch_t){.fd = -1};
+    }
+    return status;
+}
+
+static ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
+                                    ucp_socket_state_t state, ucp_socket_t **socket_p)
+{
+    struct sockaddr_storage address = {0};
+    ucs_status_t status = ucp_sockaddr_copy(given, &address);
+
+    if (status == UCS_OK) {
+        status = ucp_sockaddr_start_watching(worker);
+    }
+    if (status != UCS_OK) {
+        return status;
+    }
+
+    *socket_p = ucp_socket_new(
+        worker, socket(address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), state);
+    if (*socket_p == NULL) {
+        ucs_error("cannot open a socket: %m");
+        return ucs_status_from_errno(errno);
+    }
+    (*socket_p)->ends[state != UCP_SOCKET_LISTENING] = address;
+    return UCS_OK;
+}
+
+/* A frame is far smaller than the buffer of a new socket, so it goes whole or not at all. */
+static bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with_address)
+{
+    const ucp_address_head_t *address = socket->worker->address.head;
+
+    socket->out.status = status;
+    socket->out.address_length = with_address ? address->seal.length : 0;
+    struct iovec parts[] = {{&socket->out, sizeof(socket->out)},
+                            {(void *)address, socket->out.address_length}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = ucs_array_size(parts)};
+    return sendmsg(socket->fd, &message, MSG_NOSIGNAL) ==
+           (ssize_t)(parts[0].iov_len + parts[1].iov_len);
+}
+
+/* Returns UCS_OK for a whole frame, UCS_INPROGRESS until then, or an error. */
+static ucs_status_t ucp_socket_receive(ucp_socket_t *socket)
+{
+    const size_t head = sizeof(socket->in);
+
+    for (;;) {
+        bool has_head = socket->received >= head;
+        size_t total = head + (has_head ? socket->in.address_length : 0);
+        if (socket->received >= sizeof(socket->in.magic) && socket->in.magic != UCP_FRAME_MAGIC) {
+            return UCS_ERR_INVALID_ADDR;
+        }
+        if (socket->received == total) {
+            return UCS_OK;
+        }
+        if (has_head && socket->address == NULL &&
+            (socket->address = malloc(total - head)) == NULL) {
+            return UCS_ERR_NO_MEMORY;
+        }
+
+        char *place = has_head ? socket->address + (socket->received - head)
+                               : (char *)&socket->in + socket->received;
+        ssize_t length = recv(socket->fd, place, total - socket->received, 0);
+        if (length <= 0) {
+            return length < 0 && errno == EAGAIN ? UCS_INPROGRESS : UCS_ERR_CONNECTION_RESET;
+        }
+        socket->received += length;
+    }
+}
+
+static bool ucp_socket_unpack_address(const ucp_socket_t *socket, ucp_peer_address_t *address)
+{
+    return ucp_address_unpack(socket->address, socket->in.address_length, address) == NULL;
+}
+
+static void ucp_socket_fail(ucp_socket_t *socket, ucs_status_t status, const char *cause)
+{
+    char text[UCP_SOCKADDR_TEXT];
+
+    ucp_ep_fail(socket->ep, status, "no connection with %s: %s",
+                ucp_sockaddr_text(&socket->ends[1], text), cause);
+    ucp_socket_close(socket);
+}
+
+static ucs_status_t ucp_socket_make_ep(ucp_socket_t *socket)
+{
+    struct sockaddr_storage *ends = malloc(sizeof(socket->ends));
+    socket->ep = ends != NULL ? ucp_ep_new(socket->worker) : NULL;
+    if (socket->ep == NULL) {
+        free(ends);
+        return UCS_ERR_NO_MEMORY;
+    }
+    socket->ep->socket = socket;
+    socket->ep->sockaddrs = memcpy(ends, socket->ends, sizeof(socket->ends));
+    return UCS_OK;
+}
+
+static void ucp_client_on_connected(ucp_socket_t *socket)
+{
+    if (ucp_socket_send(socket, UCS_OK, true)) {
+        if (ucp_socket_enter(socket, UCP_SOCKET_CLIENT_READING) != UCS_OK) {
+            ucp_socket_fail(socket, UCS_ERR_NO_MEMORY, strerror(errno));
+        }
+    } else if (errno != EAGAIN) {
+        ucp_socket_fail(socket, errno == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED : UCS_ERR_UNREACHABLE,
+                        strerror(errno));
+    }
+}
+
+static void ucp_client_on_reply(ucp_socket_t *socket, ucs_status_t status)
+{
+    ucp_ep_h ep = socket->ep;
+    ucp_peer_address_t server;
+
+    if (status == UCS_OK && socket->in.status != UCS_OK) {
+        status = ucp_wire_status(socket->in.status);
+        ucp_socket_fail(socket, status, ucs_status_string(status));
+    } else if (status == UCS_ERR_CONNECTION_RESET) {
+        ucp_socket_fail(socket, status, "the server has closed the socket");
+    } else if (status != UCS_OK || !ucp_socket_unpack_address(socket, &server)) {
+        ucp_socket_fail(socket, UCS_ERR_UNREACHABLE,
+                        "it is not a Laneway listener of this release");
+    } else if ((status = ucp_wireup_bind(ep, &server, socket->out.key)) != UCS_OK) {
+        ep->is_explained = true;
+        ucp_socket_fail(socket, status, ucs_status_string(status));
+    } else {
+        ucp_socket_enter(socket, UCP_SOCKET_CLIENT_GREETING);
+        ucp_wireup_greet(ep);
+        ucp_ep_schedule(ep);
+    }
+}
+
+ucs_status_t ucp_sockaddr_connect(ucp_worker_h worker, const ucp_ep_params_t *params,
+                                  ucp_ep_h *ep_p)
+{
+    char text[UCP_SOCKADDR_TEXT];
+    ucp_socket_t *socket;
+
+    ucs_status_t status =
+        ucp_socket_open(worker, &params->sockaddr, UCP_SOCKET_CLIENT_CONNECTING, &socket);
+    if (status != UCS_OK) {
+        return status;
+    }
+
+    if (params->field_mask & UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
+        status = ucp_sockaddr_copy(&params->local_sockaddr, &socket->ends[0]);
+        if (status == UCS_OK &&
+            bind(socket->fd, (struct sockaddr *)&socket->ends[0], sizeof(socket->ends[0])) < 0) {
+            ucs_error("cannot connect from %s: %m", ucp_sockaddr_text(&socket->ends[0], text));
+            status = UCS_ERR_INVALID_ADDR;
+        }
+    }
+
+    int error = 0;
+    if (status == UCS_OK) {
+        if (connect(socket->fd, (struct sockaddr *)&socket->ends[1], sizeof(socket->ends[1])) < 0) {
+            error = errno;
+        }
+        ucp_socket_note_local_end(socket);
+        status = ucp_socket_make_ep(socket);
+    }
+    if (status != UCS_OK) {
+        ucp_socket_close(socket);
+        return status;
+    }
+
+    *ep_p = socket->ep;
+    socket->out.key = ucp_sockaddr_new_key();
+    if (UCP_PARAM(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) &
+        UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID) {
+        socket->out.client_id = worker->client_id;
+    }
+    if (error == 0 || error == EINPROGRESS) {
+        ucp_client_on_connected(socket);
+    } else {
+        ucp_socket_fail(socket, error == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED : UCS_ERR_UNREACHABLE,
+                        strerror(error));
+    }
+    return UCS_OK;
+}
+
+/* A worker that has connected to its own listener has both ends at hand, and needs no hello. */
+static void ucp_server_join_own_client(ucp_socket_t *socket, const ucp_peer_address_t *address)
+{
+    ucp_socket_t *client;
+
+    ucs_list_for_each (client, &socket->worker->open_sockets, link) {
+        if (client->state == UCP_SOCKET_CLIENT_READING && client->out.key == socket->in.key &&
+            !ucp_ep_has_failed(client->ep) &&
+            ucp_wireup_bind(client->ep, address, ucp_sockaddr_new_key()) == UCS_OK) {
+            ucp_wireup_join(socket->ep, client->ep);
+            ucp_socket_close(client);
+            ucp_socket_close(socket);
+            return;
+        }
+    }
+    ucp_socket_fail(socket, UCS_ERR_CONNECTION_RESET, "the client has gone");
+}
+
+/* Uses up the request, whatever the outcome. */
+ucs_status_t ucp_sockaddr_accept(ucp_worker_h worker, ucp_conn_request_h request, ucp_ep_h *ep_p)
+{
+    ucp_socket_t *socket = (ucp_socket_t *)request;
+    ucp_peer_address_t client;
+    ucs_status_t status = UCS_OK;
+
+    /* A server may hand its clients to other workers than the listener's. */
+    if (socket->worker != worker) {
+        ucp_worker_h from = socket->worker;
+        ucp_worker_lock(from);
+        ucs_list_del(&socket->link);
+        ucp_worker_unlock(from);
+        socket->worker = worker;
+        ucs_list_add_tail(&worker->open_sockets, &socket->link);
+        status = ucp_sockaddr_start_watching(worker);
+    }
+
+    ucp_socket_unpack_address(socket, &client); /* it was checked when it came */
+    if (status == UCS_OK) {
+        status = ucp_socket_make_ep(socket);
+    }
+    if (status == UCS_OK) {
+        status = ucp_wireup_bind(socket->ep, &client, socket->in.key);
+    }
+    if (status != UCS_OK) {
+        if (socket->ep != NULL) {
+            ucp_ep_fail(socket->ep, UCS_ERR_CANCELED, "it was never made");
+        }
+        ucp_socket_send(socket, status, false);
+        ucp_socket_close(socket);
+        return status;
+    }
+
+    *ep_p = socket->ep;
+    socket->ep->state = UCP_EP_CONNECTING;
+    socket->received = 0;
+    if (client.head->worker_id == worker->id) {
+        ucp_server_join_own_client(socket, &client);
+    } else if (!ucp_socket_send(socket, UCS_OK, true) ||
+               ucp_socket_enter(socket, UCP_SOCKET_SERVER_WAITING) != UCS_OK) {
+        ucp_socket_fail(socket, UCS_ERR_CONNECTION_RESET, "the client has gone");
+    } else {
+        free(socket->address);
+        socket->address = NULL;
+    }
+    return UCS_OK;
+}
+
+static void ucp_server_on_request(ucp_socket_t *socket, ucs_status_t status)
+{
+    const ucp_socket_t *listener = socket->listener;
+    char text[UCP_SOCKADDR_TEXT];
+    ucp_peer_address_t client;
+
+    if (status != UCS_OK || !ucp_socket_unpack_address(socket, &client) ||
+        !(socket->in.key & UCP_WIRE_KEY_SOCKADDR)) {
+        ucs_diag("dropped a connection from %s, which is not a Laneway client of this release",
+                 ucp_sockaddr_text(&socket->ends[1], text));
+        ucp_socket_close(socket);
+        return;
+    }
+
+    socket->listener = NULL;
+    ucp_socket_enter(socket, UCP_SOCKET_SERVER_DECIDING);
+    if (listener->on_request.cb != NULL) {
+        listener->on_request.cb((ucp_conn_request_h)socket, listener->on_request.arg);
+        return;
+    }
+
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST,
+                              .conn_request = (ucp_conn_request_h)socket};
+    ucp_ep_h ep;
+    if (ucp_ep_create(socket->worker, &params, &ep) == UCS_OK) {
+        listener->on_accept.cb(ep, listener->on_accept.arg);
+    }
+}
+
+static void ucp_listener_on_connection(ucp_socket_t *listener)
+{
+    struct sockaddr_storage remote = {0};
+    socklen_t length = sizeof(remote);
+
+    int fd =
+        accept4(listener->fd, (struct sockaddr *)&remote, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    ucp_socket_t *socket = ucp_socket_new(listener->worker, fd, UCP_SOCKET_SERVER_READING);
+    if (socket != NULL) {
+        socket->listener = listener;
+        socket->ends[1] = remote;
+        ucp_socket_note_local_end(socket);
+        listener->short_of_descriptors = false;
+    } else if (errno != EAGAIN && errno != ECONNABORTED && !listener->short_of_descriptors) {
+        listener->short_of_descriptors = true;
+        ucs_error("a client has to wait: cannot accept its connection: %m");
+    }
+}
+
+static void ucp_socket_on_event(ucp_socket_t *socket)
+{
+    if (socket->state == UCP_SOCKET_LISTENING) {
+        ucp_listener_on_connection(socket);
+        return;
+    }
+    if (socket->ep != NULL && ucp_ep_has_failed(socket->ep)) {
+        ucp_socket_close(socket);
+        return;
+    }
+    if (socket->state == UCP_SOCKET_CLIENT_CONNECTING) {
+        ucp_client_on_connected(socket);
+        return;
+    }
+
+    ucs_status_t status = ucp_socket_receive(socket);
+    if (status == UCS_INPROGRESS) {
+        return;
+    }
+    if (socket->state == UCP_SOCKET_CLIENT_READING) {
+        ucp_client_on_reply(socket, status);
+    } else if (socket->state == UCP_SOCKET_SERVER_READING) {
+        ucp_server_on_request(socket, status);
+    } else if (status == UCS_OK) {
+        ucp_socket_close(socket);
+    } else {
+        ucp_socket_fail(socket, UCS_ERR_CONNECTION_RESET, "the client has gone");
+    }
+}
+
+/* One event a call, since its callback may close any other socket. */
+unsigned ucp_sockaddr_progress(ucp_worker_h worker)
+{
+    struct epoll_event event;
+
+    if (ucs_watch_collect(&worker->sockets, &event, 1) == 0) {
+        return 0;
+    }
+    ucp_socket_t *socket = event.data.ptr;
+    bool is_stuck = socket->short_of_descriptors;
+    ucp_socket_on_event(socket);
+    return !is_stuck;
+}
+
+void ucp_sockaddr_on_greeted(ucp_ep_h ep)
+{
+    if (ep->socket != NULL && ep->socket->state == UCP_SOCKET_CLIENT_GREETING) {
+        ucp_socket_send(ep->socket, UCS_OK, false);
+    }
+    ucp_sockaddr_abort(ep);
+}
+
+void ucp_sockaddr_abort(ucp_ep_h ep)
+{
+    if (ep->socket != NULL) {
+        ucp_socket_close(ep->socket);
+    }
+}
+
+void ucp_sockaddr_cleanup(ucp_worker_h worker)
+{
+    ucp_socket_t *socket, *next;
+
+    ucs_list_for_each_safe (socket, next, &worker->open_sockets, link) {
+        ucp_socket_close(socket);
+    }
+    if (worker->sockets.fd >= 0) {
+        ucs_watch_cleanup(&worker->sockets);
+    }
+}
+
+static ucs_status_t ucp_listener_start(ucp_socket_t *listener)
+{
+    const int on = 1;
+    char text[UCP_SOCKADDR_TEXT];
+
+    setsockopt(listener->fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    if (bind(listener->fd, (struct sockaddr *)&listener->ends[0], sizeof(listener->ends[0])) < 0 ||
+        listen(listener->fd, SOMAXCONN) < 0) {
+        int error = errno;
+        ucs_error("cannot listen on %s: %s", ucp_sockaddr_text(&listener->ends[0], text),
+                  strerror(error));
+        return error == EADDRINUSE ? UCS_ERR_BUSY : UCS_ERR_INVALID_ADDR;
+    }
+    ucp_socket_note_local_end(listener);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_t *params,
+                                 ucp_listener_h *listener_p)
+{
+    bool has_on_request = params->field_mask & UCP_LISTENER_PARAM_FIELD_CONN_HANDLER;
+    bool has_on_accept = params->field_mask & UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER;
+    ucp_socket_t *listener;
+
+    if (!(params->field_mask & UCP_LISTENER_PARAM_FIELD_SOCK_ADDR) ||
+        has_on_request == has_on_accept ||
+        (has_on_request ? params->conn_handler.cb == NULL : params->accept_handler.cb == NULL)) {
+        ucs_error("a listener needs a socket address and exactly one handler");
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    ucp_worker_lock(worker);
+    ucs_status_t status =
+        ucp_socket_open(worker, &params->sockaddr, UCP_SOCKET_LISTENING, &listener);
+    if (status == UCS_OK && (status = ucp_listener_start(listener)) != UCS_OK) {
+        ucp_socket_close(listener);
+    }
+    if (status == UCS_OK) {
+        if (has_on_request) {
+            listener->on_request = params->conn_handler;
+        } else {
+            listener->on_accept = params->accept_handler;
+        }
+        *listener_p = (ucp_listener_h)listener;
+    }
+    ucp_worker_unlock(worker);
+    return status;
+}
+
+/* Requests that the user has been given stay good. */
+void ucp_listener_destroy(ucp_listener_h handle)
+{
+    ucp_socket_t *listener = (ucp_socket_t *)handle, *socket, *next;
+    ucp_worker_h worker = listener->worker;
+
+    ucp_worker_lock(worker);
+    ucs_list_for_each_safe (socket, next, &worker->open_sockets, link) {
+        if (socket->listener == listener) {
+            ucp_socket_close(socket);
+        }
+    }
+    ucp_socket_close(listener);
+    ucp_worker_unlock(worker);
+}
+
+ucs_status_t ucp_listener_query(ucp_listener_h listener, ucp_listener_attr_t *attr)
+{
+    if (attr->field_mask & UCP_LISTENER_ATTR_FIELD_SOCKADDR) {
+        attr->sockaddr = ((ucp_socket_t *)listener)->ends[0];
+    }
+    return UCS_OK;
+}
+
+ucs_status_t ucp_listener_reject(ucp_listener_h listener, ucp_conn_request_h request)
+{
+    ucp_socket_t *socket = (ucp_socket_t *)request;
+    ucp_worker_h worker = socket->worker;
+
+    ucp_worker_lock(worker);
+    ucp_socket_send(socket, UCS_ERR_REJECTED, false);
+    ucp_socket_close(socket);
+    ucp_worker_unlock(worker);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_conn_request_query(ucp_conn_request_h request, ucp_conn_request_attr_t *attr)
+{
+    const ucp_socket_t *socket = (ucp_socket_t *)request;
+
+    if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR) {
+        attr->client_address = socket->ends[1];
+    }
+    if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID) {
+        attr->client_id = socket->in.client_id;
+    }
+    return UCS_OK;
+}

@@ -1,0 +1,401 @@
+#include <ucp/wireup/wireup.h>
+
+#include <ucp/core/send.h>
+#include <ucp/stream/stream.h>
+#include <ucp/wireup/sockaddr.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
+
+/* A worker that we have made endpoints to, or that has been and gone. */
+typedef struct ucp_peer {
+    ucs_hash_node_t node;
+    struct ucp_peer *next;
+    uint64_t next_key;
+} ucp_peer_t;
+
+static ucp_peer_t *ucp_peer_get(ucp_worker_h worker, uint64_t id)
+{
+    ucs_hash_node_t *node = ucs_hash_find(&worker->peers_by_id, id, 0);
+    if (node != NULL) {
+        return ucs_container_of(node, ucp_peer_t, node);
+    }
+
+    ucp_peer_t *peer = calloc(1, sizeof(*peer));
+    if (peer != NULL) {
+        peer->next = worker->peers;
+        worker->peers = peer;
+        ucs_hash_add(&worker->peers_by_id, &peer->node, id, 0);
+    }
+    return peer;
+}
+
+void ucp_wireup_cleanup(ucp_worker_h worker)
+{
+    while (worker->peers != NULL) {
+        ucp_peer_t *peer = worker->peers;
+        worker->peers = peer->next;
+        free(peer);
+    }
+    ucs_hash_cleanup(&worker->peers_by_id);
+    ucs_hash_cleanup(&worker->eps_by_key);
+}
+
+static ucp_ep_h ucp_wireup_find(ucp_worker_h worker, uint64_t peer_id, uint64_t key)
+{
+    ucs_hash_node_t *node = ucs_hash_find(&worker->eps_by_key, peer_id, key);
+    return node != NULL ? ucs_container_of(node, ucp_ep_t, node) : NULL;
+}
+
+static uint64_t ucp_wireup_key(const ucp_ep_t *ep)
+{
+    return ep->node.key[1];
+}
+
+static ucs_status_t ucp_wireup_bind_to(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key,
+                                       const uct_base_iface_t *ours, uint64_t theirs)
+{
+    ucp_lanes_t lanes;
+    ucs_status_t status = ucp_route_select(ep->worker, peer, ours, theirs, &lanes);
+    if (status != UCS_OK) {
+        return status;
+    }
+
+    for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT && lanes.entries[lane] != NULL; lane++) {
+        size_t size = ucp_address_entry_size(lanes.entries[lane]);
+        ep->peer_entries[lane] = malloc(size);
+        if (ep->peer_entries[lane] == NULL) {
+            ucs_error("no memory for an endpoint");
+            return UCS_ERR_NO_MEMORY;
+        }
+        memcpy(ep->peer_entries[lane], lanes.entries[lane], size);
+    }
+
+    ep->route = lanes.route;
+    ep->peer_context = peer->head->context_id;
+    ep->state = UCP_EP_UNUSED;
+    ucs_hash_add(&ep->worker->eps_by_key, &ep->node, peer->head->worker_id, key);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_wireup_bind(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key)
+{
+    return ucp_wireup_bind_to(ep, peer, key, NULL, 0);
+}
+
+void ucp_wireup_forget(ucp_ep_h ep)
+{
+    if (ep->route == NULL) {
+        return;
+    }
+    ucs_hash_remove(&ep->worker->eps_by_key, &ep->node);
+
+    /* The peer may not have seen this connection end yet, so our user must not get its key. */
+    if (ep->holder == UCP_EP_HIDDEN && !(ucp_wireup_key(ep) & UCP_WIRE_KEY_SOCKADDR)) {
+        ucp_peer_t *peer = ucp_peer_get(ep->worker, ep->node.key[0]);
+        if (peer != NULL && peer->next_key == ucp_wireup_key(ep)) {
+            peer->next_key += UCP_WIRE_KEY_STEP;
+        }
+    }
+}
+
+static ucs_status_t ucp_wireup_open_lane(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver)
+{
+    const ucp_address_entry_t *entry = ep->peer_entries[lane];
+    uct_ep_keyed_params_t params = {
+        .super = {.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_USER_DATA |
+                                UCT_EP_PARAM_FIELD_DEV_ADDR | UCT_EP_PARAM_FIELD_IFACE_ADDR |
+                                UCT_EP_PARAM_FIELD_KEY,
+                  .iface = &ucp_ep_iface(ep, lane)->super,
+                  .user_data = receiver,
+                  .dev_addr = (const uct_device_addr_t *)entry->bytes,
+                  .iface_addr = ucp_address_entry_iface(entry)},
+        .key = ucp_wireup_key(ep) + lane};
+
+    return uct_ep_create(&params.super, &ep->lanes[lane]);
+}
+
+/* What arrives on the lane goes to `receiver`, which is the endpoint itself unless it has a twin.
+ */
+static bool ucp_wireup_open(ucp_ep_h ep, ucp_ep_h receiver)
+{
+    ucs_status_t status = ucp_wireup_open_lane(ep, UCP_LANE_ORDERED, receiver);
+    if (status != UCS_OK) {
+        ucp_ep_fail(ep, status, "cannot open a lane: %s", ucs_status_string(status));
+        return false;
+    }
+    ep->state = UCP_EP_READY;
+    ucp_ep_note_work(ep);
+    return true;
+}
+
+/* A transport connects an endpoint on its own interface to itself, so the two swap what they get.
+ */
+void ucp_wireup_join(ucp_ep_h ep, ucp_ep_h twin)
+{
+    ep->twin = twin;
+    twin->twin = ep;
+    if (ucp_wireup_open(ep, twin) && ucp_wireup_open(twin, ep)) {
+        ucp_ep_schedule(ep);
+        ucp_ep_schedule(twin);
+    }
+}
+
+static void ucp_wireup_on_hello_sent(void *handle, ucs_status_t status, void *ep)
+{
+    ucp_sockaddr_on_greeted(ep);
+}
+
+void ucp_wireup_greet(ucp_ep_h ep)
+{
+    const ucp_address_head_t *address = ep->worker->address.head;
+
+    ucp_request_t *request =
+        ucp_wireup_open(ep, ep) ? ucp_request_get_internal(ep, ucp_wireup_on_hello_sent, ep) : NULL;
+    if (request != NULL) {
+        request->out.head.hello =
+            (ucp_wire_hello_t){ucp_wireup_key(ep), ep->route->key.lanes[UCP_LANE_ORDERED].resource};
+        ucp_message_prepare(request, UCP_WIRE_HELLO, sizeof(ucp_wire_hello_t), false);
+        request->out.extra = address;
+        request->out.extra_length = address->seal.length;
+        ucp_ep_post_first(ep, request, ucp_message_step);
+    }
+}
+
+uct_ep_h ucp_wireup_bulk_lane(ucp_ep_h ep)
+{
+    if (ep->bulk_failed || ep->peer_entries[UCP_LANE_BULK] == NULL || ucp_ep_has_failed(ep)) {
+        return NULL;
+    }
+    if (ep->route->key.bulk_is_ordered) {
+        return ep->lanes[UCP_LANE_ORDERED];
+    }
+    if (ep->lanes[UCP_LANE_BULK] == NULL) {
+        ep->bulk_failed = ucp_wireup_open_lane(ep, UCP_LANE_BULK, ep) != UCS_OK;
+    }
+    return ep->lanes[UCP_LANE_BULK];
+}
+
+void ucp_wireup_close_lanes(ucp_ep_h ep)
+{
+    ucp_ep_h twin = ep->twin;
+
+    if (twin != NULL) {
+        ep->twin = twin->twin = NULL;
+        if (twin->lanes[UCP_LANE_ORDERED] != NULL) {
+            uct_base_ep(twin->lanes[UCP_LANE_ORDERED])->owner = NULL;
+        }
+        ucp_ep_fail(twin, UCS_ERR_CONNECTION_RESET, "its other end has gone");
+    }
+    for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT; lane++) {
+        uct_ep_h uct_ep = ep->lanes[lane];
+        if (uct_ep != NULL) {
+            ep->lanes[lane] = NULL;
+            uct_ep_destroy(uct_ep);
+        }
+    }
+}
+
+/* Our end of the connection that a hello came on, or NULL if we want none. */
+static ucp_ep_h ucp_wireup_answer(const ucp_dispatch_t *dispatch, const ucp_wire_hello_t *hello,
+                                  const ucp_peer_address_t *peer)
+{
+    /* Where the two sides have chosen different lanes, each keeps to its own connection. */
+    ucp_ep_h ep = ucp_wireup_find(dispatch->worker, peer->head->worker_id, hello->key);
+    if (ep != NULL && ep->state == UCP_EP_UNUSED &&
+        ucp_ep_iface(ep, UCP_LANE_ORDERED) == dispatch->iface &&
+        ep->peer_entries[UCP_LANE_ORDERED]->resource == hello->resource) {
+        return ep;
+    }
+
+    if (hello->key & UCP_WIRE_KEY_SOCKADDR) {
+        /* The server has bound its end only to see that it can; the client's choice counts. */
+        if (ep == NULL || ep->state != UCP_EP_CONNECTING) {
+            return NULL;
+        }
+        ucp_wireup_forget(ep);
+        for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT; lane++) {
+            free(ep->peer_entries[lane]);
+            ep->peer_entries[lane] = NULL;
+        }
+        ep->route = NULL;
+    } else {
+        ep = ucp_ep_new(dispatch->worker);
+    }
+
+    ucs_status_t status =
+        ep != NULL ? ucp_wireup_bind_to(ep, peer, hello->key, dispatch->iface, hello->resource)
+                   : UCS_OK;
+    if (status != UCS_OK) {
+        ep->is_explained = true;
+        ucp_ep_fail(ep, status, "the peer cannot be answered");
+        return NULL;
+    }
+    return ep;
+}
+
+ucs_status_t ucp_wireup_on_hello(void *arg, void *data, size_t length, unsigned flags)
+{
+    const ucp_dispatch_t *dispatch = arg;
+    uct_base_ep_t *source = dispatch->iface->source;
+    ucp_wire_hello_t *hello = dispatch->worker->scratch;
+    ucp_peer_address_t peer;
+
+    if (source->state != UCT_EP_UNCLAIMED) {
+        return UCS_OK; /* our own hello has crossed it */
+    }
+
+    const char *fault = "is missing";
+    if (length >= sizeof(*hello) && length <= dispatch->iface->attr.cap.am.max_bcopy) {
+        memcpy(hello, data, length);
+        fault = ucp_address_unpack(hello + 1, length - sizeof(*hello), &peer);
+    }
+
+    ucp_ep_h ep = NULL;
+    if (fault != NULL || hello->key != uct_base_ep_key(source) ||
+        hello->key % UCP_WIRE_KEY_STEP != 0) {
+        ucs_warn("refused a connection: the peer's address %s", fault ? fault : "has a bad key");
+    } else {
+        ep = ucp_wireup_answer(dispatch, hello, &peer);
+    }
+
+    if (ep != NULL && ucp_wireup_open(ep, ep)) {
+        ucp_sockaddr_on_greeted(ep);
+        ucp_ep_schedule(ep); /* opens the fast path, and runs what has waited */
+    }
+    if (source->state == UCT_EP_UNCLAIMED) {
+        uct_ep_destroy(&source->super);
+    }
+    return UCS_OK;
+}
+
+void ucp_wireup_on_bye(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ep->heard_bye = true;
+    if (ep->holder == UCP_EP_OWNED && ep->reports_resets) {
+        ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the peer has closed its endpoint");
+    }
+    ucp_ep_schedule(ep);
+}
+
+static ucs_status_t ucp_wireup_new_bound(ucp_worker_h worker, const ucp_peer_address_t *address,
+                                         uint64_t key, ucp_ep_h *ep_p)
+{
+    ucp_ep_h ep = *ep_p = ucp_ep_new(worker);
+    ucs_status_t status = ep != NULL ? ucp_wireup_bind(ep, address, key) : UCS_ERR_NO_MEMORY;
+    if (status != UCS_OK && ep != NULL) {
+        ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was never made");
+    }
+    return status;
+}
+
+/* With NO_LOOPBACK, two endpoints in a row to the worker itself are the ends of one connection. */
+static ucs_status_t ucp_wireup_create_twin(ucp_worker_h worker, const ucp_peer_address_t *address,
+                                           ucp_ep_h *ep_p)
+{
+    if (worker->spare_twin != NULL) {
+        *ep_p = worker->spare_twin;
+        worker->spare_twin = NULL;
+        return UCS_OK;
+    }
+
+    ucp_ep_h twin;
+    ucs_status_t status = ucp_wireup_new_bound(worker, address, ucp_sockaddr_new_key(), &twin);
+    if (status != UCS_OK) {
+        return status;
+    }
+    status = ucp_wireup_new_bound(worker, address, ucp_sockaddr_new_key(), ep_p);
+    if (status != UCS_OK) {
+        ucp_ep_fail(twin, UCS_ERR_CANCELED, "it was never made");
+        return status;
+    }
+    twin->holder = UCP_EP_LENT;
+    worker->spare_twin = twin;
+    ucp_wireup_join(*ep_p, twin);
+    return UCS_OK;
+}
+
+static ucs_status_t ucp_wireup_create(ucp_worker_h worker, const ucp_ep_params_t *params,
+                                      ucp_ep_h *ep_p)
+{
+    ucp_peer_address_t address;
+    const char *fault = ucp_address_unpack(params->address, SIZE_MAX, &address);
+    if (fault != NULL) {
+        ucs_error("cannot make an endpoint: the peer's address %s", fault);
+        return UCS_ERR_INVALID_ADDR;
+    }
+
+    uint64_t peer_id = address.head->worker_id;
+    if (peer_id == worker->id &&
+        (UCP_PARAM(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK)) {
+        return ucp_wireup_create_twin(worker, &address, ep_p);
+    }
+    ucp_peer_t *peer = ucp_peer_get(worker, peer_id);
+    if (peer == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    /* Take over the end that the peer has opened, unless the peer has left it, and nothing in it.
+     */
+    for (;; peer->next_key += UCP_WIRE_KEY_STEP) {
+        ucp_ep_h ep = *ep_p = ucp_wireup_find(worker, peer_id, peer->next_key);
+        if (ep == NULL) {
+            ucs_status_t status = ucp_wireup_new_bound(worker, &address, peer->next_key, ep_p);
+            if (status != UCS_OK) {
+                return status;
+            }
+            break;
+        }
+        if (ep->holder < UCP_EP_OWNED &&
+            (ep->stream.bytes > 0 || !(ep->heard_bye || ucp_ep_has_failed(ep)))) {
+            break;
+        }
+    }
+    peer->next_key += UCP_WIRE_KEY_STEP;
+    return UCS_OK;
+}
+
+ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p)
+{
+    ucs_status_t status = UCS_ERR_INVALID_PARAM;
+    ucp_ep_h ep;
+
+    ucp_worker_lock(worker);
+    if (params->field_mask & UCP_EP_PARAM_FIELD_CONN_REQUEST) {
+        status = ucp_sockaddr_accept(worker, params->conn_request, &ep);
+    } else if (params->field_mask & UCP_EP_PARAM_FIELD_SOCK_ADDR) {
+        status = ucp_sockaddr_connect(worker, params, &ep);
+    } else if (params->field_mask & UCP_EP_PARAM_FIELD_REMOTE_ADDRESS) {
+        status = ucp_wireup_create(worker, params, &ep);
+    } else {
+        ucs_error("an endpoint needs a worker address, a socket address or a connection request");
+    }
+
+    if (status == UCS_OK) {
+        ep->holder = UCP_EP_OWNED;
+        ep->reports_resets = ep->sockaddrs != NULL ||
+                             UCP_PARAM(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode,
+                                       UCP_ERR_HANDLING_MODE_NONE) != UCP_ERR_HANDLING_MODE_NONE;
+        ucp_name_entity(ep->name, UCP_PARAM(params, UCP_EP_PARAM_FIELD_NAME, name, NULL), ep);
+        ucp_ep_modify_nb(ep, params);
+        ucp_stream_note_readable(ep);
+        *ep_p = ep;
+    }
+    ucp_worker_unlock(worker);
+    return status;
+}
+
+/* As in UCX, the handler's argument doubles as the user data unless that is given too. */
+ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params)
+{
+    ucp_worker_lock(ep->worker);
+    if (params->field_mask & UCP_EP_PARAM_FIELD_ERR_HANDLER) {
+        ep->on_error = params->err_handler;
+        ep->user_data = params->err_handler.arg;
+    }
+    if (params->field_mask & UCP_EP_PARAM_FIELD_USER_DATA) {
+        ep->user_data = params->user_data;
+    }
+    return ucp_worker_leave(ep->worker, NULL);
+}
