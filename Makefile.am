@@ -15,6 +15,7 @@ noinst_LTLIBRARIES =
 check_LTLIBRARIES  =
 bin_PROGRAMS       =
 check_PROGRAMS     =
+CLEANFILES         =
 EXTRA_DIST         = autogen.sh LICENSE README.md
 
 # Installed headers keep their path below src/.

@@ -1,2 +1,3 @@
 include test/gtest/ucs/local.mk
 include test/gtest/uct/local.mk
+include test/gtest/ucp/local.mk

@@ -176,7 +176,7 @@ static const ucs_settings_table_t uct_cma_settings = {
     .fields = (const ucs_setting_t[]){
         {"BW", "auto", "Bandwidth of a copy by the kernel, as protocol selection assumes it.",
          UCS_SETTING_BANDWIDTH, offsetof(uct_cma_settings_t, bandwidth), NULL},
-        {NULL}}};
+        {0}}};
 
 static const uct_transport_t uct_cma_transport = {
     .name = "cma",

@@ -31,7 +31,7 @@ static const ucs_settings_table_t uct_shm_settings = {
          UCS_SETTING_SIZE, offsetof(uct_shm_settings_t, ring_size), NULL},
         {"BW", "auto", "Bandwidth through a ring, as protocol selection assumes it.",
          UCS_SETTING_BANDWIDTH, offsetof(uct_shm_settings_t, bandwidth), NULL},
-        {NULL}}};
+        {0}}};
 
 static void uct_shm_ep_stop(uct_base_ep_t *base_ep)
 {
