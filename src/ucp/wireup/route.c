@@ -181,7 +181,7 @@ static void ucp_route_explain_unreachable(ucp_worker_h worker, const ucp_peer_ad
         size_t used = strlen(tried);
         snprintf(tried + used, sizeof(tried) - used, " %s/%s", desc->tl_name, desc->dev_name);
     }
-    ucs_error("the peer, on %s host, is unreachable: no message gets to its %u interfaces by any of"
+    ucs_error("the peer, on %s host, is unreachable: none of its %u transports can be reached by"
               "%s; check UCX_TLS and UCX_NET_DEVICES on both sides",
               peer->head->host_id == ucs_sys_host_id() ? "this" : "another", peer->head->count,
               tried);
