@@ -4,6 +4,8 @@
 #include <ucp/api/ucp.h>
 #include <uct/api/uct.h>
 
+#include <ucs/sys/sys.h>
+
 #include <ctype.h>
 #include <errno.h>
 #include <getopt.h>
@@ -135,6 +137,27 @@ static size_t info_count(char letter)
     return count;
 }
 
+/* ucp_mem_print_info() has no way to say that it was given nonsense. */
+static const char *info_memory(void)
+{
+    const char *text = info_options['m'];
+    char number[UCS_SIZE_TEXT_MAX];
+    size_t size;
+
+    if (text == NULL) {
+        return NULL;
+    }
+    snprintf(number, sizeof(number), "%.*s", (int)strcspn(text, ","), text);
+
+    const char *type = text + strlen(number);
+
+    if (ucs_size_from_text(number, &size) != UCS_OK || size >= UCS_SIZE_AUTO ||
+        (type[0] != '\0' && strcmp(type, ",host") != 0)) {
+        info_fail("-m '%s': expected a size of host memory, such as 1m or 1m,host", text);
+    }
+    return text;
+}
+
 static info_ucp_request_t info_ucp_request(void)
 {
     static const info_choice_t features[] = {
@@ -156,7 +179,7 @@ static info_ucp_request_t info_ucp_request(void)
         .context = info_options['p'] != NULL,
         .worker = info_options['w'] != NULL,
         .endpoint = info_options['e'] != NULL,
-        .memory = info_options['m'],
+        .memory = info_memory(),
         .handle_errors = strchr(letters, 'e') != NULL,
         .endpoint_count = info_count('n'),
         .processes_per_host = info_count('N'),

@@ -1,6 +1,6 @@
 /*
- * The measured loops, written once. A driver defines the five functions declared first, and calls
- * perf_loop() with a constant operation, so that each operation gets straight code of its own.
+ * The measured loops, written once. A driver defines the five functions declared first, and gets
+ * its own perf_round(), in which the operation is a constant and so has straight code of its own.
  */
 #ifndef TOOLS_PERFTEST_LOOPS_H
 #define TOOLS_PERFTEST_LOOPS_H
@@ -139,6 +139,32 @@ UCS_INLINE void perf_loop(perf_run_t *run, perf_op_t op, uint64_t count)
         perf_flood(run, op, count);
     } else if (perf_op_is_message(op)) {
         perf_absorb_flood(run, op, count);
+    }
+}
+
+static inline void perf_round(perf_run_t *run, uint64_t count)
+{
+    switch (run->params.test->op) {
+    case PERF_TAG:
+        return perf_loop(run, PERF_TAG, count);
+    case PERF_TAG_SYNC:
+        return perf_loop(run, PERF_TAG_SYNC, count);
+    case PERF_STREAM:
+        return perf_loop(run, PERF_STREAM, count);
+    case PERF_AM:
+        return perf_loop(run, PERF_AM, count);
+    case PERF_PUT:
+        return perf_loop(run, PERF_PUT, count);
+    case PERF_GET:
+        return perf_loop(run, PERF_GET, count);
+    case PERF_ADD:
+        return perf_loop(run, PERF_ADD, count);
+    case PERF_FADD:
+        return perf_loop(run, PERF_FADD, count);
+    case PERF_SWAP:
+        return perf_loop(run, PERF_SWAP, count);
+    case PERF_CSWAP:
+        return perf_loop(run, PERF_CSWAP, count);
     }
 }
 

@@ -243,29 +243,6 @@ UCS_INLINE unsigned perf_credit_window(const perf_run_t *run)
     return 0;
 }
 
-static void perf_ucp_round(perf_run_t *run, uint64_t count)
-{
-    switch (run->params.test->op) {
-    case PERF_TAG:
-        return perf_loop(run, PERF_TAG, count);
-    case PERF_TAG_SYNC:
-        return perf_loop(run, PERF_TAG_SYNC, count);
-    case PERF_STREAM:
-        return perf_loop(run, PERF_STREAM, count);
-    case PERF_AM:
-        return perf_loop(run, PERF_AM, count);
-    case PERF_PUT:
-        return perf_loop(run, PERF_PUT, count);
-    case PERF_GET:
-        return perf_loop(run, PERF_GET, count);
-    case PERF_ADD:
-        return perf_loop(run, PERF_ADD, count);
-    default:
-        /* The atomics that fetch differ only in their arguments, and share a loop. */
-        return perf_loop(run, PERF_FADD, count);
-    }
-}
-
 /* ---- Setting up ---- */
 
 static uint64_t perf_ucp_feature(const perf_params_t *params)
@@ -449,7 +426,7 @@ static void perf_ucp_close(perf_run_t *run)
 const perf_driver_t perf_ucp_driver = {
     .run_size = sizeof(perf_ucp_t),
     .open = perf_ucp_open,
-    .round = perf_ucp_round,
+    .round = perf_round,
     .progress = perf_ucp_progress,
     .close = perf_ucp_close,
 };

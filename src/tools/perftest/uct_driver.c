@@ -167,6 +167,10 @@ UCS_INLINE ucs_status_t perf_uct_try(perf_uct_t *uct, perf_op_t op, size_t offse
     const perf_run_t *run = &uct->run;
 
     switch (op) {
+    case PERF_TAG:
+    case PERF_TAG_SYNC:
+    case PERF_STREAM:
+        return UCS_ERR_UNSUPPORTED;
     case PERF_AM:
         return perf_uct_am(uct, run->out + offset);
     case PERF_PUT:
@@ -237,26 +241,6 @@ UCS_INLINE void perf_drain(perf_run_t *run, perf_op_t op)
 UCS_INLINE unsigned perf_credit_window(const perf_run_t *run)
 {
     return run->params.credit_window;
-}
-
-static void perf_uct_round(perf_run_t *run, uint64_t count)
-{
-    switch (run->params.test->op) {
-    case PERF_AM:
-        return perf_loop(run, PERF_AM, count);
-    case PERF_PUT:
-        return perf_loop(run, PERF_PUT, count);
-    case PERF_GET:
-        return perf_loop(run, PERF_GET, count);
-    case PERF_ADD:
-        return perf_loop(run, PERF_ADD, count);
-    case PERF_FADD:
-        return perf_loop(run, PERF_FADD, count);
-    case PERF_SWAP:
-        return perf_loop(run, PERF_SWAP, count);
-    default:
-        return perf_loop(run, PERF_CSWAP, count);
-    }
 }
 
 /* ---- Setting up ---- */
@@ -462,7 +446,7 @@ static void perf_uct_close(perf_run_t *run)
 const perf_driver_t perf_uct_driver = {
     .run_size = sizeof(perf_uct_t),
     .open = perf_uct_open,
-    .round = perf_uct_round,
+    .round = perf_round,
     .progress = perf_uct_progress,
     .close = perf_uct_close,
 };
