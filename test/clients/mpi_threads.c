@@ -144,6 +144,8 @@ static void *put_own_slots(void *argument)
         }
         MPI_Win_flush(right, window);
     }
+    /* Likewise while another ends. */
+    pthread_barrier_wait(&together);
     return NULL;
 }
 
