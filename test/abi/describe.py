@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 
-PUBLIC = re.compile(r"uc[ptsm]x?_", re.I)
+PUBLIC = re.compile(r"uc[ptsm]x?_|void_class$", re.I)
 GUARD = re.compile(r".*_H_?$")
 TAGS = {"structure_type": "struct", "union_type": "union", "enumeration_type": "enum"}
 QUALIFIERS = {"const_type": "const", "volatile_type": "volatile", "restrict_type": "restrict"}
@@ -42,7 +42,7 @@ class Compiler:
     def functions(self):
         self.run("-fsyntax-only", "-aux-info", "declarations")
         with open("declarations") as lines:
-            found = (re.search(r"\*/ .*?(\w+) \((?!\*)", line) for line in lines)
+            found = (re.search(r"\*/ .*?(\w+)(?: \((?!\*)|;$)", line) for line in lines)
             return sorted({match[1] for match in found if match and PUBLIC.match(match[1])})
 
     def macros(self):

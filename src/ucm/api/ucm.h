@@ -110,6 +110,13 @@ typedef enum ucm_mmap_hook_mode {
     UCM_MMAP_HOOK_LAST
 } ucm_mmap_hook_mode_t;
 
+typedef enum ucm_module_unload_prevent_mode {
+    UCM_UNLOAD_PREVENT_MODE_LAZY,
+    UCM_UNLOAD_PREVENT_MODE_NOW,
+    UCM_UNLOAD_PREVENT_MODE_NONE,
+    UCM_UNLOAD_PREVENT_MODE_LAST
+} ucm_module_unload_prevent_mode_t;
+
 /* Only `enable_events` has an effect; the rest would tune hooks. */
 typedef struct ucm_global_config {
     ucs_log_level_t log_level;

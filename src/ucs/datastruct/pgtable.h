@@ -11,7 +11,7 @@ BEGIN_C_DECLS
 #define UCS_PGT_ADDR_MAX        (~0ul)
 #define UCS_PGT_ENTRY_SHIFT     4
 #define UCS_PGT_ENTRIES_PER_DIR (1ul << UCS_PGT_ENTRY_SHIFT)
-#define UCS_PGT_ENTRY_MIN_ALIGN 4 /* of a directory */
+#define UCS_PGT_ENTRY_MIN_ALIGN 4ul /* of a directory */
 
 typedef unsigned long ucs_pgt_addr_t;
 typedef struct ucs_pgtable ucs_pgtable_t;
