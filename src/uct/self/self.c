@@ -205,7 +205,8 @@ static ucs_status_t uct_self_md_open(uct_component_h component, const char *name
                                      const void *settings, uct_md_h *md_p)
 {
     static const uct_md_ops_t ops;
-    return uct_md_new(component, &ops, UCT_MD_FLAG_REG | UCT_MD_FLAG_RKEY_PTR, md_p);
+    return uct_md_new(component, &ops,
+                      UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_RKEY | UCT_MD_FLAG_RKEY_PTR, md_p);
 }
 
 static const uct_transport_t uct_self_transport = {
