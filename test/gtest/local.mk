@@ -1,3 +1,4 @@
 include test/gtest/ucs/local.mk
 include test/gtest/uct/local.mk
 include test/gtest/ucp/local.mk
+include test/gtest/proto/local.mk

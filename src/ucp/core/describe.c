@@ -100,8 +100,8 @@ static void ucp_route_print_table(ucp_worker_h worker, const ucp_route_t *route,
 
     size_t start = 0;
     for (unsigned i = 0; i == 0 || start != 0; i++) {
-        size_t end = route->tables[operation][true].ranges[i].max;
-        ucp_proto_t proto = route->tables[operation][true].ranges[i].proto;
+        size_t end = route->tables[operation][UCP_BUFFER_CONTIGUOUS].ranges[i].max;
+        ucp_proto_t proto = route->tables[operation][UCP_BUFFER_CONTIGUOUS].ranges[i].proto;
         snprintf(line, sizeof(line), "%s..%s", ucs_size_to_text(start, first, sizeof(first)),
                  ucs_size_to_text(end, last, sizeof(last)));
         fprintf(stream, "%s| %19s | %-27s | %-18s |\n", prefix, line, ucp_proto_name(proto),
@@ -200,7 +200,7 @@ ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr)
 ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_t *param,
                                   ucp_ep_evaluate_perf_attr_t *attr)
 {
-    const ucp_select_key_t key = {UCP_OPERATION_SEND, true, UCS_MEMORY_TYPE_HOST};
+    const ucp_select_key_t key = {UCP_OPERATION_SEND, UCP_BUFFER_CONTIGUOUS, UCS_MEMORY_TYPE_HOST};
 
     if (!(param->field_mask & UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE) ||
         !(attr->field_mask & UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME)) {
@@ -214,7 +214,8 @@ ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_
         return UCS_ERR_NOT_CONNECTED;
     }
 
-    ucp_proto_t proto = ucp_proto_lookup(&route->tables[key.operation][true], param->message_size);
+    ucp_proto_t proto =
+        ucp_proto_lookup(&route->tables[key.operation][UCP_BUFFER_CONTIGUOUS], param->message_size);
     attr->estimated_time = ucs_linear_func_apply(
         ucp_model_estimate(&route->model, &key, proto).time, param->message_size);
     return UCS_OK;

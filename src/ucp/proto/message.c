@@ -18,19 +18,19 @@ _Static_assert(UCP_WIRE_TAG + UCP_FORM_RTS == UCP_WIRE_TAG_RTS &&
 static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
 {
     const ucp_route_t *route = request->ep->route;
-    bool is_contiguous = ucp_data_is_contiguous(&request->data);
+    ucp_buffer_kind_t buffer = ucp_request_buffer_kind(request);
     size_t length = request->data.length;
 
     if (request->send.flags & UCP_AM_SEND_FLAG_EAGER) {
         return UCP_PROTO_FRAGMENTS;
     }
     if (request->send.flags & UCP_AM_SEND_FLAG_RNDV) {
-        ucp_select_key_t key = {UCP_OPERATION_SEND, is_contiguous, UCS_MEMORY_TYPE_HOST};
+        ucp_select_key_t key = {UCP_OPERATION_SEND, buffer, UCS_MEMORY_TYPE_HOST};
         ucp_model_t model = route->model;
         model.rndv_threshold = 0;
         return ucp_model_choose(&model, &key, length);
     }
-    return ucp_proto_lookup(&route->tables[request->send.operation][is_contiguous], length);
+    return ucp_proto_lookup(&route->tables[request->send.operation][buffer], length);
 }
 
 /* Not until now is the route sure to be known. The eager protocols differ only in the transport's

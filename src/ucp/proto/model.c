@@ -7,6 +7,12 @@
 /* A request, and the callback that packs its data. */
 #define UCP_MODEL_PACK_TIME 20e-9
 
+/* Asking a device for a completion, and handling it. */
+#define UCP_MODEL_COMPLETION_TIME 100e-9
+
+/* How many times slower a copy is when it misses the cache. */
+#define UCP_MODEL_COLD_COPY 2
+
 /* How often an eager message finds no receive posted, and is copied once more. */
 #define UCP_MODEL_UNEXPECTED_SHARE 0.5
 
@@ -62,20 +68,40 @@ static double ucp_model_hop(const ucp_lane_model_t *lane)
     return 2 * lane->overhead + lane->latency;
 }
 
+/* Per byte. A copy to or from a device's buffer finds it in no cache. */
+static double ucp_model_copy(const ucp_model_t *model, const ucp_lane_model_t *lane)
+{
+    return (lane->copies_by_cpu ? 1 : UCP_MODEL_COLD_COPY) / model->copy_bandwidth;
+}
+
 /* Per byte, one stage after another: pack, cross, and unpack unless the crossing was that copy. */
 static double ucp_model_stages(const ucp_model_t *model, const ucp_lane_model_t *lane)
 {
-    return (lane->copies_by_cpu ? 1 : 2) / model->copy_bandwidth + 1 / lane->bandwidth;
+    return (lane->copies_by_cpu ? 1 : 2) * ucp_model_copy(model, lane) + 1 / lane->bandwidth;
 }
 
-/* The stages of a pipeline overlap after the first fragment, so only the slowest counts. */
-static ucp_estimate_t ucp_model_pipeline(const ucp_model_t *model, const ucp_lane_model_t *lane,
-                                         size_t fragment)
+/*
+ * Per byte, with the stages overlapping so that only the slowest counts. Where a device could have
+ * moved the data alone, the time that the copying CPUs are kept from the program counts as well.
+ */
+static double ucp_model_overlapped(const ucp_model_t *model, const ucp_lane_model_t *lane,
+                                   size_t fragment, unsigned copying_cpus)
 {
-    double slowest = ucs_max(1 / model->copy_bandwidth, 1 / lane->bandwidth);
-    double filling = fragment * (ucp_model_stages(model, lane) - slowest);
+    double copy = ucp_model_copy(model, lane);
+    return ucs_max(copy, 1 / lane->bandwidth) + lane->overhead / fragment +
+           (lane->copies_by_cpu ? 0 : copying_cpus * copy);
+}
+
+/* The first fragment goes through every stage, and the rest overlap. */
+static ucp_estimate_t ucp_model_pipeline(const ucp_model_t *model)
+{
+    const ucp_lane_model_t *lane = &model->ordered;
+    size_t fragment = lane->am.max_copy;
+    double per_byte = ucp_model_overlapped(model, lane, fragment, 2);
+    double filling = fragment * ucs_max(ucp_model_stages(model, lane) - per_byte, 0.0);
+
     return ucp_model_line(0, SIZE_MAX, ucp_model_hop(lane) + UCP_MODEL_PACK_TIME + filling,
-                          slowest + lane->overhead / fragment);
+                          per_byte);
 }
 
 /* Data over the ordered lane, behind a head of the given size. */
@@ -85,14 +111,15 @@ static ucp_estimate_t ucp_model_eager(const ucp_model_t *model, const ucp_select
     const ucp_lane_model_t *lane = &model->ordered;
     double hop = ucp_model_hop(lane);
 
-    if (lane->am.max_zcopy > 0 && key->is_contiguous) {
+    if (lane->am.max_zcopy > 0 && key->buffer != UCP_BUFFER_SCATTERED) {
         return proto == UCP_PROTO_ZCOPY ? ucp_model_line(0, SIZE_MAX, hop, 1 / lane->bandwidth)
                                         : ucp_model_refuse("a byte stream makes its own copies");
     }
 
     switch (proto) {
     case UCP_PROTO_SHORT:
-        if (!key->is_contiguous || head != UCP_WIRE_SINGLE_SIZE || lane->am.max_short < head) {
+        if (key->buffer == UCP_BUFFER_SCATTERED || head != UCP_WIRE_SINGLE_SIZE ||
+            lane->am.max_short < head) {
             return ucp_model_refuse("it needs a contiguous buffer behind a head of one word");
         }
         return ucp_model_line(0, lane->am.max_short - head, hop, ucp_model_stages(model, lane));
@@ -100,7 +127,7 @@ static ucp_estimate_t ucp_model_eager(const ucp_model_t *model, const ucp_select
         return ucp_model_line(0, lane->am.max_copy - head, hop + UCP_MODEL_PACK_TIME,
                               ucp_model_stages(model, lane));
     case UCP_PROTO_FRAGMENTS: {
-        ucp_estimate_t estimate = ucp_model_pipeline(model, lane, lane->am.max_copy);
+        ucp_estimate_t estimate = ucp_model_pipeline(model);
         estimate.min = lane->am.max_copy - head + 1;
         return estimate;
     }
@@ -113,9 +140,7 @@ static ucp_estimate_t ucp_model_eager(const ucp_model_t *model, const ucp_select
 static ucp_estimate_t ucp_model_by_message(const ucp_model_t *model, const ucp_select_key_t *key)
 {
     ucp_estimate_t zcopy = ucp_model_eager(model, key, UCP_PROTO_ZCOPY, 0);
-    return zcopy.refusal == NULL
-               ? zcopy
-               : ucp_model_pipeline(model, &model->ordered, model->ordered.am.max_copy);
+    return zcopy.refusal == NULL ? zcopy : ucp_model_pipeline(model);
 }
 
 /* A put or get on the bulk lane, until the initiator knows that it is done. */
@@ -124,7 +149,7 @@ static ucp_estimate_t ucp_model_one_sided(const ucp_model_t *model, const ucp_se
 {
     const ucp_lane_model_t *lane = &model->bulk;
 
-    if (!key->is_contiguous) {
+    if (key->buffer == UCP_BUFFER_SCATTERED) {
         return ucp_model_refuse("it needs a contiguous buffer");
     }
     size_t limit = proto == UCP_PROTO_RMA_SHORT  ? limits->max_short
@@ -141,10 +166,13 @@ static ucp_estimate_t ucp_model_one_sided(const ucp_model_t *model, const ucp_se
         return ucp_model_line(0, limit, fixed, wire);
     case UCP_PROTO_RMA_COPY:
         return ucp_model_line(0, SIZE_MAX, fixed + UCP_MODEL_PACK_TIME,
-                              ucs_max(wire, 1 / model->copy_bandwidth) + lane->overhead / limit);
-    default:
-        return ucp_model_line(0, SIZE_MAX, fixed + UCP_MODEL_PACK_TIME + lane->registration.c,
-                              wire + lane->registration.m);
+                              ucp_model_overlapped(model, lane, limit, 1));
+    default: {
+        ucs_linear_func_t registration =
+            key->buffer == UCP_BUFFER_REGISTERED ? UCS_LINEAR_FUNC_ZERO : lane->registration;
+        return ucp_model_line(0, SIZE_MAX, fixed + UCP_MODEL_COMPLETION_TIME + registration.c,
+                              wire + registration.m);
+    }
     }
 }
 
@@ -185,7 +213,7 @@ static ucp_estimate_t ucp_model_send(const ucp_model_t *model, const ucp_select_
     ucp_estimate_t estimate = ucp_model_eager(model, key, proto, head);
     if (is_sync) {
         /* The data rides in the announcement, which is one message. */
-        if (proto == UCP_PROTO_FRAGMENTS || !key->is_contiguous) {
+        if (proto == UCP_PROTO_FRAGMENTS || key->buffer == UCP_BUFFER_SCATTERED) {
             return ucp_model_refuse("a synchronous send is eager only if contiguous and whole");
         }
         estimate.max = ucs_min(estimate.max, model->ordered.am.max_copy - head);
@@ -235,18 +263,20 @@ static bool ucp_model_defies(size_t threshold, size_t size, bool is_upper_kind)
 
 /* How far a choice goes against the overrides, the weightiest first. They never forbid the only
  * protocol that would work. */
-static unsigned ucp_model_defiance(const ucp_model_t *model, ucp_proto_t proto, size_t size)
+static unsigned ucp_model_defiance(const ucp_model_t *model, const ucp_estimate_t *estimates,
+                                   ucp_proto_t proto, size_t size)
 {
     static const ucp_proto_t schemes[] = {[UCP_SCHEME_GET] = UCP_PROTO_RNDV_GET,
                                           [UCP_SCHEME_PUT] = UCP_PROTO_RNDV_PUT,
                                           [UCP_SCHEME_MESSAGE] = UCP_PROTO_RNDV_MESSAGE,
                                           [UCP_SCHEME_BOTH] = UCP_PROTO_RNDV_BOTH};
+    ucp_proto_t wanted = schemes[model->scheme]; /* for auto NONE, which is always refused */
     bool is_rndv = ucp_proto_is_rndv(proto);
     bool is_rma = proto >= UCP_PROTO_RMA_MESSAGE;
     bool is_short = proto == UCP_PROTO_SHORT || proto == UCP_PROTO_RMA_SHORT;
 
     return 8 * (!is_rma && ucp_model_defies(model->rndv_threshold, size, is_rndv)) +
-           4 * (is_rndv && model->scheme != UCP_SCHEME_AUTO && proto != schemes[model->scheme]) +
+           4 * (is_rndv && estimates[wanted].refusal == NULL && proto != wanted) +
            2 * (is_rma &&
                 ucp_model_defies(model->zcopy_threshold, size, proto == UCP_PROTO_RMA_ZCOPY)) +
            (is_short && ucp_model_defies(model->copy_threshold, size, false));
@@ -272,7 +302,7 @@ static ucp_proto_t ucp_model_pick(const ucp_model_t *model, const ucp_estimate_t
         if (estimate->refusal != NULL || size < estimate->min || size > estimate->max) {
             continue;
         }
-        unsigned defiance = ucp_model_defiance(model, proto, size);
+        unsigned defiance = ucp_model_defiance(model, estimates, proto, size);
         double time = ucs_linear_func_apply(estimate->time, size);
         if (best == UCP_PROTO_NONE || defiance < best_defiance ||
             (defiance == best_defiance && time < best_time)) {

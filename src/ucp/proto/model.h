@@ -75,9 +75,16 @@ typedef struct {
     ucp_scheme_t scheme;
 } ucp_model_t;
 
+typedef enum {
+    UCP_BUFFER_SCATTERED, /* an IOV or a generic datatype */
+    UCP_BUFFER_CONTIGUOUS,
+    UCP_BUFFER_REGISTERED, /* contiguous, and the user has given its memory handle */
+    UCP_BUFFER_KINDS
+} ucp_buffer_kind_t;
+
 typedef struct {
     ucp_operation_t operation;
-    bool is_contiguous;
+    ucp_buffer_kind_t buffer;
     ucs_memory_type_t memory_type;
 } ucp_select_key_t;
 

@@ -72,7 +72,8 @@ static bool ucp_rma_try_short_put(ucp_ep_h ep, const void *buffer, size_t length
         return false;
     }
 
-    ucp_proto_t proto = ucp_proto_lookup(&ep->route->tables[UCP_OPERATION_PUT][true], length);
+    ucp_proto_t proto =
+        ucp_proto_lookup(&ep->route->tables[UCP_OPERATION_PUT][UCP_BUFFER_CONTIGUOUS], length);
     if (proto == UCP_PROTO_RMA_SHORT && rkey->bulk.component != NULL &&
         ep->route->key.bulk_is_ordered &&
         uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address,

@@ -178,7 +178,7 @@ static ucp_proto_t ucp_rma_choose(ucp_ep_h ep, const ucp_request_t *request)
     }
 
     ucp_operation_t operation = ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET;
-    return ucp_proto_lookup(&route->tables[operation][ucp_data_is_contiguous(&request->data)],
+    return ucp_proto_lookup(&route->tables[operation][ucp_request_buffer_kind(request)],
                             request->data.length);
 }
 

@@ -132,13 +132,13 @@ static void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
     model->scheme = settings->rndv_scheme <= UCP_SCHEME_BOTH ? settings->rndv_scheme : 0;
 
     for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {
-        for (int is_contiguous = 0; is_contiguous < 2; is_contiguous++) {
-            ucp_select_key_t key = {operation, is_contiguous, UCS_MEMORY_TYPE_HOST};
-            ucp_model_tabulate(model, &key, &route->tables[operation][is_contiguous]);
+        for (ucp_buffer_kind_t buffer = 0; buffer < UCP_BUFFER_KINDS; buffer++) {
+            ucp_select_key_t key = {operation, buffer, UCS_MEMORY_TYPE_HOST};
+            ucp_model_tabulate(model, &key, &route->tables[operation][buffer]);
         }
     }
 
-    const ucp_proto_table_t *sends = &route->tables[UCP_OPERATION_SEND][true];
+    const ucp_proto_table_t *sends = &route->tables[UCP_OPERATION_SEND][UCP_BUFFER_CONTIGUOUS];
     route->short_limit = sends->ranges[0].proto == UCP_PROTO_SHORT ? sends->ranges[0].max + 1 : 0;
 }
 

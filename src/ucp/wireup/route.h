@@ -37,7 +37,7 @@ typedef struct ucp_route {
     uct_base_iface_t *ifaces[UCP_LANE_COUNT]; /* NULL for a missing lane */
     size_t short_limit;                       /* sends below this size are UCP_PROTO_SHORT */
     ucp_model_t model;
-    ucp_proto_table_t tables[UCP_OPERATION_COUNT][2]; /* the second index is is_contiguous */
+    ucp_proto_table_t tables[UCP_OPERATION_COUNT][UCP_BUFFER_KINDS];
 } ucp_route_t;
 
 /* A route, and the entries of the peer's address that its lanes lead to. */
