@@ -4,6 +4,8 @@
  */
 #include <ucp/core/request.h>
 
+#include <ucp/wireup/wireup.h>
+
 #include <ucs/debug/log.h>
 
 static const ucp_request_param_t ucp_compat_none;
@@ -104,6 +106,20 @@ ucs_status_t ucp_worker_get_address(ucp_worker_h worker, ucp_address_t **address
         *length_p = attr.address_length;
     }
     return status;
+}
+
+ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params)
+{
+    if (params->field_mask & (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR |
+                              UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR | UCP_EP_PARAM_FIELD_CONN_REQUEST |
+                              UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)) {
+        ucs_error("an endpoint's addresses and error handling mode cannot be modified");
+        return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
+    }
+
+    ucp_worker_lock(ep->worker);
+    ucp_wireup_set_user_fields(ep, params);
+    return ucp_worker_leave(ep->worker, NULL);
 }
 
 ucs_status_ptr_t ucp_ep_close_nb(ucp_ep_h ep, unsigned mode)

@@ -356,6 +356,18 @@ static ucs_status_t ucp_wireup_create(ucp_worker_h worker, const ucp_ep_params_t
     return UCS_OK;
 }
 
+/* As in UCX, the handler's argument doubles as the user data unless that is given too. */
+void ucp_wireup_set_user_fields(ucp_ep_h ep, const ucp_ep_params_t *params)
+{
+    if (params->field_mask & UCP_EP_PARAM_FIELD_ERR_HANDLER) {
+        ep->on_error = params->err_handler;
+        ep->user_data = params->err_handler.arg;
+    }
+    if (params->field_mask & UCP_EP_PARAM_FIELD_USER_DATA) {
+        ep->user_data = params->user_data;
+    }
+}
+
 ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p)
 {
     ucs_status_t status = UCS_ERR_INVALID_PARAM;
@@ -378,24 +390,10 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
                              UCP_PARAM(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode,
                                        UCP_ERR_HANDLING_MODE_NONE) != UCP_ERR_HANDLING_MODE_NONE;
         ucp_name_entity(ep->name, UCP_PARAM(params, UCP_EP_PARAM_FIELD_NAME, name, NULL), ep);
-        ucp_ep_modify_nb(ep, params);
+        ucp_wireup_set_user_fields(ep, params);
         ucp_stream_note_readable(ep);
         *ep_p = ep;
     }
     ucp_worker_unlock(worker);
     return status;
-}
-
-/* As in UCX, the handler's argument doubles as the user data unless that is given too. */
-ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params)
-{
-    ucp_worker_lock(ep->worker);
-    if (params->field_mask & UCP_EP_PARAM_FIELD_ERR_HANDLER) {
-        ep->on_error = params->err_handler;
-        ep->user_data = params->err_handler.arg;
-    }
-    if (params->field_mask & UCP_EP_PARAM_FIELD_USER_DATA) {
-        ep->user_data = params->user_data;
-    }
-    return ucp_worker_leave(ep->worker, NULL);
 }

@@ -7,6 +7,9 @@
 /* Gives a new endpoint its route and its key. It is then UNUSED. Logs a failure. */
 ucs_status_t ucp_wireup_bind(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key);
 
+/* Takes the error handler and the user data, which are all that can change later. */
+void ucp_wireup_set_user_fields(ucp_ep_h ep, const ucp_ep_params_t *params);
+
 /* Connects two bound endpoints of one worker to each other. They are then READY, or have failed. */
 void ucp_wireup_join(ucp_ep_h ep, ucp_ep_h twin);
 
