@@ -56,10 +56,12 @@ libucp_la_SOURCES = \
     src/ucp/tag/tag.h \
     src/ucp/wireup/address.c \
     src/ucp/wireup/address.h \
+    src/ucp/wireup/listener.c \
     src/ucp/wireup/route.c \
     src/ucp/wireup/route.h \
     src/ucp/wireup/sockaddr.c \
     src/ucp/wireup/sockaddr.h \
+    src/ucp/wireup/socket.h \
     src/ucp/wireup/wireup.c \
     src/ucp/wireup/wireup.h
 libucp_la_LIBADD  = libucp_model.la libucs_private.la libuct.la libucs.la

@@ -1,4 +1,5 @@
-#include <ucp/wireup/sockaddr.h>
+/* The sockets of a handshake, the frames on them, and the client's side. */
+#include <ucp/wireup/socket.h>
 
 #include <ucp/core/send.h>
 #include <ucp/wireup/wireup.h>
@@ -7,52 +8,12 @@
 
 #include <errno.h>
 #include <netdb.h>
-#include <netinet/in.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#define UCP_FRAME_MAGIC   0x3173574c /* "LWs1" */
-#define UCP_SOCKADDR_TEXT (INET6_ADDRSTRLEN + 32)
+#define UCP_FRAME_MAGIC 0x3173574c /* "LWs1" */
 
-typedef struct {
-    uint32_t magic;
-    int16_t status;
-    uint16_t address_length; /* of the worker address that follows */
-    uint64_t key;
-    uint64_t client_id;
-} ucp_frame_t;
-
-typedef enum {
-    UCP_SOCKET_LISTENING,
-    UCP_SOCKET_CLIENT_CONNECTING, /* to CLIENT_READING */
-    UCP_SOCKET_CLIENT_READING,    /* to CLIENT_GREETING */
-    UCP_SOCKET_CLIENT_GREETING,   /* not watched */
-    UCP_SOCKET_SERVER_READING,    /* to SERVER_DECIDING */
-    UCP_SOCKET_SERVER_DECIDING,   /* in the user's hands, and not watched; to SERVER_WAITING */
-    UCP_SOCKET_SERVER_WAITING
-} ucp_socket_state_t;
-
-/* A listener, or one side of a handshake. A server's is also the user's connection request. */
-typedef struct ucp_socket {
-    ucs_list_link_t link;
-    ucp_worker_h worker;
-    int fd;
-    ucp_socket_state_t state;
-    struct sockaddr_storage ends[2]; /* local, remote */
-
-    ucp_listener_conn_handler_t on_request;
-    ucp_listener_accept_handler_t on_accept;
-    bool short_of_descriptors; /* and has said so */
-
-    struct ucp_socket *listener; /* while SERVER_READING */
-    ucp_ep_h ep;
-    ucp_frame_t out, in;
-    char *address;
-    size_t received;
-} ucp_socket_t;
-
-static const char *ucp_sockaddr_text(const struct sockaddr_storage *address,
-                                     char text[UCP_SOCKADDR_TEXT])
+const char *ucp_sockaddr_text(const struct sockaddr_storage *address, char text[UCP_SOCKADDR_TEXT])
 {
     char host[INET6_ADDRSTRLEN + 16] = "?", port[8] = "?";
 
@@ -74,13 +35,13 @@ static ucs_status_t ucp_sockaddr_copy(const ucs_sock_addr_t *from, struct sockad
     return UCS_OK;
 }
 
-static void ucp_socket_note_local_end(ucp_socket_t *socket)
+void ucp_socket_note_local_end(ucp_socket_t *socket)
 {
     socklen_t length = sizeof(socket->ends[0]);
     getsockname(socket->fd, (struct sockaddr *)&socket->ends[0], &length);
 }
 
-static void ucp_socket_close(ucp_socket_t *socket)
+void ucp_socket_close(ucp_socket_t *socket)
 {
     if (socket->ep != NULL) {
         socket->ep->socket = NULL;
@@ -91,7 +52,7 @@ static void ucp_socket_close(ucp_socket_t *socket)
     free(socket);
 }
 
-static ucs_status_t ucp_socket_enter(ucp_socket_t *socket, ucp_socket_state_t state)
+ucs_status_t ucp_socket_enter(ucp_socket_t *socket, ucp_socket_state_t state)
 {
     ucs_watch_t *watch = &socket->worker->sockets;
 
@@ -105,9 +66,7 @@ static ucs_status_t ucp_socket_enter(ucp_socket_t *socket, ucp_socket_state_t st
                          state == UCP_SOCKET_CLIENT_CONNECTING ? EPOLLOUT : EPOLLIN, socket);
 }
 
-/* Takes over a descriptor, which may be -1 with errno set. Returns NULL, with errno set, on
- * failure. */
-static ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t state)
+ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t state)
 {
     ucp_socket_t *socket = fd >= 0 ? calloc(1, sizeof(*socket)) : NULL;
     if (socket == NULL) {
@@ -128,7 +87,7 @@ static ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_stat
     return socket;
 }
 
-static ucs_status_t ucp_sockaddr_start_watching(ucp_worker_h worker)
+ucs_status_t ucp_sockaddr_start_watching(ucp_worker_h worker)
 {
     if (worker->sockets.fd >= 0) {
         return UCS_OK;
@@ -144,8 +103,8 @@ static ucs_status_t ucp_sockaddr_start_watching(ucp_worker_h worker)
     return status;
 }
 
-static ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
-                                    ucp_socket_state_t state, ucp_socket_t **socket_p)
+ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
+                             ucp_socket_state_t state, ucp_socket_t **socket_p)
 {
     struct sockaddr_storage address = {0};
     ucs_status_t status = ucp_sockaddr_copy(given, &address);
@@ -167,8 +126,9 @@ static ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *
     return UCS_OK;
 }
 
-/* A frame is far smaller than the buffer of a new socket, so it goes whole or not at all. */
-static bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with_address)
+/* A frame is far smaller than the buffer of a new socket, so
+ * it goes whole or not at all. */
+bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with_address)
 {
     const ucp_address_head_t *address = socket->worker->address.head;
 
@@ -181,8 +141,7 @@ static bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with
            (ssize_t)(parts[0].iov_len + parts[1].iov_len);
 }
 
-/* Returns UCS_OK for a whole frame, UCS_INPROGRESS until then, or an error. */
-static ucs_status_t ucp_socket_receive(ucp_socket_t *socket)
+ucs_status_t ucp_socket_receive(ucp_socket_t *socket)
 {
     const size_t head = sizeof(socket->in);
 
@@ -210,12 +169,12 @@ static ucs_status_t ucp_socket_receive(ucp_socket_t *socket)
     }
 }
 
-static bool ucp_socket_unpack_address(const ucp_socket_t *socket, ucp_peer_address_t *address)
+bool ucp_socket_unpack_address(const ucp_socket_t *socket, ucp_peer_address_t *address)
 {
     return ucp_address_unpack(socket->address, socket->in.address_length, address) == NULL;
 }
 
-static void ucp_socket_fail(ucp_socket_t *socket, ucs_status_t status, const char *cause)
+void ucp_socket_fail(ucp_socket_t *socket, ucs_status_t status, const char *cause)
 {
     char text[UCP_SOCKADDR_TEXT];
 
@@ -224,7 +183,7 @@ static void ucp_socket_fail(ucp_socket_t *socket, ucs_status_t status, const cha
     ucp_socket_close(socket);
 }
 
-static ucs_status_t ucp_socket_make_ep(ucp_socket_t *socket)
+ucs_status_t ucp_socket_make_ep(ucp_socket_t *socket)
 {
     struct sockaddr_storage *ends = malloc(sizeof(socket->ends));
     socket->ep = ends != NULL ? ucp_ep_new(socket->worker) : NULL;
@@ -254,6 +213,9 @@ static void ucp_client_on_reply(ucp_socket_t *socket, ucs_status_t status)
     ucp_ep_h ep = socket->ep;
     ucp_peer_address_t server;
 
+    if (status == UCS_INPROGRESS) {
+        return;
+    }
     if (status == UCS_OK && socket->in.status != UCS_OK) {
         status = ucp_wire_status(socket->in.status);
         ucp_socket_fail(socket, status, ucs_status_string(status));
@@ -321,152 +283,21 @@ ucs_status_t ucp_sockaddr_connect(ucp_worker_h worker, const ucp_ep_params_t *pa
     return UCS_OK;
 }
 
-/* A worker that has connected to its own listener has both ends at hand, and needs no hello. */
-static void ucp_server_join_own_client(ucp_socket_t *socket, const ucp_peer_address_t *address)
-{
-    ucp_socket_t *client;
-
-    ucs_list_for_each (client, &socket->worker->open_sockets, link) {
-        if (client->state == UCP_SOCKET_CLIENT_READING && client->out.key == socket->in.key &&
-            !ucp_ep_has_failed(client->ep) &&
-            ucp_wireup_bind(client->ep, address, ucp_sockaddr_new_key()) == UCS_OK) {
-            ucp_wireup_join(socket->ep, client->ep);
-            ucp_socket_close(client);
-            ucp_socket_close(socket);
-            return;
-        }
-    }
-    ucp_socket_fail(socket, UCS_ERR_CONNECTION_RESET, "the client has gone");
-}
-
-/* Uses up the request, whatever the outcome. */
-ucs_status_t ucp_sockaddr_accept(ucp_worker_h worker, ucp_conn_request_h request, ucp_ep_h *ep_p)
-{
-    ucp_socket_t *socket = (ucp_socket_t *)request;
-    ucp_peer_address_t client;
-    ucs_status_t status = UCS_OK;
-
-    /* A server may hand its clients to other workers than the listener's. */
-    if (socket->worker != worker) {
-        ucp_worker_h from = socket->worker;
-        ucp_worker_lock(from);
-        ucs_list_del(&socket->link);
-        ucp_worker_unlock(from);
-        socket->worker = worker;
-        ucs_list_add_tail(&worker->open_sockets, &socket->link);
-        status = ucp_sockaddr_start_watching(worker);
-    }
-
-    ucp_socket_unpack_address(socket, &client); /* it was checked when it came */
-    if (status == UCS_OK) {
-        status = ucp_socket_make_ep(socket);
-    }
-    if (status == UCS_OK) {
-        status = ucp_wireup_bind(socket->ep, &client, socket->in.key);
-    }
-    if (status != UCS_OK) {
-        if (socket->ep != NULL) {
-            ucp_ep_fail(socket->ep, UCS_ERR_CANCELED, "it was never made");
-        }
-        ucp_socket_send(socket, status, false);
-        ucp_socket_close(socket);
-        return status;
-    }
-
-    *ep_p = socket->ep;
-    socket->ep->state = UCP_EP_CONNECTING;
-    socket->received = 0;
-    if (client.head->worker_id == worker->id) {
-        ucp_server_join_own_client(socket, &client);
-    } else if (!ucp_socket_send(socket, UCS_OK, true) ||
-               ucp_socket_enter(socket, UCP_SOCKET_SERVER_WAITING) != UCS_OK) {
-        ucp_socket_fail(socket, UCS_ERR_CONNECTION_RESET, "the client has gone");
-    } else {
-        free(socket->address);
-        socket->address = NULL;
-    }
-    return UCS_OK;
-}
-
-static void ucp_server_on_request(ucp_socket_t *socket, ucs_status_t status)
-{
-    const ucp_socket_t *listener = socket->listener;
-    char text[UCP_SOCKADDR_TEXT];
-    ucp_peer_address_t client;
-
-    if (status != UCS_OK || !ucp_socket_unpack_address(socket, &client) ||
-        !(socket->in.key & UCP_WIRE_KEY_SOCKADDR)) {
-        ucs_diag("dropped a connection from %s, which is not a Laneway client of this release",
-                 ucp_sockaddr_text(&socket->ends[1], text));
-        ucp_socket_close(socket);
-        return;
-    }
-
-    socket->listener = NULL;
-    ucp_socket_enter(socket, UCP_SOCKET_SERVER_DECIDING);
-    if (listener->on_request.cb != NULL) {
-        listener->on_request.cb((ucp_conn_request_h)socket, listener->on_request.arg);
-        return;
-    }
-
-    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST,
-                              .conn_request = (ucp_conn_request_h)socket};
-    ucp_ep_h ep;
-    if (ucp_ep_create(socket->worker, &params, &ep) == UCS_OK) {
-        listener->on_accept.cb(ep, listener->on_accept.arg);
-    }
-}
-
-static void ucp_listener_on_connection(ucp_socket_t *listener)
-{
-    struct sockaddr_storage remote = {0};
-    socklen_t length = sizeof(remote);
-
-    int fd =
-        accept4(listener->fd, (struct sockaddr *)&remote, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    ucp_socket_t *socket = ucp_socket_new(listener->worker, fd, UCP_SOCKET_SERVER_READING);
-    if (socket != NULL) {
-        socket->listener = listener;
-        socket->ends[1] = remote;
-        ucp_socket_note_local_end(socket);
-        listener->short_of_descriptors = false;
-    } else if (errno != EAGAIN && errno != ECONNABORTED && !listener->short_of_descriptors) {
-        listener->short_of_descriptors = true;
-        ucs_error("a client has to wait: cannot accept its connection: %m");
-    }
-}
-
 static void ucp_socket_on_event(ucp_socket_t *socket)
 {
-    if (socket->state == UCP_SOCKET_LISTENING) {
-        ucp_listener_on_connection(socket);
-        return;
-    }
     if (socket->ep != NULL && ucp_ep_has_failed(socket->ep)) {
         ucp_socket_close(socket);
-        return;
-    }
-    if (socket->state == UCP_SOCKET_CLIENT_CONNECTING) {
+    } else if (socket->state == UCP_SOCKET_CLIENT_CONNECTING) {
         ucp_client_on_connected(socket);
-        return;
-    }
-
-    ucs_status_t status = ucp_socket_receive(socket);
-    if (status == UCS_INPROGRESS) {
-        return;
-    }
-    if (socket->state == UCP_SOCKET_CLIENT_READING) {
-        ucp_client_on_reply(socket, status);
-    } else if (socket->state == UCP_SOCKET_SERVER_READING) {
-        ucp_server_on_request(socket, status);
-    } else if (status == UCS_OK) {
-        ucp_socket_close(socket);
+    } else if (socket->state == UCP_SOCKET_CLIENT_READING) {
+        ucp_client_on_reply(socket, ucp_socket_receive(socket));
     } else {
-        ucp_socket_fail(socket, UCS_ERR_CONNECTION_RESET, "the client has gone");
+        ucp_server_on_event(socket);
     }
 }
 
-/* One event a call, since its callback may close any other socket. */
+/* One event a call, since its callback may close any other
+ * socket. */
 unsigned ucp_sockaddr_progress(ucp_worker_h worker)
 {
     struct epoll_event event;
@@ -505,102 +336,4 @@ void ucp_sockaddr_cleanup(ucp_worker_h worker)
     if (worker->sockets.fd >= 0) {
         ucs_watch_cleanup(&worker->sockets);
     }
-}
-
-static ucs_status_t ucp_listener_start(ucp_socket_t *listener)
-{
-    const int on = 1;
-    char text[UCP_SOCKADDR_TEXT];
-
-    setsockopt(listener->fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    if (bind(listener->fd, (struct sockaddr *)&listener->ends[0], sizeof(listener->ends[0])) < 0 ||
-        listen(listener->fd, SOMAXCONN) < 0) {
-        int error = errno;
-        ucs_error("cannot listen on %s: %s", ucp_sockaddr_text(&listener->ends[0], text),
-                  strerror(error));
-        return error == EADDRINUSE ? UCS_ERR_BUSY : UCS_ERR_INVALID_ADDR;
-    }
-    ucp_socket_note_local_end(listener);
-    return UCS_OK;
-}
-
-ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_t *params,
-                                 ucp_listener_h *listener_p)
-{
-    bool has_on_request = params->field_mask & UCP_LISTENER_PARAM_FIELD_CONN_HANDLER;
-    bool has_on_accept = params->field_mask & UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER;
-    ucp_socket_t *listener;
-
-    if (!(params->field_mask & UCP_LISTENER_PARAM_FIELD_SOCK_ADDR) ||
-        has_on_request == has_on_accept ||
-        (has_on_request ? params->conn_handler.cb == NULL : params->accept_handler.cb == NULL)) {
-        ucs_error("a listener needs a socket address and exactly one handler");
-        return UCS_ERR_INVALID_PARAM;
-    }
-
-    ucp_worker_lock(worker);
-    ucs_status_t status =
-        ucp_socket_open(worker, &params->sockaddr, UCP_SOCKET_LISTENING, &listener);
-    if (status == UCS_OK && (status = ucp_listener_start(listener)) != UCS_OK) {
-        ucp_socket_close(listener);
-    }
-    if (status == UCS_OK) {
-        if (has_on_request) {
-            listener->on_request = params->conn_handler;
-        } else {
-            listener->on_accept = params->accept_handler;
-        }
-        *listener_p = (ucp_listener_h)listener;
-    }
-    ucp_worker_unlock(worker);
-    return status;
-}
-
-/* Requests that the user has been given stay good. */
-void ucp_listener_destroy(ucp_listener_h handle)
-{
-    ucp_socket_t *listener = (ucp_socket_t *)handle, *socket, *next;
-    ucp_worker_h worker = listener->worker;
-
-    ucp_worker_lock(worker);
-    ucs_list_for_each_safe (socket, next, &worker->open_sockets, link) {
-        if (socket->listener == listener) {
-            ucp_socket_close(socket);
-        }
-    }
-    ucp_socket_close(listener);
-    ucp_worker_unlock(worker);
-}
-
-ucs_status_t ucp_listener_query(ucp_listener_h listener, ucp_listener_attr_t *attr)
-{
-    if (attr->field_mask & UCP_LISTENER_ATTR_FIELD_SOCKADDR) {
-        attr->sockaddr = ((ucp_socket_t *)listener)->ends[0];
-    }
-    return UCS_OK;
-}
-
-ucs_status_t ucp_listener_reject(ucp_listener_h listener, ucp_conn_request_h request)
-{
-    ucp_socket_t *socket = (ucp_socket_t *)request;
-    ucp_worker_h worker = socket->worker;
-
-    ucp_worker_lock(worker);
-    ucp_socket_send(socket, UCS_ERR_REJECTED, false);
-    ucp_socket_close(socket);
-    ucp_worker_unlock(worker);
-    return UCS_OK;
-}
-
-ucs_status_t ucp_conn_request_query(ucp_conn_request_h request, ucp_conn_request_attr_t *attr)
-{
-    const ucp_socket_t *socket = (ucp_socket_t *)request;
-
-    if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR) {
-        attr->client_address = socket->ends[1];
-    }
-    if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID) {
-        attr->client_id = socket->in.client_id;
-    }
-    return UCS_OK;
 }

@@ -1,0 +1,75 @@
+/* What the two sides of a connection by socket address share. All of it is under the worker's lock.
+ */
+#ifndef UCP_SOCKET_H
+#define UCP_SOCKET_H
+
+#include <ucp/wireup/sockaddr.h>
+
+#include <netinet/in.h>
+
+#define UCP_SOCKADDR_TEXT (INET6_ADDRSTRLEN + 32)
+
+typedef struct {
+    uint32_t magic;
+    int16_t status;
+    uint16_t address_length; /* of the worker address that follows */
+    uint64_t key;
+    uint64_t client_id;
+} ucp_frame_t;
+
+typedef enum {
+    UCP_SOCKET_LISTENING,
+    UCP_SOCKET_CLIENT_CONNECTING, /* to CLIENT_READING */
+    UCP_SOCKET_CLIENT_READING,    /* to CLIENT_GREETING */
+    UCP_SOCKET_CLIENT_GREETING,   /* not watched */
+    UCP_SOCKET_SERVER_READING,    /* to SERVER_DECIDING */
+    UCP_SOCKET_SERVER_DECIDING,   /* in the user's hands, and not watched; to SERVER_WAITING */
+    UCP_SOCKET_SERVER_WAITING
+} ucp_socket_state_t;
+
+/* A listener, or one side of a handshake. A server's is also the user's connection request. */
+typedef struct ucp_socket {
+    ucs_list_link_t link;
+    ucp_worker_h worker;
+    int fd;
+    ucp_socket_state_t state;
+    struct sockaddr_storage ends[2]; /* local, remote */
+
+    ucp_listener_conn_handler_t on_request;
+    ucp_listener_accept_handler_t on_accept;
+    bool short_of_descriptors; /* and has said so */
+
+    struct ucp_socket *listener; /* while SERVER_READING */
+    ucp_ep_h ep;
+    ucp_frame_t out, in;
+    char *address;
+    size_t received;
+} ucp_socket_t;
+
+/* sockaddr.c */
+const char *ucp_sockaddr_text(const struct sockaddr_storage *address, char text[UCP_SOCKADDR_TEXT]);
+
+ucs_status_t ucp_sockaddr_start_watching(ucp_worker_h worker);
+
+/* Takes over a descriptor, which may be -1 with errno set. Returns NULL, with errno set, on
+ * failure. */
+ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t state);
+
+ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
+                             ucp_socket_state_t state, ucp_socket_t **socket_p);
+void ucp_socket_close(ucp_socket_t *socket);
+void ucp_socket_note_local_end(ucp_socket_t *socket);
+ucs_status_t ucp_socket_enter(ucp_socket_t *socket, ucp_socket_state_t state);
+bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with_address);
+
+/* Returns UCS_OK for a whole frame, UCS_INPROGRESS until then, or an error. */
+ucs_status_t ucp_socket_receive(ucp_socket_t *socket);
+
+bool ucp_socket_unpack_address(const ucp_socket_t *socket, ucp_peer_address_t *address);
+ucs_status_t ucp_socket_make_ep(ucp_socket_t *socket);
+void ucp_socket_fail(ucp_socket_t *socket, ucs_status_t status, const char *cause);
+
+/* listener.c */
+void ucp_server_on_event(ucp_socket_t *socket);
+
+#endif
