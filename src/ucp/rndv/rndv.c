@@ -52,13 +52,23 @@ static ucs_status_t ucp_rndv_prepare_rtr(ucp_request_t *request, bool by_put)
     return status;
 }
 
+/* Whether the peer has aborted and given its buffers back to its user. If so, fails the endpoint.
+ */
+static bool ucp_rndv_is_revoked(ucp_ep_h ep)
+{
+    bool is_revoked = ucp_share_is_revoked(ep);
+    if (is_revoked) {
+        ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the peer has aborted its transfers");
+    }
+    return is_revoked;
+}
+
 /* Prepares what a side sends when its one-sided transfer has ended: done, or the way round. */
 static ucs_status_t ucp_rndv_prepare_sequel(ucp_request_t *request, ucs_status_t status)
 {
     bool is_sender = request->kind == UCP_REQUEST_SEND;
 
-    if (!is_sender && ucp_share_is_revoked(request->ep)) {
-        ucp_ep_fail(request->ep, UCS_ERR_CONNECTION_RESET, "the peer has aborted its sends");
+    if (!is_sender && ucp_rndv_is_revoked(request->ep)) {
         return request->ep->status;
     }
     if (status == UCS_OK) {
@@ -97,9 +107,12 @@ static void ucp_rndv_on_transferred(uct_completion_t *transfer)
 static ucs_status_t ucp_rndv_transfer_step(ucp_request_t *request)
 {
     uct_completion_t *transfer = &request->rndv.transfer;
+    bool is_put = request->kind == UCP_REQUEST_SEND;
 
-    ucs_status_t status =
-        ucp_bulk_move(request, request->kind == UCP_REQUEST_SEND, request->data.length, transfer);
+    /* A get can be disowned afterwards, but a put must not begin. */
+    ucs_status_t status = is_put && ucp_rndv_is_revoked(request->ep)
+                              ? request->ep->status
+                              : ucp_bulk_move(request, is_put, request->data.length, transfer);
     if (status == UCS_ERR_NO_RESOURCE) {
         return status;
     }

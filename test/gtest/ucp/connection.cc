@@ -4,6 +4,8 @@
 
 #include <arpa/inet.h>
 #include <optional>
+#include <sys/resource.h>
+#include <thread>
 #include <unistd.h>
 
 static Lines transports_of(ucp_ep_h ep)

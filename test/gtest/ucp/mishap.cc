@@ -1,0 +1,131 @@
+/* Endpoints that close, fail or are made at awkward moments, and a system that denies cma. */
+#include "harness.h"
+
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+#include <utility>
+
+using Mishap = Unopened;
+RUN_OVER(Mishap, remote_transports());
+
+using Twins = Pair;
+RUN_OVER(Twins, every_transport());
+
+static Transports cma_protocols()
+{
+    Transports list;
+    for (const Transport &transport : every_protocol()) {
+        if (transport.name == "cma" && transport.label.find("eager") == std::string::npos) {
+            list.push_back(transport);
+        }
+    }
+    return list;
+}
+
+using Cma = Unopened;
+RUN_OVER(Cma, cma_protocols());
+
+TEST_P(Cma, BufferOfACancelledReceiveIsNotWrittenLater)
+{
+    SKIP_ON_STOCK("makes no such promise");
+    open();
+    ucp_ep_h back = b->connect(*a);
+    Bytes sent = pattern(large(), 1), got = blank(large());
+    Op send, recv;
+    send.send(ep, sent);
+    probe(*b);
+    a->paused = true;
+    recv.recv(*b, got);
+    Op().flags(UCP_EP_CLOSE_FLAG_FORCE).close(*b, back).finish();
+    recv.wait();
+    std::fill(got.begin(), got.end(), JUNK);
+    a->paused = false;
+    logged([&] { send.wait(); });
+    same(blank(large()), got);
+}
+
+/* For the rest of this process's life. Returns false if the system has no such filters. */
+static bool deny_cma()
+{
+    sock_filter program[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                             BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
+                             BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
+                             BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+                             BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM)};
+    sock_fprog filter = {std::size(program), program};
+    return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+           prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0 &&
+           process_vm_readv(getpid(), nullptr, 0, nullptr, 0, 0) < 0 && errno == EPERM;
+}
+
+class CmaDenied : public Unopened
+{
+protected:
+    void SetUp() override
+    {
+        SKIP_ON_STOCK("aborts when cma is denied");
+        if (!Child([](const Channel &) { return deny_cma(); }).succeeded()) {
+            GTEST_SKIP() << "seccomp filters cannot be set";
+        }
+    }
+
+    /* A lane is given up at its first refusal, so each direction has a connection of its own. */
+    bool exchange(const Channel &channel, size_t rank)
+    {
+        a = &add_node(GetParam(), options);
+        channel.send(a->address());
+        Bytes address = channel.receive();
+        for (size_t round = 0; round < 8; round++) {
+            ep = a->connect(to_address(address.data()));
+            for (size_t size : {large(), size_t{100003}}) {
+                Bytes sent = pattern(size, round), got = blank(size);
+                if (round % 2 == rank) {
+                    Op().send(ep, sent).finish();
+                } else {
+                    Op().recv(*a, got).finish();
+                    same(sent, got);
+                }
+            }
+        }
+        channel.send(Bytes(1));
+        until([&] { return is_readable(channel.fd, 0); });
+        channel.receive();
+        return !HasFailure();
+    }
+};
+RUN_OVER(CmaDenied, cma_protocols());
+
+TEST_P(CmaDenied, ToOneSideMessagesStillArrive)
+{
+    Child child([&](const Channel &channel) { return deny_cma() && exchange(channel, 1); });
+    exchange(child.channel, 0);
+    EXPECT_TRUE(child.succeeded());
+}
+
+TEST_P(CmaDenied, ToBothSidesMessagesPutsAndGetsStillArrive)
+{
+    Child child([&](const Channel &) {
+        require(deny_cma(), "cma is denied");
+        open();
+        transfer(ep, *b, large());
+        for (bool put_first : {true, false}) {
+            ucp_ep_h fresh = a->connect(*b);
+            Window window(*b, fresh, large());
+            Bytes sent = pattern(large(), 1), got = blank(large());
+            if (put_first) {
+                Op().put(fresh, sent, window.at(), window.key).finish();
+                Op().flush(fresh).finish();
+            } else {
+                window.write(0, sent);
+            }
+            Op().get(fresh, got, window.at(), window.key).finish();
+            same(sent, got);
+        }
+        return !HasFailure();
+    });
+    EXPECT_TRUE(child.succeeded());
+}
