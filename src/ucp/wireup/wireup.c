@@ -8,16 +8,19 @@
 
 #include <stdlib.h>
 
-/* A worker that we have made endpoints to, or that has been and gone. */
+/*
+ * A worker that we have made endpoints to, or that has been and gone: keyed by its id and 0. Under
+ * its id and a key above next_key, an entry only says that the connection with that key is over.
+ */
 typedef struct ucp_peer {
     ucs_hash_node_t node;
     struct ucp_peer *next;
     uint64_t next_key;
 } ucp_peer_t;
 
-static ucp_peer_t *ucp_peer_get(ucp_worker_h worker, uint64_t id)
+static ucp_peer_t *ucp_peer_get(ucp_worker_h worker, uint64_t id, uint64_t key)
 {
-    ucs_hash_node_t *node = ucs_hash_find(&worker->peers_by_id, id, 0);
+    ucs_hash_node_t *node = ucs_hash_find(&worker->peers_by_id, id, key);
     if (node != NULL) {
         return ucs_container_of(node, ucp_peer_t, node);
     }
@@ -26,9 +29,16 @@ static ucp_peer_t *ucp_peer_get(ucp_worker_h worker, uint64_t id)
     if (peer != NULL) {
         peer->next = worker->peers;
         worker->peers = peer;
-        ucs_hash_add(&worker->peers_by_id, &peer->node, id, 0);
+        ucs_hash_add(&worker->peers_by_id, &peer->node, id, key);
     }
     return peer;
+}
+
+static void ucp_peer_pass_key(ucp_worker_h worker, ucp_peer_t *peer)
+{
+    do {
+        peer->next_key += UCP_WIRE_KEY_STEP;
+    } while (ucs_hash_find(&worker->peers_by_id, peer->node.key[0], peer->next_key) != NULL);
 }
 
 void ucp_wireup_cleanup(ucp_worker_h worker)
@@ -92,11 +102,12 @@ void ucp_wireup_forget(ucp_ep_h ep)
     ucs_hash_remove(&ep->worker->eps_by_key, &ep->node);
 
     /* The peer may not have seen this connection end yet, so our user must not get its key. */
-    if (ep->holder == UCP_EP_HIDDEN && !(ucp_wireup_key(ep) & UCP_WIRE_KEY_SOCKADDR)) {
-        ucp_peer_t *peer = ucp_peer_get(ep->worker, ep->node.key[0]);
-        if (peer != NULL && peer->next_key == ucp_wireup_key(ep)) {
-            peer->next_key += UCP_WIRE_KEY_STEP;
-        }
+    uint64_t peer_id = ep->node.key[0], key = ucp_wireup_key(ep);
+    ucp_peer_t *peer = key & UCP_WIRE_KEY_SOCKADDR ? NULL : ucp_peer_get(ep->worker, peer_id, 0);
+    if (peer != NULL && key == peer->next_key) {
+        ucp_peer_pass_key(ep->worker, peer);
+    } else if (peer != NULL && key > peer->next_key) {
+        ucp_peer_get(ep->worker, peer_id, key);
     }
 }
 
@@ -331,14 +342,14 @@ static ucs_status_t ucp_wireup_create(ucp_worker_h worker, const ucp_ep_params_t
         (UCP_PARAM(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK)) {
         return ucp_wireup_create_twin(worker, &address, ep_p);
     }
-    ucp_peer_t *peer = ucp_peer_get(worker, peer_id);
+    ucp_peer_t *peer = ucp_peer_get(worker, peer_id, 0);
     if (peer == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
 
     /* Take over the end that the peer has opened, unless the peer has left it, and nothing in it.
      */
-    for (;; peer->next_key += UCP_WIRE_KEY_STEP) {
+    for (;; ucp_peer_pass_key(worker, peer)) {
         ucp_ep_h ep = *ep_p = ucp_wireup_find(worker, peer_id, peer->next_key);
         if (ep == NULL) {
             ucs_status_t status = ucp_wireup_new_bound(worker, &address, peer->next_key, ep_p);
@@ -352,7 +363,7 @@ static ucs_status_t ucp_wireup_create(ucp_worker_h worker, const ucp_ep_params_t
             break;
         }
     }
-    peer->next_key += UCP_WIRE_KEY_STEP;
+    ucp_peer_pass_key(worker, peer);
     return UCS_OK;
 }
 

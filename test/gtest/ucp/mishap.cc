@@ -12,6 +12,29 @@
 using Mishap = Unopened;
 RUN_OVER(Mishap, remote_transports());
 
+/* Both sides count endpoints, and one that has been and gone counts too, in whatever order. */
+TEST_P(Mishap, NewEndpointIsNotTakenForOneThatThePeerHasClosed)
+{
+    SKIP_ON_STOCK("waits for the peer's progress when closing over tcp");
+    open();
+    ucp_ep_h brief = a->connect(*b);
+    transfer(brief, *b);
+    Op().close(*a, brief).finish();
+    a->paused = true;
+    settle();
+
+    ucp_ep_h back = b->connect(*a), fresh_back = b->connect(*a);
+    Bytes sent = pattern(100, 1), got = blank(100);
+    Op send;
+    send.stream_send(fresh_back, sent);
+    a->paused = false;
+    transfer(fresh_back, *a, large());
+    send.finish();
+    Op().flags(UCP_STREAM_RECV_FLAG_WAITALL).stream_recv(a->connect(*b), got).finish();
+    same(sent, got);
+    transfer(back, *a);
+}
+
 using Twins = Pair;
 RUN_OVER(Twins, every_transport());
 
