@@ -146,8 +146,6 @@ static void ucp_ep_abort(ucp_ep_h ep)
     }
     if (ep->closing != NULL) {
         ucp_request_drop(ep->closing, UCS_OK);
-    } else if (ep->on_error.cb != NULL) {
-        ep->on_error.cb(ep->on_error.arg, ep, ep->status);
     }
 }
 
@@ -160,6 +158,9 @@ static void ucp_ep_wind_down(ucp_ep_h ep)
     bool is_closed = ep->holder == UCP_EP_CLOSED;
     bool is_unwanted = is_closed || (ep->holder == UCP_EP_HIDDEN && ep->stream.bytes == 0);
 
+    if (ep->heard_bye && ep->holder == UCP_EP_OWNED && ep->reports_resets) {
+        ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the peer has closed its endpoint");
+    }
     if (!is_unwanted || ep->requests > 0 || ucp_ep_has_failed(ep)) {
         return;
     }
@@ -183,6 +184,11 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
     ucp_ep_wind_down(ep);
     if (ep->state == UCP_EP_FAILED) {
         ucp_ep_abort(ep);
+        count++;
+    }
+    if (ep->state == UCP_EP_ABORTED && ep->on_error.cb != NULL && !ep->is_reported) {
+        ep->is_reported = true;
+        ep->on_error.cb(ep->on_error.arg, ep, ep->status);
         count++;
     }
 

@@ -58,6 +58,7 @@ typedef struct ucp_ep {
     bool said_bye, heard_bye;
     bool bulk_failed;
     bool is_explained; /* the failure has been logged */
+    bool is_reported;  /* and the handler has run */
     uint32_t requests; /* attached */
     uint32_t pins;     /* other things that point here */
     uint32_t round;    /* of shared copies; see rndv.c */

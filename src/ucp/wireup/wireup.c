@@ -284,9 +284,6 @@ ucs_status_t ucp_wireup_on_hello(void *arg, void *data, size_t length, unsigned 
 void ucp_wireup_on_bye(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     ep->heard_bye = true;
-    if (ep->holder == UCP_EP_OWNED && ep->reports_resets) {
-        ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the peer has closed its endpoint");
-    }
     ucp_ep_schedule(ep);
 }
 
@@ -404,6 +401,12 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
         ucp_wireup_set_user_fields(ep, params);
         ucp_stream_note_readable(ep);
         *ep_p = ep;
+
+        /* An end that is taken over may have news that there was nobody to tell. */
+        if (ep->heard_bye || ucp_ep_has_failed(ep)) {
+            ucp_ep_schedule(ep);
+            ucp_wakeup_sleeper(worker);
+        }
     }
     ucp_worker_unlock(worker);
     return status;

@@ -35,6 +35,30 @@ TEST_P(Mishap, NewEndpointIsNotTakenForOneThatThePeerHasClosed)
     transfer(back, *a);
 }
 
+TEST_P(Mishap, EndpointThatIsMadeAfterThePeerHasLeftGetsItsStreamAndThenTheError)
+{
+    SKIP_ON_STOCK("makes no such promise");
+    options.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    open();
+    for (unsigned flags : {0U, unsigned{UCP_EP_CLOSE_FLAG_FORCE}}) {
+        Bytes sent = pattern(100, 1), got = blank(100);
+        Op().stream_send(ep, sent).finish();
+        transfer(ep, *b);
+        Op().flags(flags).close(*a, ep).finish();
+        settle();
+
+        ucp_ep_h back = b->connect(*a);
+        Op().stream_recv(back, got).finish();
+        same(sent, got);
+        Op().stream_recv(back, got).finish(UCS_ERR_CONNECTION_RESET);
+        until([&] { return !b->errors.empty(); });
+        settle();
+        EXPECT_EQ(1U, b->errors.size());
+        b->errors.clear();
+        ep = a->connect(*b);
+    }
+}
+
 using Twins = Pair;
 RUN_OVER(Twins, every_transport());
 
