@@ -153,7 +153,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
 {
     ucp_context_h context = worker->context;
 
-    worker->in_progress = true;
+    worker->in_progress = worker->is_dying = true;
     ucp_ep_destroy_all(worker);
     ucp_wakeup_cleanup(worker);
     ucp_sockaddr_cleanup(worker);

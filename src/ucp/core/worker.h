@@ -19,6 +19,7 @@ typedef struct ucp_worker {
     bool is_shared;      /* between threads */
     bool in_progress;    /* nothing is freed, and progress does not nest */
     bool is_armed;       /* a thread may be asleep on epoll_fd */
+    bool is_dying;       /* its last callbacks are running */
     ucs_watch_t sockets; /* of listeners and handshakes; fd is -1 until there is one */
     ucs_list_link_t busy_eps;
     ucs_list_link_t deferred; /* requests that wait only for a progress call to complete in */

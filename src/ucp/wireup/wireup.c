@@ -382,7 +382,10 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
     ucp_ep_h ep;
 
     ucp_worker_lock(worker);
-    if (params->field_mask & UCP_EP_PARAM_FIELD_CONN_REQUEST) {
+    if (worker->is_dying) {
+        ucs_error("cannot make an endpoint: worker %s is being destroyed", worker->name);
+        status = UCS_ERR_CANCELED;
+    } else if (params->field_mask & UCP_EP_PARAM_FIELD_CONN_REQUEST) {
         status = ucp_sockaddr_accept(worker, params->conn_request, &ep);
     } else if (params->field_mask & UCP_EP_PARAM_FIELD_SOCK_ADDR) {
         status = ucp_sockaddr_connect(worker, params, &ep);

@@ -59,6 +59,23 @@ TEST_P(Mishap, EndpointThatIsMadeAfterThePeerHasLeftGetsItsStreamAndThenTheError
     }
 }
 
+TEST_P(Mishap, WorkerThatIsBeingDestroyedMakesNoEndpoints)
+{
+    SKIP_ON_STOCK("calls nothing back when a worker is destroyed");
+    open();
+    Bytes sent = pattern(8, 1), address = b->address();
+    ucp_ep_params_t params = to_address(address.data());
+    ucp_worker_h worker = a->worker;
+    Op send;
+    send.then([&] {
+        ucp_ep_h again;
+        expect_refusal("destroyed", [&] { return ucp_ep_create(worker, &params, &again); });
+    });
+    send.send_sync(ep, sent);
+    a->destroy();
+    EXPECT_EQ(1, send.callbacks);
+}
+
 using Twins = Pair;
 RUN_OVER(Twins, every_transport());
 
