@@ -205,10 +205,9 @@ static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_forc
 {
     ep->holder = UCP_EP_CLOSED;
     ep->on_error.cb = NULL;
-    ucp_stream_abort(ep, UCS_ERR_CANCELED);
     ucp_stream_discard(ep);
 
-    if (by_force || (ep->state == UCP_EP_CONNECTING && ep->requests == 0)) {
+    if (by_force || (ep->state == UCP_EP_CONNECTING && ucs_list_is_empty(&ep->sends))) {
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was closed");
     }
     if (!ucp_ep_has_failed(ep)) {
@@ -218,6 +217,9 @@ static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_forc
         ep->closing = request;
     }
     ucp_ep_schedule(ep);
+
+    /* Last, since a callback may call progress, which must not find the endpoint idle too soon. */
+    ucp_stream_abort(ep, UCS_ERR_CANCELED);
 }
 
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)

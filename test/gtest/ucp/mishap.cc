@@ -76,6 +76,21 @@ TEST_P(Mishap, WorkerThatIsBeingDestroyedMakesNoEndpoints)
     EXPECT_EQ(1, send.callbacks);
 }
 
+TEST_P(Mishap, CloseFlushesThoughACallbackInsideItProgresses)
+{
+    SKIP_ON_STOCK("does not allow progress in a callback");
+    open();
+    Window window(*b, ep, 8);
+    const uint64_t value = 1;
+    Bytes never = blank(8);
+    Op().atomic(ep, UCP_ATOMIC_OP_XOR, 8, &value, nullptr, window.at(), window.key).finish();
+    Op stream;
+    stream.then(settle).stream_recv(ep, never);
+    Op().close(*a, ep).finish();
+    stream.finish(UCS_ERR_CANCELED);
+    EXPECT_EQ(JUNK ^ 1, window.base[0]);
+}
+
 using Twins = Pair;
 RUN_OVER(Twins, every_transport());
 
