@@ -210,9 +210,11 @@ static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_forc
     if (by_force || (ep->state == UCP_EP_CONNECTING && ucs_list_is_empty(&ep->sends))) {
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was closed");
     }
-    if (!ucp_ep_has_failed(ep)) {
+    bool must_wait_for_abort = ep->state == UCP_EP_FAILED && ep->requests > 0;
+    if (!by_force) {
         ucp_flush_start(ep, request, false);
-    } else if (ep->state == UCP_EP_FAILED && ep->requests > 0) {
+    }
+    if (must_wait_for_abort) {
         ucp_request_hold(request);
         ep->closing = request;
     }

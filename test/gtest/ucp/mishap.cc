@@ -91,6 +91,23 @@ TEST_P(Mishap, CloseFlushesThoughACallbackInsideItProgresses)
     EXPECT_EQ(JUNK ^ 1, window.base[0]);
 }
 
+TEST_P(Mishap, CloseTellsOfAnAtomicThatThePeerTookToItsGrave)
+{
+    SKIP_ON_STOCK("makes no such promise");
+    options.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    open();
+    Window window(*b, ep, 8);
+    const uint64_t value = 1;
+    transfer(ep, *b);
+    b->paused = true;
+    Op().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &value, nullptr, window.at(), window.key).finish();
+    ucp_worker_destroy(std::exchange(b->worker, nullptr));
+    logged([&] {
+        until([&] { return !a->errors.empty(); });
+        expect_error(Op().close(*a, ep).wait());
+    });
+}
+
 using Twins = Pair;
 RUN_OVER(Twins, every_transport());
 
