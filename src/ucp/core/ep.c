@@ -91,7 +91,8 @@ ucs_status_t ucp_ep_on_lane_failure(void *arg, uct_ep_h lane, ucs_status_t statu
         ucp_ep_fail_with_lane(ep, base);
     } else if (ep != NULL) {
         ucs_log(status == UCS_ERR_CONNECTION_RESET ? UCS_LOG_LEVEL_DEBUG : UCS_LOG_LEVEL_WARN,
-                "%s; large transfers will go as messages", base->reason);
+                "%s; large transfers will go as messages",
+                base->reason != NULL ? base->reason : ucs_status_string(status));
         ep->bulk_failed = true;
     }
     return UCS_OK;
@@ -164,7 +165,10 @@ static void ucp_ep_wind_down(ucp_ep_h ep)
     if (!is_unwanted || ep->requests > 0 || ucp_ep_has_failed(ep)) {
         return;
     }
-    if (ep->heard_bye || (is_closed && ep->state != UCP_EP_READY)) {
+
+    /* A twin's lane is both ends of its way, so what is still in it would go down with it. */
+    bool is_drained = ep->twin == NULL || ep->twin->heard_bye;
+    if ((ep->heard_bye && is_drained) || (is_closed && ep->state != UCP_EP_READY)) {
         ep->state = UCP_EP_FAILED;
         ep->status = UCS_ERR_CANCELED;
     } else if (is_closed && !ep->said_bye) {

@@ -111,6 +111,23 @@ TEST_P(Mishap, CloseTellsOfAnAtomicThatThePeerTookToItsGrave)
 using Twins = Pair;
 RUN_OVER(Twins, every_transport());
 
+TEST_P(Twins, TheLastToCloseStillDelivers)
+{
+    SKIP_ON_STOCK("makes no such promise");
+    Bytes address = a->address(), sent = pattern(8, 1), got = blank(8);
+    ucp_ep_params_t params = to_address(address.data());
+    params.field_mask |= UCP_EP_PARAM_FIELD_FLAGS;
+    params.flags = UCP_EP_PARAMS_FLAGS_NO_LOOPBACK;
+    ucp_ep_h first = a->connect(params), last = a->connect(params);
+    transfer(last, *a);
+    Op().close(*a, first).finish();
+    settle();
+    Op().send(last, sent).finish();
+    Op().close(*a, last).finish();
+    Op().recv(*a, got).finish();
+    same(sent, got);
+}
+
 static Transports cma_protocols()
 {
     Transports list;
