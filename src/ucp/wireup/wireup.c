@@ -155,7 +155,9 @@ void ucp_wireup_join(ucp_ep_h ep, ucp_ep_h twin)
 
 static void ucp_wireup_on_hello_sent(void *handle, ucs_status_t status, void *ep)
 {
-    ucp_sockaddr_on_greeted(ep);
+    if (status == UCS_OK) {
+        ucp_sockaddr_on_greeted(ep);
+    }
 }
 
 void ucp_wireup_greet(ucp_ep_h ep)

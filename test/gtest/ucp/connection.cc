@@ -638,6 +638,30 @@ TEST_P(Listener, ForcedCloseFailsThePeersRequests)
     EXPECT_TRUE(a->errors.empty());
 }
 
+TEST_P(Listener, ClientThatCannotOpenItsLaneFailsTheServerToo)
+{
+    SKIP_ON_STOCK("makes no such promise");
+    if (over("rc_mlx5")) {
+        GTEST_SKIP() << "a queue pair needs no descriptor";
+    }
+    listen(listener_params());
+    ep = a->connect(to_server());
+    ucp_ep_h back = accept(next_request());
+
+    rlimit old_limit;
+    getrlimit(RLIMIT_NOFILE, &old_limit);
+    const rlimit none = {0, old_limit.rlim_max};
+    logged([&] {
+        setrlimit(RLIMIT_NOFILE, &none);
+        for (double end = now_s() + deadline_s(); a->errors.empty() && now_s() < end;) {
+            ucp_worker_progress(a->worker);
+        }
+        setrlimit(RLIMIT_NOFILE, &old_limit);
+    });
+    expect_error(only_error(*a, ep));
+    expect_error(only_error(*b, back));
+}
+
 TEST_P(Listener, PortWithNoListenerFailsTheClient)
 {
     a = &add_node(GetParam(), options);
