@@ -8,6 +8,35 @@
 #include <errno.h>
 #include <stdlib.h>
 
+/*
+ * The requests in the user's hands, of all workers. One may be accepted on any worker and thread,
+ * and the listener's worker may have no lock, or be waiting for ours.
+ */
+static ucs_list_link_t ucp_undecided = {&ucp_undecided, &ucp_undecided};
+static pthread_mutex_t ucp_undecided_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void ucp_server_move(ucp_socket_t *socket, ucs_list_link_t *list)
+{
+    pthread_mutex_lock(&ucp_undecided_lock);
+    ucs_list_del(&socket->link);
+    ucs_list_add_tail(list, &socket->link);
+    pthread_mutex_unlock(&ucp_undecided_lock);
+}
+
+void ucp_server_take_back_requests(ucp_worker_h worker)
+{
+    ucp_socket_t *socket, *next;
+
+    pthread_mutex_lock(&ucp_undecided_lock);
+    ucs_list_for_each_safe (socket, next, &ucp_undecided, link) {
+        if (socket->worker == worker) {
+            ucs_list_del(&socket->link);
+            ucs_list_add_tail(&worker->open_sockets, &socket->link);
+        }
+    }
+    pthread_mutex_unlock(&ucp_undecided_lock);
+}
+
 /* A worker that has connected to its own listener has both ends at hand, and needs no hello. */
 static void ucp_server_join_own_client(ucp_socket_t *socket, const ucp_peer_address_t *address)
 {
@@ -31,18 +60,10 @@ ucs_status_t ucp_sockaddr_accept(ucp_worker_h worker, ucp_conn_request_h request
 {
     ucp_socket_t *socket = (ucp_socket_t *)request;
     ucp_peer_address_t client;
-    ucs_status_t status = UCS_OK;
 
-    /* A server may hand its clients to other workers than the listener's. */
-    if (socket->worker != worker) {
-        ucp_worker_h from = socket->worker;
-        ucp_worker_lock(from);
-        ucs_list_del(&socket->link);
-        ucp_worker_unlock(from);
-        socket->worker = worker;
-        ucs_list_add_tail(&worker->open_sockets, &socket->link);
-        status = ucp_sockaddr_start_watching(worker);
-    }
+    ucp_server_move(socket, &worker->open_sockets);
+    socket->worker = worker;
+    ucs_status_t status = ucp_sockaddr_start_watching(worker);
 
     ucp_socket_unpack_address(socket, &client); /* it was checked when it came */
     if (status == UCS_OK) {
@@ -91,6 +112,7 @@ static void ucp_server_on_request(ucp_socket_t *socket, ucs_status_t status)
 
     socket->listener = NULL;
     ucp_socket_enter(socket, UCP_SOCKET_SERVER_DECIDING);
+    ucp_server_move(socket, &ucp_undecided);
     if (listener->on_request.cb != NULL) {
         listener->on_request.cb((ucp_conn_request_h)socket, listener->on_request.arg);
         return;
@@ -222,6 +244,7 @@ ucs_status_t ucp_listener_reject(ucp_listener_h listener, ucp_conn_request_h req
     ucp_worker_h worker = socket->worker;
 
     ucp_worker_lock(worker);
+    ucp_server_move(socket, &worker->open_sockets);
     ucp_socket_send(socket, UCS_ERR_REJECTED, false);
     ucp_socket_close(socket);
     ucp_worker_unlock(worker);

@@ -330,6 +330,7 @@ void ucp_sockaddr_cleanup(ucp_worker_h worker)
 {
     ucp_socket_t *socket, *next;
 
+    ucp_server_take_back_requests(worker);
     ucs_list_for_each_safe (socket, next, &worker->open_sockets, link) {
         ucp_socket_close(socket);
     }

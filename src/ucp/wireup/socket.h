@@ -72,4 +72,7 @@ void ucp_socket_fail(ucp_socket_t *socket, ucs_status_t status, const char *caus
 /* listener.c */
 void ucp_server_on_event(ucp_socket_t *socket);
 
+/* Puts the requests that the user has neither accepted nor rejected among the worker's sockets. */
+void ucp_server_take_back_requests(ucp_worker_h worker);
+
 #endif

@@ -662,6 +662,43 @@ TEST_P(Listener, ClientThatCannotOpenItsLaneFailsTheServerToo)
     expect_error(only_error(*b, back));
 }
 
+/* The listener's worker is not shared between threads, and goes on taking requests meanwhile. */
+TEST_P(Listener, RequestsCanBeHandedToTheWorkerOfAnotherThread)
+{
+    listen(listener_params());
+    options.worker.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+    Node &other = add_node(lanes, options);
+    for (size_t i = 0; i < 8; i++) {
+        a->connect(to_server());
+    }
+    other.paused = true;
+    std::thread helper;
+    for (size_t i = 0; i < a->eps.size(); i++) {
+        auto params = masked<ucp_ep_params_t>(UCP_EP_PARAM_FIELD_CONN_REQUEST);
+        params.conn_request = next_request();
+        if (helper.joinable()) {
+            helper.join();
+        }
+        helper = std::thread([&other, params] { other.connect(params); });
+    }
+    helper.join();
+    other.paused = false;
+    for (ucp_ep_h client : a->eps) {
+        transfer(client, other);
+    }
+}
+
+TEST_P(Listener, UndecidedRequestGoesWithItsWorker)
+{
+    SKIP_ON_STOCK("makes no such promise");
+    listen(listener_params());
+    ep = a->connect(to_server());
+    next_request();
+    listener = nullptr;
+    b->destroy();
+    expect_error(only_error(*a, ep));
+}
+
 TEST_P(Listener, PortWithNoListenerFailsTheClient)
 {
     a = &add_node(GetParam(), options);
