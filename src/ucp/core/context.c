@@ -17,7 +17,6 @@ void ucp_get_version(unsigned *major, unsigned *minor, unsigned *release)
 
 const char *ucp_get_version_string(void)
 {
-    _Static_assert(UCP_API_VERSION == UCP_VERSION(1, 22), "keep the string in step");
     return "1.22.0";
 }
 

@@ -258,7 +258,7 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 
 void ucp_ep_destroy_all(ucp_worker_h worker)
 {
-    ucp_ep_h ep;
+    ucp_ep_h ep, next;
 
     /* All fail before any callback runs, which may then do what it likes with any of them. */
     ucs_list_for_each (ep, &worker->eps, link) {
@@ -279,7 +279,7 @@ void ucp_ep_destroy_all(ucp_worker_h worker)
     while (!ucs_list_is_empty(&worker->held_descs)) {
         ucp_desc_free(worker, ucs_list_extract_head(&worker->held_descs, ucp_recv_desc_t, link));
     }
-    while (!ucs_list_is_empty(&worker->eps)) {
-        ucp_ep_free(ucs_list_head(&worker->eps, ucp_ep_t, link));
+    ucs_list_for_each_safe (ep, next, &worker->eps, link) {
+        ucp_ep_free(ep);
     }
 }

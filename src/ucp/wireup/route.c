@@ -118,12 +118,13 @@ static void ucp_route_model_lane(ucp_worker_h worker, ucp_route_t *route, ucp_la
 static void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
 {
     const ucp_settings_t *settings = &worker->context->settings;
+    const uct_base_iface_t *ordered = worker->ifaces[route->key.lanes[UCP_LANE_ORDERED].resource];
     ucp_model_t *model = &route->model;
 
     ucp_route_model_lane(worker, route, UCP_LANE_ORDERED, &model->ordered);
     ucp_route_model_lane(worker, route, UCP_LANE_BULK, &model->bulk);
-    model->can_share_copy = route->ifaces[UCP_LANE_ORDERED]->driver->ep_shared_word != NULL &&
-                            model->bulk.copies_by_cpu && !route->key.is_loopback;
+    model->can_share_copy = ordered->driver->ep_shared_word != NULL && model->bulk.copies_by_cpu &&
+                            !route->key.is_loopback;
     model->copy_bandwidth = uct_bandwidth_or(settings->copy_bandwidth, UCP_DEFAULT_COPY_BANDWIDTH);
     model->copy_threshold = settings->copy_threshold;
     model->zcopy_threshold = settings->zcopy_threshold;

@@ -18,6 +18,7 @@
 
 BEGIN_C_DECLS
 
+// NOLINTBEGIN(bugprone-macro-parentheses): an asm template is a bare string
 #if defined(__x86_64__)
 #define UCS_ARCH_INSN(x86_64, aarch64) __asm__ __volatile__(x86_64 ::: "memory")
 #elif defined(__aarch64__)
@@ -25,6 +26,7 @@ BEGIN_C_DECLS
 #else
 #error "only x86-64 and AArch64 are supported"
 #endif
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* A device sees earlier stores to ordinary memory before later ones, to memory or a register. */
 UCS_INLINE void ucs_fence_to_device(void)

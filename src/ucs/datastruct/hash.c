@@ -1,5 +1,7 @@
 #include <ucs/datastruct/hash.h>
 
+#include <ucs/sys/compiler.h>
+
 #include <stdlib.h>
 
 static ucs_list_link_t *ucs_hash_bucket(const ucs_hash_t *hash, uint64_t key0, uint64_t key1)
@@ -20,7 +22,7 @@ static void ucs_hash_grow(ucs_hash_t *hash)
 {
     ucs_list_link_t *old = hash->buckets;
     size_t old_size = hash->mask + 1;
-    size_t size = 4 * old_size;
+    size_t size = ucs_max(4 * old_size, 16UL);
     ucs_list_link_t *buckets = malloc(size * sizeof(*buckets));
     if (buckets == NULL) {
         return;

@@ -287,9 +287,8 @@ unsigned uct_base_iface_attend(uct_base_iface_t *iface)
     /* Callbacks may append to the list. Those endpoints wait for the next round. */
     for (size_t left = ucs_list_length(&iface->attention);
          left > 0 && !ucs_list_is_empty(&iface->attention); left--) {
-        uct_base_ep_t *ep = ucs_list_head(&iface->attention, uct_base_ep_t, attention_link);
+        uct_base_ep_t *ep = ucs_list_extract_head(&iface->attention, uct_base_ep_t, attention_link);
         bool is_due = uct_base_ep_is_due(ep);
-        ucs_list_del(&ep->attention_link);
         ep->needs_attention = false;
         if (is_due || ep->status != UCS_OK) {
             uct_base_ep_attend(ep);
