@@ -236,11 +236,12 @@ private:
         }
     }
 
+    /* The newest first, lest a callback's progress give one an earlier receive's message. */
     void cancel_receives(Host &host)
     {
-        for (Job &job : jobs) {
-            if (job.host == &host && job.kind == Job::TAG_RECEIVE && job.endings == 0) {
-                ucp_request_cancel(host.node->worker, job.op.request);
+        for (auto job = jobs.rbegin(); job != jobs.rend(); ++job) {
+            if (job->host == &host && job->kind == Job::TAG_RECEIVE && job->endings == 0) {
+                ucp_request_cancel(host.node->worker, job->op.request);
             }
         }
     }
