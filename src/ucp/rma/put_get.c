@@ -135,9 +135,9 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_enter(ucp_ep_h ep, void *buffer, size_t coun
         return ucp_rma(ep, buffer, count, address, rkey, param, access);
     }
     if (access == UCT_MD_MEM_ACCESS_REMOTE_PUT) {
-        ucs_copy_small(place, buffer, length);
+        ucp_rma_copy(place, buffer, length);
     } else {
-        ucs_copy_small(buffer, place, length);
+        ucp_rma_copy(buffer, place, length);
     }
     return ucp_request_none(param);
 }

@@ -29,13 +29,18 @@ static ucs_status_t ucp_rma_in_place(ucp_request_t *request)
 {
     char *place = (char *)(request->bulk.address + request->rma.rkey->mapped.bundle.rkey);
     ucp_data_t *data = &request->data;
+    bool is_get = ucp_rma_is_get(request);
 
-    if (ucp_rma_is_get(request)) {
-        return ucp_data_unpack(data, place, data->length);
-    }
-    if (!ucp_rma_is_put(request)) {
+    if (!is_get && !ucp_rma_is_put(request)) {
         ucp_atomic_apply(&request->out.head.atomic, place, data->buffer);
         return UCS_OK;
+    }
+    if (ucp_data_is_contiguous(data)) {
+        ucp_rma_copy(is_get ? data->buffer : place, is_get ? place : data->buffer, data->length);
+        return UCS_OK;
+    }
+    if (is_get) {
+        return ucp_data_unpack(data, place, data->length);
     }
     while (ucp_data_left(data) > 0) {
         if (ucp_data_pack(data, place + data->offset, ucp_data_left(data)) == 0) {

@@ -43,6 +43,25 @@ UCS_INLINE void *ucp_rma_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint
     return ucs_likely(is_direct) ? (void *)(address + rkey->mapped.bundle.rkey) : NULL;
 }
 
+/*
+ * A word is copied by one load and one store. memcpy and ucs_copy_small() store it twice, and so
+ * could set a flag again that the target has seen and cleared in between.
+ */
+UCS_INLINE void ucp_rma_copy(void *dest, const void *source, size_t length)
+{
+    if (ucs_likely(length == sizeof(uint64_t))) {
+        memcpy(dest, source, sizeof(uint64_t));
+    } else if (length == sizeof(uint32_t)) {
+        memcpy(dest, source, sizeof(uint32_t));
+    } else if (length == sizeof(uint16_t)) {
+        memcpy(dest, source, sizeof(uint16_t));
+    } else if (length == sizeof(uint8_t)) {
+        memcpy(dest, source, sizeof(uint8_t));
+    } else {
+        ucs_copy_small(dest, source, length);
+    }
+}
+
 /* rma.c: notes an error, with a line of log, unless the key allows the operation. */
 void ucp_rma_aim(ucp_request_t *request, ucp_rkey_h rkey, uint64_t address, size_t size,
                  unsigned access);

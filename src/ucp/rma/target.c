@@ -40,7 +40,7 @@ void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
 
     ucs_status_t status = ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_PUT);
     if (ucs_likely(status == UCS_OK && payload.length == access->length)) {
-        ucs_copy_small((void *)access->address, payload.bytes, payload.length);
+        ucp_rma_copy((void *)access->address, payload.bytes, payload.length);
         return;
     }
 

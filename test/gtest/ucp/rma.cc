@@ -2,7 +2,11 @@
 #include "harness.h"
 
 #include <algorithm>
+#include <linux/hw_breakpoint.h>
+#include <linux/perf_event.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* The two kinds of target, which take different paths on one host. */
 static const unsigned KINDS[] = {0, UCP_MEM_MAP_ALLOCATE};
@@ -380,6 +384,39 @@ TEST_P(Rma, PutNeverOvertakesAnEarlierGet)
             }
         }
     }
+}
+
+/* A target that clears a flag as soon as it sees it must not find it set again. */
+TEST_P(Rma, PutOfOneWordIsOneStore)
+{
+    if (!over("self") && !over("shm")) {
+        GTEST_SKIP() << "the kernel or a device may do the copy";
+    }
+    SKIP_ON_STOCK("leaves it to memcpy, which stores a word twice");
+    Window window(*b, ep, 8);
+    round_trip(ep, window, 8);
+    perf_event_attr watch = {};
+    watch.type = PERF_TYPE_BREAKPOINT;
+    watch.size = sizeof(watch);
+    watch.exclude_kernel = watch.exclude_hv = 1;
+    watch.bp_type = HW_BREAKPOINT_W;
+    watch.bp_addr = window.at();
+    watch.bp_len = HW_BREAKPOINT_LEN_8;
+    int fd = static_cast<int>(syscall(SYS_perf_event_open, &watch, 0, -1, -1, 0));
+    if (fd < 0) {
+        GTEST_SKIP() << "this process may not set a hardware watchpoint";
+    }
+    uint64_t puts = 0, stores = 0;
+    for (uint32_t flag : {0, int{UCP_OP_ATTR_FLAG_NO_IMM_CMPL}}) {
+        for (size_t size : {1, 2, 4, 8}) {
+            Op().attr(flag).put(ep, pattern(size, 1), window.at(), window.key).finish();
+            Op().flush(ep).finish();
+            puts++;
+        }
+    }
+    EXPECT_EQ(8, read(fd, &stores, sizeof(stores)));
+    EXPECT_EQ(puts, stores);
+    close(fd);
 }
 
 TEST_P(Rma, ScatterListPutsEachPieceAtItsOwnAddress)
