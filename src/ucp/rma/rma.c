@@ -207,9 +207,10 @@ static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, bool i
         return true;
     }
 
-    /* Messages keep their order, so among them the fence holds by itself. */
+    /* Messages are served in order, so among them the fence holds by itself. Only the reply to a
+     * get may go on reading the target's memory after that. */
     if (is_by_message && device_done) {
-        return true;
+        return ep->rma.reads == 0 || ucp_rma_is_get(request);
     }
     if (!(request->flags & UCP_REQUEST_AT_ONCE)) {
         ucp_flush_start_barrier(ep);

@@ -38,6 +38,9 @@ void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
 {
     const ucp_wire_access_t *access = &head->access;
 
+    /* There may have been a fence, so other CPUs must see the earlier puts before this one. */
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+
     ucs_status_t status = ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_PUT);
     if (ucs_likely(status == UCS_OK && payload.length == access->length)) {
         ucp_rma_copy((void *)access->address, payload.bytes, payload.length);

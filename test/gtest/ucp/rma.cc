@@ -485,6 +485,29 @@ TEST_P(RemoteRma, FenceDoesNotWaitForTheTarget)
     same(second, window.read(0, 8));
 }
 
+TEST_P(RemoteRma, FlagBehindAFenceMeansThatAnEarlierGetHasItsData)
+{
+    SKIP_ON_STOCK("blocks in a fence until the target progresses");
+    const size_t size = scaled(16 * MiB);
+    Window data(*b, ep, size), flag(*b, ep, 8);
+    const Bytes before = pattern(size, 1), raised = pattern(8, 2);
+    for (bool by_atomic : {false, true}) {
+        Bytes got = blank(size);
+        data.write(0, before);
+        flag.write(0, Bytes(8));
+        std::deque<Op> ops(2);
+        ops[0].get(ep, got, data.at(), data.key);
+        ok(ucp_worker_fence(a->worker));
+        by_atomic
+            ? ops[1].atomic(ep, UCP_ATOMIC_OP_ADD, 8, raised.data(), nullptr, flag.at(), flag.key)
+            : ops[1].put(ep, raised, flag.at(), flag.key);
+        until([&] { return flag.read(0, 8) == raised; });
+        data.write(0, blank(size));
+        finish_all(ops);
+        same(before, got);
+    }
+}
+
 TEST_P(RemoteRma, AllocatedMemoryNeedsNoProgressAtTheTarget)
 {
     if (over("tcp")) {
