@@ -154,7 +154,6 @@ static ucs_status_t ucp_rma_by_bulk(ucp_request_t *request, ucp_proto_t proto)
     unsigned access =
         ucp_rma_is_put(request) ? UCT_MD_MEM_ACCESS_LOCAL_READ : UCT_MD_MEM_ACCESS_LOCAL_WRITE;
 
-    request->bulk.key.rkey = request->rma.rkey->bulk.bundle.rkey;
     if (ep->route->model.bulk.copies_by_cpu) {
         bool is_done = ucp_bulk_register(request, access) && ucp_rma_zcopy_step(request) == UCS_OK;
         return is_done ? UCS_OK : ucp_rma_by_message(request);
@@ -177,7 +176,7 @@ static ucp_proto_t ucp_rma_choose(ucp_ep_h ep, const ucp_request_t *request)
 
     /* A copy by the kernel would pass the messages before it, and shared memory keeps its order. */
     if (request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC ||
-        request->rma.rkey->bulk.component == NULL || ucp_wireup_bulk_lane(ep) == NULL ||
+        request->bulk.key.rkey == UCT_INVALID_RKEY || ucp_wireup_bulk_lane(ep) == NULL ||
         (route->model.bulk.copies_by_cpu && !ucp_rma_is_confirmed(ep->rma.by_message))) {
         return UCP_PROTO_RMA_MESSAGE;
     }
@@ -221,7 +220,7 @@ static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, bool i
 static ucs_status_t ucp_rma_start(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
-    bool is_mapped = request->rma.rkey->mapped.component != NULL;
+    bool is_mapped = request->rma.rkey != NULL;
 
     if (!is_mapped && !ucp_wireup_is_ready(ep)) {
         return UCS_ERR_NO_RESOURCE;
@@ -275,9 +274,13 @@ void ucp_rma_aim(ucp_request_t *request, ucp_rkey_h rkey, uint64_t address, size
 
     request->out.head.access = (ucp_wire_access_t){rkey->region, address, size, 0};
     request->bulk.address = address;
-    request->rma.rkey = rkey;
     request->rma.access = access;
     request->rma.fences = request->worker->fences;
+
+    /* Open MPI destroys keys before it flushes, so only one that maps memory is kept. */
+    request->rma.rkey = rkey->mapped.component != NULL ? rkey : NULL;
+    request->bulk.key.rkey =
+        rkey->bulk.component != NULL ? rkey->bulk.bundle.rkey : UCT_INVALID_RKEY;
 }
 
 ucs_status_ptr_t ucp_rma_submit(ucp_ep_h ep, ucp_request_t *request,

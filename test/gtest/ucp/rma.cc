@@ -508,6 +508,24 @@ TEST_P(RemoteRma, FlagBehindAFenceMeansThatAnEarlierGetHasItsData)
     }
 }
 
+/* Open MPI's dynamic windows destroy the last key first, and flush afterwards. */
+TEST_P(RemoteRma, QueuedOperationsOutliveTheirKey)
+{
+    SKIP_ON_STOCK("reads the key when a queued operation starts");
+    const size_t count = scaled(10000);
+    Window window(*b, ep, 8 * count);
+    Bytes sent = pattern(8 * count, 1);
+    ucp_rkey_h key;
+    ok(ucp_ep_rkey_unpack(ep, packed_key(b->context, window.memh).data(), &key));
+    for (size_t at = 0; at < sent.size(); at += 8) {
+        require(ucp_put_nbi(ep, &sent[at], 8, window.at(at), key) >= 0, "the put starts");
+    }
+    ucp_rkey_destroy(key);
+    Window usurper(*b, ep, 8, UCP_MEM_MAP_ALLOCATE); /* its key may take the other's memory */
+    Op().flush(ep).finish();
+    same(sent, window.read(0, sent.size()));
+}
+
 TEST_P(RemoteRma, AllocatedMemoryNeedsNoProgressAtTheTarget)
 {
     if (over("tcp")) {
