@@ -78,11 +78,14 @@ static ucs_status_t ucp_flush_step(ucp_request_t *request)
     return ucp_request_go_on(request, ucp_flush_ordered_step);
 }
 
-/* Whether the failure of the endpoint would lose something that nobody has been told of. */
+/*
+ * Whether the failure of the endpoint would lose something that nobody has been told of. Aborted
+ * operations still count as waiting, beside the one that a failure adds.
+ */
 static bool ucp_flush_has_stakes(const ucp_ep_t *ep)
 {
     return !ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_rma_is_confirmed(ep->rma.by_device) ||
-           !ucs_list_is_empty(&ep->sends) || ep->rma.error != UCS_OK;
+           !ucs_list_is_empty(&ep->sends) || ep->rma.error != UCS_OK || ep->rma.waiting > 1;
 }
 
 void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict)
@@ -93,6 +96,7 @@ void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict)
     if (ucp_ep_has_failed(ep)) {
         ep->rma.by_message.confirmed = ep->rma.by_message.issued; /* this flush tells of them */
         ep->rma.by_device.confirmed = ep->rma.by_device.issued;
+        ep->rma.waiting = 1;
         ep->rma.error = UCS_OK;
     }
     ucp_ep_post(ep, &ep->sends, request, ucp_flush_step);

@@ -526,6 +526,29 @@ TEST_P(RemoteRma, QueuedOperationsOutliveTheirKey)
     same(sent, window.read(0, sent.size()));
 }
 
+TEST_P(RemoteRma, FlushTellsOfOperationsThatNeverLeft)
+{
+    SKIP_ON_STOCK("promises nothing without peer error handling");
+    if (over("rc_mlx5")) {
+        GTEST_SKIP() << "a network card takes long to give a peer up";
+    }
+    uint64_t word = 0;
+    ucp_mem_h memh;
+    ucp_rkey_h key;
+    ucp_mem_map_params_t params = map_params(&word, sizeof(word));
+    ok(ucp_mem_map(b->context, &params, &memh));
+    ok(ucp_ep_rkey_unpack(ep, packed_key(b->context, memh).data(), &key));
+    b->destroy();
+    logged([&] {
+        ok(ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, 1, 8, reinterpret_cast<uintptr_t>(&word),
+                           key));
+        settle();
+        expect_error(Op().flush(*a).wait());
+        Op().flush(*a).finish();
+    });
+    ucp_rkey_destroy(key);
+}
+
 TEST_P(RemoteRma, AllocatedMemoryNeedsNoProgressAtTheTarget)
 {
     if (over("tcp")) {
