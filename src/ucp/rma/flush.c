@@ -126,6 +126,9 @@ static bool ucp_flush_is_needless(const ucp_ep_t *ep)
 {
     uct_ep_h lane = ep->lanes[UCP_LANE_ORDERED];
 
+    if (ep->holder == UCP_EP_CLOSED && ucp_ep_has_failed(ep)) {
+        return true; /* its close has given up what was outstanding, or has told of it */
+    }
     return !ucp_flush_has_stakes(ep) && ep->state != UCP_EP_CONNECTING &&
            (lane == NULL || uct_ep_flush(lane, 0, NULL) == UCS_OK);
 }

@@ -549,6 +549,24 @@ TEST_P(RemoteRma, FlushTellsOfOperationsThatNeverLeft)
     ucp_rkey_destroy(key);
 }
 
+TEST_P(RemoteRma, WorkerFlushPassesOverAnEndpointThatWasClosedByForce)
+{
+    options.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    open();
+    Window window(*b, ep, 8);
+    round_trip(ep, window, 8);
+    Bytes sent = pattern(8, 1);
+    Op put, sync, close;
+    put.put(ep, sent, window.at(), window.key);
+    sync.send_sync(ep, sent);
+    close.flags(UCP_EP_CLOSE_FLAG_FORCE).close(*a, ep);
+    ucs_status_t flushed = Op().flush(*a).wait();
+    close.finish();
+    put.wait();
+    sync.finish(UCS_ERR_CANCELED);
+    ok(flushed);
+}
+
 TEST_P(RemoteRma, AllocatedMemoryNeedsNoProgressAtTheTarget)
 {
     if (over("tcp")) {
