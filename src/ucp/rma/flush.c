@@ -5,9 +5,10 @@
 
 #include <ucs/debug/log.h>
 
+/* The counts wrap, and a program may issue billions between flushes: so measure from the newest. */
 static void ucp_rma_confirm(ucp_rma_count_t *count, uint32_t covered)
 {
-    if ((int32_t)(covered - count->confirmed) > 0) {
+    if (count->issued - covered < count->issued - count->confirmed) {
         count->confirmed = covered;
     }
 }
