@@ -275,9 +275,9 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data, void *buf
                                       const ucp_request_param_t *param)
 {
     ucp_recv_desc_t *desc = ucp_desc_of(data);
-    bool is_rndv = desc->flags & UCP_DESC_RTS;
 
     ucp_worker_lock(worker);
+    bool is_rndv = desc->flags & UCP_DESC_RTS;
     ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_DATA_RECV, param);
     if (request == NULL) {
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
@@ -288,6 +288,8 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data, void *buf
     if (desc->flags & UCP_DESC_CONSUMED) {
         ucs_error("this active message's data has been received or released already");
         ucp_request_note(request, UCS_ERR_INVALID_PARAM);
+    } else if (request->holds.status != UCS_OK) {
+        ucp_am_discard(worker, desc, UCS_OK); /* it is ours even if the call fails */
     } else if (is_rndv && (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
         ucp_request_note(request, UCS_ERR_NO_RESOURCE);
     }

@@ -298,6 +298,20 @@ TEST_P(Active, FetchIntoAShorterBufferIsTruncated)
     }
 }
 
+TEST_P(Active, RefusedFetchStillReleasesTheSender)
+{
+    SKIP_ON_STOCK("trusts the datatype");
+    hold_everything();
+    Bytes sent = pattern(20011, 1), got = blank(20011);
+    Op send;
+    send.flags(UCP_AM_SEND_FLAG_RNDV).am_send(ep, ID, none, sent);
+    void *data = next().data;
+    expect_refusal("datatype", [&] {
+        return Op().am_recv(*b, data, {got.data(), 1, ucp_dt_make_sgl()}).wait();
+    });
+    send.finish();
+}
+
 TEST_P(Active, LegacyHandlerAlwaysGetsTheDataItself)
 {
     ucp_am_callback_t handler = [](void *arg, void *data, size_t size, ucp_ep_h reply_ep,
