@@ -84,7 +84,14 @@ ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, con
 {
     ucp_worker_h worker = ep->worker;
 
+    /* The callers try a short send themselves, unless it needs the lock. */
     ucp_worker_lock(worker);
+    if (worker->is_shared && message->operation == UCP_OPERATION_SEND &&
+        message->header_length == 0 && !(message->flags & UCP_AM_SEND_FLAG_RNDV) &&
+        ucp_message_try_short(ep, message->id, message->word, buffer, count, param)) {
+        return ucp_worker_leave(worker, ucp_request_none(param));
+    }
+
     ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_SEND, param);
     if (ucs_unlikely(request == NULL)) {
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));

@@ -36,6 +36,20 @@ void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *word, void *result)
     ucp_atomic_do(atomic, word, result);
 }
 
+/* The whole of an atomic on mapped memory. A shared worker must be locked. */
+UCS_INLINE bool ucp_atomic_try_direct(ucp_ep_h ep, const ucp_wire_atomic_t *atomic, void *result,
+                                      ucp_rkey_h rkey, const ucp_request_param_t *param)
+{
+    void *word = ucp_request_is_optional(param)
+                     ? ucp_rma_direct(ep, rkey, atomic->access.address, atomic->access.length,
+                                      UCT_MD_MEM_ACCESS_REMOTE_ATOMIC)
+                     : NULL;
+    if (word != NULL) {
+        ucp_atomic_do(atomic, word, result);
+    }
+    return word != NULL;
+}
+
 static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
                                                                ucp_wire_atomic_t atomic,
                                                                void *result, ucp_rkey_h rkey,
@@ -47,6 +61,10 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
     ucp_worker_h worker = ep->worker;
 
     ucp_worker_lock(worker);
+    if (worker->is_shared && ucp_atomic_try_direct(ep, &atomic, result, rkey, param)) {
+        return ucp_worker_leave(worker, ucp_request_none(param));
+    }
+
     bool is_detached =
         result == NULL && !(param->op_attr_mask & insisting) && !ucp_ep_has_failed(ep);
     ucp_request_t *request = is_detached ? ucp_request_get_internal(ep, NULL, NULL)
@@ -99,12 +117,9 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
         .value = opcode == UCP_ATOMIC_OP_CSWAP ? ucp_atomic_load(result, size) : operand,
         .compare = operand};
 
-    void *word = !ep->worker->is_shared && ucp_request_is_optional(param)
-                     ? ucp_rma_direct(ep, rkey, address, size, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC)
-                     : NULL;
-    if (word == NULL) {
-        return ucp_atomic_post_request(ep, atomic, result, rkey, param);
+    if (ucs_likely(!ep->worker->is_shared) &&
+        ucp_atomic_try_direct(ep, &atomic, result, rkey, param)) {
+        return ucp_request_none(param);
     }
-    ucp_atomic_do(&atomic, word, result);
-    return ucp_request_none(param);
+    return ucp_atomic_post_request(ep, atomic, result, rkey, param);
 }

@@ -92,7 +92,28 @@ static bool ucp_rma_try_short_put(ucp_ep_h ep, const void *buffer, size_t length
     return is_sent;
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_rma(ucp_ep_h ep, const void *buffer, size_t count,
+/* The whole of a put or get on mapped memory. A shared worker must be locked. */
+UCS_INLINE bool ucp_rma_try_direct(ucp_ep_h ep, void *buffer, size_t count, uint64_t address,
+                                   ucp_rkey_h rkey, const ucp_request_param_t *param,
+                                   unsigned access)
+{
+    ucp_datatype_t datatype = ucp_param_datatype(param);
+    size_t length = ucp_dt_contiguous_length(datatype, count);
+    bool is_plain = ucp_dt_is_contiguous(datatype) && ucp_request_is_optional(param);
+
+    void *place = is_plain ? ucp_rma_direct(ep, rkey, address, length, access) : NULL;
+    if (place == NULL) {
+        return false;
+    }
+    if (access == UCT_MD_MEM_ACCESS_REMOTE_PUT) {
+        ucp_rma_copy(place, buffer, length);
+    } else {
+        ucp_rma_copy(buffer, place, length);
+    }
+    return true;
+}
+
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count,
                                                uint64_t address, ucp_rkey_h rkey,
                                                const ucp_request_param_t *param, unsigned access)
 {
@@ -101,6 +122,9 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_rma(ucp_ep_h ep, const void *buffer, 
     ucp_worker_h worker = ep->worker;
 
     ucp_worker_lock(worker);
+    if (worker->is_shared && ucp_rma_try_direct(ep, buffer, count, address, rkey, param, access)) {
+        return ucp_worker_leave(worker, ucp_request_none(param));
+    }
     if (is_put && count > 0 && ucp_dt_is_contiguous(datatype) && ucp_request_is_optional(param) &&
         ucp_rma_try_short_put(ep, buffer, ucp_dt_contiguous_length(datatype, count), address,
                               rkey)) {
@@ -125,21 +149,11 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_enter(ucp_ep_h ep, void *buffer, size_t coun
                                           ucp_rkey_h rkey, const ucp_request_param_t *param,
                                           unsigned access)
 {
-    ucp_datatype_t datatype = ucp_param_datatype(param);
-    size_t length = ucp_dt_contiguous_length(datatype, count);
-    bool is_plain =
-        !ep->worker->is_shared && ucp_dt_is_contiguous(datatype) && ucp_request_is_optional(param);
-
-    void *place = is_plain ? ucp_rma_direct(ep, rkey, address, length, access) : NULL;
-    if (place == NULL) {
-        return ucp_rma(ep, buffer, count, address, rkey, param, access);
+    if (ucs_likely(!ep->worker->is_shared) &&
+        ucp_rma_try_direct(ep, buffer, count, address, rkey, param, access)) {
+        return ucp_request_none(param);
     }
-    if (access == UCT_MD_MEM_ACCESS_REMOTE_PUT) {
-        ucp_rma_copy(place, buffer, length);
-    } else {
-        ucp_rma_copy(buffer, place, length);
-    }
-    return ucp_request_none(param);
+    return ucp_rma(ep, buffer, count, address, rkey, param, access);
 }
 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,

@@ -350,6 +350,46 @@ TEST_P(Threads, SharedWorkersConnectMapAndUpdateMemory)
     same(bytes_at(&total, 8), counter.read(0, 8));
 }
 
+TEST_P(Threads, SharedWorkerNeedsNoRequestForSmallOperations)
+{
+    if (!over("self") && !over("shm")) {
+        GTEST_SKIP() << "only shared memory does all of these at once";
+    }
+    SKIP_ON_STOCK("takes a request for every atomic");
+    static size_t made;
+    options.context.field_mask |= UCP_PARAM_FIELD_REQUEST_INIT;
+    options.context.request_init = [](void *) { made++; };
+    open(UCS_THREAD_MODE_MULTI);
+    Window window(*b, ep, 8, UCP_MEM_MAP_ALLOCATE);
+    transfer(ep, *b);
+
+    /* Receives take every request that there is, so that one more would have to be made. */
+    Bytes sent = pattern(8, 1), got = blank(8), old = blank(8);
+    std::deque<Op> receives;
+    made = 0;
+    while (made == 0) {
+        receives.emplace_back().recv(*a, got, TAG + 1);
+    }
+    for (size_t spare = made - 1; spare > 0; spare--) {
+        receives.emplace_back().recv(*a, got, TAG + 1);
+    }
+    made = 0;
+    Op().send(ep, sent).finish();
+    Op().put(ep, sent, window.at(), window.key).finish();
+    Op().get(ep, got, window.at(), window.key).finish();
+    Op().atomic(ep, UCP_ATOMIC_OP_XOR, 8, sent.data(), old.data(), window.at(), window.key)
+        .finish();
+    EXPECT_EQ(0U, made);
+    same(sent, got);
+    same(sent, old);
+    same(Bytes(8), window.read(0, 8));
+    for (Op &receive : receives) {
+        ucp_request_cancel(a->worker, receive.request);
+        receive.finish(UCS_ERR_CANCELED);
+    }
+    Op().recv(*b, old).finish();
+}
+
 TEST_P(Threads, SerializedWorkerPassesFromThreadToThread)
 {
     open(UCS_THREAD_MODE_SERIALIZED);
