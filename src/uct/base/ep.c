@@ -191,7 +191,9 @@ static ucs_status_t uct_base_ep_pending_add(uct_ep_h tl_ep, uct_pending_req_t *r
 {
     uct_base_ep_t *ep = uct_base_ep(tl_ep);
 
-    if (ep->gate == UCS_OK && uct_base_ep_can_send(ep) && ucs_list_is_empty(&ep->pending)) {
+    /* A starved endpoint is left to progress, which alone can find that it will never send. */
+    if (ep->gate == UCS_OK && !ep->needs_attention && uct_base_ep_can_send(ep) &&
+        ucs_list_is_empty(&ep->pending)) {
         return UCS_ERR_BUSY;
     }
 

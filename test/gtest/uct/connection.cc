@@ -237,6 +237,20 @@ TEST_P(Peers, AClosedInterfaceIsUnreachable)
     EXPECT_NE(nullptr, uct_base_ep(ep)->reason);
 }
 
+/* Senders repeat the two calls, with no progress in between, until one of them succeeds. */
+TEST_P(Peers, ASendThatCannotConnectCanBeQueued)
+{
+    b.reset();
+    if (try_send(ep, numbered(0)) != UCS_ERR_NO_RESOURCE) {
+        GTEST_SKIP() << "the send did not have to wait";
+    }
+    uct_pending_req_t request = {};
+    request.func = [](uct_pending_req_t *) { return UCS_ERR_NO_RESOURCE; };
+    EXPECT_EQ(UCS_OK, uct_ep_pending_add(ep, &request, 0));
+    EXPECT_EQ(UCS_ERR_UNREACHABLE, wait_for_failure(*a, ep));
+    uct_ep_pending_purge(ep, nullptr, nullptr);
+}
+
 TEST_P(Peers, TheErrorHandlerMayDestroyThisEndpointAndOthers)
 {
     uct_ep_h other = a->connect(b->address);
