@@ -128,6 +128,9 @@ static inline size_t uct_shm_channel_bytes(size_t ring_size)
 /* shm_sys.c: system calls. Each returns -1 or NULL with errno set, and logs nothing. */
 int uct_shm_listen(uint64_t id);
 int uct_shm_connect(uint64_t id);
+/* These two tell the peers even if a forked child still holds the socket. */
+void uct_shm_stop_listening(int listener);
+void uct_shm_disconnect(ucs_watch_t *watch, int socket);
 bool uct_shm_is_own_user(int socket);
 int uct_shm_send_fd(int socket, const void *data, size_t length, int fd);
 /* Leaves the packet queued if there is no descriptor for what it carries. *fd_p is -1 for none. */

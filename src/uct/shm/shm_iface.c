@@ -137,7 +137,7 @@ static void uct_shm_iface_cleanup(uct_base_iface_t *base)
         close(iface->bell_fd);
     }
     ucs_watch_cleanup(&iface->watch);
-    close(iface->listener.fd);
+    uct_shm_stop_listening(iface->listener.fd);
 }
 
 static const uct_driver_t uct_shm_driver = {

@@ -50,7 +50,7 @@ void uct_shm_rx_close(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
     if (rx->channel != NULL) {
         munmap(rx->channel, uct_shm_channel_bytes(rx->ring.mask + 1));
     }
-    ucs_watch_close(&iface->watch, rx->socket.fd);
+    uct_shm_disconnect(&iface->watch, rx->socket.fd);
     ucs_list_del(&rx->link);
     free(rx);
 }

@@ -55,6 +55,21 @@ int uct_shm_connect(uint64_t id)
     return fd;
 }
 
+void uct_shm_stop_listening(int listener)
+{
+    shutdown(listener, SHUT_RD);
+    for (int fd; (fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) >= 0;) {
+        close(fd);
+    }
+    close(listener);
+}
+
+void uct_shm_disconnect(ucs_watch_t *watch, int socket)
+{
+    shutdown(socket, SHUT_RDWR);
+    ucs_watch_close(watch, socket);
+}
+
 /* Abstract sockets have no permissions, so both sides ask who the other is. */
 bool uct_shm_is_own_user(int socket)
 {

@@ -130,7 +130,7 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
                     ? errno
                     : uct_shm_tx_send_ring(iface, ep);
     if (error != 0) {
-        ucs_watch_close(&iface->watch, ep->socket.fd);
+        uct_shm_disconnect(&iface->watch, ep->socket.fd);
     }
     return error;
 }
@@ -138,7 +138,7 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
 void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
 {
     if (ep->channel != NULL) {
-        ucs_watch_close(&iface->watch, ep->socket.fd);
+        uct_shm_disconnect(&iface->watch, ep->socket.fd);
         munmap(ep->channel, uct_shm_channel_bytes(ep->super.tx.mask + 1));
         ep->channel = NULL;
         iface->tx_count--;

@@ -251,6 +251,27 @@ TEST_P(Peers, ASendThatCannotConnectCanBeQueued)
     uct_ep_pending_purge(ep, nullptr, nullptr);
 }
 
+TEST_P(Peers, AForkedChildKeepsNoConnectionAlive)
+{
+    for (bool is_sender : {true, false}) {
+        open();
+        uct_ep_h there = a->connect(b->address, KEY), here = b->connect(a->address, KEY);
+        send_numbered(is_sender ? there : here, 0, 1);
+        expect_numbered(is_sender ? *b : *a, 1);
+        Child child([](const Channel &) { return pause() == 0; });
+        a.reset();
+        EXPECT_EQ(UCS_ERR_CONNECTION_RESET, wait_for_failure(*b, here));
+    }
+}
+
+TEST_P(Peers, AForkedChildKeepsNoInterfaceReachable)
+{
+    Child child([](const Channel &) { return pause() == 0; });
+    b.reset();
+    try_send(ep, numbered(0));
+    EXPECT_EQ(UCS_ERR_UNREACHABLE, wait_for_failure(*a, ep));
+}
+
 TEST_P(Peers, TheErrorHandlerMayDestroyThisEndpointAndOthers)
 {
     uct_ep_h other = a->connect(b->address);
