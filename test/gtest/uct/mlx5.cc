@@ -236,6 +236,24 @@ TEST_P(Mlx5, ShortMessagesArriveInsideCqesOfEitherSize)
     }
 }
 
+/* The driver looks for results only in its buffers. In a CQE an atomic's would be big-endian. */
+TEST_P(Mlx5, ResultsNeverArriveInsideCqes)
+{
+    Region word(*b, pattern(8, 1)), copy(*a, blank(8));
+    uint64_t old = 0;
+    const auto fetch = [&] {
+        check(finish([&](uct_completion_t *comp) {
+            return uct_ep_get_zcopy(ep, copy.iov(0, 8).data(), 1, word.address, word.rkey, comp);
+        }));
+        check(finish([&](uct_completion_t *comp) {
+            return uct_ep_atomic_cswap64(ep, 0, 0, word.address, word.rkey, &old, comp);
+        }));
+    };
+    EXPECT_EQ(0U, growth(MLX5_MODEL_CQE_SCATTER, fetch));
+    EXPECT_BYTES(pattern(8, 1), copy.content());
+    EXPECT_BYTES(pattern(8, 1), bytes_at(&old, sizeof(old)));
+}
+
 TEST_P(Mlx5, EveryOperationSurvivesWrapAndBackPressure)
 {
     for (const Settings &settings : {TINY, Settings{}}) {

@@ -167,7 +167,16 @@ static void take_result(struct model_qp *qp, const struct model_packet *answer)
     sq->reads -= is_fetch;
     sq->oldest_psn = (sq->oldest_psn + 1) & MODEL_24_BITS;
     sq->timeouts = sq->rnr_naks = 0;
-    model_requester_complete(qp, &wqe, in_cqe ? answer->payload : NULL);
+
+    /* An atomic's 8 bytes are in host order only in a buffer. In a CQE they are as on the wire. */
+    const uint8_t *result = in_cqe ? answer->payload : NULL;
+    uint64_t old;
+    if (in_cqe && model_is_atomic(wqe.opcode) && wqe.length == sizeof(old)) {
+        memcpy(&old, result, sizeof(old));
+        old = htobe64(old);
+        result = (const uint8_t *)&old;
+    }
+    model_requester_complete(qp, &wqe, result);
 }
 
 void model_requester_take_answer(const struct model_packet *answer)

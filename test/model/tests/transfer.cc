@@ -100,6 +100,23 @@ TEST_F(Transfer, AResultInsideTheCqeIsNotInTheBuffer)
     EXPECT_EQ(0u, a->word(0));
 }
 
+TEST_F(Transfer, AnAtomicsResultInsideTheCqeIsBigEndian)
+{
+    Options options;
+    options.signal_all = true;
+    connect(options);
+
+    for (uint32_t width : {8, 4}) {
+        Wqe add = width == 8 ? Wqe(MLX5_OPCODE_ATOMIC_FA) : Wqe(MLX5_OPCODE_ATOMIC_MASKED_FA, 8);
+        const uint8_t expected[] = {1, 2, 3, 4, 5, 6, 7, 8};
+        b->word(0) = 0x0102030405060708;
+        a->post(add.remote(a->peer).be64(0).be64(0).pointer(a->piece(0, width)));
+        mlx5_cqe64 cqe = a->wait_cqe();
+        EXPECT_TRUE(cqe.op_own & MLX5_INLINE_SCATTER_32);
+        EXPECT_EQ(0, memcmp(reinterpret_cast<uint8_t *>(&cqe), expected + 8 - width, width));
+    }
+}
+
 TEST_F(Transfer, InlineDataWrapsAroundTheRingAndTheCounter)
 {
     constexpr unsigned blocks = 15, length = blocks * MLX5_SEND_WQE_BB - 36;
