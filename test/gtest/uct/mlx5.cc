@@ -254,6 +254,15 @@ TEST_P(Mlx5, ResultsNeverArriveInsideCqes)
     EXPECT_BYTES(pattern(8, 1), bytes_at(&old, sizeof(old)));
 }
 
+TEST_P(Mlx5, QueuesFitTheDevicesLimitsEvenIfItStatesNone)
+{
+    for (const char *limit : {"16", "0"}) {
+        ScopedEnv env("MLX5_MODEL_STATED_QUEUE_LIMIT", limit);
+        open();
+        mix(50);
+    }
+}
+
 TEST_P(Mlx5, EveryOperationSurvivesWrapAndBackPressure)
 {
     for (const Settings &settings : {TINY, Settings{}}) {

@@ -2,6 +2,8 @@
 #include "command.h"
 #include "fabric.h"
 
+#include <sys/param.h>
+
 #define MAX_OBJECTS (1 << 18)
 #define MAX_SGES    30
 
@@ -17,6 +19,7 @@ bool model_device_has_gid(const struct model_device *device, const uint8_t *gid)
 int model_query_device(const struct model_command *command)
 {
     const uint64_t guid = htobe64(command->context->device->guid);
+    const uint64_t most = model_setting("MLX5_MODEL_STATED_QUEUE_LIMIT", UINT64_MAX);
 
     *(struct ib_uverbs_query_device_resp *)command->response = (struct ib_uverbs_query_device_resp){
         .fw_ver = 16ull << 32 | 35 << 16,
@@ -27,13 +30,13 @@ int model_query_device(const struct model_command *command)
         .vendor_id = 0x02c9,
         .vendor_part_id = 0x1017,
         .max_qp = MAX_OBJECTS,
-        .max_qp_wr = MODEL_MAX_QUEUE,
+        .max_qp_wr = MIN(MODEL_MAX_QUEUE, most),
         .device_cap_flags =
             IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN,
         .max_sge = MAX_SGES,
         .max_sge_rd = MAX_SGES,
         .max_cq = MAX_OBJECTS,
-        .max_cqe = MODEL_MAX_CQES - 1,
+        .max_cqe = MIN(MODEL_MAX_CQES - 1, most),
         .max_mr = MAX_OBJECTS,
         .max_pd = MAX_OBJECTS,
         .max_qp_rd_atom = MODEL_MAX_READS,
@@ -42,7 +45,7 @@ int model_query_device(const struct model_command *command)
         .atomic_cap = IBV_ATOMIC_HCA,
         .max_ah = INT32_MAX,
         .max_srq = MAX_OBJECTS,
-        .max_srq_wr = MODEL_MAX_QUEUE - 1,
+        .max_srq_wr = MIN(MODEL_MAX_QUEUE - 1, most),
         .max_srq_sge = MODEL_MAX_RECV_WQE / MODEL_SEGMENT - 1,
         .max_pkeys = 1,
         .local_ca_ack_delay = 16,

@@ -275,6 +275,11 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
     if (errno != 0) {
         return uct_ib_md_cannot(md, "query the device");
     }
+    /* These only shorten our queues, so one that is not stated is left to the creating call. */
+    md->limits.max_cqe = md->limits.max_cqe ?: INT_MAX;
+    md->limits.max_qp_wr = md->limits.max_qp_wr ?: INT_MAX;
+    md->limits.max_srq_wr = md->limits.max_srq_wr ?: INT_MAX;
+
     md->pd = ibv_alloc_pd(md->context);
     if (md->pd == NULL) {
         return uct_ib_md_cannot(md, "allocate a protection domain");
