@@ -258,9 +258,11 @@ void uct_ib_ep_stop(uct_base_ep_t *base_ep)
  * receives are gone by now, and a QP that is reset adds none for its sends. */
 static void uct_ib_iface_destroy_conn(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 {
-    if (conn->is_open) {
+    if (conn->sq.finished != conn->sq.posted) {
         uct_ib_conn_reset(conn);
         iface->datapath->poll_sends(iface);
+    }
+    if (conn->is_open) {
         ucs_hash_remove(&iface->open, &conn->open_node);
         iface->last_qpn = 0;
         iface->last_conn = NULL;
