@@ -12,6 +12,12 @@ using Keyed = Pair;
 class Peers : public Pair
 {
 protected:
+    /* A network card would otherwise wait some ten seconds for a peer that has gone. */
+    static Settings impatient(const char *timeout, const char *value)
+    {
+        return is(RC_MLX5) ? Settings{{timeout, value}} : Settings{};
+    }
+
     /* A network card learns that its peer has gone only when it sends. */
     ucs_status_t wait_for_failure(Node &node, uct_ep_h failing)
     {
@@ -61,7 +67,7 @@ protected:
             channel.send({1});
             return pause() == 0;
         });
-        a = std::make_shared<Node>(GetParam());
+        a = std::make_shared<Node>(GetParam(), impatient("TIMEOUT", "10ms"));
         ep = a->connect(exchange(child->channel, a->address), KEY);
         child->channel.receive();
     }
@@ -231,6 +237,7 @@ TEST_P(Peers, AKeyCanBeUsedAgainAtOnce)
 
 TEST_P(Peers, AClosedInterfaceIsUnreachable)
 {
+    open(impatient("CONNECT_TIMEOUT", "200ms"));
     b.reset();
     try_send(ep, numbered(0));
     EXPECT_EQ(UCS_ERR_UNREACHABLE, wait_for_failure(*a, ep));
