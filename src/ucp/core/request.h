@@ -206,6 +206,11 @@ UCS_INLINE void ucp_request_complete(ucp_request_t *request)
 {
     ucs_status_t status = ucp_request_final_status(request);
 
+    if (request->callback == NULL && !(request->flags & UCP_REQUEST_RELEASED)) {
+        __atomic_store_n(&request->status, status, __ATOMIC_RELEASE);
+        return;
+    }
+
     /* Once the status is out, another thread may reuse a request in the user's memory; and the
      * callback may free this one. So nothing is read from it afterwards unless it is ours. */
     void (*callback)(void) = request->callback;

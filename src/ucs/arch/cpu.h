@@ -61,6 +61,16 @@ UCS_INLINE void ucs_cpu_relax(void)
     UCS_ARCH_INSN("pause", "yield");
 }
 
+/* Asks for a line in a state to be written. For plain x86-64 the builtin would only read it. */
+UCS_INLINE void ucs_prefetch_for_write(const void *address)
+{
+#if defined(__x86_64__)
+    __asm__ __volatile__("prefetchw (%0)" : : "r"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 enum {
     UCS_CPU_AVX = UCS_BIT(0),
     UCS_CPU_AVX2 = UCS_BIT(1)

@@ -17,7 +17,9 @@ typedef struct {
 
 /* Runs when a record does not seem to fit. Makes the ring if there is none. */
 typedef ucs_status_t (*uct_ring_make_room_t)(uct_ring_ep_t *ep, uint32_t length);
-typedef void (*uct_ring_notify_t)(uct_ring_ep_t *ep);
+
+/* Runs after each record. Always returns UCS_OK, so that a send can end with a jump to it. */
+typedef ucs_status_t (*uct_ring_notify_t)(uct_ring_ep_t *ep);
 
 UCS_INLINE ucs_status_t uct_ring_am_reserve(uct_ring_ep_t *ep, uint8_t id, size_t length,
                                             uct_ring_make_room_t make_room)
@@ -46,8 +48,7 @@ UCS_INLINE ucs_status_t uct_ring_am_short(uct_ep_h tl_ep, uint8_t id, uint64_t h
 
     uct_ring_fill(&ep->tx, header, payload, length);
     uct_ring_publish(&ep->tx, id, sizeof(header) + length);
-    notify(ep);
-    return UCS_OK;
+    return notify(ep);
 }
 
 UCS_INLINE ucs_status_t uct_ring_am_short_iov(uct_ep_h tl_ep, uint8_t id, const uct_iov_t *iov,
@@ -63,8 +64,7 @@ UCS_INLINE ucs_status_t uct_ring_am_short_iov(uct_ep_h tl_ep, uint8_t id, const 
 
     uct_iov_gather(uct_ring_payload(&ep->tx), iov, count);
     uct_ring_publish(&ep->tx, id, length);
-    notify(ep);
-    return UCS_OK;
+    return notify(ep);
 }
 
 UCS_INLINE ssize_t uct_ring_am_bcopy(uct_ep_h tl_ep, uint8_t id, uct_pack_callback_t pack,
@@ -115,6 +115,7 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
                              record.length);
             break;
         }
+        __builtin_prefetch(uct_ring_header(ring, ring->position + UCT_RING_READ_AHEAD));
         uct_base_iface_deliver(iface, ep, record.id, record.data, record.length);
         uct_ring_release(ring, &record);
         count++;

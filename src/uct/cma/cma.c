@@ -155,7 +155,7 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
     attr->cap.put.max_iov = attr->cap.get.max_iov = UCT_CMA_MAX_IOV;
     attr->device_addr_len = sizeof(uct_cma_device_address_t);
     attr->iface_addr_len = sizeof(uct_cma_iface_address_t);
-    attr->overhead = 700e-9;
+    attr->overhead = 1e-6;
     attr->bandwidth.dedicated =
         uct_bandwidth_or(((const uct_cma_settings_t *)settings)->bandwidth, 8e9);
     *iface_p = &iface->super.super;

@@ -46,7 +46,7 @@ static UCS_COLD ucs_status_t uct_self_make_room(uct_ring_ep_t *ring_ep, uint32_t
     return uct_ring_fits_now(&ring_ep->tx, length) ? UCS_OK : uct_base_ep_starve(&ring_ep->super);
 }
 
-static void uct_self_notify(uct_ring_ep_t *ring_ep)
+static ucs_status_t uct_self_notify(uct_ring_ep_t *ring_ep)
 {
     uct_self_ep_t *ep = (uct_self_ep_t *)ring_ep;
     uct_self_iface_t *iface = (uct_self_iface_t *)ring_ep->super.super.iface;
@@ -59,6 +59,7 @@ static void uct_self_notify(uct_ring_ep_t *ring_ep)
         iface->armed = false;
         eventfd_write(iface->event_fd, 1);
     }
+    return UCS_OK;
 }
 
 static ucs_status_t uct_self_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,

@@ -62,7 +62,7 @@ static void uct_shm_tx_ring_bell(uct_shm_ep_t *ep)
     __atomic_fetch_or(ep->bell, UCS_BIT(bit), __ATOMIC_RELEASE);
 }
 
-static UCS_F_NOINLINE void uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes)
+static UCS_F_NOINLINE ucs_status_t uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes)
 {
     if (wishes & UCT_SHM_WANTS_BELL) {
         uct_shm_tx_ring_bell(ep);
@@ -70,16 +70,15 @@ static UCS_F_NOINLINE void uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes)
     if (wishes & UCT_SHM_MAY_SLEEP) {
         uct_shm_wake(&ep->channel->consumer, ep->socket.fd);
     }
+    return UCS_OK;
 }
 
-UCS_INLINE void uct_shm_tx_notify(uct_ring_ep_t *ring_ep)
+UCS_INLINE ucs_status_t uct_shm_tx_notify(uct_ring_ep_t *ring_ep)
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
 
     uint32_t wishes = __atomic_load_n(&ep->channel->consumer.wishes, __ATOMIC_RELAXED);
-    if (ucs_unlikely(wishes != 0)) {
-        uct_shm_tx_grant(ep, wishes);
-    }
+    return ucs_likely(wishes == 0) ? UCS_OK : uct_shm_tx_grant(ep, wishes);
 }
 
 /* Makes the ring and sends it down a connected socket. Returns 0 or an errno. */
@@ -184,11 +183,29 @@ bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
     return error == 0;
 }
 
-ucs_status_t uct_shm_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,
-                              unsigned length)
+static UCS_F_NOINLINE ucs_status_t uct_shm_am_short_any(uct_ep_h ep, uint8_t id, uint64_t header,
+                                                        const void *payload, unsigned length)
 {
     return uct_ring_am_short(ep, id, header, payload, length, uct_shm_tx_make_room,
                              uct_shm_tx_notify);
+}
+
+/*
+ * A stream of small messages is as fast as the store buffer can hold their cache misses. So the
+ * message of one line has a path with no call in it, on which no register is pushed.
+ */
+ucs_status_t uct_shm_am_short(uct_ep_h tl_ep, uint8_t id, uint64_t header, const void *payload,
+                              unsigned length)
+{
+    uct_ring_ep_t *ep = (uct_ring_ep_t *)tl_ep;
+
+    if (ucs_unlikely(length > UCT_RING_ONE_LINE || id >= UCT_AM_ID_MAX ||
+                     ep->super.gate != UCS_OK || !uct_ring_fits(&ep->tx, 0))) {
+        return uct_shm_am_short_any(tl_ep, id, header, payload, length);
+    }
+    uct_ring_fill(&ep->tx, header, payload, length);
+    uct_ring_publish(&ep->tx, id, sizeof(header) + length);
+    return uct_shm_tx_notify(ep);
 }
 
 ucs_status_t uct_shm_am_short_iov(uct_ep_h ep, uint8_t id, const uct_iov_t *iov, size_t count)
