@@ -194,7 +194,7 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     iface->super.attr.device_addr_len = sizeof(uct_shm_device_address_t);
     iface->super.attr.overhead = 15e-9;
     iface->super.attr.latency.c = 80e-9;
-    iface->super.attr.bandwidth.dedicated = uct_bandwidth_or(settings->bandwidth, 12e9);
+    iface->super.attr.bandwidth.dedicated = uct_bandwidth_or(settings->bandwidth, 8e9);
 
     struct stat net = {0};
     stat("/proc/thread-self/ns/net", &net);
