@@ -511,7 +511,6 @@ TEST_P(RemoteRma, FlagBehindAFenceMeansThatAnEarlierGetHasItsData)
 /* Open MPI's dynamic windows destroy the last key first, and flush afterwards. */
 TEST_P(RemoteRma, QueuedOperationsOutliveTheirKey)
 {
-    SKIP_ON_STOCK("reads the key when a queued operation starts");
     const size_t count = scaled(10000);
     Window window(*b, ep, 8 * count);
     Bytes sent = pattern(8 * count, 1);
