@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <linux/hw_breakpoint.h>
 #include <linux/perf_event.h>
+#include <random>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -357,6 +358,56 @@ TEST_P(Rma, FenceOrdersPutsGetsAndAtomics)
         same(second, slice(got, size - 16, 8));
         same(Bytes(8), slice(got, size - 8, 8));
     }
+}
+
+/* Sizes and kinds of memory mix every path, and the two sides progress at random. */
+TEST_P(Rma, FencedOperationsHappenOneAfterAnother)
+{
+    if (!over("self")) {
+        SKIP_ON_STOCK("blocks in a fence until the target progresses");
+    }
+    const size_t size = scaled(512 * KiB), lengths[] = {8, 64, 1001, size / 16, size / 2};
+    std::deque<Window> windows;
+    std::vector<Bytes> models(std::size(KINDS), blank(size));
+    for (unsigned kind : KINDS) {
+        windows.emplace_back(*b, ep, size, kind);
+    }
+
+    std::mt19937 random(1); // NOLINT(cert-msc32-c,cert-msc51-cpp): a failure must repeat
+    std::deque<Bytes> operands, expected, got;
+    std::deque<Op> ops;
+    for (size_t i = 0; i < 400; i++) {
+        size_t target = random() % 4 == 0, at = random() % 4 * (size / 8), choice = random() % 3;
+        size_t length = choice == 0 ? 8 : lengths[random() % std::size(lengths)];
+        uint64_t address = windows[target].at(at);
+        ucp_rkey_h key = windows[target].key;
+        if (choice != 1) {
+            expected.push_back(slice(models[target], at, length));
+            got.push_back(blank(length));
+        }
+        if (choice != 2) {
+            operands.push_back(pattern(length, i));
+            memcpy(&models[target][at], operands.back().data(), length);
+        }
+
+        Op &op = ops.emplace_back();
+        choice == 0   ? op.atomic(ep, UCP_ATOMIC_OP_SWAP, 8, operands.back().data(),
+                                  got.back().data(), address, key)
+        : choice == 1 ? op.put(ep, operands.back(), address, key)
+                      : op.get(ep, got.back(), address, key);
+        ok(ucp_worker_fence(a->worker));
+        for (size_t calls = random() % 8; calls > 0; calls--) {
+            ucp_worker_progress((random() % 2 ? a : b)->worker);
+        }
+    }
+    Op().flush(ep).finish();
+    for (size_t i = 0; i < got.size(); i++) {
+        same(expected[i], got[i]);
+    }
+    for (size_t i = 0; i < models.size(); i++) {
+        same(models[i], windows[i].read(0, size));
+    }
+    finish_all(ops);
 }
 
 /* Open MPI's MPI_Get_accumulate has no fence between the two. */
