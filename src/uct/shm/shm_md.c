@@ -7,9 +7,11 @@
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -23,12 +25,26 @@ typedef struct {
     int32_t fd;
 } uct_shm_region_t;
 
+/* The last quarter of the descriptors is left for connections, which have no other way to go. */
+static int uct_shm_region_create(size_t length)
+{
+    struct rlimit limit;
+
+    int fd = uct_shm_segment_create(length);
+    if (fd >= 0 && getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)fd >= limit.rlim_cur / 4 * 3) {
+        close(fd);
+        errno = EMFILE;
+        return -1;
+    }
+    return fd;
+}
+
 static ucs_status_t uct_shm_mem_alloc(uct_md_h md, void **address_p, size_t *length_p,
                                       unsigned flags, uct_mem_h *memh_p)
 {
     size_t length = ucs_align_up(*length_p, ucs_sys_page_size());
     uct_shm_region_t *region = malloc(sizeof(*region));
-    int fd = region != NULL ? uct_shm_segment_create(length) : -1;
+    int fd = region != NULL ? uct_shm_region_create(length) : -1;
     void *address = NULL;
     struct stat info;
 

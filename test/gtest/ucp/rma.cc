@@ -6,6 +6,7 @@
 #include <linux/perf_event.h>
 #include <random>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -73,6 +74,24 @@ TEST_P(Memory, FixedAllocationLandsAtItsAddress)
         EXPECT_EQ(address, window.base);
         round_trip(ep, window, 100003);
     }
+}
+
+TEST_P(Memory, ManyAllocationsLeaveDescriptorsForConnections)
+{
+    SKIP_ON_STOCK("runs out of descriptors with posix memory");
+    rlimit usual;
+    require(getrlimit(RLIMIT_NOFILE, &usual) == 0, "the limit can be read");
+    const rlimit low = {256, usual.rlim_max};
+    require(setrlimit(RLIMIT_NOFILE, &low) == 0, "the limit can be lowered");
+    std::shared_ptr<void> restore(nullptr, [&](void *) { setrlimit(RLIMIT_NOFILE, &usual); });
+
+    std::deque<Window> windows;
+    while (windows.size() < low.rlim_cur) {
+        windows.emplace_back(*b, ep, 8, UCP_MEM_MAP_ALLOCATE);
+    }
+    transfer(ep, *b);
+    round_trip(ep, windows.front(), 8);
+    round_trip(ep, windows.back(), 8);
 }
 
 TEST_P(Memory, AddressHintSparesLiveMemory)
