@@ -167,22 +167,46 @@ static void uct_tcp_socket_set_state(uct_tcp_socket_t *socket, uct_tcp_ep_t *ep,
     uct_tcp_socket_watch(uct_tcp_ep_iface(ep), socket);
 }
 
+/* Whether an earlier connection has the socket's key, or is waiting for it. */
+static bool uct_tcp_socket_must_park(uct_tcp_iface_t *iface, const uct_tcp_socket_t *socket)
+{
+    const uct_tcp_greeting_t *greeting = &socket->greeting;
+    const uct_tcp_socket_t *other;
+
+    const uct_tcp_ep_t *ep =
+        (uct_tcp_ep_t *)uct_base_ep_find(&iface->super, greeting->from_id, greeting->key);
+    if (ep != NULL && ep->tx != NULL) {
+        return !ep->may_cross;
+    }
+    ucs_list_for_each (other, &iface->sockets, link) {
+        if (other == socket || !iface->has_parked) {
+            break;
+        }
+        if (other->state == UCT_TCP_SOCKET_PARKED &&
+            memcmp(&other->greeting, greeting, sizeof(*greeting)) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Gives a socket that has greeted to the endpoint that it names. */
 static void uct_tcp_socket_adopt(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
     const uct_tcp_greeting_t *greeting = &socket->greeting;
     const uct_tcp_frame_t invite = uct_tcp_frame(UCT_TCP_FRAME_INVITE, 0);
 
+    if (uct_tcp_socket_must_park(iface, socket)) {
+        iface->has_parked = true;
+        socket->state = UCT_TCP_SOCKET_PARKED;
+        uct_tcp_socket_watch(iface, socket);
+        return;
+    }
+
     uct_tcp_ep_t *ep =
         (uct_tcp_ep_t *)uct_base_ep_get(&iface->super, greeting->from_id, greeting->key);
     if (ep == NULL) {
         uct_tcp_socket_close(iface, socket);
-        return;
-    }
-    if (ep->tx != NULL && !ep->may_cross) {
-        iface->has_parked = true;
-        socket->state = UCT_TCP_SOCKET_PARKED;
-        uct_tcp_socket_watch(iface, socket);
         return;
     }
 

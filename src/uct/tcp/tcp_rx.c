@@ -47,6 +47,9 @@ static void uct_tcp_socket_take_frame(uct_tcp_iface_t *iface, uct_tcp_socket_t *
     } else if (frame == uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0) && socket != ep->tx &&
                iface->super.id < peer_id) {
         ep->merge = UCT_TCP_MERGE_PEER_MOVED;
+    } else if (socket != ep->rx) {
+        /* Only a later end would send here. So the peer's has closed, and rx has its last bytes. */
+        uct_tcp_socket_ended(socket, ECONNRESET);
     } else {
         uct_base_ep_fail(&ep->super, UCS_ERR_IO_ERROR,
                          "the tcp peer at %s sent a bad frame, of type %u and length %lu",
@@ -61,7 +64,7 @@ static void uct_tcp_socket_parse(uct_tcp_iface_t *iface, uct_tcp_socket_t *socke
     uct_tcp_ep_t *ep = socket->ep;
     char *next = iface->buffer;
 
-    while (left > 0 && ep->super.status == UCS_OK) {
+    while (left > 0 && ep->super.status == UCS_OK && socket->state == UCT_TCP_SOCKET_OPEN) {
         if (socket->body_left > 0) {
             size_t length = ucs_min(left, socket->body_left);
             uct_tcp_socket_deliver_body(iface, socket, next, length);

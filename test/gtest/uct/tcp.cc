@@ -72,6 +72,9 @@ ucs_status_t ep_send(uct_ep_h ep, const Bytes &header, const Bytes &body, uct_co
 /* A bare socket on loopback. */
 struct Socket {
     Socket() = default;
+    explicit Socket(int fd) : fd(fd)
+    {
+    }
     Socket(const Socket &) = delete;
     ~Socket()
     {
@@ -406,6 +409,42 @@ TEST_P(Tcp, RepliesAndCrossedConnectsEndUpOnOneSocket)
         expect_numbered(*b, 2);
         before += 2;
     }
+}
+
+/* The peer's end sent and closed before it accepted ours, so a new end there answers on that. */
+TEST_P(Tcp, AnAnswerFromALaterEndLosesNothingOfACrossing)
+{
+    Socket listener, theirs;
+    const uct_tcp_iface_address_t peer{1, listener.listen(1)};
+    send_numbered(b->connect({b->address.device, bytes_of(peer)}, KEY), 0, 1);
+    theirs.connect(inside(*b)->port);
+    theirs.write(bytes_of(greeting()) + frame(numbered(0)));
+    wait_until([&] { return !b->inbox.empty(); });
+
+    const Socket ours{accept(listener.fd, nullptr, nullptr)};
+    ours.write(frame(numbered(7)));
+    progress(100000);
+    theirs.write(frame(numbered(1)));
+    shutdown(theirs.fd, SHUT_WR);
+    wait_until([&] { return !b->failures.empty(); });
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, b->failures[0].second);
+    expect_numbered(*b, 2);
+}
+
+TEST_P(Tcp, ConnectionsThatWaitForAKeyKeepTheirTurn)
+{
+    Socket sockets[3];
+    for (size_t n = 0; n < 3; n++) {
+        if (n == 2) { /* the key comes free in the call that accepts the third */
+            shutdown(sockets[0].fd, SHUT_WR);
+            shutdown(sockets[1].fd, SHUT_WR);
+        }
+        sockets[n].connect(inside(*b)->port);
+        sockets[n].write(bytes_of(greeting()) + frame(numbered(n)));
+        ucs_watch_raise(&inside(*b)->watch);
+        progress(100000);
+    }
+    expect_numbered(*b, 3);
 }
 
 TEST_P(Tcp, AnIdleInterfaceKeepsOutOfTheKernel)
