@@ -367,7 +367,7 @@ TEST_P(Threads, SharedWorkerNeedsNoRequestForSmallOperations)
     Bytes sent = pattern(8, 1), got = blank(8), old = blank(8);
     std::deque<Op> receives;
     made = 0;
-    while (made == 0) {
+    while (made == 0) { // NOLINT(bugprone-infinite-loop): request_init counts
         receives.emplace_back().recv(*a, got, TAG + 1);
     }
     for (size_t spare = made - 1; spare > 0; spare--) {
