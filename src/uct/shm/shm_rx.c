@@ -98,6 +98,7 @@ static bool uct_shm_rx_attach(uct_shm_iface_t *iface, uct_shm_rx_t *rx,
     __atomic_store_n(&rx->channel->bell_bit, rx->bell_bit, __ATOMIC_RELAXED);
     uct_shm_rx_make_busy(iface, rx);
     iface->short_of_resources = false;
+    iface->expectant_periods = 0;
     return true;
 }
 
@@ -272,6 +273,10 @@ static UCS_F_NOINLINE void uct_shm_iface_keep_house(uct_shm_iface_t *iface)
     if (iface->period_left == 0) {
         iface->period_left = UCT_SHM_PERIOD_CALLS;
         uct_shm_rx_age(iface);
+        if (iface->expectant_periods > 0) {
+            iface->expectant_periods--;
+            ucs_watch_raise(&iface->watch);
+        }
     }
     if (ucs_watch_is_raised(&iface->watch)) {
         struct epoll_event events[32];

@@ -130,6 +130,8 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
                     : uct_shm_tx_send_ring(iface, ep);
     if (error != 0) {
         uct_shm_disconnect(&iface->watch, ep->socket.fd);
+    } else if (ep->rx == NULL) {
+        iface->expectant_periods = UCT_SHM_EXPECTANT_PERIODS;
     }
     return error;
 }
