@@ -332,7 +332,8 @@ private:
         } else {
             check_active(bytes_at(data, length), seed);
         }
-        if ((param.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) && manner != Manner::GENTLE) {
+        if ((param.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) && manner != Manner::GENTLE &&
+            !is_ending) {
             send_active(host, param.reply_ep, false);
         }
         if (below(2) > 0) {
