@@ -546,9 +546,16 @@ protected:
             last = *rest == '-' ? strtoul(rest + 1, nullptr, 10) : first;
         }
 
+        /* Over RDMA, a worker that has gone is found only by waiting for it. */
+        Transport lanes = GetParam();
+        if (over("rc_mlx5") && manner != Manner::GENTLE) {
+            lanes.settings.emplace_back("RC_MLX5_CONNECT_TIMEOUT", "300ms");
+            lanes.settings.emplace_back("RC_MLX5_TIMEOUT", "30ms");
+        }
+
         for (unsigned seed = first; seed <= last; seed++) {
             /* A mix that fails is abandoned like its nodes, whose requests point into it. */
-            auto *mix = new Mix(GetParam(), manner, seed);
+            auto *mix = new Mix(lanes, manner, seed);
             try {
                 chosen != nullptr ? mix->run() : (void)logged([&] { mix->run(); });
             } catch (const std::exception &error) {
