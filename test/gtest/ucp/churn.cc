@@ -1,5 +1,5 @@
 /* A seeded mix of every kind of operation among a few nodes, while endpoints and workers come and
- * go, much of it from inside callbacks.
+ * go, much of it from inside callbacks. With an even seed, a worker progresses only when woken.
  *
  *   TEST_CHURN_SEEDS  FIRST-LAST: run these seeds, and show the log */
 #include "harness.h"
@@ -40,7 +40,7 @@ struct Host {
     uint64_t adds = 0;
     unsigned life = 0;   /* how many workers it has had before this one */
     unsigned inside = 0; /* calls and callbacks of its worker that are under way */
-    bool is_dying = false;
+    bool is_dying = false, is_armed = false;
 };
 
 struct Link {
@@ -72,8 +72,10 @@ struct Job {
 class Mix
 {
 public:
-    Mix(const Transport &transport, Manner manner, unsigned seed) : manner(manner), random(seed)
+    Mix(const Transport &transport, Manner manner, unsigned seed)
+        : manner(manner), sleeps(seed % 2 == 0), random(seed)
     {
+        options.context.features |= sleeps ? UCP_FEATURE_WAKEUP : 0;
         for (Host &host : hosts) {
             host.mix = this;
             host.node = &add_node(transport, options);
@@ -85,6 +87,7 @@ public:
             for (size_t i = 0; i < SLOTS; i++) {
                 host.free_slots.push_back(FIRST_SLOT + i * LARGEST);
             }
+            host.node->paused = true; /* we progress it ourselves */
             set_am_handler(host);
         }
     }
@@ -99,14 +102,17 @@ public:
         for (Link &link : links) {
             close(link, false);
         }
-        until([this] { return pending(Job::ACTIVE) + pending(Job::STREAM_RECEIVE) == 0; });
+        wait([this] { return pending(Job::ACTIVE) + pending(Job::STREAM_RECEIVE) == 0; });
         for (Host &host : hosts) {
             cancel_receives(host);
             expect(manner != Manner::GENTLE ||
                        host.window->read(0, 8) == bytes_at(&host.adds, sizeof(host.adds)),
                    "every atomic counts once");
         }
-        until([this] { return pending(Job::TAG_RECEIVE) == 0; });
+        wait([this] { return pending(Job::TAG_RECEIVE) == 0; });
+        for (Host &host : hosts) {
+            host.node->paused = false;
+        }
         settle();
         for (const Job &job : jobs) {
             expect(job.endings == 1, "a request completes once");
@@ -155,6 +161,30 @@ private:
         return std::count_if(jobs.begin(), jobs.end(), [&](const Job &job) {
             return job.endings == 0 && job.kind == kind && (host == nullptr || job.host == host);
         });
+    }
+
+    void advance(Host &host)
+    {
+        ucp_worker_h worker = host.node->worker;
+        int fd = -1;
+        if (!sleeps || host.inside > 0) {
+            ucp_worker_progress(worker);
+        } else if (ucp_worker_get_efd(worker, &fd) == UCS_OK &&
+                   (!host.is_armed || is_readable(fd, 0))) {
+            host.is_armed = ucp_worker_progress(worker) == 0 && ucp_worker_arm(worker) == UCS_OK;
+        }
+    }
+
+    void wait(const std::function<bool()> &condition, Where at = {})
+    {
+        until(
+            [&] {
+                for (Host &host : hosts) {
+                    advance(host);
+                }
+                return condition();
+            },
+            at);
     }
 
     void start(Host &host, Bytes bytes, const std::function<void(Op &, Bytes &)> &call,
@@ -261,7 +291,7 @@ private:
         host.node->eps.clear();
         host.kept.clear();
         host.life++;
-        host.is_dying = false;
+        host.is_dying = host.is_armed = false;
         ok(ucp_worker_create(host.node->context, &options.worker, &host.node->worker));
         set_am_handler(host);
     }
@@ -487,7 +517,7 @@ private:
         } else if (choice < 73) {
             fetch_active(host);
         } else if (choice < 99) {
-            ucp_worker_progress(host.node->worker);
+            advance(host);
         } else if (manner != Manner::GENTLE && host.inside == 0) {
             replace_worker(host);
         }
@@ -509,7 +539,7 @@ private:
             while (receive_tagged(link)) {
             }
         }
-        until([this] {
+        wait([this] {
             for (Host &host : hosts) {
                 while (fetch_active(host)) {
                 }
@@ -521,7 +551,8 @@ private:
     }
 
     const Manner manner;
-    const Options options;
+    const bool sleeps;
+    Options options;
     const Bytes stream = pattern(STREAM_BYTES, 1), readable = pattern(LARGEST, 0);
     std::mt19937 random;
     Host hosts[NODES];
