@@ -177,7 +177,7 @@ void ucp_request_cancel(ucp_worker_h worker, void *handle)
             ucp_match_remove_posted(&worker->matcher, &request->posted);
             ucp_request_drop(request, UCS_ERR_CANCELED);
         } else {
-            ucp_stream_end_receive(request, UCS_ERR_CANCELED);
+            ucp_stream_cancel(request);
         }
     }
     ucp_worker_unlock(worker);

@@ -47,7 +47,7 @@ void ucp_stream_discard(ucp_ep_h ep)
     ucp_stream_note_readable(ep);
 }
 
-void ucp_stream_end_receive(ucp_request_t *request, ucs_status_t status)
+static void ucp_stream_end_receive(ucp_request_t *request, ucs_status_t status)
 {
     ucs_list_del(&request->link);
     request->flags &= ~UCP_REQUEST_POSTED;
@@ -109,6 +109,27 @@ static ucp_request_t *ucp_stream_first_receive(ucp_ep_h ep)
                : ucs_list_head(&ep->stream.receives, ucp_request_t, link);
 }
 
+static void ucp_stream_serve(ucp_ep_h ep)
+{
+    ucp_request_t *request;
+
+    while ((request = ucp_stream_first_receive(ep)) != NULL && ucp_stream_feed(ep, request)) {
+        ucp_stream_end_receive(request, UCS_OK);
+    }
+    ucp_stream_note_readable(ep);
+}
+
+/* What was too little for this receive may do for the next. */
+void ucp_stream_cancel(ucp_request_t *request)
+{
+    ucp_ep_h ep = request->ep;
+
+    ep->pins++; /* a callback may close it */
+    ucp_stream_end_receive(request, UCS_ERR_CANCELED);
+    ucp_stream_serve(ep);
+    ucp_ep_drop_count(ep, &ep->pins);
+}
+
 void ucp_stream_append(ucp_ep_h ep, ucp_payload_t piece)
 {
     if (ep->holder == UCP_EP_CLOSED) {
@@ -133,11 +154,7 @@ void ucp_stream_append(ucp_ep_h ep, ucp_payload_t piece)
         ucs_list_add_tail(&ep->stream.data, &desc->link);
         ep->stream.bytes += desc->length;
     }
-
-    while ((request = ucp_stream_first_receive(ep)) != NULL && ucp_stream_feed(ep, request)) {
-        ucp_stream_end_receive(request, UCS_OK);
-    }
-    ucp_stream_note_readable(ep);
+    ucp_stream_serve(ep);
 }
 
 void ucp_stream_on_message(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)

@@ -11,7 +11,7 @@ void ucp_stream_append(ucp_ep_h ep, ucp_payload_t piece);
  */
 void ucp_stream_note_readable(ucp_ep_h ep);
 
-void ucp_stream_end_receive(ucp_request_t *request, ucs_status_t status);
+void ucp_stream_cancel(ucp_request_t *request);
 
 /* Ends every waiting receive. What has arrived stays readable. */
 void ucp_stream_abort(ucp_ep_h ep, ucs_status_t status);

@@ -448,6 +448,24 @@ TEST_P(Stream, PartialReceiveGivesWholeElements)
     same(sent, slice(got, 0, received));
 }
 
+TEST_P(Stream, CancellingAReceiveLetsTheNextHaveWhatWasTooLittleForIt)
+{
+    SKIP_ON_STOCK("cannot cancel a stream receive");
+    Bytes sent = pattern(3, 1), wide = blank(8), got = blank(3);
+    Op first, second;
+    first.stream_recv(back, {wide.data(), 1, ucp_dt_make_contig(8)});
+    second.stream_recv(back, got);
+    Op().stream_send(ep, sent).finish();
+    until([&] {
+        ucp_stream_poll_ep_t readable;
+        return ucp_stream_worker_poll(b->worker, &readable, 1, 0) == 1;
+    });
+    ucp_request_cancel(b->worker, first.request);
+    first.finish(UCS_ERR_CANCELED);
+    second.finish();
+    same(sent, got);
+}
+
 TEST_P(Stream, DataCanBeBorrowedFromTheLibrary)
 {
     size_t length = 0;
