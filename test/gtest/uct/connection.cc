@@ -291,8 +291,9 @@ TEST_P(Peers, TheErrorHandlerMayDestroyThisEndpointAndOthers)
     };
     b.reset();
     wait_until([&] {
-        try_send(ep, numbered(0));
-        progress();
+        if (a->failures.empty()) {
+            try_send(ep, numbered(0));
+        }
         return !a->failures.empty();
     });
     progress(100);
