@@ -40,30 +40,41 @@ static ucp_request_param_t ucp_compat_in_place(ucp_datatype_t datatype, void *re
                                  .datatype = datatype};
 }
 
+/* Under the lock, a progress call that is under way can only be this thread's own. */
+static bool ucp_compat_is_in_callback(ucp_worker_h worker)
+{
+    ucp_worker_lock(worker);
+    bool is_in_callback = worker->in_progress;
+    ucp_worker_unlock(worker);
+    return is_in_callback;
+}
+
+/* Inside a callback nothing can be waited for, so a blocking call must not leave work behind. */
+static ucp_request_param_t ucp_compat_blocking(ucp_worker_h worker)
+{
+    return (ucp_request_param_t){
+        .op_attr_mask = ucp_compat_is_in_callback(worker) ? UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL : 0};
+}
+
 static ucs_status_t ucp_compat_wait(ucp_worker_h worker, ucs_status_ptr_t request)
 {
     if (!UCS_PTR_IS_PTR(request)) {
         return UCS_PTR_STATUS(request);
     }
 
-    /* Under the lock, a progress call that is under way can only be this thread's own. */
-    ucp_worker_lock(worker);
-    bool is_in_callback = worker->in_progress;
-    ucp_worker_unlock(worker);
-
+    bool may_wait = !ucp_compat_is_in_callback(worker);
     ucs_status_t status;
-    while ((status = ucp_request_check_status(request)) == UCS_INPROGRESS && !is_in_callback) {
+    while ((status = ucp_request_check_status(request)) == UCS_INPROGRESS && may_wait) {
         ucp_worker_progress(worker);
     }
     ucp_request_free(request);
     return status;
 }
 
-/* Inside a callback nothing can be waited for. The operation goes on, and the caller is told. */
 static ucs_status_t ucp_compat_block(ucp_worker_h worker, ucs_status_ptr_t request)
 {
     ucs_status_t status = ucp_compat_wait(worker, request);
-    if (status == UCS_INPROGRESS) {
+    if (status == UCS_INPROGRESS || status == UCS_ERR_NO_RESOURCE) {
         ucs_error("a blocking call was made inside a callback, where it cannot wait");
         return UCS_ERR_BUSY;
     }
@@ -279,23 +290,23 @@ ucs_status_t ucp_get_nbi(ucp_ep_h ep, void *buffer, size_t length, uint64_t addr
 ucs_status_t ucp_put(ucp_ep_h ep, const void *buffer, size_t length, uint64_t address,
                      ucp_rkey_h rkey)
 {
-    return ucp_compat_block(ep->worker,
-                            ucp_put_nbx(ep, buffer, length, address, rkey, &ucp_compat_none));
+    ucp_request_param_t param = ucp_compat_blocking(ep->worker);
+    return ucp_compat_block(ep->worker, ucp_put_nbx(ep, buffer, length, address, rkey, &param));
 }
 
 ucs_status_t ucp_get(ucp_ep_h ep, void *buffer, size_t length, uint64_t address, ucp_rkey_h rkey)
 {
-    return ucp_compat_block(ep->worker,
-                            ucp_get_nbx(ep, buffer, length, address, rkey, &ucp_compat_none));
+    ucp_request_param_t param = ucp_compat_blocking(ep->worker);
+    return ucp_compat_block(ep->worker, ucp_get_nbx(ep, buffer, length, address, rkey, &param));
 }
 
 /* On a little-endian machine a 4-byte operand is the first half of an 8-byte one. */
 static ucs_status_ptr_t ucp_compat_atomic(ucp_ep_h ep, ucp_atomic_op_t op, uint64_t value,
                                           void *result, size_t size, uint64_t address,
-                                          ucp_rkey_h rkey, ucp_send_callback_t callback)
+                                          ucp_rkey_h rkey, ucp_request_param_t param)
 {
-    ucp_request_param_t param = ucp_compat_send(ucp_dt_make_contig(size), callback, 0);
-
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+    param.datatype = ucp_dt_make_contig(size);
     param.op_attr_mask |= result != NULL ? UCP_OP_ATTR_FIELD_REPLY_BUFFER : 0;
     param.reply_buffer = result;
     return ucp_atomic_op_nbx(ep, op, &value, 1, address, rkey, &param);
@@ -307,7 +318,8 @@ ucs_status_t ucp_atomic_post(ucp_ep_h ep, ucp_atomic_post_op_t opcode, uint64_t 
     static const ucp_atomic_op_t ops[] = {UCP_ATOMIC_OP_ADD, UCP_ATOMIC_OP_AND, UCP_ATOMIC_OP_OR,
                                           UCP_ATOMIC_OP_XOR};
     ucp_atomic_op_t op = opcode < UCP_ATOMIC_POST_OP_LAST ? ops[opcode] : UCP_ATOMIC_OP_LAST;
-    return ucp_compat_detach(ucp_compat_atomic(ep, op, value, NULL, size, address, rkey, NULL));
+    return ucp_compat_detach(
+        ucp_compat_atomic(ep, op, value, NULL, size, address, rkey, ucp_compat_none));
 }
 
 /* These opcodes have the numbers of the newer ones. */
@@ -316,14 +328,14 @@ ucs_status_ptr_t ucp_atomic_fetch_nb(ucp_ep_h ep, ucp_atomic_fetch_op_t opcode, 
                                      ucp_send_callback_t callback)
 {
     return ucp_compat_atomic(ep, (ucp_atomic_op_t)opcode, value, result, size, address, rkey,
-                             callback);
+                             ucp_compat_bytes(callback));
 }
 
 static ucs_status_t ucp_compat_fetch(ucp_ep_h ep, ucp_atomic_op_t op, uint64_t value, void *result,
                                      size_t size, uint64_t address, ucp_rkey_h rkey)
 {
-    return ucp_compat_block(ep->worker,
-                            ucp_compat_atomic(ep, op, value, result, size, address, rkey, NULL));
+    return ucp_compat_block(ep->worker, ucp_compat_atomic(ep, op, value, result, size, address,
+                                                          rkey, ucp_compat_blocking(ep->worker)));
 }
 
 #define UCP_COMPAT_ATOMICS(bits)                                                                   \

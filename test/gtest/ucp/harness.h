@@ -226,6 +226,20 @@ private:
     Bytes heap;
 };
 
+/* The two kinds of target, which take different paths on one host. */
+inline constexpr unsigned KINDS[] = {0, UCP_MEM_MAP_ALLOCATE};
+
+/* Puts to the start of the window and gets the same bytes back. */
+inline void round_trip(ucp_ep_h ep, const Window &window, size_t size, Where at = {})
+{
+    Bytes sent = pattern(size, size), got = blank(size);
+    Op().put(ep, sent, window.at(), window.key).finish(UCS_OK, at);
+    Op().flush(ep).finish(UCS_OK, at);
+    same(sent, window.read(0, size), at);
+    Op().get(ep, got, window.at(), window.key).finish(UCS_OK, at);
+    same(sent, got, at);
+}
+
 /* Fixtures. */
 
 class Ucp : public testing::Test

@@ -5,6 +5,7 @@ check_PROGRAMS += test/gtest/test_ucp
 test_gtest_test_ucp_SOURCES = \
     test/gtest/common/support.cc \
     test/gtest/common/support.h \
+    test/gtest/ucp/atomic.cc \
     test/gtest/ucp/churn.cc \
     test/gtest/ucp/connection.cc \
     test/gtest/ucp/context.cc \
