@@ -76,8 +76,8 @@ static void uct_ib_iface_open_conn(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     }
 }
 
-/* A message has overtaken the news of its connection, and proves that the peer's QP is ready. */
-static UCS_COLD uct_ib_conn_t *uct_ib_iface_meet(uct_ib_iface_t *iface, uint32_t qpn)
+/* The message proves that the peer's QP is ready. */
+uct_ib_conn_t *uct_ib_iface_meet(uct_ib_iface_t *iface, uint32_t qpn)
 {
     pthread_mutex_lock(&iface->conns.lock);
     uct_ib_conn_t *conn = uct_ib_conn_by_qpn(iface, qpn);
@@ -99,7 +99,7 @@ uct_ib_conn_t *uct_ib_iface_look_up(uct_ib_iface_t *iface, uint32_t qpn)
     ucs_hash_node_t *node = ucs_hash_find(&iface->open, qpn, 0);
 
     if (ucs_unlikely(node == NULL)) {
-        return uct_ib_iface_meet(iface, qpn);
+        return NULL;
     }
     iface->last_qpn = qpn;
     iface->last_conn = ucs_container_of(node, uct_ib_conn_t, open_node);
@@ -254,14 +254,10 @@ void uct_ib_ep_stop(uct_base_ep_t *base_ep)
     uct_ib_sq_cancel(&conn->sq, base_ep->status);
 }
 
-/* No completion may outlive its QP, whose number the device hands out again at once. Those of its
- * receives are gone by now, and a QP that is reset adds none for its sends. */
+/* The device hands a QP's number out again at once. Its receive completions are gone by now, and
+ * the last of its sends' are dropped here, before anything is opened or posted. */
 static void uct_ib_iface_destroy_conn(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 {
-    if (conn->sq.finished != conn->sq.posted) {
-        uct_ib_conn_reset(conn);
-        iface->datapath->poll_sends(iface);
-    }
     if (conn->is_open) {
         ucs_hash_remove(&iface->open, &conn->open_node);
         iface->last_qpn = 0;
@@ -269,6 +265,7 @@ static void uct_ib_iface_destroy_conn(uct_ib_iface_t *iface, uct_ib_conn_t *conn
     }
     uct_ib_sq_cleanup(iface, &conn->sq);
     uct_ib_conn_destroy(iface, conn);
+    iface->datapath->poll_sends(iface);
 }
 
 static void uct_ib_iface_take_end(uct_ib_iface_t *iface, uct_ib_conn_t *conn)

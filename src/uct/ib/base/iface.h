@@ -130,9 +130,12 @@ void uct_ib_iface_release_conn(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 /* Lets the last sends drain for a while, leaves the async thread, and destroys all connections. */
 void uct_ib_iface_close_conns(uct_ib_iface_t *iface);
 
-/* Adopts the connection if this is its first message. NULL if the QP is not ours. */
+/* Opens a connection whose first message has overtaken its news. NULL if the QP is not ours. */
+uct_ib_conn_t *uct_ib_iface_meet(uct_ib_iface_t *iface, uint32_t qpn) UCS_COLD;
+
 uct_ib_conn_t *uct_ib_iface_look_up(uct_ib_iface_t *iface, uint32_t qpn);
 
+/* NULL unless the connection is open. */
 UCS_INLINE uct_ib_conn_t *uct_ib_iface_find_conn(uct_ib_iface_t *iface, uint32_t qpn)
 {
     return ucs_likely(qpn == iface->last_qpn) ? iface->last_conn : uct_ib_iface_look_up(iface, qpn);

@@ -48,7 +48,7 @@ bool uct_ib_sq_init(const uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned depth
 /* Once the read depth is agreed. */
 void uct_ib_sq_open(uct_ib_conn_t *conn);
 
-/* Gives back all that the queue holds, once its QP is destroyed and its completions are polled. */
+/* Gives back all that the queue holds, whose QP must be destroyed before the next post. */
 void uct_ib_sq_cleanup(uct_ib_iface_t *iface, uct_ib_sq_t *sq);
 
 /* Makes sure that a completion will come for all that is posted. */

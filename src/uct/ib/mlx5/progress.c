@@ -64,7 +64,9 @@ UCS_INLINE unsigned uct_mlx5_receive(uct_mlx5_iface_t *iface, unsigned max)
 
     for (; count < max && uct_mlx5_cq_is_ready(&iface->recv_cq); count++) {
         struct mlx5_cqe64 *cqe = uct_mlx5_cq_take(&iface->recv_cq);
-        uct_ib_conn_t *conn = uct_ib_iface_find_conn(&iface->super, uct_mlx5_cqe_qpn(cqe));
+        const uint32_t qpn = uct_mlx5_cqe_qpn(cqe);
+        uct_ib_conn_t *conn =
+            uct_ib_iface_find_conn(&iface->super, qpn) ?: uct_ib_iface_meet(&iface->super, qpn);
         const uint16_t index = be16toh(cqe->wqe_counter);
 
         if (ucs_likely(mlx5dv_get_cqe_opcode(cqe) == MLX5_CQE_RESP_SEND_IMM)) {
