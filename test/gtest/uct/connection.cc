@@ -247,6 +247,7 @@ TEST_P(Peers, AClosedInterfaceIsUnreachable)
 /* Senders repeat the two calls, with no progress in between, until one of them succeeds. */
 TEST_P(Peers, ASendThatCannotConnectCanBeQueued)
 {
+    open(impatient("CONNECT_TIMEOUT", "200ms"));
     b.reset();
     if (try_send(ep, numbered(0)) != UCS_ERR_NO_RESOURCE) {
         GTEST_SKIP() << "the send did not have to wait";
@@ -273,6 +274,7 @@ TEST_P(Peers, AForkedChildKeepsNoConnectionAlive)
 
 TEST_P(Peers, AForkedChildKeepsNoInterfaceReachable)
 {
+    open(impatient("CONNECT_TIMEOUT", "200ms"));
     Child child([](const Channel &) { return pause() == 0; });
     b.reset();
     try_send(ep, numbered(0));
