@@ -285,7 +285,10 @@ ucs_status_t ucp_sockaddr_connect(ucp_worker_h worker, const ucp_ep_params_t *pa
 
 static void ucp_socket_on_event(ucp_socket_t *socket)
 {
-    if (socket->ep != NULL && ucp_ep_has_failed(socket->ep)) {
+    bool has_ep =
+        socket->state != UCP_SOCKET_LISTENING && socket->state != UCP_SOCKET_SERVER_READING;
+
+    if (has_ep && ucp_ep_has_failed(socket->ep)) {
         ucp_socket_close(socket);
     } else if (socket->state == UCP_SOCKET_CLIENT_CONNECTING) {
         ucp_client_on_connected(socket);
