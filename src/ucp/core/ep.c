@@ -4,7 +4,6 @@
 #include <ucp/core/receive.h>
 #include <ucp/core/send.h>
 #include <ucp/rma/rma.h>
-#include <ucp/rndv/rndv.h>
 #include <ucp/stream/stream.h>
 #include <ucp/wireup/sockaddr.h>
 #include <ucp/wireup/wireup.h>
@@ -136,7 +135,6 @@ static void ucp_ep_abort(ucp_ep_h ep)
 
     ep->state = UCP_EP_ABORTED;
     ucp_sockaddr_abort(ep);
-    ucp_rndv_revoke(ep);
     ucp_wireup_close_lanes(ep);
     ucp_ep_abort_sends(ep);
     ucp_ep_abort_receive(ep);

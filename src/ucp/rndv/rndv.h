@@ -33,10 +33,6 @@ static inline void ucp_rndv_receive_kept(ucp_request_t *request, const ucp_recv_
     ucp_rndv_receive(desc->ep, request, ucp_rndv_kept(desc), ucp_rndv_kept(desc) + 1);
 }
 
-/* The endpoint is aborting, and its buffers go back to the user: a peer that reads one must know.
- */
-void ucp_rndv_revoke(ucp_ep_h ep);
-
 void ucp_rndv_on_rtr(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 
 #endif

@@ -1,13 +1,9 @@
 #include <ucp/rndv/share.h>
 
 #include <ucp/core/bulk.h>
-#include <ucp/rndv/rndv.h>
 
 /* Large enough that the system call is nothing, small enough that the sides finish together. */
 #define UCP_SHARE_MAX_CHUNK (256 * 1024UL)
-
-/* No round has this many chunks. */
-#define UCP_SHARE_REVOKED UINT64_MAX
 
 static uint64_t *ucp_share_word(ucp_ep_h ep, bool own)
 {
@@ -80,21 +76,11 @@ uint32_t ucp_share_copy(ucp_request_t *request, bool is_sender, uint32_t round,
     return claimed;
 }
 
-void ucp_rndv_revoke(ucp_ep_h ep)
-{
-    uint64_t *word = ucs_list_is_empty(&ep->awaiting) ? NULL : ucp_share_word(ep, true);
-    if (word != NULL) {
-        /* Visible before whatever the user then writes to a buffer. */
-        __atomic_store_n(word, UCP_SHARE_REVOKED, __ATOMIC_RELAXED);
-        __atomic_thread_fence(__ATOMIC_RELEASE);
-    }
-}
-
 bool ucp_share_is_revoked(ucp_ep_h ep)
 {
     uint64_t *word = ucp_share_word(ep, false);
 
-    /* Pairs with the fence above: if the copy read a later write, this load sees the mark. */
+    /* Pairs with the fence in ep_stop: if the copy read a later write, this load sees the mark. */
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    return word != NULL && __atomic_load_n(word, __ATOMIC_RELAXED) == UCP_SHARE_REVOKED;
+    return word != NULL && __atomic_load_n(word, __ATOMIC_RELAXED) == UCT_SHARED_WORD_STOPPED;
 }

@@ -24,6 +24,8 @@
 /* The id under which the rest of a long message arrives; see ep_send. */
 #define UCT_AM_ID_BODY (UCT_AM_ID_MAX - 1)
 
+#define UCT_SHARED_WORD_STOPPED UINT64_MAX
+
 /* In uct_ep_params_t.field_mask: the parameters are the start of a uct_ep_keyed_params_t. */
 #define UCT_EP_PARAM_FIELD_KEY UCS_BIT(63)
 
@@ -116,7 +118,8 @@ typedef struct {
 
     /*
      * Optional. A word in memory that both ends share: this end's own, or the peer's own. NULL
-     * until the end that owns it has sent something. It starts as 0.
+     * until the end that owns it has sent something. It starts as 0, and ep_stop leaves
+     * UCT_SHARED_WORD_STOPPED in it, ahead of all later stores of this thread.
      */
     uint64_t *(*ep_shared_word)(uct_base_ep_t *ep, bool own);
 } uct_driver_t;

@@ -139,6 +139,8 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
 void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
 {
     if (ep->channel != NULL) {
+        __atomic_store_n(&ep->channel->word, UCT_SHARED_WORD_STOPPED, __ATOMIC_RELAXED);
+        __atomic_thread_fence(__ATOMIC_RELEASE);
         uct_shm_disconnect(&iface->watch, ep->socket.fd);
         munmap(ep->channel, uct_shm_channel_bytes(ep->super.tx.mask + 1));
         ep->channel = NULL;

@@ -161,6 +161,26 @@ TEST_P(Cma, BufferOfACancelledReceiveIsNotWrittenLater)
     same(blank(large()), got);
 }
 
+/* The hellos cross, so the announcement outlives the end that it was meant for. */
+TEST_P(Cma, BufferOfAFailedSendIsNotReceivedLater)
+{
+    SKIP_ON_STOCK("makes no such promise");
+    open();
+    ucp_ep_h back = b->connect(*a);
+    Bytes small = pattern(8, 1), sent = pattern(large(), 2), got = blank(large());
+    b->paused = true;
+    Op send, recv;
+    Op().stream_send(back, small).finish();
+    send.send(ep, sent);
+    Op().flags(UCP_EP_CLOSE_FLAG_FORCE).close(*b, back).finish();
+    logged([&] {
+        expect_error(send.wait());
+        std::fill(sent.begin(), sent.end(), 0);
+        b->paused = false;
+        expect_error(recv.recv(*b, got).wait());
+    });
+}
+
 /* For the rest of this process's life. Returns false if the system has no such filters. */
 static bool deny_cma()
 {
