@@ -105,6 +105,9 @@ UCS_INLINE ucs_status_t ucp_am_call(ucp_ep_h ep, ucp_wire_am_t am, const void *h
         param = (ucp_am_recv_param_t){attributes | UCP_AM_RECV_ATTR_FIELD_REPLY_EP, ep};
         if (ep->holder == UCP_EP_HIDDEN) {
             ep->holder = UCP_EP_LENT;
+        } else if (ep->holder == UCP_EP_CLOSED && !ep->is_lent_closed) {
+            ep->is_lent_closed = true;
+            ep->pins++;
         }
     }
 

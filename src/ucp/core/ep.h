@@ -56,6 +56,7 @@ typedef struct ucp_ep {
     bool has_had_work;
     bool reports_resets; /* the user wants to know when the peer leaves */
     bool said_bye, heard_bye;
+    bool is_lent_closed; /* shown as a reply endpoint after its close, and pinned for good */
     bool bulk_failed;
     bool is_explained; /* the failure has been logged */
     bool is_reported;  /* and the handler has run */

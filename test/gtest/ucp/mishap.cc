@@ -108,6 +108,33 @@ TEST_P(Mishap, CloseTellsOfAnAtomicThatThePeerTookToItsGrave)
     });
 }
 
+TEST_P(Mishap, ReplyEndpointLastsThoughItsOwnerHadClosedIt)
+{
+    SKIP_ON_STOCK("makes no such promise");
+    open();
+    ucp_ep_h back = b->connect(*a), reply_ep = nullptr;
+    transfer(back, *a);
+    Op().close(*b, back).finish();
+
+    auto handler = masked<ucp_am_handler_param_t>(UCP_AM_HANDLER_PARAM_FIELD_ID |
+                                                  UCP_AM_HANDLER_PARAM_FIELD_CB |
+                                                  UCP_AM_HANDLER_PARAM_FIELD_ARG);
+    handler.id = 0;
+    handler.arg = &reply_ep;
+    handler.cb = [](void *arg, const void *, size_t, void *, size_t,
+                    const ucp_am_recv_param_t *param) {
+        *static_cast<ucp_ep_h *>(arg) = param->reply_ep;
+        return UCS_OK;
+    };
+    ok(ucp_worker_set_am_recv_handler(b->worker, &handler));
+    Bytes sent = pattern(8, 1);
+    Op().flags(UCP_AM_SEND_FLAG_REPLY).am_send(ep, 0, {}, sent).finish();
+    until([&] { return reply_ep != nullptr; });
+    Op().close(*a, ep).finish();
+    settle();
+    logged([&] { expect_error(Op().send_sync(reply_ep, sent).wait()); });
+}
+
 using Twins = Pair;
 RUN_OVER(Twins, every_transport());
 
