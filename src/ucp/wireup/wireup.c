@@ -127,8 +127,7 @@ static ucs_status_t ucp_wireup_open_lane(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h 
     return uct_ep_create(&params.super, &ep->lanes[lane]);
 }
 
-/* What arrives on the lane goes to `receiver`, which is the endpoint itself unless it has a twin.
- */
+/* What arrives on the lane goes to `receiver`: the endpoint itself, unless it has a twin. */
 static bool ucp_wireup_open(ucp_ep_h ep, ucp_ep_h receiver)
 {
     ucs_status_t status = ucp_wireup_open_lane(ep, UCP_LANE_ORDERED, receiver);
@@ -141,8 +140,7 @@ static bool ucp_wireup_open(ucp_ep_h ep, ucp_ep_h receiver)
     return true;
 }
 
-/* A transport connects an endpoint on its own interface to itself, so the two swap what they get.
- */
+/* A lane to our own interface is connected to itself, so the two swap what they get. */
 void ucp_wireup_join(ucp_ep_h ep, ucp_ep_h twin)
 {
     ep->twin = twin;
@@ -346,8 +344,7 @@ static ucs_status_t ucp_wireup_create(ucp_worker_h worker, const ucp_ep_params_t
         return UCS_ERR_NO_MEMORY;
     }
 
-    /* Take over the end that the peer has opened, unless the peer has left it, and nothing in it.
-     */
+    /* Take over the end that the peer has opened, unless it has left that empty. */
     for (;; ucp_peer_pass_key(worker, peer)) {
         ucp_ep_h ep = *ep_p = ucp_wireup_find(worker, peer_id, peer->next_key);
         if (ep == NULL) {
@@ -406,6 +403,12 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
         ucp_wireup_set_user_fields(ep, params);
         ucp_stream_note_readable(ep);
         *ep_p = ep;
+
+        /* Whoever has asked to hear of the peer's end needs a connection to hear it by. */
+        if (ep->state == UCP_EP_UNUSED && ep->reports_resets && ep->on_error.cb != NULL) {
+            ucp_wireup_greet(ep);
+            ucp_ep_run_queue(ep, &ep->sends);
+        }
 
         /* An end that is taken over may have news that there was nobody to tell. */
         if (ep->heard_bye || ucp_ep_has_failed(ep)) {

@@ -59,6 +59,19 @@ TEST_P(Mishap, EndpointThatIsMadeAfterThePeerHasLeftGetsItsStreamAndThenTheError
     }
 }
 
+TEST_P(Mishap, HandlerHearsOfACloseThoughNothingWasEverSent)
+{
+    SKIP_ON_STOCK("hears of it only by a send or a keepalive, and never on shared memory");
+    Node &one = add_node(GetParam()), &other = add_node(GetParam());
+    one.err_mode = other.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    ucp_ep_h there = one.connect(other), back = other.connect(one);
+    Op().close(one, there).finish();
+    until([&] { return !other.errors.empty(); });
+    settle();
+    EXPECT_EQ(decltype(other.errors)({{back, UCS_ERR_CONNECTION_RESET}}), other.errors);
+    EXPECT_TRUE(one.errors.empty());
+}
+
 TEST_P(Mishap, WorkerThatIsBeingDestroyedMakesNoEndpoints)
 {
     SKIP_ON_STOCK("calls nothing back when a worker is destroyed");
