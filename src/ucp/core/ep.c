@@ -194,8 +194,7 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
         count++;
     }
 
-    /* What a hidden endpoint has received on its stream is still there for whoever takes it over.
-     */
+    /* A hidden endpoint keeps its stream's data for whoever takes it over. */
     if (ep->state == UCP_EP_ABORTED && ep->requests == 0 && ep->pins == 0 &&
         (ep->holder == UCP_EP_CLOSED || (ep->holder == UCP_EP_HIDDEN && ep->stream.bytes == 0))) {
         ucp_ep_free(ep);

@@ -141,8 +141,7 @@ UCS_INLINE void ucp_ep_drop_count(ucp_ep_h ep, uint32_t *count)
 /* In state CONNECTING, and hidden. Returns NULL, with a line of log, when memory has run out. */
 ucp_ep_h ucp_ep_new(ucp_worker_h worker);
 
-/* Records the first failure. The words are logged later, and only if the failure costs something.
- */
+/* Records the first failure. The words are logged later, if the failure costs something. */
 void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...) UCS_F_PRINTF(3, 4)
     __attribute__((cold));
 

@@ -108,8 +108,7 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     }
 
-    /* For compare-and-swap the operand is the comparand, and the reply buffer brings the new value.
-     */
+    /* Compare-and-swap compares with the operand. The reply buffer brings the new value. */
     uint64_t operand = ucp_atomic_load(buffer, size);
     ucp_wire_atomic_t atomic = {
         .access = {.address = address, .length = size},

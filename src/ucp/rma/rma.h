@@ -73,8 +73,7 @@ ucs_status_ptr_t ucp_rma_submit(ucp_ep_h ep, ucp_request_t *request,
 /* The same for one of our own requests. Drops the caller's hold. */
 void ucp_rma_post(ucp_ep_h ep, ucp_request_t *request);
 
-/* atomic.c: does an atomic, and stores the old value in a result of its size unless that is NULL.
- */
+/* atomic.c: does an atomic, and stores the old value in `result` unless that is NULL. */
 void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *word, void *result);
 
 /* flush.c */

@@ -52,8 +52,7 @@ static ucs_status_t ucp_rndv_prepare_rtr(ucp_request_t *request, bool by_put)
     return status;
 }
 
-/* Whether the peer has aborted and given its buffers back to its user. If so, fails the endpoint.
- */
+/* Whether the peer has given its buffers back to its user. If so, fails the endpoint. */
 static bool ucp_rndv_is_revoked(ucp_ep_h ep)
 {
     bool is_revoked = ucp_share_is_revoked(ep);

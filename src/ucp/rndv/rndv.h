@@ -15,8 +15,7 @@ ucs_status_t ucp_rndv_announce(ucp_request_t *request, ucp_proto_t proto);
 /* Whether an announcement and what came behind it fit together. If not, fails the endpoint. */
 bool ucp_rndv_check(ucp_ep_h ep, const ucp_wire_rts_t *rts, size_t inline_length);
 
-/* Receives into a request that the caller holds. If it has an error, the sender is only released.
- */
+/* Receives into a request that the caller holds. With an error, it only releases the sender. */
 void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t *rts,
                       const void *inline_data);
 

@@ -7,8 +7,7 @@
 void ucp_stream_on_message(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_stream_append(ucp_ep_h ep, ucp_payload_t piece);
 
-/* Puts the endpoint on the worker's list for ucp_stream_worker_poll(), or takes it off, as is due.
- */
+/* Puts the endpoint on the list for ucp_stream_worker_poll(), or takes it off, as is due. */
 void ucp_stream_note_readable(ucp_ep_h ep);
 
 void ucp_stream_cancel(ucp_request_t *request);

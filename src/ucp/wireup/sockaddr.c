@@ -299,8 +299,7 @@ static void ucp_socket_on_event(ucp_socket_t *socket)
     }
 }
 
-/* One event a call, since its callback may close any other
- * socket. */
+/* One event a call, since its callback may close any other socket. */
 unsigned ucp_sockaddr_progress(ucp_worker_h worker)
 {
     struct epoll_event event;

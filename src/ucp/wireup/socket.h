@@ -1,5 +1,4 @@
-/* What the two sides of a connection by socket address share. All of it is under the worker's lock.
- */
+/* What the two sides of a connection by socket address share, under the worker's lock. */
 #ifndef UCP_SOCKET_H
 #define UCP_SOCKET_H
 
@@ -51,8 +50,7 @@ const char *ucp_sockaddr_text(const struct sockaddr_storage *address, char text[
 
 ucs_status_t ucp_sockaddr_start_watching(ucp_worker_h worker);
 
-/* Takes over a descriptor, which may be -1 with errno set. Returns NULL, with errno set, on
- * failure. */
+/* Takes over a descriptor, which may be -1 with errno set. A failure is NULL, with errno set. */
 ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t state);
 
 ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,

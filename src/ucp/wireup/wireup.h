@@ -16,8 +16,7 @@ void ucp_wireup_join(ucp_ep_h ep, ucp_ep_h twin);
 /* Opens the ordered lane of an UNUSED endpoint, and puts a hello at the head of its sends. */
 void ucp_wireup_greet(ucp_ep_h ep);
 
-/* For a step that needs a lane. On false it returns UCS_ERR_NO_RESOURCE, and the hello goes first.
- */
+/* For a step that needs a lane. On false the step must wait, for the hello goes first. */
 UCS_INLINE bool ucp_wireup_is_ready(ucp_ep_h ep)
 {
     if (ucs_unlikely(ep->state == UCP_EP_UNUSED)) {

@@ -1,5 +1,4 @@
-/* The ends of life of objects that outside libraries build inline: classes, locks and the profiler.
- */
+/* The ends of objects that outside libraries build inline: classes, locks and the profiler. */
 #include <ucs/debug/log.h>
 #include <ucs/profile/profile_defs.h>
 #include <ucs/type/class.h>

@@ -74,8 +74,7 @@ static ucs_status_t ucs_config_read(const ucs_config_field_t *field, const char 
     return UCS_ERR_INVALID_PARAM;
 }
 
-/* Room for a value whose size only its parser knows. It cannot be moved: it may hold a list head.
- */
+/* Room for a value whose size only its parser knows. It may hold a list head, so cannot move. */
 typedef struct {
     max_align_t room[64];
 } ucs_config_scratch_t;

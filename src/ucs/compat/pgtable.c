@@ -106,8 +106,7 @@ ucs_status_t ucs_pgtable_insert(ucs_pgtable_t *pgtable, ucs_pgt_region_t *region
     return UCS_OK;
 }
 
-/* Clears the entry of `last`, and on the way back releases directories that hold one region or
- * none. */
+/* Clears the entry of `last`, then releases the directories left with one region or none. */
 static void ucs_pgt_erase(ucs_pgtable_t *pgtable, ucs_pgt_entry_t *entry, int shift,
                           ucs_pgt_addr_t last)
 {

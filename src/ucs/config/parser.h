@@ -16,8 +16,7 @@ BEGIN_C_DECLS
 
 typedef struct ucs_string_buffer ucs_string_buffer_t;
 
-/* The operations of a type of value. Each gets `arg`. Those that return an int give 0 on failure.
- */
+/* The operations of a type of value. Each gets `arg`. An int result is 0 on failure. */
 typedef int ucs_config_read_func_t(const char *text, void *value, const void *arg);
 typedef int ucs_config_write_func_t(char *text, size_t max, const void *value, const void *arg);
 typedef ucs_status_t ucs_config_clone_func_t(const void *value, void *copy, const void *arg);

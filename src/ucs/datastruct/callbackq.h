@@ -54,8 +54,7 @@ void *ucs_callbackq_remove_safe(ucs_callbackq_t *cbq, int id);
 void ucs_callbackq_add_oneshot(ucs_callbackq_t *cbq, ucs_callbackq_key_t key, ucs_callback_t cb,
                                void *arg);
 
-/* Cancels the one-shots of `key` that `pred` picks (all, if NULL). `pred` must not use the queue.
- */
+/* Cancels the one-shots of `key` that `pred` picks (all, if NULL). `pred` may not use `cbq`. */
 void ucs_callbackq_remove_oneshot(ucs_callbackq_t *cbq, ucs_callbackq_key_t key,
                                   ucs_callbackq_predicate_t pred, void *arg);
 

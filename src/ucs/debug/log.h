@@ -1,5 +1,4 @@
-/* Logging (ucs_error down to ucs_debug, and ucs_log_is_enabled) and assertions, for our own code.
- */
+/* Logging (ucs_error down to ucs_debug) and assertions, for our own code. */
 #ifndef UCS_DEBUG_LOG_H
 #define UCS_DEBUG_LOG_H
 

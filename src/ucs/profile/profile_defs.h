@@ -1,5 +1,4 @@
-/* The part of UCX's profiler that a library calls even when it is built with no profiling points.
- */
+/* The part of UCX's profiler that a library calls even if built with no profiling points. */
 #ifndef UCS_PROFILE_PROFILE_DEFS_H
 #define UCS_PROFILE_PROFILE_DEFS_H
 
@@ -17,8 +16,7 @@ extern const char *ucs_profile_mode_names[];
 
 typedef struct ucs_profile_context ucs_profile_context_t;
 
-/* Nothing can be recorded, so a mask of modes other than 0 gets a warning and UCS_ERR_UNSUPPORTED.
- */
+/* Nothing can be recorded, so any mode gets a warning and UCS_ERR_UNSUPPORTED. */
 ucs_status_t ucs_profile_init(unsigned profile_mode, const char *file_name, size_t max_file_size,
                               ucs_profile_context_t **ctx_p);
 

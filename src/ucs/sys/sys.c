@@ -1,5 +1,4 @@
-/* Facts about the host and the process. Each library keeps its own copy of those that never change.
- */
+/* Facts about the host and the process. Each library caches those that never change. */
 #include <ucs/sys/sys.h>
 #include <ucs/time/time.h>
 

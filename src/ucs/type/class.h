@@ -24,8 +24,7 @@ extern ucs_class_t void_class;
 void *ucs_class_malloc(ucs_class_t *cls);
 void ucs_class_free(void *obj);
 
-/* Runs the destructors of the `limit` classes nearest the root (all if negative), the root's last.
- */
+/* Destructs the `limit` classes nearest the root (all if negative), the root last. */
 void ucs_class_call_cleanup_chain(ucs_class_t *cls, void *obj, int limit);
 
 /* Logs an error unless a constructor gave either an object or a failure. */

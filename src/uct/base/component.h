@@ -57,8 +57,7 @@ struct uct_component {
     const ucs_settings_table_t *md_settings;  /* may be NULL */
     const uct_transport_t *const *transports; /* ends with NULL */
 
-    /* Fills up to max entries; returns their number, which is fixed. NULL: one, named as the
-     * component. */
+    /* Fills up to max entries, and returns their fixed number. NULL: one, of the same name. */
     unsigned (*list_mds)(uct_md_resource_desc_t *list, unsigned max);
     ucs_status_t (*md_open)(uct_component_h component, const char *name, const void *settings,
                             uct_md_h *md_p);

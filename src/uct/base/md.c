@@ -106,8 +106,7 @@ static bool uct_mem_alloc_from_md(const uct_mem_alloc_params_t *params, unsigned
     return false;
 }
 
-/* Everything but an md is an anonymous mapping, which the kernel backs with huge pages as it can.
- */
+/* Every method but an md is an anonymous mapping, with huge pages where the kernel can. */
 static bool uct_mem_alloc_anonymous(uct_alloc_method_t method, unsigned flags,
                                     uct_allocated_memory_t *mem)
 {

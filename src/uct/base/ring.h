@@ -24,8 +24,7 @@
 /* How many bytes fit behind a word of payload in a record of one line. */
 #define UCT_RING_ONE_LINE (UCT_RING_ALIGN - UCT_RING_HEADER - sizeof(uint64_t))
 
-/* The memory for a ring of `size` bytes, a power of two above UCT_RING_MAX_RECORD. Zeros are empty.
- */
+/* The memory, zeroed, for a ring of `size` bytes: a power of two above UCT_RING_MAX_RECORD. */
 #define UCT_RING_BYTES(size) ((size) + UCT_RING_MAX_RECORD)
 
 /*

@@ -164,8 +164,7 @@ static void uct_tcp_iface_cleanup(uct_base_iface_t *base)
 {
     uct_tcp_iface_t *iface = (uct_tcp_iface_t *)base;
 
-    /* In this order: closing the listener resets its backlog, and our last bytes should go first.
-     */
+    /* Our last bytes go first, since closing the listener resets its backlog. */
     uct_tcp_iface_close_sockets(iface);
     uct_tcp_iface_unlisten(iface);
     ucs_watch_cleanup(&iface->watch);

@@ -59,8 +59,7 @@ typedef struct {
 struct uct_ib_iface {
     uct_base_iface_t super;
 
-    /* Something waits for uct_ib_iface_attend(). Either thread sets it; the lock orders the rest.
-     */
+    /* Work for uct_ib_iface_attend(). Either thread sets it; the lock orders the rest. */
     bool has_news;
     uint32_t last_qpn; /* with last_conn, the last that was found in `open` */
     uct_ib_conn_t *last_conn;

@@ -41,8 +41,7 @@ void uct_ib_tx_cleanup(uct_ib_iface_t *iface);
 /* Runs the callbacks of the ops that have succeeded. */
 void uct_ib_tx_report(uct_ib_iface_t *iface);
 
-/* A queue of `depth` slots, of which one request takes at most `largest`. False if it is too short.
- */
+/* A queue of `depth` slots, of which one request takes at most `largest`. False if too short. */
 bool uct_ib_sq_init(const uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned depth, unsigned largest);
 
 /* Once the read depth is agreed. */

@@ -21,8 +21,7 @@
 #define UCS_BDF_FORMAT   "%04x:%02x:%02x.%x"
 #define UCS_BDF_ARGS(id) (id)->domain, (id)->bus, (id)->slot, (id)->function
 
-/* What the firmware calls the distance from a node to itself. A neighbour is at about twice that.
- */
+/* The firmware's distance from a node to itself. A neighbour is at about twice that. */
 #define UCS_NUMA_LOCAL 10
 
 typedef struct {
@@ -226,8 +225,7 @@ ucs_status_t ucs_topo_get_distance(ucs_sys_device_t device1, ucs_sys_device_t de
     return UCS_OK;
 }
 
-/* The mean distance from this thread's CPUs to a node: 0 if they are on it, about 1 if next to it.
- */
+/* The mean distance from this thread's CPUs to a node: 0 on it, about 1 next to it. */
 static double ucs_topo_hops_to_node(int target)
 {
     unsigned excess = 0, count = 0;
