@@ -7,6 +7,7 @@
 #include <uct/tcp/tcp.h>
 
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,6 +15,9 @@
 #define UCT_TCP_BATCH_SENDS 512
 #define UCT_TCP_MAX_HELD    (17 * 1024) /* above this, a copy costs more than a batch saves */
 #define UCT_TCP_MAX_COPIED  2048        /* and above this, more than gathering in the kernel */
+
+#define UCT_TCP_PACED_BODY   (1024 * 1024)
+#define UCT_TCP_PACED_UNSENT (64 * 1024)
 
 struct uct_tcp_queue {
     /* The first is the copied run, and the last may be padding. Those before `first` are sent. */
@@ -108,6 +112,20 @@ static void uct_tcp_ep_settle(uct_tcp_ep_t *ep)
     }
 }
 
+/*
+ * Over loopback the megabytes that the kernel would queue fall out of the cache before they are
+ * read. Keeping it short of unsent data makes 16 MiB messages a quarter faster. Smaller ones keep
+ * the deep queue, which lets them complete while the receiver is busy.
+ */
+static void uct_tcp_socket_pace(uct_tcp_socket_t *socket, bool is_paced)
+{
+    if (ucs_unlikely(socket->is_paced != is_paced)) {
+        int limit = is_paced ? UCT_TCP_PACED_UNSENT : 0; /* 0 is the system's default */
+        socket->is_paced = is_paced;
+        setsockopt(socket->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &limit, sizeof(limit));
+    }
+}
+
 /* Offers the whole queue to the kernel. Returns whether it took any. */
 static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
 {
@@ -116,6 +134,8 @@ static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
                              .msg_iovlen = queue->count - queue->first};
     const struct iovec *iov = message.msg_iov;
 
+    uct_tcp_socket_pace(ep->tx, queue->count > 1 && queue->iov[1].iov_len > UCT_TCP_PACED_BODY &&
+                                    uct_tcp_ep_iface(ep)->device.address.is_loopback);
     ssize_t sent = message.msg_iovlen == 1
                        ? send(ep->tx->fd, iov->iov_base, iov->iov_len, MSG_NOSIGNAL)
                        : sendmsg(ep->tx->fd, &message, MSG_NOSIGNAL);
