@@ -3,6 +3,8 @@
 
 top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 
+cache=${XDG_CACHE_HOME:-${HOME:-$top/build}/.cache}/laneway
+
 # shellcheck disable=SC2034 # for the scripts that source this one
 build_packages=(gcc libc6-dev make autoconf automake libtool libnuma-dev)
 
@@ -45,13 +47,32 @@ need_packages() {
 # conda_prefix NAME PACKAGE...: prints where these conda-forge packages are, installing them on
 # first use. Without micromamba it prints nothing.
 conda_prefix() {
-    local folder=${XDG_CACHE_HOME:-${HOME:-$top/build}/.cache}/laneway/$1
+    local folder=$cache/$1
     shift
     if [ "$(cat "$folder/.packages" 2>/dev/null)" != "$*" ]; then
         command -v micromamba >/dev/null || return 0
         echo "Installing $* from conda-forge in $folder" >&2
         rm -rf "$folder"
         quietly timeout 600 micromamba create -y -p "$folder" -c conda-forge "$@" || return
+        echo "$*" >"$folder/.packages"
+    fi
+    echo "$folder"
+}
+
+# arm64_sysroot PACKAGE...: prints where these Debian packages for arm64 are, unpacking them on first
+# use. apt works in a private folder, so the system needs no second architecture, and this no root.
+arm64_sysroot() {
+    local folder=$cache/arm64 work=$cache/arm64/apt package
+    local apt=(timeout 120 apt-get -o APT::Architecture=arm64 -o APT::Architectures=arm64
+        -o Dir::State::status=/dev/null -o Dir::State::Lists="$work" -o Dir::Cache="$work")
+    if [ "$(cat "$folder/.packages" 2>/dev/null)" != "$*" ]; then
+        rm -rf "$folder" && mkdir -p "$work/partial" || return
+        quietly "${apt[@]}" update || true
+        (cd "$work" && quietly "${apt[@]}" download "$@") || return
+        for package in "$work"/*.deb; do
+            dpkg -x "$package" "$folder" || return
+        done
+        rm -rf "$work"
         echo "$*" >"$folder/.packages"
     fi
     echo "$folder"

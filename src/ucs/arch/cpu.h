@@ -14,7 +14,9 @@
 
 #include <ucs/sys/compiler.h>
 
+#include <stdbool.h>
 #include <string.h>
+#include <sys/auxv.h>
 
 BEGIN_C_DECLS
 
@@ -73,7 +75,8 @@ UCS_INLINE void ucs_prefetch_for_write(const void *address)
 
 enum {
     UCS_CPU_AVX = UCS_BIT(0),
-    UCS_CPU_AVX2 = UCS_BIT(1)
+    UCS_CPU_AVX2 = UCS_BIT(1),
+    UCS_CPU_LS64 = UCS_BIT(2) /* has ST64B */
 };
 
 /* Which of the above both the CPU and the kernel support. */
@@ -83,7 +86,10 @@ UCS_INLINE unsigned ucs_cpu_features(void)
     return (__builtin_cpu_supports("avx") ? UCS_CPU_AVX : 0) |
            (__builtin_cpu_supports("avx2") ? UCS_CPU_AVX2 : 0);
 #else
-    return 0;
+    /* AT_HWCAP3 and HWCAP3_LS64, which older headers lack. An older kernel gives 0. */
+    const unsigned long hwcap3 = 29, ls64 = UCS_BIT(3);
+
+    return getauxval(hwcap3) & ls64 ? UCS_CPU_LS64 : 0;
 #endif
 }
 
@@ -122,8 +128,9 @@ UCS_INLINE void ucs_copy_small(void *dst, const void *src, size_t length)
 /*
  * Writes one 64-byte block to write-combined device memory, aligned to 64: each byte once, in
  * rising order, by plain wide stores. memcpy promises none of that, and nor does the compiler.
+ * With use_st64b, which needs UCS_CPU_LS64, it is a single store. That is no barrier either.
  */
-UCS_INLINE void ucs_copy_to_device_64(void *dst, const void *src)
+UCS_INLINE void ucs_copy_to_device_64(void *dst, const void *src, bool use_st64b)
 {
 #if defined(__x86_64__)
     typedef char ucs_xmm_t __attribute__((vector_size(16), aligned(1), may_alias));
@@ -146,8 +153,19 @@ UCS_INLINE void ucs_copy_to_device_64(void *dst, const void *src)
                              : "memory");
     }
 #else
-    uint64_t w[8];
+    if (use_st64b) {
+        /* "st64b x8, [x16]" stores x8 to x15. gas knows it by name only from Armv8.6 on. */
+        __asm__ __volatile__("ldp x8, x9, [%1]; ldp x10, x11, [%1, 16];"
+                             "ldp x12, x13, [%1, 32]; ldp x14, x15, [%1, 48];"
+                             "mov x16, %0; .inst 0xf83f9000 + (16 << 5) + 8"
+                             :
+                             : "r"(dst), "r"(src)
+                             : "memory", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15",
+                               "x16");
+        return;
+    }
 
+    uint64_t w[8];
     memcpy(w, src, sizeof(w));
     __asm__ __volatile__("stp %1, %2, [%0]; stp %3, %4, [%0, 16];"
                          "stp %5, %6, [%0, 32]; stp %7, %8, [%0, 48]"

@@ -29,7 +29,7 @@ TEST(Copy, ABlockGoesToTheDeviceFromAnyAddress)
     Bytes source = pattern(65, 2), expected(192);
 
     ucs_fence_wc_start();
-    ucs_copy_to_device_64(device + 64, &source[1]);
+    ucs_copy_to_device_64(device + 64, &source[1], false);
     ucs_fence_wc_flush();
     memcpy(&expected[64], &source[1], 64);
     EXPECT_EQ(difference(expected, bytes_at(device, sizeof(device))), "");

@@ -3,6 +3,7 @@
 #include "harness.h"
 
 extern "C" {
+#include <ucs/arch/cpu.h>
 #include <uct/ib/base/md.h>
 #include <uct/ib/base/wire.h>
 }
@@ -164,6 +165,40 @@ TEST_P(Mlx5, TheModeDecidesBetweenBlueFlameAndDoorbells)
                 EXPECT_GT(growth(MLX5_MODEL_BLUEFLAME_EXACT, action), 50U);
             }
         }
+    }
+}
+
+TEST_P(Mlx5, St64bIsRefusedInOneLineWhereTheCpuLacksIt)
+{
+    if (ucs_cpu_features() & UCS_CPU_LS64) {
+        GTEST_SKIP() << "this CPU has ST64B";
+    }
+    for (const char *name :
+         {"UCX_RC_MLX5_BF_COPY_MODE", "UCX_MLX5_BF_COPY_MODE", "UCX_IB_BF_COPY_MODE"}) {
+        ScopedEnv env(name, "st64b");
+        uct_iface_h iface;
+        const auto lines =
+            logged([&] { EXPECT_EQ(UCS_ERR_UNSUPPORTED, a->open_iface({}, {}, &iface)); });
+        ASSERT_EQ(1U, lines.size()) << joined(lines);
+        EXPECT_PRED2(contains, lines[0], "BF_COPY_MODE=st64b needs an AArch64 CPU with LS64");
+    }
+
+    ScopedEnv weaker("UCX_IB_BF_COPY_MODE", "st64b"), env("UCX_RC_MLX5_BF_COPY_MODE", "generic");
+    open();
+    send_singly(20, 200);
+}
+
+TEST_P(Mlx5, AnUnknownCopyModeIsRefusedWhenParsed)
+{
+    for (const char *word : {"avx", "st64", "st64bv", "1"}) {
+        ScopedEnv env("UCX_RC_MLX5_BF_COPY_MODE", word);
+        uct_iface_config_t *config;
+        const auto lines = logged([&] {
+            EXPECT_EQ(UCS_ERR_INVALID_PARAM,
+                      uct_md_iface_config_read(a->md, "rc_mlx5", nullptr, nullptr, &config));
+        });
+        ASSERT_EQ(1U, lines.size()) << joined(lines);
+        EXPECT_PRED2(contains, lines[0], "BF_COPY_MODE");
     }
 }
 

@@ -30,16 +30,18 @@ static uct_mlx5_register_t *uct_mlx5_register_get(const struct mlx5dv_qp *qp)
 }
 
 bool uct_mlx5_doorbell_init(uct_mlx5_doorbell_t *doorbell, const uct_mlx5_ring_t *ring,
-                            const struct mlx5dv_qp *qp, bool use_blueflame, pthread_mutex_t *lock)
+                            const struct mlx5dv_qp *qp, const uct_mlx5_doorbell_mode_t *mode)
 {
     pthread_mutex_lock(&uct_mlx5_registers_lock);
     doorbell->reg = uct_mlx5_register_get(qp);
     pthread_mutex_unlock(&uct_mlx5_registers_lock);
 
     doorbell->ring = ring;
-    doorbell->lock = lock;
-    doorbell->max_blueflame = use_blueflame ? qp->bf.size : 0;
-    doorbell->is_unlocked_blueflame = lock == NULL && doorbell->max_blueflame >= UCT_MLX5_BLOCK;
+    doorbell->lock = mode->lock;
+    doorbell->max_blueflame = mode->use_blueflame ? qp->bf.size : 0;
+    doorbell->is_unlocked_blueflame =
+        mode->lock == NULL && doorbell->max_blueflame >= UCT_MLX5_BLOCK;
+    doorbell->use_st64b = mode->use_st64b;
     return doorbell->reg != NULL;
 }
 
@@ -68,7 +70,7 @@ ucs_status_t uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const 
     ucs_fence_wc_start();
     if (size != 0 && size <= doorbell->max_blueflame) {
         for (size_t offset = 0; offset < size; offset += UCT_MLX5_BLOCK) {
-            uct_mlx5_register_copy(half, offset,
+            uct_mlx5_doorbell_copy(doorbell, half + offset,
                                    uct_mlx5_ring_at(ring, 0, wqe - ring->blocks + offset));
         }
     } else {

@@ -25,17 +25,25 @@ typedef struct {
     ucs_list_link_t link;
 } uct_mlx5_register_t;
 
+/* How all the QPs of an interface ring. */
+typedef struct {
+    pthread_mutex_t *lock; /* may be NULL */
+    bool use_blueflame;
+    bool use_st64b;
+} uct_mlx5_doorbell_mode_t;
+
 typedef struct {
     uct_mlx5_register_t *reg;
     const uct_mlx5_ring_t *ring;
     pthread_mutex_t *lock;      /* may be NULL */
     uint32_t max_blueflame;     /* the largest WQE to write whole, in bytes; may be 0 */
     bool is_unlocked_blueflame; /* the usual case, which is inline */
+    bool use_st64b;
 } uct_mlx5_doorbell_t;
 
 /* Any thread. Returns false when memory has run out. */
 bool uct_mlx5_doorbell_init(uct_mlx5_doorbell_t *doorbell, const uct_mlx5_ring_t *ring,
-                            const struct mlx5dv_qp *qp, bool use_blueflame, pthread_mutex_t *lock);
+                            const struct mlx5dv_qp *qp, const uct_mlx5_doorbell_mode_t *mode);
 void uct_mlx5_doorbell_cleanup(uct_mlx5_doorbell_t *doorbell);
 
 /* Writes to the register in any mode. A size of 0 asks for a plain doorbell. */
@@ -43,9 +51,10 @@ ucs_status_t uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const 
                                      size_t size);
 
 /* The one place where a block goes to the device. */
-UCS_INLINE void uct_mlx5_register_copy(uintptr_t half, size_t offset, const void *block)
+UCS_INLINE void uct_mlx5_doorbell_copy(const uct_mlx5_doorbell_t *doorbell, uintptr_t to,
+                                       const void *block)
 {
-    ucs_copy_to_device_64((void *)(half + offset), block);
+    ucs_copy_to_device_64((void *)to, block, doorbell->use_st64b);
 }
 
 UCS_INLINE void uct_mlx5_register_finish(uct_mlx5_register_t *reg, uintptr_t half)
@@ -73,7 +82,7 @@ UCS_INLINE ucs_status_t uct_mlx5_doorbell_ring(const uct_mlx5_doorbell_t *doorbe
         uct_mlx5_register_t *reg = doorbell->reg;
         const uintptr_t half = reg->half;
         ucs_fence_wc_start(); /* the record before the register */
-        uct_mlx5_register_copy(half, 0, last->first);
+        uct_mlx5_doorbell_copy(doorbell, half, last->first);
         uct_mlx5_register_finish(reg, half);
         return UCS_OK;
     }

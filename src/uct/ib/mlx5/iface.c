@@ -19,9 +19,16 @@ typedef enum {
     UCT_MLX5_MMIO_DB_LOCK
 } uct_mlx5_mmio_mode_t;
 
+typedef enum {
+    UCT_MLX5_COPY_AUTO,
+    UCT_MLX5_COPY_GENERIC,
+    UCT_MLX5_COPY_ST64B
+} uct_mlx5_copy_mode_t;
+
 typedef struct {
     uct_ib_settings_t super;
     uct_mlx5_mmio_mode_t mmio_mode;
+    uct_mlx5_copy_mode_t copy_mode;
 } uct_mlx5_settings_t;
 
 static int uct_mlx5_conn_init(uct_ib_iface_t *ib_iface, uct_ib_conn_t *ib_conn)
@@ -44,8 +51,7 @@ static int uct_mlx5_conn_init(uct_ib_iface_t *ib_iface, uct_ib_conn_t *ib_conn)
                                    .mask = layout.sq.wqe_cnt * UCT_MLX5_BLOCK - 1,
                                    .qpn_bits = ib_conn->qp->qp_num << 8,
                                    .record = &layout.dbrec[MLX5_SND_DBR]};
-    return uct_mlx5_doorbell_init(&conn->doorbell, &conn->ring, &layout, iface->use_blueflame,
-                                  iface->doorbell_lock)
+    return uct_mlx5_doorbell_init(&conn->doorbell, &conn->ring, &layout, &iface->doorbell_mode)
                ? 0
                : ENOMEM;
 }
@@ -104,18 +110,37 @@ static const uct_driver_t uct_mlx5_driver = {
     .ep_stop = uct_ib_ep_stop,
 };
 
+static ucs_status_t uct_mlx5_iface_choose_copy(uct_mlx5_iface_t *iface, uct_mlx5_copy_mode_t mode)
+{
+    const bool has_st64b = ucs_cpu_features() & UCS_CPU_LS64;
+
+    if (mode == UCT_MLX5_COPY_ST64B && !has_st64b) {
+        ucs_error("UCX_" UCT_MLX5_PREFIX "BF_COPY_MODE=st64b needs an AArch64 CPU with LS64, and "
+                  "the kernel reports none: use auto or generic");
+        return UCS_ERR_UNSUPPORTED;
+    }
+    iface->doorbell_mode.use_st64b = has_st64b && mode != UCT_MLX5_COPY_GENERIC;
+    return UCS_OK;
+}
+
 /*
- * Calls on an interface never overlap, and each flushes its write, so a register of its own needs
- * no lock in any thread mode. One that others may have needs the device's lock, whatever is asked.
+ * Each post flushes its write, so threads that take turns need no lock on a register of their own.
+ * One that others may have needs the device's lock, whatever is asked.
  */
 static void uct_mlx5_iface_choose_doorbell(uct_mlx5_iface_t *iface, uct_mlx5_mmio_mode_t mode)
 {
-    iface->use_blueflame = mode != UCT_MLX5_MMIO_DB && mode != UCT_MLX5_MMIO_DB_LOCK;
+    const uct_base_worker_t *worker = (uct_base_worker_t *)iface->super.super.worker;
+
+    if (mode == UCT_MLX5_MMIO_AUTO && worker->thread_mode == UCS_THREAD_MODE_MULTI) {
+        mode = UCT_MLX5_MMIO_BF_POST_MT;
+    }
+
+    iface->doorbell_mode.use_blueflame = mode != UCT_MLX5_MMIO_DB && mode != UCT_MLX5_MMIO_DB_LOCK;
     if (iface->super.thread_domain == NULL) {
-        iface->doorbell_lock = &iface->super.md->doorbell_lock;
+        iface->doorbell_mode.lock = &iface->super.md->doorbell_lock;
     } else if (mode == UCT_MLX5_MMIO_BF_POST_MT || mode == UCT_MLX5_MMIO_DB_LOCK) {
         pthread_mutex_init(&iface->own_lock, NULL);
-        iface->doorbell_lock = &iface->own_lock;
+        iface->doorbell_mode.lock = &iface->own_lock;
     }
 }
 
@@ -156,6 +181,11 @@ static ucs_status_t uct_mlx5_iface_init(uct_mlx5_iface_t *iface, const char *dev
     if (error != 0) {
         errno = error;
         return uct_ib_md_cannot(ib->md, "get at the rings of its queues");
+    }
+
+    status = uct_mlx5_iface_choose_copy(iface, settings->copy_mode);
+    if (status != UCS_OK) {
+        return status;
     }
 
     uct_mlx5_add_send_ops(&ib->super.super.ops);
@@ -215,10 +245,16 @@ static const ucs_settings_table_t uct_mlx5_settings = {
         UCT_IB_SETTINGS,
         {"MMIO_MODE", "auto",
          "How sends reach the device: bf_post writes each whole (BlueFlame) where it can, and db\n"
-         "rings a doorbell; bf_post_mt and db_lock do so under a lock. auto is bf_post.\n"
-         "A register that other threads may have is locked in any mode.",
+         "rings a doorbell; bf_post_mt and db_lock do so under a lock. auto is bf_post, or\n"
+         "bf_post_mt on a worker for many threads at once. A register that other threads may\n"
+         "have is locked in any mode.",
          UCS_SETTING_ENUM, offsetof(uct_mlx5_settings_t, mmio_mode),
          (const char *const[]){"auto", "bf_post", "bf_post_mt", "db", "db_lock", NULL}},
+        {"BF_COPY_MODE", "auto",
+         "How BlueFlame writes each 64 bytes: generic with the CPU's widest plain stores, and\n"
+         "st64b with one AArch64 ST64B. auto is st64b where the CPU has it, else generic.",
+         UCS_SETTING_ENUM, offsetof(uct_mlx5_settings_t, copy_mode),
+         (const char *const[]){"auto", "generic", "st64b", NULL}},
         {0}}};
 
 const uct_transport_t uct_mlx5_transport = {

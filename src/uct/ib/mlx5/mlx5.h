@@ -20,8 +20,7 @@ typedef struct {
     uct_mlx5_cq_t recv_cq;
     uct_mlx5_cq_t send_cq;
     uct_mlx5_srq_t srq;
-    bool use_blueflame;
-    pthread_mutex_t *doorbell_lock; /* the device's, own_lock, or NULL */
+    uct_mlx5_doorbell_mode_t doorbell_mode; /* its lock is the device's, own_lock, or NULL */
     pthread_mutex_t own_lock;
 } uct_mlx5_iface_t;
 
