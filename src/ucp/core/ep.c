@@ -107,7 +107,7 @@ static void ucp_ep_explain(ucp_ep_h ep, bool has_cost_something)
         return;
     }
     ep->is_explained = true;
-    ucs_log(is_departure && ep->on_error.cb != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
+    ucs_log(is_departure && ep->on_error != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
             "endpoint %s has failed: %s", ep->name[0] != '\0' ? ep->name : "from a peer",
             ep->reason != NULL ? ep->reason : ucs_status_string(ep->status));
 }
@@ -188,9 +188,9 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
         ucp_ep_abort(ep);
         count++;
     }
-    if (ep->state == UCP_EP_ABORTED && ep->on_error.cb != NULL && !ep->is_reported) {
+    if (ep->state == UCP_EP_ABORTED && ep->on_error != NULL && !ep->is_reported) {
         ep->is_reported = true;
-        ep->on_error.cb(ep->on_error.arg, ep, ep->status);
+        ep->on_error(ep->user_data, ep, ep->status);
         count++;
     }
 
@@ -205,7 +205,7 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
 static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_force)
 {
     ep->holder = UCP_EP_CLOSED;
-    ep->on_error.cb = NULL;
+    ep->on_error = NULL;
     ucp_stream_discard(ep);
 
     if (by_force || (ep->state == UCP_EP_CONNECTING && ucs_list_is_empty(&ep->sends))) {
@@ -259,7 +259,7 @@ void ucp_ep_destroy_all(ucp_worker_h worker)
 
     /* All fail before any callback runs, which may then do what it likes with any of them. */
     ucs_list_for_each (ep, &worker->eps, link) {
-        ep->on_error.cb = NULL;
+        ep->on_error = NULL;
         ep->is_explained = true;
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "its worker was destroyed");
     }

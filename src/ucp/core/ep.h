@@ -94,7 +94,7 @@ typedef struct ucp_ep {
     struct ucp_socket *socket;          /* while it connects by socket address */
     struct sockaddr_storage *sockaddrs; /* local, then remote; NULL if made from a worker address */
     char *reason;
-    ucp_err_handler_t on_error;
+    ucp_err_handler_cb_t on_error; /* gets user_data */
     void *user_data;
     char name[UCP_ENTITY_NAME_MAX];
 } ucp_ep_t;

@@ -363,11 +363,11 @@ static ucs_status_t ucp_wireup_create(ucp_worker_h worker, const ucp_ep_params_t
     return UCS_OK;
 }
 
-/* As in UCX, the handler's argument doubles as the user data unless that is given too. */
+/* As in UCX, the handler's argument and the user data are one value, and the user data wins. */
 void ucp_wireup_set_user_fields(ucp_ep_h ep, const ucp_ep_params_t *params)
 {
     if (params->field_mask & UCP_EP_PARAM_FIELD_ERR_HANDLER) {
-        ep->on_error = params->err_handler;
+        ep->on_error = params->err_handler.cb;
         ep->user_data = params->err_handler.arg;
     }
     if (params->field_mask & UCP_EP_PARAM_FIELD_USER_DATA) {
@@ -405,7 +405,7 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
         *ep_p = ep;
 
         /* Whoever has asked to hear of the peer's end needs a connection to hear it by. */
-        if (ep->state == UCP_EP_UNUSED && ep->reports_resets && ep->on_error.cb != NULL) {
+        if (ep->state == UCP_EP_UNUSED && ep->reports_resets && ep->on_error != NULL) {
             ucp_wireup_greet(ep);
             ucp_ep_run_queue(ep, &ep->sends);
         }

@@ -622,6 +622,21 @@ TEST_P(Listener, OrderlyCloseResetsThePeerOnceAfterItsData)
     EXPECT_TRUE(a->errors.empty());
 }
 
+TEST_P(Listener, ErrorHandlerGetsTheUserDataInPlaceOfItsArgument)
+{
+    listen(listener_params());
+    Node stand_in;
+    ucp_ep_params_t params = to_server();
+    params.field_mask |= UCP_EP_PARAM_FIELD_USER_DATA;
+    params.user_data = &stand_in;
+    ep = a->connect(params);
+    ucp_ep_h back = accept(next_request());
+    transfer(ep, *b);
+    Op().flags(UCP_EP_CLOSE_FLAG_FORCE).close(*b, back).wait();
+    until([&] { return !stand_in.errors.empty(); });
+    EXPECT_TRUE(a->errors.empty());
+}
+
 TEST_P(Listener, ForcedCloseFailsThePeersRequests)
 {
     listen(listener_params());
