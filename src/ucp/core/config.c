@@ -14,9 +14,9 @@ static const char *const ucp_schemes[] = {"auto",     "get_zcopy", "put_zcopy", 
 
 static const ucs_setting_t ucp_settings[] = {
     {"TLS", "all",
-     "Transports to use: self, shm, cma, tcp, rc_mlx5, or the groups sm (shm and cma), rc and ib.\n"
-     "mm, posix and sysv name the shm transport alone, as does \\shm. ^ in front turns the list\n"
-     "into one of transports to leave out.",
+     "Transports to use: self, shm, cma, tcp, rc_mlx5, rc_verbs, or the groups sm (shm and cma),\n"
+     "rc and ib. mm, posix and sysv name the shm transport alone, as does \\shm. ^ in front turns\n"
+     "the list into one of transports to leave out.",
      UCP_SETTING(ALLOW_LIST, transports), NULL},
     {"NET_DEVICES", "all", "Network devices to use, such as mlx5_0:1 or eth0.",
      UCP_SETTING(ALLOW_LIST, devices[UCT_DEVICE_TYPE_NET]), NULL},

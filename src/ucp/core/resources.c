@@ -118,13 +118,27 @@ static bool ucp_device_is_allowed(ucp_search_t *search, const uct_tl_resource_de
            is_listed == (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW);
 }
 
+/* An md lists its best transport first. A second on the same device would only cost locked memory
+ * and time in progress. */
+static bool ucp_device_is_taken(ucp_context_h context, const uct_tl_resource_desc_t *desc)
+{
+    for (unsigned i = 0; i < context->resource_count; i++) {
+        const ucp_resource_t *resource = &context->resources[i];
+        if (resource->md == context->md_count &&
+            strcmp(resource->desc.dev_name, desc->dev_name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static ucs_status_t ucp_resources_add(ucp_search_t *search, uct_md_h md,
                                       const uct_tl_resource_desc_t *desc)
 {
     ucp_context_h context = search->context;
 
     if (!ucp_transport_is_allowed(&context->settings.transports, desc->tl_name) ||
-        !ucp_device_is_allowed(search, desc)) {
+        !ucp_device_is_allowed(search, desc) || ucp_device_is_taken(context, desc)) {
         return UCS_OK;
     }
     if (context->resource_count == UCP_MAX_RESOURCES || context->md_count == UCP_MAX_MDS) {

@@ -55,7 +55,7 @@ struct uct_component {
     const char *name;
     uint64_t flags;                           /* UCT_COMPONENT_FLAG_* */
     const ucs_settings_table_t *md_settings;  /* may be NULL */
-    const uct_transport_t *const *transports; /* ends with NULL */
+    const uct_transport_t *const *transports; /* best first; ends with NULL */
 
     /* Fills up to max entries, and returns their fixed number. NULL: one, of the same name. */
     unsigned (*list_mds)(uct_md_resource_desc_t *list, unsigned max);

@@ -19,6 +19,7 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/base/md.h \
     src/uct/ib/base/port.c \
     src/uct/ib/base/port.h \
+    src/uct/ib/base/send.h \
     src/uct/ib/base/settings.c \
     src/uct/ib/base/settings.h \
     src/uct/ib/base/tx.c \
@@ -33,7 +34,11 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/mlx5/progress.c \
     src/uct/ib/mlx5/send.c \
     src/uct/ib/mlx5/srq.h \
-    src/uct/ib/mlx5/wqe.h
+    src/uct/ib/mlx5/wqe.h \
+    src/uct/ib/verbs/iface.c \
+    src/uct/ib/verbs/progress.c \
+    src/uct/ib/verbs/send.c \
+    src/uct/ib/verbs/verbs.h
 src_uct_ib_libuct_ib_la_LIBADD  = libuct_base.la libucs_private.la libucs.la -lmlx5 -libverbs
 src_uct_ib_libuct_ib_la_LDFLAGS = -module -avoid-version -Wl,--no-undefined \
     -Wl,-rpath,'$$ORIGIN/..' -Wl,--version-script=$(srcdir)/src/uct/ib/libuct_ib.map

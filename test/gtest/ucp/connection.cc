@@ -70,7 +70,9 @@ TEST_P(Endpoint, QueryGivesNameUserDataAndTransports)
 
     same(blank(sizeof(attr.transports)), bytes_at(&attr.transports, sizeof(attr.transports)));
 
-    const char *lane = over("tcp") ? "tcp/lo" : over("rc_mlx5") ? "rc_mlx5/mlx5_0:1" : "/memory";
+    const std::string lane = over("tcp")   ? "tcp/lo"
+                             : over_rdma() ? GetParam().name + "/mlx5_0:1"
+                                           : "/memory";
     Lines names = transports_of(ep), info = printed([&](FILE *to) { ucp_ep_print_info(ep, to); });
     EXPECT_GT(count_containing(names, lane), 0U) << joined(names);
     EXPECT_GT(count_containing(info, lane), 0U) << joined(info);
@@ -330,7 +332,7 @@ TEST_P(Process, KilledPeerFailsItsRequestsAndNoOthers)
     bystander.recv(*a, got, TAG + 1);
     settle();
     child.kill();
-    if (over("rc_mlx5")) { /* a queue pair learns of a death only by sending */
+    if (over_rdma()) { /* a queue pair learns of a death only by sending */
         poke.send_sync(ep, small).wait();
     }
     expect_error(sync.wait());
@@ -656,7 +658,7 @@ TEST_P(Listener, ForcedCloseFailsThePeersRequests)
 TEST_P(Listener, ClientThatCannotOpenItsLaneFailsTheServerToo)
 {
     SKIP_ON_STOCK("makes no such promise");
-    if (over("rc_mlx5")) {
+    if (over_rdma()) {
         GTEST_SKIP() << "a queue pair needs no descriptor";
     }
     listen(listener_params());

@@ -235,12 +235,31 @@ TEST_P(Address, NetworkOnlyFormAlwaysExistsAndWorksOverANetwork)
                                           UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS);
     attr.address_flags = UCP_WORKER_ADDRESS_FLAG_NET_ONLY;
     ok(ucp_worker_query(b->worker, &attr));
-    if (over("tcp") || over("rc_mlx5")) {
+    if (over("tcp") || over_rdma()) {
         transfer(a->connect(to_address(attr.address)), *b);
     } else {
         EXPECT_LT(attr.address_length, b->address().size());
     }
     ucp_worker_release_address(b->worker, attr.address);
+}
+
+using OneDevice = Unopened;
+RUN_OVER(OneDevice, only({"rc_verbs"}));
+
+TEST_P(OneDevice, GetsOnlyTheFirstAllowedTransport)
+{
+    SKIP_ON_STOCK("opens them all");
+    const std::pair<const char *, const char *> choices[] = {
+        {"all", "rc_mlx5/"}, {"rc", "rc_mlx5/"}, {"rc_v,rc_x", "rc_mlx5/"}, {"^rc_x", "rc_verbs/"}};
+    for (const auto &[allowed, chosen] : choices) {
+        ucp_context_h context;
+        ok(create_context({{"TLS", allowed}, {"NET_DEVICES", "mlx5_0:1"}}, options.context,
+                          &context));
+        Lines info = printed([&](FILE *stream) { ucp_context_print_info(context, stream); });
+        ucp_cleanup(context);
+        EXPECT_EQ(1U, count_containing(info, "/mlx5_0:1")) << joined(info);
+        EXPECT_EQ(1U, count_containing(info, chosen)) << joined(info);
+    }
 }
 
 using Print = Pair;
@@ -257,10 +276,10 @@ TEST_P(Print, ContextListsResourcesAsOpenMpiScansThem)
             found.push_back(std::string(tl) + "/" + device);
         }
     }
-    const char *wanted = over("tcp")       ? "tcp/lo"
-                         : over("rc_mlx5") ? "rc_mlx5/mlx5_0:1"
-                         : over("cma")     ? "cma/memory"
-                                           : "self/memory";
+    const std::string wanted = over("tcp")   ? "tcp/lo"
+                               : over_rdma() ? GetParam().name + "/mlx5_0:1"
+                               : over("cma") ? "cma/memory"
+                                             : "self/memory";
     EXPECT_EQ(1U, count_containing(found, wanted)) << joined(info);
     EXPECT_EQ(over("tcp"), count_containing(found, "tcp/") > 0) << joined(info);
 }

@@ -226,7 +226,7 @@ TEST_P(Datatype, ActiveMessagesGoFromAnyLayoutToAny)
 
 TEST_P(Datatype, PutAndGetTakeAListOfPieces)
 {
-    if (over("rc_mlx5")) {
+    if (over_rdma()) {
         SKIP_ON_STOCK("promises only contiguous gets, and fails others over RDMA");
     }
     Window window(*b, ep, 300007);

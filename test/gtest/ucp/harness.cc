@@ -87,14 +87,16 @@ Transport transport(const std::string &name)
 {
     static const struct {
         const char *name, *tls, *devices;
-    } table[] = {{"self", "self", "lo"},
-                 {"shm", "self,posix", "lo"},
-                 {"cma", "self,posix,cma", "lo"},
-                 {"tcp", "tcp", "lo"},
-                 {"rc_mlx5", "rc_x", "mlx5_0:1"}};
+    } table[] = {{"self", "self", "lo"},          {"shm", "self,posix", "lo"},
+                 {"cma", "self,posix,cma", "lo"}, {"tcp", "tcp", "lo"},
+                 {"rc_mlx5", "rc_x", "mlx5_0:1"}, {"rc_verbs", "rc_v", "mlx5_0:1"}};
     for (const auto &row : table) {
         if (name == row.name) {
-            return {name, name, {{"TLS", row.tls}, {"NET_DEVICES", row.devices}}};
+            Settings settings = {{"TLS", row.tls}, {"NET_DEVICES", row.devices}};
+            if (name == "rc_verbs") { /* it is enough that rc_mlx5 waits 9 s for a dead peer */
+                settings.emplace_back("RC_VERBS_TIMEOUT", "50ms");
+            }
+            return {name, name, settings};
         }
     }
     give_up("no transport is called " + name);
@@ -111,12 +113,12 @@ Transports only(const Lines &names)
 
 Transports every_transport()
 {
-    return only({"self", "shm", "cma", "tcp", "rc_mlx5"});
+    return only({"self", "shm", "cma", "tcp", "rc_mlx5", "rc_verbs"});
 }
 
 Transports remote_transports()
 {
-    return only({"shm", "cma", "tcp", "rc_mlx5"});
+    return only({"shm", "cma", "tcp", "rc_mlx5", "rc_verbs"});
 }
 
 Transports every_protocol()
@@ -133,7 +135,9 @@ Transports every_protocol()
         for (Transport &forced : every_transport()) {
             forced.label += suffix;
             forced.settings.insert(forced.settings.end(), settings.begin(), settings.end());
-            list.push_back(forced);
+            if (forced.name != "rc_verbs") {
+                list.push_back(forced);
+            }
         }
     }
     return list;
@@ -665,7 +669,7 @@ void Ucp::TearDown()
 
 void Unopened::SetUp()
 {
-    on_slow_device = over("rc_mlx5");
+    on_slow_device = over_rdma();
     const char *sysfs = getenv("SYSFS_PATH"); /* as libibverbs does */
     std::string device =
         std::string(sysfs != nullptr ? sysfs : "/sys") + "/class/infiniband/mlx5_0";
@@ -686,9 +690,14 @@ bool Unopened::over(const char *name) const
     return GetParam().name == name;
 }
 
+bool Unopened::over_rdma() const
+{
+    return over("rc_mlx5") || over("rc_verbs");
+}
+
 size_t Unopened::scaled(size_t amount) const
 {
-    return over("rc_mlx5") ? amount / 8 : amount;
+    return over_rdma() ? amount / 8 : amount;
 }
 
 size_t Unopened::large() const

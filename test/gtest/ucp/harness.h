@@ -55,7 +55,7 @@ template <typename T> T masked(uint64_t field_mask)
 using Settings = std::vector<std::pair<const char *, const char *>>;
 
 struct Transport {
-    std::string name;  /* self, shm, cma, tcp or rc_mlx5 */
+    std::string name;  /* self, shm, cma, tcp, rc_mlx5 or rc_verbs */
     std::string label; /* the name, and the protocol if one is forced */
     Settings settings;
 };
@@ -65,7 +65,8 @@ Transport transport(const std::string &name);
 Transports only(const Lines &names);
 Transports every_transport();
 Transports remote_transports();
-/* Every transport, first left to choose and then with each protocol forced. */
+/* Every transport, first left to choose and then with each protocol forced; but rc_verbs, whose
+ * protocols are those of rc_mlx5, only chooses. */
 Transports every_protocol();
 void PrintTo(const Transport &transport, std::ostream *stream);
 std::string label_of(const testing::TestParamInfo<Transport> &info);
@@ -256,6 +257,7 @@ protected:
     /* Makes a, b and the endpoint from a to b. Over self, a and b are one node. */
     void open();
     bool over(const char *name) const;
+    bool over_rdma() const;
     /* A count or size, cut down for the software device. */
     size_t scaled(size_t amount) const;
     /* A size for each kind of protocol: empty, short, copied, fragmented and rendezvous. */

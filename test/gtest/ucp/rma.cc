@@ -418,7 +418,7 @@ TEST_P(Rma, FencedOperationsHappenOneAfterAnother)
 /* Open MPI's MPI_Get_accumulate has no fence between the two. */
 TEST_P(Rma, PutNeverOvertakesAnEarlierGet)
 {
-    if (over("rc_mlx5")) {
+    if (over_rdma()) {
         GTEST_SKIP() << "this order is promised only within a host and over tcp";
     }
     if (!over("self")) {
@@ -584,7 +584,7 @@ TEST_P(RemoteRma, QueuedOperationsOutliveTheirKey)
 TEST_P(RemoteRma, FlushTellsOfOperationsThatNeverLeft)
 {
     SKIP_ON_STOCK("promises nothing without peer error handling");
-    if (over("rc_mlx5")) {
+    if (over_rdma()) {
         GTEST_SKIP() << "a network card takes long to give a peer up";
     }
     uint64_t word = 0;

@@ -129,7 +129,7 @@ RUN_OVER(Tag, every_transport());
 
 TEST_P(Tag, EverySmallSizeArrives)
 {
-    for (size_t size = 0; size < 8500; size += over("rc_mlx5") && size > 600 ? 61 : 1) {
+    for (size_t size = 0; size < 8500; size += over_rdma() && size > 600 ? 61 : 1) {
         exchange(size, true);
         exchange(size, false, size % 2);
     }
@@ -305,7 +305,7 @@ TEST_P(Tag, CompletedSendArrivesWithoutFurtherProgressOfTheSender)
 
 TEST_P(Tag, ManySendersEachKeepTheirOrder)
 {
-    const size_t senders = over("rc_mlx5") ? 4 : 12, rounds = 40;
+    const size_t senders = over_rdma() ? 4 : 12, rounds = 40;
     auto message = [](size_t sender, size_t round) {
         return pattern(round % 8 == 3 ? 70001 : round * 300, sender * 1000 + round);
     };

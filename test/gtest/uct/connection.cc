@@ -15,14 +15,14 @@ protected:
     /* A network card would otherwise wait some ten seconds for a peer that has gone. */
     static Settings impatient(const char *timeout, const char *value)
     {
-        return is(RC_MLX5) ? Settings{{timeout, value}} : Settings{};
+        return is_rdma() ? Settings{{timeout, value}} : Settings{};
     }
 
     /* A network card learns that its peer has gone only when it sends. */
     ucs_status_t wait_for_failure(Node &node, uct_ep_h failing)
     {
         wait_until([&] {
-            if (is(RC_MLX5)) {
+            if (is_rdma()) {
                 try_send(failing, numbered(0));
             }
             return !node.failures.empty();
@@ -107,7 +107,7 @@ TEST_P(Keyed, AHandlerMayDestroyItsSource)
     EXPECT_TRUE(b->failures.empty());
 }
 
-RUN_ON(Keyed, SELF, SHM, TCP, RC_MLX5);
+RUN_ON(Keyed, SELF, SHM, TCP, RC_MLX5, RC_VERBS);
 
 TEST_P(Peers, TheSourceIsUnownedUntilClaimedAndLeadsBack)
 {
@@ -148,7 +148,7 @@ TEST_P(Peers, CrossingConnectsGiveOneOrderedConnection)
         Node *ends[] = {a.get(), b.get()};
         uct_ep_h eps[] = {a->connect(b->address, order), b->connect(a->address, order)};
         size_t sent[2];
-        a->is_stalled = b->is_stalled = !is(RC_MLX5);
+        a->is_stalled = b->is_stalled = !is_rdma();
         for (int i : {0, 1}) {
             ends[i]->on_message = [&, i](const Message &got) { ASSERT_EQ(eps[i], got.source); };
             send_numbered(eps[i], 0, 1);
@@ -198,7 +198,7 @@ TEST_P(Peers, AFailureFoundBySendingStillComesBehindWhatArrived)
     for (int sent_before : {0, 1}) {
         open();
         uct_ep_h there = a->connect(b->address, KEY), here = b->connect(a->address, KEY);
-        a->is_stalled = b->is_stalled = !is(RC_MLX5);
+        a->is_stalled = b->is_stalled = !is_rdma();
         send_numbered(here, 0, sent_before);
         send_numbered(there, 0, 10);
         flush(there);
@@ -303,7 +303,7 @@ TEST_P(Peers, TheErrorHandlerMayDestroyThisEndpointAndOthers)
     EXPECT_TRUE(ucs_list_is_empty(&a->base()->eps));
 }
 
-RUN_ON(Peers, SHM, TCP, RC_MLX5);
+RUN_ON(Peers, SHM, TCP, RC_MLX5, RC_VERBS);
 
 TEST_P(Killed, APeersLastMessagesComeBeforeItsFailure)
 {
@@ -323,11 +323,11 @@ TEST_P(Killed, APeerFailsAFullConnectionAndWakesTheSleeper)
     send_until_full(ep, 1);
     child->kill();
     a->sleep_until([&] {
-        while (try_send(ep, numbered(0)) == UCS_OK && is(RC_MLX5)) {
+        while (try_send(ep, numbered(0)) == UCS_OK && is_rdma()) {
         }
         return !a->failures.empty();
     });
     EXPECT_EQ(wait_for_failure(*a, ep), uct_ep_flush(ep, 0, nullptr));
 }
 
-RUN_ON(Killed, SHM, TCP, RC_MLX5);
+RUN_ON(Killed, SHM, TCP, RC_MLX5, RC_VERBS);

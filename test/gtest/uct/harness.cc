@@ -417,10 +417,15 @@ bool Unopened::is(const Transport &transport)
     return strcmp(GetParam().name, transport.name) == 0;
 }
 
+bool Unopened::is_rdma()
+{
+    return is(RC_MLX5) || is(RC_VERBS);
+}
+
 void Unopened::SetUp()
 {
-    if (is(RC_MLX5) && Domain(RC_MLX5).md == nullptr) {
-        GTEST_SKIP() << "no rc_mlx5 on " << RC_MLX5.device;
+    if (is_rdma() && Domain(GetParam()).md == nullptr) {
+        GTEST_SKIP() << "no " << GetParam().name << " on " << GetParam().device;
     }
     descriptors = open_descriptors();
 }
@@ -428,7 +433,7 @@ void Unopened::SetUp()
 /* rdma-core and its provider keep some descriptors for the life of the process. */
 void Unopened::TearDown()
 {
-    if (!is(RC_MLX5)) {
+    if (!is_rdma()) {
         EXPECT_EQ(descriptors, open_descriptors());
     }
 }

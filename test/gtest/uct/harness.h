@@ -21,7 +21,7 @@ struct Transport {
 };
 
 constexpr Transport SELF{"self", "memory"}, SHM{"shm", "memory"}, CMA{"cma", "memory"},
-    TCP{"tcp", "lo"}, RC_MLX5{"rc_mlx5", "mlx5_0:1"};
+    TCP{"tcp", "lo"}, RC_MLX5{"rc_mlx5", "mlx5_0:1"}, RC_VERBS{"rc_verbs", "mlx5_0:1"};
 
 void PrintTo(const Transport &transport, std::ostream *out);
 
@@ -156,6 +156,7 @@ protected:
     void SetUp() override;
     void TearDown() override;
     static bool is(const Transport &transport);
+    static bool is_rdma();
 
 private:
     size_t descriptors = 0;

@@ -14,7 +14,11 @@ test_gtest_test_uct_SOURCES = \
     test/gtest/uct/ring_shim.h \
     test/gtest/uct/tcp.cc
 if HAVE_RDMA
-test_gtest_test_uct_SOURCES += test/gtest/uct/mlx5.cc
+test_gtest_test_uct_SOURCES += \
+    test/gtest/uct/mlx5.cc \
+    test/gtest/uct/rc.cc \
+    test/gtest/uct/rc.h \
+    test/gtest/uct/verbs.cc
 EXTRA_test_gtest_test_uct_DEPENDENCIES = src/uct/ib/libuct_ib.la
 endif
 test_gtest_test_uct_LDADD   = libuct.la libucs_private.la libucs.la -lgtest -ldl

@@ -218,7 +218,7 @@ TEST_P(Interfaces, AnUnknownDeviceOrTransportIsNamedInOneLine)
     }
 }
 
-RUN_ON(Interfaces, SELF, SHM, CMA, TCP, RC_MLX5);
+RUN_ON(Interfaces, SELF, SHM, CMA, TCP, RC_MLX5, RC_VERBS);
 
 using Configuration = Unopened;
 

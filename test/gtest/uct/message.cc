@@ -321,4 +321,4 @@ TEST_P(Messages, ManyPeersAreHeardAgainAfterGoingIdle)
     EXPECT_TRUE(b->inbox.empty());
 }
 
-RUN_ON(Messages, SELF, SHM, TCP, RC_MLX5);
+RUN_ON(Messages, SELF, SHM, TCP, RC_MLX5, RC_VERBS);

@@ -134,7 +134,9 @@ void uct_ib_conn_destroy(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     ucs_list_del(&conn->link);
     pthread_mutex_unlock(&iface->conns.lock);
 
-    iface->datapath->conn_cleanup(conn);
+    if (iface->datapath->conn_cleanup != NULL) {
+        iface->datapath->conn_cleanup(conn);
+    }
     errno = ibv_destroy_qp(conn->qp);
     if (errno != 0) {
         uct_ib_md_cannot(iface->md, "destroy a queue pair");

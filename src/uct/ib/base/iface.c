@@ -4,6 +4,7 @@
 #include <ucs/debug/log.h>
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -15,13 +16,13 @@ void uct_ib_iface_wake(uct_ib_iface_t *iface)
     eventfd_write(iface->wake_fd, 1);
 }
 
-ucs_status_t uct_ib_iface_event_fd_get(uct_iface_h iface, int *fd_p)
+static ucs_status_t uct_ib_iface_event_fd_get(uct_iface_h iface, int *fd_p)
 {
     *fd_p = ((uct_ib_iface_t *)iface)->event_fd;
     return UCS_OK;
 }
 
-ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events)
+static ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events)
 {
     uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_iface;
     const uct_ib_datapath_t *datapath = iface->datapath;
@@ -31,7 +32,9 @@ ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events)
 
     eventfd_read(iface->wake_fd, &stale);
     while (ibv_get_cq_event(iface->channel, &cq, &context) == 0) {
-        datapath->note_event(iface, cq);
+        if (datapath->note_event != NULL) {
+            datapath->note_event(iface, cq);
+        }
         ibv_ack_cq_events(cq, 1);
     }
 
@@ -43,19 +46,19 @@ ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events)
     return armed ? UCS_OK : UCS_ERR_BUSY;
 }
 
-uct_reach_t uct_ib_iface_reach(const uct_base_iface_t *iface, const void *device_address,
-                               const void *iface_address)
+static uct_reach_t uct_ib_iface_reach(const uct_base_iface_t *iface, const void *device_address,
+                                      const void *iface_address)
 {
     return uct_ib_port_reach(&((const uct_ib_iface_t *)iface)->port, device_address);
 }
 
-ucs_status_t uct_ib_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address)
+static ucs_status_t uct_ib_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address)
 {
     *(uct_ib_device_address_t *)address = ((uct_ib_iface_t *)iface)->port.address;
     return UCS_OK;
 }
 
-ucs_status_t uct_ib_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
+static ucs_status_t uct_ib_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
 {
     *(uct_ib_iface_address_t *)address = uct_ib_iface_address((uct_ib_iface_t *)iface).iface;
     return UCS_OK;
@@ -168,8 +171,8 @@ static void uct_ib_iface_describe(uct_ib_iface_t *iface)
     attr->ctl_device = iface->md->sys_device;
 }
 
-ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapath_t *datapath,
-                               const char *device, const uct_ib_settings_t *settings)
+static ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapath_t *datapath,
+                                      const char *device, const uct_ib_settings_t *settings)
 {
     uct_ib_md_t *md = (uct_ib_md_t *)iface->super.md;
     uct_ib_conns_t *conns = &iface->conns;
@@ -203,7 +206,7 @@ static void uct_ib_close_fd(int fd)
     }
 }
 
-void uct_ib_iface_cleanup(uct_base_iface_t *base)
+static void uct_ib_iface_cleanup(uct_base_iface_t *base)
 {
     uct_ib_iface_t *iface = (uct_ib_iface_t *)base;
 
@@ -234,4 +237,47 @@ void uct_ib_iface_cleanup(uct_base_iface_t *base)
     ucs_hash_cleanup(&iface->conns.by_key);
     ucs_hash_cleanup(&iface->conns.by_qpn);
     pthread_mutex_destroy(&iface->conns.lock);
+}
+
+static const uct_driver_t uct_ib_driver = {
+    .ops = {.ep_flush = uct_ib_ep_flush,
+            .ep_fence = uct_ib_ep_fence,
+            .iface_get_device_address = uct_ib_iface_get_device_address,
+            .iface_get_address = uct_ib_iface_get_address,
+            .iface_event_fd_get = uct_ib_iface_event_fd_get,
+            .iface_event_arm = uct_ib_iface_event_arm},
+    .iface_cleanup = uct_ib_iface_cleanup,
+    .iface_reach = uct_ib_iface_reach,
+    .ep_size = sizeof(uct_ib_ep_t),
+    .ep_claim = uct_ib_ep_claim,
+    .ep_can_send = uct_ib_ep_can_send,
+    .ep_stop = uct_ib_ep_stop,
+};
+
+ucs_status_t uct_ib_iface_open(const uct_ib_datapath_t *datapath, uct_md_h md, uct_worker_h worker,
+                               const uct_iface_params_t *params, const uct_ib_settings_t *settings,
+                               uct_iface_h *iface_p)
+{
+    ucs_status_t status = uct_ib_settings_check(settings, datapath->prefix);
+    if (status != UCS_OK) {
+        return status;
+    }
+
+    uct_ib_iface_t *iface = calloc(1, datapath->iface_size);
+    if (iface == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    uct_iface_h tl_iface = &iface->super.super;
+    uct_base_iface_init(&iface->super, &uct_ib_driver, md, worker, params);
+    tl_iface->ops.iface_progress = datapath->progress;
+    status = uct_ib_iface_init(iface, datapath, params->mode.device.dev_name, settings);
+    status = status ?: datapath->iface_init(iface, settings);
+    status = status ?: uct_ib_handshake_start(iface);
+    if (status != UCS_OK) {
+        tl_iface->ops.iface_close(tl_iface);
+        return status;
+    }
+    *iface_p = tl_iface;
+    return UCS_OK;
 }

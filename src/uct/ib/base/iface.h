@@ -13,6 +13,14 @@
 #define UCT_IB_FLUSH_PATIENCE_NS UCS_NSEC_PER_SEC
 
 typedef struct {
+    const char *prefix; /* of its settings */
+    size_t iface_size;
+
+    /* Once the shared queues exist: sets qp_cap, the limits and the sending operations, and posts
+     * the receive buffers. There is nothing to undo. */
+    ucs_status_t (*iface_init)(uct_ib_iface_t *iface, const uct_ib_settings_t *settings);
+    uct_iface_progress_func_t progress;
+
     size_t conn_size;
 
     /*
@@ -20,7 +28,7 @@ typedef struct {
      * Returns 0 or an errno value.
      */
     int (*conn_init)(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
-    void (*conn_cleanup)(uct_ib_conn_t *conn);
+    void (*conn_cleanup)(uct_ib_conn_t *conn); /* may be NULL */
 
     /* Posts a signalled request of one slot that does nothing. */
     void (*post_nop)(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
@@ -31,7 +39,7 @@ typedef struct {
     /* Delivers up to max messages, and gives their buffers back to the device. */
     unsigned (*poll_receives)(uct_ib_iface_t *iface, unsigned max);
 
-    /* Counts an event that was read from the channel. */
+    /* Counts an event that was read from the channel. May be NULL. */
     void (*note_event)(uct_ib_iface_t *iface, struct ibv_cq *cq);
 
     /* Asks for one event from a CQ; or returns false, because it holds a completion. */
@@ -90,29 +98,17 @@ struct uct_ib_iface {
 
 /* ---- iface.c ---- */
 
-/*
- * Fills in an interface that has been through uct_base_iface_init(), and makes its queues. The
- * transport then sets qp_cap, posts the receive buffers, and calls uct_ib_handshake_start().
- * uct_ib_iface_cleanup() is due whatever the outcome.
- */
-ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapath_t *datapath,
-                               const char *device, const uct_ib_settings_t *settings);
-
-/* For a transport's uct_driver_t. */
-void uct_ib_iface_cleanup(uct_base_iface_t *iface);
-uct_reach_t uct_ib_iface_reach(const uct_base_iface_t *iface, const void *device_address,
-                               const void *iface_address);
-ucs_status_t uct_ib_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address);
-ucs_status_t uct_ib_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address);
-ucs_status_t uct_ib_iface_event_fd_get(uct_iface_h iface, int *fd_p);
-ucs_status_t uct_ib_iface_event_arm(uct_iface_h iface, unsigned events);
+/* `settings` is the start of the transport's own. Logs a failure. */
+ucs_status_t uct_ib_iface_open(const uct_ib_datapath_t *datapath, uct_md_h md, uct_worker_h worker,
+                               const uct_iface_params_t *params, const uct_ib_settings_t *settings,
+                               uct_iface_h *iface_p);
 
 /* Any thread: sets has_news, and wakes a worker that sleeps. */
 void uct_ib_iface_wake(uct_ib_iface_t *iface);
 
 /* ---- ep.c ---- */
 
-/* For a transport's uct_driver_t. */
+/* For the uct_driver_t. */
 ucs_status_t uct_ib_ep_claim(uct_base_ep_t *ep, const void *device_address,
                              const void *iface_address);
 void uct_ib_ep_stop(uct_base_ep_t *ep);

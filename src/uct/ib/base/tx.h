@@ -59,7 +59,7 @@ bool uct_ib_sq_holds_callers_memory(const uct_ib_sq_t *sq);
 /* Ends the completions of all ops with an error. The ops stay, for their buffers. */
 void uct_ib_sq_cancel(uct_ib_sq_t *sq, ucs_status_t status);
 
-/* For a transport's uct_driver_t. */
+/* For the uct_driver_t. */
 bool uct_ib_ep_can_send(uct_base_ep_t *ep);
 ucs_status_t uct_ib_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
 ucs_status_t uct_ib_ep_fence(uct_ep_h ep, unsigned flags);

@@ -3,8 +3,6 @@
 
 #include <ucs/debug/log.h>
 
-#include <stdlib.h>
-
 #define UCT_MLX5_NAME   "rc_mlx5"
 #define UCT_MLX5_PREFIX "RC_MLX5_"
 
@@ -83,33 +81,6 @@ static bool uct_mlx5_arm(uct_ib_iface_t *iface, struct ibv_cq *verbs_cq, bool er
     return true;
 }
 
-static const uct_ib_datapath_t uct_mlx5_datapath = {
-    .conn_size = sizeof(uct_mlx5_conn_t),
-    .conn_init = uct_mlx5_conn_init,
-    .conn_cleanup = uct_mlx5_conn_cleanup,
-    .post_nop = uct_mlx5_post_nop,
-    .poll_sends = uct_mlx5_poll_sends,
-    .poll_receives = uct_mlx5_poll_receives,
-    .note_event = uct_mlx5_note_event,
-    .arm = uct_mlx5_arm,
-};
-
-static const uct_driver_t uct_mlx5_driver = {
-    .ops = {.ep_flush = uct_ib_ep_flush,
-            .ep_fence = uct_ib_ep_fence,
-            .iface_progress = uct_mlx5_iface_progress,
-            .iface_get_device_address = uct_ib_iface_get_device_address,
-            .iface_get_address = uct_ib_iface_get_address,
-            .iface_event_fd_get = uct_ib_iface_event_fd_get,
-            .iface_event_arm = uct_ib_iface_event_arm},
-    .iface_cleanup = uct_ib_iface_cleanup,
-    .iface_reach = uct_ib_iface_reach,
-    .ep_size = sizeof(uct_ib_ep_t),
-    .ep_claim = uct_ib_ep_claim,
-    .ep_can_send = uct_ib_ep_can_send,
-    .ep_stop = uct_ib_ep_stop,
-};
-
 static ucs_status_t uct_mlx5_iface_choose_copy(uct_mlx5_iface_t *iface, uct_mlx5_copy_mode_t mode)
 {
     const bool has_st64b = ucs_cpu_features() & UCS_CPU_LS64;
@@ -164,15 +135,10 @@ static void uct_mlx5_iface_set_limits(uct_ib_iface_t *iface)
     attr->priority = 30;
 }
 
-static ucs_status_t uct_mlx5_iface_init(uct_mlx5_iface_t *iface, const char *device,
-                                        const uct_mlx5_settings_t *settings)
+static ucs_status_t uct_mlx5_iface_init(uct_ib_iface_t *ib, const uct_ib_settings_t *ib_settings)
 {
-    uct_ib_iface_t *ib = &iface->super;
-
-    ucs_status_t status = uct_ib_iface_init(ib, &uct_mlx5_datapath, device, &settings->super);
-    if (status != UCS_OK) {
-        return status;
-    }
+    const uct_mlx5_settings_t *settings = (const uct_mlx5_settings_t *)ib_settings;
+    uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)ib;
 
     int error = uct_mlx5_cq_init(&iface->send_cq, ib->send_cq);
     error = error ?: uct_mlx5_cq_init(&iface->recv_cq, ib->recv_cq);
@@ -183,7 +149,7 @@ static ucs_status_t uct_mlx5_iface_init(uct_mlx5_iface_t *iface, const char *dev
         return uct_ib_md_cannot(ib->md, "get at the rings of its queues");
     }
 
-    status = uct_mlx5_iface_choose_copy(iface, settings->copy_mode);
+    ucs_status_t status = uct_mlx5_iface_choose_copy(iface, settings->copy_mode);
     if (status != UCS_OK) {
         return status;
     }
@@ -191,8 +157,23 @@ static ucs_status_t uct_mlx5_iface_init(uct_mlx5_iface_t *iface, const char *dev
     uct_mlx5_add_send_ops(&ib->super.super.ops);
     uct_mlx5_iface_choose_doorbell(iface, settings->mmio_mode);
     uct_mlx5_iface_set_limits(ib);
-    return uct_ib_handshake_start(ib);
+    return UCS_OK;
 }
+
+static const uct_ib_datapath_t uct_mlx5_datapath = {
+    .prefix = UCT_MLX5_PREFIX,
+    .iface_size = sizeof(uct_mlx5_iface_t),
+    .iface_init = uct_mlx5_iface_init,
+    .progress = uct_mlx5_iface_progress,
+    .conn_size = sizeof(uct_mlx5_conn_t),
+    .conn_init = uct_mlx5_conn_init,
+    .conn_cleanup = uct_mlx5_conn_cleanup,
+    .post_nop = uct_mlx5_post_nop,
+    .poll_sends = uct_mlx5_poll_sends,
+    .poll_receives = uct_mlx5_poll_receives,
+    .note_event = uct_mlx5_note_event,
+    .arm = uct_mlx5_arm,
+};
 
 static bool uct_mlx5_drives(uct_md_h md)
 {
@@ -207,26 +188,7 @@ static ucs_status_t uct_mlx5_iface_open(uct_md_h md, uct_worker_h worker,
         ucs_error("%s is not an mlx5 device", ((uct_ib_md_t *)md)->name);
         return UCS_ERR_NO_DEVICE;
     }
-
-    ucs_status_t status = uct_ib_settings_check(settings, UCT_MLX5_PREFIX);
-    if (status != UCS_OK) {
-        return status;
-    }
-
-    uct_mlx5_iface_t *iface = calloc(1, sizeof(*iface));
-    if (iface == NULL) {
-        return UCS_ERR_NO_MEMORY;
-    }
-
-    uct_iface_h tl_iface = &iface->super.super.super;
-    uct_base_iface_init(&iface->super.super, &uct_mlx5_driver, md, worker, params);
-    status = uct_mlx5_iface_init(iface, params->mode.device.dev_name, settings);
-    if (status != UCS_OK) {
-        tl_iface->ops.iface_close(tl_iface);
-        return status;
-    }
-    *iface_p = tl_iface;
-    return UCS_OK;
+    return uct_ib_iface_open(&uct_mlx5_datapath, md, worker, params, settings, iface_p);
 }
 
 static ucs_status_t uct_mlx5_list_devices(uct_md_h md, uct_tl_resource_desc_t **list,

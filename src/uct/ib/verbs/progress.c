@@ -1,0 +1,172 @@
+/* Progress and arming: takes completions, delivers messages, and gives their buffers back. */
+#include <uct/ib/verbs/verbs.h>
+
+#include <errno.h>
+
+#define UCT_VERBS_BATCH 16u
+
+const char *uct_verbs_operation_words(uint64_t wr_id)
+{
+    const uct_verbs_send_id_t id = {.wr_id = wr_id};
+
+    if (id.opcode == IBV_WR_RDMA_WRITE) {
+        return id.is_nop ? "a flush" : "a put";
+    }
+    if (id.opcode == IBV_WR_RDMA_READ) {
+        return "a get";
+    }
+    return id.opcode == IBV_WR_SEND_WITH_IMM ? "a send" : "an atomic";
+}
+
+UCS_INLINE uct_verbs_held_t *uct_verbs_held(uct_ib_iface_t *ib_iface, const struct ibv_cq *cq)
+{
+    uct_verbs_iface_t *iface = (uct_verbs_iface_t *)ib_iface;
+    return cq == ib_iface->send_cq ? &iface->held_send : &iface->held_receive;
+}
+
+/* Takes fewer than max only if the CQ is empty. One that has failed says so by an event. */
+UCS_INLINE unsigned uct_verbs_poll(uct_ib_iface_t *iface, struct ibv_cq *cq, struct ibv_wc *wcs,
+                                   unsigned max)
+{
+    uct_verbs_held_t *held = uct_verbs_held(iface, cq);
+    unsigned count = 0;
+
+    if (ucs_unlikely(held->is_held)) {
+        held->is_held = false;
+        wcs[count++] = held->wc;
+    }
+
+    const int polled = ibv_poll_cq(cq, max - count, wcs + count);
+    return count + ucs_max(polled, 0);
+}
+
+/* An event is promised only for a completion that comes after the request, so look afterwards. */
+bool uct_verbs_arm(uct_ib_iface_t *iface, struct ibv_cq *cq, bool errors_only)
+{
+    uct_verbs_held_t *held = uct_verbs_held(iface, cq);
+
+    if (held->is_held || ibv_req_notify_cq(cq, errors_only) != 0) {
+        return false;
+    }
+    held->is_held = ibv_poll_cq(cq, 1, &held->wc) > 0;
+    return !held->is_held;
+}
+
+UCS_INLINE void uct_verbs_take_send(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+{
+    uct_ib_conn_t *conn = uct_ib_iface_find_conn(iface, wc->qp_num);
+    const uct_verbs_send_id_t id = {.wr_id = wc->wr_id};
+
+    if (ucs_unlikely(conn == NULL)) {
+        return;
+    }
+    if (ucs_likely(wc->status == IBV_WC_SUCCESS)) {
+        uct_ib_sq_ack(iface, &conn->sq, id.end);
+    } else if (uct_ib_sq_fail(&conn->sq, id.end)) {
+        uct_ib_conn_fail(iface, conn, uct_verbs_operation_words(wc->wr_id), wc->status,
+                         wc->vendor_err);
+    }
+}
+
+unsigned uct_verbs_poll_sends(uct_ib_iface_t *iface)
+{
+    struct ibv_wc wcs[UCT_VERBS_BATCH];
+    unsigned total = 0, count;
+
+    do {
+        count = uct_verbs_poll(iface, iface->send_cq, wcs, UCT_VERBS_BATCH);
+        for (unsigned i = 0; i < count; i++) {
+            uct_verbs_take_send(iface, &wcs[i]);
+        }
+        total += count;
+    } while (count == UCT_VERBS_BATCH);
+    return total;
+}
+
+UCS_INLINE char *uct_verbs_buffer(const uct_ib_iface_t *iface, uint64_t offset)
+{
+    return (char *)iface->receive_buffers->addr + offset;
+}
+
+/* Posts the buffers of up to a batch of completions. There is room, so only a dead device fails. */
+static ucs_status_t uct_verbs_post_receives(uct_ib_iface_t *iface, const struct ibv_wc *wcs,
+                                            unsigned count)
+{
+    struct ibv_recv_wr wrs[UCT_VERBS_BATCH], *first = NULL, *refused;
+    struct ibv_sge pieces[UCT_VERBS_BATCH];
+
+    for (unsigned i = 0; i < count; i++) {
+        pieces[i] = (struct ibv_sge){(uintptr_t)uct_verbs_buffer(iface, wcs[i].wr_id),
+                                     iface->buffer_stride, iface->receive_buffers->lkey};
+        wrs[i] = (struct ibv_recv_wr){
+            .wr_id = wcs[i].wr_id, .next = first, .sg_list = &pieces[i], .num_sge = 1};
+        first = &wrs[i];
+    }
+
+    const int error = ibv_post_srq_recv(iface->srq, first, &refused);
+    if (ucs_unlikely(error != 0)) {
+        errno = error;
+        return uct_ib_md_cannot(iface->md, "post receive buffers");
+    }
+    return UCS_OK;
+}
+
+/* The queue was asked to hold one less than there are buffers. */
+ucs_status_t uct_verbs_fill_receives(uct_ib_iface_t *iface)
+{
+    ucs_status_t status = UCS_OK;
+
+    for (unsigned i = 0; i < iface->num_receives - 1 && status == UCS_OK; i++) {
+        status =
+            uct_verbs_post_receives(iface, &(struct ibv_wc){.wr_id = i * iface->buffer_stride}, 1);
+    }
+    return status;
+}
+
+UCS_INLINE void uct_verbs_take_receive(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+{
+    uct_ib_conn_t *conn =
+        uct_ib_iface_find_conn(iface, wc->qp_num) ?: uct_ib_iface_meet(iface, wc->qp_num);
+
+    if (ucs_likely(wc->status == IBV_WC_SUCCESS && wc->opcode == IBV_WC_RECV &&
+                   (wc->wc_flags & IBV_WC_WITH_IMM))) {
+        uct_ib_iface_deliver(iface, conn, le32toh(wc->imm_data), uct_verbs_buffer(iface, wc->wr_id),
+                             wc->byte_len);
+    } else if (conn != NULL) {
+        /* If it has succeeded, it is not of our protocol. */
+        uct_ib_conn_fail(iface, conn, "a receive", wc->status ?: IBV_WC_BAD_RESP_ERR,
+                         wc->status ? wc->vendor_err : 0);
+    }
+}
+
+unsigned uct_verbs_poll_receives(uct_ib_iface_t *iface, unsigned max)
+{
+    struct ibv_wc wcs[UCT_VERBS_BATCH];
+    unsigned total = 0, count;
+
+    do {
+        count = uct_verbs_poll(iface, iface->recv_cq, wcs, ucs_min(max - total, UCT_VERBS_BATCH));
+        for (unsigned i = 0; i < count; i++) {
+            uct_verbs_take_receive(iface, &wcs[i]);
+        }
+        if (count > 0) {
+            uct_verbs_post_receives(iface, wcs, count);
+        }
+        total += count;
+    } while (count == UCT_VERBS_BATCH && total < max);
+    return total;
+}
+
+unsigned uct_verbs_iface_progress(uct_iface_h tl_iface)
+{
+    uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_iface;
+
+    uct_base_iface_enter(&iface->super);
+    unsigned count = uct_verbs_poll_receives(iface, iface->settings.rx_max_poll);
+    count += uct_verbs_poll_sends(iface);
+    uct_ib_tx_report(iface);
+    if (ucs_unlikely(uct_ib_iface_has_news(iface))) {
+        count += uct_ib_iface_attend(iface);
+    }
+    return uct_base_iface_leave(&iface->super, count);
+}

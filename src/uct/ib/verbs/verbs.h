@@ -1,0 +1,55 @@
+/* rc_verbs: the RC data path that goes through libibverbs, on any device. A slot is a request. */
+#ifndef UCT_VERBS_H
+#define UCT_VERBS_H
+
+#include <uct/ib/base/tx.h>
+
+/* The most that a request can carry. A device may allow less. */
+#define UCT_VERBS_MAX_INLINE 512u
+#define UCT_VERBS_MAX_PIECES 8
+
+/* Verbs cannot look at a completion without taking it, so one that arming finds is kept here. */
+typedef struct {
+    bool is_held;
+    struct ibv_wc wc;
+} uct_verbs_held_t;
+
+typedef struct {
+    uct_ib_iface_t super;
+    uct_verbs_held_t held_send;
+    uct_verbs_held_t held_receive;
+} uct_verbs_iface_t;
+
+typedef struct {
+    uct_ib_conn_t super;
+    bool is_broken; /* a post was refused: a later one's completion would pass for its own too */
+} uct_verbs_conn_t;
+
+/* The id of a send request: where it ends in the queue, and what it is, which a failed completion
+ * does not say. That of a receive is its buffer's offset. */
+typedef union {
+    uint64_t wr_id;
+    struct {
+        uint16_t end;
+        uint8_t opcode;
+        bool is_nop;
+    };
+} uct_verbs_send_id_t;
+
+/* ---- send.c ---- */
+
+void uct_verbs_add_send_ops(uct_iface_ops_t *ops);
+void uct_verbs_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+
+/* ---- progress.c ---- */
+
+unsigned uct_verbs_iface_progress(uct_iface_h iface);
+unsigned uct_verbs_poll_sends(uct_ib_iface_t *iface);
+unsigned uct_verbs_poll_receives(uct_ib_iface_t *iface, unsigned max);
+bool uct_verbs_arm(uct_ib_iface_t *iface, struct ibv_cq *cq, bool errors_only);
+const char *uct_verbs_operation_words(uint64_t wr_id);
+
+/* Gives the device its first receive buffers. Logs a failure. */
+ucs_status_t uct_verbs_fill_receives(uct_ib_iface_t *iface);
+
+#endif
