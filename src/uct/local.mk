@@ -12,6 +12,7 @@ libuct_base_la_SOURCES = \
 
 lib_LTLIBRARIES += libuct.la
 libuct_la_SOURCES = \
+    src/uct/api/v2/uct_v2.h \
     src/uct/base/api.c \
     src/uct/base/component.c \
     src/uct/base/direct.c \

@@ -1,5 +1,8 @@
-/* The worker, and the public calls that only pass through an interface's table of operations. */
+/* The worker, and the public calls that only pass through to an interface. */
+#include <uct/api/v2/uct_v2.h>
 #include <uct/base/iface.h>
+
+#include <ucs/debug/log.h>
 
 #include <stdlib.h>
 
@@ -63,6 +66,30 @@ ucs_status_t uct_iface_query(uct_iface_h iface, uct_iface_attr_t *attr)
     return iface->ops.iface_query(iface, attr);
 }
 
+ucs_status_t uct_iface_query_v2(uct_iface_h iface, uct_iface_attr_v2_t *attr)
+{
+    const size_t max_sgl_count = uct_base_iface(iface)->max_sgl_count;
+    const uint64_t mask = attr->field_mask;
+
+    if (!(mask & UCT_IFACE_ATTR_FIELD_TX_TOKEN) != !(mask & UCT_IFACE_ATTR_FIELD_RX_TOKEN)) {
+        ucs_error("a query of an interface names one token without the other");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    if (mask & UCT_IFACE_ATTR_FIELD_MAX_PUT_SGL_ZCOPY_COUNT) {
+        attr->max_put_sgl_zcopy_count = max_sgl_count;
+    }
+    if (mask & UCT_IFACE_ATTR_FIELD_CAP_FLAGS) {
+        attr->cap.flags = max_sgl_count > 0 ? UCT_IFACE_FLAG_V2_PUT_SGL_ZCOPY : 0;
+    }
+    if (mask & UCT_IFACE_ATTR_FIELD_TX_TOKEN_LENGTH) {
+        attr->tx_token_length = 0;
+    }
+    if (mask & UCT_IFACE_ATTR_FIELD_RX_TOKEN_LENGTH) {
+        attr->rx_token_length = 0;
+    }
+    return UCS_OK;
+}
+
 ucs_status_t uct_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address)
 {
     return iface->ops.iface_get_device_address(iface, address);
@@ -106,4 +133,21 @@ void uct_ep_destroy(uct_ep_h ep)
 ucs_status_t uct_ep_check(uct_ep_h ep, unsigned flags, uct_completion_t *comp)
 {
     return ep->iface->ops.ep_check(ep, flags, comp);
+}
+
+ucs_status_t uct_ep_put_sgl_zcopy(uct_ep_h ep, void *const *buffers, const size_t *lengths,
+                                  uct_mem_h const *memhs, const uint64_t *remote_addrs,
+                                  uct_rkey_t const *rkeys, const size_t *counts,
+                                  const size_t *strides, size_t count, uct_completion_t *comp)
+{
+    const uct_base_iface_t *iface = uct_base_iface(ep->iface);
+
+    if (ucs_unlikely(iface->put_sgl == NULL || counts != NULL || strides != NULL)) {
+        return UCS_ERR_UNSUPPORTED;
+    }
+    if (ucs_unlikely(count > iface->max_sgl_count)) {
+        return uct_base_ep_refuse("number of elements", count, iface->max_sgl_count);
+    }
+    return iface->put_sgl(ep, &(uct_sgl_t){buffers, lengths, memhs, remote_addrs, rkeys, count},
+                          comp);
 }

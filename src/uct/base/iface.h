@@ -66,6 +66,16 @@ typedef struct uct_base_ep {
     ucs_list_link_t pending;
 } uct_base_ep_t;
 
+/* The arrays of uct_ep_put_sgl_zcopy(). */
+typedef struct {
+    void *const *buffers;
+    const size_t *lengths;
+    const uct_mem_h *memhs;
+    const uint64_t *addresses;
+    const uct_rkey_t *rkeys;
+    size_t count;
+} uct_sgl_t;
+
 typedef struct uct_base_iface uct_base_iface_t;
 
 /* A transport. Only the members marked optional may be NULL. */
@@ -146,6 +156,11 @@ struct uct_base_iface {
     uct_worker_h worker;
     uint64_t id; /* random, and so also a token that only holders of the address know */
     uct_iface_attr_t attr;
+
+    /* Both set by a transport that has it. The base checks the count. */
+    ucs_status_t (*put_sgl)(uct_ep_h ep, const uct_sgl_t *sgl, uct_completion_t *comp);
+    size_t max_sgl_count;
+
     uct_error_handler_t err_handler;
     void *err_handler_arg;
     unsigned progress_flags;

@@ -18,6 +18,7 @@ test_gtest_test_uct_SOURCES += \
     test/gtest/uct/mlx5.cc \
     test/gtest/uct/rc.cc \
     test/gtest/uct/rc.h \
+    test/gtest/uct/sgl.cc \
     test/gtest/uct/verbs.cc
 EXTRA_test_gtest_test_uct_DEPENDENCIES = src/uct/ib/libuct_ib.la
 endif

@@ -1,6 +1,8 @@
 /* What an interface says of itself, and its puts, gets and atomics. */
 #include "harness.h"
 
+#include <uct/api/v2/uct_v2.h>
+
 #include <cstring>
 
 namespace
@@ -180,6 +182,27 @@ TEST_P(Interfaces, OtherOperationsAreUnsupportedUnlessAdvertised)
     offers(UCT_IFACE_FLAG_TAG_RNDV_ZCOPY, [&] {
         return UCS_PTR_STATUS(uct_ep_tag_rndv_zcopy(ep, 0, "", 0, nullptr, 0, 0, nullptr));
     });
+}
+
+TEST_P(Interfaces, OnlyRdmaPutsLists)
+{
+    uct_iface_attr_v2_t attr = {UCT_IFACE_ATTR_FIELD_CAP_FLAGS, 7, {7}, 7, 7, nullptr, nullptr};
+    check(uct_iface_query_v2(a->iface, &attr));
+    EXPECT_EQ(is_rdma() ? UCT_IFACE_FLAG_V2_PUT_SGL_ZCOPY : 0, attr.cap.flags);
+    EXPECT_EQ(21U, attr.max_put_sgl_zcopy_count + attr.tx_token_length + attr.rx_token_length);
+
+    attr.field_mask = UCS_MASK(6);
+    check(uct_iface_query_v2(a->iface, &attr));
+    EXPECT_EQ(is_rdma() ? 32U : 0U, attr.max_put_sgl_zcopy_count);
+    EXPECT_EQ(0U, attr.tx_token_length + attr.rx_token_length);
+    EXPECT_EQ(is_rdma() ? UCS_OK : UCS_ERR_UNSUPPORTED,
+              uct_ep_put_sgl_zcopy(ep, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
+                                   nullptr, 0, nullptr));
+
+    attr.field_mask = UCT_IFACE_ATTR_FIELD_TX_TOKEN;
+    EXPECT_EQ(1U, logged([&] {
+                      EXPECT_EQ(UCS_ERR_INVALID_PARAM, uct_iface_query_v2(a->iface, &attr));
+                  }).size());
 }
 
 TEST_P(Interfaces, AnUnusedEndpointCostsNoDescriptorAndIsFlushed)

@@ -37,6 +37,7 @@ typedef struct {
     uint16_t moderation;
     bool fence; /* the next request waits for earlier reads */
     bool is_due;
+    uint16_t wanted; /* by a list of puts that did not fit */
     unsigned reads_left;
     unsigned buffers_left;
     ucs_list_link_t ops; /* oldest first */

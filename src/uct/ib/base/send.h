@@ -4,7 +4,7 @@
  *
  * A transport's send.c compiles its own copy, so that drafting is inline. Before it includes this,
  * it defines uct_ib_draft_t, a request in the making, and UCT_IB_DRAFT_MIXES, which says whether
- * one can have both inline bytes and pointers. It then defines the uct_ib_draft_* functions.
+ * one can have both inline bytes and pointers. It then defines what is only declared here.
  */
 #ifndef UCT_IB_SEND_H
 #define UCT_IB_SEND_H
@@ -33,6 +33,11 @@ UCS_INLINE void uct_ib_draft_add_pointer(uct_ib_draft_t *draft, const void *addr
                                          uint32_t length, uint32_t lkey);
 UCS_INLINE void uct_ib_draft_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_draft_t *draft,
                                   uct_ib_target_t target, bool signal);
+
+/* Charges and posts the elements that are not empty, which are so many, and take a slot each. They
+ * share one doorbell, and only the last is signalled. */
+UCS_INLINE void uct_ib_post_sgl(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const uct_sgl_t *sgl,
+                                unsigned slots);
 
 UCS_INLINE uct_ib_target_t uct_ib_message(uint8_t id)
 {
@@ -348,14 +353,57 @@ static ucs_status_t uct_ib_get_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t c
     return uct_ib_rma_zcopy(ep, uct_ib_memory(IBV_WR_RDMA_READ, address, rkey), iov, count, comp);
 }
 
+static ucs_status_t uct_ib_put_sgl(uct_ep_h tl_ep, const uct_sgl_t *sgl, uct_completion_t *comp)
+{
+    uct_ib_ep_t *ep = (uct_ib_ep_t *)tl_ep;
+    uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
+    ucs_status_t status;
+    int slots = 0;
+
+    for (size_t i = 0; i < sgl->count; i++) {
+        const uct_iov_t iov = {sgl->buffers[i], sgl->lengths[i], sgl->memhs[i], .count = 1};
+        status = uct_ib_check_iov(&iov, 1, 1, iface->port.max_message);
+        if (ucs_unlikely(status != UCS_OK)) {
+            return status;
+        }
+        slots += iov.length > 0;
+    }
+    if (ucs_unlikely(slots == 0)) {
+        return ep->super.gate;
+    }
+
+    status = uct_ib_ep_reserve(ep, UCT_IB_NEED_CALLERS_MEMORY);
+    if (ucs_unlikely(status != UCS_OK)) {
+        return status;
+    }
+
+    uct_ib_sq_t *sq = &ep->ready->sq;
+    if (ucs_unlikely(!uct_ib_sq_fits(iface, sq, slots))) {
+        sq->wanted = slots;
+        return uct_base_ep_starve(&ep->super);
+    }
+
+    uct_ib_op_t *op = uct_ib_tx_take_op(iface, UCT_IB_NEED_CALLERS_MEMORY, comp);
+    if (ucs_unlikely(op == NULL)) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    sq->wanted = 0;
+    uct_ib_post_sgl(iface, ep->ready, sgl, slots);
+    uct_ib_sq_add_op(sq, op);
+    return UCS_INPROGRESS;
+}
+
 /* An empty put needs no key, and no answer from the peer's software. */
 static ucs_status_t uct_ib_ep_check(uct_ep_h ep, unsigned flags, uct_completion_t *comp)
 {
     return uct_ib_put_zcopy(ep, NULL, 0, 0, 0, comp);
 }
 
-static void uct_ib_add_send_ops(uct_iface_ops_t *ops)
+static void uct_ib_add_send_ops(uct_base_iface_t *iface)
 {
+    uct_iface_ops_t *ops = &iface->super.ops;
+
+    iface->put_sgl = uct_ib_put_sgl;
     ops->ep_am_short = uct_ib_am_short;
     ops->ep_am_short_iov = uct_ib_am_short_iov;
     ops->ep_am_bcopy = uct_ib_am_bcopy;

@@ -69,6 +69,14 @@ void uct_ib_tx_cleanup(uct_ib_iface_t *iface)
     ucs_pool_cleanup(&iface->tx.plain_ops, NULL);
 }
 
+/* Unsignalled requests may hold the other half of the queue and of the credits for ever. */
+unsigned uct_ib_tx_max_sgl_count(const uct_ib_iface_t *iface, unsigned capacity)
+{
+    const unsigned sure = ucs_min(capacity / 2, (unsigned)iface->tx.low_credits);
+
+    return sure > UCT_IB_MAX_SGL_COUNT ? UCT_IB_MAX_SGL_COUNT : ucs_max(sure, 1u);
+}
+
 bool uct_ib_sq_init(const uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned depth, unsigned largest)
 {
     if (depth <= largest) {
@@ -214,7 +222,11 @@ bool uct_ib_ep_can_send(uct_base_ep_t *base_ep)
     uct_ib_ep_t *ep = (uct_ib_ep_t *)base_ep;
 
     /* Only a send starts a connection, so there is nothing to wait for before that. */
-    return ep->conn == NULL || uct_ib_ep_find_room(ep, UCT_IB_NEED_BUFFER | UCT_IB_NEED_READ);
+    if (ep->conn == NULL) {
+        return true;
+    }
+    return uct_ib_ep_find_room(ep, UCT_IB_NEED_BUFFER | UCT_IB_NEED_READ) &&
+           uct_ib_sq_fits(uct_ib_ep_iface(ep), &ep->ready->sq, ep->ready->sq.wanted);
 }
 
 ucs_status_t uct_ib_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *comp)

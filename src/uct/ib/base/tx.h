@@ -15,6 +15,8 @@
 
 #include <uct/ib/base/iface.h>
 
+#define UCT_IB_MAX_SGL_COUNT 32u
+
 /* What a request needs besides its slots. */
 enum {
     UCT_IB_NEED_BUFFER = UCS_BIT(0),
@@ -37,6 +39,9 @@ typedef struct {
 /* Once the send CQ exists. Cleanup is harmless on a zeroed interface. */
 ucs_status_t uct_ib_tx_init(uct_ib_iface_t *iface);
 void uct_ib_tx_cleanup(uct_ib_iface_t *iface);
+
+/* The longest list of puts for queues of at least this capacity: what is sure to come free. */
+unsigned uct_ib_tx_max_sgl_count(const uct_ib_iface_t *iface, unsigned capacity);
 
 /* Runs the callbacks of the ops that have succeeded. */
 void uct_ib_tx_report(uct_ib_iface_t *iface);
@@ -69,6 +74,11 @@ ucs_status_t uct_ib_ep_make_room(uct_ib_ep_t *ep, unsigned needs) UCS_COLD;
 UCS_INLINE int uct_ib_sq_room(const uct_ib_sq_t *sq)
 {
     return sq->capacity - (uint16_t)(sq->posted - sq->acked);
+}
+
+UCS_INLINE bool uct_ib_sq_fits(const uct_ib_iface_t *iface, const uct_ib_sq_t *sq, int slots)
+{
+    return uct_ib_sq_room(sq) >= slots && iface->tx.credits >= slots;
 }
 
 /* Whether the largest request with these needs can be posted as things are. */

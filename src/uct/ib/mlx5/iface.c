@@ -131,6 +131,8 @@ static void uct_mlx5_iface_set_limits(uct_ib_iface_t *iface)
     attr->cap.am.max_iov = UCT_MLX5_MAX_AM_IOV;
     attr->cap.put.max_short = UCT_MLX5_MAX_PUT_SHORT;
     attr->cap.put.max_iov = attr->cap.get.max_iov = UCT_MLX5_MAX_RMA_IOV;
+    iface->super.max_sgl_count = uct_ib_tx_max_sgl_count(
+        iface, (iface->qp_cap.max_send_wr - 1) * (UCT_MLX5_MAX_WQE / UCT_MLX5_BLOCK));
     attr->overhead = 40e-9;
     attr->priority = 30;
 }
@@ -154,7 +156,7 @@ static ucs_status_t uct_mlx5_iface_init(uct_ib_iface_t *ib, const uct_ib_setting
         return status;
     }
 
-    uct_mlx5_add_send_ops(&ib->super.super.ops);
+    uct_mlx5_add_send_ops(&ib->super);
     uct_mlx5_iface_choose_doorbell(iface, settings->mmio_mode);
     uct_mlx5_iface_set_limits(ib);
     return UCS_OK;

@@ -75,6 +75,33 @@ UCS_INLINE void uct_ib_draft_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uc
     uct_mlx5_post(iface, conn, draft, uct_mlx5_opcodes[target.opcode], target.id, signal);
 }
 
+UCS_INLINE void uct_ib_post_sgl(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const uct_sgl_t *sgl,
+                                unsigned slots)
+{
+    const uct_mlx5_conn_t *mlx5 = (uct_mlx5_conn_t *)conn;
+    uint8_t flags = conn->sq.fence * MLX5_WQE_CTRL_FENCE;
+    uint16_t index = conn->sq.posted;
+
+    uct_ib_sq_charge(iface, &conn->sq, slots, true);
+    for (size_t i = 0; i < sgl->count; i++) {
+        if (sgl->lengths[i] == 0) {
+            continue;
+        }
+
+        uct_mlx5_wqe_t wqe = uct_mlx5_wqe_begin(&mlx5->ring, index++);
+        uct_mlx5_wqe_add_remote(&wqe, sgl->addresses[i], sgl->rkeys[i]);
+        uct_mlx5_wqe_add_pointer(&wqe, sgl->buffers[i], sgl->lengths[i],
+                                 uct_ib_memh_lkey(sgl->memhs[i]));
+        if (index == conn->sq.posted) {
+            uct_mlx5_wqe_finish(&wqe, MLX5_OPCODE_RDMA_WRITE, flags | MLX5_WQE_CTRL_CQ_UPDATE, 0);
+            uct_mlx5_doorbell_ring(&mlx5->doorbell, &wqe, slots == 1);
+            return;
+        }
+        uct_mlx5_wqe_finish(&wqe, MLX5_OPCODE_RDMA_WRITE, flags, 0);
+        flags = 0;
+    }
+}
+
 /* Posts a quiet WQE of one block, which cannot wrap. A message has a header, and a put none. */
 UCS_INLINE ucs_status_t uct_mlx5_post_block(const uct_ib_ep_t *ep, uint16_t index,
                                             uct_ib_target_t target, const uint64_t *header,
@@ -132,9 +159,9 @@ static ucs_status_t uct_mlx5_put_short(uct_ep_h tl_ep, const void *buffer, unsig
     return uct_mlx5_post_block(ep, index, target, NULL, buffer, length);
 }
 
-void uct_mlx5_add_send_ops(uct_iface_ops_t *ops)
+void uct_mlx5_add_send_ops(uct_base_iface_t *iface)
 {
-    uct_ib_add_send_ops(ops);
-    ops->ep_am_short = uct_mlx5_am_short;
-    ops->ep_put_short = uct_mlx5_put_short;
+    uct_ib_add_send_ops(iface);
+    iface->super.ops.ep_am_short = uct_mlx5_am_short;
+    iface->super.ops.ep_put_short = uct_mlx5_put_short;
 }

@@ -56,6 +56,7 @@ static void uct_verbs_iface_set_limits(uct_ib_iface_t *iface)
     attr->cap.am.max_zcopy = iface->settings.seg_size - UCT_VERBS_MAX_AM_HEADER;
     attr->cap.am.max_iov = cap->max_send_sge - 1; /* the header takes one */
     attr->cap.put.max_iov = attr->cap.get.max_iov = cap->max_send_sge;
+    iface->super.max_sgl_count = uct_ib_tx_max_sgl_count(iface, cap->max_send_wr - 1);
 
     /* A little worse than a data path of the device's own. */
     attr->overhead = 60e-9;
@@ -78,7 +79,7 @@ static ucs_status_t uct_verbs_iface_init(uct_ib_iface_t *iface, const uct_ib_set
         return status;
     }
     uct_verbs_iface_set_limits(iface);
-    uct_verbs_add_send_ops(&iface->super.super.ops);
+    uct_verbs_add_send_ops(&iface->super);
     return uct_verbs_fill_receives(iface);
 }
 

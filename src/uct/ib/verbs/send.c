@@ -123,7 +123,40 @@ UCS_INLINE void uct_ib_draft_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uc
     uct_verbs_post(iface, conn, &draft->wr);
 }
 
-void uct_verbs_add_send_ops(uct_iface_ops_t *ops)
+UCS_INLINE void uct_ib_post_sgl(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const uct_sgl_t *sgl,
+                                unsigned slots)
 {
-    uct_ib_add_send_ops(ops);
+    struct ibv_send_wr wrs[UCT_IB_MAX_SGL_COUNT];
+    struct ibv_sge pieces[UCT_IB_MAX_SGL_COUNT];
+    uct_verbs_send_id_t id = {.wr_id = 0};
+
+    id.end = conn->sq.posted;
+    id.opcode = IBV_WR_RDMA_WRITE;
+    for (size_t i = 0, n = 0; n < slots; i++) {
+        if (sgl->lengths[i] == 0) {
+            continue;
+        }
+
+        const bool is_last = n == slots - 1;
+        id.end++;
+        pieces[n] = (struct ibv_sge){(uintptr_t)sgl->buffers[i], sgl->lengths[i],
+                                     uct_ib_memh_lkey(sgl->memhs[i])};
+        wrs[n] =
+            (struct ibv_send_wr){.wr_id = id.wr_id,
+                                 .next = is_last ? NULL : &wrs[n + 1],
+                                 .sg_list = &pieces[n],
+                                 .num_sge = 1,
+                                 .opcode = IBV_WR_RDMA_WRITE,
+                                 .send_flags = (n == 0 && conn->sq.fence ? IBV_SEND_FENCE : 0) |
+                                               (is_last ? IBV_SEND_SIGNALED : 0),
+                                 .wr.rdma = {sgl->addresses[i], sgl->rkeys[i]}};
+        n++;
+    }
+    uct_ib_sq_charge(iface, &conn->sq, slots, true);
+    uct_verbs_post(iface, conn, wrs);
+}
+
+void uct_verbs_add_send_ops(uct_base_iface_t *iface)
+{
+    uct_ib_add_send_ops(iface);
 }

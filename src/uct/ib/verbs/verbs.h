@@ -38,7 +38,7 @@ typedef union {
 
 /* ---- send.c ---- */
 
-void uct_verbs_add_send_ops(uct_iface_ops_t *ops);
+void uct_verbs_add_send_ops(uct_base_iface_t *iface);
 void uct_verbs_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 
 /* ---- progress.c ---- */
