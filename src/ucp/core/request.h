@@ -115,7 +115,11 @@ struct ucp_request {
             };
         };
     };
-} __attribute__((aligned(16)));
+};
+
+/* By its size, and not by an attribute: a request in the user's memory is only word-aligned. */
+_Static_assert(sizeof(ucp_request_t) % 16 == 0 && _Alignof(ucp_request_t) == sizeof(void *),
+               "the user's area behind a pooled request is aligned as malloc would");
 
 UCS_INLINE ucp_request_t *ucp_request_of(void *handle)
 {

@@ -135,6 +135,21 @@ TEST_P(Request, UserAllocatedRequestsCallBackAndAreThenLeftAlone)
     }
 }
 
+TEST_P(Request, UserAllocatedRequestsNeedOnlyWordAlignment)
+{
+    for (size_t size : few_sizes()) {
+        UserRequest for_send(*a), for_recv(*b);
+        for_send.room.resize(for_send.room.size() + sizeof(void *));
+        for_recv.room.resize(for_recv.room.size() + sizeof(void *));
+        Bytes sent = pattern(size, 1), got = blank(size);
+        Op recv;
+        recv.in(for_recv.end()).recv(*b, got);
+        Op().in(for_send.end()).send(ep, sent).finish();
+        recv.finish();
+        same(sent, got);
+    }
+}
+
 /* A blocking MPI_Recv ignores what the call returns. */
 TEST_P(Request, UserAllocatedReceiveCanBeTestedWhateverTheCallReturned)
 {
