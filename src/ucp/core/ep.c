@@ -221,8 +221,15 @@ static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_forc
     }
     ucp_ep_schedule(ep);
 
-    /* Last, since a callback may call progress, which must not find the endpoint idle too soon. */
+    /* Not before, since a callback may call progress, which must not find the endpoint idle. */
     ucp_stream_abort(ep, UCS_ERR_CANCELED);
+
+    /* Programs count on a forced close being immediate. Only inside progress must it wait. */
+    if (by_force && ep->state == UCP_EP_FAILED && !ep->worker->in_progress) {
+        ep->worker->in_progress = true;
+        ucp_ep_abort(ep);
+        ep->worker->in_progress = false;
+    }
 }
 
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)

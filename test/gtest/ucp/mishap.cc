@@ -72,6 +72,21 @@ TEST_P(Mishap, HandlerHearsOfACloseThoughNothingWasEverSent)
     EXPECT_TRUE(one.errors.empty());
 }
 
+TEST_P(Mishap, ForcedCloseGivesNoRequestThoughWorkIsOutstanding)
+{
+    options.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    open();
+    transfer(ep, *b);
+    Bytes sent = pattern(large(), 1), got = blank(8);
+    Op send, recv, close;
+    send.send(ep, sent);
+    recv.stream_recv(ep, got);
+    EXPECT_EQ(nullptr, close.flags(UCP_EP_CLOSE_FLAG_FORCE).close(*a, ep).request);
+    close.finish();
+    send.finish(UCS_ERR_CANCELED);
+    recv.finish(UCS_ERR_CANCELED);
+}
+
 TEST_P(Mishap, WorkerThatIsBeingDestroyedMakesNoEndpoints)
 {
     SKIP_ON_STOCK("calls nothing back when a worker is destroyed");
