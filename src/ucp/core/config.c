@@ -38,8 +38,10 @@ static const ucs_setting_t ucp_settings[] = {
      UCP_SETTING(SIZE, copy_threshold), NULL},
     {"BCOPY_BW", "auto", "Bandwidth of a copy in memory, as protocol selection assumes it.",
      UCP_SETTING(BANDWIDTH, copy_bandwidth), NULL},
-    {"PROTO_INFO", "n", "Print the protocol for each size whenever a new set of lanes is chosen.",
-     UCP_SETTING(TERNARY, print_protocols), NULL},
+    {"PROTO_INFO", "n",
+     "Print the protocol for each size whenever a new set of lanes is chosen.\n"
+     "Any word other than n, try or auto, such as used or a pattern, means y.",
+     UCP_SETTING(STRING, print_protocols), NULL},
     {0}};
 
 const ucs_settings_table_t ucp_settings_table = {

@@ -25,7 +25,7 @@ typedef struct {
     size_t zcopy_threshold;
     size_t copy_threshold;
     double copy_bandwidth;
-    ucs_ternary_auto_value_t print_protocols;
+    char *print_protocols;
 } ucp_settings_t;
 
 /* A ucp_config_modify() for a transport, kept until the transport's settings are read. */

@@ -2,6 +2,7 @@
 
 #include <ucp/core/worker.h>
 
+#include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 
 #include <stdlib.h>
@@ -166,7 +167,9 @@ static const ucp_route_t *ucp_route_get(ucp_worker_h worker, const ucp_route_key
     ucs_info("worker %s: new lanes: messages by %s, puts and gets by %s", worker->name,
              ucp_route_lane_name(worker, route, UCP_LANE_ORDERED, ordered),
              ucp_route_lane_name(worker, route, UCP_LANE_BULK, bulk));
-    if (worker->context->settings.print_protocols == UCS_YES) {
+    ucs_ternary_auto_value_t print;
+    const char *asked = worker->context->settings.print_protocols;
+    if (ucs_value_parse(UCS_SETTING_TERNARY, NULL, asked, &print) != UCS_OK || print == UCS_YES) {
         ucp_route_print(worker, route, "", stdout);
         fflush(stdout);
     }

@@ -77,6 +77,13 @@ TEST_F(Config, AcceptsWhatUccInsistsOn)
     ok(try_init({{"TLS", "self"}, {"NET_DEVICES", "lo"}, {"MEMTYPE_COPY_ENABLE", "n"}}));
 }
 
+TEST_F(Config, ProtocolInfoMayBeAWordOrAPattern)
+{
+    for (const char *value : {"used", "*tag*"}) {
+        EXPECT_EQ(value, value_of(config_lines(nullptr, {{"PROTO_INFO", value}}), "PROTO_INFO"));
+    }
+}
+
 TEST_F(Config, SurvivesWhatNixlTries)
 {
     const Settings tries = {{"RNDV_THRESH", "inf"},
