@@ -46,7 +46,7 @@ static ucs_status_t ucp_context_create(const ucp_params_t *params, const ucp_con
     }
 
     context->params = (ucp_params_t){
-        .features = params->features,
+        .features = UCP_PARAM(params, UCP_PARAM_FIELD_FEATURES, features, 0),
         .request_size = UCP_PARAM(params, UCP_PARAM_FIELD_REQUEST_SIZE, request_size, 0),
         .request_init = UCP_PARAM(params, UCP_PARAM_FIELD_REQUEST_INIT, request_init, NULL),
         .request_cleanup =
@@ -78,10 +78,6 @@ ucs_status_t ucp_init_version(unsigned api_major, unsigned api_minor, const ucp_
     if (api_major != UCP_API_MAJOR || api_minor > UCP_API_MINOR) {
         ucs_warn("this program was built for UCX %u.%u, and Laneway has the interface of %s",
                  api_major, api_minor, ucp_get_version_string());
-    }
-    if (!(params->field_mask & UCP_PARAM_FIELD_FEATURES) || params->features == 0) {
-        ucs_error("ucp_init needs at least one feature, with UCP_PARAM_FIELD_FEATURES");
-        return UCS_ERR_INVALID_PARAM;
     }
     if (config != NULL) {
         return ucp_context_create(params, config, context_p);

@@ -30,7 +30,8 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
     worker->context = context;
     worker->id = ucs_sys_random64();
     worker->client_id = UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_CLIENT_ID, client_id, 0);
-    worker->am_alignment = UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, am_alignment, 1);
+    worker->am_alignment =
+        ucs_max(UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, am_alignment, 1), 1UL);
     worker->thread_mode =
         UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_THREAD_MODE, thread_mode, UCS_THREAD_MODE_SINGLE);
     worker->is_shared = worker->thread_mode == UCS_THREAD_MODE_MULTI;

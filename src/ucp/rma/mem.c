@@ -79,7 +79,8 @@ static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, uns
     ucs_memory_type_t type =
         UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type, UCS_MEMORY_TYPE_HOST);
 
-    if ((params->field_mask & UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) ||
+    if (UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER, exported_memh_buffer,
+                  NULL) != NULL ||
         (type != UCS_MEMORY_TYPE_HOST && type != UCS_MEMORY_TYPE_UNKNOWN)) {
         ucs_error("only this process's own host memory can be mapped");
         return UCS_ERR_UNSUPPORTED;

@@ -324,6 +324,28 @@ TEST_P(Life, IsSilentAndLeavesNoDescriptorOpen)
     EXPECT_EQ(before, open_descriptors());
 }
 
+TEST_P(Life, ContextNeedsNoFeature)
+{
+    for (uint64_t mask : {0, int{UCP_PARAM_FIELD_FEATURES}}) {
+        auto params = masked<ucp_params_t>(mask);
+        params.features = 0;
+        ucp_context_h context;
+        logged([&] { ok(create_context(GetParam().settings, params, &context)); });
+        ucp_cleanup(context);
+    }
+}
+
+TEST_P(Life, ZeroInAnOptionalFieldMeansItsDefault)
+{
+    options.worker.field_mask |= UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT;
+    options.worker.am_alignment = 0;
+    open();
+    ucp_mem_map_params_t params = map_params(nullptr, 100, UCP_MEM_MAP_ALLOCATE);
+    params.field_mask |= UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER;
+    params.exported_memh_buffer = nullptr;
+    round_trip(ep, Window(*b, ep, params), 100);
+}
+
 TEST_P(Life, OneFeatureIsEnough)
 {
     options.context.features = UCP_FEATURE_TAG;
