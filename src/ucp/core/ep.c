@@ -157,7 +157,8 @@ static void ucp_ep_wind_down(ucp_ep_h ep)
     bool is_closed = ep->holder == UCP_EP_CLOSED;
     bool is_unwanted = is_closed || (ep->holder == UCP_EP_HIDDEN && ep->stream.bytes == 0);
 
-    if (ep->heard_bye && ep->holder == UCP_EP_OWNED && ep->reports_resets) {
+    /* As in UCX, an endpoint made from a worker address outlives the peer's endpoint to us. */
+    if (ep->heard_bye && ep->holder == UCP_EP_OWNED && ep->sockaddrs != NULL) {
         ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the peer has closed its endpoint");
     }
     if (!is_unwanted || ep->requests > 0 || ucp_ep_has_failed(ep)) {

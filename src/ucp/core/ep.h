@@ -54,7 +54,7 @@ typedef struct ucp_ep {
     bool is_busy;    /* on the worker's list, for progress to attend to */
     bool is_stalled; /* and only because a queue waits for an event */
     bool has_had_work;
-    bool reports_resets; /* the user wants to know when the peer leaves */
+    bool reports_resets; /* the user wants to know when the connection ends */
     bool said_bye, heard_bye;
     bool is_lent_closed; /* shown as a reply endpoint after its close, and pinned for good */
     bool bulk_failed;

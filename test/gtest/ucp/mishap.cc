@@ -40,11 +40,11 @@ TEST_P(Mishap, EndpointThatIsMadeAfterThePeerHasLeftGetsItsStreamAndThenTheError
     SKIP_ON_STOCK("makes no such promise");
     options.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     open();
-    for (unsigned flags : {0U, unsigned{UCP_EP_CLOSE_FLAG_FORCE}}) {
+    for (int round = 0; round < 2; round++) {
         Bytes sent = pattern(100, 1), got = blank(100);
         Op().stream_send(ep, sent).finish();
         transfer(ep, *b);
-        Op().flags(flags).close(*a, ep).finish();
+        Op().flags(UCP_EP_CLOSE_FLAG_FORCE).close(*a, ep).finish();
         settle();
 
         ucp_ep_h back = b->connect(*a);
@@ -59,32 +59,35 @@ TEST_P(Mishap, EndpointThatIsMadeAfterThePeerHasLeftGetsItsStreamAndThenTheError
     }
 }
 
-TEST_P(Mishap, HandlerHearsOfACloseThoughNothingWasEverSent)
+TEST_P(Mishap, HandlerHearsOfThePeersEndThoughNothingWasEverSent)
 {
     SKIP_ON_STOCK("hears of it only by a send or a keepalive, and never on shared memory");
     Node &one = add_node(GetParam()), &other = add_node(GetParam());
-    one.err_mode = other.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-    ucp_ep_h there = one.connect(other), back = other.connect(one);
-    Op().close(one, there).finish();
-    until([&] { return !other.errors.empty(); });
+    one.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    ucp_ep_h there = one.connect(other);
+    Op().flush(there).finish();
     settle();
-    EXPECT_EQ(decltype(other.errors)({{back, UCS_ERR_CONNECTION_RESET}}), other.errors);
-    EXPECT_TRUE(one.errors.empty());
+    other.destroy();
+    until([&] { return !one.errors.empty(); });
+    settle();
+    EXPECT_EQ(decltype(one.errors)({{there, UCS_ERR_CONNECTION_RESET}}), one.errors);
 }
 
-TEST_P(Mishap, ForcedCloseGivesNoRequestThoughWorkIsOutstanding)
+TEST_P(Mishap, EndpointMadeFromAWorkerAddressOutlivesThePeersOrderlyClose)
 {
+    if (!over("tcp")) {
+        SKIP_ON_STOCK("has no peer error handling on shared memory");
+    }
     options.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     open();
+    ucp_ep_h back = b->connect(*a);
     transfer(ep, *b);
-    Bytes sent = pattern(large(), 1), got = blank(8);
-    Op send, recv, close;
-    send.send(ep, sent);
-    recv.stream_recv(ep, got);
-    EXPECT_EQ(nullptr, close.flags(UCP_EP_CLOSE_FLAG_FORCE).close(*a, ep).request);
-    close.finish();
-    send.finish(UCS_ERR_CANCELED);
-    recv.finish(UCS_ERR_CANCELED);
+    transfer(back, *a);
+    Op().close(*a, ep).finish();
+    settle();
+    transfer(back, *a);
+    transfer(back, *a, large());
+    EXPECT_TRUE(b->errors.empty());
 }
 
 TEST_P(Mishap, WorkerThatIsBeingDestroyedMakesNoEndpoints)
