@@ -28,7 +28,6 @@ include src/ucp/local.mk
 include src/tools/local.mk
 include test/model/local.mk
 include test/gtest/local.mk
-include test/clients/local.mk
 
 EXTRA_DIST += $(public_headers)
 
