@@ -3,4 +3,5 @@ public_headers += \
     src/ucp/api/ucp.h \
     src/ucp/api/ucp_compat.h \
     src/ucp/api/ucp_def.h \
-    src/ucp/api/ucp_version.h
+    src/ucp/api/ucp_version.h \
+    src/ucp/api/ucpx.h

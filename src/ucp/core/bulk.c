@@ -37,7 +37,8 @@ bool ucp_bulk_register(ucp_request_t *request, unsigned access)
     }
 
     if (uct_md_mem_reg(ucp_bulk_md(ep), data->buffer, data->length,
-                       access | UCT_MD_MEM_FLAG_HIDE_ERRORS, &request->bulk.memh) != UCS_OK) {
+                       access | UCT_MD_MEM_FLAG_HIDE_ERRORS | UCT_MD_MEM_FLAG_TRANSIENT,
+                       &request->bulk.memh) != UCS_OK) {
         return false;
     }
     request->flags |= UCP_REQUEST_REGISTERED;

@@ -12,6 +12,8 @@
 static const char *const ucp_schemes[] = {"auto",     "get_zcopy", "put_zcopy", "am", "both",
                                           "get_ppln", "put_ppln",  "rkey_ptr",  NULL};
 
+static const char *const ucp_atomic_modes[] = {"cpu", "device", "guess", NULL};
+
 static const ucs_setting_t ucp_settings[] = {
     {"TLS", "all",
      "Transports to use: self, shm, cma, tcp, rc_mlx5, rc_verbs, or the groups sm (shm and cma),\n"
@@ -42,6 +44,22 @@ static const ucs_setting_t ucp_settings[] = {
      "Print the protocol for each size whenever a new set of lanes is chosen.\n"
      "Any word other than n, try or auto, such as used or a pattern, means y.",
      UCP_SETTING(STRING, print_protocols), NULL},
+    {"MAX_RNDV_RAILS", "2", "How many devices one large message is striped over, up to 4.",
+     UCP_SETTING(UINT, max_rndv_rails), NULL},
+    {"MAX_RMA_RAILS", "1", "How many devices one large put or get is striped over, up to 4.",
+     UCP_SETTING(UINT, max_rma_rails), NULL},
+    {"ATOMIC_MODE", "guess",
+     "Who does the atomics on memory that this process maps: this host's CPUs (cpu) or one of its\n"
+     "NICs (device). guess takes a NIC if one is in use and the job may span hosts.",
+     UCP_SETTING(ENUM, atomic_mode), ucp_atomic_modes},
+    {"KEEPALIVE_INTERVAL", "4s",
+     "Silence after which a connection is probed; inf for never. A dead RDMA peer or a silent\n"
+     "link is noticed within about four times as long.",
+     UCP_SETTING(TIME, keepalive_interval), NULL},
+    {"UNEXPECTED_BUDGET", "64M",
+     "Memory that a worker may use for tagged messages and stream data that no receive has been\n"
+     "posted for, bookkeeping included. Beyond it, senders wait.",
+     UCP_SETTING(SIZE, unexpected_budget), NULL},
     {0}};
 
 const ucs_settings_table_t ucp_settings_table = {

@@ -17,6 +17,13 @@
 #define UCP_MAX_MDS       32
 #define UCP_MAX_RESOURCES 64
 
+/* UCX_ATOMIC_MODE */
+typedef enum {
+    UCP_ATOMIC_MODE_CPU,
+    UCP_ATOMIC_MODE_DEVICE,
+    UCP_ATOMIC_MODE_GUESS
+} ucp_atomic_mode_t;
+
 typedef struct {
     ucs_config_allow_list_t transports;
     ucs_config_allow_list_t devices[UCT_DEVICE_TYPE_LAST];
@@ -26,6 +33,11 @@ typedef struct {
     size_t copy_threshold;
     double copy_bandwidth;
     char *print_protocols;
+    unsigned max_rndv_rails;
+    unsigned max_rma_rails;
+    ucp_atomic_mode_t atomic_mode;
+    double keepalive_interval;
+    size_t unexpected_budget;
 } ucp_settings_t;
 
 /* A ucp_config_modify() for a transport, kept until the transport's settings are read. */

@@ -6,6 +6,7 @@
 #include <ucp/wireup/wireup.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/time/time.h>
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -60,12 +61,13 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
 static ucs_status_t ucp_worker_open_iface(ucp_worker_h worker, unsigned index)
 {
     const ucp_resource_t *resource = &worker->context->resources[index];
-    uct_iface_params_t params = {.field_mask = UCT_IFACE_PARAM_FIELD_OPEN_MODE |
-                                               UCT_IFACE_PARAM_FIELD_DEVICE |
-                                               UCT_IFACE_PARAM_FIELD_ERR_HANDLER,
-                                 .open_mode = UCT_IFACE_OPEN_MODE_DEVICE,
-                                 .mode.device = {resource->desc.tl_name, resource->desc.dev_name},
-                                 .err_handler = ucp_ep_on_lane_failure};
+    uct_iface_params_t params = {
+        .field_mask = UCT_IFACE_PARAM_FIELD_OPEN_MODE | UCT_IFACE_PARAM_FIELD_DEVICE |
+                      UCT_IFACE_PARAM_FIELD_ERR_HANDLER | UCT_IFACE_PARAM_FIELD_KEEPALIVE_INTERVAL,
+        .open_mode = UCT_IFACE_OPEN_MODE_DEVICE,
+        .mode.device = {resource->desc.tl_name, resource->desc.dev_name},
+        .err_handler = ucp_ep_on_lane_failure,
+        .keepalive_interval = ucs_time_from_sec(worker->context->settings.keepalive_interval)};
     uct_iface_h iface;
 
     ucs_status_t status = uct_iface_open(worker->context->mds[resource->md], worker->uct, &params,

@@ -148,6 +148,6 @@ ucs_status_t uct_ep_put_sgl_zcopy(uct_ep_h ep, void *const *buffers, const size_
     if (ucs_unlikely(count > iface->max_sgl_count)) {
         return uct_base_ep_refuse("number of elements", count, iface->max_sgl_count);
     }
-    return iface->put_sgl(ep, &(uct_sgl_t){buffers, lengths, memhs, remote_addrs, rkeys, count},
-                          comp);
+    return iface->put_sgl(
+        ep, &(uct_sgl_t){buffers, lengths, memhs, remote_addrs, rkeys, count, NULL}, comp);
 }

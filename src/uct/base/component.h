@@ -26,6 +26,12 @@ typedef struct uct_transport {
                                const void *settings, uct_iface_h *iface_p);
 } uct_transport_t;
 
+/*
+ * For mem_reg: the registration serves one transfer. It may then come from a cache, cover more
+ * memory and rights than were asked for, and outlive mem_dereg.
+ */
+#define UCT_MD_MEM_FLAG_TRANSIENT UCS_BIT(30)
+
 /* An operation that is NULL is unsupported, except where it says otherwise. */
 struct uct_md_ops {
     void (*close)(uct_md_h md); /* NULL: free() */
@@ -48,6 +54,7 @@ struct uct_md {
     uct_component_h component;
     const uct_md_ops_t *ops;
     uct_md_attr_t attr;
+    ucs_linear_func_t transient_reg_cost; /* for a buffer that is used again and again */
 };
 
 struct uct_component {

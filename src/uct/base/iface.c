@@ -3,9 +3,12 @@
 
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>
+#include <ucs/time/time.h>
 
 #include <stdlib.h>
 #include <string.h>
+
+#define UCT_DEFAULT_KEEPALIVE_NS (4 * UCS_NSEC_PER_SEC)
 
 static ucs_status_t uct_base_iface_drop(void *arg, void *data, size_t length, unsigned flags)
 {
@@ -195,6 +198,9 @@ void uct_base_iface_init(uct_base_iface_t *iface, const uct_driver_t *driver, uc
     if (params->field_mask & UCT_IFACE_PARAM_FIELD_ERR_HANDLER_ARG) {
         iface->err_handler_arg = params->err_handler_arg;
     }
+    iface->keepalive_ns = params->field_mask & UCT_IFACE_PARAM_FIELD_KEEPALIVE_INTERVAL
+                              ? params->keepalive_interval
+                              : UCT_DEFAULT_KEEPALIVE_NS;
     ucs_list_head_init(&iface->attention);
     ucs_list_head_init(&iface->eps);
     ucs_hash_init(&iface->connections);

@@ -66,7 +66,28 @@ typedef struct uct_base_ep {
     ucs_list_link_t pending;
 } uct_base_ep_t;
 
-/* The arrays of uct_ep_put_sgl_zcopy(). */
+/* An operation that takes effect after a list of puts, and shares its doorbell. */
+typedef struct {
+    enum {
+        UCT_TRAILER_ADD,    /* an atomic add of `value` to a 64-bit word */
+        UCT_TRAILER_WRITE,  /* a put of `value` */
+        UCT_TRAILER_MESSAGE /* an active message of up to UCT_TRAILER_MAX_MESSAGE bytes, copied */
+    } kind;
+    uint64_t address;
+    uct_rkey_t rkey;
+    uint64_t value;
+    uint8_t id;
+    const void *message;
+    size_t length;
+} uct_trailer_t;
+
+#define UCT_TRAILER_MAX_MESSAGE 56
+
+/*
+ * The arrays of uct_ep_put_sgl_zcopy(), and a trailer or NULL. All is posted, or nothing.
+ * With a trailer, memhs may be NULL for one element of up to cap.put.max_bcopy bytes: that is
+ * copied, the completion is not used, and the result is UCS_OK.
+ */
 typedef struct {
     void *const *buffers;
     const size_t *lengths;
@@ -74,6 +95,7 @@ typedef struct {
     const uint64_t *addresses;
     const uct_rkey_t *rkeys;
     size_t count;
+    const uct_trailer_t *trailer;
 } uct_sgl_t;
 
 typedef struct uct_base_iface uct_base_iface_t;
@@ -103,6 +125,13 @@ typedef struct {
     /* Optional. Notes the peer's address; the endpoint may be connected already. */
     ucs_status_t (*ep_claim)(uct_base_ep_t *ep, const void *device_address,
                              const void *iface_address);
+
+    /*
+     * Optional, for a transport with a handshake. Starts it if need be, and returns UCS_OK once the
+     * peer's end exists, whether or not the peer calls progress. Until then it answers as a send
+     * without room does. After UCS_OK and then ep_stop, the peer's end reaches none of our memory.
+     */
+    ucs_status_t (*ep_connect)(uct_base_ep_t *ep);
 
     /* Optional. Whether a starved endpoint could now make its largest send of any kind. */
     bool (*ep_can_send)(uct_base_ep_t *ep);
@@ -160,6 +189,10 @@ struct uct_base_iface {
     /* Both set by a transport that has it. The base checks the count. */
     ucs_status_t (*put_sgl)(uct_ep_h ep, const uct_sgl_t *sgl, uct_completion_t *comp);
     size_t max_sgl_count;
+
+    /* A silent connection is probed after this long, and one that is dead is failed within about
+     * four times as long. UCS_TIME_INFINITY for never. */
+    ucs_time_t keepalive_ns;
 
     uct_error_handler_t err_handler;
     void *err_handler_arg;

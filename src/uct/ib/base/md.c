@@ -292,6 +292,7 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
     md->super.attr.rkey_packed_size = sizeof(uint32_t);
     /* Two firmware commands, and the pinning of each page. */
     md->super.attr.reg_cost = (ucs_linear_func_t){.c = 20e-6, .m = 0.05e-9};
+    md->super.transient_reg_cost = md->super.attr.reg_cost;
     return UCS_OK;
 }
 
