@@ -94,9 +94,13 @@ static void info_print_matches(char *text, const char *gap, const char *filter)
     }
 }
 
-void info_print_config(ucs_config_print_flags_t flags, const char *filter)
+void info_print_config(void)
 {
-    bool is_full = flags & UCS_CONFIG_PRINT_DOC;
+    bool is_full = info_option("full") != NULL;
+    ucs_config_print_flags_t flags =
+        UCS_CONFIG_PRINT_CONFIG | (is_full ? UCS_CONFIG_PRINT_HEADER | UCS_CONFIG_PRINT_DOC : 0) |
+        (info_option("all") != NULL ? UCS_CONFIG_PRINT_HIDDEN : 0) |
+        (info_option("comment") != NULL ? UCS_CONFIG_PRINT_COMMENT_DEFAULT : 0);
     char *text = NULL;
     size_t length;
     FILE *stream = open_memstream(&text, &length);
@@ -110,6 +114,6 @@ void info_print_config(ucs_config_print_flags_t flags, const char *filter)
     if (is_full) {
         puts("# The settings of Laneway, in the form of a ucx.conf\n");
     }
-    info_print_matches(text, is_full ? "\n\n" : "\n", filter ?: "");
+    info_print_matches(text, is_full ? "\n\n" : "\n", info_option("filter") ?: "");
     free(text);
 }

@@ -284,9 +284,10 @@ static bool info_visit_domain(const tools_domain_t *domain, void *arg)
     return false;
 }
 
-void info_print_devices(const char *transport, unsigned device_types)
+void info_print_devices(void)
 {
-    info_listing_t listing = {.transport = transport, .device_types = device_types};
+    const char *transport = info_option("transport");
+    info_listing_t listing = {.transport = transport, .device_types = info_device_types()};
     ucs_async_context_t *async;
     ucs_status_t status;
 

@@ -2,28 +2,13 @@
 #ifndef TOOLS_INFO_INFO_H
 #define TOOLS_INFO_INFO_H
 
-#include <ucs/config/types.h>
 #include <ucs/sys/compiler.h>
 #include <ucs/type/status.h>
 
-typedef enum {
-    INFO_PEER_SELF,
-    INFO_PEER_INTRA,
-    INFO_PEER_INTER
-} info_peer_t;
-
-/* What to show of UCP, and how to set it up. */
 typedef struct {
-    bool context;
-    bool worker;
-    bool endpoint;
-    const char *memory; /* SIZE[,TYPE], or NULL */
-    uint64_t features;
-    bool handle_errors;
-    size_t endpoint_count;
-    size_t processes_per_host;
-    info_peer_t peer;
-} info_ucp_request_t;
+    const char *name;
+    uint64_t value;
+} info_choice_t;
 
 /* Made from config.h and config.status by the build. The list ends with NULL. */
 extern const char info_configure_arguments[];
@@ -34,19 +19,31 @@ __attribute__((noreturn)) void info_fail(const char *format, ...) UCS_F_PRINTF(1
 /* Fails with "cannot ACTION: STATUS" unless the status is UCS_OK. */
 void info_check(ucs_status_t status, const char *action);
 
+/* The value of an option, by its long name: NULL if it is not given, and "" for a flag. */
+const char *info_option(const char *name);
+
+/* What `text`, given to the option -`letter`, stands for. NULL is the first of the choices. */
+uint64_t info_choose(char letter, const char *text, const info_choice_t *choices);
+
+/* What -D asks for, as a set of UCS_BIT(uct_device_type_t). */
+unsigned info_device_types(void);
+
 /* LD_LIBRARY_PATH may have given us UCX itself. */
 bool info_library_is_ours(void);
+const char *info_library_path(void);
 
+/* The topics. */
 void info_print_version(void);
-void info_print_build(void);
 void info_print_system(void);
+void info_print_copy_speed(void);
+void info_print_build(void);
+void info_print_types(void);
+void info_print_devices(void);
 void info_print_topology(void);
-
-/* `device_types` is a set of UCS_BIT(uct_device_type_t). `transport` is NULL for all. */
-void info_print_devices(const char *transport, unsigned device_types);
-void info_print_ucp(const info_ucp_request_t *request, unsigned device_types);
-
-/* With a `filter`, only the settings that have it in their name. */
-void info_print_config(ucs_config_print_flags_t flags, const char *filter);
+void info_print_config(void);
+void info_print_memory(void);
+void info_print_context(void);
+void info_print_worker(void);
+void info_print_endpoint(void);
 
 #endif

@@ -1,55 +1,62 @@
 /* ucx_info: reads the options, then prints each topic that they ask for. */
 #include <tools/info/info.h>
 
-#include <ucp/api/ucp.h>
 #include <uct/api/uct.h>
 
-#include <ucs/sys/sys.h>
-
-#include <ctype.h>
 #include <errno.h>
 #include <getopt.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define INFO_LETTERS 128
-
-static const char info_help[] =
-    "Usage: ucx_info TOPIC... [options]\n"
-    "\nTopics:\n"
-    "  -v              the versions, and the library that was loaded\n"
-    "  -b              how it was built\n"
-    "  -s              this system\n"
-    "  -T              the distances between devices\n"
-    "  -d              memory domains, transports and devices\n"
-    "  -c              all settings, with their present values\n"
-    "  -f              the same, each with its meaning\n"
-    "  -p              a UCP context (these four need -u)\n"
-    "  -w              a UCP worker\n"
-    "  -e              a UCP endpoint\n"
-    "  -m SIZE[,host]  how UCP allocates and maps so much memory\n"
-    "\nOptions:\n"
-    "  -t NAME         with -d: this transport only\n"
-    "  -D TYPE         with -d and UCP: only devices of type shm, net or self (all)\n"
-    "  -F TEXT         with -c: only settings that have TEXT in their name\n"
-    "  -C              with -c: comment out values that are the default\n"
-    "  -a              with -c: hidden settings too\n"
-    "  -u FEATURES     UCP features, as letters: t tags, m active messages, s streams,\n"
-    "                  r remote memory, a atomics, x exported memory, d devices;\n"
-    "                  with any of those, w wake-up and e error handling\n"
-    "  -n COUNT        the number of endpoints that UCP should expect\n"
-    "  -N COUNT        the number of processes on this host that it should expect\n"
-    "  -P PLACE        with -e: the peer is self, intra (this host) or inter (another) (self)\n"
-    "  -h              this help";
-
 typedef struct {
     const char *name;
-    uint64_t value;
-} info_choice_t;
+    char letter;         /* 0 if it has none */
+    const char *value;   /* NULL for a flag; in [brackets] if it may be left out */
+    void (*print)(void); /* NULL unless it is a topic */
+    const char *help;
+} info_option_t;
 
-/* Indexed by letter: NULL if the option is not given, and "" for a flag. */
-static const char *info_options[INFO_LETTERS];
+static void info_print_help(void);
+
+/* Topics are printed in this order. */
+static const info_option_t info_table[] = {
+    {"help", 'h', NULL, info_print_help, "this help"},
+    {"version", 'v', NULL, info_print_version, "the versions, and the library that was loaded"},
+    {"system", 's', NULL, info_print_system, "this system"},
+    {"memcpy", 'M', NULL, info_print_copy_speed, "how fast it copies memory"},
+    {"build", 'b', NULL, info_print_build, "how the library was built"},
+    {"types", 'y', NULL, info_print_types, "the sizes of its public types"},
+    {"devices", 'd', NULL, info_print_devices, "memory domains, transports and devices"},
+    {"topology", 'T', NULL, info_print_topology, "the distances between devices"},
+    {"config", 'c', NULL, info_print_config, "all settings, with their present values"},
+    {"full", 'f', NULL, info_print_config, "the same, each with its meaning"},
+    {"memory", 'm', "SIZE", info_print_memory, "how UCP allocates and maps so much memory"},
+    {"context", 'p', NULL, info_print_context, "a UCP context (-m, -p, -w and -e need -u)"},
+    {"worker", 'w', NULL, info_print_worker, "a UCP worker"},
+    {"endpoint", 'e', NULL, info_print_endpoint, "a UCP endpoint"},
+
+    {"transport", 't', "NAME", NULL, "with -d: this transport only"},
+    {"device-type", 'D', "TYPE", NULL, "with -d and UCP: only shm, net or self devices (all)"},
+    {"filter", 'F', "TEXT", NULL, "with -c: only settings that have TEXT in their name"},
+    {"comment", 'C', NULL, NULL, "with -c: comment out values that are the default"},
+    {"all", 'a', NULL, NULL, "with -c: hidden settings too"},
+    {"features", 'u', "LETTERS", NULL,
+     "UCP features: t tags, m active messages, s streams, r remote memory,\n"
+     "a atomics, x exported memory, d devices; also w wake-up, e error handling"},
+    {"endpoints", 'n', "COUNT", NULL, "the number of endpoints that UCP should expect"},
+    {"processes", 'N', "COUNT", NULL, "the number of processes on this host that it should expect"},
+    {"peer", 'P', "PLACE", NULL, "with -e: self, intra (this host) or inter (another) (self)"},
+    {"address", 'A', "IP", NULL, "with -e: connect through a listener on this local address"},
+    {"ipv6", '6', NULL, NULL, "with -A: the address is IPv6"},
+};
+
+#define INFO_OPTION_COUNT ucs_array_size(info_table)
+
+/* What getopt_long() returns for the long name of row 0; beyond any letter. */
+#define INFO_FIRST_ROW 256
+
+static const char *info_values[INFO_OPTION_COUNT];
 
 void info_fail(const char *format, ...)
 {
@@ -71,49 +78,17 @@ void info_check(ucs_status_t status, const char *action)
     }
 }
 
-static bool info_any_given(const char *letters)
+const char *info_option(const char *name)
 {
-    while (*letters != '\0' && info_options[(int)*letters] == NULL) {
-        letters++;
-    }
-    return *letters != '\0';
-}
-
-static void info_parse(int argc, char **argv)
-{
-    static const struct option words[] = {{"help", no_argument, NULL, 'h'}, {0}};
-    /* Any of the first letters is pointless without one of the second. */
-    static const char *const needs[][2] = {{"t", "d"},    {"D", "dpwem"},  {"FCa", "cf"},
-                                           {"pwem", "u"}, {"unN", "pwem"}, {"P", "e"}};
-    int letter;
-
-    while ((letter = getopt_long(argc, argv, ":vbsTdcfpwem:t:D:F:Cau:n:N:P:h", words, NULL)) !=
-           -1) {
-        if (letter == ':') {
-            info_fail("option -%c needs a value", optopt);
-        } else if (letter == '?' && optopt == 0) {
-            info_fail("option %s is not supported; see -h", argv[optind - 1]);
-        } else if (letter == '?') {
-            info_fail("option -%c is not supported; see -h", optopt);
-        }
-        info_options[letter] = optarg ?: "";
-    }
-    if (optind < argc) {
-        info_fail("'%s' is not an option; see -h", argv[optind]);
-    }
-
-    for (size_t i = 0; i < ucs_array_size(needs); i++) {
-        for (const char *given = needs[i][0]; *given != '\0'; given++) {
-            if (info_options[(int)*given] != NULL && !info_any_given(needs[i][1])) {
-                info_fail("option -%c needs %s-%s; see -h", *given,
-                          needs[i][1][1] != '\0' ? "one of " : "", needs[i][1]);
-            }
+    for (size_t i = 0; i < INFO_OPTION_COUNT; i++) {
+        if (strcmp(info_table[i].name, name) == 0) {
+            return info_values[i];
         }
     }
+    info_fail("there is no option --%s", name);
 }
 
-/* The first choice is the default. */
-static uint64_t info_choose(char letter, const char *text, const info_choice_t *choices)
+uint64_t info_choose(char letter, const char *text, const info_choice_t *choices)
 {
     for (; choices->name != NULL; choices++) {
         if (text == NULL || strcmp(text, choices->name) == 0) {
@@ -123,89 +98,9 @@ static uint64_t info_choose(char letter, const char *text, const info_choice_t *
     info_fail("-%c does not take '%s'; see -h", letter, text);
 }
 
-static size_t info_count(char letter)
+unsigned info_device_types(void)
 {
-    const char *text = info_options[(int)letter] ?: "1";
-    size_t count;
-    char *end;
-
-    errno = 0;
-    count = strtoul(text, &end, 10);
-    if (!isdigit(text[0]) || *end != '\0' || errno != 0 || count == 0) {
-        info_fail("-%c '%s': expected a number from 1 up", letter, text);
-    }
-    return count;
-}
-
-/* ucp_mem_print_info() has no way to say that it was given nonsense. */
-static const char *info_memory(void)
-{
-    const char *text = info_options['m'];
-    char number[UCS_SIZE_TEXT_MAX];
-    size_t size;
-
-    if (text == NULL) {
-        return NULL;
-    }
-    snprintf(number, sizeof(number), "%.*s", (int)strcspn(text, ","), text);
-
-    const char *type = text + strlen(number);
-
-    if (ucs_size_from_text(number, &size) != UCS_OK || size >= UCS_SIZE_AUTO ||
-        (type[0] != '\0' && strcmp(type, ",host") != 0)) {
-        info_fail("-m '%s': expected a size of host memory, such as 1m or 1m,host", text);
-    }
-    return text;
-}
-
-static info_ucp_request_t info_ucp_request(void)
-{
-    static const info_choice_t features[] = {
-        {"t", UCP_FEATURE_TAG},
-        {"m", UCP_FEATURE_AM},
-        {"s", UCP_FEATURE_STREAM},
-        {"r", UCP_FEATURE_RMA},
-        {"a", UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64},
-        {"x", UCP_FEATURE_EXPORTED_MEMH},
-        {"d", UCP_FEATURE_DEVICE},
-        {"w", UCP_FEATURE_WAKEUP},
-        {"e", 0},
-        {0},
-    };
-    static const info_choice_t peers[] = {
-        {"self", INFO_PEER_SELF}, {"intra", INFO_PEER_INTRA}, {"inter", INFO_PEER_INTER}, {0}};
-    const char *letters = info_options['u'] ?: "";
-    info_ucp_request_t request = {
-        .context = info_options['p'] != NULL,
-        .worker = info_options['w'] != NULL,
-        .endpoint = info_options['e'] != NULL,
-        .memory = info_memory(),
-        .handle_errors = strchr(letters, 'e') != NULL,
-        .endpoint_count = info_count('n'),
-        .processes_per_host = info_count('N'),
-        .peer = info_choose('P', info_options['P'], peers),
-    };
-
-    for (const char *letter = letters; *letter != '\0'; letter++) {
-        request.features |= info_choose('u', (char[]){*letter, '\0'}, features);
-    }
-    if (info_options['u'] != NULL && (request.features & ~UCP_FEATURE_WAKEUP) == 0) {
-        info_fail("-u '%s' names no kind of communication; see -h", letters);
-    }
-    return request;
-}
-
-static ucs_config_print_flags_t info_config_flags(void)
-{
-    return UCS_CONFIG_PRINT_CONFIG |
-           (info_any_given("f") ? UCS_CONFIG_PRINT_HEADER | UCS_CONFIG_PRINT_DOC : 0) |
-           (info_any_given("a") ? UCS_CONFIG_PRINT_HIDDEN : 0) |
-           (info_any_given("C") ? UCS_CONFIG_PRINT_COMMENT_DEFAULT : 0);
-}
-
-int main(int argc, char **argv)
-{
-    static const info_choice_t device_sets[] = {
+    static const info_choice_t sets[] = {
         {"all", UCS_BIT(UCT_DEVICE_TYPE_LAST) - 1},
         {"shm", UCS_BIT(UCT_DEVICE_TYPE_SHM)},
         {"net", UCS_BIT(UCT_DEVICE_TYPE_NET)},
@@ -213,35 +108,78 @@ int main(int argc, char **argv)
         {0},
     };
 
+    return info_choose('D', info_option("device-type"), sets);
+}
+
+static void info_print_help(void)
+{
+    puts("Usage: ucx_info TOPIC... [options]\n\nTopics:");
+    for (const info_option_t *row = info_table; row < info_table + INFO_OPTION_COUNT; row++) {
+        int used;
+
+        if (row->print == NULL && row[-1].print != NULL) {
+            puts("\nOptions:");
+        }
+        used = row->letter != 0 ? printf("  -%c, ", row->letter) : printf("%6s", "");
+        used += printf("--%s %s", row->name, row->value ?: "");
+        for (const char *line = row->help, *end = line; *end != '\0'; line = end + 1, used = 0) {
+            end = strchrnul(line, '\n');
+            printf("%*s %.*s\n", ucs_max(25 - used, 0), "", (int)(end - line), line);
+        }
+    }
+}
+
+static void info_parse(int argc, char **argv)
+{
+    struct option words[INFO_OPTION_COUNT + 1] = {0};
+    char letters[3 * INFO_OPTION_COUNT + 2] = ":";
+    char *end = letters + 1;
+    int found;
+
+    for (size_t i = 0; i < INFO_OPTION_COUNT; i++) {
+        const info_option_t *row = &info_table[i];
+        int colons = row->value == NULL ? 0 : 1 + (row->value[0] == '[');
+
+        words[i] = (struct option){row->name, colons, NULL, INFO_FIRST_ROW + (int)i};
+        if (row->letter != 0) {
+            end += sprintf(end, "%c%.*s", row->letter, colons, "::");
+        }
+    }
+
+    while ((found = getopt_long(argc, argv, letters, words, NULL)) != -1) {
+        if (found == ':' || found == '?') {
+            char letter[] = {'-', (char)optopt, '\0'};
+
+            info_fail("option %s %s; see -h",
+                      optopt == 0 || optopt >= INFO_FIRST_ROW ? argv[optind - 1] : letter,
+                      found == ':' ? "needs a value" : "is not supported");
+        }
+        for (size_t i = 0; i < INFO_OPTION_COUNT; i++) {
+            if (found == info_table[i].letter || found == words[i].val) {
+                info_values[i] = optarg ?: "";
+            }
+        }
+    }
+    if (optind < argc) {
+        info_fail("'%s' is not an option; see -h", argv[optind]);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    void (*latest)(void) = NULL;
+
     info_parse(argc, argv);
-    if (argc == 1 || info_any_given("h")) {
-        puts(info_help);
-        return argc == 1 ? EXIT_FAILURE : EXIT_SUCCESS;
+    for (size_t i = 0; i < INFO_OPTION_COUNT && latest != info_print_help; i++) {
+        if (info_values[i] != NULL && info_table[i].print != NULL &&
+            info_table[i].print != latest) {
+            latest = info_table[i].print;
+            latest();
+        }
     }
-
-    unsigned device_types = info_choose('D', info_options['D'], device_sets);
-    info_ucp_request_t request = info_ucp_request();
-
-    if (info_any_given("v")) {
-        info_print_version();
-    }
-    if (info_any_given("s")) {
-        info_print_system();
-    }
-    if (info_any_given("b")) {
-        info_print_build();
-    }
-    if (info_any_given("d")) {
-        info_print_devices(info_options['t'], device_types);
-    }
-    if (info_any_given("T")) {
-        info_print_topology();
-    }
-    if (info_any_given("cf")) {
-        info_print_config(info_config_flags(), info_options['F']);
-    }
-    if (info_any_given("pwem")) {
-        info_print_ucp(&request, device_types);
+    if (latest == NULL) {
+        info_print_help();
+        info_fail("no topic is given");
     }
     if (fflush(stdout) != 0) {
         info_fail("cannot write: %s", strerror(errno));
