@@ -3,9 +3,12 @@
 
 #include <ucs/debug/log.h>
 
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+
+#define UCP_MAX_SETTINGS_TABLES 64
 
 /* The names that users know from UCX, and the transports of ours that each stands for. */
 static const struct {
@@ -238,6 +241,64 @@ static ucs_status_t ucp_resources_check_devices(const ucp_search_t *search, uct_
     return UCS_OK;
 }
 
+/* The variables that have been logged. A process may have many contexts, and says each thing once.
+ */
+static void *ucp_logged_names;
+
+static void UCS_F_DTOR ucp_logged_names_free(void)
+{
+    tdestroy(ucp_logged_names, free);
+    ucp_logged_names = NULL;
+}
+
+static bool ucp_name_is_news(const char *name)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    char *copy = strdup(name), **entry;
+
+    pthread_mutex_lock(&lock);
+    entry = copy != NULL ? tsearch(copy, &ucp_logged_names, (__compar_fn_t)strcmp) : NULL;
+    bool is_news = entry != NULL && *entry == copy;
+    pthread_mutex_unlock(&lock);
+    if (!is_news) {
+        free(copy);
+    }
+    return is_news;
+}
+
+static void ucp_log_unused(const ucs_settings_unused_t *unused, void *arg)
+{
+    if (unused->is_known) {
+        if (ucs_log_is_enabled(UCS_LOG_LEVEL_INFO) && ucp_name_is_news(unused->name)) {
+            ucs_info("%s is a setting of UCX that has no effect on Laneway", unused->name);
+        }
+    } else if (ucs_global_opts.warn_unused_env_vars && ucp_name_is_news(unused->name)) {
+        ucs_warn("%s is not a setting%s%s%s (UCX_WARN_UNUSED_ENV_VARS=n silences this)",
+                 unused->name, unused->suggestion != NULL ? ": did you mean " : "",
+                 unused->suggestion ?: ": ucx_info -c lists them",
+                 unused->suggestion != NULL ? "?" : "");
+    }
+}
+
+static void ucp_resources_check_names(const ucp_search_t *search)
+{
+    const ucs_settings_table_t *tables[UCP_MAX_SETTINGS_TABLES] = {&ucp_settings_table};
+    ucs_settings_catalog_t catalog = {.tables = tables, .table_count = 1};
+
+    for (unsigned i = 0; i < search->component_count; i++) {
+        tables[catalog.table_count++] = search->components[i]->md_settings;
+        for (const uct_transport_t *const *each = search->components[i]->transports; *each;
+             each++) {
+            tables[catalog.table_count++] = (*each)->settings;
+        }
+        ucs_assert(catalog.table_count <= UCP_MAX_SETTINGS_TABLES / 2);
+    }
+    ucs_settings_find_unused(&catalog, search->config->env_prefix, ucp_log_unused, NULL);
+    for (const ucp_config_change_t *each = search->config->changes; each; each = each->next) {
+        ucs_settings_check_name(&catalog, each->name, ucp_log_unused, NULL);
+    }
+}
+
 static ucs_status_t ucp_resources_search(ucp_search_t *search)
 {
     const ucp_settings_t *settings = &search->context->settings;
@@ -247,6 +308,7 @@ static ucs_status_t ucp_resources_search(ucp_search_t *search)
         ucs_error("Laneway's libucp was loaded with another libuct: check LD_LIBRARY_PATH");
         return UCS_ERR_UNSUPPORTED;
     }
+    ucp_resources_check_names(search);
     for (unsigned i = 0; i < settings->transports.array.count; i++) {
         if (!ucp_entry_is_known(search, settings->transports.array.names[i])) {
             ucs_error("UCX_TLS names '%s', which is not a transport: ucx_info -d lists them",

@@ -1,5 +1,5 @@
 /* The settings of the whole process. Reading them is all that libucs does when it is loaded. */
-#include <ucs/config/settings.h>
+#include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 #include <ucs/debug/log_file.h>
 
@@ -15,6 +15,8 @@ static const ucs_setting_t ucs_global_fields[] = {
      "Where the log goes: stdout (also if empty), stderr, or a file to append to.\n"
      "In a file name, %h stands for the host name and %p for the process ID.",
      UCS_SETTING_STRING, offsetof(ucs_global_opts_t, log_file), NULL},
+    {"WARN_UNUSED_ENV_VARS", "y", "Warn of variables whose names are misspelt.", UCS_SETTING_BOOL,
+     offsetof(ucs_global_opts_t, warn_unused_env_vars), NULL},
     {0}};
 
 static const ucs_settings_table_t ucs_global_table = {.title = "UCS global",
@@ -22,27 +24,34 @@ static const ucs_settings_table_t ucs_global_table = {.title = "UCS global",
                                                       .size = sizeof(ucs_global_opts_t),
                                                       .fields = ucs_global_fields};
 
-/* Loading cannot fail, so each field is read by itself, and a bad one does not cost the other. */
-static bool ucs_global_opts_read_field(const ucs_setting_t *field, ucs_global_opts_t *opts)
+/* Loading cannot fail, so each field is read by itself, and a bad value leaves its default. */
+static void ucs_global_opts_read_field(const ucs_setting_t *field)
 {
     const ucs_setting_t fields[] = {*field, {0}};
     ucs_settings_table_t table = ucs_global_table;
+    ucs_global_opts_t opts;
 
     table.fields = fields;
-    return ucs_settings_read(&table, NULL, opts) == UCS_OK;
+    if (ucs_settings_read(&table, NULL, &opts) == UCS_OK) {
+        memcpy((char *)&ucs_global_opts + field->offset, (char *)&opts + field->offset,
+               ucs_value_size(field->type));
+    } else {
+        ucs_settings_set(&table, &ucs_global_opts, field->name, field->default_text);
+    }
 }
 
 static void UCS_F_CTOR ucs_global_opts_load(void)
 {
+    const ucs_setting_t *log_file = &ucs_global_fields[1];
     int saved_errno = errno;
-    ucs_global_opts_t opts;
 
-    if (ucs_global_opts_read_field(&ucs_global_fields[1], &opts)) {
-        ucs_global_opts.log_file = opts.log_file;
-        ucs_log_file_open(opts.log_file);
-    }
-    if (ucs_global_opts_read_field(&ucs_global_fields[0], &opts)) {
-        ucs_global_opts.log_component.log_level = opts.log_component.log_level;
+    /* First, so that complaints about the others go there. */
+    ucs_global_opts_read_field(log_file);
+    ucs_log_file_open(ucs_global_opts.log_file ?: "");
+    for (const ucs_setting_t *field = ucs_global_fields; field->name != NULL; field++) {
+        if (field != log_file) {
+            ucs_global_opts_read_field(field);
+        }
     }
     errno = saved_errno;
 }

@@ -12,7 +12,9 @@ BEGIN_C_DECLS
 typedef struct {
     ucs_log_component_config_t log_component; /* UCX_LOG_LEVEL */
     char *log_file;                           /* UCX_LOG_FILE */
-    char reserved[408]; /* zeros, where a program built against UCX expects more settings */
+    char reserved[96];        /* zeros, where a program built against UCX expects more settings */
+    int warn_unused_env_vars; /* UCX_WARN_UNUSED_ENV_VARS */
+    char reserved2[308];
 } ucs_global_opts_t;
 
 extern ucs_global_opts_t ucs_global_opts;

@@ -14,8 +14,7 @@ static void *ucs_settings_at(const void *config, const ucs_setting_t *field)
     return (char *)config + field->offset;
 }
 
-/* The prefixes of a table from the strongest, at rank 0, down. NULL where there is none. */
-static const char *ucs_settings_prefix(const ucs_settings_table_t *table, int rank)
+const char *ucs_settings_prefix(const ucs_settings_table_t *table, int rank)
 {
     if (rank > 0) {
         return table->fallbacks[rank - 1];

@@ -7,8 +7,7 @@
  *          offsetof(tcp_config_t, sndbuf), NULL},
  *         {0}};
  *     static const ucs_settings_table_t table = {
- *         .title = "TCP transport", .prefix = "TCP_", .size = sizeof(tcp_config_t), .fields =
- * fields};
+ *         .title = "TCP", .prefix = "TCP_", .size = sizeof(tcp_config_t), .fields = fields};
  */
 #ifndef UCS_CONFIG_SETTINGS_H
 #define UCS_CONFIG_SETTINGS_H
@@ -75,6 +74,9 @@ typedef struct {
     const ucs_setting_t *fields; /* ends with a NULL name */
 } ucs_settings_table_t;
 
+/* The prefixes of a table from the strongest, at rank 0, down. NULL where there is none. */
+const char *ucs_settings_prefix(const ucs_settings_table_t *table, int rank);
+
 /*
  * Zeroes the struct and fills it. Each of these beats those before it: the default, ucx.conf, UCX_X
  * and, given an `env_prefix` such as "MPI", MPI_UCX_X. A bad value is logged and gets
@@ -106,6 +108,31 @@ void ucs_settings_print_doc(FILE *stream, const char *doc, const char *syntax);
 
 /* Frees what the fields own, but not the struct. Harmless on a zeroed or released one. */
 void ucs_settings_release(const ucs_settings_table_t *table, void *config);
+
+/* All the settings that there are, whether or not they are in use. The global ones are implied. */
+typedef struct {
+    const ucs_settings_table_t *const *tables; /* NULL entries are passed over */
+    unsigned table_count;
+    const char *printed; /* NULL, or more of them, as ucp_config_print writes without comments */
+} ucs_settings_catalog_t;
+
+/* A variable that sets nothing. */
+typedef struct {
+    const char *name;
+    bool is_known;          /* UCX has it; otherwise it is misspelt */
+    const char *suggestion; /* NULL if it is known, or if no name is near */
+} ucs_settings_unused_t;
+
+typedef void (*ucs_settings_unused_cb_t)(const ucs_settings_unused_t *unused, void *arg);
+
+/* Reports each such UCX_X of the environment and ucx.conf once; given a prefix, PREFIX_UCX_X too.
+ */
+void ucs_settings_find_unused(const ucs_settings_catalog_t *catalog, const char *env_prefix,
+                              ucs_settings_unused_cb_t report, void *arg);
+
+/* Reports `name` if it would set nothing when given to ucs_settings_set with any of the tables. */
+void ucs_settings_check_name(const ucs_settings_catalog_t *catalog, const char *name,
+                             ucs_settings_unused_cb_t report, void *arg);
 
 /* The index of `name` in a list, whatever its case, or -1. */
 int ucs_names_find(const ucs_config_names_array_t *names, const char *name);

@@ -48,6 +48,22 @@ std::string canonical(ucs_setting_type_t type, const char *text)
     ucs_value_release(type, &value);
     return result;
 }
+
+void note_unused(const ucs_settings_unused_t *unused, void *lines)
+{
+    std::string verdict = unused->is_known ? "known" : unused->suggestion ?: "unknown";
+    static_cast<Lines *>(lines)->push_back(std::string(unused->name) + " " + verdict);
+}
+
+const ucs_settings_table_t *const tables[] = {nullptr, &table};
+const ucs_settings_catalog_t catalog = {tables, 2, "UCX_TLS=all\nUCX_NET_DEVICES=all\n"};
+
+Lines unused(const char *env_prefix = nullptr)
+{
+    Lines lines;
+    ucs_settings_find_unused(&catalog, env_prefix, note_unused, &lines);
+    return lines;
+}
 } // namespace
 
 TEST(Value, TakesWhatPeopleTypeAndWhatItPrints)
@@ -244,5 +260,63 @@ TEST(ConfigFile, LaterPlacesAndTheEnvironmentWin)
         EXPECT_EQ(read_back("SIZE"), "3");
         ScopedEnv variable("UCX_LOW_SIZE", "4");
         EXPECT_EQ(read_back("SIZE"), "4");
+    });
+}
+
+TEST(Unused, NamesAreOursOrUcxsOrMisspelt)
+{
+    const std::pair<const char *, const char *> cases[] = {
+        {"UCX_TOY_SIZE", nullptr},
+        {"UCX_LOW_SIZE_WAIT", nullptr},
+        {"UCX_TLS", nullptr},
+        {"UCX_LOG_LEVEL", nullptr},
+        {"UCX_HOME", nullptr},
+        {"UCXX_ANYTHING", nullptr},
+        {"ucx_build", nullptr},
+        {"TLS", nullptr},
+        {"OSHMEM_UCX_TLSS", nullptr},
+        {"MPI_UCX_TOY_SIZE", nullptr},
+        {"UCX_MEMTYPE_CACHE", "known"},
+        {"UCX_POSIX_USE_PROC_LINK", "known"},
+        {"UCX_CUDA_IPC_CACHE", "known"},
+        {"UCX_RC_MLX5_BF_COPY_MODE", "known"},
+        {"MPI_UCX_UNIFIED_MODE", "known"},
+        {"UCX_TSL", "UCX_TLS"},
+        {"UCX_NET_DEVICE", "UCX_NET_DEVICES"},
+        {"UCX_TOY_SIZE_WIAT", "UCX_TOY_SIZE_WAIT"},
+        {"UCX_SIZE_WAIT", "UCX_LOW_SIZE_WAIT"},
+        {"UCX_LOGLEVEL", "UCX_LOG_LEVEL"},
+        {"UCX_MEMTYP_CACH", "UCX_MEMTYPE_CACHE"},
+        {"UCX_tls", "UCX_TLS"},
+        {"ucx_tls", "UCX_TLS"},
+        {"MPI_UCX_TLSS", "MPI_UCX_TLS"},
+        {"UCX_PIGEON_POST", "unknown"},
+        {"UCX_", "unknown"}};
+
+    for (const auto &[name, verdict] : cases) {
+        ScopedEnv variable(name, "1");
+        EXPECT_EQ(unused("MPI"), verdict ? Lines{std::string(name) + " " + verdict} : Lines{});
+    }
+    ScopedEnv endless(("UCX_" + std::string(5000, 'X')).c_str(), "1");
+    EXPECT_EQ(count_containing(unused(), "XXX unknown"), 1u);
+}
+
+TEST(Unused, AProgramMayLeaveOutThePrefixOfATable)
+{
+    Lines lines;
+    for (const char *name : {"SIZE_WAIT", "MID_NAME", "FIFO_SIZE", "TOY_NAMES"}) {
+        ucs_settings_check_name(&catalog, name, note_unused, &lines);
+    }
+    EXPECT_EQ(lines, (Lines{"FIFO_SIZE known", "TOY_NAMES TOY_NAME"}));
+}
+
+TEST(Unused, AFileIsSearchedTooAndEachNameComesOnce)
+{
+    in_fresh_process([] {
+        ScratchDir dir;
+        std::filesystem::current_path(
+            dir.write("ucx.conf", "UCX_TLSS=a\nUCX_TLSS=b\nTOY_SIZE=1\nUCC_TLS=ucp\n"));
+        ScopedEnv again("UCX_TLSS", "c");
+        EXPECT_EQ(unused(), (Lines{"UCX_TLSS UCX_TLS", "TOY_SIZE UCX_TOY_SIZE"}));
     });
 }
