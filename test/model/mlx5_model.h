@@ -64,6 +64,18 @@ struct mlx5_model {
 
     /* Takes the port of mlx5_<device> down or up for this process, and raises the port event. */
     void (*set_port)(int device, bool up);
+
+    /* Cuts or mends this process's link further out: the port stays up, and raises no event. */
+    void (*set_link)(int device, bool up);
+
+    /* Raises the fatal event on the device's open contexts, and stops all their QPs. */
+    void (*fail_device)(int device);
+
+    /* Each RC WQE that this process posts to the device waits once to twice this long. */
+    void (*delay_sends)(int device, unsigned microseconds);
+
+    /* An enum ibv_atomic_cap for the contexts opened from now on; MLX5_MODEL_ANY undoes it. */
+    void (*set_atomics)(int capability);
 };
 
 /* Returns NULL unless the process runs under test/model/with-model. */

@@ -55,6 +55,7 @@ bool model_adapter_pass(void)
 {
     bool worked = model_cqs_watch_arming();
 
+    model_control_watch_clock();
     worked |= model_doorbells_watch();
     worked |= model_fabric_deliver();
     worked |= model_requester_progress();

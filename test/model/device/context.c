@@ -50,6 +50,7 @@ static int create_context(unsigned device, int fd)
     context->object.context = context;
     context->object.user_handle = 1; /* port events name the port */
     context->async_queue = -1;
+    context->atomics = model_control_atomics();
     context->device = &model_devices[device];
     context->device->guid = model_sysfs_guid(device);
     descriptors[fd] = &context->object;

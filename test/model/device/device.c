@@ -42,7 +42,7 @@ int model_query_device(const struct model_command *command)
         .max_qp_rd_atom = MODEL_MAX_READS,
         .max_res_rd_atom = MODEL_MAX_READS * MAX_OBJECTS,
         .max_qp_init_rd_atom = MODEL_MAX_READS,
-        .atomic_cap = IBV_ATOMIC_HCA,
+        .atomic_cap = command->context->atomics,
         .max_ah = INT32_MAX,
         .max_srq = MAX_OBJECTS,
         .max_srq_wr = MIN(MODEL_MAX_QUEUE - 1, most),

@@ -80,6 +80,7 @@ void model_requester_lose_node(unsigned node);
 bool model_responder_serve(struct model_link *link, struct model_packet *packet);
 
 /* atomic.c */
-void model_atomic_execute(const struct model_packet *request, void *target, uint8_t *result);
+void model_atomic_execute(const struct model_packet *request, void *target, uint8_t *result,
+                          bool is_global);
 
 #endif

@@ -43,7 +43,8 @@ struct model_fault {
 struct model_device {
     unsigned index;
     uint64_t guid;
-    bool port_down;
+    bool port_down, link_down;
+    uint64_t delay_ns;
     uint64_t counts[MLX5_MODEL_NUM_COUNTS];
 };
 
@@ -74,7 +75,13 @@ struct model_context {
     struct model_device *device;
     int async_queue; /* -1 until GET_CONTEXT */
     struct model_uar *uar;
+    enum ibv_atomic_cap atomics;
 };
+
+static inline bool model_device_is_cut_off(const struct model_device *device)
+{
+    return device->port_down || device->link_down;
+}
 
 static inline uint64_t model_min(uint64_t a, uint64_t b)
 {
@@ -149,5 +156,8 @@ void model_control_read_settings(void);
 bool model_control_holds_sends(void);
 bool model_control_loses_datagram(void);
 uint8_t model_control_fails_wqe(uint8_t opcode);
+void model_control_note_wqe(struct model_device *device);
+void model_control_watch_clock(void);
+enum ibv_atomic_cap model_control_atomics(void);
 
 #endif

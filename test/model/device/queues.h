@@ -68,6 +68,9 @@ struct model_send_queue {
     uint16_t oldest;   /* the first WQE that is not complete */
     uint16_t next;     /* the first that is not wholly sent */
     uint16_t posted;
+    uint16_t released; /* the first that a delay holds back */
+    uint16_t delayed;  /* the end of those that it lets go at release_ns */
+    uint64_t release_ns;
     uint16_t screened;    /* the first that has not been offered for an injected failure */
     uint8_t injected;     /* the syndrome with which the last screened WQE is to fail */
     uint32_t next_offset; /* bytes of `next` already sent */

@@ -24,7 +24,7 @@ static struct model_qp *find_target(const struct model_packet *packet, enum ibv_
     }
 
     const struct model_device *device = model_qp_device(qp);
-    if (device->port_down || model_fabric_lid(device) != packet->target_lid ||
+    if (model_device_is_cut_off(device) || model_fabric_lid(device) != packet->target_lid ||
         (packet->global && !model_device_has_gid(device, packet->target_gid))) {
         return NULL;
     }
@@ -130,6 +130,9 @@ static struct model_fault resolve_remote(const struct model_qp *qp,
                                                               : IBV_ACCESS_REMOTE_READ;
     const unsigned max_reads = qp->attr.max_dest_rd_atomic;
 
+    if (model_is_atomic(request->opcode) && qp->object.context->atomics == IBV_ATOMIC_NONE) {
+        return MODEL_FAULT(REMOTE_INVAL_REQ, "the device has no atomics");
+    }
     if (!(qp->attr.qp_access_flags & right)) {
         return MODEL_FAULT(REMOTE_INVAL_REQ, "the QP lacks the access right");
     }
@@ -238,7 +241,8 @@ static bool serve_request(struct exchange *exchange)
     } else if (request->opcode == MLX5_OPCODE_RDMA_READ) {
         return serve_read(exchange, &pieces);
     } else if (model_is_atomic(request->opcode)) {
-        model_atomic_execute(request, pieces.piece[0].start, exchange->answer->payload);
+        model_atomic_execute(request, pieces.piece[0].start, exchange->answer->payload,
+                             qp->object.context->atomics == IBV_ATOMIC_GLOB);
         expect_next_message(qp);
         answer(exchange, MODEL_RESULT, 0, request->length);
     } else {

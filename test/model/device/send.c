@@ -35,7 +35,7 @@ void model_requester_read_record(struct model_qp *qp)
 
 static struct model_link *route(const struct model_qp *qp, uint16_t lid)
 {
-    return model_qp_device(qp)->port_down ? NULL : model_fabric_route(lid);
+    return model_device_is_cut_off(model_qp_device(qp)) ? NULL : model_fabric_route(lid);
 }
 
 static struct model_packet start_packet(const struct model_qp *qp, const struct model_wqe *wqe)
@@ -158,6 +158,7 @@ static struct model_fault screen(struct model_qp *qp, const struct model_wqe *wq
 
     if (qp->type == IBV_QPT_RC && sq->next == sq->screened) {
         sq->screened += wqe->num_blocks;
+        model_control_note_wqe(model_qp_device(qp));
         sq->injected = model_control_fails_wqe(wqe->opcode);
     }
     if (sq->injected != 0 && (uint16_t)(sq->next + wqe->num_blocks) == sq->screened) {
@@ -213,6 +214,21 @@ static bool advance(struct model_qp *qp)
                                   : send_request(qp, &wqe, &pieces);
 }
 
+/* Lets WQEs go in batches, each of which starts its wait when the one before it has gone. */
+static void release(struct model_qp *qp)
+{
+    struct model_send_queue *sq = &qp->sq;
+    const uint64_t delay_ns = qp->type == IBV_QPT_RC ? model_qp_device(qp)->delay_ns : 0;
+
+    if (delay_ns == 0) {
+        sq->released = sq->delayed = sq->posted;
+    } else if (sq->released == sq->delayed || model_now_ns() >= sq->release_ns) {
+        sq->released = sq->delayed;
+        sq->delayed = sq->posted;
+        sq->release_ns = model_now_ns() + delay_ns;
+    }
+}
+
 static bool transmit(struct model_qp *qp)
 {
     struct model_send_queue *sq = &qp->sq;
@@ -228,7 +244,8 @@ static bool transmit(struct model_qp *qp)
         return true;
     }
 
-    while (sent < PACKETS_PER_TURN && qp->state == IBV_QPS_RTS && sq->next != sq->posted &&
+    release(qp);
+    while (sent < PACKETS_PER_TURN && qp->state == IBV_QPS_RTS && sq->next != sq->released &&
            advance(qp)) {
         sent++;
     }

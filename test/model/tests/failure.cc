@@ -291,3 +291,57 @@ TEST_F(Failure, AForkedChildCannotUseOrBreakItsParentsContext)
     a->post(IBV_WR_RDMA_WRITE, a->piece(0, 8));
     EXPECT_EQ(IBV_WC_SUCCESS, a->send_status());
 }
+
+TEST_F(Failure, ACutLinkRaisesNoEventAndTimesOutBothSides)
+{
+    Options second;
+    second.device = 1;
+    connect({}, second);
+    model->set_link(1, false);
+    for (End *end : {a.get(), b.get()}) {
+        end->post(IBV_WR_RDMA_WRITE, end->piece(0, 8));
+        EXPECT_EQ(IBV_WC_RETRY_EXC_ERR, end->send_status());
+        EXPECT_FALSE(is_readable(end->context->async_fd, 0));
+    }
+}
+
+TEST_F(Failure, AFailedDeviceStopsOnlyItsOwnQueuePairs)
+{
+    Options second;
+    second.device = 1;
+    connect({}, second);
+    model->fail_device(1);
+    EXPECT_EQ(IBV_EVENT_DEVICE_FATAL, b->wait_event());
+    EXPECT_EQ(IBV_QPS_ERR, b->state());
+    EXPECT_EQ(IBV_QPS_RTS, a->state());
+}
+
+TEST_F(Failure, ADelayedDeviceIsOvertaken)
+{
+    Options second;
+    second.device = 1;
+    connect({}, second);
+    model->delay_sends(1, 60000000);
+    const uint64_t before = model->count(1, MLX5_MODEL_WRITE);
+    b->post(IBV_WR_RDMA_WRITE, b->piece(0, 8));
+    a->post(IBV_WR_RDMA_WRITE, a->piece(0, 8));
+    EXPECT_EQ(IBV_WC_SUCCESS, a->send_status());
+    EXPECT_EQ(before, model->count(1, MLX5_MODEL_WRITE));
+    model->delay_sends(1, 0);
+    EXPECT_EQ(IBV_WC_SUCCESS, b->send_status());
+
+    model->delay_sends(1, 20000);
+    const auto start = std::chrono::steady_clock::now();
+    b->post(IBV_WR_RDMA_WRITE, b->piece(0, 8));
+    EXPECT_EQ(IBV_WC_SUCCESS, b->send_status());
+    EXPECT_GE(std::chrono::steady_clock::now() - start, std::chrono::milliseconds(20));
+    EXPECT_EQ(before + 2, model->count(1, MLX5_MODEL_WRITE));
+}
+
+TEST_F(Failure, ADeviceWithoutAtomicsRefusesThem)
+{
+    model->set_atomics(IBV_ATOMIC_NONE);
+    connect();
+    a->post(Wqe(MLX5_OPCODE_ATOMIC_FA).remote(a->peer).be64(1).be64(0).pointer(a->piece(0, 8)));
+    EXPECT_EQ(MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, a->wait_syndrome());
+}

@@ -399,6 +399,9 @@ void ModelTest::TearDown()
     if (model != nullptr) {
         model->hold_sends(false);
         model->set_port(MLX5_MODEL_ANY, true);
+        model->set_link(MLX5_MODEL_ANY, true);
+        model->delay_sends(MLX5_MODEL_ANY, 0);
+        model->set_atomics(MLX5_MODEL_ANY);
     }
 }
 
