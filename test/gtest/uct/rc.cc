@@ -97,6 +97,42 @@ TEST_P(Rc, AnEndpointCostsNoQueuePairUntilItSends)
     EXPECT_EQ(2U, growth(MLX5_MODEL_QP, [&] { connect(); }));
 }
 
+TEST_P(Rc, TheAtomicsFlagsFollowTheDevice)
+{
+    for (int capability : {IBV_ATOMIC_NONE, IBV_ATOMIC_HCA, IBV_ATOMIC_GLOB}) {
+        model->set_atomics(capability);
+        open();
+        EXPECT_EQ(capability != IBV_ATOMIC_NONE, a->has(UCT_IFACE_FLAG_ATOMIC_DEVICE));
+        EXPECT_EQ(capability == IBV_ATOMIC_GLOB, a->has(UCT_IFACE_FLAG_ATOMIC_CPU));
+        send_singly(1, 8);
+    }
+    mix(5);
+}
+
+/* The sends that are stuck keep the connection alive after its endpoint. */
+TEST_P(Rc, APeerThatWasAwaitedReachesNoMemoryOnceTheEndpointIsStopped)
+{
+    open({{"RX_QUEUE_LEN", "4"}});
+    const Region target(*a, blank(8));
+    ep = a->connect(b->address, KEY);
+    uct_ep_h back = b->connect(a->address, KEY);
+    const auto await = [&] { return a->base()->driver->ep_connect(uct_base_ep(ep)); };
+
+    b->is_stalled = true;
+    EXPECT_EQ(UCS_ERR_NO_RESOURCE, await());
+    EXPECT_EQ(UCS_OK, retry(await));
+    b->is_stalled = false;
+    send(back, numbered(0));
+    b->is_stalled = true;
+    send_numbered(ep, 0, 30);
+    a->destroy(ep);
+
+    check(uct_ep_put_short(back, "x", 1, target.address, target.rkey));
+    b->is_stalled = false;
+    wait_until([&] { return !b->failures.empty(); });
+    EXPECT_BYTES(blank(8), target.content());
+}
+
 TEST_P(Rc, APassiveTargetNeedsNoProgress)
 {
     b->is_stalled = true;

@@ -29,6 +29,10 @@ protected:
         if (model != nullptr) {
             model->hold_sends(false);
             model->lose_datagrams(0);
+            model->set_port(MLX5_MODEL_ANY, true);
+            model->set_link(MLX5_MODEL_ANY, true);
+            model->delay_sends(MLX5_MODEL_ANY, 0);
+            model->set_atomics(MLX5_MODEL_ANY);
             model->fail_wqe(0, MLX5_MODEL_ANY, 0);
         }
         Pair::TearDown();

@@ -42,6 +42,17 @@ struct List {
                                     comp);
     }
 
+    ucs_status_t put(uct_ep_h ep, const uct_trailer_t &trailer, bool copy,
+                     uct_completion_t *comp) const
+    {
+        static const uct_mem_h none = UCT_MEM_HANDLE_NULL;
+        const uct_mem_h *handles = memhs.empty() ? &none : memhs.data();
+        const uct_sgl_t sgl = {buffers.data(),   lengths.data(), copy ? nullptr : handles,
+                               addresses.data(), rkeys.data(),   lengths.size(),
+                               &trailer};
+        return uct_base_iface(ep->iface)->put_sgl(ep, &sgl, comp);
+    }
+
     /* The first so many elements have arrived, and nothing else. */
     void expect_arrived(size_t count) const
     {
@@ -70,6 +81,18 @@ std::vector<size_t> sizes(size_t count)
     }
     return list;
 }
+
+uct_trailer_t word_trailer(decltype(uct_trailer_t::kind) kind, const Region &word, uint64_t value)
+{
+    return {kind, word.address, word.rkey, value, 0, nullptr, 0};
+}
+
+uct_trailer_t message_trailer(const Bytes &data)
+{
+    return {uct_trailer_t::UCT_TRAILER_MESSAGE, 0, 0, 0, ID, data.data(), data.size()};
+}
+
+constexpr auto ADD = uct_trailer_t::UCT_TRAILER_ADD, WRITE = uct_trailer_t::UCT_TRAILER_WRITE;
 
 class Sgl : public Rc
 {
@@ -239,6 +262,87 @@ TEST_P(Sgl, ABadListIsRefusedWhole)
     }
     const size_t counts[] = {2};
     EXPECT_EQ(UCS_ERR_UNSUPPORTED, List(*a, *b, {8}).put(ep, nullptr, counts));
+}
+
+TEST_P(Sgl, ATrailerFollowsAnyListAnywhereInTheRing)
+{
+    Settings least = {{"TX_QUEUE_LEN", "1"}, {"TX_CQ_LEN", "4"}, {"TX_MAX_BUFS", "1"}};
+    if (is(RC_VERBS)) {
+        least["TX_MAX_INLINE"] = "0";
+    }
+    for (const Settings &settings : {least, TINY, Settings{{"TX_QUEUE_LEN", "32"}}, Settings{}}) {
+        open(settings);
+        const Region word(*b, Bytes(8));
+        const volatile uint64_t &seen = *reinterpret_cast<uint64_t *>(word.data);
+        b->handler = [&](uint8_t, void *data, size_t length) {
+            EXPECT_BYTES(pattern(length, length), bytes_at(data, length));
+            ++*reinterpret_cast<uint64_t *>(word.data);
+        };
+        for (uint64_t round = 0; round < 90; round++) {
+            const size_t counts[] = {0, 1, most(), 0, 1};
+            const bool copy = round % 5 > 2;
+            const List list(*a, *b,
+                            copy && round % 5 == 4 ? std::vector<size_t>{SLOT - round}
+                                                   : sizes(counts[round % 5]));
+            const size_t length = UCT_TRAILER_MAX_MESSAGE - round % 57;
+            const Bytes message = pattern(length, length);
+            const uct_trailer_t trailers[] = {word_trailer(ADD, word, 1),
+                                              word_trailer(WRITE, word, round + 1),
+                                              message_trailer(message)};
+            Completion comp;
+            ASSERT_EQ(copy ? UCS_OK : UCS_INPROGRESS,
+                      retry([&] { return list.put(ep, trailers[round % 3], copy, &comp); }));
+            wait_until([&] { return seen == round + 1; });
+            list.expect_arrived(list.lengths.size());
+            wait_until([&] { return comp.calls == !copy; });
+        }
+        flush(ep);
+    }
+}
+
+TEST_P(Sgl, ACopiedElementIsTheCallersAgainAtOnce)
+{
+    connect();
+    const size_t max = a->attr.cap.put.max_bcopy;
+    const Region word(*b, Bytes(8)), target(*b, blank(max));
+    const uct_trailer_t trailer = word_trailer(ADD, word, 1);
+    for (size_t length : boundary_sizes(0, max)) {
+        Bytes data = pattern(length, length);
+        void *buffer = data.data();
+        const uct_sgl_t sgl = {&buffer,      &length, nullptr, &target.address,
+                               &target.rkey, 1,       &trailer};
+        model->hold_sends(true);
+        ASSERT_EQ(UCS_OK, a->base()->put_sgl(ep, &sgl, nullptr));
+        std::fill(data.begin(), data.end(), 0);
+        model->hold_sends(false);
+        flush(ep);
+        EXPECT_BYTES(pattern(length, length), bytes_at(target.data, length));
+    }
+}
+
+TEST_P(Sgl, ATrailerSharesTheDoorbellAndTheFateOfItsList)
+{
+    const auto rings = [&] { return count(MLX5_MODEL_DOORBELL) + count(MLX5_MODEL_BLUEFLAME); };
+    const List list(*a, *b, sizes(3));
+    const Region word(*b, Bytes(8));
+    uct_trailer_t trailer = word_trailer(ADD, word, 1);
+    const auto put = [&](uct_completion_t *comp) { return list.put(ep, trailer, false, comp); };
+
+    connect();
+    usleep(100000);
+    const uint64_t before = rings();
+    EXPECT_EQ(1U, growth(MLX5_MODEL_SIGNALLED, [&] { check(finish(put)); }));
+    EXPECT_LE(rings() - before, 1U);
+
+    trailer.address++;
+    EXPECT_EQ(0U, growth(MLX5_MODEL_WRITE, [&] {
+                  logged([&] { EXPECT_EQ(UCS_ERR_INVALID_PARAM, finish(put)); });
+                  flush(ep);
+              }));
+    trailer.address--;
+    model->fail_wqe(3, MLX5_OPCODE_RDMA_WRITE, MLX5_CQE_SYNDROME_REMOTE_OP_ERR);
+    EXPECT_EQ(UCS_ERR_IO_ERROR, finish(put));
+    EXPECT_EQ(1, word.data[0]);
 }
 
 RUN_ON(Sgl, RC_MLX5, RC_VERBS);

@@ -149,6 +149,12 @@ void uct_ib_conn_reset(uct_ib_conn_t *conn)
     ibv_modify_qp(conn->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
 }
 
+bool uct_ib_conn_revoke_access(uct_ib_conn_t *conn)
+{
+    return ibv_modify_qp(conn->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS},
+                         IBV_QP_STATE | IBV_QP_ACCESS_FLAGS) == 0;
+}
+
 bool uct_ib_conn_connect(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_end_t remote,
                          enum ibv_mtu mtu, uint8_t read_depth)
 {

@@ -71,8 +71,9 @@ typedef struct {
     ucs_hash_node_t qpn_node;
 
     /* The worker's. */
-    bool is_adopted; /* it has had its one chance of an endpoint */
-    bool is_open;    /* it is in `open`, where completions find it */
+    bool is_adopted;     /* it has had its one chance of an endpoint */
+    bool is_open;        /* it is in `open`, where completions find it */
+    bool shuts_peer_out; /* of our memory while it drains, as ep_connect promises */
     ucs_hash_node_t open_node;
     uct_ib_ep_t *ep;
     uct_ib_sq_t sq; /* last, and so next to the data path's own state */
@@ -106,6 +107,9 @@ void uct_ib_conn_destroy(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 
 /* Needs no lock. When it returns, the device has forgotten the QP's requests. */
 void uct_ib_conn_reset(uct_ib_conn_t *conn);
+
+/* Needs no lock. After true, a put, get or atomic of the peer's ends the connection. */
+bool uct_ib_conn_revoke_access(uct_ib_conn_t *conn);
 
 /* Connects the QP, so that it is ANSWERED; or ends it, and returns false. */
 bool uct_ib_conn_connect(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_end_t remote,

@@ -195,7 +195,8 @@ static bool uct_ib_conn_drain(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
         if (uct_ib_iface_await_sends(iface, deadline)) {
             continue;
         }
-        if (uct_ib_sq_holds_callers_memory(&conn->sq)) {
+        if (uct_ib_sq_holds_callers_memory(&conn->sq) ||
+            (conn->shuts_peer_out && !uct_ib_conn_revoke_access(conn))) {
             return false;
         }
 

@@ -108,7 +108,8 @@ static void uct_ib_iface_try_thread_domain(uct_ib_iface_t *iface)
 static ucs_status_t uct_ib_iface_open_queues(uct_ib_iface_t *iface)
 {
     uct_ib_md_t *md = iface->md;
-    const int sends = ucs_min((int)iface->settings.tx_cq_len - 1, md->limits.max_cqe);
+    const int cq_length = ucs_max(iface->settings.tx_cq_len, UCT_IB_MIN_SEND_CQ);
+    const int sends = ucs_min(cq_length - 1, md->limits.max_cqe);
     const int most_receives = ucs_min(md->limits.max_srq_wr, md->limits.max_cqe);
     const int receives = ucs_min((int)iface->settings.rx_queue_len, most_receives) - 1;
 
@@ -153,6 +154,8 @@ static void uct_ib_iface_describe(uct_ib_iface_t *iface)
         UCT_IFACE_FLAG_EVENT_SEND_COMP | UCT_IFACE_FLAG_EVENT_RECV | UCT_IFACE_FLAG_EVENT_FD;
     if (uct_ib_md_has_atomics(iface->md)) {
         attr->cap.flags |= UCT_IFACE_FLAG_ATOMIC_DEVICE;
+        attr->cap.flags |=
+            iface->md->limits.atomic_cap == IBV_ATOMIC_GLOB ? UCT_IFACE_FLAG_ATOMIC_CPU : 0;
         attr->cap.atomic64.op_flags = UCS_BIT(UCT_ATOMIC_OP_ADD);
         attr->cap.atomic64.fop_flags = UCS_BIT(UCT_ATOMIC_OP_ADD) | UCS_BIT(UCT_ATOMIC_OP_CSWAP);
     }
@@ -250,6 +253,7 @@ static const uct_driver_t uct_ib_driver = {
     .iface_reach = uct_ib_iface_reach,
     .ep_size = sizeof(uct_ib_ep_t),
     .ep_claim = uct_ib_ep_claim,
+    .ep_connect = uct_ib_ep_await_peer,
     .ep_can_send = uct_ib_ep_can_send,
     .ep_stop = uct_ib_ep_stop,
 };

@@ -3,8 +3,9 @@
  * request, and posts it.
  *
  * A transport's send.c compiles its own copy, so that drafting is inline. Before it includes this,
- * it defines uct_ib_draft_t, a request in the making, and UCT_IB_DRAFT_MIXES, which says whether
- * one can have both inline bytes and pointers. It then defines what is only declared here.
+ * it defines uct_ib_draft_t, a request in the making; uct_ib_batch_t, the puts that go ahead of
+ * one; UCT_IB_DRAFT_MIXES, which says whether one can have both inline bytes and pointers; and
+ * UCT_IB_DRAFT_SLOTS, the most that one takes. It then defines what is only declared here.
  */
 #ifndef UCT_IB_SEND_H
 #define UCT_IB_SEND_H
@@ -34,10 +35,13 @@ UCS_INLINE void uct_ib_draft_add_pointer(uct_ib_draft_t *draft, const void *addr
 UCS_INLINE void uct_ib_draft_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_draft_t *draft,
                                   uct_ib_target_t target, bool signal);
 
-/* Charges and posts the elements that are not empty, which are so many, and take a slot each. They
- * share one doorbell, and only the last is signalled. */
-UCS_INLINE void uct_ib_post_sgl(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const uct_sgl_t *sgl,
-                                unsigned slots);
+/* A batch is puts of one piece each, inline if there is no key, and then a draft that is begun
+ * after them. They share one doorbell, and only the draft can be signalled. */
+UCS_INLINE void uct_ib_batch_add(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_batch_t *batch,
+                                 uct_ib_target_t target, const void *data, uint32_t length,
+                                 const uint32_t *lkey);
+UCS_INLINE void uct_ib_batch_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_batch_t *batch,
+                                  uct_ib_draft_t *draft, uct_ib_target_t target, bool signal);
 
 UCS_INLINE uct_ib_target_t uct_ib_message(uint8_t id)
 {
@@ -219,18 +223,24 @@ static void uct_ib_store_result(void *result, const void *data, size_t length)
     memcpy(result, data, sizeof(uint64_t));
 }
 
-static ucs_status_t uct_ib_atomic(uct_ep_h ep, uct_ib_target_t target, uint64_t swap_or_add,
-                                  uint64_t compare, uint64_t *result, uct_completion_t *comp)
+static ucs_status_t uct_ib_check_atomic(uct_ep_h ep, uint64_t address)
 {
     if (ucs_unlikely(!uct_ib_md_has_atomics(((uct_ib_iface_t *)ep->iface)->md))) {
         return UCS_ERR_UNSUPPORTED;
     }
-    if (ucs_unlikely(target.address % sizeof(uint64_t) != 0)) {
-        ucs_error("the target of an atomic, 0x%lx, is not aligned to 8 bytes", target.address);
+    if (ucs_unlikely(address % sizeof(uint64_t) != 0)) {
+        ucs_error("the target of an atomic, 0x%lx, is not aligned to 8 bytes", address);
         return UCS_ERR_INVALID_PARAM;
     }
-    return uct_ib_fetch(ep, target, (uint64_t[]){swap_or_add, compare}, sizeof(uint64_t),
-                        result != NULL ? uct_ib_store_result : NULL, result, comp);
+    return UCS_OK;
+}
+
+static ucs_status_t uct_ib_atomic(uct_ep_h ep, uct_ib_target_t target, uint64_t swap_or_add,
+                                  uint64_t compare, uint64_t *result, uct_completion_t *comp)
+{
+    return uct_ib_check_atomic(ep, target.address)
+               ?: uct_ib_fetch(ep, target, (uint64_t[]){swap_or_add, compare}, sizeof(uint64_t),
+                               result != NULL ? uct_ib_store_result : NULL, result, comp);
 }
 
 static ucs_status_t uct_ib_atomic64_fetch(uct_ep_h ep, unsigned opcode, uint64_t value,
@@ -353,26 +363,161 @@ static ucs_status_t uct_ib_get_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t c
     return uct_ib_rma_zcopy(ep, uct_ib_memory(IBV_WR_RDMA_READ, address, rkey), iov, count, comp);
 }
 
+/* An empty put needs no key, and no answer from the peer's software. */
+static ucs_status_t uct_ib_ep_check(uct_ep_h ep, unsigned flags, uct_completion_t *comp)
+{
+    return uct_ib_put_zcopy(ep, NULL, 0, 0, 0, comp);
+}
+
+/* ---- Lists of puts ---- */
+
+/* Counts the elements that are not empty into `slots`. */
+static ucs_status_t uct_ib_check_elements(const uct_ib_iface_t *iface, const uct_sgl_t *sgl,
+                                          int *slots)
+{
+    const size_t max_count = sgl->memhs != NULL ? iface->super.max_sgl_count : sgl->trailer != NULL;
+
+    if (ucs_unlikely(sgl->count > max_count)) {
+        return uct_base_ep_refuse("number of elements", sgl->count, max_count);
+    }
+    for (size_t i = 0; i < sgl->count; i++) {
+        if (sgl->memhs != NULL) {
+            const uct_iov_t iov = {sgl->buffers[i], sgl->lengths[i], sgl->memhs[i], .count = 1};
+            ucs_status_t status = uct_ib_check_iov(&iov, 1, 1, iface->port.max_message);
+            if (ucs_unlikely(status != UCS_OK)) {
+                return status;
+            }
+        } else if (ucs_unlikely(sgl->lengths[i] > iface->settings.seg_size)) {
+            return uct_base_ep_refuse("length of a copied put", sgl->lengths[i],
+                                      iface->settings.seg_size);
+        }
+        *slots += sgl->lengths[i] > 0;
+    }
+    return UCS_OK;
+}
+
+/* The bytes of a trailer, or of its answer. */
+UCS_INLINE size_t uct_ib_trailer_length(const uct_trailer_t *trailer)
+{
+    return trailer->kind == UCT_TRAILER_MESSAGE ? trailer->length : sizeof(trailer->value);
+}
+
+static ucs_status_t uct_ib_check_trailer(uct_ep_h ep, const uct_trailer_t *trailer, unsigned *needs)
+{
+    const size_t length = uct_ib_trailer_length(trailer);
+
+    if (trailer->kind == UCT_TRAILER_ADD) {
+        *needs |= UCT_IB_NEED_BUFFER | UCT_IB_NEED_READ;
+        return uct_ib_check_atomic(ep, trailer->address);
+    }
+    if (ucs_unlikely(trailer->kind == UCT_TRAILER_MESSAGE && trailer->id >= UCT_AM_ID_MAX)) {
+        return uct_ib_refuse_id(trailer->id);
+    }
+    if (ucs_unlikely(length > UCT_TRAILER_MAX_MESSAGE)) {
+        return uct_base_ep_refuse("length of a trailer", length, UCT_TRAILER_MAX_MESSAGE);
+    }
+    *needs |= length > uct_ib_ep_attr(ep)->cap.put.max_short ? UCT_IB_NEED_BUFFER : 0;
+    return UCS_OK;
+}
+
+UCS_INLINE uct_ib_target_t uct_ib_draft_trailer(uct_ib_draft_t *draft, const uct_ib_ep_t *ep,
+                                                const uct_trailer_t *trailer, const uct_ib_op_t *op)
+{
+    const uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
+    const bool is_add = trailer->kind == UCT_TRAILER_ADD;
+    const bool is_message = trailer->kind == UCT_TRAILER_MESSAGE;
+    const void *data = is_message ? trailer->message : &trailer->value;
+    const size_t length = uct_ib_trailer_length(trailer);
+    const uct_ib_target_t target =
+        is_message ? uct_ib_message(trailer->id)
+                   : uct_ib_memory(is_add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_RDMA_WRITE,
+                                   trailer->address, trailer->rkey);
+
+    uct_ib_draft_begin(draft, ep->ready, target);
+    if (is_add) {
+        uct_ib_draft_add_operands(draft, trailer->value, 0);
+        uct_ib_draft_add_pointer(draft, uct_ib_op_tail(iface, op), length, op->lkey);
+    } else if (length <= iface->super.attr.cap.put.max_short) {
+        uct_ib_draft_begin_inline(draft, length);
+        uct_ib_draft_add_bytes(draft, data, length);
+    } else {
+        memcpy(uct_ib_op_tail(iface, op), data, length);
+        uct_ib_draft_add_pointer(draft, uct_ib_op_tail(iface, op), length, op->lkey);
+    }
+    return target;
+}
+
+/* There is room for all of it. `op` is NULL if all of it goes inline. */
+static void uct_ib_post_sgl(uct_ib_ep_t *ep, const uct_sgl_t *sgl, int slots, uct_ib_op_t *op,
+                            bool buffers_element)
+{
+    uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
+    uct_ib_conn_t *conn = ep->ready;
+    uct_ib_target_t target;
+    uct_ib_batch_t batch;
+    uct_ib_draft_t draft;
+    size_t i = 0;
+
+    for (batch.count = 0; i < sgl->count; i++) {
+        const size_t length = sgl->lengths[i];
+        if (length == 0) {
+            continue;
+        }
+        if (batch.count == slots - 1) {
+            break;
+        }
+
+        const void *data = sgl->buffers[i];
+        target = uct_ib_memory(IBV_WR_RDMA_WRITE, sgl->addresses[i], sgl->rkeys[i]);
+        if (sgl->memhs != NULL) {
+            const uint32_t lkey = uct_ib_memh_lkey(sgl->memhs[i]);
+            uct_ib_batch_add(iface, conn, &batch, target, data, length, &lkey);
+        } else if (buffers_element) {
+            memcpy(op->buffer, data, length);
+            uct_ib_batch_add(iface, conn, &batch, target, op->buffer, length, &op->lkey);
+        } else {
+            uct_ib_batch_add(iface, conn, &batch, target, data, length, NULL);
+        }
+    }
+
+    if (sgl->trailer != NULL) {
+        target = uct_ib_draft_trailer(&draft, ep, sgl->trailer, op);
+    } else {
+        target = uct_ib_memory(IBV_WR_RDMA_WRITE, sgl->addresses[i], sgl->rkeys[i]);
+        uct_ib_draft_begin(&draft, conn, target);
+        uct_ib_draft_add_pointer(&draft, sgl->buffers[i], sgl->lengths[i],
+                                 uct_ib_memh_lkey(sgl->memhs[i]));
+    }
+    uct_ib_batch_post(iface, conn, &batch, &draft, target, op != NULL);
+    if (op != NULL) {
+        uct_ib_sq_add_op(&conn->sq, op);
+    }
+}
+
+/* The last request counts as one slot whatever its size, as any does that comes alone. */
 static ucs_status_t uct_ib_put_sgl(uct_ep_h tl_ep, const uct_sgl_t *sgl, uct_completion_t *comp)
 {
     uct_ib_ep_t *ep = (uct_ib_ep_t *)tl_ep;
     uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
-    ucs_status_t status;
-    int slots = 0;
+    const bool is_copied = sgl->memhs == NULL;
+    unsigned needs = is_copied ? 0 : UCT_IB_NEED_CALLERS_MEMORY;
+    int slots = sgl->trailer != NULL;
 
-    for (size_t i = 0; i < sgl->count; i++) {
-        const uct_iov_t iov = {sgl->buffers[i], sgl->lengths[i], sgl->memhs[i], .count = 1};
-        status = uct_ib_check_iov(&iov, 1, 1, iface->port.max_message);
-        if (ucs_unlikely(status != UCS_OK)) {
-            return status;
-        }
-        slots += iov.length > 0;
+    ucs_status_t status = uct_ib_check_elements(iface, sgl, &slots);
+    if (status == UCS_OK && sgl->trailer != NULL) {
+        status = uct_ib_check_trailer(tl_ep, sgl->trailer, &needs);
     }
-    if (ucs_unlikely(slots == 0)) {
-        return ep->super.gate;
+    if (ucs_unlikely(status != UCS_OK || slots == 0)) {
+        return status ?: ep->super.gate;
     }
 
-    status = uct_ib_ep_reserve(ep, UCT_IB_NEED_CALLERS_MEMORY);
+    /* Inline, an element may take more slots than a short queue is sure to have. */
+    const bool buffers_element =
+        is_copied && slots > 1 &&
+        (sgl->lengths[0] > iface->super.attr.cap.put.max_short || ep->ready == NULL ||
+         !uct_ib_sq_fits(iface, &ep->ready->sq, UCT_IB_DRAFT_SLOTS + 1));
+    needs |= buffers_element ? UCT_IB_NEED_BUFFER : 0;
+    status = uct_ib_ep_reserve(ep, needs);
     if (ucs_unlikely(status != UCS_OK)) {
         return status;
     }
@@ -383,20 +528,13 @@ static ucs_status_t uct_ib_put_sgl(uct_ep_h tl_ep, const uct_sgl_t *sgl, uct_com
         return uct_base_ep_starve(&ep->super);
     }
 
-    uct_ib_op_t *op = uct_ib_tx_take_op(iface, UCT_IB_NEED_CALLERS_MEMORY, comp);
-    if (ucs_unlikely(op == NULL)) {
+    uct_ib_op_t *op = needs != 0 ? uct_ib_tx_take_op(iface, needs, is_copied ? NULL : comp) : NULL;
+    if (ucs_unlikely(needs != 0 && op == NULL)) {
         return UCS_ERR_NO_MEMORY;
     }
     sq->wanted = 0;
-    uct_ib_post_sgl(iface, ep->ready, sgl, slots);
-    uct_ib_sq_add_op(sq, op);
-    return UCS_INPROGRESS;
-}
-
-/* An empty put needs no key, and no answer from the peer's software. */
-static ucs_status_t uct_ib_ep_check(uct_ep_h ep, unsigned flags, uct_completion_t *comp)
-{
-    return uct_ib_put_zcopy(ep, NULL, 0, 0, 0, comp);
+    uct_ib_post_sgl(ep, sgl, slots, op, buffers_element);
+    return is_copied ? UCS_OK : UCS_INPROGRESS;
 }
 
 static void uct_ib_add_send_ops(uct_base_iface_t *iface)

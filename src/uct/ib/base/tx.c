@@ -22,9 +22,9 @@ static bool uct_ib_tx_add_buffers(uct_ib_iface_t *iface)
 {
     uct_ib_tx_t *tx = &iface->tx;
     const unsigned count = ucs_min(tx->buffers_to_come, UCT_IB_CHUNK_BUFFERS);
+    const size_t stride = iface->buffer_stride + UCS_CACHE_LINE;
     uct_ib_chunk_t *chunk = malloc(sizeof(*chunk));
-    struct ibv_mr *mr =
-        chunk != NULL ? uct_ib_md_map(iface->md, count * iface->buffer_stride) : NULL;
+    struct ibv_mr *mr = chunk != NULL ? uct_ib_md_map(iface->md, count * stride) : NULL;
 
     if (mr == NULL) {
         tx->buffers_to_come = 0;
@@ -33,7 +33,7 @@ static bool uct_ib_tx_add_buffers(uct_ib_iface_t *iface)
     }
 
     for (unsigned i = 0; i < count; i++) {
-        chunk->ops[i].buffer = (char *)mr->addr + i * iface->buffer_stride;
+        chunk->ops[i].buffer = (char *)mr->addr + i * stride;
         chunk->ops[i].lkey = mr->lkey;
         ucs_list_add_tail(&tx->free_buffers, &chunk->ops[i].link);
     }
@@ -74,12 +74,12 @@ unsigned uct_ib_tx_max_sgl_count(const uct_ib_iface_t *iface, unsigned capacity)
 {
     const unsigned sure = ucs_min(capacity / 2, (unsigned)iface->tx.low_credits);
 
-    return sure > UCT_IB_MAX_SGL_COUNT ? UCT_IB_MAX_SGL_COUNT : ucs_max(sure, 1u);
+    return sure > UCT_IB_MAX_SGL_COUNT ? UCT_IB_MAX_SGL_COUNT : ucs_max(sure, 2u) - 1;
 }
 
 bool uct_ib_sq_init(const uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned depth, unsigned largest)
 {
-    if (depth <= largest) {
+    if (depth < largest + UCT_IB_MIN_CAPACITY) {
         return false;
     }
 
@@ -215,6 +215,18 @@ ucs_status_t uct_ib_ep_make_room(uct_ib_ep_t *ep, unsigned needs)
         return status;
     }
     return uct_base_ep_starve(&ep->super);
+}
+
+ucs_status_t uct_ib_ep_await_peer(uct_base_ep_t *base_ep)
+{
+    uct_ib_ep_t *ep = (uct_ib_ep_t *)base_ep;
+    ucs_status_t status = base_ep->status ?: (ep->conn == NULL ? uct_ib_ep_connect(ep) : UCS_OK);
+
+    if (status != UCS_OK) {
+        return status;
+    }
+    ep->conn->shuts_peer_out = true;
+    return ep->ready != NULL ? UCS_OK : uct_base_ep_starve(base_ep);
 }
 
 bool uct_ib_ep_can_send(uct_base_ep_t *base_ep)

@@ -17,6 +17,10 @@
 
 #define UCT_IB_MAX_SGL_COUNT 32u
 
+/* Queues are never so short that one element and its trailer might not fit. */
+#define UCT_IB_MIN_CAPACITY 4
+#define UCT_IB_MIN_SEND_CQ  8u
+
 /* What a request needs besides its slots. */
 enum {
     UCT_IB_NEED_BUFFER = UCS_BIT(0),
@@ -40,7 +44,8 @@ typedef struct {
 ucs_status_t uct_ib_tx_init(uct_ib_iface_t *iface);
 void uct_ib_tx_cleanup(uct_ib_iface_t *iface);
 
-/* The longest list of puts for queues of at least this capacity: what is sure to come free. */
+/* The longest list of puts for queues of at least this capacity: with its trailer, it is sure
+ * to fit in the end. */
 unsigned uct_ib_tx_max_sgl_count(const uct_ib_iface_t *iface, unsigned capacity);
 
 /* Runs the callbacks of the ops that have succeeded. */
@@ -65,6 +70,7 @@ bool uct_ib_sq_holds_callers_memory(const uct_ib_sq_t *sq);
 void uct_ib_sq_cancel(uct_ib_sq_t *sq, ucs_status_t status);
 
 /* For the uct_driver_t. */
+ucs_status_t uct_ib_ep_await_peer(uct_base_ep_t *ep);
 bool uct_ib_ep_can_send(uct_base_ep_t *ep);
 ucs_status_t uct_ib_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
 ucs_status_t uct_ib_ep_fence(uct_ep_h ep, unsigned flags);
@@ -108,6 +114,12 @@ UCS_INLINE uct_ib_op_t *uct_ib_tx_next_buffer(uct_ib_iface_t *iface)
     return ucs_list_head(&iface->tx.free_buffers, uct_ib_op_t, link);
 }
 
+/* Behind each buffer is a cache line for a trailer. */
+UCS_INLINE void *uct_ib_op_tail(const uct_ib_iface_t *iface, const uct_ib_op_t *op)
+{
+    return (char *)op->buffer + iface->buffer_stride;
+}
+
 /* Only an op without a buffer can be NULL, when memory has run out. */
 UCS_INLINE uct_ib_op_t *uct_ib_tx_take_op(uct_ib_iface_t *iface, unsigned needs,
                                           uct_completion_t *comp)
@@ -137,13 +149,19 @@ UCS_INLINE void uct_ib_sq_add_op(uct_ib_sq_t *sq, uct_ib_op_t *op)
     ucs_list_add_tail(&sq->ops, &op->link);
 }
 
-/* Accounts for a request. Returns whether it is to be signalled, as it is if `signal` is set. */
-UCS_INLINE bool uct_ib_sq_charge(uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned slots,
-                                 bool signal)
+/* Accounts for a request that another follows at once. */
+UCS_INLINE void uct_ib_sq_take(uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned slots)
 {
     sq->posted += slots;
     sq->fence = false;
     iface->tx.credits -= slots;
+}
+
+/* Accounts for a request. Returns whether it is to be signalled, as it is if `signal` is set. */
+UCS_INLINE bool uct_ib_sq_charge(uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned slots,
+                                 bool signal)
+{
+    uct_ib_sq_take(iface, sq, slots);
     signal = signal || (uint16_t)(sq->posted - sq->signalled) >= sq->moderation ||
              iface->tx.credits < iface->tx.low_credits;
     if (signal) {

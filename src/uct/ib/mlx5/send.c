@@ -3,6 +3,11 @@
 
 typedef uct_mlx5_wqe_t uct_ib_draft_t;
 #define UCT_IB_DRAFT_MIXES true
+#define UCT_IB_DRAFT_SLOTS (UCT_MLX5_MAX_WQE / UCT_MLX5_BLOCK)
+
+typedef struct {
+    int count; /* they are in the ring already */
+} uct_ib_batch_t;
 
 #include <uct/ib/base/send.h>
 
@@ -20,7 +25,7 @@ UCS_INLINE uct_mlx5_wqe_t uct_mlx5_begin(uct_ib_conn_t *conn)
 }
 
 UCS_INLINE void uct_mlx5_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const uct_mlx5_wqe_t *wqe,
-                              uint8_t opcode, uint8_t id, bool signal)
+                              uint8_t opcode, uint8_t id, bool signal, bool is_alone)
 {
     uint8_t flags = conn->sq.fence * MLX5_WQE_CTRL_FENCE;
 
@@ -28,14 +33,14 @@ UCS_INLINE void uct_mlx5_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const 
         flags |= MLX5_WQE_CTRL_CQ_UPDATE;
     }
     uct_mlx5_wqe_finish(wqe, opcode, flags, id);
-    uct_mlx5_doorbell_ring(&((uct_mlx5_conn_t *)conn)->doorbell, wqe, true);
+    uct_mlx5_doorbell_ring(&((uct_mlx5_conn_t *)conn)->doorbell, wqe, is_alone);
 }
 
 void uct_mlx5_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 {
     const uct_mlx5_wqe_t wqe = uct_mlx5_begin(conn);
 
-    uct_mlx5_post(iface, conn, &wqe, MLX5_OPCODE_NOP, 0, true);
+    uct_mlx5_post(iface, conn, &wqe, MLX5_OPCODE_NOP, 0, true, true);
 }
 
 UCS_INLINE void uct_ib_draft_begin(uct_ib_draft_t *draft, uct_ib_conn_t *conn,
@@ -72,34 +77,32 @@ UCS_INLINE void uct_ib_draft_add_pointer(uct_ib_draft_t *draft, const void *addr
 UCS_INLINE void uct_ib_draft_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_draft_t *draft,
                                   uct_ib_target_t target, bool signal)
 {
-    uct_mlx5_post(iface, conn, draft, uct_mlx5_opcodes[target.opcode], target.id, signal);
+    uct_mlx5_post(iface, conn, draft, uct_mlx5_opcodes[target.opcode], target.id, signal, true);
 }
 
-UCS_INLINE void uct_ib_post_sgl(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const uct_sgl_t *sgl,
-                                unsigned slots)
+UCS_INLINE void uct_ib_batch_add(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_batch_t *batch,
+                                 uct_ib_target_t target, const void *data, uint32_t length,
+                                 const uint32_t *lkey)
 {
-    const uct_mlx5_conn_t *mlx5 = (uct_mlx5_conn_t *)conn;
-    uint8_t flags = conn->sq.fence * MLX5_WQE_CTRL_FENCE;
-    uint16_t index = conn->sq.posted;
+    uct_mlx5_wqe_t wqe;
 
-    uct_ib_sq_charge(iface, &conn->sq, slots, true);
-    for (size_t i = 0; i < sgl->count; i++) {
-        if (sgl->lengths[i] == 0) {
-            continue;
-        }
-
-        uct_mlx5_wqe_t wqe = uct_mlx5_wqe_begin(&mlx5->ring, index++);
-        uct_mlx5_wqe_add_remote(&wqe, sgl->addresses[i], sgl->rkeys[i]);
-        uct_mlx5_wqe_add_pointer(&wqe, sgl->buffers[i], sgl->lengths[i],
-                                 uct_ib_memh_lkey(sgl->memhs[i]));
-        if (index == conn->sq.posted) {
-            uct_mlx5_wqe_finish(&wqe, MLX5_OPCODE_RDMA_WRITE, flags | MLX5_WQE_CTRL_CQ_UPDATE, 0);
-            uct_mlx5_doorbell_ring(&mlx5->doorbell, &wqe, slots == 1);
-            return;
-        }
-        uct_mlx5_wqe_finish(&wqe, MLX5_OPCODE_RDMA_WRITE, flags, 0);
-        flags = 0;
+    uct_ib_draft_begin(&wqe, conn, target);
+    if (lkey != NULL) {
+        uct_mlx5_wqe_add_pointer(&wqe, data, length, *lkey);
+    } else {
+        uct_mlx5_wqe_begin_inline(&wqe, length);
+        uct_mlx5_wqe_add_bytes(&wqe, data, length);
     }
+    uct_mlx5_wqe_finish(&wqe, MLX5_OPCODE_RDMA_WRITE, conn->sq.fence * MLX5_WQE_CTRL_FENCE, 0);
+    uct_ib_sq_take(iface, &conn->sq, uct_mlx5_wqe_blocks(&wqe));
+    batch->count++;
+}
+
+UCS_INLINE void uct_ib_batch_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_batch_t *batch,
+                                  uct_ib_draft_t *draft, uct_ib_target_t target, bool signal)
+{
+    uct_mlx5_post(iface, conn, draft, uct_mlx5_opcodes[target.opcode], target.id, signal,
+                  batch->count == 0);
 }
 
 /* Posts a quiet WQE of one block, which cannot wrap. A message has a header, and a put none. */

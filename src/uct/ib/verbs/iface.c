@@ -68,7 +68,7 @@ static ucs_status_t uct_verbs_iface_init(uct_ib_iface_t *iface, const uct_ib_set
     const size_t max_inline = ((const uct_verbs_settings_t *)settings)->max_inline;
     const struct ibv_device_attr *limits = &iface->md->limits;
     const int pieces = ucs_min(limits->max_sge, limits->max_sge_rd ?: INT_MAX);
-    const int requests = ucs_max((int)settings->tx_queue_len, 2); /* one is for a flush */
+    const int requests = ucs_max((int)settings->tx_queue_len, UCT_IB_MIN_CAPACITY + 1);
     const size_t most_inline = ucs_min(settings->seg_size, (size_t)UCT_VERBS_MAX_INLINE);
 
     iface->qp_cap = (struct ibv_qp_cap){.max_send_wr = ucs_min(requests, limits->max_qp_wr),

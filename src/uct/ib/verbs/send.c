@@ -8,6 +8,13 @@ typedef struct {
     char bytes[UCT_VERBS_MAX_INLINE]; /* gathered, since they may come in any number of pieces */
 } uct_ib_draft_t;
 #define UCT_IB_DRAFT_MIXES false
+#define UCT_IB_DRAFT_SLOTS 1
+
+typedef struct {
+    int count;
+    struct ibv_send_wr wrs[UCT_IB_MAX_SGL_COUNT];
+    struct ibv_sge pieces[UCT_IB_MAX_SGL_COUNT];
+} uct_ib_batch_t;
 
 #include <uct/ib/base/send.h>
 
@@ -123,37 +130,36 @@ UCS_INLINE void uct_ib_draft_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uc
     uct_verbs_post(iface, conn, &draft->wr);
 }
 
-UCS_INLINE void uct_ib_post_sgl(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const uct_sgl_t *sgl,
-                                unsigned slots)
+UCS_INLINE void uct_ib_batch_add(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_batch_t *batch,
+                                 uct_ib_target_t target, const void *data, uint32_t length,
+                                 const uint32_t *lkey)
 {
-    struct ibv_send_wr wrs[UCT_IB_MAX_SGL_COUNT];
-    struct ibv_sge pieces[UCT_IB_MAX_SGL_COUNT];
+    const unsigned flags =
+        (conn->sq.fence ? IBV_SEND_FENCE : 0) | (lkey == NULL ? IBV_SEND_INLINE : 0);
+    const int n = batch->count++;
     uct_verbs_send_id_t id = {.wr_id = 0};
 
+    uct_ib_sq_take(iface, &conn->sq, 1);
     id.end = conn->sq.posted;
     id.opcode = IBV_WR_RDMA_WRITE;
-    for (size_t i = 0, n = 0; n < slots; i++) {
-        if (sgl->lengths[i] == 0) {
-            continue;
-        }
+    batch->pieces[n] = (struct ibv_sge){(uintptr_t)data, length, lkey != NULL ? *lkey : 0};
+    batch->wrs[n] = (struct ibv_send_wr){.wr_id = id.wr_id,
+                                         .next = &batch->wrs[n + 1],
+                                         .sg_list = &batch->pieces[n],
+                                         .num_sge = 1,
+                                         .opcode = IBV_WR_RDMA_WRITE,
+                                         .send_flags = flags,
+                                         .wr.rdma = {target.address, target.rkey}};
+}
 
-        const bool is_last = n == slots - 1;
-        id.end++;
-        pieces[n] = (struct ibv_sge){(uintptr_t)sgl->buffers[i], sgl->lengths[i],
-                                     uct_ib_memh_lkey(sgl->memhs[i])};
-        wrs[n] =
-            (struct ibv_send_wr){.wr_id = id.wr_id,
-                                 .next = is_last ? NULL : &wrs[n + 1],
-                                 .sg_list = &pieces[n],
-                                 .num_sge = 1,
-                                 .opcode = IBV_WR_RDMA_WRITE,
-                                 .send_flags = (n == 0 && conn->sq.fence ? IBV_SEND_FENCE : 0) |
-                                               (is_last ? IBV_SEND_SIGNALED : 0),
-                                 .wr.rdma = {sgl->addresses[i], sgl->rkeys[i]}};
-        n++;
+UCS_INLINE void uct_ib_batch_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_batch_t *batch,
+                                  uct_ib_draft_t *draft, uct_ib_target_t target, bool signal)
+{
+    if (batch->count > 0) {
+        batch->wrs[batch->count - 1].next = &draft->wr;
     }
-    uct_ib_sq_charge(iface, &conn->sq, slots, true);
-    uct_verbs_post(iface, conn, wrs);
+    uct_verbs_charge(iface, &conn->sq, &draft->wr, signal);
+    uct_verbs_post(iface, conn, batch->count > 0 ? batch->wrs : &draft->wr);
 }
 
 void uct_verbs_add_send_ops(uct_base_iface_t *iface)
