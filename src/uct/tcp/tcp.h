@@ -166,7 +166,7 @@ void uct_tcp_socket_connected(uct_tcp_socket_t *socket);
 void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error);
 ucs_status_t uct_tcp_ep_claim(uct_base_ep_t *ep, const void *device_address,
                               const void *iface_address);
-ucs_status_t uct_tcp_ep_connect(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting);
+ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting);
 void uct_tcp_ep_merge(uct_tcp_ep_t *ep);
 void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length);
 
@@ -185,6 +185,7 @@ ucs_status_t uct_tcp_ep_am_zcopy(uct_ep_h ep, uint8_t id, const void *header,
 ucs_status_t uct_tcp_ep_send(uct_ep_h ep, uint8_t id, const void *header, size_t header_length,
                              const void *body, size_t body_length, uct_completion_t *comp);
 ucs_status_t uct_tcp_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
+ucs_status_t uct_tcp_ep_connect(uct_base_ep_t *ep);
 bool uct_tcp_ep_can_send(uct_base_ep_t *ep);
 void uct_tcp_ep_stop(uct_base_ep_t *ep);
 unsigned uct_tcp_ep_resume(uct_tcp_ep_t *ep);

@@ -286,7 +286,7 @@ static ucs_status_t uct_tcp_ep_fail_to_connect(uct_tcp_ep_t *ep, ucs_status_t st
  * Starts to connect, and writes the greeting for the caller to send. Until it is through, the
  * socket behaves like one that is full, and the kernel's own timer ends it if that takes too long.
  */
-ucs_status_t uct_tcp_ep_connect(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
+ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 

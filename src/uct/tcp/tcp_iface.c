@@ -189,6 +189,7 @@ static const uct_driver_t uct_tcp_driver = {
     .iface_reach = uct_tcp_iface_reach,
     .ep_size = sizeof(uct_tcp_ep_t),
     .ep_claim = uct_tcp_ep_claim,
+    .ep_connect = uct_tcp_ep_connect,
     .ep_can_send = uct_tcp_ep_can_send,
     .ep_stop = uct_tcp_ep_stop,
     .ep_send = uct_tcp_ep_send,

@@ -191,7 +191,7 @@ static ucs_status_t uct_tcp_ep_take_queue(uct_tcp_ep_t *ep)
         return UCS_OK;
     }
     queue->iov[0].iov_len = sizeof(uct_tcp_greeting_t);
-    return uct_tcp_ep_connect(ep, (uct_tcp_greeting_t *)queue->bytes);
+    return uct_tcp_ep_dial(ep, (uct_tcp_greeting_t *)queue->bytes);
 }
 
 /* How every send starts. After UCS_OK the queue has room for any one of them. */
@@ -240,6 +240,18 @@ static ucs_status_t uct_tcp_ep_submit_copied(uct_tcp_ep_t *ep)
     ep->queue->is_owed = true;
     uct_tcp_ep_submit(ep, NULL, false);
     return UCS_OK;
+}
+
+/* The greeting goes by itself. A socket that has taken it is connected. */
+ucs_status_t uct_tcp_ep_connect(uct_base_ep_t *base_ep)
+{
+    uct_tcp_ep_t *ep = (uct_tcp_ep_t *)base_ep;
+
+    if (base_ep->status == UCS_OK && ep->tx == NULL && uct_tcp_ep_take_queue(ep) == UCS_OK) {
+        uct_tcp_ep_submit(ep, NULL, false);
+    }
+    return base_ep->status == UCS_OK && ep->tx->connecting ? uct_base_ep_starve(base_ep)
+                                                           : base_ep->status;
 }
 
 UCS_INLINE void uct_tcp_queue_copy(uct_tcp_queue_t *queue, uint8_t id, const void *header,

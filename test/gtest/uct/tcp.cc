@@ -571,6 +571,25 @@ TEST_P(Tcp, AConnectThatIsRefusedOrIgnoredFailsAndSaysWhy)
     }
 }
 
+TEST_P(Tcp, ConnectingNeedsAListenerButNotItsProgress)
+{
+    auto connect = [&](uct_ep_h on) {
+        ucs_status_t status;
+        wait_until([&] {
+            return (status = a->base()->driver->ep_connect(uct_base_ep(on))) != UCS_ERR_NO_RESOURCE;
+        });
+        return status;
+    };
+    uct_ep_h late = a->connect(b->address);
+
+    b->is_stalled = true;
+    EXPECT_EQ(UCS_OK, connect(ep));
+    b->is_stalled = false;
+    connect_now();
+    b.reset();
+    EXPECT_EQ(UCS_ERR_UNREACHABLE, connect(late));
+}
+
 TEST_P(Tcp, TheConnectTimeoutSparesAPeerThatIsSlowToRead)
 {
     open({{"CONNECT_TIMEOUT", "10ms"}, {"SNDBUF", "32k"}, {"RCVBUF", "32k"}});
