@@ -28,6 +28,7 @@ libucs_private_la_SOURCES = \
     src/ucs/arch/cpu.h \
     src/ucs/async/watch.c src/ucs/async/watch.h \
     src/ucs/config/file.c src/ucs/config/file.h \
+    src/ucs/config/machine.c src/ucs/config/machine.h \
     src/ucs/config/settings.c src/ucs/config/settings.h \
     src/ucs/config/unused.c src/ucs/config/ucx_names.h \
     src/ucs/config/value.c src/ucs/config/value.h \

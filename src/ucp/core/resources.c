@@ -1,8 +1,10 @@
 /* Which transports and devices a context uses: UCX_TLS and the device lists. */
 #include <ucp/core/context.h>
 
+#include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 
+#include <ctype.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,7 +34,8 @@ static const char *const ucp_other_transports[] = {
     "dc",        "dc_x",     "dc_mlx5",   "gga",       "gga_mlx5", "srd",      "rc_gda",
     "knem",      "xpmem",    "cuda",      "cuda_copy", "cuda_ipc", "gdr_copy", "rocm",
     "rocm_copy", "rocm_ipc", "rocm_gdr",  "ze",        "ze_copy",  "ze_ipc",   "ugni",
-    "ugni_smsg", "ugni_udt", "ugni_rdma", "gaudi_gdr", "rdmacm",   "sockcm"};
+    "ugni_smsg", "ugni_udt", "ugni_rdma", "gaudi_gdr", "rdmacm",   "sockcm",   "ze_gdr",
+    "gaudi",     "cm"};
 
 /* What the search has come across, for the line that explains a failure. */
 typedef struct {
@@ -44,7 +47,10 @@ typedef struct {
     char offered[UCT_DEVICE_TYPE_LAST][256];      /* the devices of the allowed transports */
 } ucp_search_t;
 
-/* An entry of UCX_TLS is [\]NAME[:aux]. The backslash says that NAME is not a group. */
+/*
+ * An entry of UCX_TLS is [\]NAME[:aux]. The backslash says that NAME is not a group, and :aux that
+ * it is only for setting up connections, which our transports do for themselves.
+ */
 static bool ucp_entry_is(const char *entry, const char *name)
 {
     entry += entry[0] == '\\';
@@ -70,7 +76,7 @@ static bool ucp_transport_is_allowed(const ucs_config_allow_list_t *list, const 
 
     for (unsigned i = 0; i < list->array.count; i++) {
         const char *entry = list->array.names[i];
-        if (ucp_entry_covers(entry, transport)) {
+        if (strchr(entry, ':') == NULL && ucp_entry_covers(entry, transport)) {
             /* ^posix is a common way to get sysv, and must leave some shared memory. */
             bool is_half = ucp_entry_is(entry, "posix") || ucp_entry_is(entry, "sysv");
             halves += is_negated && is_half ? 1 : 2;
@@ -79,26 +85,52 @@ static bool ucp_transport_is_allowed(const ucs_config_allow_list_t *list, const 
     return list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW_ALL || (halves >= 2) != is_negated;
 }
 
-static bool ucp_entry_is_known(const ucp_search_t *search, const char *entry)
+static ucs_status_t ucp_resources_check_transport(const ucp_search_t *search, const char *entry)
 {
+    char known[256] = "";
     bool is_known = false;
 
-    for (size_t i = 0; i < ucs_array_size(ucp_transport_groups); i++) {
-        is_known |= ucp_entry_is(entry, ucp_transport_groups[i].name);
-    }
-    for (size_t i = 0; i < ucs_array_size(ucp_other_transports); i++) {
-        is_known |= ucp_entry_is(entry, ucp_other_transports[i]);
-    }
     for (unsigned i = 0; i < search->component_count; i++) {
         for (const uct_transport_t *const *each = search->components[i]->transports; *each;
              each++) {
             is_known |= ucp_entry_is(entry, (*each)->name);
+            ucs_text_append(known, sizeof(known), "%s, ", (*each)->name);
         }
     }
-    return is_known;
+    for (size_t i = 0; i < ucs_array_size(ucp_transport_groups); i++) {
+        is_known |= ucp_entry_is(entry, ucp_transport_groups[i].name);
+    }
+    for (size_t i = 0; !is_known && i < ucs_array_size(ucp_other_transports); i++) {
+        if (ucp_entry_is(entry, ucp_other_transports[i])) {
+            ucs_info("UCX_TLS names '%s', which Laneway lacks here and passes over", entry);
+            is_known = true;
+        }
+    }
+    if (!is_known) {
+        ucs_error("UCX_TLS names '%s', which is not a transport: expected %ssm, rc, ib or all",
+                  entry, known);
+    }
+    return is_known ? UCS_OK : UCS_ERR_NO_DEVICE;
 }
 
-/* "mlx5_0" in a list stands for every port of that device. */
+/* "mlx5_0" stands for every port of that device, and "mlx5_[2-5]:1" for four devices. */
+static bool ucp_entry_names_device(const char *entry, const char *device)
+{
+    size_t stem = strcspn(entry, "[");
+
+    if (entry[stem] == '[' && strncasecmp(entry, device, stem) == 0 && isdigit(device[stem])) {
+        char *dash, *close, *rest;
+        unsigned long first = strtoul(entry + stem + 1, &dash, 10);
+        unsigned long last = strtoul(dash + (*dash == '-'), &close, 10);
+        unsigned long number = strtoul(device + stem, &rest, 10);
+
+        return *close == ']' && first <= number && number <= last &&
+               ucp_entry_names_device(close + 1, rest);
+    }
+    return strcasecmp(entry, device) == 0 ||
+           (strchr(entry, ':') == NULL && ucp_entry_is(device, entry));
+}
+
 static bool ucp_device_is_allowed(ucp_search_t *search, const uct_tl_resource_desc_t *desc)
 {
     const ucs_config_allow_list_t *list = &search->context->settings.devices[desc->dev_type];
@@ -110,9 +142,7 @@ static bool ucp_device_is_allowed(ucp_search_t *search, const uct_tl_resource_de
         snprintf(offered + used, sizeof(search->offered[0]) - used, " %s", desc->dev_name);
     }
     for (unsigned i = 0; i < list->array.count; i++) {
-        const char *name = list->array.names[i];
-        if (strcasecmp(name, desc->dev_name) == 0 ||
-            (strchr(name, ':') == NULL && ucp_entry_is(desc->dev_name, name))) {
+        if (ucp_entry_names_device(list->array.names[i], desc->dev_name)) {
             search->devices_found[desc->dev_type] |= UCS_BIT(i % 64);
             is_listed = true;
         }
@@ -309,14 +339,9 @@ static ucs_status_t ucp_resources_search(ucp_search_t *search)
         return UCS_ERR_UNSUPPORTED;
     }
     ucp_resources_check_names(search);
-    for (unsigned i = 0; i < settings->transports.array.count; i++) {
-        if (!ucp_entry_is_known(search, settings->transports.array.names[i])) {
-            ucs_error("UCX_TLS names '%s', which is not a transport: ucx_info -d lists them",
-                      settings->transports.array.names[i]);
-            return UCS_ERR_NO_DEVICE;
-        }
+    for (unsigned i = 0; i < settings->transports.array.count && status == UCS_OK; i++) {
+        status = ucp_resources_check_transport(search, settings->transports.array.names[i]);
     }
-
     for (unsigned i = 0; i < search->component_count && status == UCS_OK; i++) {
         status = ucp_resources_search_component(search, search->components[i]);
     }

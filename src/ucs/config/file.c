@@ -1,10 +1,12 @@
 /* Finds and reads the ucx.conf files. What they hold is constant from then until unloading. */
 #include <ucs/config/file.h>
+#include <ucs/config/machine.h>
 #include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +21,8 @@ static struct {
     pthread_once_t once;
     char **variables;
     size_t count;
+    struct stat files[5]; /* those read so far; two places may hold the same */
+    unsigned file_count;
 } ucs_conf = {.once = PTHREAD_ONCE_INIT};
 
 static void ucs_config_file_add(const char *name, const char *value)
@@ -44,7 +48,7 @@ static const char *ucs_config_file_unwrap(char *value)
     char *start = value + strspn(value, " \t");
     char *close = *start == '"' || *start == '\'' ? strchr(start + 1, *start) : NULL;
 
-    if (close != NULL) {
+    if (close != NULL && strchr("#;", close[1 + strspn(close + 1, " \t")]) != NULL) {
         *close = '\0';
         return start + 1;
     }
@@ -58,30 +62,76 @@ static const char *ucs_config_file_unwrap(char *value)
 }
 
 /*
- * Returns whether the line makes sense. A name of several words, such as "CPU model", confines the
- * rest of its [section] to certain machines. Those sections tune UCX's internals, so we skip them.
+ * Returns whether the line makes sense. A condition, such as "CPU model=Milan", confines the rest
+ * of its [section] to the machines that match it.
  */
 static bool ucs_config_file_parse_line(char *line, bool *skipping)
 {
+    char fact[UCS_MACHINE_FACT_MAX];
+
     if (*line == '[') {
         *skipping = false;
     }
     if (*line == '\0' || strchr("#;[", *line) != NULL) {
         return true;
     }
-    if (strncmp(line, "export ", 7) == 0) {
+    if (strncmp(line, "export", 6) == 0 && (line[6] == ' ' || line[6] == '\t')) {
         line += 7;
     }
 
-    const char *name = ucs_text_trim(strsep(&line, "="));
+    const char *name = ucs_text_trim(strsep(&line, "=:"));
     if (line == NULL || *name == '\0') {
         return false;
     }
-    *skipping |= strchr(name, ' ') != NULL;
+    if (ucs_machine_fact(name, fact)) {
+        *skipping |= fnmatch(ucs_config_file_unwrap(line), fact, FNM_CASEFOLD) != 0;
+        return true;
+    }
+    for (const char *at = name; *at != '\0'; at++) {
+        if (*at <= ' ' || *at > 'z' || *at == '"' || *at == '\'') {
+            return false;
+        }
+    }
     if (!*skipping) {
         ucs_config_file_add(name, ucs_config_file_unwrap(line));
     }
     return true;
+}
+
+/*
+ * Turns what editors write into plain lines that end with \n, in place. Without its NULs, UTF-16 of
+ * either byte order is ASCII. `text` has room for a NUL after `length` bytes.
+ */
+static void ucs_config_file_normalise(char *text, size_t length)
+{
+    static const char *const changes[][2] = {
+        {"\xef\xbb\xbf", ""},   {"\xff\xfe", ""},      {"\xfe\xff", ""}, /* byte-order marks */
+        {"\r\n", "\n"},         {"\r", "\n"},          {"\xc2\xa0", " "},
+        {"\xe2\x80\x9c", "\""}, {"\xe2\x80\x9d", "\""} /* pasted from a page */
+    };
+    char *to = text;
+
+    for (size_t i = 0; i < length; i++) {
+        *to = text[i];
+        to += *to != '\0';
+    }
+    *to = '\0';
+    for (to = text; *text != '\0';) {
+        size_t i = 0;
+
+        while (
+            i < ucs_array_size(changes) &&
+            (*text != *changes[i][0] || strncmp(text, changes[i][0], strlen(changes[i][0])) != 0)) {
+            i++;
+        }
+        if (i == ucs_array_size(changes)) {
+            *to++ = *text++;
+        } else {
+            to = mempcpy(to, changes[i][1], strlen(changes[i][1]));
+            text += strlen(changes[i][0]);
+        }
+    }
+    *to = '\0';
 }
 
 /* Fills in where libucs is loaded, which is where the texts of its statuses lie. */
@@ -100,34 +150,37 @@ static bool ucs_config_file_is_in_libucs(void)
 
 static void ucs_config_file_read(const char *directory)
 {
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    char path[PATH_MAX], *line = NULL;
-    bool skipping = false;
-    size_t capacity = 0;
-    struct stat info;
+    struct stat *info = &ucs_conf.files[ucs_conf.file_count];
+    char path[PATH_MAX];
 
     /* Opening a pipe of that name would block. */
     if (directory == NULL || snprintf(path, sizeof(path), "%s/ucx.conf", directory) >= PATH_MAX ||
-        stat(path, &info) != 0 || !S_ISREG(info.st_mode)) {
+        stat(path, info) != 0 || !S_ISREG(info->st_mode)) {
         return;
     }
 
-    FILE *file = fopen(path, "re");
-    if (file == NULL) {
-        ucs_warn("cannot read %s: %m", path);
-        return;
+    /* Every library reads the file, and one complaint is enough. */
+    bool may_warn = ucs_config_file_is_in_libucs(), skipping = false;
+    for (const struct stat *other = ucs_conf.files; other < info; other++) {
+        may_warn &= other->st_dev != info->st_dev || other->st_ino != info->st_ino;
     }
-    for (unsigned number = 1; getline(&line, &capacity, file) >= 0; number++) {
-        char *start = line + (strncmp(line, byte_order_mark, 3) == 0 ? 3 : 0);
+    ucs_conf.file_count++;
 
-        /* Every library reads the file, and one complaint is enough. */
-        if (!ucs_config_file_parse_line(ucs_text_trim(start), &skipping) &&
-            ucs_config_file_is_in_libucs()) {
-            ucs_warn("%s:%u: ignoring a line that is not NAME=value", path, number);
+    char *text = malloc(info->st_size + 1), *rest = text;
+    FILE *file = text != NULL ? fopen(path, "re") : NULL;
+    if (file != NULL) {
+        ucs_config_file_normalise(text, fread(text, 1, info->st_size, file));
+        fclose(file);
+        for (unsigned number = 1; rest != NULL; number++) {
+            if (!ucs_config_file_parse_line(ucs_text_trim(strsep(&rest, "\n")), &skipping) &&
+                may_warn) {
+                ucs_warn("%s:%u: ignoring a line that is not NAME=value", path, number);
+            }
         }
+    } else if (may_warn) {
+        ucs_warn("cannot read %s: %m", path);
     }
-    free(line);
-    fclose(file);
+    free(text);
 }
 
 static void ucs_config_file_read_all(void)

@@ -13,7 +13,8 @@ static const ucs_setting_t ucs_global_fields[] = {
      UCS_SETTING_ENUM, offsetof(ucs_global_opts_t, log_component.log_level), ucs_log_level_names},
     {"LOG_FILE", "",
      "Where the log goes: stdout (also if empty), stderr, or a file to append to.\n"
-     "In a file name, %h stands for the host name and %p for the process ID.",
+     "In a file name, %h is the host, %p the process ID, %e the program, %u the user, %i the\n"
+     "user ID, %c the CPU and %t the time.",
      UCS_SETTING_STRING, offsetof(ucs_global_opts_t, log_file), NULL},
     {"WARN_UNUSED_ENV_VARS", "y", "Warn of variables whose names are misspelt.", UCS_SETTING_BOOL,
      offsetof(ucs_global_opts_t, warn_unused_env_vars), NULL},

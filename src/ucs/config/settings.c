@@ -31,14 +31,29 @@ static const char *ucs_settings_after(const char *text, const char *prefix)
     return text + strlen(prefix);
 }
 
-/* The field whose name is `text` up to the character `end`. */
-static const ucs_setting_t *ucs_settings_match(const ucs_settings_table_t *table, const char *text,
-                                               char end)
+const char *ucs_settings_unalias(const char *name)
 {
+    static const char *const aliases[][2] = {{"MAX_RNDV_LANES", "MAX_RNDV_RAILS"},
+                                             {"MAX_RMA_LANES", "MAX_RMA_RAILS"}};
+
+    for (size_t i = 0; i < ucs_array_size(aliases); i++) {
+        const char *rest = ucs_settings_after(name, aliases[i][0]);
+
+        if (rest != NULL && (*rest == '\0' || *rest == '=')) {
+            return aliases[i][1];
+        }
+    }
+    return name;
+}
+
+/* The field whose name is `text` up to any '='. */
+static const ucs_setting_t *ucs_settings_match(const ucs_settings_table_t *table, const char *text)
+{
+    text = ucs_settings_unalias(text);
     for (const ucs_setting_t *field = table->fields; text != NULL && field->name != NULL; field++) {
         const char *rest = ucs_settings_after(text, field->name);
 
-        if (rest != NULL && *rest == end) {
+        if (rest != NULL && (*rest == '\0' || *rest == '=')) {
             return field;
         }
     }
@@ -50,10 +65,10 @@ static const ucs_setting_t *ucs_settings_find(const ucs_settings_table_t *table,
     const ucs_setting_t *field = NULL;
 
     for (int rank = 0; rank <= UCS_SETTINGS_MAX_FALLBACKS && field == NULL; rank++) {
-        field = ucs_settings_match(
-            table, ucs_settings_after(name, ucs_settings_prefix(table, rank)), '\0');
+        field =
+            ucs_settings_match(table, ucs_settings_after(name, ucs_settings_prefix(table, rank)));
     }
-    return field != NULL ? field : ucs_settings_match(table, name, '\0');
+    return field != NULL ? field : ucs_settings_match(table, name);
 }
 
 /* `variable`, up to any '=', is what the user called the field. */
@@ -86,19 +101,22 @@ static ucs_status_t ucs_settings_assign(const ucs_setting_t *field, void *config
  * Notes, for each field, the last and strongest of the variables that set it. Going by variable
  * rather than by field keeps this cheap, since few variables begin with `stem`.
  */
-static void ucs_settings_choose(const ucs_settings_table_t *table, char *const *variables,
-                                const char *stem, const char **chosen)
+static void ucs_settings_choose(const ucs_settings_table_t *table, const char *stem,
+                                const char **chosen)
 {
+    char *const *sources[] = {ucs_config_file_variables(), environ};
+
     for (int rank = UCS_SETTINGS_MAX_FALLBACKS; rank >= 0; rank--) {
         const char *prefix = ucs_settings_prefix(table, rank);
 
-        for (char *const *each = variables; prefix != NULL && each != NULL && *each != NULL;
-             each++) {
-            const char *name = ucs_settings_after(ucs_settings_after(*each, stem), prefix);
-            const ucs_setting_t *field = ucs_settings_match(table, name, '=');
+        for (size_t i = 0; prefix != NULL && i < ucs_array_size(sources); i++) {
+            for (char *const *each = sources[i]; each != NULL && *each != NULL; each++) {
+                const char *name = ucs_settings_after(ucs_settings_after(*each, stem), prefix);
+                const ucs_setting_t *field = ucs_settings_match(table, name);
 
-            if (field != NULL) {
-                chosen[field - table->fields] = *each;
+                if (field != NULL && strchr(name, '=') != NULL) {
+                    chosen[field - table->fields] = *each;
+                }
             }
         }
     }
@@ -117,12 +135,10 @@ ucs_status_t ucs_settings_read(const ucs_settings_table_t *table, const char *en
 
     const char *chosen[count + 1];
     memset(chosen, 0, sizeof(chosen));
-    ucs_settings_choose(table, ucs_config_file_variables(), "UCX_", chosen);
-    ucs_settings_choose(table, environ, "UCX_", chosen);
+    ucs_settings_choose(table, "UCX_", chosen);
     if (env_prefix != NULL && *env_prefix != '\0') {
         snprintf(stem, sizeof(stem), "%s_UCX_", env_prefix);
-        ucs_settings_choose(table, ucs_config_file_variables(), stem, chosen);
-        ucs_settings_choose(table, environ, stem, chosen);
+        ucs_settings_choose(table, stem, chosen);
     }
 
     memset(config, 0, table->size);

@@ -77,10 +77,13 @@ typedef struct {
 /* The prefixes of a table from the strongest, at rank 0, down. NULL where there is none. */
 const char *ucs_settings_prefix(const ucs_settings_table_t *table, int rank);
 
+/* UCX has two names for a few settings. Returns the one in our tables, or else `name`. */
+const char *ucs_settings_unalias(const char *name);
+
 /*
- * Zeroes the struct and fills it. Each of these beats those before it: the default, ucx.conf, UCX_X
- * and, given an `env_prefix` such as "MPI", MPI_UCX_X. A bad value is logged and gets
- * UCS_ERR_INVALID_PARAM. After a failure there is nothing to release.
+ * Zeroes the struct and fills it. Given an `env_prefix` such as "MPI", MPI_UCX_X beats UCX_X. Then
+ * the stronger prefix of the table wins, and then the environment over ucx.conf. A bad value is
+ * logged and gets UCS_ERR_INVALID_PARAM. After a failure there is nothing to release.
  */
 ucs_status_t ucs_settings_read(const ucs_settings_table_t *table, const char *env_prefix,
                                void *config);

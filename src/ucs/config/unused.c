@@ -130,6 +130,8 @@ static void ucs_name_check(const ucs_settings_catalog_t *catalog, const char *va
                            const char *stem, const char *name, bool is_bare,
                            ucs_settings_unused_cb_t report, void *arg)
 {
+    name = ucs_settings_unalias(name);
+
     ucs_name_search_t search = ucs_name_search(name, is_bare);
     ucs_settings_unused_t unused = {.name = variable};
     bool has_stem = strncmp(variable, stem, strlen(stem)) == 0;

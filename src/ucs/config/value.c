@@ -255,8 +255,10 @@ static bool ucs_parse_scoped_size(const char *text, ucs_scoped_size_t *value)
 
 static bool ucs_parse_time(const char *text, double *seconds)
 {
-    static const char *const units[] = {"", "s", "m", "ms", "us", "ns", NULL};
-    static const long double factors[] = {1, 1, 60, 1e-3L, 1e-6L, 1e-9L};
+    static const char *const units[] = {"",     "s",  "sec",  "m",  "min",  "ms",
+                                        "msec", "us", "usec", "ns", "nsec", NULL};
+    static const long double factors[] = {1,     1,     1,     60,    60,   1e-3L,
+                                          1e-3L, 1e-6L, 1e-6L, 1e-9L, 1e-9L};
     long double number;
     int unit;
 
@@ -327,8 +329,9 @@ static ucs_status_t ucs_names_append(ucs_config_names_array_t *list, const char 
     return UCS_OK;
 }
 
-/* Empty names, as after a last comma, are dropped. */
-static ucs_status_t ucs_parse_names(const char *text, ucs_config_names_array_t *list)
+/* Empty names, as after a last comma, are dropped, and so is any of `marks` in front of a name. */
+static ucs_status_t ucs_parse_names(const char *text, const char *marks,
+                                    ucs_config_names_array_t *list)
 {
     char *copy = strdup(text), *rest = copy;
     ucs_status_t status = copy != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
@@ -336,6 +339,7 @@ static ucs_status_t ucs_parse_names(const char *text, ucs_config_names_array_t *
     while (status == UCS_OK && rest != NULL) {
         const char *name = ucs_text_trim(strsep(&rest, ","));
 
+        name = ucs_text_skip(name + strspn(name, marks));
         if (*name != '\0') {
             status = ucs_names_append(list, name);
         }
@@ -344,6 +348,7 @@ static ucs_status_t ucs_parse_names(const char *text, ucs_config_names_array_t *
     return status;
 }
 
+/* "^a,^b" can only mean "^a,b", but "a,^b" has no meaning. */
 static ucs_status_t ucs_parse_allow_list(const char *text, ucs_config_allow_list_t *list)
 {
     if (ucs_text_is(text, "all")) {
@@ -351,11 +356,12 @@ static ucs_status_t ucs_parse_allow_list(const char *text, ucs_config_allow_list
         return UCS_OK;
     }
 
-    list->mode =
-        ucs_text_take(&text, "^") ? UCS_CONFIG_ALLOW_LIST_NEGATE : UCS_CONFIG_ALLOW_LIST_ALLOW;
-    ucs_status_t status = ucs_parse_names(text, &list->array);
+    bool is_negated = *ucs_text_skip(text) == '^';
+    ucs_status_t status = ucs_parse_names(text, "^", &list->array);
+
+    list->mode = is_negated ? UCS_CONFIG_ALLOW_LIST_NEGATE : UCS_CONFIG_ALLOW_LIST_ALLOW;
     if (status == UCS_OK &&
-        (strchr(text, '^') != NULL || ucs_names_find(&list->array, "all") >= 0)) {
+        ((!is_negated && strchr(text, '^') != NULL) || ucs_names_find(&list->array, "all") >= 0)) {
         return UCS_ERR_INVALID_PARAM;
     }
     return status;
@@ -403,7 +409,7 @@ ucs_status_t ucs_value_parse(ucs_setting_type_t type, const char *const *choices
         return ucs_value_clone(type, &text, value);
     }
     if (type == UCS_SETTING_NAMES) {
-        status = ucs_parse_names(text, &parsed.names);
+        status = ucs_parse_names(text, "", &parsed.names);
     } else if (type == UCS_SETTING_ALLOW_LIST) {
         status = ucs_parse_allow_list(text, &parsed.allowed);
     } else {

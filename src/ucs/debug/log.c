@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -24,14 +25,41 @@ static struct {
     ucs_log_func_t handlers[UCS_LOG_MAX_HANDLERS];
 } ucs_logger = {.fd = STDOUT_FILENO, .file_fd = -1};
 
+/* Appends what %`code` stands for, if anything. */
+static bool ucs_log_expand_code(char code, char *path, size_t max)
+{
+    time_t now = time(NULL);
+    struct tm local;
+    char when[32];
+
+    switch (code) {
+    case 'h':
+        ucs_text_append(path, max, "%s", ucs_sys_host_name());
+        return true;
+    case 'p':
+    case 'i':
+        ucs_text_append(path, max, "%u", code == 'p' ? (unsigned)getpid() : geteuid());
+        return true;
+    case 'c':
+        ucs_text_append(path, max, "%02d", sched_getcpu());
+        return true;
+    case 'e':
+    case 'u':
+        ucs_text_append(path, max, "%s", code == 'e' ? program_invocation_short_name : getenv("USER") ?: "");
+        return true;
+    case 't':
+        strftime(when, sizeof(when), "%F-%H-%M-%S", localtime_r(&now, &local));
+        ucs_text_append(path, max, "%s", when);
+        return true;
+    default:
+        return false;
+    }
+}
+
 static void ucs_log_expand_name(const char *name, char *path, size_t max)
 {
     for (path[0] = '\0'; *name != '\0'; name++) {
-        if (strncmp(name, "%h", 2) == 0) {
-            ucs_text_append(path, max, "%s", ucs_sys_host_name());
-            name++;
-        } else if (strncmp(name, "%p", 2) == 0) {
-            ucs_text_append(path, max, "%d", getpid());
+        if (*name == '%' && ucs_log_expand_code(name[1], path, max)) {
             name++;
         } else {
             ucs_text_append(path, max, "%c", *name);

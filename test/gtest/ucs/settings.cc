@@ -105,6 +105,8 @@ TEST(Value, TakesWhatPeopleTypeAndWhatItPrints)
                  {UCS_SETTING_NAMES, "", ""},
                  {UCS_SETTING_ALLOW_LIST, "ALL", "all"},
                  {UCS_SETTING_ALLOW_LIST, " ^ a, b", "^a,b"},
+                 {UCS_SETTING_ALLOW_LIST, "^a,^ b", "^a,b"},
+                 {UCS_SETTING_TIME, "3 usec", "3.00us"},
                  {UCS_SETTING_PORT_RANGE, "5000 - 5100", "5000-5100"},
                  {UCS_SETTING_PORT_RANGE, "0", "0"}};
 
@@ -258,8 +260,10 @@ TEST(ConfigFile, LaterPlacesAndTheEnvironmentWin)
         EXPECT_EQ(read_back("DEVICES"), "home");
         EXPECT_EQ(read_back("NAME"), "named");
         EXPECT_EQ(read_back("SIZE"), "3");
-        ScopedEnv variable("UCX_LOW_SIZE", "4");
-        EXPECT_EQ(read_back("SIZE"), "4");
+        ScopedEnv general("UCX_LOW_SIZE", "4");
+        EXPECT_EQ(read_back("SIZE"), "3");
+        ScopedEnv same("UCX_TOY_SIZE", "5");
+        EXPECT_EQ(read_back("SIZE"), "5");
     });
 }
 
