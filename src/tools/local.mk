@@ -20,12 +20,14 @@ ucx_perftest_SOURCES = \
     src/tools/perftest/main.c \
     src/tools/perftest/meter.c src/tools/perftest/meter.h \
     src/tools/perftest/options.c src/tools/perftest/options.h \
+    src/tools/perftest/params.c src/tools/perftest/params.h \
     src/tools/perftest/payload.c \
     src/tools/perftest/report.c src/tools/perftest/report.h \
     src/tools/perftest/run.c src/tools/perftest/run.h \
     src/tools/perftest/socket.c src/tools/perftest/socket.h \
     src/tools/perftest/tests.c src/tools/perftest/tests.h \
-    src/tools/perftest/ucp_driver.c \
+    src/tools/perftest/ucp_driver.c src/tools/perftest/ucp_driver.h \
+    src/tools/perftest/ucp_ops.c \
     src/tools/perftest/uct_driver.c
 
 ucx_info_LDFLAGS = $(tools_ldflags)

@@ -5,6 +5,7 @@
 #include <tools/perftest/fail.h>
 
 #include <tools/perftest/link.h>
+#include <tools/perftest/report.h>
 
 #include <ucs/debug/log_def.h>
 
@@ -19,15 +20,42 @@
 #define PERF_LINE_MAX   1024
 
 static const char *perf_origin;
+static bool perf_is_quiet;
 
 /* The library's latest error, which knows more than a status does. "" if there is none. */
 static char perf_held_error[PERF_LINE_MAX];
 static pthread_mutex_t perf_held_lock = PTHREAD_MUTEX_INITIALIZER;
 
+void perf_fail_quietly(void)
+{
+    perf_is_quiet = true;
+}
+
+void perf_note(const char *format, ...)
+{
+    char line[PERF_LINE_MAX];
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(line, sizeof(line), format, args);
+    va_end(args);
+
+    /* Some of the text may come from the peer. */
+    for (char *c = line; *c != '\0'; c++) {
+        if ((unsigned char)*c < ' ') {
+            *c = '?';
+        }
+    }
+    perf_report_erase_progress();
+    if (!perf_is_quiet) {
+        fprintf(stderr, "ucx_perftest: %s\n", line);
+    }
+}
+
 static void perf_print_held_error(void)
 {
     if (perf_held_error[0] != '\0') {
-        fprintf(stderr, "ucx_perftest: UCX ERROR %s\n", perf_held_error);
+        perf_note("UCX ERROR %s", perf_held_error);
         perf_held_error[0] = '\0';
     }
 }
@@ -85,14 +113,7 @@ void perf_fail(const char *format, ...)
     if (perf_held_error[0] != '\0') {
         snprintf(line + length, sizeof(line) - length, " (%.700s)", perf_held_error);
     }
-
-    /* Some of the text may come from the peer. */
-    for (char *c = line; *c != '\0'; c++) {
-        if ((unsigned char)*c < ' ') {
-            *c = '?';
-        }
-    }
-    fprintf(stderr, "ucx_perftest: %s\n", line);
+    perf_note("%s", line);
     perf_link_send_failure(line);
     _exit(EXIT_FAILURE);
 }

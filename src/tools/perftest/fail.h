@@ -13,6 +13,12 @@ PERF_FAILS void perf_fail(const char *format, ...) UCS_F_PRINTF(1, 2);
 /* The same for a status from the library, as "cannot ACTION: STATUS". */
 PERF_FAILS void perf_fail_status(ucs_status_t status, const char *action);
 
+/* A line on standard error about something that does not end the program. */
+void perf_note(const char *format, ...) UCS_F_PRINTF(1, 2);
+
+/* From now on a failure shows only in the exit status, and at the peer. */
+void perf_fail_quietly(void);
+
 /* Between these two, an error that the library logs becomes part of our line, if there is one. */
 void perf_fail_hold_errors(void);
 void perf_fail_release_errors(void);

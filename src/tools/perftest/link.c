@@ -59,10 +59,12 @@ static struct {
 
     atomic_uint stalled_sec;
     atomic_ulong stall_limit_sec;
+    const char *_Atomic stall_hint;
 } perf_link = {
     .fd = -1,
     .send_lock = PTHREAD_MUTEX_INITIALIZER,
     .stall_limit_sec = PERF_STALL_SEC,
+    .stall_hint = "",
 };
 
 /*
@@ -158,7 +160,7 @@ static void *perf_link_watch(void *unused)
             }
             /* The target of one-sided operations cannot tell whether they move. */
             if (perf_link.role != PERF_SERVER && ++perf_link.stalled_sec > limit_sec) {
-                perf_fail("the test has stood still for %lu s", limit_sec);
+                perf_fail("the test has stood still for %lu s%s", limit_sec, perf_link.stall_hint);
             }
         }
         if (poll(&entry, 1, (tick_ns - now_ns) / UCS_NSEC_PER_MSEC + 1) > 0) {
@@ -277,11 +279,15 @@ void perf_link_swap(void *value, size_t length)
 
 void perf_link_note_progress(void)
 {
-    atomic_store_explicit(&perf_link.stalled_sec, 0, memory_order_relaxed);
+    /* Mostly a load, so that the threads of a test do not fight over the cache line. */
+    if (atomic_load_explicit(&perf_link.stalled_sec, memory_order_relaxed) != 0) {
+        atomic_store_explicit(&perf_link.stalled_sec, 0, memory_order_relaxed);
+    }
 }
 
-void perf_link_allow_for(double bytes)
+void perf_link_allow_for(double bytes, const char *hint)
 {
+    perf_link.stall_hint = hint;
     perf_link.stall_limit_sec = PERF_STALL_SEC + bytes / PERF_STALL_BYTES_PER_SEC;
 }
 

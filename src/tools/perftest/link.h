@@ -39,8 +39,8 @@ void perf_link_swap(void *value, size_t length);
 /* Tells the watcher that the test moves. A message from the peer does so too. */
 void perf_link_note_progress(void);
 
-/* Lets the test stand still for as long as a slow network needs for these bytes. */
-void perf_link_allow_for(double bytes);
+/* Lets the test stand still while a slow network moves these bytes. `hint` ends the complaint. */
+void perf_link_allow_for(double bytes, const char *hint);
 
 /* For perf_fail(): passes the line on, if there is still someone to hear it. */
 void perf_link_send_failure(const char *line);

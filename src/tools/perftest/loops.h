@@ -1,5 +1,5 @@
 /*
- * The measured loops, written once. A driver defines the five functions declared first, and gets
+ * The measured loops, written once. A driver defines the six functions declared first, and gets
  * its own perf_round(), in which the operation is a constant and so has straight code of its own.
  */
 #ifndef TOOLS_PERFTEST_LOOPS_H
@@ -15,6 +15,9 @@ UCS_INLINE void perf_expect(perf_run_t *run, perf_op_t op, size_t offset);
 
 /* One step of waiting for something. */
 UCS_INLINE void perf_poll(perf_run_t *run);
+
+/* Whether an operation that was issued has yet to end. */
+UCS_INLINE bool perf_is_busy(const perf_run_t *run);
 
 /* Returns when all operations that were issued have ended. */
 UCS_INLINE void perf_drain(perf_run_t *run, perf_op_t op);
@@ -34,9 +37,33 @@ UCS_INLINE void perf_ping(perf_run_t *run, perf_op_t op, uint64_t index)
     size_t offset = index * run->stride;
 
     if (op == PERF_PUT) {
-        run->out[offset + run->params.size - 1] = perf_payload_marker(index);
+        run->out.base[offset + run->out.span - 1] = perf_payload_marker(index);
     }
     perf_issue(run, op, offset);
+}
+
+/* One step of waiting for the peer to write to our memory. */
+UCS_INLINE void perf_poll_as_target(perf_run_t *run)
+{
+    if (ucs_unlikely(run->params.passive) && !perf_is_busy(run)) {
+        perf_run_polled(run, 0);
+    } else {
+        perf_poll(run);
+    }
+}
+
+/* With -V the data is checked at once, since whoever sees the signal must see the data. */
+UCS_INLINE void perf_await_signal(perf_run_t *run, uint64_t index)
+{
+    const uint64_t *word = &run->signals[run->stride != 0 ? index : 0];
+
+    run->idle_polls = 0;
+    while (__atomic_load_n(word, __ATOMIC_ACQUIRE) <= (run->stride != 0 ? 0 : index)) {
+        perf_poll_as_target(run);
+    }
+    if (run->params.verify) {
+        perf_payload_check_slot(run, index);
+    }
 }
 
 /* A put shows in its last byte, and an addition in the low byte of its word. */
@@ -46,17 +73,19 @@ UCS_INLINE void perf_await_ping(perf_run_t *run, perf_op_t op, uint64_t index)
 
     if (perf_op_is_message(op)) {
         perf_expect(run, op, offset);
-        perf_await_messages(run, index + 1);
-        return;
+        return perf_await_messages(run, index + 1);
+    }
+    if (op == PERF_PUT_SIGNAL) {
+        return perf_await_signal(run, index);
     }
 
-    uint8_t *byte = (uint8_t *)run->in + offset + (op == PERF_PUT ? run->params.size - 1 : 0);
+    uint8_t *byte = (uint8_t *)run->in.base + offset + (op == PERF_PUT ? run->in.span - 1 : 0);
     uint8_t additions = run->stride != 0 ? 1 : index + 1;
     uint8_t awaited = op == PERF_PUT ? perf_payload_marker(index) : additions;
 
     run->idle_polls = 0;
     while (__atomic_load_n(byte, __ATOMIC_RELAXED) != awaited) {
-        perf_poll(run);
+        perf_poll_as_target(run);
     }
 }
 
@@ -128,10 +157,10 @@ UCS_INLINE void perf_absorb_flood(perf_run_t *run, perf_op_t op, uint64_t count)
     perf_drain(run, op);
 }
 
-/* The target of one-sided operations has nothing to do here: the next barrier makes progress. */
+/* The target of one-sided operations has little to do here: the next barrier makes progress. */
 UCS_INLINE void perf_loop(perf_run_t *run, perf_op_t op, uint64_t count)
 {
-    bool can_ping = perf_op_is_message(op) || op == PERF_PUT || op == PERF_ADD;
+    bool can_ping = perf_op_is_message(op) || perf_op_is_put(op) || op == PERF_ADD;
 
     if (can_ping && run->params.test->pattern == PERF_PING_PONG) {
         perf_ping_pong(run, op, count);
@@ -139,6 +168,10 @@ UCS_INLINE void perf_loop(perf_run_t *run, perf_op_t op, uint64_t count)
         perf_flood(run, op, count);
     } else if (perf_op_is_message(op)) {
         perf_absorb_flood(run, op, count);
+    } else if (op == PERF_PUT_SIGNAL && run->params.verify) {
+        for (uint64_t i = 0; i < count; i++) {
+            perf_await_signal(run, i);
+        }
     }
 }
 
@@ -155,6 +188,8 @@ static inline void perf_round(perf_run_t *run, uint64_t count)
         return perf_loop(run, PERF_AM, count);
     case PERF_PUT:
         return perf_loop(run, PERF_PUT, count);
+    case PERF_PUT_SIGNAL:
+        return perf_loop(run, PERF_PUT_SIGNAL, count);
     case PERF_GET:
         return perf_loop(run, PERF_GET, count);
     case PERF_ADD:

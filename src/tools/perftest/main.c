@@ -42,8 +42,8 @@ static void perf_serve(const perf_options_t *own)
     char *packed;
 
     for (int letter = 0; letter < PERF_LETTERS; letter++) {
-        if (own->text[letter] != NULL && strchr("p6cd", letter) == NULL) {
-            puts("The client chooses the test; only -p, -6, -c and -d apply to a server.");
+        if (own->text[letter] != NULL && strchr("p6cdq", letter) == NULL) {
+            puts("The client chooses the test; only -p, -6, -c, -d and -q apply to a server.");
             break;
         }
     }
@@ -54,42 +54,67 @@ static void perf_serve(const perf_options_t *own)
         perf_params_t params;
 
         perf_options_unpack(&options, packed, length);
-        perf_options_resolve(&options, &params);
+        perf_params_resolve(&options, &params);
         params.device = own->text['d'] ?: params.device;
+        params.pins_threads = own->text['c'] != NULL;
         perf_report_describe(&params, true);
         perf_run(&params, PERF_SERVER, NULL);
+        free(params.pieces);
         free(packed);
     }
     free(packed);
 }
 
+/* Returns whether the test ran. */
+static bool perf_lead_job(perf_job_t *job, perf_role_t role, perf_report_t *report)
+{
+    perf_report_begin(report, job);
+    if (job->params.refusal[0] != '\0') {
+        return false;
+    }
+    if (role == PERF_CLIENT) {
+        size_t length;
+        char *packed = perf_options_pack(&job->options, &length);
+
+        perf_link_send(packed, length);
+        free(packed);
+    }
+    perf_run(&job->params, role, report);
+    return job->params.refusal[0] == '\0';
+}
+
+/* Among several tests, one that cannot run is passed over: batch files try every combination. */
 static void perf_lead(const perf_options_t *options, perf_role_t role)
 {
-    bool is_batch = options->batch_count > 0;
-    const perf_job_t *jobs;
+    perf_job_t *jobs = perf_batch_expand(options, options->text['v'] != NULL ? ',' : '/');
+    bool is_alone = jobs->next == NULL;
     perf_report_t report;
+    unsigned done = 0;
 
-    perf_report_init(&report, options);
-    jobs = perf_batch_expand(options, report.csv ? ',' : '/');
+    if (is_alone && jobs->params.refusal[0] != '\0') {
+        perf_fail("%s", jobs->params.refusal);
+    }
+    perf_report_init(&report, options, jobs);
     perf_link_open();
 
-    if (role == PERF_LOOPBACK && !is_batch && !report.csv) {
+    if (role == PERF_LOOPBACK && is_alone && options->batch_count == 0 && !report.csv &&
+        report.json == NULL) {
         perf_report_describe(&jobs->params, false);
     }
-    perf_report_header(&report, options, is_batch ? NULL : jobs->params.test);
+    perf_report_header(&report, options);
 
-    for (const perf_job_t *job = jobs; job != NULL; job = job->next) {
-        if (role == PERF_CLIENT) {
-            size_t length;
-            char *packed = perf_options_pack(&job->options, &length);
-
-            perf_link_send(packed, length);
-            free(packed);
+    for (perf_job_t *job = jobs; job != NULL; job = job->next) {
+        if (perf_lead_job(job, role, &report)) {
+            done++;
+        } else if (is_alone) {
+            perf_fail("%s", job->params.refusal);
+        } else if (!job->params.quiet) {
+            perf_note("skipping %s: %s", job->name[0] != '\0' ? job->name : job->size_text,
+                      job->params.refusal);
         }
-        if (is_batch) {
-            perf_report_begin(&report, job->name);
-        }
-        perf_run(&job->params, role, &report);
+    }
+    if (done == 0) {
+        perf_fail("none of the tests can run");
     }
     if (role == PERF_CLIENT) {
         perf_link_send("", 0);
@@ -106,6 +131,9 @@ int main(int argc, char **argv)
     if (options.text['h'] != NULL) {
         perf_options_print_help();
         return EXIT_SUCCESS;
+    }
+    if (options.text['q'] != NULL) {
+        perf_fail_quietly();
     }
 
     role = options.host != NULL ? PERF_CLIENT : PERF_SERVER;

@@ -1,10 +1,7 @@
-/* Turns readings of the clock into rows of results. Main thread only. */
+/* Turns readings of the clock into rows of results. Each thread has its own meter. */
 #include <tools/perftest/meter.h>
 
 #include <tools/perftest/link.h>
-
-#include <stdlib.h>
-#include <string.h>
 
 /* With the timed iteration it makes a prime, so that samples fall on every place in a window. */
 #define PERF_UNTIMED_ITERATIONS 36
@@ -12,14 +9,17 @@
 /* From here on, a reading in every iteration costs less than half a percent. */
 #define PERF_SLOW_ITERATION_NS 5000
 
-void perf_meter_init(perf_meter_t *meter, const perf_report_t *report,
-                     unsigned messages_per_iteration, size_t message_size)
+#define PERF_PROGRESS_PERIOD_NS (200 * UCS_NSEC_PER_MSEC)
+
+void perf_meter_init(perf_meter_t *meter, const perf_report_t *report, unsigned thread,
+                     unsigned messages_per_iteration, bool is_warmup)
 {
     *meter = (perf_meter_t){
         .read_cost_ns = UCS_TIME_INFINITY,
         .report = report,
         .messages_per_iteration = messages_per_iteration,
-        .message_size = message_size,
+        .thread = thread,
+        .is_warmup = is_warmup,
     };
     for (int i = 0; i < 100; i++) {
         ucs_time_t before_ns = ucs_time_now_ns();
@@ -45,49 +45,32 @@ static ucs_time_t perf_meter_read(perf_meter_t *meter)
     return passed_ns;
 }
 
+/* The wait for a round's last operations, and a last run of untimed ones, are not sampled. */
 void perf_meter_stop(perf_meter_t *meter)
 {
     perf_meter_read(meter);
 }
 
-void perf_meter_sample(perf_meter_t *meter)
+static unsigned perf_meter_bucket(ucs_time_t time_ns)
 {
-    ucs_time_t passed_ns = perf_meter_read(meter);
-    bool is_fast = meter->total.elapsed_ns < meter->total.iterations * PERF_SLOW_ITERATION_NS;
+    unsigned shift = ucs_max(63 - __builtin_clzl(time_ns | 1) - PERF_METER_STEP_BITS, 0);
 
-    if (meter->period > 1) {
-        meter->countdown = meter->period = 1;
-        return;
-    }
-
-    meter->samples_ns[meter->sample_count++ % PERF_METER_SAMPLES] =
-        passed_ns - ucs_min(passed_ns, meter->read_cost_ns);
-    meter->countdown = meter->period = is_fast ? PERF_UNTIMED_ITERATIONS : 1;
-    perf_link_note_progress();
-
-    if (meter->total.elapsed_ns - meter->reported.elapsed_ns >= UCS_NSEC_PER_SEC) {
-        perf_meter_report(meter, false);
-        /* The time spent on printing counts, but must not show as one slow iteration. */
-        perf_meter_read(meter);
-    }
+    return ucs_min((shift << PERF_METER_STEP_BITS) + (time_ns >> shift), PERF_METER_BUCKETS - 1ul);
 }
 
-static int perf_compare_times(const void *a, const void *b)
+/* Rounds down, by less than 0.4%. */
+static double perf_meter_percentile_usec(const perf_meter_t *meter, double rank)
 {
-    ucs_time_t first = *(const ucs_time_t *)a;
-    ucs_time_t second = *(const ucs_time_t *)b;
+    uint64_t below = ucs_min((uint64_t)(meter->sample_count * rank / 100), meter->sample_count - 1);
+    uint64_t bucket = 0;
+    unsigned shift;
 
-    return (first > second) - (first < second);
-}
-
-static ucs_time_t perf_meter_percentile_ns(const perf_meter_t *meter)
-{
-    size_t count = ucs_min(meter->sample_count, (uint64_t)PERF_METER_SAMPLES);
-    ucs_time_t sorted[PERF_METER_SAMPLES];
-
-    memcpy(sorted, meter->samples_ns, sizeof(sorted));
-    qsort(sorted, count, sizeof(sorted[0]), perf_compare_times);
-    return sorted[ucs_min((size_t)(count * meter->report->rank / 100), count - 1)];
+    for (uint64_t seen = meter->buckets[0]; seen <= below; seen += meter->buckets[bucket]) {
+        bucket++;
+    }
+    shift = ucs_max(bucket >> PERF_METER_STEP_BITS, 1ul) - 1;
+    return ((bucket - (shift << PERF_METER_STEP_BITS)) << shift) / 1e3 /
+           meter->messages_per_iteration;
 }
 
 static double perf_meter_rate(const perf_meter_t *meter, perf_span_t span)
@@ -96,24 +79,84 @@ static double perf_meter_rate(const perf_meter_t *meter, perf_span_t span)
            ucs_max(span.elapsed_ns, 1ul);
 }
 
-void perf_meter_report(perf_meter_t *meter, bool is_final)
+static void perf_meter_add_rates(perf_meter_t *meter, perf_row_t *row)
 {
     perf_span_t recent = {meter->total.iterations - meter->reported.iterations,
                           meter->total.elapsed_ns - meter->reported.elapsed_ns};
 
+    row->iterations = meter->total.iterations;
+    row->recent_rate += perf_meter_rate(meter, recent.iterations > 0 ? recent : meter->total);
+    row->overall_rate += perf_meter_rate(meter, meter->total);
     meter->reported = meter->total;
-    if (meter->report == NULL || (meter->report->final_only && !is_final)) {
+}
+
+static void perf_meter_show(perf_meter_t *meter)
+{
+    const perf_report_t *report = meter->report;
+    perf_span_t total = meter->total;
+
+    meter->shown_ns = total.elapsed_ns;
+    if (!meter->is_warmup && !report->final_only &&
+        total.elapsed_ns - meter->reported.elapsed_ns >= UCS_NSEC_PER_SEC) {
+        perf_row_t row = {
+            .thread = meter->thread,
+            .percentile_usec = perf_meter_percentile_usec(meter, report->job->params.rank),
+        };
+
+        perf_meter_add_rates(meter, &row);
+        perf_report_row(report, &row);
+    }
+    if (report->shows_progress && meter->thread == 0) {
+        perf_report_progress(report, meter->is_warmup, total.iterations, total.elapsed_ns / 1e9);
+    }
+    /* The time spent on printing counts, but must not show as one slow iteration. */
+    perf_meter_read(meter);
+}
+
+void perf_meter_sample(perf_meter_t *meter)
+{
+    perf_span_t before = meter->total;
+    ucs_time_t passed_ns = perf_meter_read(meter);
+    bool is_fast = meter->total.elapsed_ns < meter->total.iterations * PERF_SLOW_ITERATION_NS;
+
+    passed_ns -= ucs_min(passed_ns, meter->read_cost_ns);
+    if (meter->period > 1) {
+        /* A delay among the untimed iterations is charged to one of them. */
+        ucs_time_t others_ns = (meter->period - 1) * before.elapsed_ns / before.iterations;
+
+        meter->max_ns = ucs_max(meter->max_ns, passed_ns - ucs_min(passed_ns, others_ns));
+        meter->countdown = meter->period = 1;
         return;
     }
 
-    perf_row_t row = {
-        .is_final = is_final,
-        .iterations = meter->total.iterations,
-        .message_size = meter->message_size,
-        .percentile_ns = (double)perf_meter_percentile_ns(meter) / meter->messages_per_iteration,
-        .recent_rate = perf_meter_rate(meter, recent.iterations > 0 ? recent : meter->total),
-        .overall_rate = perf_meter_rate(meter, meter->total),
-    };
+    meter->buckets[perf_meter_bucket(passed_ns)]++;
+    meter->sample_count++;
+    meter->max_ns = ucs_max(meter->max_ns, passed_ns);
+    meter->countdown = meter->period = is_fast ? PERF_UNTIMED_ITERATIONS : 1;
+    perf_link_note_progress();
+    if (meter->report != NULL &&
+        meter->total.elapsed_ns - meter->shown_ns >= PERF_PROGRESS_PERIOD_NS) {
+        perf_meter_show(meter);
+    }
+}
 
-    perf_report_row(meter->report, &row);
+void perf_meter_report(perf_meter_t *const *meters, unsigned count, const char *lanes)
+{
+    perf_row_t row = {.is_final = true, .lanes = lanes};
+    perf_meter_t *all = meters[0];
+
+    perf_meter_add_rates(all, &row);
+    for (unsigned i = 1; i < count; i++) {
+        perf_meter_add_rates(meters[i], &row);
+        all->max_ns = ucs_max(all->max_ns, meters[i]->max_ns);
+        all->sample_count += meters[i]->sample_count;
+        for (unsigned bucket = 0; bucket < PERF_METER_BUCKETS; bucket++) {
+            all->buckets[bucket] += meters[i]->buckets[bucket];
+        }
+    }
+    row.percentile_usec = perf_meter_percentile_usec(all, all->report->job->params.rank);
+    row.median_usec = perf_meter_percentile_usec(all, 50);
+    row.p99_usec = perf_meter_percentile_usec(all, 99);
+    row.max_usec = all->max_ns / 1e3 / all->messages_per_iteration;
+    perf_report_row(all->report, &row);
 }

@@ -1,6 +1,6 @@
 /*
  * Counts and times the iterations of a loop. Reading the clock costs as much as a fast operation,
- * so of such operations only one in 37 is timed for the percentile; averages cover them all.
+ * so of such operations only one in 37 is timed for percentiles; averages cover them all.
  */
 #ifndef TOOLS_PERFTEST_METER_H
 #define TOOLS_PERFTEST_METER_H
@@ -9,7 +9,9 @@
 
 #include <ucs/time/time.h>
 
-#define PERF_METER_SAMPLES 2048
+/* A histogram with so many steps to each doubling of the time, up to 2^40 ns. */
+#define PERF_METER_STEP_BITS 8
+#define PERF_METER_BUCKETS   ((41 - PERF_METER_STEP_BITS) << PERF_METER_STEP_BITS)
 
 typedef struct {
     uint64_t iterations;
@@ -23,18 +25,21 @@ typedef struct {
     ucs_time_t read_cost_ns;
     perf_span_t total;    /* as of that reading */
     perf_span_t reported; /* as of the latest row */
+    ucs_time_t shown_ns;  /* total.elapsed_ns as of the latest progress line */
 
     const perf_report_t *report; /* NULL if nobody is told */
+    unsigned thread;
     unsigned messages_per_iteration;
-    size_t message_size;
+    bool is_warmup;
 
+    ucs_time_t max_ns;
     uint64_t sample_count;
-    ucs_time_t samples_ns[PERF_METER_SAMPLES]; /* a ring of the latest */
+    uint64_t buckets[PERF_METER_BUCKETS];
 } perf_meter_t;
 
 /* Leaves it stopped, at zero. */
-void perf_meter_init(perf_meter_t *meter, const perf_report_t *report,
-                     unsigned messages_per_iteration, size_t message_size);
+void perf_meter_init(perf_meter_t *meter, const perf_report_t *report, unsigned thread,
+                     unsigned messages_per_iteration, bool is_warmup);
 
 /* Time counts only between these two, which may be repeated. */
 void perf_meter_start(perf_meter_t *meter);
@@ -50,6 +55,7 @@ UCS_INLINE void perf_meter_tick(perf_meter_t *meter)
     }
 }
 
-void perf_meter_report(perf_meter_t *meter, bool is_final);
+/* The final row of all threads. The first meter takes over the samples of the others. */
+void perf_meter_report(perf_meter_t *const *meters, unsigned count, const char *lanes);
 
 #endif

@@ -8,8 +8,6 @@
 
 #include <tools/perftest/tests.h>
 
-#include <ucs/type/thread_mode.h>
-
 #define PERF_LETTERS     128
 #define PERF_MAX_BATCHES 8
 
@@ -19,42 +17,6 @@ typedef struct {
     unsigned batch_count;
     const char *host;
 } perf_options_t;
-
-typedef enum {
-    PERF_SHORT,
-    PERF_BCOPY,
-    PERF_ZCOPY
-} perf_layout_t;
-
-extern const char *const perf_layout_names[];
-
-/* One test, checked and with its defaults filled in. */
-typedef struct {
-    const perf_test_t *test;
-    size_t size;
-    size_t header_size;
-    uint64_t iterations;
-    uint64_t warmup_iterations;
-    unsigned window;
-    bool verify;
-    bool map_on_demand;
-
-    /* UCT */
-    const char *transport;
-    const char *device;
-    perf_layout_t layout;
-    unsigned credit_window;
-
-    /* UCP */
-    ucs_thread_mode_t thread_mode;
-    bool wakeup;
-    bool sleep;
-    bool handle_errors;
-    bool wildcard;
-    bool probe;
-    bool copy_am;
-    bool pass_memh;
-} perf_params_t;
 
 /* Adds argv[1...] to the options, which keep pointers to the words. */
 void perf_options_parse(perf_options_t *options, int argc, char **argv);
@@ -71,7 +33,8 @@ void perf_options_unpack(perf_options_t *options, const char *packed, size_t len
 uint64_t perf_options_number(const perf_options_t *options, char letter, uint64_t min, uint64_t max,
                              uint64_t fallback);
 
-void perf_options_resolve(const perf_options_t *options, perf_params_t *params);
+/* Takes out, with a note, those that mean nothing to this test. UCX passes over them too. */
+void perf_options_narrow(perf_options_t *options, const perf_test_t *test);
 
 void perf_options_print_help(void);
 

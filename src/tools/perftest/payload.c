@@ -1,34 +1,63 @@
-/* What the slots hold before a round, and must hold after it. Main thread only. */
+/* What the slots hold before a round, and must hold after it. Each thread has its own. */
 #include <tools/perftest/run.h>
 
 #include <stdlib.h>
 #include <string.h>
 
-/* Differs with the operation and the direction, so that a stale or reflected message shows. */
-static uint64_t perf_payload_seed(uint64_t number, bool from_server)
+/* Differs with the operation, thread and direction, so that a stale or stray message shows. */
+static uint64_t perf_payload_seed(const perf_run_t *run, uint64_t index, bool from_server)
 {
-    return (2 * number + from_server + 1) * 0x9e3779b97f4a7c15ul;
+    return (2 * ((run->first + index) * run->params.threads + run->thread) + from_server + 1) *
+           0x9e3779b97f4a7c15ul;
 }
 
-/* Writes up to 7 bytes more than `size`, as zeros; slots have room for that. */
-static void perf_payload_fill(char *slot, size_t size, uint64_t seed, uint64_t index)
+/* Leaves the gaps between the pieces as they are. */
+static void perf_payload_fill(const perf_run_t *run, const perf_area_t *area, char *slot,
+                              uint64_t index, bool from_server)
 {
-    for (size_t at = 0; at < size; at += sizeof(seed)) {
-        seed = seed * 6364136223846793005ul + 1;
-        memcpy(slot + at, &seed, sizeof(seed));
+    const perf_params_t *params = &run->params;
+    uint64_t word = perf_payload_seed(run, index, from_server);
+    char *piece = slot;
+
+    for (size_t i = 0; i < params->piece_count; i++) {
+        size_t size = params->pieces[i];
+
+        for (size_t at = 0; at < size; at += sizeof(word)) {
+            word = word * 6364136223846793005ul + 1;
+            if (size - at >= sizeof(word)) {
+                memcpy(piece + at, &word, sizeof(word));
+            } else {
+                memcpy(piece + at, &word, size - at);
+            }
+        }
+        piece += area->is_split ? perf_piece_step(params, i) : size;
     }
-    memset(slot + size, 0, -size % sizeof(seed));
-    if (size > 0) {
-        slot[size - 1] = perf_payload_marker(index);
+    if (area->span > 0) {
+        slot[area->span - 1] = perf_payload_marker(index);
+    }
+}
+
+void perf_payload_store(const perf_run_t *run, char *slot, const char *data)
+{
+    const perf_params_t *params = &run->params;
+
+    if (!run->in.is_split) {
+        memcpy(slot, data, run->receive_length);
+        return;
+    }
+    for (size_t i = 0; i < params->piece_count; i++) {
+        memcpy(slot, data, params->pieces[i]);
+        slot += perf_piece_step(params, i);
+        data += params->pieces[i];
     }
 }
 
 /* Every other word is 0, which is what compare-and-swap looks for, so both outcomes occur. */
-static uint64_t perf_word_before(const perf_run_t *run, uint64_t number)
+static uint64_t perf_word_before(const perf_run_t *run, uint64_t index)
 {
     bool is_polled = run->params.test->pattern == PERF_PING_PONG;
 
-    return is_polled || number % 2 == 0 ? 0 : perf_payload_seed(number, false);
+    return is_polled || (run->first + index) % 2 == 0 ? 0 : perf_payload_seed(run, index, false);
 }
 
 static uint64_t perf_word_after(perf_op_t op, uint64_t before)
@@ -39,25 +68,26 @@ static uint64_t perf_word_after(perf_op_t op, uint64_t before)
     return op == PERF_SWAP || before == 0 ? PERF_OPERAND : before;
 }
 
-void perf_payload_prepare(const perf_run_t *run, uint64_t first, uint64_t count)
+void perf_payload_prepare(const perf_run_t *run, uint64_t count)
 {
     bool is_atomic = perf_op_is_atomic(run->params.test->op);
     size_t size = run->params.size;
     uint64_t operand = PERF_OPERAND;
 
-    memset(run->in, 0, run->is_sink ? ucs_max(count * run->stride, size) : 0);
+    memset(run->signals, 0, run->slots * sizeof(*run->signals));
+    memset(run->in.base, 0, run->is_sink ? ucs_max(count * run->stride, run->in.span) : 0);
     for (uint64_t i = 0; i < count; i++) {
-        uint64_t word = perf_word_before(run, first + i);
+        uint64_t word = perf_word_before(run, i);
+        char *out = run->out.base + i * run->stride;
 
         if (run->is_sink && is_atomic) {
-            memcpy(run->in + i * run->stride, &word, size);
+            memcpy(run->in.base + i * run->stride, &word, size);
         }
         /* UCP takes the new value of a compare-and-swap from where its result will go. */
         if (run->is_source && is_atomic) {
-            memcpy(run->out + i * run->stride, &operand, size);
+            memcpy(out, &operand, size);
         } else if (run->is_source) {
-            perf_payload_fill(run->out + i * run->stride, size,
-                              perf_payload_seed(first + i, run->role == PERF_SERVER), i);
+            perf_payload_fill(run, &run->out, out, i, run->role == PERF_SERVER);
         }
     }
 }
@@ -79,30 +109,38 @@ static void perf_payload_compare(const char *what, uint64_t number, const void *
               is[at], should_be[at]);
 }
 
-void perf_payload_check(const perf_run_t *run, uint64_t first, uint64_t count)
+void perf_payload_check_slot(const perf_run_t *run, uint64_t index)
 {
     perf_op_t op = run->params.test->op;
-    size_t size = run->params.size;
     char *expected = perf_allocated(calloc(1, run->stride));
 
+    if (perf_op_is_atomic(op)) {
+        uint64_t after = perf_word_after(op, perf_word_before(run, index));
+
+        memcpy(expected, &after, run->params.size);
+    } else {
+        perf_payload_fill(run, &run->in, expected, index, run->role == PERF_CLIENT);
+    }
+    perf_payload_compare("payload", run->first + index, run->in.base + index * run->stride,
+                         expected, run->stride);
+    free(expected);
+}
+
+void perf_payload_check(const perf_run_t *run, uint64_t count)
+{
+    perf_op_t op = run->params.test->op;
+    const uint64_t raised = op == PERF_PUT_SIGNAL && run->is_sink;
+
     for (uint64_t i = 0; i < count; i++) {
-        uint64_t before = perf_word_before(run, first + i);
-        uint64_t after = perf_word_after(op, before);
+        uint64_t before = perf_word_before(run, i);
 
         if (run->is_source && perf_op_is_atomic(op) && op != PERF_ADD) {
-            perf_payload_compare("result", first + i, run->out + i * run->stride, &before, size);
+            perf_payload_compare("result", run->first + i, run->out.base + i * run->stride, &before,
+                                 run->params.size);
         }
-        if (!run->is_sink) {
-            continue;
+        if (run->is_sink) {
+            perf_payload_check_slot(run, i);
         }
-        if (perf_op_is_atomic(op)) {
-            memcpy(expected, &after, size);
-        } else {
-            perf_payload_fill(expected, size,
-                              perf_payload_seed(first + i, run->role == PERF_CLIENT), i);
-        }
-        perf_payload_compare("payload", first + i, run->in + i * run->stride, expected,
-                             run->stride);
+        perf_payload_compare("signal", run->first + i, &run->signals[i], &raised, sizeof(raised));
     }
-    free(expected);
 }

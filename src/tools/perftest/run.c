@@ -1,9 +1,13 @@
-/* The course of a test, which is the same at both ends and for both APIs. Main thread only. */
+/*
+ * The course of a test, which is the same at both ends and for both APIs. The main thread opens and
+ * closes what every thread needs, and in between is thread 0.
+ */
 #include <tools/perftest/run.h>
 
 #include <ucs/sys/sys.h>
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 /* What a round of -V may take. */
@@ -12,46 +16,94 @@
 
 #define PERF_RECEIPT_SIZE sizeof(uint64_t)
 
-/* Decides who holds which data. Returns the most operations that a round may have. */
-static uint64_t perf_run_plan(perf_run_t *run)
+/* Decides where operations name the pieces of a payload. Returns the most that one spans. */
+static size_t perf_run_plan_pieces(perf_run_t *run)
 {
     const perf_params_t *params = &run->params;
+    size_t last = params->piece_count - 1;
+    size_t span =
+        params->piece_stride ? last * params->piece_stride + params->pieces[last] : params->size;
+    perf_layout_t layout = params->layout;
+    bool is_list = layout != PERF_SHORT && layout != PERF_BCOPY && layout != PERF_CONTIG;
+    bool fills_list = params->receive_layout == PERF_IOV && params->test->api == PERF_UCP &&
+                      !params->read_in_place;
+
+    if (params->test->op == PERF_GET) {
+        run->in.is_split = run->is_sink && (is_list || fills_list);
+    } else {
+        run->out.is_split = run->is_source && is_list;
+        run->in.is_split = run->is_sink &&
+                           (perf_op_is_message(params->test->op) ? fills_list : layout == PERF_SGL);
+    }
+    run->out.span = run->out.is_split ? span : params->size;
+    run->in.span = run->in.is_split ? span : params->size;
+    return span;
+}
+
+/* Decides who holds which data. Both ends come to the same slots. */
+static void perf_run_plan(perf_run_t *run)
+{
+    perf_params_t *params = &run->params;
     bool both_ways = params->test->pattern == PERF_PING_PONG || run->role == PERF_LOOPBACK;
     perf_role_t source = params->test->op == PERF_GET ? PERF_SERVER : PERF_CLIENT;
-    /* At least one byte between slots, in which an overrun shows. */
-    size_t slot_size = ucs_align_up(params->size + 1, UCS_CACHE_LINE);
-    size_t slots = ucs_min(PERF_MAX_SLOT_BYTES / slot_size + 1, PERF_MAX_SLOTS);
     size_t page = ucs_sys_page_size();
-    size_t area = ucs_align_up(slot_size * (params->verify ? slots : 1), page);
+    size_t slot_size, area;
 
     run->is_source = both_ways || run->role == source;
     run->is_sink = both_ways || run->role != source;
-    run->out_size = run->is_source ? area : page;
-    run->in_size = run->is_sink ? area : page;
-    if ((run->out_size + run->in_size) / page > (size_t)sysconf(_SC_PHYS_PAGES)) {
-        perf_fail("-s %zu: the buffers would exceed this host's memory", params->size);
+    /* At least one byte between slots, in which an overrun shows. */
+    slot_size = ucs_align_up(perf_run_plan_pieces(run) + 1, UCS_CACHE_LINE);
+    run->slots = params->verify ? ucs_min(PERF_MAX_SLOT_BYTES / slot_size + 1, PERF_MAX_SLOTS) : 1;
+    area = ucs_align_up(slot_size * run->slots, page);
+
+    run->out.size = run->is_source ? area : page;
+    run->in.size = run->is_sink ? area : page;
+    run->memory_size = page + run->out.size + run->in.size;
+    if (run->memory_size / page > (size_t)sysconf(_SC_PHYS_PAGES) / params->threads) {
+        perf_params_refuse(params, "-s %zu: the buffers would exceed this host's memory",
+                           params->size);
     }
     run->stride = params->verify ? slot_size : 0;
     run->send_length = run->is_source ? params->size : PERF_RECEIPT_SIZE;
     run->receive_length = run->is_sink ? params->size : PERF_RECEIPT_SIZE;
-    return params->verify ? slots : UINT64_MAX;
+}
+
+bool perf_run_agree(perf_run_t *run)
+{
+    char *refusal = run->params.refusal;
+    char *theirs = perf_link_exchange(refusal, strlen(refusal));
+
+    if (theirs[0] != '\0') {
+        perf_params_refuse(&run->params, "the %s failed: %s",
+                           run->role == PERF_SERVER ? "client" : "server", theirs);
+    }
+    free(theirs);
+    return refusal[0] == '\0';
 }
 
 void perf_run_set_memory(perf_run_t *run, void *memory)
 {
-    run->out = memory;
-    run->in = run->out + run->out_size;
-    run->remote = (uintptr_t)(run->params.test->op == PERF_GET ? run->out : run->in);
+    run->signals = memory;
+    run->out.base = (char *)memory + ucs_sys_page_size();
+    run->in.base = run->out.base + run->out.size;
+    run->remote = (uintptr_t)(run->params.test->op == PERF_GET ? run->out.base : run->in.base);
+    run->remote_signals = (uintptr_t)run->signals;
     perf_link_swap(&run->remote, sizeof(run->remote));
+    perf_link_swap(&run->remote_signals, sizeof(run->remote_signals));
 }
 
-void perf_run_barrier(perf_run_t *run)
+static void perf_run_idle(perf_run_t *run, bool is_passive)
+{
+    perf_run_polled(run, is_passive ? 0 : run->driver->progress(run));
+}
+
+static void perf_run_await_peer(perf_run_t *run, bool is_passive)
 {
     if (run->role != PERF_SERVER) {
         perf_link_send("", 0);
     }
     while (!perf_link_has_mail()) {
-        perf_run_polled(run, run->driver->progress(run));
+        perf_run_idle(run, is_passive);
     }
     free(perf_link_receive(NULL));
     if (run->role == PERF_SERVER) {
@@ -59,51 +111,145 @@ void perf_run_barrier(perf_run_t *run)
     }
 }
 
-static void perf_run_rounds(perf_run_t *run, uint64_t first, uint64_t total, uint64_t most)
+void perf_run_barrier(perf_run_t *run)
 {
-    for (uint64_t done = 0, count; done < total; done += count) {
-        count = ucs_min(total - done, most);
-        perf_payload_prepare(run, first + done, run->params.verify ? count : 1);
+    perf_run_await_peer(run, false);
+}
+
+/* A barrier for all threads of both ends. */
+static void perf_run_meet(perf_run_t *run, bool is_passive)
+{
+    atomic_ulong *meetings = &run->leader->meetings;
+
+    run->met += run->params.threads + 1;
+    ++*meetings;
+    while (*meetings < run->met - (run == run->leader)) {
+        perf_run_idle(run, is_passive);
+    }
+    if (run == run->leader) {
+        perf_run_await_peer(run, is_passive);
+        ++*meetings;
+    }
+}
+
+static void perf_run_rounds(perf_run_t *run, uint64_t total, bool is_warmup)
+{
+    const perf_params_t *params = &run->params;
+    bool is_round_trip = params->test->pattern == PERF_PING_PONG && run->role != PERF_LOOPBACK;
+
+    perf_meter_init(&run->meter, run->report, run->thread, is_round_trip ? 2 : 1, is_warmup);
+    for (uint64_t count; total > 0; total -= count, run->first += count) {
+        count = params->verify ? ucs_min(total, run->slots) : total;
+        perf_payload_prepare(run, params->verify ? count : 1);
         run->received = 0;
-        perf_run_barrier(run);
+        perf_run_meet(run, false);
 
         perf_meter_start(&run->meter);
         run->driver->round(run, count);
         perf_meter_stop(&run->meter);
 
-        perf_run_barrier(run);
-        if (run->params.verify) {
-            perf_payload_check(run, first + done, count);
+        perf_run_meet(run, params->passive && params->test->pattern != PERF_PING_PONG);
+        if (params->verify) {
+            perf_payload_check(run, count);
         }
     }
 }
 
-void perf_run(const perf_params_t *params, perf_role_t role, const perf_report_t *report)
+static void *perf_run_thread(void *arg)
 {
-    const perf_test_t *test = params->test;
-    const perf_driver_t *driver = test->api == PERF_UCT ? &perf_uct_driver : &perf_ucp_driver;
-    unsigned messages = test->pattern == PERF_PING_PONG && role != PERF_LOOPBACK ? 2 : 1;
-    perf_run_t *run = perf_allocated(calloc(1, driver->run_size));
-    uint64_t most;
+    perf_run_t *run = arg;
 
-    run->params = *params;
-    run->driver = driver;
-    run->role = role;
-    most = perf_run_plan(run);
-    perf_link_allow_for((double)params->size * params->window);
-    perf_fail_hold_errors();
-    driver->open(run);
-
-    perf_meter_init(&run->meter, NULL, messages, params->size);
-    perf_run_rounds(run, 0, params->warmup_iterations, most);
-    perf_meter_init(&run->meter, report, messages, params->size);
-    perf_run_rounds(run, params->warmup_iterations, params->iterations, most);
+    perf_run_rounds(run, run->params.warmup_iterations, true);
+    perf_run_rounds(run, run->params.iterations, false);
 
     /* No final row unless the peer, too, is content with what it received. */
     run->closing = true;
-    perf_run_barrier(run);
-    perf_meter_report(&run->meter, true);
-    driver->close(run);
+    perf_run_meet(run, false);
+    return NULL;
+}
+
+/* Gives each thread a CPU of its own, if there are enough. */
+static void perf_run_pin(perf_run_t *const *runs, unsigned count, const cpu_set_t *allowed)
+{
+    for (unsigned cpu = 0, i = 0; i < count && (unsigned)CPU_COUNT(allowed) >= count; cpu++) {
+        cpu_set_t own = {0};
+
+        CPU_SET(cpu, &own);
+        if (CPU_ISSET(cpu, allowed)) {
+            pthread_setaffinity_np(runs[i++]->pthread, sizeof(own), &own);
+        }
+    }
+}
+
+static void perf_run_threads(perf_run_t *const *runs, unsigned count)
+{
+    bool pins = runs[0]->params.pins_threads && count > 1;
+    perf_meter_t *meters[count];
+    cpu_set_t allowed = {0};
+
+    runs[0]->pthread = pthread_self();
+    meters[0] = &runs[0]->meter;
+    for (unsigned i = 1; i < count; i++) {
+        int error = pthread_create(&runs[i]->pthread, NULL, perf_run_thread, runs[i]);
+
+        if (error != 0) {
+            perf_fail("cannot start a thread: %s", strerror(error));
+        }
+        meters[i] = &runs[i]->meter;
+    }
+    if (pins) {
+        sched_getaffinity(0, sizeof(allowed), &allowed);
+        perf_run_pin(runs, count, &allowed);
+    }
+
+    perf_run_thread(runs[0]);
+    for (unsigned i = 1; i < count; i++) {
+        pthread_join(runs[i]->pthread, NULL);
+    }
+    if (pins) {
+        sched_setaffinity(0, sizeof(allowed), &allowed);
+    }
+    if (runs[0]->report != NULL) {
+        perf_meter_report(meters, count, runs[0]->lanes);
+    }
+}
+
+void perf_run(perf_params_t *params, perf_role_t role, const perf_report_t *report)
+{
+    const perf_driver_t *driver =
+        params->test->api == PERF_UCT ? &perf_uct_driver : &perf_ucp_driver;
+    perf_run_t *runs[params->threads];
+    unsigned count = 0;
+
+    perf_link_allow_for((double)params->size * params->window * params->threads,
+                        params->passive ? "; -o needs a transport that works without the target"
+                                        : "");
+    perf_fail_hold_errors();
+    do {
+        perf_run_t *run = runs[count] = perf_allocated(calloc(1, driver->run_size));
+
+        run->params = *params;
+        run->driver = driver;
+        run->role = role;
+        run->thread = count;
+        run->leader = runs[0];
+        run->report = report;
+        perf_run_plan(run);
+        if (!perf_run_agree(run) || !driver->open(run)) {
+            perf_params_refuse(params, "%s", run->params.refusal);
+            free(run);
+            break;
+        }
+        /* The peer may still need this worker's progress. */
+        perf_run_barrier(run);
+    } while (++count < params->threads);
+
+    if (count == params->threads) {
+        perf_run_threads(runs, count);
+    }
+    while (count-- > 0) {
+        driver->close(runs[count]);
+        free(runs[count]);
+    }
     perf_fail_release_errors();
-    free(run);
 }

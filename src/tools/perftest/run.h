@@ -1,8 +1,9 @@
 /*
- * One test at one end. Each end has two areas of memory:
+ * One thread of a test at one end. It has three areas of memory:
  *
- *     out   what it sends or puts, what the peer gets, and the results of its atomics
- *     in    what it receives or gets, what the peer puts, and the words of the peer's atomics
+ *     signals  a word for each slot, which the peer's puts raise
+ *     out      what it sends or puts, what the peer gets, and the results of its atomics
+ *     in       what it receives or gets, what the peer puts, and the words of the peer's atomics
  *
  * A test is a number of rounds, in which operation i uses the bytes at i * stride of both. Usually
  * the stride is 0 and one round does it all. With -V each operation has a slot of its own, filled
@@ -15,7 +16,9 @@
 #include <tools/perftest/link.h>
 #include <tools/perftest/meter.h>
 
+#include <pthread.h>
 #include <sched.h>
+#include <stdatomic.h>
 
 /* What atomics add or store. Its low byte is 1, so that byte of a word counts the additions. */
 #define PERF_OPERAND 0x0706050403020101ul
@@ -24,8 +27,8 @@ typedef struct perf_run perf_run_t;
 
 /* What each API provides. */
 typedef struct {
-    size_t run_size; /* of its own struct, which begins with the perf_run_t */
-    void (*open)(perf_run_t *run);
+    size_t run_size;               /* of its own struct, which begins with the perf_run_t */
+    bool (*open)(perf_run_t *run); /* false, with nothing to close, if either end refuses */
     void (*round)(perf_run_t *run, uint64_t count);
     unsigned (*progress)(perf_run_t *run);
     void (*close)(perf_run_t *run);
@@ -33,6 +36,14 @@ typedef struct {
 
 extern const perf_driver_t perf_uct_driver;
 extern const perf_driver_t perf_ucp_driver;
+
+/* A row of slots, each of which holds one payload. */
+typedef struct {
+    char *base;
+    size_t size;
+    bool is_split; /* operations name a payload's pieces, which may lie apart */
+    size_t span;   /* from a payload's first byte to beyond its last */
+} perf_area_t;
 
 struct perf_run {
     perf_params_t params;
@@ -42,32 +53,55 @@ struct perf_run {
     bool is_sink;   /* the same for `in` */
     bool closing;   /* the peer may go, so its loss is no error */
 
-    char *out;
-    char *in;
-    size_t out_size;
-    size_t in_size;
+    uint64_t *signals;
+    perf_area_t out;
+    perf_area_t in;
+    size_t memory_size; /* of all three */
+    size_t slots;
     size_t stride;
     uint64_t remote; /* the peer's area that our operations aim at */
+    uint64_t remote_signals;
     size_t send_length;
     size_t receive_length;
 
+    uint64_t first;    /* the number of this round's first operation */
     uint64_t received; /* messages in this round */
     unsigned idle_polls;
     perf_meter_t meter;
+
+    unsigned thread;
+    pthread_t pthread;
+    perf_run_t *leader;    /* thread 0, which alone uses the link */
+    atomic_ulong meetings; /* the leader's: each thread adds 1 as it comes, and then the leader 1 */
+    uint64_t met;          /* what that was when the previous meeting ended */
+    const perf_report_t *report;
+    char lanes[256];
 };
 
-/* Runs a test to its end. `report` is NULL at the server. */
-void perf_run(const perf_params_t *params, perf_role_t role, const perf_report_t *report);
+/* Runs a test to its end, or else fills in params->refusal. `report` is NULL at the server. */
+void perf_run(perf_params_t *params, perf_role_t role, const perf_report_t *report);
 
-/* For a driver: takes out_size + in_size bytes as the areas, and learns where the peer's are. */
+/* For a driver: whether neither end has a refusal. Takes the peer's if there is none here. */
+bool perf_run_agree(perf_run_t *run);
+
+/* For a driver: takes memory_size bytes as the areas, and learns where the peer's are. */
 void perf_run_set_memory(perf_run_t *run, void *memory);
 
-/* Makes progress until the peer has got here too. The server leaves first. */
+/* Makes progress until the peer has got here too. The server leaves first. Main thread only. */
 void perf_run_barrier(perf_run_t *run);
 
-/* The first and last steps of a round whose operations are numbered from `first`. */
-void perf_payload_prepare(const perf_run_t *run, uint64_t first, uint64_t count);
-void perf_payload_check(const perf_run_t *run, uint64_t first, uint64_t count);
+/* The first and last steps of a round, and the check of what has come into one slot. */
+void perf_payload_prepare(const perf_run_t *run, uint64_t count);
+void perf_payload_check(const perf_run_t *run, uint64_t count);
+void perf_payload_check_slot(const perf_run_t *run, uint64_t index);
+
+/* Copies a whole message into a slot of `in`. */
+void perf_payload_store(const perf_run_t *run, char *slot, const char *data);
+
+UCS_INLINE size_t perf_run_slot(const perf_run_t *run, size_t offset)
+{
+    return offset != 0 ? offset / run->stride : 0;
+}
 
 /* The last byte of a payload: never 0, and never that of the previous one. */
 UCS_INLINE uint8_t perf_payload_marker(uint64_t index)

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 /* Covers the link's frames, the packed options and the order of a test's exchanges. */
-#define PERF_PROTOCOL_VERSION 1
+#define PERF_PROTOCOL_VERSION 2
 
 #define PERF_GREETING_SEC 2
 #define PERF_RETRY_USEC   20000

@@ -16,6 +16,7 @@ typedef enum {
     PERF_STREAM,
     PERF_AM,
     PERF_PUT,
+    PERF_PUT_SIGNAL,
     PERF_GET,
     PERF_ADD,
     PERF_FADD,
@@ -36,6 +37,7 @@ typedef struct {
     perf_pattern_t pattern;
     unsigned window; /* the default of -O */
     const char *title;
+    const char *layout; /* the default of -D, if it has its own */
 } perf_test_t;
 
 /* Ends with a NULL name. */
@@ -45,6 +47,11 @@ extern const perf_test_t perf_tests[];
 UCS_INLINE bool perf_op_is_message(perf_op_t op)
 {
     return op <= PERF_AM;
+}
+
+UCS_INLINE bool perf_op_is_put(perf_op_t op)
+{
+    return op == PERF_PUT || op == PERF_PUT_SIGNAL;
 }
 
 UCS_INLINE bool perf_op_is_atomic(perf_op_t op)

@@ -1,59 +1,10 @@
-/* The tests of UCP: one endpoint on one worker. Main thread only. */
-#include <tools/perftest/loops.h>
-
-#include <ucp/api/ucp.h>
+/* Sets up and takes down what a UCP test needs. Main thread only. */
+#include <tools/perftest/ucp_driver.h>
 
 #include <stdlib.h>
 #include <string.h>
 
-#define PERF_AM_ID     1
-#define PERF_TAG_VALUE 0x1a4e
-
-typedef struct {
-    perf_run_t run;
-    ucp_ep_h ep;
-    ucp_worker_h worker;
-    ucp_rkey_h rkey;
-    unsigned sending;   /* requests under way */
-    unsigned receiving; /* the same */
-    ucp_request_param_t send_param;
-    ucp_request_param_t receive_param;
-    ucp_tag_recv_info_t received; /* of a receive that is done at once */
-    ucp_tag_t tag_mask;
-    ucp_atomic_op_t opcode;
-    uint64_t operand;
-    char *am_header;
-
-    ucp_context_h context;
-    ucp_mem_h memh;
-} perf_ucp_t;
-
-/* ---- Operations ---- */
-
-static void perf_ucp_on_sent(void *request, ucs_status_t status, void *arg)
-{
-    perf_ucp_t *ucp = arg;
-
-    perf_check(status, "complete an operation");
-    ucp->sending--;
-    ucp_request_free(request);
-}
-
-static void perf_ucp_on_received(void *request, ucs_status_t status, size_t length, void *arg)
-{
-    perf_ucp_t *ucp = arg;
-
-    perf_check(status, "receive a message");
-    perf_run_count_message(&ucp->run, length);
-    ucp->receiving--;
-    ucp_request_free(request);
-}
-
-static void perf_ucp_on_tag_received(void *request, ucs_status_t status,
-                                     const ucp_tag_recv_info_t *info, void *arg)
-{
-    perf_ucp_on_received(request, status, status == UCS_OK ? info->length : 0, arg);
-}
+#define PERF_MAX_LANES 16
 
 static void perf_ucp_on_error(void *arg, ucp_ep_h ep, ucs_status_t status)
 {
@@ -63,187 +14,6 @@ static void perf_ucp_on_error(void *arg, ucp_ep_h ep, ucs_status_t status)
         perf_fail_status(status, "reach the peer");
     }
 }
-
-/* `length` counts only if the receive is already done. */
-UCS_INLINE void perf_ucp_track_receive(perf_ucp_t *ucp, ucs_status_ptr_t request, size_t length)
-{
-    if (request == NULL) {
-        perf_run_count_message(&ucp->run, length);
-    } else if (ucs_unlikely(UCS_PTR_IS_ERR(request))) {
-        perf_fail_status(UCS_PTR_STATUS(request), "receive a message");
-    } else {
-        ucp->receiving++;
-    }
-}
-
-UCS_INLINE void perf_ucp_track_send(perf_ucp_t *ucp, ucs_status_ptr_t request)
-{
-    if (ucs_unlikely(UCS_PTR_IS_ERR(request))) {
-        perf_fail_status(UCS_PTR_STATUS(request), "start an operation");
-    }
-    ucp->sending += request != NULL;
-}
-
-static ucs_status_t perf_ucp_on_am(void *arg, const void *header, size_t header_length, void *data,
-                                   size_t length, const ucp_am_recv_param_t *param)
-{
-    perf_ucp_t *ucp = arg;
-    perf_run_t *run = &ucp->run;
-    size_t offset = (run->received + ucp->receiving) * run->stride;
-
-    if (run->params.verify) {
-        if (header_length != run->params.header_size ||
-            (header_length > 0 && memcmp(header, ucp->am_header, header_length) != 0)) {
-            perf_fail("wrong data in the header of an active message");
-        }
-        if (offset + run->receive_length > run->in_size) {
-            perf_fail("more active messages arrived than were sent");
-        }
-    }
-
-    if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
-        ucs_status_ptr_t request = ucp_am_recv_data_nbx(ucp->worker, data, run->in + offset,
-                                                        run->receive_length, &ucp->receive_param);
-
-        perf_ucp_track_receive(ucp, request, length);
-        return UCS_INPROGRESS;
-    }
-    perf_run_count_message(run, length);
-    if ((run->params.verify || run->params.copy_am) && length > 0) {
-        memcpy(run->in + offset, data, length);
-    }
-    return UCS_OK;
-}
-
-static unsigned perf_ucp_progress(perf_run_t *run)
-{
-    return ucp_worker_progress(((perf_ucp_t *)run)->worker);
-}
-
-UCS_INLINE void perf_poll(perf_run_t *run)
-{
-    unsigned events = perf_ucp_progress(run);
-
-    if (events == 0 && run->params.sleep) {
-        perf_check(ucp_worker_wait(((perf_ucp_t *)run)->worker), "wait for an event");
-    } else {
-        perf_run_polled(run, events);
-    }
-}
-
-UCS_INLINE ucs_status_ptr_t perf_ucp_start(perf_ucp_t *ucp, perf_op_t op, size_t offset)
-{
-    const perf_run_t *run = &ucp->run;
-    ucp_request_param_t *param = &ucp->send_param;
-    uint64_t remote = run->remote + offset;
-    size_t length = run->send_length;
-
-    switch (op) {
-    case PERF_TAG:
-        return ucp_tag_send_nbx(ucp->ep, run->out + offset, length, PERF_TAG_VALUE, param);
-    case PERF_TAG_SYNC:
-        return ucp_tag_send_sync_nbx(ucp->ep, run->out + offset, length, PERF_TAG_VALUE, param);
-    case PERF_STREAM:
-        return ucp_stream_send_nbx(ucp->ep, run->out + offset, length, param);
-    case PERF_AM:
-        return ucp_am_send_nbx(ucp->ep, PERF_AM_ID, ucp->am_header, run->params.header_size,
-                               run->out + offset, length, param);
-    case PERF_PUT:
-        return ucp_put_nbx(ucp->ep, run->out + offset, length, remote, ucp->rkey, param);
-    case PERF_GET:
-        return ucp_get_nbx(ucp->ep, run->in + offset, run->params.size, remote, ucp->rkey, param);
-    default:
-        param->reply_buffer = run->out + offset;
-        return ucp_atomic_op_nbx(ucp->ep, ucp->opcode, &ucp->operand, 1, remote, ucp->rkey, param);
-    }
-}
-
-UCS_INLINE void perf_issue(perf_run_t *run, perf_op_t op, size_t offset)
-{
-    perf_ucp_t *ucp = (perf_ucp_t *)run;
-
-    while (ucp->sending >= run->params.window) {
-        perf_poll(run);
-    }
-    perf_ucp_track_send(ucp, perf_ucp_start(ucp, op, offset));
-}
-
-static ucs_status_ptr_t perf_ucp_receive_probed(perf_ucp_t *ucp, char *in)
-{
-    ucp_tag_message_h message;
-
-    while ((message = ucp_tag_probe_nb(ucp->worker, PERF_TAG_VALUE, ucp->tag_mask, 1,
-                                       &ucp->received)) == NULL) {
-        perf_poll(&ucp->run);
-    }
-    return ucp_tag_msg_recv_nbx(ucp->worker, in, ucp->run.receive_length, message,
-                                &ucp->receive_param);
-}
-
-UCS_INLINE void perf_expect(perf_run_t *run, perf_op_t op, size_t offset)
-{
-    perf_ucp_t *ucp = (perf_ucp_t *)run;
-    ucs_status_ptr_t request;
-
-    if (op == PERF_AM) {
-        return; /* the handler knows where each message goes */
-    }
-    while (ucp->receiving >= run->params.window) {
-        perf_poll(run);
-    }
-
-    if (op == PERF_STREAM) {
-        request = ucp_stream_recv_nbx(ucp->ep, run->in + offset, run->receive_length,
-                                      &ucp->received.length, &ucp->receive_param);
-    } else if (run->params.probe) {
-        request = perf_ucp_receive_probed(ucp, run->in + offset);
-    } else {
-        request = ucp_tag_recv_nbx(ucp->worker, run->in + offset, run->receive_length,
-                                   PERF_TAG_VALUE, ucp->tag_mask, &ucp->receive_param);
-    }
-    perf_ucp_track_receive(ucp, request, ucp->received.length);
-}
-
-/* Waits for a request that has no callback. */
-static ucs_status_t perf_ucp_wait(perf_ucp_t *ucp, ucs_status_ptr_t request)
-{
-    ucs_status_t status;
-
-    if (!UCS_PTR_IS_PTR(request)) {
-        return UCS_PTR_STATUS(request);
-    }
-    while ((status = ucp_request_check_status(request)) == UCS_INPROGRESS) {
-        perf_run_polled(&ucp->run, ucp_worker_progress(ucp->worker));
-    }
-    ucp_request_free(request);
-    return status;
-}
-
-static void perf_ucp_flush(perf_ucp_t *ucp)
-{
-    const ucp_request_param_t param = {0};
-
-    perf_check(perf_ucp_wait(ucp, ucp_ep_flush_nbx(ucp->ep, &param)), "flush the endpoint");
-}
-
-UCS_INLINE void perf_drain(perf_run_t *run, perf_op_t op)
-{
-    perf_ucp_t *ucp = (perf_ucp_t *)run;
-
-    if (!perf_op_is_message(op)) {
-        perf_ucp_flush(ucp);
-    }
-    while (ucp->sending > 0) {
-        perf_poll(run);
-    }
-}
-
-UCS_INLINE unsigned perf_credit_window(const perf_run_t *run)
-{
-    return 0;
-}
-
-/* ---- Setting up ---- */
 
 static uint64_t perf_ucp_feature(const perf_params_t *params)
 {
@@ -258,6 +28,8 @@ static uint64_t perf_ucp_feature(const perf_params_t *params)
     case PERF_PUT:
     case PERF_GET:
         return UCP_FEATURE_RMA;
+    case PERF_PUT_SIGNAL:
+        return UCP_FEATURE_RMA | UCP_FEATURE_AMO64;
     default:
         return params->size == 8 ? UCP_FEATURE_AMO64 : UCP_FEATURE_AMO32;
     }
@@ -267,7 +39,8 @@ static void perf_ucp_create_worker(perf_ucp_t *ucp)
 {
     const perf_params_t *params = &ucp->run.params;
     ucp_params_t context_params = {
-        .field_mask = UCP_PARAM_FIELD_FEATURES,
+        .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+        .mt_workers_shared = params->threads > 1,
         .features = perf_ucp_feature(params) | (params->wakeup ? UCP_FEATURE_WAKEUP : 0),
     };
     ucp_worker_params_t worker_params = {
@@ -276,9 +49,12 @@ static void perf_ucp_create_worker(perf_ucp_t *ucp)
     };
     ucp_config_t *config;
 
-    perf_check(ucp_config_read(NULL, NULL, &config), "read the UCX_* settings");
-    perf_check(ucp_init(&context_params, config, &ucp->context), "create the context");
-    ucp_config_release(config);
+    ucp->context = ((perf_ucp_t *)ucp->run.leader)->context;
+    if (ucp->context == NULL) {
+        perf_check(ucp_config_read(NULL, NULL, &config), "read the UCX_* settings");
+        perf_check(ucp_init(&context_params, config, &ucp->context), "create the context");
+        ucp_config_release(config);
+    }
     perf_check(ucp_worker_create(ucp->context, &worker_params, &ucp->worker), "create the worker");
 }
 
@@ -287,8 +63,7 @@ static void perf_ucp_connect(perf_ucp_t *ucp)
     ucp_ep_params_t params = {
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .err_mode =
-            ucp->run.params.handle_errors ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE,
+        .err_mode = ucp->run.params.error_mode,
         .err_handler = {.cb = perf_ucp_on_error, .arg = ucp},
     };
     ucp_address_t *ours;
@@ -306,7 +81,7 @@ static void perf_ucp_share_memory(perf_ucp_t *ucp)
     perf_run_t *run = &ucp->run;
     ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-        .length = run->out_size + run->in_size,
+        .length = run->memory_size,
         .flags = UCP_MEM_MAP_ALLOCATE | (run->params.map_on_demand ? UCP_MEM_MAP_NONBLOCK : 0),
     };
     ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
@@ -351,50 +126,116 @@ static void perf_ucp_listen_for_am(perf_ucp_t *ucp)
     perf_check(ucp_worker_set_am_recv_handler(ucp->worker, &handler), "set the message handler");
 }
 
-/* Fills in, once, all that the operations have in common. */
-static void perf_ucp_prepare_params(perf_ucp_t *ucp)
+static void perf_ucp_list_pieces(const perf_run_t *run, const perf_area_t *area,
+                                 perf_ucp_lists_t *lists)
 {
-    const perf_params_t *params = &ucp->run.params;
-    ucp_request_param_t *send = &ucp->send_param;
-    ucp_request_param_t *receive = &ucp->receive_param;
-    perf_op_t op = params->test->op;
+    const perf_params_t *params = &run->params;
+    size_t count = run->slots * params->piece_count;
 
-    *send = *receive = (ucp_request_param_t){
-        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                        (params->pass_memh ? UCP_OP_ATTR_FIELD_MEMH : 0),
-        .user_data = ucp,
-        .memh = ucp->memh,
-    };
-    send->cb.send = perf_ucp_on_sent;
-    if (params->test->pattern == PERF_FLOOD) {
-        send->op_attr_mask |= UCP_OP_ATTR_FLAG_MULTI_SEND;
-    }
+    lists->iov = perf_allocated(calloc(count, sizeof(*lists->iov)));
+    lists->buffers = perf_allocated(calloc(count, sizeof(*lists->buffers)));
+    lists->addresses = perf_allocated(calloc(count, sizeof(*lists->addresses)));
+    for (size_t i = 0, offset = 0; i < count; i++) {
+        size_t piece = i % params->piece_count;
 
-    if (perf_op_is_atomic(op)) {
-        send->op_attr_mask |=
-            UCP_OP_ATTR_FIELD_DATATYPE | (op != PERF_ADD ? UCP_OP_ATTR_FIELD_REPLY_BUFFER : 0);
-        send->datatype = ucp_dt_make_contig(params->size);
-        ucp->opcode = op == PERF_SWAP ? UCP_ATOMIC_OP_SWAP : UCP_ATOMIC_OP_ADD;
-        ucp->opcode = op == PERF_CSWAP ? UCP_ATOMIC_OP_CSWAP : ucp->opcode;
-        ucp->operand = op == PERF_CSWAP ? 0 : PERF_OPERAND;
-    } else if (op == PERF_AM) {
-        receive->cb.recv_am = perf_ucp_on_received;
-    } else if (op == PERF_STREAM) {
-        receive->op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-        receive->flags = UCP_STREAM_RECV_FLAG_WAITALL;
-        receive->cb.recv_stream = perf_ucp_on_received;
-    } else {
-        receive->op_attr_mask |= UCP_OP_ATTR_FIELD_RECV_INFO;
-        receive->recv_info.tag_info = &ucp->received;
-        receive->cb.recv = perf_ucp_on_tag_received;
-        ucp->tag_mask = params->wildcard ? 0 : UINT64_MAX;
+        offset = piece == 0 ? i / params->piece_count * run->stride : offset;
+        lists->iov[i] = (ucp_dt_iov_t){area->base + offset, params->pieces[piece]};
+        lists->buffers[i] = area->base + offset;
+        lists->addresses[i] = run->remote + offset;
+        offset += perf_piece_step(params, piece);
     }
 }
 
-static void perf_ucp_open(perf_run_t *run)
+static void perf_ucp_free_lists(const perf_ucp_lists_t *lists)
+{
+    free(lists->iov);
+    free(lists->buffers);
+    free(lists->addresses);
+}
+
+/* One memory handle cannot stand for a list. */
+static void perf_ucp_set_datatype(ucp_request_param_t *param, ucp_datatype_t datatype)
+{
+    param->op_attr_mask =
+        (param->op_attr_mask | UCP_OP_ATTR_FIELD_DATATYPE) & ~UCP_OP_ATTR_FIELD_MEMH;
+    param->datatype = datatype;
+}
+
+static void perf_ucp_prepare_sgl(perf_ucp_t *ucp)
+{
+    const perf_params_t *params = &ucp->run.params;
+    ucp_request_param_t *send = &ucp->send_param;
+
+    ucp->rkeys = perf_allocated(calloc(params->piece_count, sizeof(ucp_rkey_h)));
+    ucp->memhs = perf_allocated(calloc(params->piece_count, sizeof(ucp_mem_h)));
+    for (size_t i = 0; i < params->piece_count; i++) {
+        ucp->rkeys[i] = ucp->rkey;
+        ucp->memhs[i] = ucp->memh;
+    }
+    ucp->local_sgl = (ucp_dt_local_sgl_t){
+        .field_mask = UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS |
+                      (params->pass_memh ? UCP_DT_LOCAL_SGL_FIELD_MEMHS : 0),
+        .lengths = params->pieces,
+        .memhs = ucp->memhs,
+    };
+    ucp->remote_sgl = (ucp_dt_remote_sgl_t){
+        .field_mask = UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_LENGTHS |
+                      UCP_DT_REMOTE_SGL_FIELD_RKEYS,
+        .lengths = params->pieces,
+        .rkeys = ucp->rkeys,
+    };
+    perf_ucp_set_datatype(send, ucp_dt_make_sgl());
+    send->op_attr_mask |= UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE |
+                          UCP_OP_ATTR_FIELD_REMOTE_COUNT;
+    send->remote_datatype = ucp_dt_make_sgl();
+    send->remote = &ucp->remote_sgl;
+    send->remote_count = params->piece_count;
+}
+
+static void perf_ucp_prepare_lists(perf_ucp_t *ucp)
+{
+    const perf_run_t *run = &ucp->run;
+    bool is_get = run->params.test->op == PERF_GET;
+
+    if (run->in.is_split) {
+        perf_ucp_list_pieces(run, &run->in, &ucp->in_lists);
+        perf_ucp_set_datatype(is_get ? &ucp->send_param : &ucp->receive_param, ucp_dt_make_iov());
+    }
+    if (run->out.is_split) {
+        perf_ucp_list_pieces(run, &run->out, &ucp->out_lists);
+        perf_ucp_set_datatype(&ucp->send_param, ucp_dt_make_iov());
+    }
+    if (run->params.layout == PERF_SGL) {
+        perf_ucp_prepare_sgl(ucp);
+    }
+}
+
+static void perf_ucp_name_lanes(perf_ucp_t *ucp)
+{
+    ucp_transport_entry_t lanes[PERF_MAX_LANES];
+    ucp_ep_attr_t attr = {
+        .field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS,
+        .transports = {lanes, PERF_MAX_LANES, sizeof(lanes[0])},
+    };
+    char *text = ucp->run.lanes;
+
+    perf_check(ucp_ep_query(ucp->ep, &attr), "query the endpoint");
+    for (unsigned i = 0; i < attr.transports.num_entries; i++) {
+        size_t used = strlen(text);
+
+        snprintf(text + used, sizeof(ucp->run.lanes) - used, "%s%s/%s", i > 0 ? "+" : "",
+                 lanes[i].transport_name, lanes[i].device_name);
+    }
+}
+
+static bool perf_ucp_open(perf_run_t *run)
 {
     perf_ucp_t *ucp = (perf_ucp_t *)run;
 
+    if (run->params.test->op == PERF_PUT_SIGNAL && ucpx_put_signal_nbx == NULL &&
+        run->thread == 0) {
+        perf_note("this library has no put with signal, so each is a put, a fence and an add");
+    }
     perf_ucp_create_worker(ucp);
     if (run->params.test->op == PERF_AM) {
         perf_ucp_listen_for_am(ucp);
@@ -402,7 +243,10 @@ static void perf_ucp_open(perf_run_t *run)
     perf_ucp_connect(ucp);
     perf_ucp_share_memory(ucp);
     perf_ucp_prepare_params(ucp);
+    perf_ucp_prepare_lists(ucp);
     perf_ucp_flush(ucp);
+    perf_ucp_name_lanes(ucp);
+    return true;
 }
 
 static void perf_ucp_close(perf_run_t *run)
@@ -419,14 +263,20 @@ static void perf_ucp_close(perf_run_t *run)
 
     ucp_worker_destroy(ucp->worker);
     ucp_mem_unmap(ucp->context, ucp->memh);
-    ucp_cleanup(ucp->context);
+    if (run == run->leader) {
+        ucp_cleanup(ucp->context);
+    }
+    perf_ucp_free_lists(&ucp->out_lists);
+    perf_ucp_free_lists(&ucp->in_lists);
+    free(ucp->rkeys);
+    free(ucp->memhs);
     free(ucp->am_header);
 }
 
 const perf_driver_t perf_ucp_driver = {
     .run_size = sizeof(perf_ucp_t),
     .open = perf_ucp_open,
-    .round = perf_round,
+    .round = perf_ucp_round,
     .progress = perf_ucp_progress,
     .close = perf_ucp_close,
 };

@@ -15,6 +15,8 @@ typedef struct {
     perf_layout_t layout;
     uct_completion_t completion; /* of all operations; one count is ours, so it never ends */
     const char *packing;         /* the slot that a bcopy operation is about to copy */
+    uct_iov_t *iov;              /* the pieces of the payload at `iov_slot` */
+    char *iov_slot;
     uct_rkey_bundle_t rkey;
     bool has_rkey;
     uct_allocated_memory_t memory;
@@ -49,8 +51,8 @@ static ucs_status_t perf_uct_on_message(void *arg, void *data, size_t length, un
     size_t offset = run->received * run->stride;
 
     perf_run_count_message(run, length);
-    if (run->params.verify && run->is_sink && offset + length <= run->in_size) {
-        memcpy(run->in + offset, data, length);
+    if (run->params.verify && run->is_sink && offset + length <= run->in.size) {
+        memcpy(run->in.base + offset, data, length);
     }
     return UCS_OK;
 }
@@ -75,15 +77,32 @@ UCS_INLINE ucs_status_t perf_uct_bcopy_status(ssize_t packed)
     return packed < 0 ? (ucs_status_t)packed : UCS_OK;
 }
 
-UCS_INLINE uct_iov_t perf_uct_iov(const perf_uct_t *uct, char *buffer, size_t length)
+/* A call is done with its list when it returns, so one list serves all. */
+static UCS_F_NOINLINE void perf_uct_aim_iov(perf_uct_t *uct, char *slot)
 {
-    return (uct_iov_t){.buffer = buffer, .length = length, .memh = uct->memory.memh, .count = 1};
+    const perf_params_t *params = &uct->run.params;
+    size_t skipped = params->layout == PERF_ZCOPY ? params->header_size : 0;
+
+    uct->iov_slot = slot;
+    for (size_t i = 0; i < params->piece_count; i++, skipped = 0) {
+        uct->iov[i] =
+            (uct_iov_t){slot + skipped, params->pieces[i] - skipped, uct->memory.memh, .count = 1};
+        slot += perf_piece_step(params, i);
+    }
+}
+
+UCS_INLINE const uct_iov_t *perf_uct_iov(perf_uct_t *uct, char *slot)
+{
+    if (ucs_unlikely(slot != uct->iov_slot)) {
+        perf_uct_aim_iov(uct, slot);
+    }
+    return uct->iov;
 }
 
 UCS_INLINE ucs_status_t perf_uct_am(perf_uct_t *uct, char *out)
 {
     size_t length = uct->run.send_length;
-    size_t header_size = uct->run.params.header_size;
+    const perf_params_t *params = &uct->run.params;
     uint64_t header;
 
     if (uct->layout == PERF_SHORT) {
@@ -95,10 +114,12 @@ UCS_INLINE ucs_status_t perf_uct_am(perf_uct_t *uct, char *out)
         uct->packing = out;
         return perf_uct_bcopy_status(uct_ep_am_bcopy(uct->ep, PERF_AM_ID, perf_uct_pack, uct, 0));
     }
-
-    uct_iov_t iov = perf_uct_iov(uct, out + header_size, length - header_size);
-
-    return uct_ep_am_zcopy(uct->ep, PERF_AM_ID, out, header_size, &iov, 1, 0, &uct->completion);
+    if (uct->layout == PERF_SHORT_IOV) {
+        return uct_ep_am_short_iov(uct->ep, PERF_AM_ID, perf_uct_iov(uct, out),
+                                   params->piece_count);
+    }
+    return uct_ep_am_zcopy(uct->ep, PERF_AM_ID, out, params->header_size, perf_uct_iov(uct, out),
+                           params->piece_count, 0, &uct->completion);
 }
 
 UCS_INLINE ucs_status_t perf_uct_put(perf_uct_t *uct, char *out, size_t size, uint64_t remote)
@@ -111,10 +132,8 @@ UCS_INLINE ucs_status_t perf_uct_put(perf_uct_t *uct, char *out, size_t size, ui
         return perf_uct_bcopy_status(
             uct_ep_put_bcopy(uct->ep, perf_uct_pack, uct, remote, uct->rkey.rkey));
     }
-
-    uct_iov_t iov = perf_uct_iov(uct, out, size);
-
-    return uct_ep_put_zcopy(uct->ep, &iov, 1, remote, uct->rkey.rkey, &uct->completion);
+    return uct_ep_put_zcopy(uct->ep, perf_uct_iov(uct, out), uct->run.params.piece_count, remote,
+                            uct->rkey.rkey, &uct->completion);
 }
 
 UCS_INLINE ucs_status_t perf_uct_get(perf_uct_t *uct, char *in, size_t size, uint64_t remote)
@@ -126,10 +145,8 @@ UCS_INLINE ucs_status_t perf_uct_get(perf_uct_t *uct, char *in, size_t size, uin
         return uct_ep_get_bcopy(uct->ep, perf_uct_unpack, in, size, remote, uct->rkey.rkey,
                                 &uct->completion);
     }
-
-    uct_iov_t iov = perf_uct_iov(uct, in, size);
-
-    return uct_ep_get_zcopy(uct->ep, &iov, 1, remote, uct->rkey.rkey, &uct->completion);
+    return uct_ep_get_zcopy(uct->ep, perf_uct_iov(uct, in), uct->run.params.piece_count, remote,
+                            uct->rkey.rkey, &uct->completion);
 }
 
 UCS_INLINE uct_atomic_op_t perf_uct_opcode(perf_op_t op)
@@ -170,15 +187,17 @@ UCS_INLINE ucs_status_t perf_uct_try(perf_uct_t *uct, perf_op_t op, size_t offse
     case PERF_TAG:
     case PERF_TAG_SYNC:
     case PERF_STREAM:
+    case PERF_PUT_SIGNAL:
         return UCS_ERR_UNSUPPORTED;
     case PERF_AM:
-        return perf_uct_am(uct, run->out + offset);
+        return perf_uct_am(uct, run->out.base + offset);
     case PERF_PUT:
-        return perf_uct_put(uct, run->out + offset, run->params.size, run->remote + offset);
+        return perf_uct_put(uct, run->out.base + offset, run->params.size, run->remote + offset);
     case PERF_GET:
-        return perf_uct_get(uct, run->in + offset, run->params.size, run->remote + offset);
+        return perf_uct_get(uct, run->in.base + offset, run->params.size, run->remote + offset);
     default:
-        return perf_uct_atomic(uct, op, run->out + offset, run->params.size, run->remote + offset);
+        return perf_uct_atomic(uct, op, run->out.base + offset, run->params.size,
+                               run->remote + offset);
     }
 }
 
@@ -231,6 +250,11 @@ static void perf_uct_flush(perf_uct_t *uct)
         perf_poll(&uct->run);
     }
     perf_check(uct->completion.status, "complete an operation");
+}
+
+UCS_INLINE bool perf_is_busy(const perf_run_t *run)
+{
+    return ((const perf_uct_t *)run)->completion.count > 1;
 }
 
 UCS_INLINE void perf_drain(perf_run_t *run, perf_op_t op)
@@ -289,12 +313,13 @@ static perf_uct_limit_t perf_uct_limit(const uct_iface_attr_t *attr, const perf_
                       {UCT_IFACE_FLAG_GET_ZCOPY, cap->get.min_zcopy, cap->get.max_zcopy}},
     };
 
-    return limits[params->test->op][params->layout];
+    /* A short list has the limits of a short message. */
+    return limits[params->test->op][params->layout - (params->layout != PERF_SHORT)];
 }
 
-static void perf_uct_check_capability(const perf_uct_t *uct)
+static void perf_uct_check_capability(perf_uct_t *uct)
 {
-    const perf_params_t *params = &uct->run.params;
+    perf_params_t *params = &uct->run.params;
     const __typeof__(uct->attr.cap) *cap = &uct->attr.cap;
     perf_op_t op = params->test->op;
     char cannot[128];
@@ -306,24 +331,31 @@ static void perf_uct_check_capability(const perf_uct_t *uct)
         __typeof__(cap->atomic64) ops = params->size == 8 ? cap->atomic64 : cap->atomic32;
 
         if (!((op == PERF_ADD ? ops.op_flags : ops.fop_flags) & UCS_BIT(perf_uct_opcode(op)))) {
-            perf_fail("%s on %zu bytes", cannot, params->size);
+            perf_params_refuse(params, "%s on %zu bytes", cannot, params->size);
         }
         return;
     }
 
     perf_uct_limit_t limit = perf_uct_limit(&uct->attr, params);
     const char *layout = perf_layout_names[params->layout];
+    size_t max_iov = op == PERF_AM    ? cap->am.max_iov
+                     : op == PERF_PUT ? cap->put.max_iov
+                                      : cap->get.max_iov;
 
     if (!(cap->flags & limit.flag)) {
-        perf_fail("%s with -D %s", cannot, layout);
+        perf_params_refuse(params, "%s with -D %s", cannot, layout);
     }
     if (params->size < limit.min || params->size > limit.max) {
-        perf_fail("%s with -D %s -s %zu: it takes %zu to %zu bytes", cannot, layout, params->size,
-                  limit.min, limit.max);
+        perf_params_refuse(params, "%s with -D %s -s %zu: it takes %zu to %zu bytes", cannot,
+                           layout, params->size, limit.min, limit.max);
+    }
+    if (params->layout == PERF_ZCOPY && params->piece_count > max_iov) {
+        perf_params_refuse(params, "%s with %zu pieces: it takes up to %zu", cannot,
+                           params->piece_count, max_iov);
     }
     if (op == PERF_AM && params->layout == PERF_ZCOPY && params->header_size > cap->am.max_hdr) {
-        perf_fail("%s with -H %zu: it takes up to %zu bytes", cannot, params->header_size,
-                  cap->am.max_hdr);
+        perf_params_refuse(params, "%s with -H %zu: it takes up to %zu bytes", cannot,
+                           params->header_size, cap->am.max_hdr);
     }
 }
 
@@ -374,9 +406,9 @@ static void perf_uct_share_memory(perf_uct_t *uct)
                      (run->params.map_on_demand ? UCT_MD_MEM_FLAG_NONBLOCK : 0);
     uct_md_attr_t md_attr;
 
-    perf_check(uct_iface_mem_alloc(uct->iface, run->out_size + run->in_size, flags, "ucx_perftest",
-                                   &uct->memory),
-               "allocate the buffers");
+    perf_check(
+        uct_iface_mem_alloc(uct->iface, run->memory_size, flags, "ucx_perftest", &uct->memory),
+        "allocate the buffers");
     perf_run_set_memory(run, uct->memory.address);
 
     perf_check(uct_md_query(uct->md, &md_attr), "query the memory domain");
@@ -391,17 +423,18 @@ static void perf_uct_share_memory(perf_uct_t *uct)
     }
 }
 
-static void perf_uct_open(perf_run_t *run)
+static void perf_uct_open_iface(perf_uct_t *uct)
 {
-    perf_uct_t *uct = (perf_uct_t *)run;
+    perf_run_t *run = &uct->run;
     ucs_status_t status = tools_domains_walk(perf_uct_pick_domain, uct);
 
     if (uct->md == NULL) {
-        perf_fail("no transport '%s' on device '%s' among%s%s", run->params.transport,
-                  run->params.device, uct->others,
-                  status != UCS_OK ? "; some memory domains failed to open" : "");
+        perf_params_refuse(&run->params, "no transport '%s' on device '%s' among%s%s",
+                           run->params.transport, run->params.device, uct->others,
+                           status != UCS_OK ? "; some memory domains failed to open" : "");
+        return;
     }
-    perf_check(ucs_async_context_create(UCS_ASYNC_MODE_THREAD_SPINLOCK, &uct->async),
+    perf_check(ucs_async_context_create(run->params.async_mode, &uct->async),
                "create an async context");
     perf_check(uct_worker_create(uct->async, UCS_THREAD_MODE_SINGLE, &uct->worker),
                "create the worker");
@@ -410,7 +443,29 @@ static void perf_uct_open(perf_run_t *run)
         "open the interface");
     perf_check(uct_iface_query(uct->iface, &uct->attr), "query the interface");
     perf_uct_check_capability(uct);
+}
 
+static void perf_uct_close_iface(perf_uct_t *uct)
+{
+    if (uct->md != NULL) {
+        uct_iface_close(uct->iface);
+        uct_worker_destroy(uct->worker);
+        ucs_async_context_destroy(uct->async);
+        uct_md_close(uct->md);
+    }
+}
+
+static bool perf_uct_open(perf_run_t *run)
+{
+    perf_uct_t *uct = (perf_uct_t *)run;
+
+    perf_uct_open_iface(uct);
+    if (!perf_run_agree(run)) {
+        perf_uct_close_iface(uct);
+        return false;
+    }
+    sprintf(run->lanes, "%s/%s", uct->resource.tl_name, uct->resource.dev_name);
+    uct->iov = perf_allocated(calloc(run->params.piece_count, sizeof(*uct->iov)));
     uct->completion = (uct_completion_t){.func = perf_uct_on_completion, .count = 1};
     uct->layout = run->params.layout;
     if (run->params.test->op == PERF_AM) {
@@ -424,6 +479,7 @@ static void perf_uct_open(perf_run_t *run)
     perf_uct_connect(uct);
     perf_uct_share_memory(uct);
     perf_uct_flush(uct);
+    return true;
 }
 
 static void perf_uct_close(perf_run_t *run)
@@ -437,10 +493,8 @@ static void perf_uct_close(perf_run_t *run)
     perf_run_barrier(run);
 
     uct_iface_mem_free(&uct->memory);
-    uct_iface_close(uct->iface);
-    uct_worker_destroy(uct->worker);
-    ucs_async_context_destroy(uct->async);
-    uct_md_close(uct->md);
+    perf_uct_close_iface(uct);
+    free(uct->iov);
 }
 
 const perf_driver_t perf_uct_driver = {
