@@ -2,7 +2,7 @@ include src/ucp/api/local.mk
 
 # The model is pure code, and the tests link it on its own.
 noinst_LTLIBRARIES += libucp_model.la
-libucp_model_la_SOURCES = src/ucp/proto/model.c src/ucp/proto/model.h
+libucp_model_la_SOURCES = src/ucp/proto/model.c src/ucp/proto/model.h src/ucp/proto/rails.c
 
 lib_LTLIBRARIES += libucp.la
 libucp_la_SOURCES = \
@@ -19,6 +19,10 @@ libucp_la_SOURCES = \
     src/ucp/core/device.c \
     src/ucp/core/ep.c \
     src/ucp/core/ep.h \
+    src/ucp/core/failover.c \
+    src/ucp/core/failover.h \
+    src/ucp/core/lane.c \
+    src/ucp/core/lane.h \
     src/ucp/core/receive.c \
     src/ucp/core/receive.h \
     src/ucp/core/request.c \
@@ -35,14 +39,19 @@ libucp_la_SOURCES = \
     src/ucp/dt/dt.h \
     src/ucp/proto/message.c \
     src/ucp/proto/message.h \
+    src/ucp/proto/tables.c \
     src/ucp/rma/atomic.c \
+    src/ucp/rma/domain.c \
     src/ucp/rma/flush.c \
+    src/ucp/rma/list.c \
     src/ucp/rma/mem.c \
     src/ucp/rma/mem.h \
+    src/ucp/rma/move.c \
     src/ucp/rma/put_get.c \
     src/ucp/rma/rkey.c \
     src/ucp/rma/rma.c \
     src/ucp/rma/rma.h \
+    src/ucp/rma/signal.c \
     src/ucp/rma/target.c \
     src/ucp/rndv/rndv.c \
     src/ucp/rndv/rndv.h \

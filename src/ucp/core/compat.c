@@ -40,20 +40,11 @@ static ucp_request_param_t ucp_compat_in_place(ucp_datatype_t datatype, void *re
                                  .datatype = datatype};
 }
 
-/* Under the lock, a progress call that is under way can only be this thread's own. */
-static bool ucp_compat_is_in_callback(ucp_worker_h worker)
-{
-    ucp_worker_lock(worker);
-    bool is_in_callback = worker->in_progress;
-    ucp_worker_unlock(worker);
-    return is_in_callback;
-}
-
 /* Inside a callback nothing can be waited for, so a blocking call must not leave work behind. */
 static ucp_request_param_t ucp_compat_blocking(ucp_worker_h worker)
 {
     return (ucp_request_param_t){
-        .op_attr_mask = ucp_compat_is_in_callback(worker) ? UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL : 0};
+        .op_attr_mask = ucp_worker_is_in_callback(worker) ? UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL : 0};
 }
 
 static ucs_status_t ucp_compat_wait(ucp_worker_h worker, ucs_status_ptr_t request)
@@ -62,7 +53,7 @@ static ucs_status_t ucp_compat_wait(ucp_worker_h worker, ucs_status_ptr_t reques
         return UCS_PTR_STATUS(request);
     }
 
-    bool may_wait = !ucp_compat_is_in_callback(worker);
+    bool may_wait = !ucp_worker_is_in_callback(worker);
     ucs_status_t status;
     while ((status = ucp_request_check_status(request)) == UCS_INPROGRESS && may_wait) {
         ucp_worker_progress(worker);

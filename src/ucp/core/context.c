@@ -68,6 +68,7 @@ static ucs_status_t ucp_context_create(const ucp_params_t *params, const ucp_con
         ucp_cleanup(context);
         return status;
     }
+    ucp_domain_choose(context, params);
     *context_p = context;
     return UCS_OK;
 }

@@ -15,6 +15,7 @@
 #include <pthread.h>
 
 #define UCP_MAX_MDS       32
+#define UCP_NO_MD         UCP_MAX_MDS
 #define UCP_MAX_RESOURCES 64
 
 /* UCX_ATOMIC_MODE */
@@ -60,6 +61,12 @@ typedef struct {
     uct_iface_config_t *config;
 } ucp_resource_t;
 
+/* Who may do the atomics on a region. Both may only if the NIC is coherent with the CPUs. */
+typedef struct {
+    uint8_t by_cpu;
+    uint8_t md; /* of the owner's NIC, or UCP_NO_MD */
+} ucp_atomic_domain_t;
+
 typedef struct ucp_context {
     ucp_params_t params; /* with defaults for what the mask left out */
     ucp_settings_t settings;
@@ -71,11 +78,23 @@ typedef struct ucp_context {
     unsigned resource_count;
     ucp_resource_t resources[UCP_MAX_RESOURCES];
 
+    ucp_atomic_domain_t domain;
+
     pthread_spinlock_t regions_lock;
     ucs_idtable_t regions; /* of ucp_mem_t */
 } ucp_context_t;
 
 extern const ucs_settings_table_t ucp_settings_table;
+
+/* Whether an md reaches any registered memory, by keys that are small and need no release. */
+static inline bool ucp_md_has_plain_keys(uct_md_h md)
+{
+    return (md->attr.cap.flags & UCT_MD_FLAG_REG) && md->component->rkey_release == NULL &&
+           md->attr.rkey_packed_size <= sizeof(uint32_t);
+}
+
+/* rma/domain.c: sets the domain of a context that has its resources. */
+void ucp_domain_choose(ucp_context_h context, const ucp_params_t *params);
 
 /* Makes the user's changes to an md's or an interface's configuration. */
 ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config);

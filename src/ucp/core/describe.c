@@ -1,7 +1,7 @@
 /* What objects say about themselves: queries of an endpoint, and the print functions. */
 #include <ucp/core/ep.h>
 
-#include <ucp/rma/mem.h>
+#include <ucp/rma/rma.h>
 
 #include <ucs/debug/log.h>
 
@@ -76,8 +76,7 @@ static const uct_tl_resource_desc_t *ucp_route_resource(ucp_worker_h worker,
 const char *ucp_route_lane_name(ucp_worker_h worker, const ucp_route_t *route, ucp_lane_t lane,
                                 char name[UCP_LANE_NAME_MAX])
 {
-    const uct_tl_resource_desc_t *desc =
-        ucp_route_resource(worker, route, route->ifaces[lane] != NULL ? lane : UCP_LANE_ORDERED);
+    const uct_tl_resource_desc_t *desc = ucp_route_resource(worker, route, lane);
     snprintf(name, UCP_LANE_NAME_MAX, "%s/%s", desc->tl_name, desc->dev_name);
     return name;
 }
@@ -106,7 +105,7 @@ static void ucp_route_print_table(ucp_worker_h worker, const ucp_route_t *route,
                  ucs_size_to_text(end, last, sizeof(last)));
         fprintf(stream, "%s| %19s | %-27s | %-18s |\n", prefix, line, ucp_proto_name(proto),
                 ucp_route_lane_name(worker, route,
-                                    ucp_proto_uses_bulk(proto) ? UCP_LANE_BULK : UCP_LANE_ORDERED,
+                                    ucp_proto_uses_bulk(proto) ? route->key.bulk : UCP_LANE_ORDERED,
                                     lane));
         start = end + 1;
     }
@@ -128,27 +127,45 @@ void ucp_route_print(ucp_worker_h worker, const ucp_route_t *route, const char *
     }
 }
 
-/* The bulk lane counts only if it is another than the ordered one. */
 static unsigned ucp_ep_lane_count(const ucp_ep_t *ep)
 {
-    return ep->route == NULL                                                             ? 0
-           : ep->route->ifaces[UCP_LANE_BULK] != NULL && !ep->route->key.bulk_is_ordered ? 2
-                                                                                         : 1;
+    return ep->route != NULL ? ep->route->key.lane_count : 0;
+}
+
+static void ucp_route_print_lane(ucp_worker_h worker, const ucp_route_t *route, ucp_lane_t lane,
+                                 FILE *stream)
+{
+    const ucp_route_key_t *key = &route->key;
+    const char *roles[] = {lane == UCP_LANE_ORDERED     ? "ordered"
+                           : key->paths & UCS_BIT(lane) ? "failover"
+                                                        : NULL,
+                           key->rails & UCS_BIT(lane) ? "bulk" : NULL,
+                           lane == key->atomic ? "atomics" : NULL};
+    char name[UCP_LANE_NAME_MAX];
+    const char *separator = "";
+
+    fprintf(stream, "#                 lane[%u]: %s", lane,
+            ucp_route_lane_name(worker, route, lane, name));
+    for (size_t i = 0; i < ucs_array_size(roles); i++) {
+        if (roles[i] != NULL) {
+            fprintf(stream, "%s %s", separator, roles[i]);
+            separator = ",";
+        }
+    }
+    fprintf(stream, "\n");
 }
 
 void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
 {
-    char name[UCP_LANE_NAME_MAX];
+    char domain[UCP_DOMAIN_TEXT_MAX];
 
     ucp_worker_lock(ep->worker);
     fprintf(stream, "#\n# UCP endpoint %s\n#\n", ep->name);
     for (ucp_lane_t lane = 0; lane < ucp_ep_lane_count(ep); lane++) {
-        fprintf(stream, "#                 lane[%u]: %s %s\n", lane,
-                ucp_route_lane_name(ep->worker, ep->route, lane, name),
-                lane == UCP_LANE_BULK            ? "bulk"
-                : ep->route->key.bulk_is_ordered ? "ordered, bulk"
-                                                 : "ordered");
+        ucp_route_print_lane(ep->worker, ep->route, lane, stream);
     }
+    fprintf(stream, "#           atomic domain: %s\n",
+            ucp_domain_text(ep->worker->context, domain));
     if (ep->route != NULL) {
         fprintf(stream, "#\n");
         ucp_route_print(ep->worker, ep->route, "# ", stream);

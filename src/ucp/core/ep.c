@@ -1,7 +1,8 @@
 /* The end of an endpoint's life: failing, closing and being freed. */
 #include <ucp/core/ep.h>
 
-#include <ucp/core/receive.h>
+#include <ucp/core/failover.h>
+#include <ucp/core/lane.h>
 #include <ucp/core/send.h>
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
@@ -40,9 +41,9 @@ static void ucp_ep_free(ucp_ep_h ep)
     if (ep->is_busy) {
         ucs_list_del(&ep->busy_link);
     }
-    for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT; lane++) {
-        free(ep->peer_entries[lane]);
-    }
+    ucp_failover_free(ep);
+    free(ep->side_rx);
+    free(ep->peer_entries);
     free(ep->sockaddrs);
     free(ep->reason);
     free(ep);
@@ -74,29 +75,6 @@ void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what)
     ucp_ep_fail(ep, UCS_ERR_IO_ERROR, "the peer sent %s", what);
 }
 
-static void ucp_ep_fail_with_lane(ucp_ep_h ep, const uct_base_ep_t *lane)
-{
-    ucp_ep_fail(ep, lane->status, "%s",
-                lane->reason != NULL ? lane->reason : ucs_status_string(lane->status));
-}
-
-/* A bulk lane may fail first with messages still on their way, so it takes only itself out. */
-ucs_status_t ucp_ep_on_lane_failure(void *arg, uct_ep_h lane, ucs_status_t status)
-{
-    const uct_base_ep_t *base = uct_base_ep(lane);
-    ucp_ep_h ep = base->owner;
-
-    if (ep != NULL && uct_base_ep_key(base) % UCP_WIRE_KEY_STEP == UCP_LANE_ORDERED) {
-        ucp_ep_fail_with_lane(ep, base);
-    } else if (ep != NULL) {
-        ucs_log(status == UCS_ERR_CONNECTION_RESET ? UCS_LOG_LEVEL_DEBUG : UCS_LOG_LEVEL_WARN,
-                "%s; large transfers will go as messages",
-                base->reason != NULL ? base->reason : ucs_status_string(status));
-        ep->bulk_failed = true;
-    }
-    return UCS_OK;
-}
-
 /* Peers leave all the time, and a user with a handler is told in any case. */
 static void ucp_ep_explain(ucp_ep_h ep, bool has_cost_something)
 {
@@ -116,8 +94,8 @@ ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters)
 {
     const uct_base_ep_t *lane = uct_base_ep(ep->lanes[UCP_LANE_ORDERED]);
 
-    if (lane != NULL && lane->status != UCS_OK) {
-        ucp_ep_fail_with_lane(ep, lane);
+    if (lane != NULL && lane->status != UCS_OK && ep->failover == NULL) {
+        ucp_lane_fail_ep(ep, lane);
     }
     if (!ucp_ep_has_failed(ep) || (status != ep->status && status != UCS_ERR_CANCELED)) {
         return status;
@@ -179,6 +157,9 @@ static void ucp_ep_wind_down(ucp_ep_h ep)
 
 unsigned ucp_ep_attend(ucp_ep_h ep)
 {
+    if (ep->failover != NULL && ep->state == UCP_EP_READY) {
+        ucp_failover_attend(ep);
+    }
     unsigned count = ucp_ep_run_queue(ep, &ep->replies);
     count += ucp_ep_run_queue(ep, &ep->sends);
 

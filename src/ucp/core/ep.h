@@ -32,11 +32,23 @@ typedef struct {
     uint32_t confirmed;
 } ucp_rma_count_t;
 
+/* In rma.device_lanes: a get or an atomic is unconfirmed, which a later operation could pass. */
+#define UCP_RMA_PASSABLE UCS_BIT(UCP_MAX_LANES)
+
+/* A message whose body is still arriving. */
+typedef struct {
+    struct ucp_request *request; /* NULL for a stream */
+    size_t left;
+    char *stage; /* collects it for a generic datatype, or NULL */
+    size_t staged;
+} ucp_arrival_t;
+
 typedef struct ucp_ep {
     size_t short_limit; /* the route's while a send may skip the queue, else 0 */
-    uct_ep_h lanes[UCP_LANE_COUNT];
     ucp_worker_h worker;
     const ucp_route_t *route;
+    struct ucp_failover *failover; /* NULL unless messages go as records */
+    uct_ep_h lanes[UCP_MAX_LANES];
 
     struct {
         ucp_rma_count_t by_message, by_device;
@@ -44,6 +56,9 @@ typedef struct ucp_ep {
         uint32_t fences;  /* the worker's count when all before it was known to be done */
         uint32_t reads;   /* gets that have not completed, which lie within these bounds: */
         uint64_t reads_start, reads_end;
+        uint32_t unsettled;    /* those in by_device that only their own completion confirms */
+        uint16_t device_lanes; /* of the others in by_device */
+        bool has_refused;      /* one of the peer's operations, since its last flush */
         bool in_barrier;
         ucs_status_t error; /* of a put or atomic that has completed; for the next flush */
     } rma;
@@ -57,12 +72,15 @@ typedef struct ucp_ep {
     bool reports_resets; /* the user wants to know when the connection ends */
     bool said_bye, heard_bye;
     bool is_lent_closed; /* shown as a reply endpoint after its close, and pinned for good */
-    bool bulk_failed;
-    bool is_explained; /* the failure has been logged */
-    bool is_reported;  /* and the handler has run */
-    uint32_t requests; /* attached */
-    uint32_t pins;     /* other things that point here */
-    uint32_t round;    /* of shared copies; see rndv.c */
+    bool wants_failover;
+    ucp_lanes_t lost_lanes;
+    ucp_lanes_t greeted_lanes; /* by a hello of ucp_lanes_connect() */
+    ucp_lane_t rx_lane;        /* during a handler, where its message came in */
+    bool is_explained;         /* the failure has been logged */
+    bool is_reported;          /* and the handler has run */
+    uint32_t requests;         /* attached */
+    uint32_t pins;             /* other things that point here */
+    uint32_t round;            /* of shared copies; see rndv.c */
 
     ucs_list_link_t sends;       /* the user's operations, in order */
     ucs_list_link_t replies;     /* what the peer waits for; never held up by a fence */
@@ -70,13 +88,8 @@ typedef struct ucp_ep {
     struct ucp_request *sending; /* its message is partly sent */
     struct ucp_request *closing; /* a close that waits for the abort */
 
-    /* The message whose body is still arriving. */
-    struct {
-        struct ucp_request *request; /* NULL for a stream */
-        size_t left;
-        char *stage; /* collects it for a generic datatype, or NULL */
-        size_t staged;
-    } rx;
+    ucp_arrival_t rx;
+    ucp_arrival_t *side_rx; /* for each of the other lanes, once one has had a message */
 
     struct {
         ucs_list_link_t data;
@@ -89,7 +102,7 @@ typedef struct ucp_ep {
     ucs_list_link_t busy_link;
     ucs_hash_node_t node; /* keyed by the peer's id and the key, while it has a route and lives */
     uint64_t peer_context;
-    ucp_address_entry_t *peer_entries[UCP_LANE_COUNT];
+    ucp_address_entry_t *peer_entries; /* one for each lane, end to end */
     ucp_ep_h twin; /* the other end, if both are on this worker and are not one endpoint */
     struct ucp_socket *socket;          /* while it connects by socket address */
     struct sockaddr_storage *sockaddrs; /* local, then remote; NULL if made from a worker address */
@@ -102,6 +115,11 @@ typedef struct ucp_ep {
 UCS_INLINE bool ucp_ep_has_failed(const ucp_ep_t *ep)
 {
     return ep->state >= UCP_EP_FAILED;
+}
+
+UCS_INLINE uint64_t ucp_ep_key(const ucp_ep_t *ep)
+{
+    return ep->node.key[1];
 }
 
 UCS_INLINE uct_base_iface_t *ucp_ep_iface(const ucp_ep_t *ep, ucp_lane_t lane)
@@ -150,8 +168,6 @@ void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what) __attribute__((cold));
 
 /* A request ends with an error: notices a failed lane, and logs the failure once if it matters. */
 ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters) __attribute__((cold));
-
-ucs_status_t ucp_ep_on_lane_failure(void *arg, uct_ep_h lane, ucs_status_t status);
 
 /* Runs its queues, aborts it, says bye or frees it, as is due. Returns how much it did. */
 unsigned ucp_ep_attend(ucp_ep_h ep);

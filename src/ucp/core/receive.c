@@ -1,6 +1,8 @@
 #include <ucp/core/receive.h>
 
 #include <ucp/am/am.h>
+#include <ucp/core/failover.h>
+#include <ucp/core/lane.h>
 #include <ucp/core/send.h>
 #include <ucp/rma/rma.h>
 #include <ucp/rndv/rndv.h>
@@ -23,15 +25,22 @@ static void ucp_ep_take(ucp_ep_h ep, ucp_request_t *request, ucp_payload_t piece
     }
 }
 
-static void ucp_ep_end_body(ucp_ep_h ep, ucs_status_t status)
+static ucp_arrival_t *ucp_ep_arrival(ucp_ep_h ep, ucp_lane_t lane)
 {
-    ucp_request_t *request = ep->rx.request;
+    return ucs_likely(lane == UCP_LANE_ORDERED) ? &ep->rx : &ep->side_rx[lane];
+}
 
-    if (ep->rx.stage != NULL && status == UCS_OK) {
-        ucp_ep_take(ep, request, (ucp_payload_t){ep->rx.stage, ep->rx.staged});
+static void ucp_ep_end_body(ucp_ep_h ep, ucp_arrival_t *rx, ucs_status_t status)
+{
+    ucp_request_t *request = rx->request;
+
+    if (rx->stage != NULL) {
+        if (status == UCS_OK) {
+            ucp_ep_take(ep, request, (ucp_payload_t){rx->stage, rx->staged});
+        }
+        free(rx->stage);
     }
-    free(ep->rx.stage);
-    memset(&ep->rx, 0, sizeof(ep->rx));
+    *rx = (ucp_arrival_t){0};
     if (request != NULL) {
         ucp_request_drop(request, status);
     }
@@ -39,30 +48,34 @@ static void ucp_ep_end_body(ucp_ep_h ep, ucs_status_t status)
 
 static void ucp_ep_on_body(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t piece)
 {
-    if (piece.length > ep->rx.left) {
+    ucp_arrival_t *rx = ucp_ep_arrival(ep, ep->rx_lane);
+
+    if (piece.length > rx->left) {
         ucp_ep_fail_protocol(ep, "more data than it had announced");
         return;
     }
 
-    ep->rx.left -= piece.length;
-    if (ep->rx.stage != NULL) {
-        ucs_copy_small(ep->rx.stage + ep->rx.staged, piece.bytes, piece.length);
-        ep->rx.staged += piece.length;
+    rx->left -= piece.length;
+    if (rx->stage != NULL) {
+        ucs_copy_small(rx->stage + rx->staged, piece.bytes, piece.length);
+        rx->staged += piece.length;
     } else if (piece.length > 0) {
-        ucp_ep_take(ep, ep->rx.request, piece);
+        ucp_ep_take(ep, rx->request, piece);
     }
-    if (ep->rx.left == 0) {
-        ucp_ep_end_body(ep, UCS_OK);
+    if (rx->left == 0) {
+        ucp_ep_end_body(ep, rx, UCS_OK);
     }
 }
 
 void ucp_ep_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_payload_t payload)
 {
+    ucp_arrival_t *rx = ucp_ep_arrival(ep, ep->rx_lane);
+
     if (payload.length == total) {
         ucp_ep_take(ep, request, payload);
         return;
     }
-    if (ucs_unlikely(payload.length > total || ep->rx.left > 0)) {
+    if (ucs_unlikely(payload.length > total || rx->left > 0)) {
         ucp_ep_fail_protocol(ep, "a long message out of step");
         if (request != NULL) {
             ucp_request_note(request, ep->status);
@@ -70,8 +83,8 @@ void ucp_ep_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_paylo
         return;
     }
 
-    ep->rx.request = request;
-    ep->rx.left = total;
+    rx->request = request;
+    rx->left = total;
     if (request != NULL) {
         ucp_request_attach(request, ep);
         ucp_request_hold(request);
@@ -79,7 +92,7 @@ void ucp_ep_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_paylo
         /* A byte stream cuts anywhere, and some generic datatypes cannot unpack half a number. */
         if (request->data.kind == UCP_DATATYPE_GENERIC && request->holds.status == UCS_OK &&
             ep->route->model.ordered.am.max_zcopy > 0) {
-            ep->rx.stage = malloc(total);
+            rx->stage = malloc(total);
         }
     }
     ucp_ep_on_body(ep, NULL, payload);
@@ -87,19 +100,26 @@ void ucp_ep_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_paylo
 
 void ucp_ep_abort_receive(ucp_ep_h ep)
 {
-    ucp_ep_end_body(ep, ep->status);
+    for (ucp_lane_t lane = 0; lane < (ep->side_rx != NULL ? UCP_MAX_LANES : 1); lane++) {
+        ucp_ep_end_body(ep, ucp_ep_arrival(ep, lane), ep->status);
+    }
 }
 
 static void *ucp_ep_place_body(uct_base_ep_t *source, size_t *length)
 {
     ucp_ep_h ep = source->owner;
-    ucp_request_t *request = ep != NULL && ep->state == UCP_EP_READY ? ep->rx.request : NULL;
+    if (ep == NULL || ep->state != UCP_EP_READY ||
+        (ucp_wire_is_side_lane(source) && ep->side_rx == NULL)) {
+        return NULL;
+    }
 
+    const ucp_arrival_t *rx = ucp_ep_arrival(ep, ucp_lane_of(ep, source));
+    ucp_request_t *request = rx->request;
     if (request == NULL || request->holds.status != UCS_OK ||
         !ucp_data_is_contiguous(&request->data) || !ucp_rma_is_still_mapped(request)) {
         return NULL;
     }
-    *length = ucs_min(*length, ep->rx.left);
+    *length = ucs_min(*length, rx->left);
     return ucp_data_here(&request->data);
 }
 
@@ -109,7 +129,7 @@ static void ucp_ep_on_data(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
     if (request == NULL) {
         return;
     }
-    if (head->data.length != request->data.length) {
+    if (head->data.length != request->data.length || request->data.offset != 0) {
         ucp_ep_fail_protocol(ep, "data of another length than was asked for");
         return;
     }
@@ -139,11 +159,18 @@ static void ucp_ep_on_done(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
     }
 }
 
+/* A record may hold a hello, which has then been said on its own as well. */
+static void ucp_ep_on_late_hello(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+}
+
 static const struct {
     ucp_handler_t handle;
     size_t head_length;
 } ucp_handlers[UCT_AM_ID_MAX] = {
+    [UCP_WIRE_HELLO] = {ucp_ep_on_late_hello, 0},
     [UCP_WIRE_BYE] = {ucp_wireup_on_bye, sizeof(uint64_t)},
+    [UCP_WIRE_TAG] = {ucp_tag_on_recorded, UCP_WIRE_SINGLE_SIZE},
     [UCP_WIRE_TAG_LONG] = {ucp_tag_on_long, UCP_WIRE_LONG_SIZE},
     [UCP_WIRE_TAG_RTS] = {ucp_tag_on_rts, UCP_WIRE_RTS_SIZE},
     [UCP_WIRE_AM] = {ucp_am_on_single, UCP_WIRE_SINGLE_SIZE},
@@ -156,29 +183,66 @@ static const struct {
     [UCP_WIRE_ATOMIC] = {ucp_rma_on_atomic, sizeof(ucp_wire_atomic_t)},
     [UCP_WIRE_FLUSH] = {ucp_rma_on_flush, sizeof(uint64_t)},
     [UCP_WIRE_DATA] = {ucp_ep_on_data, sizeof(ucp_wire_data_t)},
+    [UCP_WIRE_PART] = {ucp_rndv_on_part, sizeof(ucp_wire_part_t)},
     [UCP_WIRE_DONE] = {ucp_ep_on_done, sizeof(ucp_wire_done_t)},
+    [UCP_WIRE_SIGNAL] = {ucp_rma_on_signal, sizeof(ucp_wire_signal_t)},
+    [UCP_WIRE_RECORD] = {ucp_failover_on_record, sizeof(ucp_wire_record_t)},
     [UCP_WIRE_BODY] = {ucp_ep_on_body, 0},
 };
+
+void ucp_ep_deliver(ucp_ep_h ep, uint64_t id, ucp_payload_t message)
+{
+    ucp_wire_head_t head;
+
+    if (ucs_unlikely(id >= UCT_AM_ID_MAX || ucp_handlers[id].handle == NULL ||
+                     message.length < ucp_handlers[id].head_length)) {
+        ucp_ep_fail_protocol(ep, "a message that is too short or of no known kind");
+        return;
+    }
+
+    /* In shared memory the peer could change a head after we have checked it. */
+    size_t head_length = ucp_handlers[id].head_length;
+    ucs_copy_small(&head, message.bytes, ucs_min(head_length, sizeof(head)));
+    ucp_handlers[id].handle(
+        ep, &head, (ucp_payload_t){message.bytes + head_length, message.length - head_length});
+}
+
+/* A side lane carries only what names its own place, and needs no order. */
+static UCS_F_NOINLINE void ucp_dispatch_side(ucp_ep_h ep, const ucp_dispatch_t *dispatch,
+                                             ucp_payload_t message)
+{
+    const uint32_t kinds = UCS_BIT(UCP_WIRE_PUT) | UCS_BIT(UCP_WIRE_GET) | UCS_BIT(UCP_WIRE_DATA) |
+                           UCS_BIT(UCP_WIRE_PART) | UCS_BIT(UCP_WIRE_RECORD) |
+                           UCS_BIT(UCP_WIRE_BODY);
+
+    if (ep->side_rx == NULL) {
+        ep->side_rx = calloc(UCP_MAX_LANES, sizeof(*ep->side_rx));
+    }
+    if (ep->side_rx == NULL) {
+        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to receive on a further lane");
+    } else if (!(kinds & UCS_BIT(dispatch->id)) ||
+               (dispatch->id != UCP_WIRE_RECORD && dispatch->iface->driver->ep_send == NULL)) {
+        ucp_ep_fail_protocol(ep, "a message on the wrong lane");
+    } else {
+        ep->rx_lane = ucp_lane_of(ep, dispatch->iface->source);
+        ucp_ep_deliver(ep, dispatch->id, message);
+        ep->rx_lane = UCP_LANE_ORDERED;
+    }
+}
 
 static ucs_status_t ucp_dispatch(void *arg, void *data, size_t length, unsigned flags)
 {
     const ucp_dispatch_t *dispatch = arg;
-    size_t head_length = ucp_handlers[dispatch->id].head_length;
     ucp_ep_h ep = dispatch->iface->source->owner;
-    ucp_wire_head_t head;
 
     if (ucs_unlikely(ep == NULL || ep->state != UCP_EP_READY)) {
         return UCS_OK; /* the tail of a connection that we have given up */
     }
-    if (ucs_unlikely(length < head_length || ucp_handlers[dispatch->id].handle == NULL)) {
-        ucp_ep_fail_protocol(ep, "a message that is too short or of no known kind");
-        return UCS_OK;
+    if (ucs_unlikely(ucp_wire_is_side_lane(dispatch->iface->source))) {
+        ucp_dispatch_side(ep, dispatch, (ucp_payload_t){data, length});
+    } else {
+        ucp_ep_deliver(ep, dispatch->id, (ucp_payload_t){data, length});
     }
-
-    /* In shared memory the peer could change a head after we have checked it. */
-    ucs_copy_small(&head, data, ucs_min(head_length, sizeof(head)));
-    ucp_handlers[dispatch->id].handle(
-        ep, &head, (ucp_payload_t){(char *)data + head_length, length - head_length});
     return UCS_OK;
 }
 
@@ -186,7 +250,7 @@ void ucp_receive_set_handlers(ucp_worker_h worker, uct_base_iface_t *iface,
                               ucp_dispatch_t dispatch[UCT_AM_ID_MAX])
 {
     for (unsigned id = 0; id < UCT_AM_ID_MAX; id++) {
-        /* A hello has no endpoint yet, and a tagged message is too hot to look for one. */
+        /* A hello has no endpoint yet, and a tagged message is too hot for the general way. */
         uct_am_callback_t callback = id == UCP_WIRE_HELLO ? ucp_wireup_on_hello
                                      : id == UCP_WIRE_TAG ? ucp_tag_on_single
                                                           : ucp_dispatch;

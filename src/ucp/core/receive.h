@@ -23,6 +23,9 @@ typedef struct ucp_dispatch {
 void ucp_receive_set_handlers(ucp_worker_h worker, uct_base_iface_t *iface,
                               ucp_dispatch_t dispatch[UCT_AM_ID_MAX]);
 
+/* Hands a message to the handler of its kind. The endpoint is ready. */
+void ucp_ep_deliver(ucp_ep_h ep, uint64_t id, ucp_payload_t message);
+
 /*
  * Takes a body of `total` bytes, of which the payload is the start, into the request's data or (for
  * NULL) the endpoint's stream. The caller holds the request. If it has an error, the body is
@@ -30,7 +33,7 @@ void ucp_receive_set_handlers(ucp_worker_h worker, uct_base_iface_t *iface,
  */
 void ucp_ep_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_payload_t payload);
 
-/* Drops the hold of a body that will never end. */
+/* Drops the holds of bodies that will never end. */
 void ucp_ep_abort_receive(ucp_ep_h ep);
 
 /* With room for `size` bytes of data at the alignment. Returns NULL when memory has run out. */

@@ -19,13 +19,13 @@ ucs_status_t ucp_request_wind_up(ucp_request_t *request, ucs_status_t status)
 {
     ucp_ep_h ep = request->ep;
 
-    if (request->flags & (UCP_REQUEST_REGISTERED | UCP_REQUEST_HAS_KEY)) {
+    if (request->flags & UCP_REQUEST_REGISTERED) {
         ucp_bulk_release(request);
     }
     if (request->flags & UCP_REQUEST_OWNS_EXTRA) {
         free((void *)request->out.extra);
     }
-    if (request->flags & (UCP_REQUEST_READS | UCP_REQUEST_CONFIRMS)) {
+    if (request->flags & (UCP_REQUEST_AIMED | UCP_REQUEST_CONFIRMS)) {
         status = ucp_rma_wind_up(request, status);
     }
     if (ucs_unlikely(status != UCS_OK)) {
@@ -99,8 +99,11 @@ static void ucp_request_on_child_done(void *handle, ucs_status_t status, void *p
 
 ucp_request_t *ucp_request_get_child(ucp_request_t *parent)
 {
+    /* A receive's kind would call back with other arguments. */
+    ucp_request_kind_t kind =
+        parent->kind <= UCP_REQUEST_FLUSH ? parent->kind : UCP_REQUEST_INTERNAL;
     ucp_request_t *child =
-        ucp_request_get_own(parent->worker, parent->kind, ucp_request_on_child_done, parent);
+        ucp_request_get_own(parent->worker, kind, ucp_request_on_child_done, parent);
     if (child == NULL) {
         ucp_request_note(parent, UCS_ERR_NO_MEMORY);
     } else {

@@ -8,6 +8,7 @@
 #ifndef UCP_REQUEST_H
 #define UCP_REQUEST_H
 
+#include <ucp/api/ucpx.h>
 #include <ucp/core/ep.h>
 #include <ucp/dt/dt.h>
 
@@ -27,14 +28,15 @@ enum {
     UCP_REQUEST_HARMLESS = UCS_BIT(4), /* a flush with nothing at stake, which cannot fail */
 
     /* What completion must undo. */
-    UCP_REQUEST_REGISTERED = UCS_BIT(5), /* bulk.memh */
-    UCP_REQUEST_HAS_KEY = UCS_BIT(6),    /* bulk.key */
-    UCP_REQUEST_OWNS_EXTRA = UCS_BIT(7), /* out.extra */
+    UCP_REQUEST_REGISTERED = UCS_BIT(5), /* bulk.registered */
+    UCP_REQUEST_OWNS_EXTRA = UCS_BIT(6), /* out.extra */
+    UCP_REQUEST_AIMED = UCS_BIT(7),      /* rma.rkey, rma.signal.rkey and rma.list */
     UCP_REQUEST_READS = UCS_BIT(8),      /* counts in the endpoint's rma.reads */
-    UCP_REQUEST_CONFIRMS = UCS_BIT(9),   /* its completion confirms rma.covers */
+    UCP_REQUEST_UNSETTLED = UCS_BIT(9),  /* counts in the endpoint's rma.unsettled */
+    UCP_REQUEST_CONFIRMS = UCS_BIT(10),  /* its completion confirms rma.covers */
 
-    UCP_REQUEST_AT_ONCE = UCS_BIT(10),  /* FORCE_IMM_CMPL: its step does all of it, or nothing */
-    UCP_REQUEST_IN_REGION = UCS_BIT(11) /* its data is in rma.region, which may get unmapped */
+    UCP_REQUEST_AT_ONCE = UCS_BIT(11),  /* FORCE_IMM_CMPL: its step does all of it, or nothing */
+    UCP_REQUEST_IN_REGION = UCS_BIT(12) /* its data is in rma.region, which may get unmapped */
 };
 
 typedef struct ucp_request ucp_request_t;
@@ -50,7 +52,7 @@ struct ucp_request {
     ucs_list_link_t link;
     ucs_status_t status; /* what the user sees: UCS_INPROGRESS until completion */
     ucp_request_kind_t kind : 8;
-    uint16_t flags;
+    uint32_t flags;
     uint32_t expects; /* bits for the kinds of message that it awaits, or 0 */
     uct_completion_t holds;
     ucp_worker_h worker;
@@ -82,15 +84,20 @@ struct ucp_request {
                 uint32_t extra_length;
                 uint8_t id;
                 uint8_t head_length;
+                ucp_lane_t lane;
                 bool with_data;
                 bool is_started;
             } out;
 
-            /* Its buffer and the peer's, for the bulk lane. */
+            /* Its buffer and the peer's, for puts and gets. */
             struct {
-                uct_mem_h memh;
+                ucp_lanes_t lanes;      /* that it takes */
+                ucp_lanes_t registered; /* whose handles are its own */
                 uint64_t address;
-                uct_rkey_bundle_t key;
+                uct_mem_h memhs[UCP_MAX_LANES];
+                uct_rkey_t keys[UCP_MAX_LANES];
+                uct_completion_t transfer;
+                ucp_step_t sequel; /* runs when the transfer has ended */
             } bulk;
 
             union {
@@ -101,12 +108,15 @@ struct ucp_request {
                 struct {
                     uint64_t peer_request;
                     ucp_rndv_scheme_t scheme; /* that the sender has proposed */
-                    uct_completion_t transfer;
                 } rndv;
                 struct {
-                    ucp_rkey_h rkey;
+                    ucp_rkey_h rkey;           /* NULL for a list, or a signal alone */
+                    struct ucp_put_list *list; /* or NULL */
+                    ucpx_signal_t signal;      /* its rkey is NULL if there is none */
+                    const ucp_request_t *put;  /* for a signal that must not outlive its put */
                     uint64_t region;
-                    uint32_t fences; /* the worker's count when it was posted */
+                    uint64_t guess, old_word; /* what a NIC's atomic expects, and has found */
+                    uint32_t fences;          /* the worker's count when it was posted */
                     uint32_t access; /* the one UCT_MD_MEM_ACCESS_REMOTE_* right that it needs */
                     struct {
                         uint32_t by_message, by_device;

@@ -1,5 +1,6 @@
 #include <ucp/core/send.h>
 
+#include <ucp/core/failover.h>
 #include <ucp/rma/rma.h>
 #include <ucp/wireup/wireup.h>
 
@@ -41,7 +42,8 @@ unsigned ucp_ep_run_queue(ucp_ep_h ep, ucs_list_link_t *queue)
         }
     }
 
-    bool is_clear = ep->state == UCP_EP_READY && ucs_list_is_empty(&ep->sends);
+    bool is_clear =
+        ep->state == UCP_EP_READY && ucs_list_is_empty(&ep->sends) && ep->failover == NULL;
     ep->short_limit = is_clear ? ep->route->short_limit : 0;
     return count;
 }
@@ -68,6 +70,11 @@ void ucp_ep_post_first(ucp_ep_h ep, ucp_request_t *request, ucp_step_t step)
 {
     ep->short_limit = 0;
     ucp_ep_enqueue(ep, ep->sends.next, request, step);
+}
+
+void ucp_ep_post_behind(ucp_request_t *first, ucp_request_t *request, ucp_step_t step)
+{
+    ucp_ep_enqueue(first->ep, first->link.next, request, step);
 }
 
 ucs_status_ptr_t ucp_ep_submit(ucp_ep_h ep, ucp_request_t *request, ucp_step_t step,
@@ -125,6 +132,7 @@ ucs_status_t ucp_request_await(ucp_request_t *request, uint32_t expects)
     }
     request->expects = expects;
     request->on_done = NULL;
+    request->out.lane = UCP_LANE_ORDERED;
     ucp_request_hold(request);
     ucs_list_add_tail(&ep->awaiting, &request->awaiting_link);
     return UCS_OK;
@@ -217,8 +225,8 @@ static ucs_status_t ucp_message_stream_whole(ucp_request_t *request)
     size_t header_length = ucp_message_pack_prefix(header, request);
 
     return ucp_request_hold_if_posted(
-        request, ucp_ep_iface(ep, UCP_LANE_ORDERED)
-                     ->driver->ep_send(ep->lanes[UCP_LANE_ORDERED], request->out.id, header,
+        request, ucp_ep_iface(ep, request->out.lane)
+                     ->driver->ep_send(ep->lanes[request->out.lane], request->out.id, header,
                                        header_length, ucp_data_here(&request->data),
                                        ucp_message_data_left(request), &request->holds));
 }
@@ -229,9 +237,11 @@ static ucs_status_t ucp_message_send_fragments(ucp_request_t *request, bool is_s
 
     do {
         uint8_t id = request->out.is_started ? UCP_WIRE_BODY : request->out.id;
-        ssize_t length = is_stream ? ucp_message_stream_fragment(request, id)
-                                   : uct_ep_am_bcopy(ep->lanes[UCP_LANE_ORDERED], id,
-                                                     ucp_message_pack, request, 0);
+        ssize_t length =
+            is_stream ? ucp_message_stream_fragment(request, id)
+            : ep->failover != NULL
+                ? ucp_failover_send(ep, id, ucp_message_pack, request)
+                : uct_ep_am_bcopy(ep->lanes[UCP_LANE_ORDERED], id, ucp_message_pack, request, 0);
         if (length < 0) {
             return (ucs_status_t)length;
         }
@@ -252,7 +262,7 @@ static ucs_status_t ucp_message_send_fragments(ucp_request_t *request, bool is_s
 bool ucp_ep_try_short(ucp_ep_h ep, ucp_wire_id_t id, const void *head, size_t length)
 {
     const uint64_t *words = head;
-    return length <= ep->route->model.ordered.am.max_short &&
+    return length <= ep->route->model.ordered.am.max_short && ep->failover == NULL &&
            uct_ep_am_short(ep->lanes[UCP_LANE_ORDERED], id, words[0], words + 1,
                            length - sizeof(*words)) == UCS_OK;
 }
@@ -278,6 +288,9 @@ ucs_status_t ucp_message_step(ucp_request_t *request)
         bool is_single =
             prefix + left <= limits->max_copy && request->data.kind != UCP_DATATYPE_GENERIC;
         return is_single ? ucp_message_send_fragments(request, false) : UCS_ERR_NO_RESOURCE;
+    }
+    if (ucs_unlikely(ep->failover != NULL) && request->out.lane == UCP_LANE_ORDERED) {
+        return ucp_message_send_fragments(request, false);
     }
     if (limits->max_zcopy > 0) {
         return left == 0 || ucp_data_is_contiguous(&request->data)
@@ -321,4 +334,21 @@ void ucp_ep_reply_done(ucp_ep_h ep, uint64_t peer_request, ucs_status_t status)
 {
     ucp_wire_done_t done = {peer_request, status};
     ucp_ep_reply(ep, UCP_WIRE_DONE, &done, sizeof(done));
+}
+
+ucs_status_t ucp_echo_step(ucp_request_t *request)
+{
+    ucs_status_t status = ucp_request_await(request, UCS_BIT(UCP_WIRE_DONE));
+    request->out.head.word = request->id;
+    ucp_message_prepare(request, UCP_WIRE_FLUSH, sizeof(uint64_t), false);
+    return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
+}
+
+void ucp_ep_ask_echo(ucp_ep_h ep, ucp_send_nbx_callback_t callback, void *arg)
+{
+    ucp_request_t *request = ucp_request_get_internal(ep, callback, arg);
+    if (request != NULL) {
+        ucp_ep_post(ep, &ep->replies, request, ucp_echo_step);
+        ucp_request_drop(request, UCS_OK);
+    }
 }

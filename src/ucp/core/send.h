@@ -17,6 +17,9 @@ ucs_status_ptr_t ucp_ep_submit(ucp_ep_h ep, ucp_request_t *request, ucp_step_t s
 /* Puts one of our own requests at the head of the sends, and takes over the caller's hold. */
 void ucp_ep_post_first(ucp_ep_h ep, ucp_request_t *request, ucp_step_t step);
 
+/* The same, right behind a request that is queued. */
+void ucp_ep_post_behind(ucp_request_t *first, ucp_request_t *request, ucp_step_t step);
+
 /* Returns how many requests left the queue. */
 unsigned ucp_ep_run_queue(ucp_ep_h ep, ucs_list_link_t *queue);
 
@@ -44,6 +47,7 @@ UCS_INLINE void ucp_message_prepare(ucp_request_t *request, ucp_wire_id_t id, si
 {
     request->out.id = id;
     request->out.head_length = head_length;
+    request->out.lane = UCP_LANE_ORDERED;
     request->out.extra_length = 0;
     request->out.with_data = with_data;
     request->out.is_started = false;
@@ -70,5 +74,11 @@ bool ucp_ep_try_short(ucp_ep_h ep, ucp_wire_id_t id, const void *head, size_t le
 /* Sends a head with no data behind the other replies. */
 void ucp_ep_reply(ucp_ep_h ep, ucp_wire_id_t id, const void *head, size_t length);
 void ucp_ep_reply_done(ucp_ep_h ep, uint64_t peer_request, ucs_status_t status);
+
+/* A step: asks for a DONE, which comes behind all that the peer has sent or owes by then. */
+ucs_status_t ucp_echo_step(ucp_request_t *request);
+
+/* The same for its own sake. */
+void ucp_ep_ask_echo(ucp_ep_h ep, ucp_send_nbx_callback_t callback, void *arg);
 
 #endif

@@ -9,6 +9,8 @@
 #ifndef UCP_WIRE_H
 #define UCP_WIRE_H
 
+#include <ucp/proto/model.h>
+
 #include <uct/base/iface.h>
 
 #define UCP_WIRE_VERSION 1
@@ -24,18 +26,27 @@ typedef enum {
     UCP_WIRE_AM_RTS,   /* am, rts, user's header */
     UCP_WIRE_STREAM,   /* length, data */
     UCP_WIRE_RTR,      /* rtr: the receiver of a rendezvous asks the sender to move data */
-    UCP_WIRE_PUT,      /* access, data */
+    UCP_WIRE_PUT,      /* access, data; answered by DONE if it names a request, or is refused */
     UCP_WIRE_GET,      /* access; answered by DATA, or DONE with an error */
     UCP_WIRE_ATOMIC,   /* atomic; answered in the same way if it names a request */
     UCP_WIRE_FLUSH,    /* request id; answered by DONE */
     UCP_WIRE_DATA,     /* data head, data: what a request has asked for */
+    UCP_WIRE_PART,     /* part, data: one rail's share of that; answered by DONE */
     UCP_WIRE_DONE,     /* done */
+    UCP_WIRE_SIGNAL,   /* signal, data: a put, and then an update of a word */
+    UCP_WIRE_RECORD,   /* record, any other message: see failover.h */
     UCP_WIRE_BODY = UCT_AM_ID_BODY
 } ucp_wire_id_t;
 
-/* Endpoint keys. An ordered lane uses the key itself, and a bulk lane the next number. */
+/* Endpoint keys. An ordered lane uses the key itself, and every other lane the next number. */
 #define UCP_WIRE_KEY_STEP     2
+#define UCP_WIRE_KEY_SIDE     1
 #define UCP_WIRE_KEY_SOCKADDR UCS_BIT(63) /* drawn at random, not counted */
+
+static inline bool ucp_wire_is_side_lane(const uct_base_ep_t *lane)
+{
+    return uct_base_ep_key(lane) & UCP_WIRE_KEY_SIDE;
+}
 
 typedef struct {
     uint64_t key;
@@ -52,21 +63,23 @@ typedef struct {
 typedef enum {
     UCP_RNDV_INLINE,  /* it is in the RTS, which is there for the acknowledgement */
     UCP_RNDV_MESSAGE, /* RTR, DATA */
+    UCP_RNDV_PARTS,   /* in an RTR: the same, or a PART on each rail */
     UCP_RNDV_GET,     /* the receiver reads; DONE */
     UCP_RNDV_PUT,     /* RTR; the sender writes; DONE */
     UCP_RNDV_BOTH     /* RTR; both copy chunks; DONE from the sender if it took any; DONE */
 } ucp_rndv_scheme_t;
 
-#define UCP_WIRE_MAX_KEY 16
-
-/* A buffer that the peer may reach over its bulk lane. */
+/* A buffer that the peer may reach by puts and gets, over so many rails. */
 typedef struct {
     uint64_t address;
-    uint8_t key[UCP_WIRE_MAX_KEY];
-    uint8_t md;     /* the owner's memory domain that the key is from */
+    union {
+        uint32_t keys[UCP_MAX_RAILS];
+        uint32_t round; /* in an RTR for BOTH: which transfer the shared word now counts */
+    };
+    uint8_t resources[UCP_MAX_RAILS]; /* the owner's */
+    uint8_t rail_count;
     uint8_t scheme; /* ucp_rndv_scheme_t */
     uint16_t unused;
-    uint32_t round; /* in an RTR for BOTH: which transfer the shared word now counts */
 } ucp_wire_buffer_t;
 
 /* Ready to send. */
@@ -97,10 +110,34 @@ typedef struct {
     uint64_t compare;
 } ucp_wire_atomic_t;
 
+/* In the low bits of a signal's address. Without the first, it adds. */
+#define UCP_WIRE_SIGNAL_SET    UCS_BIT(0)
+#define UCP_WIRE_SIGNAL_STRONG UCS_BIT(1)
+#define UCP_WIRE_SIGNAL_BITS   (sizeof(uint64_t) - 1)
+
+typedef struct {
+    ucp_wire_access_t access; /* of the data, which may be empty */
+    uint64_t region;
+    uint64_t address;
+    uint64_t value;
+} ucp_wire_signal_t;
+
 typedef struct {
     uint64_t request;
     uint64_t length;
 } ucp_wire_data_t;
+
+typedef struct {
+    ucp_wire_data_t data;
+    uint64_t offset;
+    uint64_t reply_to;
+} ucp_wire_part_t;
+
+typedef struct {
+    uint32_t number;
+    uint32_t received; /* how many records its sender has had */
+    uint64_t id;       /* of the message inside; UCP_WIRE_RECORD if there is none, and no number */
+} ucp_wire_record_t;
 
 typedef struct {
     uint64_t request; /* 0: an operation that wanted no answer was refused */
@@ -130,7 +167,10 @@ typedef union {
     ucp_wire_rtr_t rtr;
     ucp_wire_access_t access;
     ucp_wire_atomic_t atomic;
+    ucp_wire_signal_t signal;
     ucp_wire_data_t data;
+    ucp_wire_part_t part;
+    ucp_wire_record_t record;
     ucp_wire_done_t done;
 } ucp_wire_head_t;
 

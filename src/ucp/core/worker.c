@@ -1,6 +1,7 @@
 /* The life of a worker, and its progress. */
 #include <ucp/core/worker.h>
 
+#include <ucp/core/lane.h>
 #include <ucp/core/receive.h>
 #include <ucp/wireup/sockaddr.h>
 #include <ucp/wireup/wireup.h>
@@ -66,7 +67,7 @@ static ucs_status_t ucp_worker_open_iface(ucp_worker_h worker, unsigned index)
                       UCT_IFACE_PARAM_FIELD_ERR_HANDLER | UCT_IFACE_PARAM_FIELD_KEEPALIVE_INTERVAL,
         .open_mode = UCT_IFACE_OPEN_MODE_DEVICE,
         .mode.device = {resource->desc.tl_name, resource->desc.dev_name},
-        .err_handler = ucp_ep_on_lane_failure,
+        .err_handler = ucp_lane_on_failure,
         .keepalive_interval = ucs_time_from_sec(worker->context->settings.keepalive_interval)};
     uct_iface_h iface;
 
@@ -110,7 +111,8 @@ static ucs_status_t ucp_worker_open(ucp_worker_h worker, const ucp_worker_params
         return status;
     }
 
-    worker->max_am_header = ucs_align_down(smallest - sizeof(ucp_wire_head_t), sizeof(uint64_t));
+    worker->max_am_header = ucs_align_down(
+        smallest - sizeof(ucp_wire_head_t) - sizeof(ucp_wire_record_t), sizeof(uint64_t));
     worker->scratch = malloc(largest);
     worker->address.head = ucp_address_pack(worker);
     if (worker->scratch == NULL || worker->address.head == NULL) {

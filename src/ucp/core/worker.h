@@ -82,6 +82,15 @@ UCS_INLINE ucs_status_ptr_t ucp_worker_leave(ucp_worker_h worker, ucs_status_ptr
     return result;
 }
 
+/* Under the lock, a progress call that is under way can only be this thread's own. */
+static inline bool ucp_worker_is_in_callback(ucp_worker_h worker)
+{
+    ucp_worker_lock(worker);
+    bool is_in_callback = worker->in_progress;
+    ucp_worker_unlock(worker);
+    return is_in_callback;
+}
+
 /* All that progress does besides polling the interfaces. The caller has set in_progress. */
 unsigned ucp_worker_attend(ucp_worker_h worker);
 

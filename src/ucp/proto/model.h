@@ -10,7 +10,33 @@
 #include <ucs/memory/memory_type.h>
 #include <ucs/sys/compiler.h>
 
+#include <stdbool.h>
+#include <stdint.h>
+
 BEGIN_C_DECLS
+
+#define UCP_MAX_LANES 8
+#define UCP_MAX_RAILS 4
+#define UCP_NO_LANE   UCP_MAX_LANES
+
+typedef uint8_t ucp_lane_t;
+typedef uint8_t ucp_lanes_t; /* a bit for each */
+
+/* UCP_NO_LANE if there is none. */
+UCS_INLINE ucp_lane_t ucp_lanes_first(unsigned lanes)
+{
+    return __builtin_ctz(lanes | 1U << UCP_NO_LANE);
+}
+
+UCS_INLINE unsigned ucp_lanes_count(ucp_lanes_t lanes)
+{
+    return __builtin_popcount(lanes);
+}
+
+/* The set is read once, so the body may change it. */
+#define ucp_for_each_lane(lane, lanes)                                                             \
+    for (unsigned lane##s_left = (lanes), lane;                                                    \
+         (lane = ucp_lanes_first(lane##s_left)) < UCP_NO_LANE; lane##s_left &= lane##s_left - 1)
 
 typedef enum {
     UCP_PROTO_NONE,
@@ -68,6 +94,12 @@ typedef struct {
     bool can_share_copy;   /* the two sides can divide a copy between them */
     double copy_bandwidth;
 
+    /* The rails can share a large transfer: by puts and gets, or without `bulk` by messages. */
+    ucp_lane_model_t lanes[UCP_MAX_LANES];
+    ucp_lanes_t rails;
+    unsigned max_rndv_rails;
+    unsigned max_rma_rails;
+
     /* The user's overrides: the first size for each kind, or UCS_SIZE_AUTO. */
     size_t copy_threshold;
     size_t zcopy_threshold;
@@ -115,6 +147,14 @@ ucp_proto_t ucp_model_choose(const ucp_model_t *model, const ucp_select_key_t *k
 /* The same answer for every size: the lower envelope of the estimates. */
 void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key,
                         ucp_proto_table_t *table);
+
+/* Which of the usable rails a rendezvous, or else a put or get, of this size should take. */
+ucp_lanes_t ucp_model_choose_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
+                                   size_t size);
+
+/* Where a rail's share of a transfer ends. The shares lie in the order of the lanes. */
+size_t ucp_model_share_end(const ucp_model_t *model, ucp_lanes_t rails, ucp_lane_t lane,
+                           size_t size);
 
 const char *ucp_proto_name(ucp_proto_t proto);
 

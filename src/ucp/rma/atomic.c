@@ -67,7 +67,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
 
     bool is_detached =
         result == NULL && !(param->op_attr_mask & insisting) && !ucp_ep_has_failed(ep);
-    ucp_request_t *request = is_detached ? ucp_request_get_internal(ep, NULL, NULL)
+    ucp_request_t *request = is_detached ? ucp_request_get_internal(ep, NULL, ep)
                                          : ucp_request_get(worker, UCP_REQUEST_SEND, param);
     if (request == NULL) {
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
@@ -75,14 +75,18 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
 
     request->out.head.atomic = atomic;
     ucp_data_init_bytes(&request->data, result, result != NULL ? atomic.access.length : 0);
-    ucp_rma_aim(request, rkey, atomic.access.address, atomic.access.length,
+    ucp_rma_aim(request, ep, rkey, atomic.access.address, atomic.access.length,
                 UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+    if (request->holds.status == UCS_OK) {
+        ucp_request_note(request, ucp_domain_check(ep, rkey, atomic.op, atomic.access.length));
+    }
     if (!is_detached) {
-        return ucp_worker_leave(worker, ucp_rma_submit(ep, request, param));
+        return ucp_worker_leave(worker, ucp_rma_submit(request, param));
     }
 
     ucs_status_t status = request->holds.status;
-    ucp_rma_post(ep, request);
+    request->callback = status == UCS_OK ? (void (*)(void))ucp_flush_keep_error : NULL;
+    ucp_rma_post(request);
     return ucp_worker_leave(worker,
                             status == UCS_OK ? ucp_request_none(param) : UCS_STATUS_PTR(status));
 }

@@ -1,6 +1,7 @@
 /* Flush and fence: finding out that what was issued is done. */
 #include <ucp/rma/rma.h>
 
+#include <ucp/core/failover.h>
 #include <ucp/core/send.h>
 
 #include <ucs/debug/log.h>
@@ -19,9 +20,14 @@ ucs_status_t ucp_rma_wind_up(ucp_request_t *request, ucs_status_t status)
     ucp_ep_h ep = request->ep;
 
     ep->rma.reads -= !!(request->flags & UCP_REQUEST_READS);
+    ep->rma.unsettled -= !!(request->flags & UCP_REQUEST_UNSETTLED);
+    if (request->flags & UCP_REQUEST_AIMED) {
+        ucp_rma_unaim(request);
+    }
     if (request->flags & UCP_REQUEST_CONFIRMS) {
         ucp_rma_confirm(&ep->rma.by_message, request->rma.covers.by_message);
         ucp_rma_confirm(&ep->rma.by_device, request->rma.covers.by_device);
+        ep->rma.device_lanes = ucp_rma_is_confirmed(ep->rma.by_device) ? 0 : ep->rma.device_lanes;
     }
     if (request->kind == UCP_REQUEST_FLUSH && status == UCS_OK) {
         status = ep->rma.error;
@@ -48,35 +54,40 @@ static ucs_status_t ucp_flush_lane(ucp_request_t *request, ucp_lane_t lane)
                : ucp_request_hold_if_posted(request, uct_ep_flush(uct_ep, 0, &request->holds));
 }
 
-/* Messages have left once the lane says so. Only one-sided ones need a word from the peer. */
-static ucs_status_t ucp_flush_ordered_step(ucp_request_t *request)
+/*
+ * Messages have left once the lane says so. Only one-sided ones need a word from the peer, and
+ * records, which may yet have to be sent again.
+ */
+static ucs_status_t ucp_flush_lanes_step(ucp_request_t *request)
 {
-    if (ucp_rma_is_confirmed(request->ep->rma.by_message)) {
-        return ucp_flush_lane(request, UCP_LANE_ORDERED);
-    }
+    ucp_ep_h ep = request->ep;
 
-    ucs_status_t status = ucp_request_await(request, UCS_BIT(UCP_WIRE_DONE));
-    request->out.head.word = request->id;
-    ucp_message_prepare(request, UCP_WIRE_FLUSH, sizeof(uint64_t), false);
-    return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
+    ucp_for_each_lane (lane, request->bulk.lanes) {
+        ucs_status_t status = ucp_flush_lane(request, lane);
+        if (status == UCS_ERR_NO_RESOURCE) {
+            return status;
+        }
+        ucp_request_note(request, status);
+        request->bulk.lanes &= ~UCS_BIT(lane);
+    }
+    if (!ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_failover_is_acknowledged(ep)) {
+        return ucp_request_go_on(request, ucp_echo_step);
+    }
+    return ep->failover == NULL ? ucp_flush_lane(request, UCP_LANE_ORDERED) : UCS_OK;
 }
 
 static ucs_status_t ucp_flush_step(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
 
+    if (ep->rma.unsettled > 0) {
+        return UCS_ERR_NO_RESOURCE;
+    }
     request->flags |= UCP_REQUEST_CONFIRMS;
     request->rma.covers.by_message = ep->rma.by_message.issued;
     request->rma.covers.by_device = ep->rma.by_device.issued;
-    if (!ucp_rma_is_confirmed(ep->rma.by_device)) {
-        ucs_status_t status = ucp_flush_lane(
-            request, ep->route->key.bulk_is_ordered ? UCP_LANE_ORDERED : UCP_LANE_BULK);
-        if (status == UCS_ERR_NO_RESOURCE) {
-            return status;
-        }
-        ucp_request_note(request, status);
-    }
-    return ucp_request_go_on(request, ucp_flush_ordered_step);
+    request->bulk.lanes = ep->rma.device_lanes;
+    return ucp_request_go_on(request, ucp_flush_lanes_step);
 }
 
 /*
@@ -103,14 +114,16 @@ void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict)
     ucp_ep_post(ep, &ep->sends, request, ucp_flush_step);
 }
 
-static void ucp_flush_on_barrier_done(void *handle, ucs_status_t status, void *arg)
+void ucp_flush_keep_error(void *handle, ucs_status_t status, void *arg)
 {
     ucp_ep_h ep = arg;
+    ep->rma.error = ep->rma.error ?: status;
+}
 
-    ep->rma.in_barrier = false;
-    if (ep->rma.error == UCS_OK) {
-        ep->rma.error = status;
-    }
+static void ucp_flush_on_barrier_done(void *handle, ucs_status_t status, void *ep)
+{
+    ((ucp_ep_h)ep)->rma.in_barrier = false;
+    ucp_flush_keep_error(handle, status, ep);
 }
 
 void ucp_flush_start_barrier(ucp_ep_h ep)
@@ -131,7 +144,8 @@ static bool ucp_flush_is_needless(const ucp_ep_t *ep)
         return true; /* its close has given up what was outstanding, or has told of it */
     }
     return !ucp_flush_has_stakes(ep) && ep->state != UCP_EP_CONNECTING &&
-           (lane == NULL || uct_ep_flush(lane, 0, NULL) == UCS_OK);
+           (ep->failover != NULL ? ucp_failover_is_acknowledged(ep)
+                                 : lane == NULL || uct_ep_flush(lane, 0, NULL) == UCS_OK);
 }
 
 static ucs_status_ptr_t ucp_flush(ucp_worker_h worker, ucp_ep_h only,

@@ -3,6 +3,7 @@
 #include <ucs/debug/log.h>
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 static unsigned ucp_mem_access(unsigned prot)
@@ -45,7 +46,7 @@ static ucs_status_t ucp_mem_allocate(ucp_mem_h mem, bool is_fixed)
     return UCS_OK;
 }
 
-/* Where a device will not have the memory, peers reach it by message. */
+/* Where a device will not have the memory, peers reach it by message, atomics included. */
 static void ucp_mem_register(ucp_mem_h mem)
 {
     const uint64_t keyed = UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_RKEY;
@@ -58,10 +59,16 @@ static void ucp_mem_register(ucp_mem_h mem)
             mem->handles[i] = UCT_MEM_HANDLE_NULL;
         }
     }
+
+    mem->domain = mem->context->domain;
+    if (mem->domain.md != UCP_NO_MD && mem->handles[mem->domain.md] == UCT_MEM_HANDLE_NULL) {
+        mem->domain = (ucp_atomic_domain_t){true, UCP_NO_MD};
+    }
 }
 
 static void ucp_mem_free(ucp_mem_h mem)
 {
+    explicit_bzero(&mem->stamp, sizeof(mem->stamp));
     for (unsigned i = 0; i < mem->context->md_count; i++) {
         if (mem->handles[i] != UCT_MEM_HANDLE_NULL && mem->context->mds[i] != mem->allocation.md) {
             uct_md_mem_dereg(mem->context->mds[i], mem->handles[i]);
@@ -129,6 +136,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
         pthread_spin_lock(&context->regions_lock);
         mem->id = ucs_idtable_add(&context->regions, mem);
         pthread_spin_unlock(&context->regions_lock);
+        mem->stamp = ucp_mem_stamp(context->id, mem->id);
         status = mem->id != 0 ? UCS_OK : UCS_ERR_NO_MEMORY;
     }
     if (status != UCS_OK) {
@@ -174,9 +182,11 @@ ucs_status_t ucp_mem_check(ucp_context_h context, uint64_t region, uint64_t addr
 {
     pthread_spin_lock(&context->regions_lock);
     const ucp_mem_t *mem = ucs_idtable_find(&context->regions, region);
-    ucs_status_t status = mem == NULL ? UCS_ERR_INVALID_ADDR
-                                      : ucp_region_check(mem->address, mem->length, mem->access,
-                                                         address, size, access);
+    ucs_status_t status =
+        mem == NULL ? UCS_ERR_INVALID_ADDR
+        : access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC && !mem->domain.by_cpu
+            ? UCS_ERR_UNSUPPORTED
+            : ucp_region_check(mem->address, mem->length, mem->access, address, size, access);
     pthread_spin_unlock(&context->regions_lock);
     return status;
 }

@@ -9,7 +9,9 @@ typedef struct ucp_mem {
     uint64_t id; /* in the context's regions */
     uintptr_t address;
     size_t length;
-    unsigned access;                   /* UCT_MD_MEM_ACCESS_* */
+    unsigned access; /* UCT_MD_MEM_ACCESS_* */
+    ucp_atomic_domain_t domain;
+    uint64_t stamp; /* while it is mapped; a peer that copies by the kernel looks here first */
     uct_allocated_memory_t allocation; /* its address is NULL for the user's own memory */
     uct_mem_h handles[];               /* for each of the context's mds; NULL where there is none */
 } ucp_mem_t;
@@ -18,15 +20,29 @@ typedef struct ucp_rkey {
     uint64_t address;
     uint64_t length;
     unsigned access;
+    unsigned direct_access;   /* what loads and stores may do; 0 unless the region is mapped here */
+    uct_rkey_bundle_t mapped; /* its rkey turns a remote address into a local one */
+    uct_component_h mapper;   /* or NULL */
     uint64_t region;
     uint64_t context_id;
-
-    /* The component is NULL if the lane has no way to this region. */
-    struct ucp_lane_key {
-        uct_component_h component;
-        uct_rkey_bundle_t bundle;
-    } mapped, bulk; /* mapped.bundle.rkey turns a remote address into a local one */
+    uint64_t stamp_address;
+    ucp_atomic_domain_t domain;
+    uint32_t users;    /* the program, and each request that is aimed by it */
+    uint32_t mds;      /* bits for the owner's mds that have a key here */
+    uct_rkey_t keys[]; /* by the owner's md */
 } ucp_rkey_t;
+
+static inline uint64_t ucp_mem_stamp(uint64_t context_id, uint64_t region)
+{
+    return (context_id + 2 * region) | 1;
+}
+
+/* Open MPI destroys keys before it flushes. ucp_rkey_destroy() undoes this, on any thread. */
+static inline ucp_rkey_h ucp_rkey_hold(ucp_rkey_h rkey)
+{
+    __atomic_add_fetch(&rkey->users, 1, __ATOMIC_RELAXED);
+    return rkey;
+}
 
 UCS_INLINE bool ucp_range_holds(uint64_t start, uint64_t length, uint64_t inner,
                                 uint64_t inner_length)

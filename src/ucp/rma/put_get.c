@@ -1,87 +1,44 @@
-/* The public put and get: their fast paths, and lists. */
+/* The public put and get, and their fast paths. */
 #include <ucp/rma/rma.h>
 
 #include <ucp/core/send.h>
 
-#include <ucs/debug/log.h>
-
-static ucs_status_t ucp_rma_check_list(const ucp_dt_local_sgl_t *local, size_t count,
-                                       const ucp_request_param_t *param)
+/* Whether a put may skip the queue, given that the endpoint's short limit is open. */
+UCS_INLINE bool ucp_rma_may_skip_queue(ucp_ep_h ep, size_t length, uint64_t address,
+                                       ucp_rkey_h rkey)
 {
-    const uint32_t fields = UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE;
-    const uint64_t local_fields = UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS;
-    const uint64_t remote_fields =
-        UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_RKEYS;
-    const ucp_dt_remote_sgl_t *remote = param->remote;
-
-    if ((param->op_attr_mask & fields) != fields || param->remote_datatype != ucp_dt_make_sgl() ||
-        (local->field_mask & local_fields) != local_fields ||
-        (remote->field_mask & remote_fields) != remote_fields ||
-        ((param->op_attr_mask & UCP_OP_ATTR_FIELD_REMOTE_COUNT) && param->remote_count != count)) {
-        ucs_error(
-            "a put of a list needs buffers and lengths, and as many remote addresses and keys");
-        return UCS_ERR_INVALID_PARAM;
-    }
-    if (local->field_mask & (UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES)) {
-        ucs_error("a put of a list takes no counts or strides");
-        return UCS_ERR_UNSUPPORTED;
-    }
-    for (size_t i = 0; (remote->field_mask & UCP_DT_REMOTE_SGL_FIELD_LENGTHS) && i < count; i++) {
-        if (remote->lengths[i] != local->lengths[i]) {
-            ucs_error("element %zu of a put has different lengths here and at the target", i);
-            return UCS_ERR_INVALID_PARAM;
-        }
-    }
-    return count > 0 && (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-               ? UCS_ERR_NO_RESOURCE
-               : UCS_OK;
-}
-
-/* Each element is a put of its own. */
-static void ucp_rma_put_list(ucp_ep_h ep, ucp_request_t *request, const ucp_dt_local_sgl_t *local,
-                             size_t count, const ucp_request_param_t *param)
-{
-    const ucp_dt_remote_sgl_t *remote = param->remote;
-
-    ucp_request_note(request, ucp_rma_check_list(local, count, param));
-    for (size_t i = 0; i < count && request->holds.status == UCS_OK; i++) {
-        ucp_request_t *child = local->lengths[i] > 0 ? ucp_request_get_child(request) : NULL;
-        if (child == NULL) {
-            continue;
-        }
-        child->memh = local->field_mask & UCP_DT_LOCAL_SGL_FIELD_MEMHS ? local->memhs[i] : NULL;
-        ucp_data_init_bytes(&child->data, local->buffers[i], local->lengths[i]);
-        ucp_rma_aim(child, remote->rkeys[i], remote->remote_addrs[i], local->lengths[i],
-                    UCT_MD_MEM_ACCESS_REMOTE_PUT);
-        ucp_rma_post(ep, child);
-    }
+    return ep->short_limit > 0 && rkey != NULL && rkey->mapper == NULL && ep->rma.reads == 0 &&
+           ep->rma.fences == ep->worker->fences &&
+           ucp_rkey_check(rkey, address, length, UCT_MD_MEM_ACCESS_REMOTE_PUT) == UCS_OK;
 }
 
 /* A small put with nothing to wait for needs no request. */
-static bool ucp_rma_try_short_put(ucp_ep_h ep, const void *buffer, size_t length, uint64_t address,
-                                  ucp_rkey_h rkey)
+UCS_INLINE bool ucp_rma_try_short_put(ucp_ep_h ep, const void *buffer, size_t length,
+                                      uint64_t address, ucp_rkey_h rkey)
 {
     struct {
         ucp_wire_access_t access;
         char data[UCS_CACHE_LINE];
     } message;
 
-    if (ep->short_limit == 0 || rkey == NULL || rkey->mapped.component != NULL ||
-        ep->rma.reads > 0 || ep->rma.fences != ep->worker->fences ||
-        ucp_rkey_check(rkey, address, length, UCT_MD_MEM_ACCESS_REMOTE_PUT) != UCS_OK) {
+    if (!ucp_rma_may_skip_queue(ep, length, address, rkey)) {
         return false;
     }
 
-    ucp_proto_t proto =
-        ucp_proto_lookup(&ep->route->tables[UCP_OPERATION_PUT][UCP_BUFFER_CONTIGUOUS], length);
-    if (proto == UCP_PROTO_RMA_SHORT && rkey->bulk.component != NULL &&
-        ep->route->key.bulk_is_ordered &&
-        uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address,
-                         rkey->bulk.bundle.rkey) == UCS_OK) {
-        ep->rma.by_device.issued++;
+    const ucp_route_t *route = ep->route;
+    if (length < route->short_put_limit) {
+        unsigned md = route->key.lanes[UCP_LANE_ORDERED].peer_md;
+        if (!(rkey->mds & UCS_BIT(md)) ||
+            uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address,
+                             rkey->keys[md]) != UCS_OK) {
+            return false;
+        }
+        ucp_rma_note_by_device(ep, UCS_BIT(UCP_LANE_ORDERED));
         return true;
     }
-    if (proto != UCP_PROTO_RMA_MESSAGE || length > sizeof(message.data)) {
+    if (length > sizeof(message.data) ||
+        ucp_proto_lookup(&route->tables[UCP_OPERATION_PUT][UCP_BUFFER_CONTIGUOUS], length) !=
+            UCP_PROTO_RMA_MESSAGE) {
         return false;
     }
 
@@ -113,21 +70,27 @@ UCS_INLINE bool ucp_rma_try_direct(ucp_ep_h ep, void *buffer, size_t count, uint
     return true;
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count,
-                                               uint64_t address, ucp_rkey_h rkey,
-                                               const ucp_request_param_t *param, unsigned access)
+UCS_INLINE bool ucp_rma_try_short(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,
+                                  ucp_rkey_h rkey, const ucp_request_param_t *param)
+{
+    ucp_datatype_t datatype = ucp_param_datatype(param);
+
+    return count > 0 && ucp_dt_is_contiguous(datatype) && ucp_request_is_optional(param) &&
+           ucp_rma_try_short_put(ep, buffer, ucp_dt_contiguous_length(datatype, count), address,
+                                 rkey);
+}
+
+ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t address, ucp_rkey_h rkey,
+                         const ucp_request_param_t *param, unsigned access,
+                         const ucpx_signal_t *signal)
 {
     bool is_put = access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
-    ucp_datatype_t datatype = ucp_param_datatype(param);
     ucp_worker_h worker = ep->worker;
 
     ucp_worker_lock(worker);
-    if (worker->is_shared && ucp_rma_try_direct(ep, buffer, count, address, rkey, param, access)) {
-        return ucp_worker_leave(worker, ucp_request_none(param));
-    }
-    if (is_put && count > 0 && ucp_dt_is_contiguous(datatype) && ucp_request_is_optional(param) &&
-        ucp_rma_try_short_put(ep, buffer, ucp_dt_contiguous_length(datatype, count), address,
-                              rkey)) {
+    if (worker->is_shared && signal == NULL &&
+        (ucp_rma_try_direct(ep, buffer, count, address, rkey, param, access) ||
+         (is_put && ucp_rma_try_short(ep, buffer, count, address, rkey, param)))) {
         return ucp_worker_leave(worker, ucp_request_none(param));
     }
 
@@ -135,36 +98,56 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t
     if (request == NULL) {
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
     }
-    if (is_put && datatype == ucp_dt_make_sgl()) {
-        ucp_rma_put_list(ep, request, buffer, count, param);
-        return ucp_worker_leave(worker, ucp_request_return(request, param));
+    if (is_put && ucp_param_datatype(param) == ucp_dt_make_sgl()) {
+        return ucp_worker_leave(worker, ucp_list_put(request, ep, buffer, count, param, signal));
     }
 
     ucp_request_note(request, ucp_data_init(&request->data, buffer, count, param, is_put));
-    ucp_rma_aim(request, rkey, address, request->data.length, access);
-    return ucp_worker_leave(worker, ucp_rma_submit(ep, request, param));
+    ucp_rma_aim(request, ep, rkey, address, request->data.length, access);
+    if (signal != NULL) {
+        ucp_signal_attach(request, signal);
+    }
+    return ucp_worker_leave(worker, ucp_rma_submit(request, param));
 }
 
-UCS_INLINE ucs_status_ptr_t ucp_rma_enter(ucp_ep_h ep, void *buffer, size_t count, uint64_t address,
-                                          ucp_rkey_h rkey, const ucp_request_param_t *param,
-                                          unsigned access)
+/* Apart from the put to mapped memory, which then saves no registers. */
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_unmapped(ucp_ep_h ep, const void *buffer,
+                                                        size_t count, uint64_t address,
+                                                        ucp_rkey_h rkey,
+                                                        const ucp_request_param_t *param)
 {
     if (ucs_likely(!ep->worker->is_shared) &&
-        ucp_rma_try_direct(ep, buffer, count, address, rkey, param, access)) {
+        ucp_rma_try_short(ep, buffer, count, address, rkey, param)) {
         return ucp_request_none(param);
     }
-    return ucp_rma(ep, buffer, count, address, rkey, param, access);
+    return ucp_rma(ep, (void *)buffer, count, address, rkey, param, UCT_MD_MEM_ACCESS_REMOTE_PUT,
+                   NULL);
+}
+
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_unmapped(ucp_ep_h ep, void *buffer, size_t count,
+                                                        uint64_t address, ucp_rkey_h rkey,
+                                                        const ucp_request_param_t *param)
+{
+    return ucp_rma(ep, buffer, count, address, rkey, param, UCT_MD_MEM_ACCESS_REMOTE_GET, NULL);
 }
 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,
                              ucp_rkey_h rkey, const ucp_request_param_t *param)
 {
-    return ucp_rma_enter(ep, (void *)buffer, count, address, rkey, param,
-                         UCT_MD_MEM_ACCESS_REMOTE_PUT);
+    if (ucs_likely(!ep->worker->is_shared) &&
+        ucp_rma_try_direct(ep, (void *)buffer, count, address, rkey, param,
+                           UCT_MD_MEM_ACCESS_REMOTE_PUT)) {
+        return ucp_request_none(param);
+    }
+    return ucp_put_unmapped(ep, buffer, count, address, rkey, param);
 }
 
 ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t count, uint64_t address,
                              ucp_rkey_h rkey, const ucp_request_param_t *param)
 {
-    return ucp_rma_enter(ep, buffer, count, address, rkey, param, UCT_MD_MEM_ACCESS_REMOTE_GET);
+    if (ucs_likely(!ep->worker->is_shared) &&
+        ucp_rma_try_direct(ep, buffer, count, address, rkey, param, UCT_MD_MEM_ACCESS_REMOTE_GET)) {
+        return ucp_request_none(param);
+    }
+    return ucp_get_unmapped(ep, buffer, count, address, rkey, param);
 }

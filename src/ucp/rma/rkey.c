@@ -18,13 +18,21 @@ typedef struct __attribute__((packed)) {
     uint64_t region;
     uint64_t address;
     uint64_t length;
+    uint64_t stamp_address;
+    ucp_atomic_domain_t domain;
 } ucp_packed_rkey_t;
 
 typedef struct {
     uint8_t md;
+    uint8_t component; /* a checksum of its name */
     uint8_t length;
     uint8_t bytes[];
 } ucp_packed_md_key_t;
+
+static uint8_t ucp_rkey_component_id(uct_md_h md)
+{
+    return ucs_checksum32(0, md->component->name, strlen(md->component->name));
+}
 
 ucs_status_t ucp_memh_pack(ucp_mem_h mem, const ucp_memh_pack_params_t *params, void **buffer_p,
                            size_t *size_p)
@@ -50,11 +58,14 @@ ucs_status_t ucp_memh_pack(ucp_mem_h mem, const ucp_memh_pack_params_t *params, 
                                   .context_id = context->id,
                                   .region = mem->id,
                                   .address = mem->address,
-                                  .length = mem->length};
+                                  .length = mem->length,
+                                  .stamp_address = (uintptr_t)&mem->stamp,
+                                  .domain = mem->domain};
     ucp_packed_md_key_t *entry = (ucp_packed_md_key_t *)(packed + 1);
     for (unsigned i = 0; i < context->md_count; i++) {
         if (mem->handles[i] != UCT_MEM_HANDLE_NULL) {
-            *entry = (ucp_packed_md_key_t){i, context->mds[i]->attr.rkey_packed_size};
+            *entry = (ucp_packed_md_key_t){i, ucp_rkey_component_id(context->mds[i]),
+                                           context->mds[i]->attr.rkey_packed_size};
             uct_md_mkey_pack(context->mds[i], mem->handles[i], entry->bytes);
             entry = (ucp_packed_md_key_t *)(entry->bytes + entry->length);
         }
@@ -70,33 +81,47 @@ void ucp_memh_buffer_release(void *buffer, const ucp_memh_buffer_release_params_
     free(buffer);
 }
 
-static const void *ucp_rkey_find_entry(const ucp_packed_rkey_t *packed, unsigned md, size_t length)
+/* The entry after the given one, or for NULL the first; NULL at the end. */
+static const ucp_packed_md_key_t *ucp_rkey_next_entry(const ucp_packed_rkey_t *packed,
+                                                      const ucp_packed_md_key_t *entry)
 {
-    for (size_t offset = sizeof(*packed);
-         offset + sizeof(ucp_packed_md_key_t) + length <= packed->seal.length;) {
-        const ucp_packed_md_key_t *entry = UCS_PTR_BYTE_OFFSET(packed, offset);
-        if (entry->md == md && entry->length == length) {
-            return entry->bytes;
-        }
-        offset += sizeof(*entry) + entry->length;
-    }
-    return NULL;
+    const char *end = (const char *)packed + packed->seal.length;
+
+    entry = entry != NULL ? (const void *)(entry->bytes + entry->length) : packed + 1;
+    ptrdiff_t room = end - (const char *)entry - (ptrdiff_t)sizeof(*entry);
+    return room >= 0 && room >= entry->length && entry->md < UCP_MAX_MDS ? entry : NULL;
 }
 
-/* A lane that has no way to the region leaves its operations to messages, so nothing fails here. */
-static void ucp_rkey_unpack_lane(const ucp_route_t *route, ucp_lane_t lane, uint64_t md_flag,
-                                 const ucp_packed_rkey_t *packed, struct ucp_lane_key *key)
+static bool ucp_rkey_fits(const ucp_packed_md_key_t *entry, uct_md_h md)
 {
-    uct_md_h md = route->ifaces[lane] != NULL ? route->ifaces[lane]->md : NULL;
-    if (md == NULL || !(md->attr.cap.flags & md_flag)) {
-        return;
+    return entry->component == ucp_rkey_component_id(md) &&
+           entry->length == md->attr.rkey_packed_size;
+}
+
+/* Where no lane has a way to the region, operations go as messages; so nothing fails here. */
+static void ucp_rkey_unpack_entries(ucp_context_h context, uct_md_h ordered,
+                                    const ucp_packed_rkey_t *packed, ucp_rkey_h rkey)
+{
+    bool may_map = ordered != NULL && (ordered->attr.cap.flags & UCT_MD_FLAG_RKEY_PTR);
+    const void *bytes = NULL;
+
+    for (const ucp_packed_md_key_t *entry = NULL; (entry = ucp_rkey_next_entry(packed, entry));) {
+        bytes = may_map && ucp_rkey_fits(entry, ordered) ? entry->bytes : bytes;
+        for (unsigned i = 0; i < context->md_count; i++) {
+            uct_rkey_bundle_t bundle;
+            if (ucp_md_has_plain_keys(context->mds[i]) && ucp_rkey_fits(entry, context->mds[i]) &&
+                uct_rkey_unpack(context->mds[i]->component, entry->bytes, &bundle) == UCS_OK) {
+                rkey->keys[entry->md] = bundle.rkey;
+                rkey->mds |= UCS_BIT(entry->md);
+            }
+        }
     }
 
-    const void *bytes =
-        ucp_rkey_find_entry(packed, route->key.lanes[lane].peer_md, md->attr.rkey_packed_size);
-    if ((bytes != NULL || !(md->attr.cap.flags & UCT_MD_FLAG_NEED_RKEY)) &&
-        uct_rkey_unpack(md->component, bytes, &key->bundle) == UCS_OK) {
-        key->component = md->component;
+    if (may_map && (bytes != NULL || !(ordered->attr.cap.flags & UCT_MD_FLAG_NEED_RKEY)) &&
+        uct_rkey_unpack(ordered->component, bytes, &rkey->mapped) == UCS_OK) {
+        rkey->mapper = ordered->component;
+        rkey->direct_access =
+            rkey->access & ~(rkey->domain.by_cpu ? 0 : UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
     }
 }
 
@@ -118,7 +143,11 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *buffer, ucp_rkey_h *rke
         return UCS_ERR_INVALID_PARAM;
     }
 
-    ucp_rkey_h rkey = malloc(sizeof(*rkey));
+    unsigned md_count = 0;
+    for (const ucp_packed_md_key_t *entry = NULL; (entry = ucp_rkey_next_entry(packed, entry));) {
+        md_count = ucs_max(md_count, entry->md + 1U);
+    }
+    ucp_rkey_h rkey = malloc(sizeof(*rkey) + md_count * sizeof(rkey->keys[0]));
     if (rkey == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
@@ -126,35 +155,37 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *buffer, ucp_rkey_h *rke
                          .length = packed->length,
                          .access = packed->access,
                          .region = packed->region,
-                         .context_id = packed->context_id};
-    if (route != NULL) {
-        ucp_rkey_unpack_lane(route, UCP_LANE_ORDERED, UCT_MD_FLAG_RKEY_PTR, packed, &rkey->mapped);
-        ucp_rkey_unpack_lane(route, UCP_LANE_BULK, UCT_MD_FLAG_REG, packed, &rkey->bulk);
-    }
+                         .context_id = packed->context_id,
+                         .stamp_address = packed->stamp_address,
+                         .domain = packed->domain,
+                         .users = 1};
+    ucp_rkey_unpack_entries(ep->worker->context,
+                            route != NULL ? route->ifaces[UCP_LANE_ORDERED]->md : NULL, packed,
+                            rkey);
     *rkey_p = rkey;
     return UCS_OK;
 }
 
 void ucp_rkey_destroy(ucp_rkey_h rkey)
 {
-    if (rkey->mapped.component != NULL) {
-        uct_rkey_release(rkey->mapped.component, &rkey->mapped.bundle);
+    if (__atomic_sub_fetch(&rkey->users, 1, __ATOMIC_ACQ_REL) > 0) {
+        return;
     }
-    if (rkey->bulk.component != NULL) {
-        uct_rkey_release(rkey->bulk.component, &rkey->bulk.bundle);
+    if (rkey->mapper != NULL) {
+        uct_rkey_release(rkey->mapper, &rkey->mapped);
     }
     free(rkey);
 }
 
 ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t address, void **address_p)
 {
-    if (rkey->mapped.component == NULL) {
+    if (rkey->mapper == NULL) {
         return UCS_ERR_UNREACHABLE;
     }
     if (!ucp_range_holds(rkey->address, rkey->length, address, 0)) {
         return UCS_ERR_INVALID_ADDR;
     }
-    *address_p = (void *)(address + rkey->mapped.bundle.rkey);
+    *address_p = (void *)(address + rkey->mapped.rkey);
     return UCS_OK;
 }
 

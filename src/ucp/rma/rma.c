@@ -2,6 +2,7 @@
 #include <ucp/rma/rma.h>
 
 #include <ucp/core/bulk.h>
+#include <ucp/core/lane.h>
 #include <ucp/core/send.h>
 #include <ucp/wireup/wireup.h>
 
@@ -9,207 +10,185 @@
 
 #include <inttypes.h>
 
-static bool ucp_rma_is_put(const ucp_request_t *request)
+typedef enum {
+    UCP_PATH_IN_PLACE,
+    UCP_PATH_KERNEL,
+    UCP_PATH_MESSAGE,
+    UCP_PATH_PARTS, /* messages on several rails */
+    UCP_PATH_DEVICE
+} ucp_path_t;
+
+/* The lanes of the last two paths are in the request's bulk.lanes. */
+typedef struct {
+    ucp_path_t path;
+    ucp_proto_t proto;
+} ucp_plan_t;
+
+static bool ucp_rma_has_signal(const ucp_request_t *request)
 {
-    return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
+    return request->rma.signal.rkey != NULL;
 }
 
-static bool ucp_rma_is_get(const ucp_request_t *request)
+static bool ucp_rma_is_atomic(const ucp_request_t *request)
 {
-    return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_GET;
+    return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC;
 }
 
-/* What an operation touches at the target. */
-static const ucp_wire_access_t *ucp_rma_target(const ucp_request_t *request)
+static ucp_plan_t ucp_rma_plan_on(ucp_request_t *request, ucp_lane_t lane)
 {
-    return &request->out.head.access;
+    request->bulk.lanes = lane != UCP_NO_LANE ? UCS_BIT(lane) : 0;
+    return (ucp_plan_t){UCP_PATH_DEVICE, UCP_PROTO_RMA_ZCOPY};
 }
 
-static ucs_status_t ucp_rma_in_place(ucp_request_t *request)
+/* An atomic, or a signal alone. A signal does not pass the signals that have gone as messages. */
+static ucp_plan_t ucp_rma_plan_update(ucp_request_t *request, const ucp_rkey_t *rkey)
 {
-    char *place = (char *)(request->bulk.address + request->rma.rkey->mapped.bundle.rkey);
-    ucp_data_t *data = &request->data;
-    bool is_get = ucp_rma_is_get(request);
+    ucp_ep_h ep = request->ep;
 
-    if (!is_get && !ucp_rma_is_put(request)) {
-        ucp_atomic_apply(&request->out.head.atomic, place, data->buffer);
-        return UCS_OK;
+    if ((rkey->direct_access & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) &&
+        (!ucp_rma_has_signal(request) || ucp_rma_is_confirmed(ep->rma.by_message))) {
+        return (ucp_plan_t){.path = UCP_PATH_IN_PLACE};
     }
-    if (ucp_data_is_contiguous(data)) {
-        ucp_rma_copy(is_get ? data->buffer : place, is_get ? place : data->buffer, data->length);
-        return UCS_OK;
-    }
-    if (is_get) {
-        return ucp_data_unpack(data, place, data->length);
-    }
-    while (ucp_data_left(data) > 0) {
-        if (ucp_data_pack(data, place + data->offset, ucp_data_left(data)) == 0) {
-            return UCS_ERR_IO_ERROR;
-        }
-    }
-    return UCS_OK;
+    ucp_lane_t lane =
+        rkey->mapper != NULL && rkey->domain.by_cpu ? UCP_NO_LANE : ucp_domain_lane(ep, rkey);
+    return lane == UCP_NO_LANE && rkey->domain.by_cpu ? (ucp_plan_t){.path = UCP_PATH_MESSAGE}
+                                                      : ucp_rma_plan_on(request, lane);
 }
 
-static void ucp_rma_note_read(ucp_ep_h ep, ucp_request_t *request)
+static ucp_plan_t ucp_rma_plan_data(ucp_request_t *request)
 {
-    uint64_t start = request->bulk.address, end = start + request->data.length;
-    bool is_first = ep->rma.reads++ == 0;
+    ucp_ep_h ep = request->ep;
+    const ucp_route_t *route = ep->route;
+    ucp_operation_t operation = ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET;
+    ucp_proto_t proto = ucp_proto_lookup(
+        &route->tables[operation][ucp_request_buffer_kind(request)], request->data.length);
+    bool may_stripe = route->model.max_rma_rails > 1 && route->key.rails != 0;
 
-    request->flags |= UCP_REQUEST_READS;
-    ep->rma.reads_start = is_first ? start : ucs_min(start, ep->rma.reads_start);
-    ep->rma.reads_end = is_first ? end : ucs_max(end, ep->rma.reads_end);
+    if (proto == UCP_PROTO_RMA_MESSAGE) {
+        bool is_striped = may_stripe && ucp_bulk_is_by_parts(ep) &&
+                          (request->bulk.lanes = ucp_bulk_choose(request, UINT8_MAX, false)) >
+                              UCS_BIT(UCP_LANE_ORDERED);
+        return (ucp_plan_t){.path = is_striped ? UCP_PATH_PARTS : UCP_PATH_MESSAGE};
+    }
+
+    /* A copy by the kernel would pass the messages before it, and shared memory keeps its order. */
+    bool by_kernel = route->model.bulk.copies_by_cpu;
+    ucp_lanes_t keyed = ucp_rma_keyed_rails(request);
+    request->bulk.lanes = ucp_bulk_choose(request, keyed, false);
+    if (request->bulk.lanes == 0 || (by_kernel && !ucp_rma_is_confirmed(ep->rma.by_message)) ||
+        (ep->failover != NULL && (request->flags & UCP_REQUEST_AT_ONCE))) {
+        return (ucp_plan_t){.path = UCP_PATH_MESSAGE};
+    }
+
+    /* Unless it is striped, the data takes the signal's lane, and the two then go together. */
+    ucp_lane_t lane =
+        ucp_rma_has_signal(request) ? ucp_signal_lane(ep, &request->rma.signal) : UCP_NO_LANE;
+    if ((keyed & UCS_BIT(lane)) && ucp_lanes_count(request->bulk.lanes) == 1) {
+        request->bulk.lanes = UCS_BIT(lane);
+    }
+    return (ucp_plan_t){by_kernel ? UCP_PATH_KERNEL : UCP_PATH_DEVICE, proto};
+}
+
+static ucp_plan_t ucp_rma_plan(ucp_request_t *request)
+{
+    const ucp_rkey_t *rkey = request->rma.rkey;
+
+    if (request->rma.list != NULL) {
+        return ucp_rma_plan_on(request, ucp_list_lane(request->rma.list));
+    }
+    if (rkey == NULL || ucp_rma_is_atomic(request)) {
+        return ucp_rma_plan_update(request, rkey ?: request->rma.signal.rkey);
+    }
+    return rkey->mapper != NULL ? (ucp_plan_t){.path = UCP_PATH_IN_PLACE}
+                                : ucp_rma_plan_data(request);
+}
+
+/* Whether the signal can go with the data, on the data's path. */
+static bool ucp_rma_can_fuse(const ucp_request_t *request, ucp_plan_t plan)
+{
+    const ucp_rkey_t *rkey = request->rma.signal.rkey;
+    ucp_ep_h ep = request->ep;
+
+    if (request->rma.rkey == NULL && request->rma.list == NULL) {
+        return true;
+    }
+    switch (plan.path) {
+    case UCP_PATH_IN_PLACE:
+        return (rkey->direct_access & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) &&
+               ucp_rma_is_confirmed(ep->rma.by_message);
+    case UCP_PATH_MESSAGE:
+        return rkey->domain.by_cpu;
+    case UCP_PATH_DEVICE:
+        return ep->failover == NULL &&
+               request->bulk.lanes == UCS_BIT(ucp_signal_lane(ep, &request->rma.signal));
+    default:
+        return false;
+    }
 }
 
 static bool ucp_rma_overlaps_reads(const ucp_ep_t *ep, uint64_t address, size_t length)
 {
-    return ep->rma.reads > 0 && address < ep->rma.reads_end &&
-           address + length > ep->rma.reads_start;
+    return address < ep->rma.reads_end && address + length > ep->rma.reads_start;
 }
 
-/* A reply confirms its own operation and, the path being in order, all before it. */
-static ucs_status_t ucp_rma_await_reply(ucp_request_t *request)
+static bool ucp_rma_would_spoil_a_get(const ucp_ep_t *ep, const ucp_request_t *request)
 {
-    ucp_ep_h ep = request->ep;
+    const ucp_wire_access_t *target = &request->out.head.access;
 
-    request->flags |= UCP_REQUEST_CONFIRMS;
-    request->rma.covers.by_message = ep->rma.by_message.issued;
-    request->rma.covers.by_device = ep->rma.by_device.confirmed;
-    ucs_status_t status =
-        ucp_request_await(request, UCS_BIT(UCP_WIRE_DATA) | UCS_BIT(UCP_WIRE_DONE));
-    request->out.head.access.request = request->id;
-    return status;
+    return ep->rma.reads > 0 && !ucp_rma_is_get(request) &&
+           (ucp_rma_overlaps_reads(ep, target->address, target->length) ||
+            (ucp_rma_has_signal(request) &&
+             ucp_rma_overlaps_reads(ep, request->rma.signal.remote_addr, sizeof(uint64_t))));
 }
 
-static ucs_status_t ucp_rma_by_message(ucp_request_t *request)
+/*
+ * Whether the path by itself keeps the operation behind all that is unconfirmed: messages are
+ * served in order, and what follows puts on one lane of a NIC does not pass them.
+ */
+static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_path_t path, bool is_fenced)
 {
-    ucp_ep_h ep = request->ep;
-    ucs_status_t status = UCS_OK;
+    const ucp_ep_t *ep = request->ep;
+    unsigned earlier = ep->rma.device_lanes & (is_fenced ? UINT16_MAX : UINT8_MAX);
 
-    request->data.offset = 0;
-    ep->rma.by_message.issued++;
-    if (ucp_rma_is_put(request)) {
-        ucp_message_prepare(request, UCP_WIRE_PUT, sizeof(ucp_wire_access_t), true);
-    } else if (ucp_rma_is_get(request)) {
-        ucp_message_prepare(request, UCP_WIRE_GET, sizeof(ucp_wire_access_t), false);
-        ucp_rma_note_read(ep, request);
-    } else {
-        ucp_message_prepare(request, UCP_WIRE_ATOMIC, sizeof(ucp_wire_atomic_t), false);
-    }
-
-    /* The data of a get or an atomic is where its result goes. */
-    if (!ucp_rma_is_put(request) && request->data.length > 0) {
-        status = ucp_rma_await_reply(request);
-    }
-    return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
-}
-
-static ucs_status_t ucp_rma_short_step(ucp_request_t *request)
-{
-    uct_ep_h lane = ucp_wireup_bulk_lane(request->ep);
-    return lane == NULL ? UCS_ERR_IO_ERROR
-                        : uct_ep_put_short(lane, request->data.buffer, request->data.length,
-                                           request->bulk.address, request->bulk.key.rkey);
-}
-
-static size_t ucp_rma_pack(void *dest, void *arg)
-{
-    ucp_request_t *request = arg;
-    return ucp_data_pack(&request->data, dest, request->ep->route->model.bulk.put.max_copy);
-}
-
-static void ucp_rma_unpack(void *dest, const void *data, size_t length)
-{
-    memcpy(dest, data, length);
-}
-
-static ucs_status_t ucp_rma_copy_step(ucp_request_t *request)
-{
-    uct_ep_h lane = ucp_wireup_bulk_lane(request->ep);
-    ucp_data_t *data = &request->data;
-    ssize_t result = lane != NULL ? UCS_OK : UCS_ERR_IO_ERROR;
-
-    while (result >= 0 && ucp_data_left(data) > 0) {
-        uint64_t address = request->bulk.address + data->offset;
-        if (ucp_rma_is_put(request)) {
-            result = uct_ep_put_bcopy(lane, ucp_rma_pack, request, address, request->bulk.key.rkey);
-            continue;
-        }
-        size_t length = ucs_min(ucp_data_left(data), request->ep->route->model.bulk.get.max_copy);
-        result = ucp_request_hold_if_posted(
-            request, uct_ep_get_bcopy(lane, ucp_rma_unpack, ucp_data_here(data), length, address,
-                                      request->bulk.key.rkey, &request->holds));
-        data->offset += result == UCS_OK ? length : 0;
-    }
-    return result < 0 ? (ucs_status_t)result : UCS_OK;
-}
-
-static ucs_status_t ucp_rma_zcopy_step(ucp_request_t *request)
-{
-    return ucp_bulk_move(request, ucp_rma_is_put(request), request->data.length, &request->holds);
-}
-
-static ucs_status_t ucp_rma_by_bulk(ucp_request_t *request, ucp_proto_t proto)
-{
-    ucp_ep_h ep = request->ep;
-    unsigned access =
-        ucp_rma_is_put(request) ? UCT_MD_MEM_ACCESS_LOCAL_READ : UCT_MD_MEM_ACCESS_LOCAL_WRITE;
-
-    if (ep->route->model.bulk.copies_by_cpu) {
-        bool is_done = ucp_bulk_register(request, access) && ucp_rma_zcopy_step(request) == UCS_OK;
-        return is_done ? UCS_OK : ucp_rma_by_message(request);
-    }
-
-    ep->rma.by_device.issued++;
-    if (ucp_rma_is_get(request)) {
-        ucp_rma_note_read(ep, request);
-    }
-    if (proto == UCP_PROTO_RMA_ZCOPY && ucp_bulk_register(request, access)) {
-        return ucp_request_go_on(request, ucp_rma_zcopy_step);
-    }
-    return ucp_request_go_on(request,
-                             proto == UCP_PROTO_RMA_SHORT ? ucp_rma_short_step : ucp_rma_copy_step);
-}
-
-static ucp_proto_t ucp_rma_choose(ucp_ep_h ep, const ucp_request_t *request)
-{
-    const ucp_route_t *route = ep->route;
-
-    /* A copy by the kernel would pass the messages before it, and shared memory keeps its order. */
-    if (request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC ||
-        request->bulk.key.rkey == UCT_INVALID_RKEY || ucp_wireup_bulk_lane(ep) == NULL ||
-        (route->model.bulk.copies_by_cpu && !ucp_rma_is_confirmed(ep->rma.by_message))) {
-        return UCP_PROTO_RMA_MESSAGE;
-    }
-
-    ucp_operation_t operation = ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET;
-    return ucp_proto_lookup(&route->tables[operation][ucp_request_buffer_kind(request)],
-                            request->data.length);
-}
-
-/* Whether the operation may go now. If a fence is in the way, this starts on it. */
-static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, bool is_by_message)
-{
-    bool messages_done = ucp_rma_is_confirmed(ep->rma.by_message);
-    bool device_done = ucp_rma_is_confirmed(ep->rma.by_device);
-
-    if (ep->rma.in_barrier ||
-        (!ucp_rma_is_get(request) &&
-         ucp_rma_overlaps_reads(ep, request->bulk.address, ucp_rma_target(request)->length))) {
+    if (ep->rma.unsettled > 0) {
         return false;
     }
-    if (request->rma.fences == ep->rma.fences) {
+    if (path == UCP_PATH_MESSAGE) {
+        return earlier == 0 || (earlier == UCS_BIT(UCP_LANE_ORDERED) && ep->failover == NULL);
+    }
+
+    /* If a signal that is a message follows the data, only that must wait for the messages. */
+    bool ends_in_message =
+        !is_fenced && ucp_domain_lane(ep, request->rma.signal.rkey) == UCP_NO_LANE;
+    return path == UCP_PATH_DEVICE && ucp_lanes_count(request->bulk.lanes) == 1 &&
+           (earlier & ~request->bulk.lanes) == 0 &&
+           (ucp_rma_is_confirmed(ep->rma.by_message) || ends_in_message);
+}
+
+/* Whether the operation may go now. If it needs a flush first, this starts one. */
+static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, ucp_path_t path)
+{
+    bool is_fenced = request->rma.fences != ep->rma.fences;
+    bool is_strong =
+        ucp_rma_has_signal(request) && (request->rma.signal.flags & UCPX_SIGNAL_FLAG_STRONG);
+
+    /* A NIC's atomic that takes several goes must not be passed by the next. */
+    if (ep->rma.in_barrier || ucp_rma_would_spoil_a_get(ep, request) ||
+        (ucp_rma_is_atomic(request) && path == UCP_PATH_DEVICE && ep->rma.unsettled > 0)) {
+        return false;
+    }
+    if (!is_fenced && !is_strong) {
         return true;
     }
-    if (messages_done && device_done) {
+    if (ucp_rma_is_confirmed(ep->rma.by_message) && ucp_rma_is_confirmed(ep->rma.by_device)) {
         ep->rma.fences = request->rma.fences;
         __atomic_thread_fence(__ATOMIC_SEQ_CST); /* what was done at once may have been stores */
         return true;
     }
 
-    /* Messages are served in order, so among them the fence holds by itself. Only the reply to a
-     * get may go on reading the target's memory after that. */
-    if (is_by_message && device_done) {
-        return ep->rma.reads == 0 || ucp_rma_is_get(request);
+    /* The reply to a get may go on reading the target's memory after later messages are served. */
+    if (ucp_rma_is_kept_behind(request, path, is_fenced)) {
+        return !is_fenced || ep->rma.reads == 0 || ucp_rma_is_get(request);
     }
     if (!(request->flags & UCP_REQUEST_AT_ONCE)) {
         ucp_flush_start_barrier(ep);
@@ -217,48 +196,74 @@ static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, bool i
     return false;
 }
 
-static ucs_status_t ucp_rma_start(ucp_request_t *request)
+static bool ucp_rma_is_one_call(const ucp_request_t *request, ucp_plan_t plan)
 {
-    ucp_ep_h ep = request->ep;
-    bool is_mapped = request->rma.rkey != NULL;
+    bool awaits_data = !ucp_rma_is_put(request) && request->data.length > 0;
 
-    if (!is_mapped && !ucp_wireup_is_ready(ep)) {
-        return UCS_ERR_NO_RESOURCE;
-    }
-
-    ucp_proto_t proto = is_mapped ? UCP_PROTO_NONE : ucp_rma_choose(ep, request);
-    if (request->flags & UCP_REQUEST_AT_ONCE) {
-        bool is_one_call = proto == UCP_PROTO_RMA_MESSAGE || proto == UCP_PROTO_RMA_SHORT;
-        if (!is_mapped &&
-            !(is_one_call && (ucp_rma_is_put(request) || request->data.length == 0))) {
-            return UCS_ERR_NO_RESOURCE;
-        }
-    }
-    if (!ucp_rma_is_in_turn(ep, request, proto == UCP_PROTO_RMA_MESSAGE)) {
-        return UCS_ERR_NO_RESOURCE;
-    }
-
-    ep->rma.waiting -= !(request->flags & UCP_REQUEST_AT_ONCE);
-    return is_mapped                        ? ucp_rma_in_place(request)
-           : proto == UCP_PROTO_RMA_MESSAGE ? ucp_rma_by_message(request)
-                                            : ucp_rma_by_bulk(request, proto);
+    return plan.path == UCP_PATH_IN_PLACE || (plan.path == UCP_PATH_MESSAGE && !awaits_data) ||
+           (plan.path == UCP_PATH_DEVICE && plan.proto == UCP_PROTO_RMA_SHORT);
 }
 
-void ucp_rma_aim(ucp_request_t *request, ucp_rkey_h rkey, uint64_t address, size_t size,
-                 unsigned access)
+static ucs_status_t ucp_rma_follow(ucp_request_t *request, ucp_plan_t plan)
+{
+    const ucp_request_t *put = request->rma.put;
+
+    if (put != NULL && (put->holds.status ?: request->ep->rma.error) != UCS_OK) {
+        return put->holds.status ?: request->ep->rma.error;
+    }
+    switch (plan.path) {
+    case UCP_PATH_IN_PLACE:
+        return ucp_rma_in_place(request);
+    case UCP_PATH_MESSAGE:
+        return ucp_rma_by_message(request);
+    case UCP_PATH_PARTS:
+        return ucp_rma_by_parts(request);
+    default:
+        if (request->bulk.lanes == 0) {
+            ucs_error("endpoint %s has no lane to the NIC that does its peer's atomics",
+                      request->ep->name);
+            return UCS_ERR_UNREACHABLE;
+        }
+        return ucp_rma_is_atomic(request) ? ucp_domain_atomic(request)
+                                          : ucp_rma_by_bulk(request, plan.proto);
+    }
+}
+
+ucs_status_t ucp_rma_start(ucp_request_t *request)
+{
+    ucp_ep_h ep = request->ep;
+    ucp_plan_t plan = ucp_rma_plan(request);
+    bool is_at_once = request->flags & UCP_REQUEST_AT_ONCE;
+    bool must_split = ucp_rma_has_signal(request) && !ucp_rma_can_fuse(request, plan);
+
+    if ((plan.path != UCP_PATH_IN_PLACE && !ucp_wireup_is_ready(ep)) ||
+        (is_at_once && (must_split || !ucp_rma_is_one_call(request, plan)))) {
+        return UCS_ERR_NO_RESOURCE;
+    }
+    ucs_status_t status = must_split ? ucp_signal_split(request) : UCS_OK;
+    if (status == UCS_OK && !ucp_rma_is_in_turn(ep, request, plan.path)) {
+        return UCS_ERR_NO_RESOURCE;
+    }
+
+    ep->rma.waiting -= !is_at_once;
+    return status ?: ucp_rma_follow(request, plan);
+}
+
+void ucp_rma_note_unsettled(ucp_request_t *request)
+{
+    request->flags |= UCP_REQUEST_UNSETTLED;
+    request->ep->rma.unsettled++;
+    ucp_rma_note_by_device(request->ep, 0);
+}
+
+ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, uint64_t address, size_t size, unsigned access)
 {
     const char *operation = access == UCT_MD_MEM_ACCESS_REMOTE_PUT   ? "a put"
                             : access == UCT_MD_MEM_ACCESS_REMOTE_GET ? "a get"
                                                                      : "an atomic";
-
-    request->out.head.access.length = size;
-    if (size == 0 || request->holds.status != UCS_OK) {
-        return;
-    }
     if (rkey == NULL) {
         ucs_error("%s needs a remote key", operation);
-        ucp_request_note(request, UCS_ERR_INVALID_PARAM);
-        return;
+        return UCS_ERR_INVALID_PARAM;
     }
 
     ucs_status_t status = ucp_rkey_check(rkey, address, size, access);
@@ -268,36 +273,64 @@ void ucp_rma_aim(ucp_request_t *request, ucp_rkey_h rkey, uint64_t address, size
                   operation, size, address,
                   status == UCS_ERR_REJECTED ? "not allowed in" : "misaligned, or outside",
                   rkey->length, rkey->address);
-        ucp_request_note(request, status);
-        return;
     }
+    return status;
+}
 
-    request->out.head.access = (ucp_wire_access_t){rkey->region, address, size, 0};
+void ucp_rma_aim(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, uint64_t address,
+                 size_t size, unsigned access)
+{
+    if (size > 0 && request->holds.status == UCS_OK) {
+        ucp_request_note(request, ucp_rma_check(rkey, address, size, access));
+    }
+    rkey = size > 0 && request->holds.status == UCS_OK ? ucp_rkey_hold(rkey) : NULL;
+
+    ucp_request_attach(request, ep);
+    request->flags |= UCP_REQUEST_AIMED;
+    request->out.head.access =
+        (ucp_wire_access_t){rkey != NULL ? rkey->region : 0, address, size, 0};
     request->bulk.address = address;
+    request->rma.rkey = rkey;
+    request->rma.list = NULL;
+    request->rma.signal.rkey = NULL;
+    request->rma.put = NULL;
     request->rma.access = access;
     request->rma.fences = request->worker->fences;
-
-    /* Open MPI destroys keys before it flushes, so only one that maps memory is kept. */
-    request->rma.rkey = rkey->mapped.component != NULL ? rkey : NULL;
-    request->bulk.key.rkey =
-        rkey->bulk.component != NULL ? rkey->bulk.bundle.rkey : UCT_INVALID_RKEY;
 }
 
-ucs_status_ptr_t ucp_rma_submit(ucp_ep_h ep, ucp_request_t *request,
-                                const ucp_request_param_t *param)
+void ucp_rma_unaim(ucp_request_t *request)
 {
-    if (request->holds.status != UCS_OK || ucp_rma_target(request)->length == 0) {
+    if (request->rma.rkey != NULL) {
+        ucp_rkey_destroy(request->rma.rkey);
+    }
+    if (ucp_rma_has_signal(request)) {
+        ucp_rkey_destroy(request->rma.signal.rkey);
+    }
+    if (request->rma.list != NULL) {
+        ucp_list_free(request->ep, request->rma.list);
+    }
+}
+
+static bool ucp_rma_has_work(const ucp_request_t *request)
+{
+    return request->holds.status == UCS_OK &&
+           (request->out.head.access.length > 0 || ucp_rma_has_signal(request));
+}
+
+ucs_status_ptr_t ucp_rma_submit(ucp_request_t *request, const ucp_request_param_t *param)
+{
+    if (!ucp_rma_has_work(request)) {
         return ucp_request_return(request, param);
     }
-    ep->rma.waiting += !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-    return ucp_ep_submit(ep, request, ucp_rma_start, param);
+    request->ep->rma.waiting += !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+    return ucp_ep_submit(request->ep, request, ucp_rma_start, param);
 }
 
-void ucp_rma_post(ucp_ep_h ep, ucp_request_t *request)
+void ucp_rma_post(ucp_request_t *request)
 {
-    if (request->holds.status == UCS_OK) {
-        ep->rma.waiting++;
-        ucp_ep_post(ep, &ep->sends, request, ucp_rma_start);
+    if (ucp_rma_has_work(request)) {
+        request->ep->rma.waiting++;
+        ucp_ep_post(request->ep, &request->ep->sends, request, ucp_rma_start);
     }
     ucp_request_drop(request, UCS_OK);
 }

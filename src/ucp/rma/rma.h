@@ -2,13 +2,14 @@
  * One-sided operations. Each takes one of three paths:
  *
  *   at once     loads and stores of mapped memory, or a copy by the kernel
- *   by device   the bulk lane's own put or get
+ *   by device   a NIC's own put, get or atomic
  *   by message  served in order by the target's progress, which checks it against a live region
  *
  * The last two leave an operation unconfirmed until a flush, or a later reply, says that it is
- * done. A fence only counts; the next operation on an endpoint with unconfirmed ones puts a flush
- * ahead of itself and waits in the queue. A write also waits for earlier gets that it may overlap.
- * Every atomic is done by a CPU of the target's host, so all of them are atomic with each other.
+ * done. One that may take several goes is "unsettled" until it completes, and a flush waits for it.
+ *
+ * A fence only counts. The next operation that could pass an unconfirmed one puts a flush ahead of
+ * itself and waits in the queue. A write also waits for earlier gets that it may overlap.
  */
 #ifndef UCP_RMA_H
 #define UCP_RMA_H
@@ -38,9 +39,21 @@ UCS_INLINE ucs_status_t ucp_rkey_check(const ucp_rkey_t *rkey, uint64_t address,
 UCS_INLINE void *ucp_rma_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint64_t address,
                                 size_t size, unsigned access)
 {
-    bool is_direct = rkey != NULL && rkey->mapped.component != NULL && ucp_rma_is_idle(ep) &&
-                     ucp_rkey_check(rkey, address, size, access) == UCS_OK;
-    return ucs_likely(is_direct) ? (void *)(address + rkey->mapped.bundle.rkey) : NULL;
+    bool is_direct =
+        rkey != NULL && (rkey->direct_access & access) && ucp_rma_is_idle(ep) &&
+        ucp_region_check(rkey->address, rkey->length, access, address, size, access) == UCS_OK;
+    return ucs_likely(is_direct) ? (void *)(address + rkey->mapped.rkey) : NULL;
+}
+
+/* Whether a lane has a key to the region, or needs none. */
+UCS_INLINE bool ucp_rkey_for_lane(const ucp_rkey_t *rkey, const ucp_route_t *route, ucp_lane_t lane,
+                                  uct_rkey_t *key_p)
+{
+    unsigned md = route->key.lanes[lane].peer_md;
+    bool has_key = rkey->mds & UCS_BIT(md);
+
+    *key_p = has_key ? rkey->keys[md] : 0;
+    return has_key || !(route->ifaces[lane]->md->attr.cap.flags & UCT_MD_FLAG_NEED_RKEY);
 }
 
 /*
@@ -62,19 +75,113 @@ UCS_INLINE void ucp_rma_copy(void *dest, const void *source, size_t length)
     }
 }
 
-/* rma.c: notes an error, with a line of log, unless the key allows the operation. */
-void ucp_rma_aim(ucp_request_t *request, ucp_rkey_h rkey, uint64_t address, size_t size,
-                 unsigned access);
+UCS_INLINE bool ucp_rma_is_put(const ucp_request_t *request)
+{
+    return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
+}
+
+UCS_INLINE bool ucp_rma_is_get(const ucp_request_t *request)
+{
+    return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_GET;
+}
+
+/* Counts an operation that a flush of these lanes confirms. */
+UCS_INLINE void ucp_rma_note_by_device(ucp_ep_h ep, unsigned lanes)
+{
+    ep->rma.by_device.issued++;
+    ep->rma.device_lanes |= lanes;
+}
+
+/* rma.c */
+
+/* Logs why, unless the key allows the operation. */
+ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, uint64_t address, size_t size, unsigned access);
+
+/* Makes the request this operation, or notes why it cannot be. The key is NULL for size 0. */
+void ucp_rma_aim(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, uint64_t address,
+                 size_t size, unsigned access);
+
+/* Lets go of its keys and its list. */
+void ucp_rma_unaim(ucp_request_t *request);
 
 /* Posts a request that has been aimed, and gives what the call returns. */
-ucs_status_ptr_t ucp_rma_submit(ucp_ep_h ep, ucp_request_t *request,
-                                const ucp_request_param_t *param);
+ucs_status_ptr_t ucp_rma_submit(ucp_request_t *request, const ucp_request_param_t *param);
 
 /* The same for one of our own requests. Drops the caller's hold. */
-void ucp_rma_post(ucp_ep_h ep, ucp_request_t *request);
+void ucp_rma_post(ucp_request_t *request);
+
+/* The step that chooses the path, and waits for its turn. */
+ucs_status_t ucp_rma_start(ucp_request_t *request);
+
+/* Counts an operation that only its own completion confirms. */
+void ucp_rma_note_unsettled(ucp_request_t *request);
+
+/* move.c: the steps of each path, on bulk.lanes. */
+ucs_status_t ucp_rma_in_place(ucp_request_t *request);
+ucs_status_t ucp_rma_by_message(ucp_request_t *request);
+ucs_status_t ucp_rma_by_parts(ucp_request_t *request);
+ucs_status_t ucp_rma_by_bulk(ucp_request_t *request, ucp_proto_t proto);
+
+/* The rails that have a key to the request's region. Fills in bulk.keys. */
+ucp_lanes_t ucp_rma_keyed_rails(ucp_request_t *request);
+
+/* put_get.c: any put, with a signal or NULL; or any get. Takes the worker's lock. */
+ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t address, ucp_rkey_h rkey,
+                         const ucp_request_param_t *param, unsigned access,
+                         const ucpx_signal_t *signal);
+
+/* list.c: puts of the SGL datatype, as one list on a lane or else element by element. */
+ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_local_sgl_t *local,
+                              size_t count, const ucp_request_param_t *param,
+                              const ucpx_signal_t *signal);
+ucs_status_t ucp_list_step(ucp_request_t *request);
+ucp_lane_t ucp_list_lane(const struct ucp_put_list *list);
+void ucp_list_free(ucp_ep_h ep, struct ucp_put_list *list);
+
+/* signal.c */
+
+/* Adds a signal to a put that has been aimed. */
+void ucp_signal_attach(ucp_request_t *request, const ucpx_signal_t *signal);
+
+/* The lane whose list the signal could follow, or UCP_NO_LANE. */
+ucp_lane_t ucp_signal_lane(const ucp_ep_t *ep, const ucpx_signal_t *signal);
+
+/* Hands the signal to a request of its own, behind the queued put. */
+ucs_status_t ucp_signal_split(ucp_request_t *request);
+
+/* Posts a list on the request's one lane, and with `is_last` its signal behind it, if it has one.
+ */
+ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool is_last);
+
+/* Fills in the signal's part of a message. */
+void ucp_signal_write(const ucpx_signal_t *signal, ucp_wire_signal_t *head);
+
+/* Pairs with the acquire in ucpx_signal_read(), so that the data is there before the signal. */
+UCS_INLINE void ucp_signal_raise(uint64_t *word, bool is_set, uint64_t value)
+{
+    if (is_set) {
+        __atomic_store_n(word, value, __ATOMIC_RELEASE);
+    } else {
+        __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
+    }
+}
 
 /* atomic.c: does an atomic, and stores the old value in `result` unless that is NULL. */
 void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *word, void *result);
+
+/* domain.c */
+
+/* A lane that is alive and leads to the NIC of the key's domain, or UCP_NO_LANE. */
+ucp_lane_t ucp_domain_lane(const ucp_ep_t *ep, const ucp_rkey_t *rkey);
+
+/* Logs why, unless the endpoint can do this uct_atomic_op_t in the key's domain. */
+ucs_status_t ucp_domain_check(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned op, size_t size);
+
+/* The step of an atomic that the NIC does, on the request's one lane. */
+ucs_status_t ucp_domain_atomic(ucp_request_t *request);
+
+#define UCP_DOMAIN_TEXT_MAX 96
+const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX]);
 
 /* flush.c */
 
@@ -84,11 +191,15 @@ void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict);
 /* Puts a flush at the head of the queue, and holds back one-sided operations until it is done. */
 void ucp_flush_start_barrier(ucp_ep_h ep);
 
+/* The callback of a request that nobody waits for: leaves its error to the next flush of `ep`. */
+void ucp_flush_keep_error(void *handle, ucs_status_t status, void *ep);
+
 ucs_status_t ucp_rma_wind_up(ucp_request_t *request, ucs_status_t status);
 void ucp_rma_on_refusal(ucp_ep_h ep, ucs_status_t status);
 
 /* target.c */
 void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
+void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_rma_on_flush(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);

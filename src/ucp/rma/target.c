@@ -3,13 +3,21 @@
 
 #include <ucp/core/send.h>
 
+static void ucp_rma_answer(ucp_ep_h ep, uint64_t peer_request, ucs_status_t status)
+{
+    if (ucs_unlikely(status != UCS_OK || peer_request != 0)) {
+        ep->rma.has_refused |= peer_request == 0;
+        ucp_ep_reply_done(ep, peer_request, status);
+    }
+}
+
 /* Refuses the operation unless a live region allows it. */
 static ucs_status_t ucp_rma_admit(ucp_ep_h ep, const ucp_wire_access_t *access, unsigned right)
 {
     ucs_status_t status =
         ucp_mem_check(ep->worker->context, access->region, access->address, access->length, right);
     if (ucs_unlikely(status != UCS_OK)) {
-        ucp_ep_reply_done(ep, access->request, status);
+        ucp_rma_answer(ep, access->request, status);
     }
     return status;
 }
@@ -29,30 +37,78 @@ static ucp_request_t *ucp_rma_get_request(ucp_ep_h ep, const ucp_wire_access_t *
 /* The region may have been unmapped half way. */
 static void ucp_rma_on_put_done(void *handle, ucs_status_t status, void *ep)
 {
-    if (status != UCS_OK) {
-        ucp_ep_reply_done(ep, 0, status);
-    }
+    ucp_rma_answer(ep, ucp_request_of(handle)->out.head.access.request, status);
 }
 
-void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+/* Returns true if the put is done. One that is refused is answered, and its data dropped. */
+UCS_INLINE bool ucp_rma_take_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload,
+                                 ucs_status_t status, ucp_send_nbx_callback_t when_done)
 {
     const ucp_wire_access_t *access = &head->access;
 
     /* There may have been a fence, so other CPUs must see the earlier puts before this one. */
     __atomic_thread_fence(__ATOMIC_RELEASE);
 
-    ucs_status_t status = ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_PUT);
     if (ucs_likely(status == UCS_OK && payload.length == access->length)) {
         ucp_rma_copy((void *)access->address, payload.bytes, payload.length);
-        return;
+        return true;
     }
 
-    ucp_request_t *request =
-        ucp_rma_get_request(ep, access, status == UCS_OK ? ucp_rma_on_put_done : NULL);
+    ucp_request_t *request = ucp_rma_get_request(ep, access, status == UCS_OK ? when_done : NULL);
     if (request != NULL) {
+        request->out.head = *head;
         ucp_request_note(request, status);
         ucp_ep_receive(ep, request, access->length, payload);
         ucp_request_drop(request, UCS_OK);
+    }
+    return false;
+}
+
+void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucs_status_t status = ucp_rma_admit(ep, &head->access, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+    if (ucp_rma_take_put(ep, head, payload, status, ucp_rma_on_put_done)) {
+        ucp_rma_answer(ep, head->access.request, UCS_OK);
+    }
+}
+
+/* A strong signal would vouch for an earlier put that was refused. */
+static ucs_status_t ucp_rma_admit_signal(ucp_ep_h ep, const ucp_wire_signal_t *signal)
+{
+    ucp_wire_access_t word = {signal->region, signal->address & ~UCP_WIRE_SIGNAL_BITS,
+                              sizeof(uint64_t), 0};
+
+    return ep->rma.has_refused && (signal->address & UCP_WIRE_SIGNAL_STRONG)
+               ? UCS_ERR_CANCELED
+               : ucp_rma_admit(ep, &word, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+}
+
+static void ucp_rma_raise(const ucp_wire_signal_t *signal)
+{
+    ucp_signal_raise((uint64_t *)(signal->address & ~UCP_WIRE_SIGNAL_BITS),
+                     signal->address & UCP_WIRE_SIGNAL_SET, signal->value);
+}
+
+static void ucp_rma_on_signalled_put_done(void *handle, ucs_status_t status, void *ep)
+{
+    const ucp_wire_signal_t *signal = &ucp_request_of(handle)->out.head.signal;
+
+    if (status != UCS_OK) {
+        ucp_rma_answer(ep, 0, status);
+    } else if (ucp_rma_admit_signal(ep, signal) == UCS_OK) {
+        ucp_rma_raise(signal);
+    }
+}
+
+void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucs_status_t status = ucp_rma_admit_signal(ep, &head->signal);
+
+    if (status == UCS_OK && head->access.length > 0) {
+        status = ucp_rma_admit(ep, &head->access, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+    }
+    if (ucp_rma_take_put(ep, head, payload, status, ucp_rma_on_signalled_put_done)) {
+        ucp_rma_raise(&head->signal);
     }
 }
 
@@ -64,6 +120,7 @@ void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
                                  : NULL;
     if (request != NULL) {
         ucp_message_prepare_data(request, access->request);
+        request->out.lane = ep->rx_lane;
         ucp_ep_post(ep, &ep->replies, request, ucp_message_step);
         ucp_request_drop(request, UCS_OK);
     }
@@ -90,5 +147,6 @@ void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t p
 
 void ucp_rma_on_flush(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
+    ep->rma.has_refused = false;
     ucp_ep_reply_done(ep, head->word, UCS_OK);
 }

@@ -1,55 +1,84 @@
 #include <ucp/rndv/rndv.h>
 
 #include <ucp/core/bulk.h>
+#include <ucp/core/lane.h>
 #include <ucp/core/send.h>
 #include <ucp/rndv/share.h>
 
 #define UCP_RNDV_SOURCE_ACCESS (UCT_MD_MEM_ACCESS_LOCAL_READ | UCT_MD_MEM_ACCESS_REMOTE_GET)
 
-ucs_status_t ucp_rndv_announce(ucp_request_t *request, ucp_proto_t proto)
+/*
+ * Describes the buffer to the peer if it can be registered, and else says "by message". Returns
+ * false until its rails are connected: only a connected rail is sure to stop the peer's access when
+ * it is closed.
+ */
+static bool ucp_rndv_expose(ucp_request_t *request, unsigned access, ucp_wire_buffer_t *buffer)
+{
+    if (ucp_lanes_connect(request->ep, &request->bulk.lanes, false) != UCS_OK) {
+        return false;
+    }
+    if (ucp_bulk_register(request, access)) {
+        ucp_bulk_describe(request, request->rndv.scheme, buffer);
+    } else {
+        *buffer = (ucp_wire_buffer_t){
+            .scheme = request->rndv.scheme == UCP_RNDV_INLINE ? UCP_RNDV_INLINE : UCP_RNDV_MESSAGE};
+    }
+    return true;
+}
+
+static ucs_status_t ucp_rndv_rts_step(ucp_request_t *request)
 {
     ucp_wire_rts_t *rts = &request->out.head.message.rts;
-    ucp_rndv_scheme_t scheme = proto == UCP_PROTO_RNDV_GET    ? UCP_RNDV_GET
-                               : proto == UCP_PROTO_RNDV_PUT  ? UCP_RNDV_PUT
-                               : proto == UCP_PROTO_RNDV_BOTH ? UCP_RNDV_BOTH
-                               : ucp_proto_is_rndv(proto)     ? UCP_RNDV_MESSAGE
-                                                              : UCP_RNDV_INLINE;
 
-    if (scheme >= UCP_RNDV_GET && ucp_bulk_register(request, UCP_RNDV_SOURCE_ACCESS)) {
-        ucp_bulk_describe(request, scheme, &rts->buffer);
-    } else {
-        rts->buffer =
-            (ucp_wire_buffer_t){.scheme = scheme == UCP_RNDV_INLINE ? scheme : UCP_RNDV_MESSAGE};
+    if (!ucp_rndv_expose(request, UCP_RNDV_SOURCE_ACCESS, &rts->buffer)) {
+        return UCS_ERR_NO_RESOURCE;
     }
-
     ucs_status_t status =
         ucp_request_await(request, UCS_BIT(UCP_WIRE_RTR) | UCS_BIT(UCP_WIRE_DONE));
-    if (status != UCS_OK) {
-        return status;
-    }
     rts->request = request->id;
     rts->length = request->data.length;
     request->rndv.scheme = rts->buffer.scheme;
     request->out.head_length = UCP_WIRE_RTS_SIZE;
-    request->out.with_data = scheme == UCP_RNDV_INLINE;
-    return ucp_request_go_on(request, ucp_message_step);
+    request->out.with_data = rts->buffer.scheme == UCP_RNDV_INLINE;
+    return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
 }
 
-/* The receiver's request for the sender to move the data: by put if it can be, else as messages. */
-static ucs_status_t ucp_rndv_prepare_rtr(ucp_request_t *request, bool by_put)
+ucs_status_t ucp_rndv_announce(ucp_request_t *request, ucp_proto_t proto)
 {
-    ucp_wire_rtr_t *rtr = &request->out.head.rtr;
+    request->rndv.scheme = proto == UCP_PROTO_RNDV_GET    ? UCP_RNDV_GET
+                           : proto == UCP_PROTO_RNDV_PUT  ? UCP_RNDV_PUT
+                           : proto == UCP_PROTO_RNDV_BOTH ? UCP_RNDV_BOTH
+                           : ucp_proto_is_rndv(proto)     ? UCP_RNDV_MESSAGE
+                                                          : UCP_RNDV_INLINE;
+    request->bulk.lanes =
+        request->rndv.scheme >= UCP_RNDV_GET ? ucp_bulk_choose(request, UINT8_MAX, true) : 0;
+    return ucp_request_go_on(request, ucp_rndv_rts_step);
+}
 
-    ucs_status_t status =
-        ucp_request_await(request, UCS_BIT(UCP_WIRE_DATA) | UCS_BIT(UCP_WIRE_DONE));
-    *rtr = (ucp_wire_rtr_t){request->rndv.peer_request, request->id, {.scheme = UCP_RNDV_MESSAGE}};
-    if (by_put &&
-        ucp_bulk_register(request, UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT)) {
-        ucp_bulk_describe(request, UCP_RNDV_PUT, &rtr->buffer);
+/* The receiver asks the sender to move the data: by put on bulk.lanes, else as messages. */
+static ucs_status_t ucp_rndv_rtr_step(ucp_request_t *request)
+{
+    const unsigned access = UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT;
+    ucp_wire_rtr_t *rtr = &request->out.head.rtr;
+    uint32_t expects = UCS_BIT(UCP_WIRE_DATA);
+
+    request->rndv.scheme = UCP_RNDV_PUT;
+    if (!ucp_rndv_expose(request, access, &rtr->buffer)) {
+        return UCS_ERR_NO_RESOURCE;
     }
+    if (rtr->buffer.scheme == UCP_RNDV_PUT) {
+        expects |= UCS_BIT(UCP_WIRE_DONE);
+    } else if (ucp_data_is_contiguous(&request->data)) {
+        rtr->buffer.scheme = UCP_RNDV_PARTS;
+        expects |= UCS_BIT(UCP_WIRE_PART);
+    }
+
+    ucs_status_t status = ucp_request_await(request, expects);
+    rtr->request = request->rndv.peer_request;
+    rtr->reply_to = request->id;
     request->data.offset = 0;
     ucp_message_prepare(request, UCP_WIRE_RTR, sizeof(*rtr), false);
-    return status;
+    return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
 }
 
 /* Whether the peer has given its buffers back to its user. If so, fails the endpoint. */
@@ -62,78 +91,72 @@ static bool ucp_rndv_is_revoked(ucp_ep_h ep)
     return is_revoked;
 }
 
-/* Prepares what a side sends when its one-sided transfer has ended: done, or the way round. */
-static ucs_status_t ucp_rndv_prepare_sequel(ucp_request_t *request, ucs_status_t status)
+static ucs_status_t ucp_rndv_done_step(ucp_request_t *request)
+{
+    ucp_message_prepare_done(request, request->rndv.peer_request, UCS_OK);
+    return ucp_request_go_on(request, ucp_message_step);
+}
+
+static ucs_status_t ucp_rndv_data_step(ucp_request_t *request)
+{
+    request->data.offset = 0;
+    ucp_message_prepare_data(request, request->rndv.peer_request);
+    return ucp_request_go_on(request, ucp_message_step);
+}
+
+static void ucp_rndv_write_part(ucp_request_t *part, const ucp_request_t *whole, size_t offset)
+{
+    part->out.head.part =
+        (ucp_wire_part_t){{whole->rndv.peer_request, part->data.length}, offset, part->id};
+    ucp_message_prepare(part, UCP_WIRE_PART, sizeof(ucp_wire_part_t), true);
+}
+
+static ucs_status_t ucp_rndv_parts_step(ucp_request_t *request)
+{
+    return ucp_bulk_send_parts(request, ucp_rndv_write_part);
+}
+
+/* What a side sends when its one-sided transfer has ended: done, or the way round. */
+static ucs_status_t ucp_rndv_sequel_step(ucp_request_t *request)
 {
     bool is_sender = request->kind == UCP_REQUEST_SEND;
 
     if (!is_sender && ucp_rndv_is_revoked(request->ep)) {
         return request->ep->status;
     }
-    if (status == UCS_OK) {
-        ucp_message_prepare_done(request, request->rndv.peer_request, UCS_OK);
-    } else if (is_sender) {
-        request->data.offset = 0;
-        ucp_message_prepare_data(request, request->rndv.peer_request);
-    } else {
-        return ucp_rndv_prepare_rtr(request, false);
-    }
-    return UCS_OK;
+    request->bulk.lanes = 0;
+    return ucp_request_go_on(request, request->bulk.transfer.status == UCS_OK ? ucp_rndv_done_step
+                                      : is_sender                             ? ucp_rndv_data_step
+                                                                              : ucp_rndv_rtr_step);
 }
 
-static void ucp_rndv_post(ucp_request_t *request, ucs_status_t prepared)
+static void ucp_rndv_post(ucp_request_t *request, ucp_step_t step)
 {
-    ucp_request_note(request, prepared);
-    if (prepared == UCS_OK) {
-        ucp_ep_post(request->ep, &request->ep->replies, request, ucp_message_step);
-    }
+    ucp_ep_post(request->ep, &request->ep->replies, request, step);
 }
 
-static void ucp_rndv_post_sequel(ucp_request_t *request, ucs_status_t status)
-{
-    ucp_rndv_post(request, ucp_rndv_prepare_sequel(request, status));
-}
-
-static void ucp_rndv_on_transferred(uct_completion_t *transfer)
-{
-    ucp_request_t *request = ucs_container_of(transfer, ucp_request_t, rndv.transfer);
-
-    ucp_rndv_post_sequel(request, transfer->status);
-    ucp_request_drop(request, UCS_OK);
-}
-
-/* The receiver gets, or the sender puts. The step's own count keeps the completion from firing. */
+/* The receiver gets, or the sender puts. */
 static ucs_status_t ucp_rndv_transfer_step(ucp_request_t *request)
 {
-    uct_completion_t *transfer = &request->rndv.transfer;
     bool is_put = request->kind == UCP_REQUEST_SEND;
 
     /* A get can be disowned afterwards, but a put must not begin. */
-    ucs_status_t status = is_put && ucp_rndv_is_revoked(request->ep)
-                              ? request->ep->status
-                              : ucp_bulk_move(request, is_put, request->data.length, transfer);
-    if (status == UCS_ERR_NO_RESOURCE) {
-        return status;
-    }
-
-    uct_completion_update_status(transfer, status);
-    if (--transfer->count > 0) {
-        return ucp_request_hold_if_posted(request, UCS_INPROGRESS);
-    }
-    status = ucp_rndv_prepare_sequel(request, transfer->status);
-    return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
+    return ucp_bulk_end(request, is_put && ucp_rndv_is_revoked(request->ep)
+                                     ? request->ep->status
+                                     : ucp_bulk_move(request, is_put, request->data.length,
+                                                     &request->bulk.transfer));
 }
 
 static void ucp_rndv_transfer(ucp_request_t *request)
 {
-    request->rndv.transfer = (uct_completion_t){ucp_rndv_on_transferred, 1, UCS_OK};
-    ucp_ep_post(request->ep, &request->ep->replies, request, ucp_rndv_transfer_step);
+    ucp_bulk_begin(request, ucp_rndv_sequel_step);
+    ucp_rndv_post(request, ucp_rndv_transfer_step);
 }
 
 static void ucp_rndv_on_sender_copied(ucp_request_t *request, ucs_status_t status)
 {
-    ucs_status_t own = request->rndv.transfer.status;
-    ucp_rndv_post_sequel(request, own != UCS_OK ? own : status);
+    uct_completion_update_status(&request->bulk.transfer, status);
+    ucp_rndv_post(request, ucp_rndv_sequel_step);
 }
 
 /* Returns false if the sender cannot be asked right now. It is only an offer, so it never waits. */
@@ -149,7 +172,7 @@ static bool ucp_rndv_copy_with_sender(ucp_ep_h ep, ucp_request_t *request)
 
     rtr.reply_to = request->id;
     bool is_asked = ucp_ep_try_short(ep, UCP_WIRE_RTR, &rtr, sizeof(rtr));
-    ucs_status_t *status = &request->rndv.transfer.status;
+    ucs_status_t *status = &request->bulk.transfer.status;
     if (is_asked && ucp_share_copy(request, false, rtr.buffer.round, status) <
                         ucp_share_chunk_count(request->data.length)) {
         request->on_done = ucp_rndv_on_sender_copied;
@@ -159,7 +182,7 @@ static bool ucp_rndv_copy_with_sender(ucp_ep_h ep, ucp_request_t *request)
     ucp_request_stop_awaiting(request);
     ucp_request_drop(request, UCS_OK);
     if (is_asked) {
-        ucp_rndv_post_sequel(request, *status);
+        ucp_rndv_post(request, ucp_rndv_sequel_step);
     }
     return is_asked;
 }
@@ -206,12 +229,16 @@ void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t 
     }
 
     if (request->holds.status != UCS_OK || scheme == UCP_RNDV_INLINE || rts->length == 0) {
-        ucp_message_prepare_done(request, rts->request, UCS_OK);
-        ucp_rndv_post(request, UCS_OK);
-    } else if ((scheme != UCP_RNDV_GET && scheme != UCP_RNDV_BOTH) ||
-               !ucp_bulk_target(request, &rts->buffer) ||
-               !ucp_bulk_register(request, UCT_MD_MEM_ACCESS_LOCAL_WRITE)) {
-        ucp_rndv_post(request, ucp_rndv_prepare_rtr(request, scheme == UCP_RNDV_PUT));
+        ucp_rndv_post(request, ucp_rndv_done_step);
+        return;
+    }
+
+    request->bulk.lanes =
+        scheme >= UCP_RNDV_GET
+            ? ucp_bulk_choose(request, ucp_bulk_target(request, &rts->buffer), true)
+            : 0;
+    if (scheme == UCP_RNDV_PUT || !ucp_bulk_register(request, UCT_MD_MEM_ACCESS_LOCAL_WRITE)) {
+        ucp_rndv_post(request, ucp_rndv_rtr_step);
     } else if (scheme == UCP_RNDV_GET || !ucp_rndv_copy_with_sender(ep, request)) {
         ucp_rndv_transfer(request);
     }
@@ -222,7 +249,8 @@ static void ucp_rndv_help_receiver(ucp_ep_h ep, ucp_request_t *request, const uc
 {
     ucs_status_t status;
 
-    if (request->rndv.scheme == UCP_RNDV_BOTH && ucp_bulk_target(request, &rtr->buffer) &&
+    if (request->rndv.scheme == UCP_RNDV_BOTH &&
+        ucp_bulk_target(request, &rtr->buffer) == request->bulk.lanes &&
         ucp_share_copy(request, true, rtr->buffer.round, &status) > 0) {
         ucp_ep_reply_done(ep, rtr->reply_to, status);
     }
@@ -248,10 +276,59 @@ void ucp_rndv_on_rtr(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
     ucp_request_stop_awaiting(request);
     request->rndv.peer_request = rtr->reply_to;
     if (rtr->buffer.scheme == UCP_RNDV_PUT && request->rndv.scheme == UCP_RNDV_PUT &&
-        ucp_bulk_target(request, &rtr->buffer)) {
+        (request->bulk.lanes &= ucp_bulk_target(request, &rtr->buffer)) != 0) {
         ucp_rndv_transfer(request);
+    } else if (rtr->buffer.scheme == UCP_RNDV_PARTS && ucp_bulk_is_by_parts(ep) &&
+               (request->bulk.lanes = ucp_bulk_choose(request, UINT8_MAX, true)) >
+                   UCS_BIT(UCP_LANE_ORDERED)) {
+        ucp_rndv_post(request, ucp_rndv_parts_step);
     } else {
-        ucp_rndv_post_sequel(request, UCS_ERR_UNSUPPORTED);
+        ucp_rndv_post(request, ucp_rndv_data_step);
     }
     ucp_request_drop(request, UCS_OK);
+}
+
+/* The answer holds the receive, so that it leaves even if the program then calls nothing more. */
+static void ucp_rndv_on_part_received(void *handle, ucs_status_t status, void *arg)
+{
+    ucp_request_t *whole = arg, *answer = status == UCS_OK ? ucp_request_get_child(whole) : NULL;
+
+    if (answer != NULL) {
+        answer->rndv.peer_request = ucp_request_of(handle)->rndv.peer_request;
+        ucp_ep_post(whole->ep, &whole->ep->replies, answer, ucp_rndv_done_step);
+        ucp_request_drop(answer, UCS_OK);
+    } else {
+        ucp_ep_fail(whole->ep, status ?: UCS_ERR_NO_MEMORY, "a part of a message was lost");
+    }
+    ucp_request_drop(whole, status);
+}
+
+/* The offset of the whole counts the bytes of the parts that have begun. */
+void ucp_rndv_on_part(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    size_t length = head->part.data.length;
+
+    ucp_request_t *whole = ucp_ep_find_awaiting(ep, head->part.data.request, UCP_WIRE_PART);
+    if (whole == NULL) {
+        return;
+    }
+    if (length > ucp_data_left(&whole->data) || head->part.offset > whole->data.length - length) {
+        ucp_ep_fail_protocol(ep, "a part that lies outside its message");
+        return;
+    }
+    ucp_request_t *part = ucp_request_get_internal(ep, ucp_rndv_on_part_received, whole);
+    if (part == NULL) {
+        return;
+    }
+
+    whole->data.offset += length;
+    if (ucp_data_left(&whole->data) > 0) {
+        ucp_request_hold(whole);
+    } else {
+        ucp_request_stop_awaiting(whole);
+    }
+    part->rndv.peer_request = head->part.reply_to;
+    ucp_data_init_bytes(&part->data, (char *)whole->data.buffer + head->part.offset, length);
+    ucp_ep_receive(ep, part, length, payload);
+    ucp_request_drop(part, UCS_OK);
 }

@@ -33,5 +33,6 @@ static inline void ucp_rndv_receive_kept(ucp_request_t *request, const ucp_recv_
 }
 
 void ucp_rndv_on_rtr(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
+void ucp_rndv_on_part(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 
 #endif

@@ -60,43 +60,50 @@ UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_worker_h worker, ucp_tag_t tag
     return request;
 }
 
-static UCS_F_NOINLINE void ucp_tag_keep(const ucp_dispatch_t *dispatch, const void *message,
-                                        size_t length)
+static UCS_F_NOINLINE void ucp_tag_keep(ucp_ep_h ep, ucp_tag_t tag, const void *data, size_t length)
 {
-    ucp_ep_h ep = dispatch->iface->source->owner;
-    bool is_whole = length >= sizeof(ucp_tag_t);
-
-    length -= sizeof(ucp_tag_t);
-    ucp_recv_desc_t *desc = is_whole ? ucp_desc_alloc(dispatch->worker, length, 1) : NULL;
+    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, length, 1);
     if (desc != NULL) {
-        memcpy(&desc->tag, message, sizeof(desc->tag));
-        ucs_copy_small(desc->data, (const ucp_tag_t *)message + 1, length);
-        ucp_match_add_unexpected(&dispatch->worker->matcher, desc);
-    } else if (ep != NULL && is_whole) {
-        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to keep a message of %zu bytes", length);
-    } else if (ep != NULL) {
-        ucp_ep_fail_protocol(ep, "a message that is too short");
+        ucp_desc_unpin(desc);
+        desc->tag = tag;
+        ucs_copy_small(desc->data, data, length);
+        ucp_match_add_unexpected(&ep->worker->matcher, desc);
     }
+}
+
+UCS_INLINE void ucp_tag_deliver(ucp_ep_h ep, ucp_worker_h worker, ucp_tag_t tag, const void *data,
+                                size_t length)
+{
+    ucp_request_t *request = ucp_tag_take_posted(worker, tag);
+    if (ucs_unlikely(request == NULL)) {
+        ucp_tag_keep(ep, tag, data, length);
+        return;
+    }
+    ucp_tag_unpack(request, tag, data, length);
+    ucp_request_complete(request);
 }
 
 ucs_status_t ucp_tag_on_single(void *arg, void *data, size_t length, unsigned flags)
 {
     const ucp_dispatch_t *dispatch = arg;
-    ucp_request_t *request = NULL;
+    ucp_ep_h ep = dispatch->iface->source->owner;
     ucp_tag_t tag;
 
-    if (ucs_likely(length >= sizeof(tag))) {
-        memcpy(&tag, data, sizeof(tag));
-        request = ucp_tag_take_posted(dispatch->worker, tag);
-    }
-    if (ucs_unlikely(request == NULL)) {
-        ucp_tag_keep(dispatch, data, length);
+    if (ucs_unlikely(ep == NULL || ep->state != UCP_EP_READY)) {
         return UCS_OK;
     }
-
-    ucp_tag_unpack(request, tag, (ucp_tag_t *)data + 1, length - sizeof(tag));
-    ucp_request_complete(request);
+    if (ucs_unlikely(length < sizeof(tag))) {
+        ucp_ep_fail_protocol(ep, "a message that is too short");
+        return UCS_OK;
+    }
+    memcpy(&tag, data, sizeof(tag));
+    ucp_tag_deliver(ep, dispatch->worker, tag, (ucp_tag_t *)data + 1, length - sizeof(tag));
     return UCS_OK;
+}
+
+void ucp_tag_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucp_tag_deliver(ep, ep->worker, head->message.tag, payload.bytes, payload.length);
 }
 
 /* A long message that found no receive is matched anew once it is whole. Nothing later from its

@@ -55,6 +55,7 @@ ucp_address_head_t *ucp_address_pack(ucp_worker_h worker)
     *head = (ucp_address_head_t){.worker_id = worker->id,
                                  .context_id = context->id,
                                  .host_id = ucs_sys_host_id(),
+                                 .atomic_md = context->domain.md,
                                  .count = context->resource_count};
     ucp_address_entry_t *entry = (ucp_address_entry_t *)(head + 1);
     for (unsigned i = 0; i < head->count; i++) {
@@ -98,6 +99,7 @@ const char *ucp_address_unpack(const void *packed, size_t max_length, ucp_peer_a
         const ucp_address_entry_t *entry = UCS_PTR_BYTE_OFFSET(head, offset);
         if (i == UCP_MAX_RESOURCES || offset + sizeof(*entry) > head->seal.length ||
             offset + ucp_address_entry_size(entry) > head->seal.length ||
+            entry->md >= UCP_MAX_MDS ||
             !(entry->bandwidth >= 1 && entry->latency >= 0 && entry->latency < 1e3)) {
             return "has a malformed entry";
         }

@@ -10,7 +10,8 @@ typedef struct __attribute__((packed)) {
     uint64_t worker_id;
     uint64_t context_id;
     uint64_t host_id;
-    uint8_t count; /* of the entries that follow */
+    uint8_t atomic_md; /* of the NIC that does its atomics, or UCP_NO_MD */
+    uint8_t count;     /* of the entries that follow */
 } ucp_address_head_t;
 
 typedef struct __attribute__((packed)) {

@@ -2,20 +2,23 @@
 
 #include <ucp/core/worker.h>
 
-#include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 
 #include <stdlib.h>
 #include <string.h>
 
 /* A lane is judged by the time for a message of the size that its role is for. */
-static const double ucp_lane_typical_size[] = {
-    [UCP_LANE_ORDERED] = 1024, [UCP_LANE_BULK] = 1024 * 1024};
+#define UCP_TYPICAL_MESSAGE  1024
+#define UCP_TYPICAL_TRANSFER (1024 * 1024)
 
 /* A way through a router may not exist at all, so it must be much better to be preferred. */
 #define UCP_ROUTED_PENALTY 4
 
-#define UCP_DEFAULT_COPY_BANDWIDTH 12e9
+typedef enum {
+    UCP_ROLE_MESSAGES,
+    UCP_ROLE_BULK,
+    UCP_ROLE_ATOMICS
+} ucp_role_t;
 
 typedef struct {
     unsigned resource;
@@ -24,47 +27,70 @@ typedef struct {
     uint64_t tie_breaker;
 } ucp_candidate_t;
 
-static bool ucp_lane_qualifies(ucp_lane_t lane, const uct_base_iface_t *iface,
-                               const ucp_address_entry_t *entry)
+/* A route in the making. */
+typedef struct {
+    ucp_worker_h worker;
+    const ucp_peer_address_t *peer;
+    ucp_route_key_t key;
+    const ucp_address_entry_t **entries;
+} ucp_selection_t;
+
+static bool ucp_selection_is_network(const ucp_selection_t *selection, unsigned resource)
+{
+    return selection->worker->context->resources[resource].desc.dev_type == UCT_DEVICE_TYPE_NET;
+}
+
+static bool ucp_lane_qualifies(const ucp_selection_t *selection, ucp_role_t role,
+                               const uct_base_iface_t *iface, const ucp_address_entry_t *entry)
 {
     const uint64_t one_sided = UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_ZCOPY;
-    const uct_md_attr_t *md = &iface->md->attr;
+    uint64_t flags = iface->attr.cap.flags;
 
-    if (lane == UCP_LANE_ORDERED) {
-        return (iface->attr.cap.flags & UCT_IFACE_FLAG_AM_BCOPY) &&
+    switch (role) {
+    case UCP_ROLE_MESSAGES:
+        return (flags & UCT_IFACE_FLAG_AM_BCOPY) &&
                ucs_min(iface->attr.cap.am.max_bcopy, entry->max_copy) >= UCP_MIN_COPY;
+    case UCP_ROLE_BULK:
+        return (flags & one_sided) == one_sided && ucp_md_has_plain_keys(iface->md);
+    default:
+        return (flags & UCT_IFACE_FLAG_ATOMIC_DEVICE) &&
+               entry->md == selection->peer->head->atomic_md;
     }
-    return (iface->attr.cap.flags & one_sided) == one_sided && (md->cap.flags & UCT_MD_FLAG_REG) &&
-           md->rkey_packed_size <= UCP_WIRE_MAX_KEY;
 }
 
 /* Everything here is symmetric in the two sides, so that they agree. */
-static void ucp_lane_consider(ucp_worker_h worker, ucp_lane_t lane, unsigned resource,
-                              const ucp_address_entry_t *theirs, ucp_candidate_t *best)
+static void ucp_lane_consider(const ucp_selection_t *selection, ucp_role_t role, unsigned resource,
+                              const ucp_address_entry_t *theirs, uct_reach_t least_reach,
+                              ucp_candidate_t *best)
 {
-    const ucp_address_entry_t *ours = worker->address.entries[resource];
-    const uct_base_iface_t *iface = worker->ifaces[resource];
+    const ucp_address_entry_t *ours = selection->worker->address.entries[resource];
+    const uct_base_iface_t *iface = selection->worker->ifaces[resource];
 
     if (ours->transport != theirs->transport || ours->device_length != theirs->device_length ||
-        ours->iface_length != theirs->iface_length || !ucp_lane_qualifies(lane, iface, theirs)) {
+        ours->iface_length != theirs->iface_length ||
+        !ucp_lane_qualifies(selection, role, iface, theirs)) {
         return;
     }
     uct_reach_t reach =
         iface->driver->iface_reach(iface, theirs->bytes, ucp_address_entry_iface(theirs));
-    if (reach == UCT_REACH_NONE) {
+    if (reach < least_reach) {
         return;
     }
 
-    double size = ucp_lane_typical_size[lane];
+    double size = role == UCP_ROLE_BULK ? UCP_TYPICAL_TRANSFER : UCP_TYPICAL_MESSAGE;
     ucp_candidate_t candidate = {.resource = resource, .entry = theirs};
     candidate.time = iface->attr.overhead + (ours->latency + theirs->latency) / 2 +
                      size / ucs_min(ours->bandwidth, theirs->bandwidth);
-    if (lane == UCP_LANE_BULK) {
+    if (role == UCP_ROLE_BULK) {
         candidate.time += ucs_linear_func_apply(iface->md->attr.reg_cost, size);
     }
     candidate.time *= reach == UCT_REACH_ROUTED ? UCP_ROUTED_PENALTY : 1;
-    memcpy(&candidate.tie_breaker, ucp_address_entry_iface(theirs), sizeof(uint64_t));
-    candidate.tie_breaker ^= iface->id;
+
+    /* Like hosts are cabled device to like device. Among those, chance spreads the load. */
+    uint64_t their_id;
+    memcpy(&their_id, ucp_address_entry_iface(theirs), sizeof(their_id));
+    candidate.tie_breaker = (their_id ^ iface->id) >> 1 | (uint64_t)(resource != theirs->resource)
+                                                              << 63;
 
     if (best->entry == NULL || candidate.time < best->time ||
         (candidate.time == best->time && candidate.tie_breaker < best->tie_breaker)) {
@@ -72,76 +98,123 @@ static void ucp_lane_consider(ucp_worker_h worker, ucp_lane_t lane, unsigned res
     }
 }
 
-static ucp_candidate_t ucp_lane_select(ucp_worker_h worker, const ucp_peer_address_t *peer,
-                                       ucp_lane_t lane, const uct_base_iface_t *ours,
-                                       uint64_t theirs)
+/* The lane for a candidate, which may have another role already. */
+static ucp_lane_t ucp_lane_add(ucp_selection_t *selection, ucp_candidate_t chosen)
 {
-    ucp_candidate_t best = {.resource = UCP_NO_RESOURCE};
+    ucp_route_key_t *key = &selection->key;
+    const ucp_address_entry_t *entry = chosen.entry;
 
-    for (unsigned i = 0; i < worker->context->resource_count; i++) {
-        for (unsigned j = 0; j < peer->head->count; j++) {
-            if (ours == NULL ||
-                (worker->ifaces[i] == ours && peer->entries[j]->resource == theirs)) {
-                ucp_lane_consider(worker, lane, i, peer->entries[j], &best);
+    for (ucp_lane_t lane = 0; lane < key->lane_count; lane++) {
+        if (key->lanes[lane].resource == chosen.resource && selection->entries[lane] == entry) {
+            return lane;
+        }
+    }
+    if (entry == NULL || key->lane_count == UCP_MAX_LANES) {
+        return UCP_NO_LANE;
+    }
+    selection->entries[key->lane_count] = entry;
+    key->lanes[key->lane_count] = (ucp_lane_key_t){entry->latency,
+                                                   entry->bandwidth,
+                                                   entry->max_copy,
+                                                   chosen.resource,
+                                                   entry->resource,
+                                                   entry->md,
+                                                   0};
+    return key->lane_count++;
+}
+
+static bool ucp_lanes_share_a_device(const ucp_route_key_t *key, ucp_lanes_t lanes,
+                                     unsigned resource, const ucp_address_entry_t *entry)
+{
+    ucp_for_each_lane (lane, lanes) {
+        if (key->lanes[lane].resource == resource ||
+            key->lanes[lane].peer_resource == entry->resource) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Adds the best lane for a role. Beside others, it must be a sure way between further devices. */
+static ucp_lane_t ucp_lane_select(ucp_selection_t *selection, ucp_role_t role, ucp_lanes_t beside)
+{
+    ucp_candidate_t best = {0};
+
+    for (unsigned i = 0; i < selection->worker->context->resource_count; i++) {
+        for (unsigned j = 0; j < selection->peer->head->count; j++) {
+            const ucp_address_entry_t *entry = selection->peer->entries[j];
+            if (beside == 0) {
+                ucp_lane_consider(selection, role, i, entry, UCT_REACH_ROUTED, &best);
+            } else if (ucp_selection_is_network(selection, i) &&
+                       !ucp_lanes_share_a_device(&selection->key, beside, i, entry)) {
+                ucp_lane_consider(selection, role, i, entry, UCT_REACH_DIRECT, &best);
             }
         }
     }
-    return best;
+    return ucp_lane_add(selection, best);
 }
 
-static void ucp_route_model_lane(ucp_worker_h worker, ucp_route_t *route, ucp_lane_t lane,
-                                 ucp_lane_model_t *model)
+/* A lane, and if that is a network's, those that can work beside it. */
+static ucp_lanes_t ucp_lanes_select(ucp_selection_t *selection, ucp_role_t role, ucp_lane_t lane)
 {
-    unsigned resource = route->key.lanes[lane].resource;
-    if (resource == UCP_NO_RESOURCE) {
-        return;
+    ucp_lanes_t lanes = UCS_BIT(lane);
+
+    while (ucp_selection_is_network(selection, selection->key.lanes[lane].resource) &&
+           ucp_lanes_count(lanes) < UCP_MAX_RAILS &&
+           (lane = ucp_lane_select(selection, role, lanes)) != UCP_NO_LANE) {
+        lanes |= UCS_BIT(lane);
     }
-
-    const ucp_address_entry_t *ours = worker->address.entries[resource];
-    uct_base_iface_t *iface = route->ifaces[lane] = worker->ifaces[resource];
-    const uct_iface_attr_t *attr = &iface->attr;
-    size_t max_copy = ucs_min(ours->max_copy, route->key.lanes[lane].max_copy);
-    bool is_stream = iface->driver->ep_send != NULL;
-
-    /* A short send on a byte stream could be left half written, with no completion to say so. */
-    *model = (ucp_lane_model_t){
-        .overhead = attr->overhead,
-        .latency = (ours->latency + route->key.lanes[lane].latency) / 2,
-        .bandwidth = ucs_min(ours->bandwidth, route->key.lanes[lane].bandwidth),
-        .registration = iface->md->attr.reg_cost,
-        .copies_by_cpu = worker->context->resources[resource].desc.dev_type != UCT_DEVICE_TYPE_NET,
-        .am = {is_stream ? 0 : ucs_min(attr->cap.am.max_short, max_copy), max_copy,
-               is_stream ? SIZE_MAX : 0},
-        .put = {attr->cap.put.max_short, attr->cap.put.max_bcopy, attr->cap.put.max_zcopy},
-        .get = {0, attr->cap.get.max_bcopy, attr->cap.get.max_zcopy}};
+    return lanes;
 }
 
-static void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
+static void ucp_select_told(ucp_selection_t *selection, const uct_base_iface_t *ours,
+                            uint64_t theirs)
 {
-    const ucp_settings_t *settings = &worker->context->settings;
-    const uct_base_iface_t *ordered = worker->ifaces[route->key.lanes[UCP_LANE_ORDERED].resource];
-    ucp_model_t *model = &route->model;
+    ucp_candidate_t told = {0};
 
-    ucp_route_model_lane(worker, route, UCP_LANE_ORDERED, &model->ordered);
-    ucp_route_model_lane(worker, route, UCP_LANE_BULK, &model->bulk);
-    model->can_share_copy = ordered->driver->ep_shared_word != NULL && model->bulk.copies_by_cpu &&
-                            !route->key.is_loopback;
-    model->copy_bandwidth = uct_bandwidth_or(settings->copy_bandwidth, UCP_DEFAULT_COPY_BANDWIDTH);
-    model->copy_threshold = settings->copy_threshold;
-    model->zcopy_threshold = settings->zcopy_threshold;
-    model->rndv_threshold =
-        route->key.is_same_host ? settings->rndv_threshold.intra : settings->rndv_threshold.inter;
-    model->scheme = settings->rndv_scheme <= UCP_SCHEME_BOTH ? settings->rndv_scheme : 0;
-
-    for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {
-        for (ucp_buffer_kind_t buffer = 0; buffer < UCP_BUFFER_KINDS; buffer++) {
-            ucp_select_key_t key = {operation, buffer, UCS_MEMORY_TYPE_HOST};
-            ucp_model_tabulate(model, &key, &route->tables[operation][buffer]);
+    for (unsigned i = 0; i < selection->worker->context->resource_count; i++) {
+        for (unsigned j = 0; j < selection->peer->head->count; j++) {
+            const ucp_address_entry_t *entry = selection->peer->entries[j];
+            if (selection->worker->ifaces[i] == ours && entry->resource == theirs) {
+                ucp_lane_consider(selection, UCP_ROLE_MESSAGES, i, entry, UCT_REACH_ROUTED, &told);
+            }
         }
     }
+    ucp_lane_add(selection, told);
+}
 
-    const ucp_proto_table_t *sends = &route->tables[UCP_OPERATION_SEND][UCP_BUFFER_CONTIGUOUS];
-    route->short_limit = sends->ranges[0].proto == UCP_PROTO_SHORT ? sends->ranges[0].max + 1 : 0;
+/* The paths that are byte streams. One from a device to itself crosses no wire, and gains nothing.
+ */
+static ucp_lanes_t ucp_select_streams(const ucp_selection_t *selection)
+{
+    ucp_lanes_t streams = 0;
+
+    ucp_for_each_lane (lane, selection->key.paths) {
+        unsigned resource = selection->key.lanes[lane].resource;
+        const ucp_address_entry_t *ours = selection->worker->address.entries[resource];
+        if (selection->worker->ifaces[resource]->driver->ep_send != NULL &&
+            memcmp(ours->bytes, selection->entries[lane]->bytes, ours->device_length) != 0) {
+            streams |= UCS_BIT(lane);
+        }
+    }
+    return streams & UCS_BIT(UCP_LANE_ORDERED) ? streams : 0;
+}
+
+/* "transport/device" for each lane. */
+static void ucp_route_log(ucp_worker_h worker, const ucp_route_t *route)
+{
+    const ucp_route_key_t *key = &route->key;
+    ucp_lanes_t sets[] = {UCS_BIT(UCP_LANE_ORDERED), key->rails ?: UCS_BIT(UCP_LANE_ORDERED)};
+    char lists[2][UCP_MAX_RAILS * (UCP_LANE_NAME_MAX + 1)], name[UCP_LANE_NAME_MAX];
+
+    for (size_t i = 0; i < ucs_array_size(sets); i++) {
+        char *end = lists[i];
+        ucp_for_each_lane (lane, sets[i]) {
+            end = stpcpy(stpcpy(end, " "), ucp_route_lane_name(worker, route, lane, name));
+        }
+    }
+    ucs_info("worker %s: new lanes: messages by%s, puts and gets by%s", worker->name, lists[0],
+             lists[1]);
 }
 
 static const ucp_route_t *ucp_route_get(ucp_worker_h worker, const ucp_route_key_t *key)
@@ -161,18 +234,11 @@ static const ucp_route_t *ucp_route_get(ucp_worker_h worker, const ucp_route_key
     route->key = *key;
     route->next = worker->routes;
     worker->routes = route;
-    ucp_route_build(worker, route);
-
-    char ordered[UCP_LANE_NAME_MAX], bulk[UCP_LANE_NAME_MAX];
-    ucs_info("worker %s: new lanes: messages by %s, puts and gets by %s", worker->name,
-             ucp_route_lane_name(worker, route, UCP_LANE_ORDERED, ordered),
-             ucp_route_lane_name(worker, route, UCP_LANE_BULK, bulk));
-    ucs_ternary_auto_value_t print;
-    const char *asked = worker->context->settings.print_protocols;
-    if (ucs_value_parse(UCS_SETTING_TERNARY, NULL, asked, &print) != UCS_OK || print == UCS_YES) {
-        ucp_route_print(worker, route, "", stdout);
-        fflush(stdout);
+    for (ucp_lane_t lane = 0; lane < key->lane_count; lane++) {
+        route->ifaces[lane] = worker->ifaces[key->lanes[lane].resource];
     }
+    ucp_route_log(worker, route);
+    ucp_route_build(worker, route);
     return route;
 }
 
@@ -192,32 +258,33 @@ static void ucp_route_explain_unreachable(ucp_worker_h worker, const ucp_peer_ad
 }
 
 ucs_status_t ucp_route_select(ucp_worker_h worker, const ucp_peer_address_t *peer,
-                              const uct_base_iface_t *ours, uint64_t theirs, ucp_lanes_t *lanes)
+                              const uct_base_iface_t *ours, uint64_t theirs,
+                              const ucp_route_t **route_p,
+                              const ucp_address_entry_t *entries[UCP_MAX_LANES])
 {
-    ucp_candidate_t chosen[] = {
-        [UCP_LANE_ORDERED] = ucp_lane_select(worker, peer, UCP_LANE_ORDERED, ours, theirs),
-        [UCP_LANE_BULK] = ucp_lane_select(worker, peer, UCP_LANE_BULK, NULL, 0)};
-    if (chosen[UCP_LANE_ORDERED].entry == NULL) {
+    ucp_selection_t selection = {.worker = worker, .peer = peer, .entries = entries};
+    ucp_route_key_t *key = &selection.key;
+
+    if (ours != NULL) {
+        ucp_select_told(&selection, ours, theirs);
+    } else {
+        ucp_lane_select(&selection, UCP_ROLE_MESSAGES, 0);
+    }
+    if (key->lane_count == 0) {
         ucp_route_explain_unreachable(worker, peer);
         return UCS_ERR_UNREACHABLE;
     }
 
-    ucp_route_key_t key = {
-        .bulk_is_ordered = chosen[UCP_LANE_BULK].resource == chosen[UCP_LANE_ORDERED].resource &&
-                           chosen[UCP_LANE_BULK].entry == chosen[UCP_LANE_ORDERED].entry,
-        .is_same_host = peer->head->host_id == worker->address.head->host_id,
-        .is_loopback = peer->head->worker_id == worker->id};
-    for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT; lane++) {
-        const ucp_address_entry_t *entry = lanes->entries[lane] = chosen[lane].entry;
-        key.lanes[lane].resource = chosen[lane].resource;
-        if (entry != NULL) {
-            key.lanes[lane].latency = entry->latency;
-            key.lanes[lane].bandwidth = entry->bandwidth;
-            key.lanes[lane].max_copy = entry->max_copy;
-            key.lanes[lane].peer_md = entry->md;
-        }
-    }
+    key->is_same_host = peer->head->host_id == worker->address.head->host_id;
+    key->is_loopback = peer->head->worker_id == worker->id;
+    key->bulk = ucp_lane_select(&selection, UCP_ROLE_BULK, 0);
+    key->atomic = ucp_lane_select(&selection, UCP_ROLE_ATOMICS, 0);
+    key->paths = key->is_loopback
+                     ? UCS_BIT(UCP_LANE_ORDERED)
+                     : ucp_lanes_select(&selection, UCP_ROLE_MESSAGES, UCP_LANE_ORDERED);
+    key->rails = key->bulk != UCP_NO_LANE ? ucp_lanes_select(&selection, UCP_ROLE_BULK, key->bulk)
+                                          : ucp_select_streams(&selection);
 
-    lanes->route = ucp_route_get(worker, &key);
-    return lanes->route != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+    *route_p = ucp_route_get(worker, key);
+    return *route_p != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
 }

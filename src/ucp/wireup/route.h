@@ -1,31 +1,39 @@
 /*
  * The lanes to a peer, chosen once from the two addresses, and the protocols that follow from them.
  * Endpoints with equal lanes share one route, which lives as long as its worker.
+ *
+ * A lane is one of our interfaces and one of the peer's. It may have several roles:
+ *
+ *   ordered   lane 0 carries every message, and so matching and control
+ *   path      could take the ordered lane's place, if that is lost; see failover.h
+ *   rail      shares large transfers by offset: puts and gets, or else messages on byte streams
+ *   atomic    leads to the NIC that does the peer's atomics
  */
 #ifndef UCP_ROUTE_H
 #define UCP_ROUTE_H
 
 #include <ucp/wireup/address.h>
 
-typedef enum {
-    UCP_LANE_ORDERED, /* every message, and so matching and control */
-    UCP_LANE_BULK,    /* puts and gets, by offset; may be the ordered lane again, or missing */
-    UCP_LANE_COUNT
-} ucp_lane_t;
+#define UCP_LANE_ORDERED 0
 
-#define UCP_NO_RESOURCE UINT8_MAX
+typedef struct {
+    float latency; /* these three are the peer's */
+    float bandwidth;
+    uint32_t max_copy;
+    uint8_t resource;
+    uint8_t peer_resource;
+    uint8_t peer_md;
+    uint8_t unused;
+} ucp_lane_key_t;
 
 /* All that a route depends on. Compared as bytes. */
 typedef struct {
-    struct {
-        float latency; /* these three are the peer's */
-        float bandwidth;
-        uint32_t max_copy;
-        uint8_t resource; /* ours, or UCP_NO_RESOURCE */
-        uint8_t peer_md;
-        uint16_t unused;
-    } lanes[UCP_LANE_COUNT];
-    uint8_t bulk_is_ordered;
+    ucp_lane_key_t lanes[UCP_MAX_LANES];
+    uint8_t lane_count;
+    ucp_lane_t bulk; /* the best rail for puts and gets; UCP_NO_LANE if the rails have none */
+    ucp_lane_t atomic;
+    ucp_lanes_t paths;
+    ucp_lanes_t rails;
     uint8_t is_same_host;
     uint8_t is_loopback;
     uint8_t unused;
@@ -34,25 +42,25 @@ typedef struct {
 typedef struct ucp_route {
     struct ucp_route *next;
     ucp_route_key_t key;
-    uct_base_iface_t *ifaces[UCP_LANE_COUNT]; /* NULL for a missing lane */
-    size_t short_limit;                       /* sends below this size are UCP_PROTO_SHORT */
+    uct_base_iface_t *ifaces[UCP_MAX_LANES];
+    size_t short_limit;     /* sends below this size are UCP_PROTO_SHORT */
+    size_t short_put_limit; /* puts below this size are UCP_PROTO_RMA_SHORT, on the ordered lane */
     ucp_model_t model;
     ucp_proto_table_t tables[UCP_OPERATION_COUNT][UCP_BUFFER_KINDS];
 } ucp_route_t;
 
-/* A route, and the entries of the peer's address that its lanes lead to. */
-typedef struct {
-    const ucp_route_t *route;
-    const ucp_address_entry_t *entries[UCP_LANE_COUNT];
-} ucp_lanes_t;
-
 /*
- * Both sides come to the same ordered lane if they know the same addresses. A side that the peer
- * has reached first is told instead: from the peer's resource `theirs`, on our interface `ours`
- * (NULL to choose). Logs a failure.
+ * Both sides come to the same lanes if they know the same addresses. A side that the peer has
+ * reached first is told its ordered lane instead: from the peer's resource `theirs`, on our
+ * interface `ours` (NULL to choose). Gives the peer's entry for each lane. Logs a failure.
  */
 ucs_status_t ucp_route_select(ucp_worker_h worker, const ucp_peer_address_t *peer,
-                              const uct_base_iface_t *ours, uint64_t theirs, ucp_lanes_t *lanes);
+                              const uct_base_iface_t *ours, uint64_t theirs,
+                              const ucp_route_t **route_p,
+                              const ucp_address_entry_t *entries[UCP_MAX_LANES]);
+
+/* proto/tables.c: fills in the model and the tables of a route that has its key and interfaces. */
+void ucp_route_build(ucp_worker_h worker, ucp_route_t *route);
 
 /* The tables for the operations that the context has asked for, each line behind a prefix. */
 void ucp_route_print(ucp_worker_h worker, const ucp_route_t *route, const char *prefix,

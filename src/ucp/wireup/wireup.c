@@ -1,5 +1,7 @@
 #include <ucp/wireup/wireup.h>
 
+#include <ucp/core/failover.h>
+#include <ucp/core/lane.h>
 #include <ucp/core/send.h>
 #include <ucp/stream/stream.h>
 #include <ucp/wireup/sockaddr.h>
@@ -11,6 +13,7 @@
 /*
  * A worker that we have made endpoints to, or that has been and gone: keyed by its id and 0. Under
  * its id and a key above next_key, an entry only says that the connection with that key is over.
+ * Under a side lane's key, it says that no late hello on such a lane may start that one again.
  */
 typedef struct ucp_peer {
     ucs_hash_node_t node;
@@ -58,31 +61,17 @@ static ucp_ep_h ucp_wireup_find(ucp_worker_h worker, uint64_t peer_id, uint64_t 
     return node != NULL ? ucs_container_of(node, ucp_ep_t, node) : NULL;
 }
 
-static uint64_t ucp_wireup_key(const ucp_ep_t *ep)
-{
-    return ep->node.key[1];
-}
-
 static ucs_status_t ucp_wireup_bind_to(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key,
                                        const uct_base_iface_t *ours, uint64_t theirs)
 {
-    ucp_lanes_t lanes;
-    ucs_status_t status = ucp_route_select(ep->worker, peer, ours, theirs, &lanes);
-    if (status != UCS_OK) {
+    const ucp_address_entry_t *entries[UCP_MAX_LANES];
+    const ucp_route_t *route;
+
+    ucs_status_t status = ucp_route_select(ep->worker, peer, ours, theirs, &route, entries);
+    if (status != UCS_OK || (status = ucp_lanes_init(ep, route, entries)) != UCS_OK) {
         return status;
     }
 
-    for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT && lanes.entries[lane] != NULL; lane++) {
-        size_t size = ucp_address_entry_size(lanes.entries[lane]);
-        ep->peer_entries[lane] = malloc(size);
-        if (ep->peer_entries[lane] == NULL) {
-            ucs_error("no memory for an endpoint");
-            return UCS_ERR_NO_MEMORY;
-        }
-        memcpy(ep->peer_entries[lane], lanes.entries[lane], size);
-    }
-
-    ep->route = lanes.route;
     ep->peer_context = peer->head->context_id;
     ep->state = UCP_EP_UNUSED;
     ucs_hash_add(&ep->worker->eps_by_key, &ep->node, peer->head->worker_id, key);
@@ -102,41 +91,31 @@ void ucp_wireup_forget(ucp_ep_h ep)
     ucs_hash_remove(&ep->worker->eps_by_key, &ep->node);
 
     /* The peer may not have seen this connection end yet, so our user must not get its key. */
-    uint64_t peer_id = ep->node.key[0], key = ucp_wireup_key(ep);
+    uint64_t peer_id = ep->node.key[0], key = ucp_ep_key(ep);
     ucp_peer_t *peer = key & UCP_WIRE_KEY_SOCKADDR ? NULL : ucp_peer_get(ep->worker, peer_id, 0);
     if (peer != NULL && key == peer->next_key) {
         ucp_peer_pass_key(ep->worker, peer);
     } else if (peer != NULL && key > peer->next_key) {
         ucp_peer_get(ep->worker, peer_id, key);
     }
-}
-
-static ucs_status_t ucp_wireup_open_lane(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver)
-{
-    const ucp_address_entry_t *entry = ep->peer_entries[lane];
-    uct_ep_keyed_params_t params = {
-        .super = {.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_USER_DATA |
-                                UCT_EP_PARAM_FIELD_DEV_ADDR | UCT_EP_PARAM_FIELD_IFACE_ADDR |
-                                UCT_EP_PARAM_FIELD_KEY,
-                  .iface = &ucp_ep_iface(ep, lane)->super,
-                  .user_data = receiver,
-                  .dev_addr = (const uct_device_addr_t *)entry->bytes,
-                  .iface_addr = ucp_address_entry_iface(entry)},
-        .key = ucp_wireup_key(ep) + lane};
-
-    return uct_ep_create(&params.super, &ep->lanes[lane]);
+    if (peer != NULL && ep->failover != NULL) {
+        ucp_peer_get(ep->worker, peer_id, key + UCP_WIRE_KEY_SIDE);
+    }
 }
 
 /* What arrives on the lane goes to `receiver`: the endpoint itself, unless it has a twin. */
 static bool ucp_wireup_open(ucp_ep_h ep, ucp_ep_h receiver)
 {
-    ucs_status_t status = ucp_wireup_open_lane(ep, UCP_LANE_ORDERED, receiver);
+    ucs_status_t status = ucp_lane_open(ep, UCP_LANE_ORDERED, receiver);
     if (status != UCS_OK) {
         ucp_ep_fail(ep, status, "cannot open a lane: %s", ucs_status_string(status));
         return false;
     }
     ep->state = UCP_EP_READY;
     ucp_ep_note_work(ep);
+    if (ep->wants_failover) {
+        ucp_failover_start(ep);
+    }
     return true;
 }
 
@@ -166,26 +145,12 @@ void ucp_wireup_greet(ucp_ep_h ep)
         ucp_wireup_open(ep, ep) ? ucp_request_get_internal(ep, ucp_wireup_on_hello_sent, ep) : NULL;
     if (request != NULL) {
         request->out.head.hello =
-            (ucp_wire_hello_t){ucp_wireup_key(ep), ep->route->key.lanes[UCP_LANE_ORDERED].resource};
+            (ucp_wire_hello_t){ucp_ep_key(ep), ep->route->key.lanes[UCP_LANE_ORDERED].resource};
         ucp_message_prepare(request, UCP_WIRE_HELLO, sizeof(ucp_wire_hello_t), false);
         request->out.extra = address;
         request->out.extra_length = address->seal.length;
         ucp_ep_post_first(ep, request, ucp_message_step);
     }
-}
-
-uct_ep_h ucp_wireup_bulk_lane(ucp_ep_h ep)
-{
-    if (ep->bulk_failed || ep->peer_entries[UCP_LANE_BULK] == NULL || ucp_ep_has_failed(ep)) {
-        return NULL;
-    }
-    if (ep->route->key.bulk_is_ordered) {
-        return ep->lanes[UCP_LANE_ORDERED];
-    }
-    if (ep->lanes[UCP_LANE_BULK] == NULL) {
-        ep->bulk_failed = ucp_wireup_open_lane(ep, UCP_LANE_BULK, ep) != UCS_OK;
-    }
-    return ep->lanes[UCP_LANE_BULK];
 }
 
 void ucp_wireup_close_lanes(ucp_ep_h ep)
@@ -199,26 +164,28 @@ void ucp_wireup_close_lanes(ucp_ep_h ep)
         }
         ucp_ep_fail(twin, UCS_ERR_CONNECTION_RESET, "its other end has gone");
     }
-    for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT; lane++) {
-        uct_ep_h uct_ep = ep->lanes[lane];
-        if (uct_ep != NULL) {
-            ep->lanes[lane] = NULL;
-            uct_ep_destroy(uct_ep);
-        }
-    }
+    ucp_lanes_close(ep);
 }
 
-/* Our end of the connection that a hello came on, or NULL if we want none. */
-static ucp_ep_h ucp_wireup_answer(const ucp_dispatch_t *dispatch, const ucp_wire_hello_t *hello,
-                                  const ucp_peer_address_t *peer)
+/* The endpoint's lane that a hello has come in on, or UCP_NO_LANE. */
+static ucp_lane_t ucp_wireup_greeted_lane(const ucp_ep_t *ep, const ucp_dispatch_t *dispatch,
+                                          const ucp_wire_hello_t *hello)
 {
-    /* Where the two sides have chosen different lanes, each keeps to its own connection. */
-    ucp_ep_h ep = ucp_wireup_find(dispatch->worker, peer->head->worker_id, hello->key);
-    if (ep != NULL && ep->state == UCP_EP_UNUSED &&
-        ucp_ep_iface(ep, UCP_LANE_ORDERED) == dispatch->iface &&
-        ep->peer_entries[UCP_LANE_ORDERED]->resource == hello->resource) {
-        return ep;
+    for (ucp_lane_t lane = 0; lane < ep->route->key.lane_count; lane++) {
+        if (ucp_ep_iface(ep, lane) == dispatch->iface &&
+            ep->route->key.lanes[lane].peer_resource == hello->resource) {
+            return lane;
+        }
     }
+    return UCP_NO_LANE;
+}
+
+/* Binds an end for the peer: a new one, or the one that waits for a client. May return NULL. */
+static ucp_ep_h ucp_wireup_bind_answer(ucp_worker_h worker, ucp_ep_h found,
+                                       const ucp_wire_hello_t *hello,
+                                       const ucp_peer_address_t *peer, const uct_base_iface_t *ours)
+{
+    ucp_ep_h ep = found;
 
     if (hello->key & UCP_WIRE_KEY_SOCKADDR) {
         /* The server has bound its end only to see that it can; the client's choice counts. */
@@ -226,24 +193,59 @@ static ucp_ep_h ucp_wireup_answer(const ucp_dispatch_t *dispatch, const ucp_wire
             return NULL;
         }
         ucp_wireup_forget(ep);
-        for (ucp_lane_t lane = 0; lane < UCP_LANE_COUNT; lane++) {
-            free(ep->peer_entries[lane]);
-            ep->peer_entries[lane] = NULL;
-        }
         ep->route = NULL;
     } else {
-        ep = ucp_ep_new(dispatch->worker);
+        ep = ucp_ep_new(worker);
     }
 
     ucs_status_t status =
-        ep != NULL ? ucp_wireup_bind_to(ep, peer, hello->key, dispatch->iface, hello->resource)
-                   : UCS_OK;
+        ep != NULL ? ucp_wireup_bind_to(ep, peer, hello->key, ours, hello->resource) : UCS_OK;
     if (status != UCS_OK) {
         ep->is_explained = true;
         ucp_ep_fail(ep, status, "the peer cannot be answered");
         return NULL;
     }
     return ep;
+}
+
+static void ucp_wireup_answer(const ucp_dispatch_t *dispatch, const ucp_wire_hello_t *hello,
+                              const ucp_peer_address_t *peer)
+{
+    /* Where the two sides have chosen different lanes, each keeps to its own connection. */
+    ucp_ep_h ep = ucp_wireup_find(dispatch->worker, peer->head->worker_id, hello->key);
+    if (ep == NULL || ep->state != UCP_EP_UNUSED ||
+        ucp_wireup_greeted_lane(ep, dispatch, hello) != UCP_LANE_ORDERED) {
+        ep = ucp_wireup_bind_answer(dispatch->worker, ep, hello, peer, dispatch->iface);
+    }
+    if (ep != NULL && ucp_wireup_open(ep, ep)) {
+        ucp_sockaddr_on_greeted(ep);
+        ucp_ep_schedule(ep); /* opens the fast path, and runs what has waited */
+    }
+}
+
+/* It may be ahead of the hello on the ordered lane, which may even be lost. */
+static void ucp_wireup_answer_side(const ucp_dispatch_t *dispatch, const ucp_wire_hello_t *hello,
+                                   const ucp_peer_address_t *peer)
+{
+    ucp_worker_h worker = dispatch->worker;
+    uint64_t peer_id = peer->head->worker_id;
+
+    if (ucs_hash_find(&worker->peers_by_id, peer_id, hello->key + UCP_WIRE_KEY_SIDE) != NULL) {
+        return;
+    }
+    ucp_ep_h ep = ucp_wireup_find(worker, peer_id, hello->key);
+    if (ep == NULL || ep->state == UCP_EP_CONNECTING) {
+        ep = ucp_wireup_bind_answer(worker, ep, hello, peer, NULL);
+    }
+    if (ep != NULL && ep->state == UCP_EP_UNUSED) {
+        ucp_wireup_greet(ep);
+        ucp_ep_schedule(ep);
+    }
+
+    ucp_lane_t lane = ep != NULL ? ucp_wireup_greeted_lane(ep, dispatch, hello) : UCP_NO_LANE;
+    if (lane != UCP_NO_LANE && lane != UCP_LANE_ORDERED) {
+        ucp_lane_get(ep, lane);
+    }
 }
 
 ucs_status_t ucp_wireup_on_hello(void *arg, void *data, size_t length, unsigned flags)
@@ -263,17 +265,12 @@ ucs_status_t ucp_wireup_on_hello(void *arg, void *data, size_t length, unsigned 
         fault = ucp_address_unpack(hello + 1, length - sizeof(*hello), &peer);
     }
 
-    ucp_ep_h ep = NULL;
-    if (fault != NULL || hello->key != uct_base_ep_key(source) ||
-        hello->key % UCP_WIRE_KEY_STEP != 0) {
+    if (fault != NULL || hello->key != (uct_base_ep_key(source) & ~UCP_WIRE_KEY_SIDE)) {
         ucs_warn("refused a connection: the peer's address %s", fault ? fault : "has a bad key");
+    } else if (ucp_wire_is_side_lane(source)) {
+        ucp_wireup_answer_side(dispatch, hello, &peer);
     } else {
-        ep = ucp_wireup_answer(dispatch, hello, &peer);
-    }
-
-    if (ep != NULL && ucp_wireup_open(ep, ep)) {
-        ucp_sockaddr_on_greeted(ep);
-        ucp_ep_schedule(ep); /* opens the fast path, and runs what has waited */
+        ucp_wireup_answer(dispatch, hello, &peer);
     }
     if (source->state == UCT_EP_UNCLAIMED) {
         uct_ep_destroy(&source->super);
@@ -396,9 +393,13 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
 
     if (status == UCS_OK) {
         ep->holder = UCP_EP_OWNED;
-        ep->reports_resets = ep->sockaddrs != NULL ||
-                             UCP_PARAM(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode,
-                                       UCP_ERR_HANDLING_MODE_NONE) != UCP_ERR_HANDLING_MODE_NONE;
+        ucp_err_handling_mode_t mode = UCP_PARAM(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
+                                                 err_mode, UCP_ERR_HANDLING_MODE_NONE);
+        ep->reports_resets = ep->sockaddrs != NULL || mode != UCP_ERR_HANDLING_MODE_NONE;
+        ep->wants_failover = mode == UCP_ERR_HANDLING_MODE_FAILOVER;
+        if (ep->wants_failover) {
+            ucp_failover_start(ep);
+        }
         ucp_name_entity(ep->name, UCP_PARAM(params, UCP_EP_PARAM_FIELD_NAME, name, NULL), ep);
         ucp_wireup_set_user_fields(ep, params);
         ucp_stream_note_readable(ep);

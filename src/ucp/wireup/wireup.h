@@ -26,9 +26,6 @@ UCS_INLINE bool ucp_wireup_is_ready(ucp_ep_h ep)
     return true;
 }
 
-/* Returns NULL if there is no bulk lane that works. Opens it at the first call. */
-uct_ep_h ucp_wireup_bulk_lane(ucp_ep_h ep);
-
 void ucp_wireup_close_lanes(ucp_ep_h ep);
 
 /* For an endpoint that is being freed. */

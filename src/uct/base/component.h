@@ -54,6 +54,7 @@ struct uct_md {
     uct_component_h component;
     const uct_md_ops_t *ops;
     uct_md_attr_t attr;
+    uint64_t atomic_flags; /* of a NIC: the UCT_IFACE_FLAG_ATOMIC_* of its interfaces */
     ucs_linear_func_t transient_reg_cost; /* for a buffer that is used again and again */
 };
 

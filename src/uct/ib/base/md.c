@@ -289,6 +289,9 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
     md->sys_device = ucs_topo_get_sysfs_dev(md->name, device->ibdev_path, 20);
     md->pci_bandwidth = ucs_topo_get_pci_bw(md->name, device->ibdev_path);
     uct_ib_md_read_local_cpus(&md->super.attr.local_cpus, pci_path);
+    md->super.atomic_flags =
+        (uct_ib_md_has_atomics(md) ? UCT_IFACE_FLAG_ATOMIC_DEVICE : 0) |
+        (md->limits.atomic_cap == IBV_ATOMIC_GLOB ? UCT_IFACE_FLAG_ATOMIC_CPU : 0);
     md->super.attr.rkey_packed_size = sizeof(uint32_t);
     /* Two firmware commands, and the pinning of each page. */
     md->super.attr.reg_cost = (ucs_linear_func_t){.c = 20e-6, .m = 0.05e-9};

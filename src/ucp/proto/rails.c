@@ -1,0 +1,56 @@
+/* The part of the model that divides a transfer among rails. */
+#include <ucp/proto/model.h>
+
+/* Shares end on multiples of this, so that no page is written by two devices. */
+#define UCP_SHARE_ALIGN 4096
+
+/* A share must outlast its own overhead by so many times. */
+#define UCP_SHARE_WORTH 4
+
+static ucp_lane_t ucp_model_fastest(const ucp_model_t *model, ucp_lanes_t lanes)
+{
+    ucp_lane_t best = ucp_lanes_first(lanes);
+
+    ucp_for_each_lane (lane, lanes) {
+        best = model->lanes[lane].bandwidth > model->lanes[best].bandwidth ? lane : best;
+    }
+    return best;
+}
+
+ucp_lanes_t ucp_model_choose_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
+                                   size_t size)
+{
+    unsigned most = is_rndv ? model->max_rndv_rails : model->max_rma_rails;
+    ucp_lanes_t chosen = 0;
+    double bandwidth = 0;
+
+    usable &= model->rails;
+    while (usable != chosen && (chosen == 0 || ucp_lanes_count(chosen) < most)) {
+        ucp_lane_t lane = ucp_model_fastest(model, usable & ~chosen);
+        const ucp_lane_model_t *rail = &model->lanes[lane];
+        double cost =
+            rail->overhead + rail->latency + ucs_linear_func_apply(rail->registration, size);
+        if (chosen != 0 &&
+            size / bandwidth - size / (bandwidth + rail->bandwidth) < UCP_SHARE_WORTH * cost) {
+            break;
+        }
+        chosen |= UCS_BIT(lane);
+        bandwidth += rail->bandwidth;
+    }
+    return chosen;
+}
+
+size_t ucp_model_share_end(const ucp_model_t *model, ucp_lanes_t rails, ucp_lane_t lane,
+                           size_t size)
+{
+    double total = 0, so_far = 0;
+
+    if (rails >> lane == 1) {
+        return size;
+    }
+    ucp_for_each_lane (each, rails) {
+        total += model->lanes[each].bandwidth;
+        so_far = each <= lane ? total : so_far;
+    }
+    return ucs_align_down((size_t)(size * (so_far / total)), UCP_SHARE_ALIGN);
+}

@@ -1,0 +1,208 @@
+/* Puts of the SGL datatype. A NIC takes them as lists; on any other path each element is a put. */
+#include <ucp/rma/rma.h>
+
+#include <ucp/core/bulk.h>
+#include <ucp/core/lane.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
+
+/* The elements that are not empty, registered. The arrays lie behind it. */
+typedef struct ucp_put_list {
+    ucp_lane_t lane;
+    size_t count;
+    size_t posted;
+    void **buffers;
+    size_t *lengths;
+    uct_mem_h *memhs;
+    uint64_t *addresses;
+    uct_rkey_t *keys;
+    bool *is_own; /* the handle */
+} ucp_put_list_t;
+
+static ucs_status_t ucp_list_check(const ucp_dt_local_sgl_t *local, size_t count,
+                                   const ucp_request_param_t *param)
+{
+    const uint32_t fields = UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE;
+    const uint64_t local_fields = UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS;
+    const uint64_t remote_fields =
+        UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_RKEYS;
+    const ucp_dt_remote_sgl_t *remote = param->remote;
+
+    if ((param->op_attr_mask & fields) != fields || param->remote_datatype != ucp_dt_make_sgl() ||
+        (local->field_mask & local_fields) != local_fields ||
+        (remote->field_mask & remote_fields) != remote_fields ||
+        ((param->op_attr_mask & UCP_OP_ATTR_FIELD_REMOTE_COUNT) && param->remote_count != count)) {
+        ucs_error(
+            "a put of a list needs buffers and lengths, and as many remote addresses and keys");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    if (local->field_mask & (UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES)) {
+        ucs_error("a put of a list takes no counts or strides");
+        return UCS_ERR_UNSUPPORTED;
+    }
+    for (size_t i = 0; (remote->field_mask & UCP_DT_REMOTE_SGL_FIELD_LENGTHS) && i < count; i++) {
+        if (remote->lengths[i] != local->lengths[i]) {
+            ucs_error("element %zu of a put has different lengths here and at the target", i);
+            return UCS_ERR_INVALID_PARAM;
+        }
+    }
+    return count > 0 && (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+               ? UCS_ERR_NO_RESOURCE
+               : UCS_OK;
+}
+
+static ucp_mem_h ucp_list_memh(const ucp_dt_local_sgl_t *local, size_t index)
+{
+    return local->field_mask & UCP_DT_LOCAL_SGL_FIELD_MEMHS ? local->memhs[index] : NULL;
+}
+
+ucp_lane_t ucp_list_lane(const ucp_put_list_t *list)
+{
+    return list->lane;
+}
+
+void ucp_list_free(ucp_ep_h ep, ucp_put_list_t *list)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        if (list->is_own[i]) {
+            uct_md_mem_dereg(ucp_ep_iface(ep, list->lane)->md, list->memhs[i]);
+        }
+    }
+    free(list);
+}
+
+static ucp_put_list_t *ucp_list_alloc(size_t count, ucp_lane_t lane)
+{
+    ucp_put_list_t *list = malloc(sizeof(*list) + count * (5 * sizeof(uint64_t) + sizeof(bool)));
+    if (list != NULL) {
+        *list = (ucp_put_list_t){.lane = lane, .buffers = (void **)(list + 1)};
+        list->lengths = (size_t *)(list->buffers + count);
+        list->memhs = (uct_mem_h *)(list->lengths + count);
+        list->addresses = (uint64_t *)(list->memhs + count);
+        list->keys = (uct_rkey_t *)(list->addresses + count);
+        list->is_own = (bool *)(list->keys + count);
+    }
+    return list;
+}
+
+/* Returns NULL unless the lane can put every element. */
+static ucp_put_list_t *ucp_list_new(ucp_ep_h ep, ucp_lane_t lane, const ucp_dt_local_sgl_t *local,
+                                    const ucp_dt_remote_sgl_t *remote, size_t count)
+{
+    ucp_put_list_t *list = ucp_list_alloc(count, lane);
+
+    for (size_t i = 0; list != NULL && i < count; i++) {
+        size_t at = list->count, length = local->lengths[i];
+        if (length == 0) {
+            continue;
+        }
+        if (length > ep->route->model.lanes[lane].put.max_zcopy ||
+            remote->rkeys[i]->mapper != NULL ||
+            !ucp_rkey_for_lane(remote->rkeys[i], ep->route, lane, &list->keys[at]) ||
+            !ucp_bulk_handle(ep, lane, local->buffers[i], length, UCT_MD_MEM_ACCESS_LOCAL_READ,
+                             ucp_list_memh(local, i), &list->memhs[at], &list->is_own[at])) {
+            ucp_list_free(ep, list);
+            return NULL;
+        }
+        list->buffers[at] = local->buffers[i];
+        list->lengths[at] = length;
+        list->addresses[at] = remote->remote_addrs[i];
+        list->count++;
+    }
+    return list;
+}
+
+ucs_status_t ucp_list_step(ucp_request_t *request)
+{
+    ucp_put_list_t *list = request->rma.list;
+    size_t most = ucp_ep_iface(request->ep, list->lane)->max_sgl_count;
+    ucs_status_t status = UCS_OK;
+
+    while (status == UCS_OK && list->posted < list->count) {
+        size_t at = list->posted, count = ucs_min(list->count - at, most);
+        uct_sgl_t sgl = {list->buffers + at,
+                         list->lengths + at,
+                         list->memhs + at,
+                         list->addresses + at,
+                         list->keys + at,
+                         count,
+                         NULL};
+        status = ucp_signal_post_list(request, &sgl, at + count == list->count);
+        list->posted += status == UCS_OK ? count : 0;
+    }
+    return status;
+}
+
+/* With failover the elements go singly, so that each can be done anew. */
+static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
+{
+    const ucp_ep_t *ep = request->ep;
+
+    if (ep->route == NULL || ep->wants_failover || ep->failover != NULL) {
+        return UCP_NO_LANE;
+    }
+    ucp_lane_t lane =
+        request->rma.signal.rkey != NULL ? ucp_signal_lane(ep, &request->rma.signal) : UCP_NO_LANE;
+    if (lane == UCP_NO_LANE && ep->route->key.bulk != UCP_NO_LANE) {
+        lane = ucp_lanes_first(ucp_model_choose_rails(
+            &ep->route->model, ucp_lanes_alive(ep, ep->route->key.rails), false, 0));
+    }
+    return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->put_sgl != NULL ? lane : UCP_NO_LANE;
+}
+
+/* What the request is then left with is its signal, if it has one, which goes behind them all. */
+static void ucp_list_put_singly(ucp_request_t *request, const ucp_dt_local_sgl_t *local,
+                                const ucp_dt_remote_sgl_t *remote, size_t count)
+{
+    for (size_t i = 0; i < count && request->holds.status == UCS_OK; i++) {
+        ucp_request_t *child = local->lengths[i] > 0 ? ucp_request_get_child(request) : NULL;
+        if (child != NULL) {
+            child->memh = ucp_list_memh(local, i);
+            ucp_data_init_bytes(&child->data, local->buffers[i], local->lengths[i]);
+            ucp_rma_aim(child, request->ep, remote->rkeys[i], remote->remote_addrs[i],
+                        local->lengths[i], UCT_MD_MEM_ACCESS_REMOTE_PUT);
+            ucp_rma_post(child);
+        }
+    }
+    request->rma.put = request;
+    request->rma.signal.flags = UCPX_SIGNAL_FLAG_STRONG;
+}
+
+ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_local_sgl_t *local,
+                              size_t count, const ucp_request_param_t *param,
+                              const ucpx_signal_t *signal)
+{
+    const ucp_dt_remote_sgl_t *remote = param->remote;
+    uint64_t start = UINT64_MAX, end = 0;
+
+    /* Nothing is put unless all of it is allowed. */
+    ucs_status_t status =
+        count > 0 || signal == NULL ? ucp_list_check(local, count, param) : UCS_OK;
+    for (size_t i = 0; i < count && status == UCS_OK; i++) {
+        if (local->lengths[i] > 0) {
+            status = ucp_rma_check(remote->rkeys[i], remote->remote_addrs[i], local->lengths[i],
+                                   UCT_MD_MEM_ACCESS_REMOTE_PUT);
+            start = ucs_min(start, remote->remote_addrs[i]);
+            end = ucs_max(end, remote->remote_addrs[i] + local->lengths[i]);
+        }
+    }
+    ucp_request_note(request, status);
+    ucp_rma_aim(request, ep, NULL, 0, 0, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+    if (signal != NULL) {
+        ucp_signal_attach(request, signal);
+    }
+
+    if (request->holds.status == UCS_OK && end > 0) {
+        ucp_lane_t lane = ucp_list_choose_lane(request);
+        request->rma.list =
+            lane != UCP_NO_LANE ? ucp_list_new(ep, lane, local, remote, count) : NULL;
+        if (request->rma.list != NULL) {
+            request->out.head.access = (ucp_wire_access_t){.address = start, .length = end - start};
+        } else {
+            ucp_list_put_singly(request, local, remote, count);
+        }
+    }
+    return ucp_rma_submit(request, param);
+}

@@ -1,0 +1,221 @@
+/*
+ * Put with signal. A signal rides on a put's request, and goes with the data where the two share a
+ * path: a copy and a release, one message, or a list and its trailer. Otherwise it is split off, as
+ * a strong signal with no data.
+ */
+#include <ucp/rma/rma.h>
+
+#include <ucp/core/lane.h>
+#include <ucp/core/send.h>
+
+#include <ucs/debug/log.h>
+#include <ucs/time/time.h>
+
+/* Progress calls between two looks at the clock. */
+#define UCP_SIGNAL_WAIT_BATCH 32
+
+_Static_assert(sizeof(ucp_wire_signal_t) <= UCT_TRAILER_MAX_MESSAGE, "a signal can be a trailer");
+
+static bool ucp_signal_is_valid(const ucpx_signal_t *signal)
+{
+    return signal != NULL && signal->op <= UCPX_SIGNAL_SET &&
+           !(signal->flags & ~UCPX_SIGNAL_FLAG_STRONG);
+}
+
+void ucp_signal_attach(ucp_request_t *request, const ucpx_signal_t *signal)
+{
+    unsigned op = signal->op == UCPX_SIGNAL_SET ? UCT_ATOMIC_OP_SWAP : UCT_ATOMIC_OP_ADD;
+
+    ucs_status_t status = request->holds.status
+                              ?: ucp_rma_check(signal->rkey, signal->remote_addr, sizeof(uint64_t),
+                                               UCT_MD_MEM_ACCESS_REMOTE_ATOMIC)
+                              ?: ucp_domain_check(request->ep, signal->rkey, op, sizeof(uint64_t));
+    ucp_request_note(request, status);
+    if (status == UCS_OK) {
+        request->rma.signal = *signal;
+        ucp_rkey_hold(signal->rkey);
+    }
+}
+
+ucp_lane_t ucp_signal_lane(const ucp_ep_t *ep, const ucpx_signal_t *signal)
+{
+    const ucp_rkey_t *rkey = signal->rkey;
+
+    if (rkey->direct_access & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) {
+        return UCP_NO_LANE;
+    }
+    ucp_lane_t lane = ucp_domain_lane(ep, rkey);
+    lane = lane == UCP_NO_LANE && rkey->domain.by_cpu && ep->failover == NULL ? UCP_LANE_ORDERED
+                                                                              : lane;
+    return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->put_sgl != NULL ? lane : UCP_NO_LANE;
+}
+
+ucs_status_t ucp_signal_split(ucp_request_t *request)
+{
+    ucp_request_t *alone = ucp_request_get_child(request);
+    if (alone == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    ucp_rma_aim(alone, request->ep, NULL, 0, 0, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+    alone->rma.fences = request->rma.fences;
+    alone->rma.put = request;
+    alone->rma.signal = request->rma.signal;
+    alone->rma.signal.flags |= UCPX_SIGNAL_FLAG_STRONG;
+    request->rma.signal.rkey = NULL;
+    request->ep->rma.waiting++;
+    ucp_ep_post_behind(request, alone, ucp_rma_start);
+    return UCS_OK;
+}
+
+void ucp_signal_write(const ucpx_signal_t *signal, ucp_wire_signal_t *head)
+{
+    head->region = signal->rkey->region;
+    head->address = signal->remote_addr |
+                    (signal->op == UCPX_SIGNAL_SET ? UCP_WIRE_SIGNAL_SET : 0) |
+                    (signal->flags & UCPX_SIGNAL_FLAG_STRONG ? UCP_WIRE_SIGNAL_STRONG : 0);
+    head->value = signal->value;
+}
+
+ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool is_last)
+{
+    const ucpx_signal_t *signal = &request->rma.signal;
+    ucp_ep_h ep = request->ep;
+    ucp_lane_t lane = ucp_lanes_first(request->bulk.lanes);
+    ucp_wire_signal_t message = {0};
+    uct_trailer_t trailer = {UCT_TRAILER_MESSAGE, .id = UCP_WIRE_SIGNAL, .message = &message,
+                             .length = sizeof(message)};
+
+    uct_ep_h uct_ep = ucp_lane_get(ep, lane);
+    if (uct_ep == NULL) {
+        return ucp_lane_error(ep, lane);
+    }
+    if (!is_last || signal->rkey == NULL) {
+        return ucp_request_hold_if_posted(
+            request, ucp_ep_iface(ep, lane)->put_sgl(uct_ep, sgl, &request->holds));
+    }
+
+    bool by_device = ep->route->key.lanes[lane].peer_md == signal->rkey->domain.md &&
+                     (ucp_ep_iface(ep, lane)->attr.cap.flags & UCT_IFACE_FLAG_ATOMIC_DEVICE);
+    if (by_device) {
+        trailer =
+            (uct_trailer_t){signal->op == UCPX_SIGNAL_SET ? UCT_TRAILER_WRITE : UCT_TRAILER_ADD,
+                            .address = signal->remote_addr, .value = signal->value};
+        ucp_rkey_for_lane(signal->rkey, ep->route, lane, &trailer.rkey);
+    } else {
+        ucp_signal_write(signal, &message);
+    }
+    uct_sgl_t whole = *sgl;
+    whole.trailer = &trailer;
+
+    ucs_status_t status = ucp_ep_iface(ep, lane)->put_sgl(uct_ep, &whole, &request->holds);
+    if (status >= 0) {
+        ep->rma.by_message.issued += !by_device;
+        ep->rma.device_lanes |= trailer.kind == UCT_TRAILER_ADD ? UCP_RMA_PASSABLE : 0;
+    }
+    return ucp_request_hold_if_posted(request, status);
+}
+
+/* The whole of it on mapped memory. A shared worker must be locked. */
+UCS_INLINE bool ucp_signal_try_direct(ucp_ep_h ep, const void *buffer, size_t count,
+                                      uint64_t address, ucp_rkey_h rkey,
+                                      const ucpx_signal_t *signal, const ucp_request_param_t *param)
+{
+    ucp_datatype_t datatype = ucp_param_datatype(param);
+    size_t length = ucp_dt_contiguous_length(datatype, count);
+    uint64_t *word = ucp_rma_direct(ep, signal->rkey, signal->remote_addr, sizeof(*word),
+                                    UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+
+    if (word == NULL || !ucp_dt_is_contiguous(datatype) || !ucp_request_is_optional(param)) {
+        return false;
+    }
+    if (length > 0) {
+        void *place = ucp_rma_direct(ep, rkey, address, length, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+        if (place == NULL) {
+            return false;
+        }
+        ucp_rma_copy(place, buffer, length);
+    }
+    ucp_signal_raise(word, signal->op == UCPX_SIGNAL_SET, signal->value);
+    return true;
+}
+
+ucs_status_ptr_t ucpx_put_signal_nbx(ucp_ep_h ep, const void *buffer, size_t count,
+                                     uint64_t remote_addr, ucp_rkey_h rkey,
+                                     const ucpx_signal_t *signal, const ucp_request_param_t *param)
+{
+    if (ucs_unlikely(!ucp_signal_is_valid(signal))) {
+        ucs_error("a put with signal needs a signal, with a known operation and flags");
+        return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
+    }
+    if (ucs_likely(!ep->worker->is_shared) &&
+        ucp_signal_try_direct(ep, buffer, count, remote_addr, rkey, signal, param)) {
+        return ucp_request_none(param);
+    }
+    return ucp_rma(ep, (void *)buffer, count, remote_addr, rkey, param,
+                   UCT_MD_MEM_ACCESS_REMOTE_PUT, signal);
+}
+
+ucs_status_t ucpx_signal_at(const ucpx_signal_table_t *table, size_t index, ucpx_signal_t *signal)
+{
+    if (table->stride % sizeof(uint64_t) != 0) {
+        ucs_error("the stride of a table of signals, %zu, is not a multiple of 8", table->stride);
+        return UCS_ERR_INVALID_PARAM;
+    }
+    if (index >= table->count) {
+        ucs_error("a table of %zu signals has no slot %zu", table->count, index);
+        return UCS_ERR_OUT_OF_RANGE;
+    }
+    signal->remote_addr = table->remote_addr + index * (table->stride ?: sizeof(uint64_t));
+    signal->rkey = table->rkey;
+    return UCS_OK;
+}
+
+/* Pairs with the release in ucp_signal_raise(), or with a NIC's order of writes. */
+uint64_t ucpx_signal_read(const uint64_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+/* A release, so that a peer that sees the 0 may overwrite the data that we have read. */
+void ucpx_signal_reset(uint64_t *word)
+{
+    __atomic_store_n(word, 0, __ATOMIC_RELEASE);
+}
+
+UCS_INLINE bool ucp_signal_holds(const uint64_t *word, ucpx_cmp_t cmp, uint64_t value)
+{
+    /* A bit each for below, equal and above. */
+    static const uint8_t accepted[] = {[UCPX_CMP_EQ] = 2, [UCPX_CMP_NE] = 5, [UCPX_CMP_GT] = 4,
+                                       [UCPX_CMP_GE] = 6, [UCPX_CMP_LT] = 1, [UCPX_CMP_LE] = 3};
+    uint64_t seen = ucpx_signal_read(word);
+
+    return accepted[cmp] & UCS_BIT((seen >= value) + (seen > value));
+}
+
+ucs_status_t ucpx_signal_wait(ucp_worker_h worker, const uint64_t *word, ucpx_cmp_t cmp,
+                              uint64_t value, double timeout_seconds)
+{
+    ucs_time_t deadline = 0;
+
+    if ((unsigned)cmp > UCPX_CMP_LE || timeout_seconds != timeout_seconds) {
+        ucs_error("a wait for a signal needs a known comparison, and a time that is a number");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    for (unsigned calls = 0; !ucp_signal_holds(word, cmp, value); calls++) {
+        if (calls == 1 && timeout_seconds == 0) {
+            return UCS_ERR_TIMED_OUT;
+        }
+        if (calls % UCP_SIGNAL_WAIT_BATCH == UCP_SIGNAL_WAIT_BATCH - 1) {
+            ucs_time_t now = ucs_time_now_ns();
+            deadline = deadline
+                           ?: now + (timeout_seconds < 0 ? UCS_TIME_INFINITY
+                                                         : ucs_time_from_sec(timeout_seconds));
+            if (ucp_worker_is_in_callback(worker) || now >= deadline) {
+                return now >= deadline ? UCS_ERR_TIMED_OUT : UCS_ERR_BUSY;
+            }
+        }
+        ucp_worker_progress(worker);
+    }
+    return UCS_OK;
+}
