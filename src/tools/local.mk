@@ -35,6 +35,9 @@ ucx_info_LDADD   = $(tools_ldadd)
 ucx_info_SOURCES = \
     src/tools/info/config.c \
     src/tools/info/devices.c \
+    src/tools/info/doctor.c src/tools/info/doctor.h \
+    src/tools/info/doctor_host.c \
+    src/tools/info/doctor_network.c \
     src/tools/info/info.h \
     src/tools/info/main.c \
     src/tools/info/system.c \
@@ -50,6 +53,8 @@ ucx_info_build.c: config.h config.status
 	    sed -n 's/["\\]/\\&/g; s/^#define \([^ ]*\) *\(.*\)/{"\1", "\2"},/p' config.h; \
 	    echo '{0}};'; \
 	} >$@
+
+dist_man1_MANS = docs/man/ucx_info.1 docs/man/ucx_perftest.1
 
 CLEANFILES += ucx_info_build.c
 EXTRA_DIST += test/tools/run test/tools/faults.c

@@ -1,12 +1,17 @@
 /*
  * Preloaded under ucx_perftest to show that -V can fail: the fifth UCP operation of each kind goes
  * wrong, and is reported as a success. With FAULT_DELAY, in microseconds, a tag is only late.
+ * FAULT_DENY names a system call to refuse, as a sandbox might.
  */
 #include <ucp/api/ucpx.h>
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #define REAL(function) ((__typeof__(&(function)))dlsym(RTLD_NEXT, #function))
@@ -78,4 +83,24 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
     return is_faulty()
                ? NULL
                : REAL(ucp_atomic_op_nbx)(ep, opcode, buffer, count, remote_addr, rkey, param);
+}
+
+static bool is_denied(const char *call)
+{
+    errno = EPERM;
+    return strcmp(getenv("FAULT_DENY") ?: "", call) == 0;
+}
+
+int memfd_create(const char *name, unsigned flags)
+{
+    return is_denied(__func__) ? -1 : REAL(memfd_create)(name, flags);
+}
+
+ssize_t process_vm_readv(pid_t pid, const struct iovec *local, unsigned long local_count,
+                         const struct iovec *remote, unsigned long remote_count,
+                         unsigned long flags)
+{
+    return is_denied(__func__)
+               ? -1
+               : REAL(process_vm_readv)(pid, local, local_count, remote, remote_count, flags);
 }

@@ -21,45 +21,52 @@ bool info_library_is_ours(void)
     return ours;
 }
 
-static void info_print_table(const ucs_settings_table_t *table, FILE *stream,
+ucs_status_t info_read_table(const ucs_settings_table_t *table, FILE *stream,
                              ucs_config_print_flags_t flags)
 {
-    if (table == NULL) {
-        return;
-    }
-
     void *values = malloc(table->size);
+    ucs_status_t status =
+        values != NULL ? ucs_settings_read(table, NULL, values) : UCS_ERR_NO_MEMORY;
 
-    info_check(values != NULL ? ucs_settings_read(table, NULL, values) : UCS_ERR_NO_MEMORY,
-               "read the settings");
-    ucs_settings_print(table, values, stream, NULL, flags);
-    ucs_settings_release(table, values);
+    if (status == UCS_OK && stream != NULL) {
+        ucs_settings_print(table, values, stream, NULL, flags);
+    }
+    if (status == UCS_OK) {
+        ucs_settings_release(table, values);
+    }
     free(values);
+    return status;
 }
 
-/* Reads the components' own tables, since the API has none for a transport without a device. */
-static void info_print_uct_tables(FILE *stream, ucs_config_print_flags_t flags)
+/* The components' own tables, since the API has none for a transport without a device. */
+unsigned info_list_tables(const ucs_settings_table_t *tables[INFO_MAX_TABLES])
 {
     uct_component_h *components;
-    unsigned count;
+    unsigned count, listed = 0;
 
     info_check(uct_query_components(&components, &count), "list the components");
     for (unsigned i = 0; i < count; i++) {
-        info_print_table(components[i]->md_settings, stream, flags);
+        tables[listed] = components[i]->md_settings;
+        listed += tables[listed] != NULL;
         for (size_t j = 0; components[i]->transports[j] != NULL; j++) {
-            info_print_table(components[i]->transports[j]->settings, stream, flags);
+            tables[listed] = components[i]->transports[j]->settings;
+            listed += tables[listed] != NULL;
         }
     }
     uct_release_component_list(components);
+    return listed;
 }
 
 static void info_print_all_tables(FILE *stream, ucs_config_print_flags_t flags)
 {
+    const ucs_settings_table_t *tables[INFO_MAX_TABLES];
     ucp_config_t *config;
 
     ucs_global_opts_print(stream, flags);
     if (info_library_is_ours()) {
-        info_print_uct_tables(stream, flags);
+        for (unsigned i = 0, count = info_list_tables(tables); i < count; i++) {
+            info_check(info_read_table(tables[i], stream, flags), "read the settings");
+        }
     } else {
         fputs("ucx_info: the library is not Laneway, so its transports are left out\n", stderr);
     }
@@ -103,14 +110,10 @@ void info_print_config(void)
         (info_option("comment") != NULL ? UCS_CONFIG_PRINT_COMMENT_DEFAULT : 0);
     char *text = NULL;
     size_t length;
-    FILE *stream = open_memstream(&text, &length);
+    FILE *stream = info_open_text(&text, &length);
 
-    if (stream != NULL) {
-        info_print_all_tables(stream, flags);
-    }
-    if (stream == NULL || fclose(stream) != 0) {
-        info_fail("out of memory");
-    }
+    info_print_all_tables(stream, flags);
+    info_close_text(stream);
     if (is_full) {
         puts("# The settings of Laneway, in the form of a ucx.conf\n");
     }

@@ -2,8 +2,9 @@
 #ifndef TOOLS_INFO_INFO_H
 #define TOOLS_INFO_INFO_H
 
-#include <ucs/sys/compiler.h>
-#include <ucs/type/status.h>
+#include <ucs/config/settings.h>
+
+#define INFO_MAX_TABLES 64
 
 typedef struct {
     const char *name;
@@ -19,6 +20,10 @@ __attribute__((noreturn)) void info_fail(const char *format, ...) UCS_F_PRINTF(1
 /* Fails with "cannot ACTION: STATUS" unless the status is UCS_OK. */
 void info_check(ucs_status_t status, const char *action);
 
+/* A stream whose text is, once it is closed, the caller's to free. */
+FILE *info_open_text(char **text, size_t *length);
+void info_close_text(FILE *stream);
+
 /* The value of an option, by its long name: NULL if it is not given, and "" for a flag. */
 const char *info_option(const char *name);
 
@@ -31,6 +36,13 @@ unsigned info_device_types(void);
 /* LD_LIBRARY_PATH may have given us UCX itself. */
 bool info_library_is_ours(void);
 const char *info_library_path(void);
+
+/* The settings of every memory domain and transport, if the library is ours. Returns how many. */
+unsigned info_list_tables(const ucs_settings_table_t *tables[INFO_MAX_TABLES]);
+
+/* Reads one of them, and prints it unless `stream` is NULL. A bad value is logged. */
+ucs_status_t info_read_table(const ucs_settings_table_t *table, FILE *stream,
+                             ucs_config_print_flags_t flags);
 
 /* The topics. */
 void info_print_version(void);
@@ -45,5 +57,6 @@ void info_print_memory(void);
 void info_print_context(void);
 void info_print_worker(void);
 void info_print_endpoint(void);
+void info_print_diagnosis(void);
 
 #endif

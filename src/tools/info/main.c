@@ -35,6 +35,8 @@ static const info_option_t info_table[] = {
     {"context", 'p', NULL, info_print_context, "a UCP context (-m, -p, -w and -e need -u)"},
     {"worker", 'w', NULL, info_print_worker, "a UCP worker"},
     {"endpoint", 'e', NULL, info_print_endpoint, "a UCP endpoint"},
+    {"doctor", 0, NULL, info_print_diagnosis,
+     "what is wrong with this host or these settings, and the cure"},
 
     {"transport", 't', "NAME", NULL, "with -d: this transport only"},
     {"device-type", 'D', "TYPE", NULL, "with -d and UCP: only shm, net or self devices (all)"},
@@ -76,6 +78,19 @@ void info_check(ucs_status_t status, const char *action)
     if (status != UCS_OK) {
         info_fail("cannot %s: %s", action, ucs_status_string(status));
     }
+}
+
+FILE *info_open_text(char **text, size_t *length)
+{
+    FILE *stream = open_memstream(text, length);
+
+    info_check(stream != NULL ? UCS_OK : UCS_ERR_NO_MEMORY, "gather text");
+    return stream;
+}
+
+void info_close_text(FILE *stream)
+{
+    info_check(fclose(stream) == 0 ? UCS_OK : UCS_ERR_NO_MEMORY, "gather text");
 }
 
 const char *info_option(const char *name)
