@@ -126,8 +126,12 @@ def main() -> None:
         PARTS[part][0](bed)
     if not tally["rows"]:
         raise Failure("no row has that transport, test and size; `sweep` takes any")
-    print("\nRows: " + ", ".join(f"{tally[word]} {word}" for word
-                                 in ("met", "missed", "unavailable", "failed")) + ".")
+    if verdicts := [f"{tally[word]} {word}" for word in ("met", "missed", "unavailable", "failed")
+                    if tally[word]]:
+        print(f"\nRows: {', '.join(verdicts)}.")
+    if tally["disturbed"] > tally["turns"] / 4:
+        print(f"\n**Other work took CPU time from {tally['disturbed']} of {tally['turns']} turns, "
+              "so the times are unreliable.**")
     sys.exit(tally["failed"] > 0)
 
 

@@ -11,7 +11,7 @@ from .report import amount
 # Told apart with any colour vision.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"]
 WIDTH, HEIGHT = 480, 340
-LEFT, RIGHT, TOP, BOTTOM = 62, 28, 30, 48
+LEFT, RIGHT, TOP, BOTTOM = 72, 28, 30, 48
 LEGEND_HEIGHT = 34
 
 Curve = list[tuple[int, float]]
@@ -58,9 +58,10 @@ def draw_panel(panel: Panel, colours: dict[str, str]) -> list[str]:
     for size in (8 ** power for power in range(x_low, x_high + 1)):
         shapes += [line([(x(size), TOP), (x(size), HEIGHT - BOTTOM)], "#dddddd", 1),
                    text(x(size), HEIGHT - BOTTOM + 15, amount(size))]
-    for value in (10.0 ** power for power in range(y_low, y_high + 1)):
+    for power in range(y_low, y_high + 1):
+        value = 10.0 ** power
         shapes += [line([(LEFT, y(value)), (WIDTH - RIGHT, y(value))], "#dddddd", 1),
-                   text(LEFT - 5, y(value) + 4, f"{value:,g}", "end")]
+                   text(LEFT - 5, y(value) + 4, f"{value:,.{max(0, -power)}f}", "end")]
     for name, curve in panel.dashed.items():
         shapes.append(line([(x(s), y(v)) for s, v in curve], colours[name], 1.2, dashed=True))
     for name, curve in reversed(panel.curves.items()):  # the first lies on top

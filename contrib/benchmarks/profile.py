@@ -36,5 +36,5 @@ def run_alone(bed: Bed, contender: Contender, row: str, size: int) -> None:
     print(f"\n## {row}, {amount(size)}, on {contender.name}: {duration(time)} under {bed.under}")
     # Callgrind writes a file for each side, and a smaller one for their parent.
     for file in sorted(sorted(folder.iterdir(), key=lambda path: path.stat().st_size)[-2:]):
-        lines = [line.rstrip() for line in lib_sh(*viewer, str(file)).splitlines() if "%" in line]
+        lines = [line.strip(" -") for line in lib_sh(*viewer, str(file)).split("\n") if "%" in line]
         print(f"\n{file}\n\n```", *lines[:LINES_SHOWN], "```", sep="\n")

@@ -11,7 +11,7 @@ from .bed import Failure, Unavailable
 
 KIB, MIB = 1 << 10, 1 << 20
 
-# Rows so far: "rows", and of those "met", "missed", "unavailable" and "failed".
+# So far: "rows", of which "met", "missed", "unavailable", "failed"; "turns", of which "disturbed".
 tally: Counter[str] = Counter()
 
 

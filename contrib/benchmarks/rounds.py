@@ -15,9 +15,11 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 from .bed import Bed, Failure, Settings, Unavailable
+from .report import tally
 
 EXIT_UNAVAILABLE = 77
 PATIENCE_S = 120
+UNDISTURBED_SHARE = 0.9
 
 Result = dict[str, float]
 Results = dict[str, list[Result]]  # by contender, one for each round
@@ -108,7 +110,10 @@ def race(bed: Bed, contenders: list[Contender], sizes: list[int], milliseconds: 
             def take_turn(contender: Contender, size: int) -> Result:
                 if contender.name not in processes:
                     processes[contender.name] = stack.enter_context(closing(Process(contender)))
-                return processes[contender.name].measure(size, turn_ms)
+                result = processes[contender.name].measure(size, turn_ms)
+                if not cold:
+                    tally.update(turns=1, disturbed=result["share"] < UNDISTURBED_SHARE)
+                return result
 
             for size in sizes:
                 for contender in [] if cold else contenders:

@@ -19,6 +19,7 @@ struct pair {
     size_t size;     /* of the next measurement; 0 ends the run */
     uint64_t repeat; /* in the next slice; 0 ends the measurement */
     _Atomic uint64_t meetings[2];
+    double shares[2];
     char swapped[2][SWAP_BYTES];
 };
 
@@ -168,18 +169,21 @@ void pair_serve(pair_t *shared, unsigned rank)
         if (size != previous && medium.resize != NULL) {
             medium.resize();
         }
+        double start_ns = now_ns(), start_cpu_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
         if (rank == 0) {
             initiate(total_ns, opened_ns);
         } else {
             respond();
         }
+        pair->shares[rank] =
+            (clock_ns(CLOCK_THREAD_CPUTIME_ID) - start_cpu_ns) / (now_ns() - start_ns);
         if (previous == 0) {
             prove_libraries();
         }
         /* The result counts only when its line ends, after both sides' checks. */
         pthread_barrier_wait(&pair->barrier);
         if (rank == 0) {
-            putchar('\n');
+            printf(" share=%.3f\n", pair->shares[pair->shares[1] < pair->shares[0]]);
             fflush(stdout);
         }
     }

@@ -5,8 +5,8 @@
  *
  * Each line "BYTES MICROSECONDS" on standard input is answered with one result: `time`, the
  * nanoseconds for each message; `startup`, from opening the medium to the end of the first
- * repetition; and `estimate`, if the medium has one. Between lines both sides sleep, so that
- * several pairs can take turns on the same CPUs.
+ * repetition; `estimate`, if the medium has one; and `share`, the least part of its CPU that a side
+ * had. Between lines both sides sleep, so that several pairs can take turns on the same CPUs.
  */
 #ifndef BENCH_PAIR_H
 #define BENCH_PAIR_H

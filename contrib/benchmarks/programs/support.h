@@ -4,10 +4,12 @@
 
 #include <err.h>
 #include <stddef.h>
+#include <time.h>
 
 /* The exit status when the library lacks what was asked for. */
 #define EXIT_UNAVAILABLE 77
 
+double clock_ns(clockid_t clock);
 double now_ns(void);
 size_t parse_number(const char *text, size_t least);
 void pin_to(size_t cpu);
