@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import resource
+import signal
 import sys
 import textwrap
 from pathlib import Path
@@ -119,6 +120,9 @@ def main() -> None:
     parts, bed = parse()
     # Thousands of workers need more descriptors than a shell grants by default.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # However this is stopped, it ends its children, which may be spinning.
+    for stop in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(stop, signal.default_int_handler)
     bed.output.mkdir(parents=True, exist_ok=True)
     bed.find_libraries()
     describe(bed)
