@@ -76,6 +76,9 @@ struct mlx5_model {
 
     /* An enum ibv_atomic_cap for the contexts opened from now on; MLX5_MODEL_ANY undoes it. */
     void (*set_atomics)(int capability);
+
+    /* While held, answers to this process's requests stay on the wire, and datagrams pass them. */
+    void (*hold_answers)(bool hold);
 };
 
 /* Returns NULL unless the process runs under test/model/with-model. */

@@ -2,7 +2,7 @@
 #include "rc.h"
 
 extern "C" {
-#include <uct/ib/base/wire.h>
+#include <uct/ib/base/iface.h>
 }
 
 #include <arpa/inet.h>
@@ -10,9 +10,11 @@ extern "C" {
 #include <deque>
 #include <filesystem>
 #include <fstream>
+#include <linux/mempolicy.h>
 #include <random>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 constexpr uint64_t KEY = 77;
@@ -477,7 +479,8 @@ TEST_P(Rc, OnRoceTheGidIsChosenAndDecidesWhoIsReachable)
         {"fe80:0000:0000:0000:0000:0000:0000:0001", "RoCE v2"},
         {"0000:0000:0000:0000:0000:0000:0000:0000", "RoCE v2"},
         {"0000:0000:0000:0000:0000:ffff:7f00:0001", "RoCE v2"},
-        {"fd00:0000:0000:0000:0000:0000:0000:0001", "RoCE v2"}};
+        {"fd00:0000:0000:0000:0000:0000:0000:0001", "RoCE v2"},
+        {"0000:0000:0000:0000:0000:ffff:c633:6401", "RoCE v2"}};
     std::shared_ptr<void> undo(nullptr, [&](void *) {
         fs::remove_all(port / "gid_attrs");
         for (size_t i = 1; i <= std::size(gids); i++) {
@@ -501,27 +504,81 @@ TEST_P(Rc, OnRoceTheGidIsChosenAndDecidesWhoIsReachable)
     });
 
     uct_iface_h iface;
-    uct_ib_device_address_t own;
+    uct_ib_device_address_t own[UCT_IB_ROCE_ADDRESSES];
     check(domain.open_iface({}, {}, &iface));
-    check(uct_iface_get_device_address(iface, (uct_device_addr_t *)&own));
-    const auto reach = [&](const char *ip, uint8_t link) {
-        uct_ib_device_address_t peer = own;
-        peer.link = link;
-        inet_pton(AF_INET6, ip, peer.gid);
-        return uct_base_iface(iface)->driver->iface_reach(uct_base_iface(iface), &peer, "");
+    ASSERT_EQ(sizeof(own), uct_base_iface(iface)->attr.device_addr_len);
+    check(uct_iface_get_device_address(iface, (uct_device_addr_t *)own));
+
+    /* How well a peer with these addresses is reached, and at which of them. */
+    const auto reach = [&](const std::vector<const char *> &ips,
+                           uint8_t link = UCT_IB_LINK_ROCE_V2) {
+        uct_ib_device_address_t peer[UCT_IB_ROCE_ADDRESSES] = {};
+        for (size_t i = 0; i < ips.size(); i++) {
+            peer[i] = own[0];
+            peer[i].link = link;
+            peer[i].subnet_bits = 128;
+            inet_pton(AF_INET6, ips[i], peer[i].gid);
+        }
+
+        const uct_driver_t *driver = uct_base_iface(iface)->driver;
+        const uct_reach_t result = driver->iface_reach(uct_base_iface(iface), peer, "");
+        uct_ib_ep_t end{};
+        char chosen[INET6_ADDRSTRLEN];
+        end.super.super.iface = iface;
+        driver->ep_claim(&end.super, peer, a->address.iface.data());
+        inet_ntop(AF_INET6, end.peer.device.gid, chosen, sizeof(chosen));
+        return std::make_pair(result, std::string(result == UCT_REACH_NONE ? "" : chosen));
     };
-    EXPECT_EQ(UCT_REACH_DIRECT, reach("::ffff:127.0.0.1", UCT_IB_LINK_ROCE_V2));
-    EXPECT_EQ(UCT_REACH_ROUTED, reach("::ffff:192.0.2.1", UCT_IB_LINK_ROCE_V2));
-    EXPECT_EQ(UCT_REACH_NONE, reach("::ffff:127.0.0.1", UCT_IB_LINK_ROCE_V1));
-    EXPECT_EQ(UCT_REACH_NONE, reach("fd00::1", UCT_IB_LINK_ROCE_V2));
+    using Choice = std::pair<uct_reach_t, std::string>;
+    EXPECT_EQ(Choice(UCT_REACH_DIRECT, "::ffff:127.0.0.9"),
+              reach({"::ffff:192.0.2.1", "::ffff:127.0.0.9"}));
+    EXPECT_EQ(Choice(UCT_REACH_DIRECT, "fd00::1"), reach({"::ffff:192.0.2.1", "fd00::1"}));
+    EXPECT_EQ(Choice(UCT_REACH_ROUTED, "::ffff:198.51.100.7"),
+              reach({"fd77::1", "::ffff:192.0.2.1", "::ffff:198.51.100.7"}));
+    EXPECT_EQ(Choice(UCT_REACH_ROUTED, "fd77::1"), reach({"fd77::1"}));
+    EXPECT_EQ(UCT_REACH_NONE, reach({"::ffff:127.0.0.1"}, UCT_IB_LINK_ROCE_V1).first);
+    EXPECT_EQ(UCT_REACH_NONE, reach({"fe80::2"}).first);
     EXPECT_FALSE(uct_iface_is_reachable(iface, (uct_device_addr_t *)a->address.device.data(),
                                         (uct_iface_addr_t *)a->address.iface.data()));
     uct_iface_close(iface);
 
     check(domain.open_iface({}, {{"GID_INDEX", "5"}}, &iface));
-    check(uct_iface_get_device_address(iface, (uct_device_addr_t *)&own));
-    EXPECT_EQ(0xfd, own.gid[0]);
+    check(uct_iface_get_device_address(iface, (uct_device_addr_t *)own));
+    EXPECT_EQ(0xfd, own[0].gid[0]);
+    EXPECT_EQ(UCT_REACH_NONE, reach({"::ffff:127.0.0.1"}).first);
     uct_iface_close(iface);
+}
+
+/* With one node, all that shows is the policy under which the queues are made. */
+TEST_P(Rc, QueuesAreMadeOnTheDevicesNumaNode)
+{
+    static const auto policy = [] {
+        int mode = -1;
+        syscall(SYS_get_mempolicy, &mode, nullptr, 0L, nullptr, 0L);
+        return mode;
+    };
+    const unsigned long first = 1;
+    if (policy() != MPOL_DEFAULT || syscall(SYS_set_mempolicy, MPOL_PREFERRED, &first, 2L) != 0) {
+        GTEST_SKIP() << "the memory policy is not ours to set";
+    }
+    syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0L);
+
+    static int seen;
+    Domain domain(GetParam());
+    verbs_of(domain)->alloc_td = [](ibv_context *, ibv_td_init_attr *) -> ibv_td * {
+        seen = policy();
+        return nullptr;
+    };
+    for (int node : {0, -1}) {
+        std::ofstream(getenv("SYSFS_PATH") +
+                      std::string("/class/infiniband/mlx5_0/device/numa_node"))
+            << node << "\n";
+        uct_iface_h iface;
+        check(domain.open_iface({}, {}, &iface));
+        uct_iface_close(iface);
+        EXPECT_EQ(node == 0 ? MPOL_PREFERRED : MPOL_DEFAULT, seen);
+        EXPECT_EQ(MPOL_DEFAULT, policy());
+    }
 }
 
 RUN_ON(Rc, RC_MLX5, RC_VERBS);

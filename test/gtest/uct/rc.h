@@ -28,6 +28,7 @@ protected:
     {
         if (model != nullptr) {
             model->hold_sends(false);
+            model->hold_answers(false);
             model->lose_datagrams(0);
             model->set_port(MLX5_MODEL_ANY, true);
             model->set_link(MLX5_MODEL_ANY, true);

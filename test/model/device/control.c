@@ -6,7 +6,7 @@
 
 static struct {
     bool has_read_settings;
-    bool holds_sends;
+    bool holds_sends, holds_answers;
     unsigned datagrams_to_lose;
     unsigned wqes_until_failure; /* 0 if none is to fail */
     int opcode;
@@ -87,6 +87,11 @@ void model_control_watch_clock(void)
 bool model_control_holds_sends(void)
 {
     return control.holds_sends;
+}
+
+bool model_control_holds_answers(void)
+{
+    return control.holds_answers;
 }
 
 bool model_control_loses_datagram(void)
@@ -208,6 +213,13 @@ static void set_atomics(int capability)
     model_unlock();
 }
 
-MODEL_EXPORT const struct mlx5_model mlx5_model_api = {count,       fail_wqe,    lose_datagrams,
-                                                       hold_sends,  set_port,    set_link,
-                                                       fail_device, delay_sends, set_atomics};
+static void hold_answers(bool hold)
+{
+    enter();
+    control.holds_answers = hold;
+    model_unlock();
+}
+
+MODEL_EXPORT const struct mlx5_model mlx5_model_api = {
+    count,    fail_wqe,    lose_datagrams, hold_sends,  set_port,
+    set_link, fail_device, delay_sends,    set_atomics, hold_answers};

@@ -271,6 +271,9 @@ static bool deliver(struct model_link *link)
     const uint32_t start = ring->consumed;
     const uint32_t end = ring->written;
 
+    if (link->responder != 0 && model_control_holds_answers()) {
+        return false;
+    }
     while (ring->consumed != end) {
         struct model_packet *packet = (void *)&ring->bytes[ring->consumed % RING_SIZE];
         if (link->responder != 0) {

@@ -154,6 +154,7 @@ void model_counts_forget(void);
 /* control.c */
 void model_control_read_settings(void);
 bool model_control_holds_sends(void);
+bool model_control_holds_answers(void);
 bool model_control_loses_datagram(void);
 uint8_t model_control_fails_wqe(uint8_t opcode);
 void model_control_note_wqe(struct model_device *device);

@@ -8,8 +8,6 @@
 #include <stdlib.h>
 #include <sys/timerfd.h>
 
-#define UCT_IB_TICK_NS (10 * UCS_NSEC_PER_MSEC)
-
 uct_ib_conn_t *uct_ib_conn_by_key(uct_ib_iface_t *iface, uint64_t peer_id, uint64_t key)
 {
     ucs_hash_node_t *node = ucs_hash_find(&iface->conns.by_key, peer_id, key);
@@ -30,34 +28,47 @@ void uct_ib_conn_drop_key(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     }
 }
 
-void uct_ib_conns_set_timer(uct_ib_conns_t *conns, bool on)
+void uct_ib_conns_set_alarm(uct_ib_conns_t *conns, ucs_time_t time)
 {
-    if (conns->is_ticking != on) {
-        struct timespec period = {.tv_nsec = on ? UCT_IB_TICK_NS : 0};
-        timerfd_settime(conns->timer_fd, 0, &(struct itimerspec){period, period}, NULL);
-        conns->is_ticking = on;
+    const struct itimerspec alarm = {
+        .it_value = {time / UCS_NSEC_PER_SEC, time % UCS_NSEC_PER_SEC}};
+
+    conns->alarm_time = time;
+    timerfd_settime(conns->timer_fd, TFD_TIMER_ABSTIME, &alarm, NULL);
+}
+
+void uct_ib_conn_wait(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    uct_ib_conns_t *conns = &iface->conns;
+
+    conn->since = ucs_time_now_ns();
+    conn->next_time = conn->since + 2 * UCT_IB_TICK_NS;
+    ucs_list_del(&conn->link);
+    ucs_list_add_tail(&conns->waiting, &conn->link);
+    if (!conns->is_ticking) {
+        conns->is_ticking = true;
+        uct_ib_conns_set_alarm(conns, conn->since + UCT_IB_TICK_NS);
     }
+}
+
+void uct_ib_conn_announce(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    conn->stamp = ++iface->conns.last_stamp;
+    ucs_list_del(&conn->link);
+    ucs_list_add_tail(&iface->conns.news, &conn->link);
+    uct_ib_iface_wake(iface);
 }
 
 static void uct_ib_conn_enter(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_conn_state_t state)
 {
-    uct_ib_conns_t *conns = &iface->conns;
-
     conn->state = state;
     if (state >= UCT_IB_CONN_DRAINING) {
         uct_ib_conn_drop_key(iface, conn);
     }
-
-    ucs_list_del(&conn->link);
     if (state == UCT_IB_CONN_READY || state == UCT_IB_CONN_ENDED || state == UCT_IB_CONN_SPENT) {
-        conn->stamp = ++conns->last_stamp;
-        ucs_list_add_tail(&conns->news, &conn->link);
-        uct_ib_iface_wake(iface);
+        uct_ib_conn_announce(iface, conn);
     } else {
-        conn->since = ucs_time_now_ns();
-        conn->next_time = conn->since + 2 * UCT_IB_TICK_NS;
-        ucs_list_add_tail(&conns->waiting, &conn->link);
-        uct_ib_conns_set_timer(conns, true);
+        uct_ib_conn_wait(iface, conn);
     }
 }
 
@@ -104,7 +115,9 @@ uct_ib_conn_t *uct_ib_conn_create(uct_ib_iface_t *iface, const uct_ib_address_t 
         return NULL;
     }
 
+    const bool is_drawn = uct_ib_port_draw_memory(&iface->port);
     int error = uct_ib_conn_create_qp(iface, conn);
+    uct_ib_port_release_memory(is_drawn);
     if (error != 0) {
         free(conn);
         errno = error;
@@ -172,7 +185,7 @@ bool uct_ib_conn_connect(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_end_
                                .min_rnr_timer = uct_ib_rnr_timeout_code(settings->rnr_timeout),
                                .sq_psn = conn->own.psn,
                                .max_rd_atomic = conn->read_depth,
-                               .timeout = uct_ib_timeout_code(settings->timeout),
+                               .timeout = uct_ib_timeout_code(settings, iface->super.keepalive_ns),
                                .retry_cnt = settings->retry_count,
                                .rnr_retry = settings->rnr_retry_count};
 
@@ -277,13 +290,28 @@ static void uct_ib_conn_on_event(uct_ib_iface_t *iface, uct_ib_conn_t *conn,
     }
 }
 
-static void uct_ib_conns_end_all(uct_ib_iface_t *iface, enum ibv_event_type type)
+static void uct_ib_conns_end_all(uct_ib_iface_t *iface, ucs_status_t status, const char *cause)
 {
     uct_ib_conn_t *conn;
 
-    ucs_error("%s has failed: %s", iface->port.name, ibv_event_type_str(type));
     ucs_list_for_each (conn, &iface->conns.all, all_link) {
-        uct_ib_conn_end(iface, conn, UCS_ERR_IO_ERROR, "%s", ibv_event_type_str(type));
+        uct_ib_conn_end(iface, conn, status, "%s", cause);
+    }
+}
+
+/* The device would leave each QP to time out, and an idle one to notice nothing. */
+static void uct_ib_conns_on_port_event(uct_ib_iface_t *iface, enum ibv_event_type type)
+{
+    if (type == IBV_EVENT_PORT_ERR) {
+        iface->conns.outage = "the local port is down: check its cable and the switch";
+        uct_ib_conns_end_all(iface, UCS_ERR_UNREACHABLE, iface->conns.outage);
+        return;
+    }
+    if (type == IBV_EVENT_PORT_ACTIVE) {
+        iface->conns.outage = NULL;
+    }
+    if (uct_ib_port_renew_lid(&iface->port, iface->md)) {
+        uct_ib_conns_end_all(iface, UCS_ERR_UNREACHABLE, "the local port has been given a new LID");
     }
 }
 
@@ -298,10 +326,21 @@ void uct_ib_conns_on_event(uct_ib_listener_t *listener, const struct ibv_async_e
         if (event->element.qp->srq == iface->srq) {
             uct_ib_conn_on_event(iface, event->element.qp->qp_context, type);
         }
+    } else if (iface->conns.is_broken) {
+        ucs_debug("%s: %s", iface->port.name, ibv_event_type_str(type));
+    } else if (type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_PORT_ACTIVE ||
+               type == IBV_EVENT_LID_CHANGE) {
+        if (event->element.port_num == iface->port.number) {
+            uct_ib_conns_on_port_event(iface, type);
+        }
     } else if (type == IBV_EVENT_DEVICE_FATAL ||
                (type == IBV_EVENT_SRQ_ERR && event->element.srq == iface->srq) ||
                (type == IBV_EVENT_CQ_ERR && event->element.cq->cq_context == iface)) {
-        uct_ib_conns_end_all(iface, type);
+        ucs_error("%s has failed (%s): see the kernel's log", iface->port.name,
+                  ibv_event_type_str(type));
+        iface->conns.is_broken = true;
+        iface->conns.outage = "the local device has failed";
+        uct_ib_conns_end_all(iface, UCS_ERR_IO_ERROR, iface->conns.outage);
     }
     pthread_mutex_unlock(&iface->conns.lock);
 }

@@ -12,6 +12,8 @@
 
 #include <ucs/time/time.h>
 
+#define UCT_IB_TICK_NS (10 * UCS_NSEC_PER_MSEC)
+
 /* A connection only moves down this list. Reaching a state marked "news" tells the worker. */
 typedef enum {
     UCT_IB_CONN_CONNECTING, /* the peer's QP is not known yet */
@@ -65,7 +67,7 @@ typedef struct {
     ucs_time_t since;     /* when it entered this state */
     ucs_time_t next_time; /* when the timer next acts on it */
     uint64_t stamp;       /* of its news */
-    ucs_list_link_t link; /* in `waiting` or `news`, as the state says; or in neither */
+    ucs_list_link_t link; /* in `waiting` or `news`, or in neither */
     ucs_list_link_t all_link;
     ucs_hash_node_t key_node;
     ucs_hash_node_t qpn_node;
@@ -74,7 +76,10 @@ typedef struct {
     bool is_adopted;     /* it has had its one chance of an endpoint */
     bool is_open;        /* it is in `open`, where completions find it */
     bool shuts_peer_out; /* of our memory while it drains, as ep_connect promises */
+    bool was_heard;      /* it has had a completion since the last sweep */
+    bool had_grace; /* its end was put off once, for answers that a goodbye may have overtaken */
     ucs_hash_node_t open_node;
+    ucs_list_link_t open_link;
     uct_ib_ep_t *ep;
     uct_ib_sq_t sq; /* last, and so next to the data path's own state */
 } uct_ib_conn_t;
@@ -89,7 +94,12 @@ typedef struct {
     ucs_list_link_t news;    /* in the order of their stamps */
     uint64_t last_stamp;
     bool is_closing; /* written only by the worker */
-    bool is_ticking;
+    bool must_sweep; /* it is time for the worker to probe the silent ones */
+    bool is_ticking; /* the timer goes off within a tick */
+    ucs_time_t alarm_time;
+    ucs_time_t sweep_time;
+    const char *outage; /* why no connection can work at present, or NULL */
+    bool is_broken;     /* nor ever will */
     int timer_fd;
     uct_ib_mailbox_t mailbox;
     uct_ib_listener_t listener;
@@ -128,7 +138,13 @@ void uct_ib_conn_flush(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 void uct_ib_conn_drop_key(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 uct_ib_conn_t *uct_ib_conn_by_key(uct_ib_iface_t *iface, uint64_t peer_id, uint64_t key);
 uct_ib_conn_t *uct_ib_conn_by_qpn(uct_ib_iface_t *iface, uint32_t qpn);
-void uct_ib_conns_set_timer(uct_ib_conns_t *conns, bool on);
+
+/* Makes the timer go off once, at this time; or with 0 never. */
+void uct_ib_conns_set_alarm(uct_ib_conns_t *conns, ucs_time_t time);
+
+/* Has the timer see to a connection in two ticks. That of an ENDED one is to repeat the news. */
+void uct_ib_conn_wait(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+void uct_ib_conn_announce(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 
 /* Without the lock: takes a failed completion, of the operation that `what` names. */
 void uct_ib_conn_fail(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const char *what,

@@ -66,7 +66,9 @@ static void uct_ib_iface_open_conn(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     }
 
     conn->is_open = true;
+    conn->was_heard = true;
     ucs_hash_add(&iface->open, &conn->open_node, conn->own.qpn, 0);
+    ucs_list_add_tail(&iface->open_list, &conn->open_link);
     uct_ib_sq_open(conn);
     if (!conn->is_adopted) {
         uct_ib_iface_adopt(iface, conn);
@@ -103,14 +105,17 @@ uct_ib_conn_t *uct_ib_iface_look_up(uct_ib_iface_t *iface, uint32_t qpn)
     }
     iface->last_qpn = qpn;
     iface->last_conn = ucs_container_of(node, uct_ib_conn_t, open_node);
+    iface->last_conn->was_heard = true;
     return iface->last_conn;
 }
 
-ucs_status_t uct_ib_ep_claim(uct_base_ep_t *ep, const void *device_address,
+ucs_status_t uct_ib_ep_claim(uct_base_ep_t *base_ep, const void *device_address,
                              const void *iface_address)
 {
-    ((uct_ib_ep_t *)ep)->peer = (uct_ib_address_t){*(const uct_ib_device_address_t *)device_address,
-                                                   *(const uct_ib_iface_address_t *)iface_address};
+    uct_ib_ep_t *ep = (uct_ib_ep_t *)base_ep;
+
+    ep->peer.iface = *(const uct_ib_iface_address_t *)iface_address;
+    uct_ib_port_reach(&uct_ib_ep_iface(ep)->port, device_address, &ep->peer.device);
     return UCS_OK;
 }
 
@@ -208,12 +213,22 @@ static bool uct_ib_conn_drain(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     return false;
 }
 
-/* For a stopped QP. A flushed request is one that the device is done with, and so is a reset QP. */
-static void uct_ib_conn_take_back_memory(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+/*
+ * For a stopped QP. A flushed request is one that the device is done with, and so is a reset QP.
+ * After a goodbye, the first that is flushed also tells how far the peer had got.
+ */
+static void uct_ib_conn_await_flush(uct_ib_iface_t *iface, uct_ib_conn_t *conn, ucs_status_t status)
 {
-    const ucs_time_t deadline = ucs_time_now_ns() + UCT_IB_FLUSH_PATIENCE_NS;
+    const uct_ib_sq_t *sq = &conn->sq;
+    const bool wants_first = conn->had_grace && status != UCS_ERR_CANCELED;
 
-    while (uct_ib_sq_holds_callers_memory(&conn->sq)) {
+    pthread_mutex_lock(&iface->conns.lock);
+    const ucs_time_t patience = iface->conns.is_broken ? 0 : UCT_IB_FLUSH_PATIENCE_NS;
+    pthread_mutex_unlock(&iface->conns.lock);
+
+    const ucs_time_t deadline = ucs_time_now_ns() + patience;
+    while (uct_ib_sq_holds_callers_memory(sq) ||
+           (wants_first && sq->finished == sq->acked && sq->signalled != sq->acked)) {
         if (!uct_ib_iface_await_sends(iface, deadline)) {
             uct_ib_conn_reset(conn);
             return;
@@ -250,9 +265,9 @@ void uct_ib_ep_stop(uct_base_ep_t *base_ep)
     conn->is_adopted = true;
     if (!uct_ib_conn_drain(iface, conn)) {
         uct_ib_iface_release_conn(iface, conn);
-        uct_ib_conn_take_back_memory(iface, conn);
+        uct_ib_conn_await_flush(iface, conn, base_ep->status);
     }
-    uct_ib_sq_cancel(&conn->sq, base_ep->status);
+    uct_ib_sq_cancel(iface, &conn->sq, base_ep->status);
 }
 
 /* The device hands a QP's number out again at once. Its receive completions are gone by now, and
@@ -261,6 +276,7 @@ static void uct_ib_iface_destroy_conn(uct_ib_iface_t *iface, uct_ib_conn_t *conn
 {
     if (conn->is_open) {
         ucs_hash_remove(&iface->open, &conn->open_node);
+        ucs_list_del(&conn->open_link);
         iface->last_qpn = 0;
         iface->last_conn = NULL;
     }
@@ -280,11 +296,38 @@ static void uct_ib_iface_take_end(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
         }
     }
 
-    if (conn->ep != NULL) {
-        uct_ib_ep_report_end(conn->ep);
-    } else {
+    if (conn->ep == NULL) {
         uct_ib_iface_release_conn(iface, conn);
+    } else if (conn->peer_has_left && !conn->had_grace && !ucs_list_is_empty(&conn->sq.ops)) {
+        conn->had_grace = true;
+        pthread_mutex_lock(&iface->conns.lock);
+        uct_ib_conn_wait(iface, conn);
+        pthread_mutex_unlock(&iface->conns.lock);
+    } else {
+        uct_ib_ep_report_end(conn->ep);
     }
+}
+
+/*
+ * Probes the connections that have had no completion since the last sweep. Forgetting last_conn
+ * sends the next completion through uct_ib_iface_look_up(), so the ones after it cost nothing.
+ */
+static void uct_ib_iface_sweep(uct_ib_iface_t *iface)
+{
+    uct_ib_conn_t *conn, *next;
+    ucs_list_link_t probed;
+
+    ucs_list_head_init(&probed);
+    ucs_list_for_each_safe (conn, next, &iface->open_list, open_link) {
+        if (!conn->was_heard && conn->ep != NULL && uct_ib_sq_probe(iface, conn)) {
+            ucs_list_del(&conn->open_link);
+            ucs_list_add_tail(&probed, &conn->open_link);
+        }
+        conn->was_heard = false;
+    }
+    ucs_list_splice_tail(&iface->open_list, &probed); /* if credits ran out, others go first next */
+    iface->last_qpn = 0;
+    iface->last_conn = NULL;
 }
 
 /* Takes the oldest news, unless it came after the stamp. */
@@ -312,6 +355,8 @@ unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
     pthread_mutex_lock(&iface->conns.lock);
     __atomic_store_n(&iface->has_news, false, __ATOMIC_RELAXED);
     const uint64_t stamp = iface->conns.last_stamp;
+    const bool must_sweep = iface->conns.must_sweep;
+    iface->conns.must_sweep = false;
     pthread_mutex_unlock(&iface->conns.lock);
 
     /* Whatever arrived or succeeded before that news is in the CQs now, and goes first. */
@@ -328,6 +373,9 @@ unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
             uct_ib_iface_destroy_conn(iface, conn);
             uct_ib_tx_report(iface);
         }
+    }
+    if (must_sweep) {
+        uct_ib_iface_sweep(iface);
     }
     return count;
 }

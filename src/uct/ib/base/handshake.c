@@ -34,7 +34,8 @@ static bool uct_ib_end_equals(uct_ib_end_t a, uct_ib_end_t b)
 static int uct_ib_handshake_send(uct_ib_iface_t *iface, const uct_ib_address_t *peer, uint64_t key,
                                  uct_ib_letter_kind_t kind, uct_ib_end_t from, uct_ib_end_t to)
 {
-    uct_ib_letter_t letter = {.sender = uct_ib_iface_address(iface),
+    const uct_ib_device_address_t *own = uct_ib_port_source(&iface->port, &peer->device);
+    uct_ib_letter_t letter = {.sender = {*own, uct_ib_iface_address(iface)},
                               .receiver_id = peer->iface.id,
                               .key = key,
                               .from = from,
@@ -42,8 +43,7 @@ static int uct_ib_handshake_send(uct_ib_iface_t *iface, const uct_ib_address_t *
                               .segment_size = iface->settings.seg_size,
                               .kind = kind,
                               .mtu = iface->port.mtu,
-                              .read_depth = iface->read_depth,
-                              .pid = getpid()};
+                              .read_depth = iface->read_depth};
 
     memcpy(letter.host, ucs_sys_host_name(), strnlen(ucs_sys_host_name(), sizeof(letter.host)));
     return uct_ib_mailbox_send(&iface->conns.mailbox, peer, &letter);
@@ -64,7 +64,11 @@ static void uct_ib_handshake_refuse(uct_ib_iface_t *iface, const uct_ib_letter_t
 
 void uct_ib_handshake_begin(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 {
-    if (conn->peer.iface.id != iface->super.id) {
+    /* The port may be back before its event has been read. */
+    if (iface->conns.outage != NULL &&
+        (iface->conns.is_broken || !uct_ib_port_is_active(&iface->port, iface->md))) {
+        uct_ib_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "%s", iface->conns.outage);
+    } else if (conn->peer.iface.id != iface->super.id) {
         uct_ib_handshake_tell(iface, conn, UCT_IB_HELLO);
     } else if (uct_ib_conn_connect(iface, conn, conn->own, iface->port.mtu, iface->read_depth)) {
         uct_ib_conn_advance(iface, conn, UCT_IB_CONN_READY);
@@ -76,16 +80,6 @@ void uct_ib_handshake_say_goodbye(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     if (!conn->peer_has_left && conn->peer.iface.id != iface->super.id) {
         uct_ib_handshake_tell(iface, conn, conn->status == UCS_OK ? UCT_IB_CLOSED : UCT_IB_FAILED);
     }
-}
-
-static bool uct_ib_letter_is_sound(const uct_ib_iface_t *iface, const uct_ib_letter_t *letter)
-{
-    return letter->receiver_id == iface->super.id && letter->sender.iface.id != iface->super.id &&
-           uct_ib_port_reach(&iface->port, &letter->sender.device) != UCT_REACH_NONE &&
-           letter->kind <= UCT_IB_OTHER_SEGMENT_SIZE && letter->mtu >= IBV_MTU_256 &&
-           letter->mtu <= IBV_MTU_4096 && letter->read_depth > 0 &&
-           (letter->from.qpn | letter->from.psn | letter->sender.iface.mailbox_qpn) >> 24 == 0 &&
-           (letter->from.qpn != 0 || letter->kind >= UCT_IB_CLOSED);
 }
 
 /* The end that a letter is meant for, unless it is over. */
@@ -111,7 +105,8 @@ static uct_ib_words_t uct_ib_letter_sender_words(const uct_ib_letter_t *letter)
     for (size_t i = 0; i < sizeof(letter->host) && isgraph((unsigned char)letter->host[i]); i++) {
         host[i] = letter->host[i];
     }
-    snprintf(words.text, sizeof(words.text), "process %u on %s (%.48s)", letter->pid, host,
+    snprintf(words.text, sizeof(words.text), "process %u on %s (%.48s)",
+             letter->sender.iface.process.pid, host,
              uct_ib_address_words(&letter->sender.device).text);
     return words;
 }
@@ -177,11 +172,13 @@ static void uct_ib_handshake_accept(uct_ib_iface_t *iface, const uct_ib_letter_t
     uct_ib_handshake_refuse(iface, letter, UCT_IB_NO_QP);
 }
 
-static void uct_ib_handshake_read(void *arg, const uct_ib_letter_t *letter)
+static void uct_ib_handshake_read(void *arg, const void *bytes, size_t length)
 {
     uct_ib_iface_t *iface = arg;
+    uct_ib_letter_t copy, *letter = &copy;
 
-    if (!uct_ib_letter_is_sound(iface, letter)) {
+    if (!uct_ib_letter_parse(letter, bytes, length, iface->super.id) ||
+        uct_ib_port_source(&iface->port, &letter->sender.device) == NULL) {
         ucs_diag("%s: dropped a datagram that is not for this interface", iface->port.name);
         return;
     }
@@ -196,7 +193,7 @@ static void uct_ib_handshake_read(void *arg, const uct_ib_letter_t *letter)
         uct_ib_handshake_refuse(iface, letter, UCT_IB_OTHER_SEGMENT_SIZE);
     } else if (conn != NULL) {
         uct_ib_handshake_read_hello(iface, conn, letter);
-    } else if (letter->to.qpn != 0 || iface->conns.is_closing) {
+    } else if (letter->to.qpn != 0 || iface->conns.is_closing || iface->conns.is_broken) {
         uct_ib_handshake_refuse(iface, letter, UCT_IB_CLOSED);
     } else {
         uct_ib_handshake_accept(iface, letter);
@@ -213,6 +210,20 @@ static void uct_ib_handshake_on_letters(int fd, ucs_event_set_types_t events, vo
     }
 }
 
+/* A stopped process reads no letters. Only on its own host can that be told from its death. */
+static bool uct_ib_process_is_stopped(const uct_ib_iface_t *iface, uct_ib_process_t process)
+{
+    char line[128];
+
+    if (process.pid_space == 0 || process.pid_space != iface->process.pid_space ||
+        ucs_sys_read_file(line, sizeof(line), "/proc/%u/stat", process.pid) < 0) {
+        return false;
+    }
+
+    const char *name_end = strrchr(line, ')');
+    return name_end != NULL && strncasecmp(name_end, ") T", 3) == 0;
+}
+
 /* Acts for a connection that has waited for a while. */
 static void uct_ib_handshake_nudge(uct_ib_iface_t *iface, uct_ib_conn_t *conn, ucs_time_t waited)
 {
@@ -220,10 +231,15 @@ static void uct_ib_handshake_nudge(uct_ib_iface_t *iface, uct_ib_conn_t *conn, u
 
     if (conn->state == UCT_IB_CONN_DRAINING) {
         uct_ib_iface_wake(iface); /* the worker may be asleep, and not armed for sends */
+    } else if (conn->state == UCT_IB_CONN_ENDED) {
+        uct_ib_conn_announce(iface, conn);
     } else if (conn->state == UCT_IB_CONN_FLUSHING) {
         if (waited >= UCT_IB_FLUSH_PATIENCE_NS) {
             uct_ib_conn_advance(iface, conn, UCT_IB_CONN_SPENT);
         }
+    } else if (uct_ib_process_is_stopped(iface, conn->peer.iface.process)) {
+        conn->since += waited;
+        conn->next_time = conn->since + UCT_IB_MAX_RESEND_NS / 10;
     } else if (waited < ucs_time_from_sec(timeout)) {
         uct_ib_handshake_tell(iface, conn, UCT_IB_HELLO);
     } else if (conn->send_error != 0) {
@@ -231,14 +247,36 @@ static void uct_ib_handshake_nudge(uct_ib_iface_t *iface, uct_ib_conn_t *conn, u
                         strerror(conn->send_error));
     } else {
         uct_ib_conn_end(iface, conn, UCS_ERR_UNREACHABLE,
-                        "no answer in %g s: the peer has gone, or the fabric has no path to it",
+                        "no answer in %g s (UCX_IB_CONNECT_TIMEOUT): the peer has gone or is "
+                        "stopped, or the fabric has no path to it",
                         timeout);
     }
+}
+
+/* Two sweeps find a connection silent, so they come twice in an interval. See ep.c. */
+static void uct_ib_handshake_plan(uct_ib_iface_t *iface, ucs_time_t now)
+{
+    uct_ib_conns_t *conns = &iface->conns;
+    const ucs_time_t interval = iface->super.keepalive_ns;
+    const bool sweeps = interval < UCS_TIME_INFINITY && !ucs_list_is_empty(&conns->all);
+
+    if (sweeps && now >= conns->sweep_time) {
+        if (conns->sweep_time != 0) {
+            conns->must_sweep = true;
+            uct_ib_iface_wake(iface);
+        }
+        conns->sweep_time = now + ucs_max(interval / 2, UCT_IB_TICK_NS);
+    } else if (!sweeps) {
+        conns->sweep_time = 0;
+    }
+    conns->is_ticking = !ucs_list_is_empty(&conns->waiting);
+    uct_ib_conns_set_alarm(conns, conns->is_ticking ? now + UCT_IB_TICK_NS : conns->sweep_time);
 }
 
 static void uct_ib_handshake_on_tick(int fd, ucs_event_set_types_t events, void *arg)
 {
     uct_ib_iface_t *iface = arg;
+    uct_ib_conns_t *conns = &iface->conns;
     uct_ib_conn_t *conn, *next;
     unsigned budget = UCT_IB_RESENDS_PER_TICK;
     uint64_t ticks;
@@ -249,7 +287,10 @@ static void uct_ib_handshake_on_tick(int fd, ucs_event_set_types_t events, void 
 
     pthread_mutex_lock(&iface->conns.lock);
     const ucs_time_t now = ucs_time_now_ns();
-    ucs_list_for_each_safe (conn, next, &iface->conns.waiting, link) {
+    const ucs_time_t late = now > conns->alarm_time ? now - conns->alarm_time : 0;
+    ucs_list_for_each_safe (conn, next, &conns->waiting, link) {
+        /* The time that this process was stopped for is not the peer's. */
+        conn->since = ucs_min(conn->since + late, now);
         if (now >= conn->next_time && budget > 0) {
             ucs_time_t waited = now - conn->since;
             ucs_time_t pause = ucs_max(waited / 2, UCT_IB_MIN_RESEND_NS);
@@ -258,7 +299,7 @@ static void uct_ib_handshake_on_tick(int fd, ucs_event_set_types_t events, void 
             budget--;
         }
     }
-    uct_ib_conns_set_timer(&iface->conns, !ucs_list_is_empty(&iface->conns.waiting));
+    uct_ib_handshake_plan(iface, now);
     pthread_mutex_unlock(&iface->conns.lock);
 }
 

@@ -49,18 +49,25 @@ static ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events
 static uct_reach_t uct_ib_iface_reach(const uct_base_iface_t *iface, const void *device_address,
                                       const void *iface_address)
 {
-    return uct_ib_port_reach(&((const uct_ib_iface_t *)iface)->port, device_address);
+    uct_ib_device_address_t chosen;
+
+    return uct_ib_port_reach(&((const uct_ib_iface_t *)iface)->port, device_address, &chosen);
 }
 
-static ucs_status_t uct_ib_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address)
+static ucs_status_t uct_ib_iface_get_device_address(uct_iface_h tl_iface,
+                                                    uct_device_addr_t *address)
 {
-    *(uct_ib_device_address_t *)address = ((uct_ib_iface_t *)iface)->port.address;
+    uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_iface;
+
+    pthread_mutex_lock(&iface->conns.lock);
+    memcpy(address, iface->port.addresses, iface->super.attr.device_addr_len);
+    pthread_mutex_unlock(&iface->conns.lock);
     return UCS_OK;
 }
 
 static ucs_status_t uct_ib_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
 {
-    *(uct_ib_iface_address_t *)address = uct_ib_iface_address((uct_ib_iface_t *)iface).iface;
+    *(uct_ib_iface_address_t *)address = uct_ib_iface_address((uct_ib_iface_t *)iface);
     return UCS_OK;
 }
 
@@ -147,9 +154,9 @@ static void uct_ib_iface_describe(uct_ib_iface_t *iface)
                        UCT_IFACE_FLAG_PUT_SHORT | UCT_IFACE_FLAG_PUT_BCOPY |
                        UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_BCOPY |
                        UCT_IFACE_FLAG_GET_ZCOPY | UCT_IFACE_FLAG_PUT_AM_ORDER |
-                       UCT_IFACE_FLAG_EP_CHECK | UCT_IFACE_FLAG_INTER_NODE |
-                       UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE | UCT_IFACE_FLAG_ERRHANDLE_ZCOPY_BUF |
-                       UCT_IFACE_FLAG_ERRHANDLE_REMOTE_MEM;
+                       UCT_IFACE_FLAG_EP_CHECK | UCT_IFACE_FLAG_EP_KEEPALIVE |
+                       UCT_IFACE_FLAG_INTER_NODE | UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE |
+                       UCT_IFACE_FLAG_ERRHANDLE_ZCOPY_BUF | UCT_IFACE_FLAG_ERRHANDLE_REMOTE_MEM;
     attr->cap.event_flags =
         UCT_IFACE_FLAG_EVENT_SEND_COMP | UCT_IFACE_FLAG_EVENT_RECV | UCT_IFACE_FLAG_EVENT_FD;
     if (uct_ib_md_has_atomics(iface->md)) {
@@ -167,7 +174,7 @@ static void uct_ib_iface_describe(uct_ib_iface_t *iface)
         UCS_CACHE_LINE;
     attr->cap.am.align_mtu = attr->cap.put.align_mtu = attr->cap.get.align_mtu =
         uct_ib_mtu_bytes(port->mtu);
-    attr->device_addr_len = sizeof(uct_ib_device_address_t);
+    attr->device_addr_len = uct_ib_address_count(port->addresses) * sizeof(port->addresses[0]);
     attr->iface_addr_len = sizeof(uct_ib_iface_address_t);
     attr->bandwidth.shared = port->bandwidth;
     attr->latency.c = port->latency;
@@ -186,7 +193,10 @@ static ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapa
     iface->settings = *settings;
     iface->read_depth = ucs_min(settings->max_rd_atomic, (unsigned)ucs_min(most_reads, UINT8_MAX));
     iface->wake_fd = iface->event_fd = conns->timer_fd = -1;
+    iface->process = (uct_ib_process_t){
+        getpid(), ucs_sys_pid_ns() != 0 ? ucs_sys_host_id() ^ ucs_sys_pid_ns() : 0};
     ucs_hash_init(&iface->open);
+    ucs_list_head_init(&iface->open_list);
     ucs_hash_init(&conns->by_key);
     ucs_hash_init(&conns->by_qpn);
     ucs_list_head_init(&conns->all);
@@ -199,7 +209,11 @@ static ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapa
         return status;
     }
     uct_ib_iface_describe(iface);
-    return uct_ib_iface_open_events(iface) ?: uct_ib_iface_open_queues(iface);
+
+    const bool is_drawn = uct_ib_port_draw_memory(&iface->port);
+    status = uct_ib_iface_open_events(iface) ?: uct_ib_iface_open_queues(iface);
+    uct_ib_port_release_memory(is_drawn);
+    return status;
 }
 
 static void uct_ib_close_fd(int fd)

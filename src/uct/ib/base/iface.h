@@ -30,8 +30,9 @@ typedef struct {
     int (*conn_init)(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
     void (*conn_cleanup)(uct_ib_conn_t *conn); /* may be NULL */
 
-    /* Posts a signalled request of one slot that does nothing. */
-    void (*post_nop)(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+    /* Posts a signalled request of one slot that does nothing. The peer's device answers a probe.
+     */
+    void (*post_nop)(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_probe);
 
     /* Empties the send CQ into uct_ib_sq_ack() and uct_ib_sq_fail(). Runs no callback. */
     unsigned (*poll_sends)(uct_ib_iface_t *iface);
@@ -55,13 +56,17 @@ struct uct_ib_ep {
 
 /* What the senders of an interface share. See tx.h. */
 typedef struct {
-    int credits;         /* entries of the send CQ that are not spoken for */
-    int low_credits;     /* below this, every request is signalled */
+    int credits;           /* entries of the send CQ that are not spoken for */
+    int low_credits;       /* below this, every request is signalled */
+    int scarce_credits;    /* from this down, they are rationed */
+    unsigned buffers_left; /* free, or yet to be registered */
+    unsigned scarce_buffers;
     ucs_list_link_t due; /* connections with completions to report */
     ucs_list_link_t free_buffers;
     ucs_pool_t plain_ops;
     struct uct_ib_chunk *chunks;
-    unsigned buffers_to_come; /* how many more may be registered */
+    unsigned num_buffers; /* registered */
+    unsigned max_buffers;
 } uct_ib_tx_t;
 
 struct uct_ib_iface {
@@ -72,6 +77,7 @@ struct uct_ib_iface {
     uint32_t last_qpn; /* with last_conn, the last that was found in `open` */
     uct_ib_conn_t *last_conn;
     ucs_hash_t open;
+    ucs_list_link_t open_list; /* the same, with those last probed at the tail */
     uct_ib_tx_t tx;
 
     /* Constant once the interface is open. */
@@ -80,6 +86,7 @@ struct uct_ib_iface {
     uct_ib_settings_t settings;
     uct_ib_port_t port;
     uint8_t read_depth;
+    uct_ib_process_t process;
     struct ibv_qp_cap qp_cap;
     struct ibv_td *thread_domain; /* gives the QPs a doorbell register of their own; may be NULL */
     struct ibv_pd *qp_domain;
@@ -130,7 +137,7 @@ uct_ib_conn_t *uct_ib_iface_meet(uct_ib_iface_t *iface, uint32_t qpn) UCS_COLD;
 
 uct_ib_conn_t *uct_ib_iface_look_up(uct_ib_iface_t *iface, uint32_t qpn);
 
-/* NULL unless the connection is open. */
+/* For a completion. NULL unless the connection is open. */
 UCS_INLINE uct_ib_conn_t *uct_ib_iface_find_conn(uct_ib_iface_t *iface, uint32_t qpn)
 {
     return ucs_likely(qpn == iface->last_qpn) ? iface->last_conn : uct_ib_iface_look_up(iface, qpn);
@@ -155,10 +162,10 @@ UCS_INLINE uct_ib_iface_t *uct_ib_ep_iface(const uct_ib_ep_t *ep)
     return (uct_ib_iface_t *)ep->super.super.iface;
 }
 
-static inline uct_ib_address_t uct_ib_iface_address(const uct_ib_iface_t *iface)
+static inline uct_ib_iface_address_t uct_ib_iface_address(const uct_ib_iface_t *iface)
 {
-    return (uct_ib_address_t){iface->port.address,
-                              {iface->super.id, iface->conns.mailbox.qp->qp_num}};
+    return (uct_ib_iface_address_t){iface->super.id, iface->conns.mailbox.qp->qp_num,
+                                    iface->process};
 }
 
 #endif

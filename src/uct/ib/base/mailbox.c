@@ -11,7 +11,11 @@
 /* Sending a datagram waits for no peer, so only a device in trouble takes this long. */
 #define UCT_IB_MAILBOX_PATIENCE_NS (100 * UCS_NSEC_PER_MSEC)
 
-/* The receive slots come first, and then the send slots. */
+/* A datagram that overflowed its receive would stop the QP, so all share room for the longest. */
+#define UCT_IB_MAILBOX_OVERFLOW 4096
+#define UCT_IB_MAILBOX_SLOTS    (UCT_IB_MAILBOX_RECEIVES + UCT_IB_MAILBOX_SENDS)
+
+/* The receive slots come first, then the send slots, and then the overflow. */
 typedef struct __attribute__((aligned(UCS_CACHE_LINE))) {
     struct ibv_grh grh; /* the device leaves room for one, whether or not it came */
     uct_ib_letter_t letter;
@@ -30,9 +34,12 @@ static uct_ib_slot_t *uct_ib_mailbox_slot(const uct_ib_mailbox_t *mailbox, unsig
 
 static int uct_ib_mailbox_post_receive(uct_ib_mailbox_t *mailbox, unsigned index)
 {
-    struct ibv_sge sge = {(uintptr_t)uct_ib_mailbox_slot(mailbox, index), sizeof(uct_ib_slot_t),
-                          mailbox->slots->lkey};
-    struct ibv_recv_wr request = {.wr_id = index, .sg_list = &sge, .num_sge = 1}, *failed;
+    const uint32_t lkey = mailbox->slots->lkey;
+    struct ibv_sge pieces[] = {
+        {(uintptr_t)uct_ib_mailbox_slot(mailbox, index), sizeof(uct_ib_slot_t), lkey},
+        {(uintptr_t)uct_ib_mailbox_slot(mailbox, UCT_IB_MAILBOX_SLOTS), UCT_IB_MAILBOX_OVERFLOW,
+         lkey}};
+    struct ibv_recv_wr request = {.wr_id = index, .sg_list = pieces, .num_sge = 2}, *failed;
 
     return ibv_post_recv(mailbox->qp, &request, &failed);
 }
@@ -66,7 +73,7 @@ ucs_status_t uct_ib_mailbox_init(uct_ib_mailbox_t *mailbox, uct_ib_md_t *md,
     mailbox->port = port;
     mailbox->max_sends = ucs_min(UCT_IB_MAILBOX_SENDS, ucs_max(most / 4, 1));
     mailbox->slots =
-        uct_ib_md_map(md, (UCT_IB_MAILBOX_RECEIVES + UCT_IB_MAILBOX_SENDS) * sizeof(uct_ib_slot_t));
+        uct_ib_md_map(md, UCT_IB_MAILBOX_SLOTS * sizeof(uct_ib_slot_t) + UCT_IB_MAILBOX_OVERFLOW);
     if (mailbox->slots == NULL) {
         return uct_ib_md_cannot(md, "register buffers for datagrams");
     }
@@ -87,7 +94,7 @@ ucs_status_t uct_ib_mailbox_init(uct_ib_mailbox_t *mailbox, uct_ib_md_t *md,
                                     .cap = {.max_send_wr = mailbox->max_sends,
                                             .max_recv_wr = receives,
                                             .max_send_sge = 1,
-                                            .max_recv_sge = 1},
+                                            .max_recv_sge = 2},
                                     .qp_type = IBV_QPT_UD};
     mailbox->qp = ibv_create_qp(md->pd, &attr);
     if (mailbox->qp == NULL) {
@@ -183,7 +190,7 @@ int uct_ib_mailbox_send(uct_ib_mailbox_t *mailbox, const uct_ib_address_t *to,
 }
 
 bool uct_ib_mailbox_collect(uct_ib_mailbox_t *mailbox,
-                            void (*read)(void *arg, const uct_ib_letter_t *letter), void *arg)
+                            void (*read)(void *arg, const void *bytes, size_t length), void *arg)
 {
     struct ibv_wc completion;
     struct ibv_cq *cq;
@@ -207,9 +214,8 @@ bool uct_ib_mailbox_collect(uct_ib_mailbox_t *mailbox,
                     ibv_wc_status_str(completion.status));
             continue;
         }
-        if (completion.byte_len == sizeof(struct ibv_grh) + sizeof(uct_ib_letter_t)) {
-            read(arg, &uct_ib_mailbox_slot(mailbox, completion.wr_id)->letter);
-        }
+        read(arg, &uct_ib_mailbox_slot(mailbox, completion.wr_id)->letter,
+             ucs_min(completion.byte_len - sizeof(struct ibv_grh), sizeof(uct_ib_letter_t) + 1));
         uct_ib_mailbox_post_receive(mailbox, completion.wr_id);
     }
     return true;

@@ -36,9 +36,9 @@ void uct_ib_mailbox_cleanup(uct_ib_mailbox_t *mailbox);
 int uct_ib_mailbox_send(uct_ib_mailbox_t *mailbox, const uct_ib_address_t *to,
                         const uct_ib_letter_t *letter);
 
-/* Empties the channel, and hands each letter of the right length to `read`. Returns false once the
+/* Empties the channel, and hands each datagram to `read`. Returns false once the
  * device is gone. */
 bool uct_ib_mailbox_collect(uct_ib_mailbox_t *mailbox,
-                            void (*read)(void *arg, const uct_ib_letter_t *letter), void *arg);
+                            void (*read)(void *arg, const void *bytes, size_t length), void *arg);
 
 #endif

@@ -1,4 +1,4 @@
-/* Chooses a port's GID, partition and MTU, on InfiniBand and on RoCE, and estimates its speed. */
+/* Chooses a port's GIDs, partition and MTU, on InfiniBand and on RoCE, and estimates its speed. */
 #include <uct/ib/base/port.h>
 
 #include <ucs/debug/log.h>
@@ -6,17 +6,15 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
+#include <linux/mempolicy.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define UCT_IB_PKEY_FULL_MEMBER 0x8000
 #define UCT_IB_PKEY_PARTITION   0x7fff
 #define UCT_IB_MAX_MESSAGE      (1u << 30)
 #define UCT_IB_IPV4_OFFSET      12 /* within a GID */
-
-static bool uct_ib_is_roce(const uct_ib_device_address_t *address)
-{
-    return address->link >= UCT_IB_LINK_ROCE_V1;
-}
 
 static bool uct_ib_gid_is_ipv4(const uint8_t *gid)
 {
@@ -30,21 +28,32 @@ static bool uct_ib_gid_is_link_local(const uint8_t *gid)
                                    : gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80;
 }
 
-/* The higher, the more peers a RoCE GID is likely to reach. */
+/* The later, the more peers a RoCE GID is likely to reach. */
+enum {
+    UCT_IB_GID_V1,
+    UCT_IB_GID_LINK_LOCAL,
+    UCT_IB_GID_IPV6,
+    UCT_IB_GID_IPV4
+};
+
 static int uct_ib_gid_rank(const struct ibv_gid_entry *entry)
 {
     if (entry->gid_type != IBV_GID_TYPE_ROCE_V2) {
-        return 1;
+        return UCT_IB_GID_V1;
     }
     if (uct_ib_gid_is_link_local(entry->gid.raw)) {
-        return 2;
+        return UCT_IB_GID_LINK_LOCAL;
     }
-    return uct_ib_gid_is_ipv4(entry->gid.raw) ? 4 : 3;
+    return uct_ib_gid_is_ipv4(entry->gid.raw) ? UCT_IB_GID_IPV4 : UCT_IB_GID_IPV6;
 }
 
-/* `wanted` is an index or auto. Returns false if the port has no such GID. */
-static bool uct_ib_port_find_gid(uct_ib_md_t *md, uint8_t number, const struct ibv_port_attr *attr,
-                                 unsigned wanted, struct ibv_gid_entry *best)
+/*
+ * `wanted` is an index or auto. Returns how many GIDs it has found, the best first. Several come
+ * only if all are routable, since it cannot be told whom one of another kind reaches.
+ */
+static unsigned uct_ib_port_find_gids(uct_ib_md_t *md, uint8_t number,
+                                      const struct ibv_port_attr *attr, unsigned wanted,
+                                      struct ibv_gid_entry *best)
 {
     if (attr->link_layer != IBV_LINK_LAYER_ETHERNET) {
         *best = (struct ibv_gid_entry){.gid_index = wanted == UCS_UINT_AUTO ? 0 : wanted,
@@ -54,17 +63,21 @@ static bool uct_ib_port_find_gid(uct_ib_md_t *md, uint8_t number, const struct i
     }
 
     /* The table has holes, and the query fails on them. */
-    int best_rank = 0;
+    struct ibv_gid_entry table[UINT8_MAX + 1];
+    unsigned size = 0, count = 0;
     for (int index = 0; index < ucs_min(attr->gid_tbl_len, UINT8_MAX + 1); index++) {
-        struct ibv_gid_entry entry;
-        if ((wanted == UCS_UINT_AUTO || wanted == (unsigned)index) &&
-            ibv_query_gid_ex(md->context, number, index, &entry, 0) == 0 &&
-            uct_ib_gid_rank(&entry) > best_rank) {
-            best_rank = uct_ib_gid_rank(&entry);
-            *best = entry;
+        size += (wanted == UCS_UINT_AUTO || wanted == (unsigned)index) &&
+                ibv_query_gid_ex(md->context, number, index, &table[size], 0) == 0;
+    }
+    for (int rank = UCT_IB_GID_IPV4; rank >= UCT_IB_GID_V1; rank--) {
+        const unsigned most = rank >= UCT_IB_GID_IPV6 ? UCT_IB_ROCE_ADDRESSES : 1;
+        for (unsigned i = 0; i < size && count < most; i++) {
+            if (uct_ib_gid_rank(&table[i]) == rank) {
+                best[count++] = table[i];
+            }
         }
     }
-    return best_rank > 0;
+    return count;
 }
 
 /* The IP address in a socket address, if it is of the GID's family; else NULL. */
@@ -102,33 +115,43 @@ static uint8_t uct_ib_gid_subnet_bits(const uint8_t *gid)
     return bits;
 }
 
-static ucs_status_t uct_ib_port_choose_gid(uct_ib_port_t *port, uct_ib_md_t *md,
-                                           const struct ibv_port_attr *attr, unsigned wanted)
+static uct_ib_device_address_t uct_ib_gid_address(const struct ibv_gid_entry *entry,
+                                                  const struct ibv_port_attr *attr)
 {
-    uct_ib_device_address_t *address = &port->address;
-    struct ibv_gid_entry entry;
+    uct_ib_device_address_t address = {.version = UCT_IB_WIRE_VERSION};
 
-    if (!uct_ib_port_find_gid(md, port->number, attr, wanted, &entry)) {
-        if (wanted == UCS_UINT_AUTO) {
-            ucs_error("%s has no GID", port->name);
-            return UCS_ERR_NO_DEVICE;
-        }
+    memcpy(address.gid, entry->gid.raw, sizeof(address.gid));
+    if (attr->link_layer != IBV_LINK_LAYER_ETHERNET) {
+        bool needs_grh = (attr->flags & IBV_QPF_GRH_REQUIRED) || entry->gid_index != 0;
+        address.link = needs_grh ? UCT_IB_LINK_INFINIBAND_GRH : UCT_IB_LINK_INFINIBAND;
+        address.lid = attr->lid;
+        address.subnet_bits = 64;
+    } else if (entry->gid_type == IBV_GID_TYPE_ROCE_V2) {
+        address.link = UCT_IB_LINK_ROCE_V2;
+        address.subnet_bits = uct_ib_gid_subnet_bits(address.gid);
+    } else {
+        address.link = UCT_IB_LINK_ROCE_V1; /* not routable: taken to be one subnet */
+    }
+    return address;
+}
+
+static ucs_status_t uct_ib_port_choose_gids(uct_ib_port_t *port, uct_ib_md_t *md,
+                                            const struct ibv_port_attr *attr, unsigned wanted)
+{
+    struct ibv_gid_entry entries[UCT_IB_ROCE_ADDRESSES];
+    const unsigned count = uct_ib_port_find_gids(md, port->number, attr, wanted, entries);
+
+    if (count == 0 && wanted == UCS_UINT_AUTO) {
+        ucs_error("%s has no GID", port->name);
+        return UCS_ERR_NO_DEVICE;
+    }
+    if (count == 0) {
         ucs_error("%s has no GID at index %u (UCX_IB_GID_INDEX)", port->name, wanted);
         return UCS_ERR_INVALID_PARAM;
     }
-
-    port->gid_index = entry.gid_index;
-    memcpy(address->gid, entry.gid.raw, sizeof(address->gid));
-    if (attr->link_layer != IBV_LINK_LAYER_ETHERNET) {
-        bool needs_grh = (attr->flags & IBV_QPF_GRH_REQUIRED) || entry.gid_index != 0;
-        address->link = needs_grh ? UCT_IB_LINK_INFINIBAND_GRH : UCT_IB_LINK_INFINIBAND;
-        address->lid = attr->lid;
-        address->subnet_bits = 64;
-    } else if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) {
-        address->link = UCT_IB_LINK_ROCE_V2;
-        address->subnet_bits = uct_ib_gid_subnet_bits(address->gid);
-    } else {
-        address->link = UCT_IB_LINK_ROCE_V1; /* not routable: taken to be one subnet */
+    for (unsigned i = 0; i < count; i++) {
+        port->gid_indexes[i] = entries[i].gid_index;
+        port->addresses[i] = uct_ib_gid_address(&entries[i], attr);
     }
     return UCS_OK;
 }
@@ -158,7 +181,9 @@ static ucs_status_t uct_ib_port_choose_pkey(uct_ib_port_t *port, uct_ib_md_t *md
         ucs_error("%s is not in partition 0x%x (UCX_IB_PKEY)", port->name, wanted);
         return UCS_ERR_INVALID_PARAM;
     }
-    port->address.pkey = best;
+    for (unsigned i = 0; i < UCT_IB_ROCE_ADDRESSES && port->addresses[i].version != 0; i++) {
+        port->addresses[i].pkey = best;
+    }
     return UCS_OK;
 }
 
@@ -168,7 +193,7 @@ static void uct_ib_port_estimate(uct_ib_port_t *port, const uct_ib_md_t *md,
     /* Width and speed are one bit each. The rates, SDR to XDR, are of data, in Gb/s a lane. */
     static const unsigned lanes[] = {1, 4, 8, 12, 2};
     static const double rates[] = {2, 4, 8, 10, 13.64, 25, 50, 100, 200};
-    const bool roce = uct_ib_is_roce(&port->address);
+    const bool roce = uct_ib_is_roce(port->addresses);
     const unsigned width = __builtin_ctz(attr->active_width | UCS_BIT(ucs_array_size(lanes) - 1));
     const unsigned speed = __builtin_ctz(attr->active_speed | UCS_BIT(ucs_array_size(rates) - 1));
 
@@ -194,10 +219,10 @@ ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_res
     for (unsigned number = 1; status == UCS_OK && number <= md->limits.phys_port_cnt; number++) {
         char name[UCT_DEVICE_NAME_MAX];
         struct ibv_port_attr attr;
-        struct ibv_gid_entry gid;
+        struct ibv_gid_entry gids[UCT_IB_ROCE_ADDRESSES];
 
         if (ibv_query_port(md->context, number, &attr) == 0 && attr.state == IBV_PORT_ACTIVE &&
-            uct_ib_port_find_gid(md, number, &attr, UCS_UINT_AUTO, &gid)) {
+            uct_ib_port_find_gids(md, number, &attr, UCS_UINT_AUTO, gids) > 0) {
             uct_ib_port_name(name, md, number);
             status =
                 uct_resource_add(list, count, transport, name, UCT_DEVICE_TYPE_NET, md->sys_device);
@@ -235,10 +260,11 @@ ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *
 {
     struct ibv_port_attr attr = {0};
 
-    *port = (uct_ib_port_t){.address.version = UCT_IB_WIRE_VERSION};
+    *port = (uct_ib_port_t){.numa_node = -1};
+    ucs_sys_read_number(&port->numa_node, "%s/device/numa_node", md->context->device->ibdev_path);
     ucs_status_t status = uct_ib_port_find(port, md, name, &attr);
     if (status == UCS_OK) {
-        status = uct_ib_port_choose_gid(port, md, &attr, settings->gid_index);
+        status = uct_ib_port_choose_gids(port, md, &attr, settings->gid_index);
     }
     if (status == UCS_OK) {
         status = uct_ib_port_choose_pkey(port, md, &attr, settings->pkey);
@@ -247,7 +273,7 @@ ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *
         return status;
     }
 
-    unsigned usual_class = port->address.link == UCT_IB_LINK_ROCE_V2 ? 106 : 0;
+    unsigned usual_class = port->addresses[0].link == UCT_IB_LINK_ROCE_V2 ? 106 : 0;
     port->traffic_class =
         settings->traffic_class == UCS_UINT_AUTO ? usual_class : settings->traffic_class;
     port->sl = settings->sl == UCS_UINT_AUTO ? 0 : settings->sl;
@@ -258,6 +284,47 @@ ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *
     return UCS_OK;
 }
 
+bool uct_ib_port_is_active(const uct_ib_port_t *port, uct_ib_md_t *md)
+{
+    struct ibv_port_attr attr;
+
+    return ibv_query_port(md->context, port->number, &attr) == 0 && attr.state == IBV_PORT_ACTIVE;
+}
+
+bool uct_ib_port_renew_lid(uct_ib_port_t *port, uct_ib_md_t *md)
+{
+    struct ibv_port_attr attr;
+
+    if (uct_ib_is_roce(port->addresses) || ibv_query_port(md->context, port->number, &attr) != 0 ||
+        attr.state != IBV_PORT_ACTIVE || attr.lid == port->addresses[0].lid) {
+        return false;
+    }
+    port->addresses[0].lid = attr.lid;
+    return true;
+}
+
+/* The queues are rdma-core's to allocate, and are pinned at once: only a policy can place them. */
+bool uct_ib_port_draw_memory(const uct_ib_port_t *port)
+{
+    unsigned long nodes[16] = {0};
+    const long word_bits = 8 * sizeof(nodes[0]), bits = 8 * sizeof(nodes);
+    int policy = MPOL_DEFAULT;
+
+    if (port->numa_node < 0 || port->numa_node >= bits ||
+        syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) != 0 || policy != MPOL_DEFAULT) {
+        return false;
+    }
+    nodes[port->numa_node / word_bits] = UCS_BIT(port->numa_node % word_bits);
+    return syscall(SYS_set_mempolicy, MPOL_PREFERRED, nodes, bits + 1) == 0;
+}
+
+void uct_ib_port_release_memory(bool is_drawn)
+{
+    if (is_drawn) {
+        syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0L);
+    }
+}
+
 static bool uct_ib_share_subnet(const uct_ib_device_address_t *a, const uct_ib_device_address_t *b)
 {
     unsigned bits = ucs_min(a->subnet_bits, b->subnet_bits);
@@ -266,12 +333,11 @@ static bool uct_ib_share_subnet(const uct_ib_device_address_t *a, const uct_ib_d
            (bits % 8 == 0 || (a->gid[bits / 8] ^ b->gid[bits / 8]) >> (8 - bits % 8) == 0);
 }
 
-uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peer)
+static uct_reach_t uct_ib_address_reach(const uct_ib_device_address_t *own,
+                                        const uct_ib_device_address_t *peer)
 {
-    const uct_ib_device_address_t *own = &port->address;
-
     /* Two limited members of a partition cannot talk to each other. */
-    if (peer->version != own->version || ((own->pkey ^ peer->pkey) & UCT_IB_PKEY_PARTITION) ||
+    if (!uct_ib_address_is_sound(peer) || ((own->pkey ^ peer->pkey) & UCT_IB_PKEY_PARTITION) ||
         !((own->pkey | peer->pkey) & UCT_IB_PKEY_FULL_MEMBER)) {
         return UCT_REACH_NONE;
     }
@@ -290,13 +356,66 @@ uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_add
                : UCT_REACH_ROUTED;
 }
 
+/* Two addresses. Of two pairs the better has the lower cost, which is the same from either side. */
+typedef struct {
+    const uct_ib_device_address_t *own, *peer;
+    uct_reach_t reach;
+    struct {
+        uint8_t is_routed, is_ipv6, difference[16], lower[16];
+    } cost;
+} uct_ib_pair_t;
+
+static uct_ib_pair_t uct_ib_port_pair(const uct_ib_port_t *port,
+                                      const uct_ib_device_address_t *peers, unsigned count)
+{
+    const uct_ib_device_address_t *end = port->addresses + UCT_IB_ROCE_ADDRESSES;
+    uct_ib_pair_t best = {.reach = UCT_REACH_NONE};
+
+    for (const uct_ib_device_address_t *own = port->addresses; own < end && own->version; own++) {
+        for (const uct_ib_device_address_t *peer = peers; peer < peers + count; peer++) {
+            uct_ib_pair_t pair = {.own = own, .peer = peer, uct_ib_address_reach(own, peer)};
+
+            pair.cost.is_routed = pair.reach == UCT_REACH_ROUTED;
+            pair.cost.is_ipv6 = !uct_ib_gid_is_ipv4(own->gid);
+            for (size_t i = 0; i < sizeof(own->gid); i++) {
+                pair.cost.difference[i] = own->gid[i] ^ peer->gid[i];
+                pair.cost.lower[i] = ucs_min(own->gid[i], peer->gid[i]);
+            }
+            if (pair.reach != UCT_REACH_NONE &&
+                (best.own == NULL || memcmp(&pair.cost, &best.cost, sizeof(pair.cost)) < 0)) {
+                best = pair;
+            }
+        }
+    }
+    return best;
+}
+
+/* An address of another version or kind of link may be shorter than ours. */
+uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peers,
+                              uct_ib_device_address_t *chosen)
+{
+    const bool is_alike = uct_ib_address_is_sound(peers) && uct_ib_is_roce(port->addresses);
+    const uct_ib_pair_t pair =
+        uct_ib_port_pair(port, peers, is_alike ? uct_ib_address_count(peers) : 1);
+
+    *chosen = *(pair.peer ?: peers);
+    return pair.reach;
+}
+
+const uct_ib_device_address_t *uct_ib_port_source(const uct_ib_port_t *port,
+                                                  const uct_ib_device_address_t *peer)
+{
+    return uct_ib_port_pair(port, peer, 1).own;
+}
+
 struct ibv_ah_attr uct_ib_port_path(const uct_ib_port_t *port, const uct_ib_device_address_t *peer)
 {
+    const uct_ib_device_address_t *own = uct_ib_port_source(port, peer);
     struct ibv_ah_attr path = {.dlid = peer->lid, .sl = port->sl, .port_num = port->number};
 
-    if (port->address.link != UCT_IB_LINK_INFINIBAND || peer->link != UCT_IB_LINK_INFINIBAND) {
+    if (own->link != UCT_IB_LINK_INFINIBAND || peer->link != UCT_IB_LINK_INFINIBAND) {
         path.is_global = 1;
-        path.grh.sgid_index = port->gid_index;
+        path.grh.sgid_index = port->gid_indexes[own - port->addresses];
         path.grh.hop_limit = port->hop_limit;
         path.grh.traffic_class = port->traffic_class;
         memcpy(path.grh.dgid.raw, peer->gid, sizeof(peer->gid));

@@ -1,4 +1,5 @@
-/* A port of a device as one interface uses it: its address, and the paths from it. Constant. */
+/* A port of a device as one interface uses it: its addresses, and the paths from it. Constant,
+ * but for the LID, which is under the interface's lock. */
 #ifndef UCT_IB_PORT_H
 #define UCT_IB_PORT_H
 
@@ -9,9 +10,10 @@
 
 typedef struct {
     char name[UCT_DEVICE_NAME_MAX]; /* mlx5_0:1 */
-    uct_ib_device_address_t address;
+    uct_ib_device_address_t addresses[UCT_IB_ROCE_ADDRESSES];
+    uint8_t gid_indexes[UCT_IB_ROCE_ADDRESSES];
     uint8_t number;
-    uint8_t gid_index;
+    long numa_node; /* negative if unknown */
     uint16_t pkey_index;
     uint8_t sl;
     uint8_t traffic_class;
@@ -30,7 +32,25 @@ ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_res
 ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *name,
                               const uct_ib_settings_t *settings);
 
-uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peer);
+bool uct_ib_port_is_active(const uct_ib_port_t *port, uct_ib_md_t *md);
+
+/* Asks the device for the LID again, and returns whether it has changed. */
+bool uct_ib_port_renew_lid(uct_ib_port_t *port, uct_ib_md_t *md);
+
+/*
+ * Between these two, pages that the calling thread touches first come from the device's NUMA node
+ * if it has any, unless the user has set a policy. The second takes the first's result.
+ */
+bool uct_ib_port_draw_memory(const uct_ib_port_t *port);
+void uct_ib_port_release_memory(bool is_drawn);
+
+/* Chooses among a peer's addresses. Both sides come to the same pair, of theirs and ours. */
+uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peers,
+                              uct_ib_device_address_t *chosen);
+
+/* Our address in that pair, or NULL if none reaches the peer's. A path needs one. */
+const uct_ib_device_address_t *uct_ib_port_source(const uct_ib_port_t *port,
+                                                  const uct_ib_device_address_t *peer);
 struct ibv_ah_attr uct_ib_port_path(const uct_ib_port_t *port, const uct_ib_device_address_t *peer);
 
 /* "LID 7", or an IP address. */

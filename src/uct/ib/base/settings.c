@@ -45,9 +45,14 @@ ucs_status_t uct_ib_settings_check(const uct_ib_settings_t *settings, const char
     return UCS_OK;
 }
 
-/* Code n stands for 4.096 us * 2^n, and 0 for no timeout. */
-uint8_t uct_ib_timeout_code(double seconds)
+/*
+ * Code n stands for 4.096 us * 2^n, and 0 for no timeout. Rounded up to one, all tries of a probe
+ * take 1.5 to 3 keepalive intervals; but congestion must not pass for death.
+ */
+uint8_t uct_ib_timeout_code(const uct_ib_settings_t *settings, ucs_time_t keepalive_ns)
 {
+    const double share = 1.5e-9 * keepalive_ns / (settings->retry_count + 1);
+    const double seconds = settings->timeout ?: share > 1 ? 1 : ucs_max(share, 8e-3);
     uint8_t code = 1;
 
     while (code < 31 && 4.096e-6 * (1u << code) < seconds) {

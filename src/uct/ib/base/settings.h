@@ -3,6 +3,7 @@
 #define UCT_IB_SETTINGS_H
 
 #include <ucs/config/settings.h>
+#include <ucs/time/time.h>
 
 typedef struct {
     unsigned gid_index;
@@ -37,7 +38,7 @@ extern const char *const uct_ib_mtu_names[];
 /* clang-format off */
 #define UCT_IB_SETTINGS                                                                            \
     UCT_IB_SETTING("GID_INDEX", gid_index, UINT_AUTO, "auto",                                      \
-        "The port's GID to use. On RoCE, auto prefers version 2, and then IPv4."),                 \
+        "The port's GID to use. On RoCE, auto takes the best for each peer."),                     \
     UCT_IB_SETTING("PKEY", pkey, UINT_AUTO, "auto",                                                \
         "The partition to use. auto takes the port's first with full membership."),                \
     UCT_IB_SETTING("SL", sl, UINT_AUTO, "auto",                                                    \
@@ -64,8 +65,9 @@ extern const char *const uct_ib_mtu_names[];
         "The most messages that an ordinary progress call delivers."),                             \
     UCT_IB_SETTING("MAX_RD_ATOMIC", max_rd_atomic, UINT_AUTO, "auto",                              \
         "Gets and atomics in flight on a connection. auto is the device's limit."),                \
-    UCT_IB_SETTING("TIMEOUT", timeout, TIME, "1s",                                                 \
-        "How long the device waits for an acknowledgement before it sends again."),                \
+    UCT_IB_SETTING("TIMEOUT", timeout, TIME, "0",                                                  \
+        "How long the device waits for an acknowledgement before it sends again. 0 or auto is\n"   \
+        "1s, or less if the keepalive interval is short."),                                        \
     UCT_IB_SETTING("RETRY_COUNT", retry_count, UINT, "7",                                          \
         "How often it does so before the connection fails."),                                      \
     UCT_IB_SETTING("RNR_TIMEOUT", rnr_timeout, TIME, "40us",                                       \
@@ -82,7 +84,7 @@ extern const char *const uct_ib_mtu_names[];
 ucs_status_t uct_ib_settings_check(const uct_ib_settings_t *settings, const char *prefix);
 
 /* The times, as a QP takes them: the least code that waits at least as long. */
-uint8_t uct_ib_timeout_code(double seconds);
+uint8_t uct_ib_timeout_code(const uct_ib_settings_t *settings, ucs_time_t keepalive_ns);
 uint8_t uct_ib_rnr_timeout_code(double seconds);
 
 #endif

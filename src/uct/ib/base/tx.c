@@ -8,7 +8,7 @@
 
 #define UCT_IB_CHUNK_BUFFERS 32u
 
-/* Enough to fill a link; and a peer that does not receive then leaves buffers for the others. */
+/* Enough to fill a link. */
 #define UCT_IB_CONN_BUFFERS 64
 
 typedef struct uct_ib_chunk {
@@ -17,17 +17,26 @@ typedef struct uct_ib_chunk {
     uct_ib_op_t ops[UCT_IB_CHUNK_BUFFERS];
 } uct_ib_chunk_t;
 
+static void uct_ib_tx_limit_buffers(uct_ib_tx_t *tx, unsigned max)
+{
+    tx->buffers_left += max - tx->max_buffers;
+    tx->max_buffers = max;
+    tx->scarce_buffers = max / 2;
+}
+
 /* A failure leaves errno set, and is not tried again: senders make do with what there is. */
 static bool uct_ib_tx_add_buffers(uct_ib_iface_t *iface)
 {
     uct_ib_tx_t *tx = &iface->tx;
-    const unsigned count = ucs_min(tx->buffers_to_come, UCT_IB_CHUNK_BUFFERS);
+    const unsigned count = ucs_min(tx->max_buffers - tx->num_buffers, UCT_IB_CHUNK_BUFFERS);
     const size_t stride = iface->buffer_stride + UCS_CACHE_LINE;
     uct_ib_chunk_t *chunk = malloc(sizeof(*chunk));
+    const bool is_drawn = uct_ib_port_draw_memory(&iface->port);
     struct ibv_mr *mr = chunk != NULL ? uct_ib_md_map(iface->md, count * stride) : NULL;
 
+    uct_ib_port_release_memory(is_drawn);
     if (mr == NULL) {
-        tx->buffers_to_come = 0;
+        uct_ib_tx_limit_buffers(tx, tx->num_buffers);
         free(chunk);
         return false;
     }
@@ -40,7 +49,7 @@ static bool uct_ib_tx_add_buffers(uct_ib_iface_t *iface)
     chunk->mr = mr;
     chunk->next = tx->chunks;
     tx->chunks = chunk;
-    tx->buffers_to_come -= count;
+    tx->num_buffers += count;
     return true;
 }
 
@@ -50,7 +59,8 @@ ucs_status_t uct_ib_tx_init(uct_ib_iface_t *iface)
 
     tx->low_credits = iface->send_cq->cqe / 3;
     tx->credits = 2 * tx->low_credits;
-    tx->buffers_to_come = iface->settings.tx_max_bufs;
+    tx->scarce_credits = tx->low_credits / 2;
+    uct_ib_tx_limit_buffers(tx, iface->settings.tx_max_bufs);
     ucs_list_head_init(&tx->due);
     ucs_list_head_init(&tx->free_buffers);
     ucs_pool_init(&tx->plain_ops, sizeof(uct_ib_op_t), NULL, NULL);
@@ -106,6 +116,7 @@ static void uct_ib_sq_release_op(uct_ib_iface_t *iface, uct_ib_sq_t *sq, uct_ib_
     sq->reads_left += !!(op->needs & UCT_IB_NEED_READ);
     if (op->needs & UCT_IB_NEED_BUFFER) {
         sq->buffers_left++;
+        iface->tx.buffers_left++;
         ucs_list_add_head(&iface->tx.free_buffers, &op->link); /* it is the warmest */
     } else {
         ucs_pool_put(&iface->tx.plain_ops, op);
@@ -158,7 +169,30 @@ void uct_ib_sq_cleanup(uct_ib_iface_t *iface, uct_ib_sq_t *sq)
 void uct_ib_sq_signal_tail(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 {
     if (conn->sq.signalled != conn->sq.posted) {
-        iface->datapath->post_nop(iface, conn);
+        iface->datapath->post_nop(iface, conn, false);
+    }
+}
+
+/* Behind unsignalled requests, it takes the place that is set aside for a NOP. */
+bool uct_ib_sq_probe(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    const uct_ib_sq_t *sq = &conn->sq;
+
+    if (sq->signalled != sq->acked || (sq->posted == sq->acked && iface->tx.credits <= 0)) {
+        return false;
+    }
+    iface->datapath->post_nop(iface, conn, true);
+    return true;
+}
+
+void uct_ib_sq_excuse_flushes(uct_ib_sq_t *sq)
+{
+    uct_ib_op_t *op;
+
+    ucs_list_for_each (op, &sq->ops, link) {
+        if (op->needs == 0 && op->end == sq->finished) {
+            op->end = sq->acked;
+        }
     }
 }
 
@@ -174,10 +208,13 @@ bool uct_ib_sq_holds_callers_memory(const uct_ib_sq_t *sq)
     return false;
 }
 
-void uct_ib_sq_cancel(uct_ib_sq_t *sq, ucs_status_t status)
+void uct_ib_sq_cancel(uct_ib_iface_t *iface, uct_ib_sq_t *sq, ucs_status_t status)
 {
     uct_ib_op_t *op;
 
+    if (status != UCS_ERR_CANCELED) {
+        uct_ib_sq_report(iface, sq);
+    }
     ucs_list_for_each (op, &sq->ops, link) {
         uct_completion_t *comp = op->comp;
         op->comp = NULL;
@@ -188,19 +225,34 @@ void uct_ib_sq_cancel(uct_ib_sq_t *sq, ucs_status_t status)
     }
 }
 
-/* Like uct_ib_ep_has_room(), but registers more buffers if they are all that is missing. */
-static bool uct_ib_ep_find_room(uct_ib_ep_t *ep, unsigned needs)
+/* Like uct_ib_ep_has_room(), but draws on the rations, and registers more buffers if need be. */
+static bool uct_ib_ep_find_room(uct_ib_ep_t *ep, unsigned needs, int slots)
 {
     uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
+    uct_ib_conn_t *conn = ep->ready;
+    const uct_ib_tx_t *tx = &iface->tx;
 
-    if (uct_ib_ep_has_room(ep, needs)) {
-        return true;
-    }
-    if (iface->tx.buffers_to_come == 0 || !uct_ib_ep_has_room(ep, needs & ~UCT_IB_NEED_BUFFER) ||
-        ep->ready->sq.buffers_left == 0) {
+    if (conn == NULL) {
         return false;
     }
-    if (!uct_ib_tx_add_buffers(iface)) {
+    if (!uct_ib_sq_fits(iface, &conn->sq, slots)) {
+        if (conn->sq.signalled == conn->sq.acked) {
+            uct_ib_sq_signal_tail(iface, conn); /* its ration may be tied up there */
+        }
+        return false;
+    }
+    if ((needs & UCT_IB_NEED_READ) && conn->sq.reads_left == 0) {
+        return false;
+    }
+    if (!(needs & UCT_IB_NEED_BUFFER)) {
+        return true;
+    }
+    if (conn->sq.buffers_left == 0 ||
+        !uct_ib_ration_allows(UCT_IB_CONN_BUFFERS - conn->sq.buffers_left, 1, tx->buffers_left,
+                              tx->scarce_buffers)) {
+        return false;
+    }
+    if (ucs_list_is_empty(&tx->free_buffers) && !uct_ib_tx_add_buffers(iface)) {
         ucs_diag("%s: no more send buffers: %s", iface->port.name, uct_ib_explain(errno).text);
         return false;
     }
@@ -211,7 +263,7 @@ ucs_status_t uct_ib_ep_make_room(uct_ib_ep_t *ep, unsigned needs)
 {
     ucs_status_t status = ep->conn == NULL ? uct_ib_ep_connect(ep) : UCS_OK;
 
-    if (status != UCS_OK || uct_ib_ep_find_room(ep, needs)) {
+    if (status != UCS_OK || uct_ib_ep_find_room(ep, needs, 1)) {
         return status;
     }
     return uct_base_ep_starve(&ep->super);
@@ -237,8 +289,7 @@ bool uct_ib_ep_can_send(uct_base_ep_t *base_ep)
     if (ep->conn == NULL) {
         return true;
     }
-    return uct_ib_ep_find_room(ep, UCT_IB_NEED_BUFFER | UCT_IB_NEED_READ) &&
-           uct_ib_sq_fits(uct_ib_ep_iface(ep), &ep->ready->sq, ep->ready->sq.wanted);
+    return uct_ib_ep_find_room(ep, UCT_IB_NEED_BUFFER | UCT_IB_NEED_READ, ep->conn->sq.wanted ?: 1);
 }
 
 ucs_status_t uct_ib_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *comp)

@@ -9,6 +9,9 @@
  * unsignalled, but only while half of the queue and half of the credits are left; so whoever lacks
  * either has a completion coming. A run of unsignalled requests may need a NOP behind it. One slot
  * of each queue and a third of the CQ are set aside for those, and so a flush never has to wait.
+ *
+ * A peer that does not receive keeps what was posted to it. So the last quarter of the credits and
+ * the last half of the buffers are rationed: see uct_ib_ration_allows().
  */
 #ifndef UCT_IB_TX_H
 #define UCT_IB_TX_H
@@ -63,11 +66,15 @@ void uct_ib_sq_cleanup(uct_ib_iface_t *iface, uct_ib_sq_t *sq);
 /* Makes sure that a completion will come for all that is posted. */
 void uct_ib_sq_signal_tail(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 
+/* Makes sure that the device will find out if the peer has gone. False if that must wait. */
+bool uct_ib_sq_probe(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+
 /* Whether the device may still touch memory of the caller's. */
 bool uct_ib_sq_holds_callers_memory(const uct_ib_sq_t *sq);
 
-/* Ends the completions of all ops with an error. The ops stay, for their buffers. */
-void uct_ib_sq_cancel(uct_ib_sq_t *sq, ucs_status_t status);
+/* Ends the completions of all ops. Unless the caller has cancelled them, those that have succeeded
+ * say so. The others stay, for their buffers. */
+void uct_ib_sq_cancel(uct_ib_iface_t *iface, uct_ib_sq_t *sq, ucs_status_t status);
 
 /* For the uct_driver_t. */
 ucs_status_t uct_ib_ep_await_peer(uct_base_ep_t *ep);
@@ -77,6 +84,16 @@ ucs_status_t uct_ib_ep_fence(uct_ep_h ep, unsigned flags);
 
 ucs_status_t uct_ib_ep_make_room(uct_ib_ep_t *ep, unsigned needs) UCS_COLD;
 
+/* After a request that moves nothing has failed first: what a flush waited for is done. */
+void uct_ib_sq_excuse_flushes(uct_ib_sq_t *sq) UCS_COLD;
+
+/* Whether a connection may take more of what all share. When that is scarce, each may hold one
+ * request's worth or a 64th of the rest, which lasts for over a hundred that give nothing back. */
+UCS_INLINE bool uct_ib_ration_allows(long held, long wanted, long left, long scarce)
+{
+    return left - wanted >= scarce || (held == 0 ? wanted <= left : held + wanted <= left / 64);
+}
+
 UCS_INLINE int uct_ib_sq_room(const uct_ib_sq_t *sq)
 {
     return sq->capacity - (uint16_t)(sq->posted - sq->acked);
@@ -84,19 +101,22 @@ UCS_INLINE int uct_ib_sq_room(const uct_ib_sq_t *sq)
 
 UCS_INLINE bool uct_ib_sq_fits(const uct_ib_iface_t *iface, const uct_ib_sq_t *sq, int slots)
 {
-    return uct_ib_sq_room(sq) >= slots && iface->tx.credits >= slots;
+    return uct_ib_sq_room(sq) >= slots &&
+           uct_ib_ration_allows((uint16_t)(sq->posted - sq->acked), slots, iface->tx.credits,
+                                iface->tx.scarce_credits);
 }
 
-/* Whether the largest request with these needs can be posted as things are. */
+/* Whether the largest request with these needs can be posted as things are, unrationed. */
 UCS_INLINE bool uct_ib_ep_has_room(const uct_ib_ep_t *ep, unsigned needs)
 {
     const uct_ib_tx_t *tx = &uct_ib_ep_iface(ep)->tx;
     const uct_ib_conn_t *conn = ep->ready;
 
-    return conn != NULL && uct_ib_sq_room(&conn->sq) > 0 && tx->credits > 0 &&
+    return conn != NULL && uct_ib_sq_room(&conn->sq) > 0 && tx->credits > tx->scarce_credits &&
            (!(needs & UCT_IB_NEED_READ) || conn->sq.reads_left > 0) &&
            (!(needs & UCT_IB_NEED_BUFFER) ||
-            (conn->sq.buffers_left > 0 && !ucs_list_is_empty(&tx->free_buffers)));
+            (conn->sq.buffers_left > 0 && tx->buffers_left > tx->scarce_buffers &&
+             !ucs_list_is_empty(&tx->free_buffers)));
 }
 
 /* How every send starts. After UCS_OK, ep->ready can take the request. Nothing is taken yet. */
@@ -128,6 +148,7 @@ UCS_INLINE uct_ib_op_t *uct_ib_tx_take_op(uct_ib_iface_t *iface, unsigned needs,
 
     if (needs & UCT_IB_NEED_BUFFER) {
         op = ucs_list_extract_head(&iface->tx.free_buffers, uct_ib_op_t, link);
+        iface->tx.buffers_left--;
     } else {
         op = ucs_pool_get(&iface->tx.plain_ops);
         if (ucs_unlikely(op == NULL)) {
@@ -207,11 +228,14 @@ UCS_INLINE void uct_ib_sq_ack(uct_ib_iface_t *iface, uct_ib_sq_t *sq, uint16_t e
 }
 
 /* The request that ends at `end` has failed. Returns whether it is the first: the rest follow. */
-UCS_INLINE bool uct_ib_sq_fail(uct_ib_sq_t *sq, uint16_t end)
+UCS_INLINE bool uct_ib_sq_fail(uct_ib_sq_t *sq, uint16_t end, bool is_empty)
 {
     bool is_first = sq->finished == sq->acked;
 
     sq->finished = end;
+    if (is_first && is_empty) {
+        uct_ib_sq_excuse_flushes(sq);
+    }
     return is_first;
 }
 

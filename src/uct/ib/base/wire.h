@@ -7,9 +7,16 @@
 #define UCT_IB_WIRE_H
 
 #include <assert.h>
+#include <infiniband/verbs.h>
+#include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
-#define UCT_IB_WIRE_VERSION 1
+#define UCT_IB_WIRE_VERSION 2
+
+/* A RoCE port's address is so many uct_ib_device_address_t, the spare ones zeros; any other's one.
+ */
+#define UCT_IB_ROCE_ADDRESSES 4
 
 typedef enum {
     UCT_IB_LINK_INFINIBAND,
@@ -28,8 +35,14 @@ typedef struct __attribute__((packed)) {
 } uct_ib_device_address_t;
 
 typedef struct __attribute__((packed)) {
+    uint32_t pid;
+    uint32_t pid_space; /* equal where the PID means the same; 0 if unknown */
+} uct_ib_process_t;
+
+typedef struct __attribute__((packed)) {
     uint64_t id;
     uint32_t mailbox_qpn;
+    uct_ib_process_t process;
 } uct_ib_iface_address_t;
 
 typedef struct __attribute__((packed)) {
@@ -64,10 +77,55 @@ typedef struct __attribute__((packed)) {
     uint8_t kind;       /* uct_ib_letter_kind_t */
     uint8_t mtu;        /* enum ibv_mtu */
     uint8_t read_depth; /* reads and atomics that may be in flight, in each direction */
-    uint32_t pid;       /* with the host, for messages about the sender */
-    char host[32];      /* ends with a NUL unless it is full */
+    char host[32];      /* for messages about the sender; ends with a NUL unless it is full */
 } uct_ib_letter_t;
 
-static_assert(sizeof(uct_ib_letter_t) == 110, "a new layout needs a new version");
+static_assert(sizeof(uct_ib_letter_t) == 114, "a new layout needs a new version");
+
+static inline bool uct_ib_is_roce(const uct_ib_device_address_t *address)
+{
+    return address->link >= UCT_IB_LINK_ROCE_V1;
+}
+
+static inline unsigned uct_ib_address_count(const uct_ib_device_address_t *first)
+{
+    return uct_ib_is_roce(first) ? UCT_IB_ROCE_ADDRESSES : 1;
+}
+
+/* Of this version, and not for multicast. */
+static inline bool uct_ib_address_is_sound(const uct_ib_device_address_t *address)
+{
+    return address->version == UCT_IB_WIRE_VERSION && address->link <= UCT_IB_LINK_ROCE_V2 &&
+           address->subnet_bits <= 128 && address->lid < 0xc000 && address->gid[0] != 0xff &&
+           (address->pkey & 0x7fff) != 0;
+}
+
+static inline bool uct_ib_end_is_sound(uct_ib_end_t end, bool is_needed)
+{
+    return end.qpn == 0 ? !is_needed && end.psn == 0 : (end.qpn | end.psn) >> 24 == 0;
+}
+
+/*
+ * Takes any bytes, and depends on nothing else. Returns whether they are a letter from another
+ * interface to the one with this id, which is the token, and every field is in range.
+ */
+static inline bool uct_ib_letter_parse(uct_ib_letter_t *letter, const void *bytes, size_t length,
+                                       uint64_t own_id)
+{
+    if (length != sizeof(*letter)) {
+        return false;
+    }
+
+    memcpy(letter, bytes, sizeof(*letter));
+    const uct_ib_iface_address_t sender = letter->sender.iface;
+    return letter->receiver_id == own_id && sender.id != own_id && sender.id != 0 &&
+           sender.mailbox_qpn != 0 && sender.mailbox_qpn < 0xffffff &&
+           sender.process.pid <= INT32_MAX && uct_ib_address_is_sound(&letter->sender.device) &&
+           letter->kind <= UCT_IB_OTHER_SEGMENT_SIZE &&
+           uct_ib_end_is_sound(letter->from, letter->kind < UCT_IB_CLOSED) &&
+           uct_ib_end_is_sound(letter->to, letter->kind == UCT_IB_CONFIRM) &&
+           letter->segment_size > 0 && letter->mtu >= IBV_MTU_256 && letter->mtu <= IBV_MTU_4096 &&
+           letter->read_depth > 0;
+}
 
 #endif

@@ -33,7 +33,7 @@ typedef struct {
 /* ---- send.c ---- */
 
 void uct_mlx5_add_send_ops(uct_base_iface_t *iface);
-void uct_mlx5_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+void uct_mlx5_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_probe);
 
 /* ---- progress.c ---- */
 

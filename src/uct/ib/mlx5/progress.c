@@ -1,7 +1,7 @@
 /* Progress: takes CQEs, delivers messages, and gives their buffers back. */
 #include <uct/ib/mlx5/mlx5.h>
 
-static const char *uct_mlx5_operation_words(uint8_t opcode)
+static const char *uct_mlx5_operation_words(uint8_t opcode, bool is_empty)
 {
     switch (opcode) {
     case MLX5_OPCODE_NOP:
@@ -9,7 +9,7 @@ static const char *uct_mlx5_operation_words(uint8_t opcode)
     case MLX5_OPCODE_SEND_IMM:
         return "a send";
     case MLX5_OPCODE_RDMA_WRITE:
-        return "a put";
+        return is_empty ? "a probe" : "a put";
     case MLX5_OPCODE_RDMA_READ:
         return "a get";
     default:
@@ -31,6 +31,20 @@ static UCS_COLD void uct_mlx5_fail(uct_ib_iface_t *iface, uct_ib_conn_t *conn, c
     }
 }
 
+static UCS_COLD void uct_mlx5_fail_send(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uint16_t index,
+                                        struct mlx5_cqe64 *cqe)
+{
+    const uct_mlx5_ring_t *ring = &((uct_mlx5_conn_t *)conn)->ring;
+    const struct mlx5_wqe_ctrl_seg *control = (void *)uct_mlx5_ring_at(ring, index, 0);
+    const uint8_t opcode = be32toh(control->opmod_idx_opcode), segments = be32toh(control->qpn_ds);
+    const bool is_empty =
+        opcode == MLX5_OPCODE_NOP || (opcode == MLX5_OPCODE_RDMA_WRITE && segments == 2);
+
+    if (uct_ib_sq_fail(&conn->sq, uct_mlx5_ring_skip(ring, index), is_empty)) {
+        uct_mlx5_fail(iface, conn, uct_mlx5_operation_words(opcode, is_empty), cqe);
+    }
+}
+
 unsigned uct_mlx5_poll_sends(uct_ib_iface_t *iface)
 {
     uct_mlx5_cq_t *cq = &((uct_mlx5_iface_t *)iface)->send_cq;
@@ -47,9 +61,8 @@ unsigned uct_mlx5_poll_sends(uct_ib_iface_t *iface)
         const uint16_t index = be16toh(cqe->wqe_counter);
         if (ucs_likely(mlx5dv_get_cqe_opcode(cqe) == MLX5_CQE_REQ)) {
             uct_ib_sq_ack(iface, &conn->sq, uct_mlx5_ring_skip(ring, index));
-        } else if (uct_ib_sq_fail(&conn->sq, uct_mlx5_ring_skip(ring, index))) {
-            const uint8_t opcode = uct_mlx5_ring_at(ring, index, 0)[3];
-            uct_mlx5_fail(iface, conn, uct_mlx5_operation_words(opcode), cqe);
+        } else {
+            uct_mlx5_fail_send(iface, conn, index, cqe);
         }
     }
     if (count > 0) {

@@ -36,11 +36,15 @@ UCS_INLINE void uct_mlx5_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const 
     uct_mlx5_doorbell_ring(&((uct_mlx5_conn_t *)conn)->doorbell, wqe, is_alone);
 }
 
-void uct_mlx5_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+void uct_mlx5_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_probe)
 {
-    const uct_mlx5_wqe_t wqe = uct_mlx5_begin(conn);
+    uct_mlx5_wqe_t wqe = uct_mlx5_begin(conn);
 
-    uct_mlx5_post(iface, conn, &wqe, MLX5_OPCODE_NOP, 0, true, true);
+    if (is_probe) {
+        uct_mlx5_wqe_add_remote(&wqe, 0, 0);
+    }
+    uct_mlx5_post(iface, conn, &wqe, is_probe ? MLX5_OPCODE_RDMA_WRITE : MLX5_OPCODE_NOP, 0, true,
+                  true);
 }
 
 UCS_INLINE void uct_ib_draft_begin(uct_ib_draft_t *draft, uct_ib_conn_t *conn,

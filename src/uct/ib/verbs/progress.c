@@ -10,7 +10,7 @@ const char *uct_verbs_operation_words(uint64_t wr_id)
     const uct_verbs_send_id_t id = {.wr_id = wr_id};
 
     if (id.opcode == IBV_WR_RDMA_WRITE) {
-        return id.is_nop ? "a flush" : "a put";
+        return id.is_empty ? "a probe" : "a put";
     }
     if (id.opcode == IBV_WR_RDMA_READ) {
         return "a get";
@@ -62,7 +62,7 @@ UCS_INLINE void uct_verbs_take_send(uct_ib_iface_t *iface, const struct ibv_wc *
     }
     if (ucs_likely(wc->status == IBV_WC_SUCCESS)) {
         uct_ib_sq_ack(iface, &conn->sq, id.end);
-    } else if (uct_ib_sq_fail(&conn->sq, id.end)) {
+    } else if (uct_ib_sq_fail(&conn->sq, id.end, id.is_empty)) {
         uct_ib_conn_fail(iface, conn, uct_verbs_operation_words(wc->wr_id), wc->status,
                          wc->vendor_err);
     }

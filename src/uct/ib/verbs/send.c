@@ -54,21 +54,20 @@ static void uct_verbs_post(uct_ib_iface_t *iface, uct_ib_conn_t *ib_conn, struct
 UCS_INLINE void uct_verbs_charge(uct_ib_iface_t *iface, uct_ib_sq_t *sq, struct ibv_send_wr *wr,
                                  bool signal)
 {
-    uct_verbs_send_id_t id = {.wr_id = wr->wr_id};
+    uct_verbs_send_id_t id = {.wr_id = 0};
 
     wr->send_flags |= sq->fence ? IBV_SEND_FENCE : 0;
     wr->send_flags |= uct_ib_sq_charge(iface, sq, 1, signal) ? IBV_SEND_SIGNALED : 0;
     id.end = sq->posted;
     id.opcode = wr->opcode;
+    id.is_empty = wr->opcode == IBV_WR_RDMA_WRITE && wr->num_sge == 0;
     wr->wr_id = id.wr_id;
 }
 
 /* Verbs has no NOP, but an empty put needs no key and changes nothing. */
-void uct_verbs_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+void uct_verbs_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_probe)
 {
-    uct_verbs_send_id_t id = {.wr_id = 0};
-    id.is_nop = true;
-    struct ibv_send_wr wr = {.wr_id = id.wr_id, .opcode = IBV_WR_RDMA_WRITE};
+    struct ibv_send_wr wr = {.opcode = IBV_WR_RDMA_WRITE};
 
     uct_verbs_charge(iface, &conn->sq, &wr, true);
     uct_verbs_post(iface, conn, &wr);

@@ -32,14 +32,14 @@ typedef union {
     struct {
         uint16_t end;
         uint8_t opcode;
-        bool is_nop;
+        bool is_empty; /* a put of nothing */
     };
 } uct_verbs_send_id_t;
 
 /* ---- send.c ---- */
 
 void uct_verbs_add_send_ops(uct_base_iface_t *iface);
-void uct_verbs_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+void uct_verbs_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_probe);
 
 /* ---- progress.c ---- */
 
