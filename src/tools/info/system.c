@@ -132,7 +132,9 @@ void info_print_copy_speed(void)
         ucs_time_t began_ns, passed_ns;
         double bytes = 0;
 
-        info_check(buffer != NULL ? UCS_OK : UCS_ERR_NO_MEMORY, "allocate memory to copy");
+        if (buffer == NULL) {
+            info_fail("cannot allocate %zu bytes to copy", 2 * size);
+        }
         memset(buffer, 1, 2 * size);
         began_ns = ucs_time_now_ns();
         do {

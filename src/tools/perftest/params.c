@@ -10,9 +10,8 @@
 #include <string.h>
 
 /* Far beyond any memory, yet sums of such sizes cannot overflow. */
-#define PERF_MAX_SIZE    UCS_BIT(48)
-#define PERF_MAX_PIECES  4096
-#define PERF_MAX_THREADS 256
+#define PERF_MAX_SIZE   UCS_BIT(48)
+#define PERF_MAX_PIECES 4096
 
 const char *const perf_layout_names[] = {"short",  "shortiov", "bcopy", "zcopy",
                                          "contig", "iov",      "sgl",   NULL};

@@ -6,6 +6,7 @@
 
 #include <ucp/api/ucp.h>
 
+#define PERF_MAX_THREADS 256
 #define PERF_REFUSAL_MAX 400
 
 /* Each API's default is its first. */

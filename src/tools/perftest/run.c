@@ -214,41 +214,47 @@ static void perf_run_threads(perf_run_t *const *runs, unsigned count)
     }
 }
 
-void perf_run(perf_params_t *params, perf_role_t role, const perf_report_t *report)
+/* Returns NULL, with the reason in `params`, if either end refuses. */
+static perf_run_t *perf_run_open(perf_params_t *params, perf_role_t role, perf_run_t *leader)
 {
     const perf_driver_t *driver =
         params->test->api == PERF_UCT ? &perf_uct_driver : &perf_ucp_driver;
-    perf_run_t *runs[params->threads];
+    perf_run_t *run = perf_allocated(calloc(1, driver->run_size));
+
+    run->params = *params;
+    run->driver = driver;
+    run->role = role;
+    run->leader = leader ?: run;
+    perf_run_plan(run);
+    if (!perf_run_agree(run) || !driver->open(run)) {
+        perf_params_refuse(params, "%s", run->params.refusal);
+        free(run);
+        return NULL;
+    }
+    /* The peer may still need this worker's progress. */
+    perf_run_barrier(run);
+    return run;
+}
+
+void perf_run(perf_params_t *params, perf_role_t role, const perf_report_t *report)
+{
+    perf_run_t *runs[PERF_MAX_THREADS] = {0};
     unsigned count = 0;
 
     perf_link_allow_for((double)params->size * params->window * params->threads,
                         params->passive ? "; -o needs a transport that works without the target"
                                         : "");
     perf_fail_hold_errors();
-    do {
-        perf_run_t *run = runs[count] = perf_allocated(calloc(1, driver->run_size));
-
-        run->params = *params;
-        run->driver = driver;
-        run->role = role;
-        run->thread = count;
-        run->leader = runs[0];
-        run->report = report;
-        perf_run_plan(run);
-        if (!perf_run_agree(run) || !driver->open(run)) {
-            perf_params_refuse(params, "%s", run->params.refusal);
-            free(run);
+    while ((runs[count] = perf_run_open(params, role, runs[0])) != NULL) {
+        runs[count]->thread = count;
+        runs[count]->report = report;
+        if (++count == params->threads) {
+            perf_run_threads(runs, count);
             break;
         }
-        /* The peer may still need this worker's progress. */
-        perf_run_barrier(run);
-    } while (++count < params->threads);
-
-    if (count == params->threads) {
-        perf_run_threads(runs, count);
     }
     while (count-- > 0) {
-        driver->close(runs[count]);
+        runs[count]->driver->close(runs[count]);
         free(runs[count]);
     }
     perf_fail_release_errors();

@@ -233,7 +233,7 @@ static bool perf_ucp_open(perf_run_t *run)
     perf_ucp_t *ucp = (perf_ucp_t *)run;
 
     if (run->params.test->op == PERF_PUT_SIGNAL && ucpx_put_signal_nbx == NULL &&
-        run->thread == 0) {
+        run == run->leader) {
         perf_note("this library has no put with signal, so each is a put, a fence and an add");
     }
     perf_ucp_create_worker(ucp);
