@@ -46,13 +46,19 @@ static void UCS_F_CTOR ucs_global_opts_load(void)
     const ucs_setting_t *log_file = &ucs_global_fields[1];
     int saved_errno = errno;
 
-    /* First, so that complaints about the others go there. */
+    /* Complaints stay off standard output for now: libucs may be preloaded into any program. */
+    ucs_log_file_open("stderr");
     ucs_global_opts_read_field(log_file);
-    ucs_log_file_open(ucs_global_opts.log_file ?: "");
+
+    bool has_file = ucs_global_opts.log_file != NULL && *ucs_global_opts.log_file != '\0';
+    ucs_log_file_open(has_file ? ucs_global_opts.log_file : "stderr");
     for (const ucs_setting_t *field = ucs_global_fields; field->name != NULL; field++) {
         if (field != log_file) {
             ucs_global_opts_read_field(field);
         }
+    }
+    if (!has_file) {
+        ucs_log_file_open("stdout");
     }
     errno = saved_errno;
 }

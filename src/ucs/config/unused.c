@@ -11,7 +11,8 @@
 
 /* Moves `word` and `length` over the words of a list. */
 #define ucs_for_each_word(word, length, list)                                                      \
-    for (word = (list); (length = strcspn(word, " ")) > 0; word += length + (word[length] == ' '))
+    for ((word) = (list); ((length) = strcspn(word, " ")) > 0;                                     \
+         (word) += (length) + ((word)[length] == ' '))
 
 /* A search for the name that is nearest to another. Neither has "UCX_" in front. */
 typedef struct {
@@ -35,6 +36,13 @@ static int ucs_edit_distance(const char *a, const char *b, int bound)
         bound = ucs_min(bound, 1 + ucs_edit_distance(edits[i][0], edits[i][1], bound - 1));
     }
     return bound;
+}
+
+/* Most searches are for the name as it is, and can pass over all the names of another prefix. */
+static bool ucs_name_may_follow(const ucs_name_search_t *search, const char *prefix, size_t length)
+{
+    return search->bound > 1 || search->may_lack_prefix ||
+           strncmp(search->wanted, prefix, length) == 0;
 }
 
 static void ucs_name_consider(ucs_name_search_t *search, const char *prefix, size_t prefix_length,
@@ -64,7 +72,10 @@ static bool ucs_name_search_ours(ucs_name_search_t *search, const ucs_settings_c
         for (int rank = UCS_SETTINGS_MAX_FALLBACKS; table != NULL && rank >= 0; rank--) {
             const char *prefix = ucs_settings_prefix(table, rank);
 
-            for (const ucs_setting_t *field = table->fields; prefix && field->name; field++) {
+            if (prefix == NULL || !ucs_name_may_follow(search, prefix, strlen(prefix))) {
+                continue;
+            }
+            for (const ucs_setting_t *field = table->fields; field->name != NULL; field++) {
                 ucs_name_consider(search, prefix, strlen(prefix), field->name, strlen(field->name));
             }
         }
