@@ -135,6 +135,7 @@ typedef struct ucm_global_config {
 
 extern ucm_global_config_t ucm_global_opts;
 
+/* Replaces ucm_global_opts with a copy of these. */
 void ucm_set_global_opts(const ucm_global_config_t *ucm_opts);
 
 /* May run on any thread, even inside free(): it must not allocate, nor set or unset a handler. */

@@ -47,21 +47,26 @@ typedef struct ucp_lib_attr {
     ucs_thread_mode_t max_thread_level; /* the most that a worker can be given */
 } ucp_lib_attr_t;
 
+/* Tells what the library can do. It needs no context. */
 ucs_status_t ucp_lib_query(ucp_lib_attr_t *attr);
 
 /* ---- Configuration ---- */
 
 /*
- * Reads the UCX_<NAME> settings from the environment. With an `env_prefix`, <env_prefix>_UCX_<NAME>
- * overrides each. `filename` is ignored. The caller frees the result with ucp_config_release(),
- * at any time after ucp_init().
+ * Reads the UCX_<NAME> settings from the environment and ucx.conf. With an `env_prefix`,
+ * <env_prefix>_UCX_<NAME> overrides each. `filename` is ignored. The caller frees the result with
+ * ucp_config_release(), at any time after ucp_init().
  */
 ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_config_t **config_p);
 void ucp_config_release(ucp_config_t *config);
 
-/* Sets one value from text. `name` has no UCX_ prefix. */
+/*
+ * Sets one value from text. `name` has no UCX_ prefix. A name that is not UCP's own is accepted,
+ * and ucp_init() gives it to the transports, or warns that it is misspelt.
+ */
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value);
 
+/* Writes UCX_NAME=value lines, with the title and the comments if the flags ask for them. */
 void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *title,
                       ucs_config_print_flags_t print_flags);
 
@@ -139,6 +144,7 @@ typedef struct ucp_context_attr {
     size_t device_counter_size;
 } ucp_context_attr_t;
 
+/* Reports on a context; `request_size` is for programs that bring their own requests. */
 ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr);
 
 /* Lists the context's memory domains, transports and devices. */
@@ -175,6 +181,7 @@ typedef struct ucp_worker_params {
     uint64_t client_id;  /* see UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID */
 } ucp_worker_params_t;
 
+/* Opens an interface on each of the context's devices. Endpoints and matching belong to it. */
 ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t *params,
                                ucp_worker_h *worker_p);
 
@@ -208,8 +215,13 @@ typedef struct ucp_worker_attr {
     size_t max_debug_string; /* enough for ucp_request_attr_t's debug_string */
 } ucp_worker_attr_t;
 
+/* Reports on a worker, and gives the address that peers make their endpoints from. */
 ucs_status_t ucp_worker_query(ucp_worker_h worker, ucp_worker_attr_t *attr);
+
+/* Frees such an address. Endpoints that were made from it are not affected. */
 void ucp_worker_release_address(ucp_worker_h worker, ucp_address_t *address);
+
+/* Describes a worker, for people to read. */
 void ucp_worker_print_info(ucp_worker_h worker, FILE *stream);
 
 enum ucp_worker_address_attr_field {
@@ -221,6 +233,7 @@ typedef struct ucp_worker_address_attr {
     uint64_t worker_uid; /* the same in every address of one worker */
 } ucp_worker_address_attr_t;
 
+/* Reads an address, which may be a peer's, without connecting to it. */
 ucs_status_t ucp_worker_address_query(ucp_address_t *address, ucp_worker_address_attr_t *attr);
 
 /*
@@ -344,6 +357,7 @@ typedef struct ucp_datatype_attr {
     size_t count;       /* in: one by default */
 } ucp_datatype_attr_t;
 
+/* Works out the packed size of some elements of a datatype. */
 ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr);
 
 /*
@@ -435,6 +449,7 @@ typedef struct {
     ucs_memory_type_t mem_type;
 } ucp_request_attr_t;
 
+/* Reports on a request that has not been freed. The string needs the bit of its size too. */
 ucs_status_t ucp_request_query(void *request, ucp_request_attr_t *attr);
 
 /* ---- Endpoints ---- */
@@ -488,6 +503,7 @@ typedef struct ucp_ep_attr {
     void *user_data;
 } ucp_ep_attr_t;
 
+/* Reports on an endpoint. The caller gives the array that its transports are listed in. */
 ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr);
 
 /* Shows the endpoint's lanes, and the protocol chosen for each size. */
@@ -546,6 +562,7 @@ typedef struct ucp_listener_attr {
     struct sockaddr_storage sockaddr; /* with the port that was really bound */
 } ucp_listener_attr_t;
 
+/* Tells where a listener listens. */
 ucs_status_t ucp_listener_query(ucp_listener_h listener, ucp_listener_attr_t *attr);
 
 enum ucp_conn_request_attr_field {
@@ -559,6 +576,7 @@ typedef struct ucp_conn_request_attr {
     uint64_t client_id;
 } ucp_conn_request_attr_t;
 
+/* Tells who is connecting, before the request is accepted or rejected. */
 ucs_status_t ucp_conn_request_query(ucp_conn_request_h conn_request, ucp_conn_request_attr_t *attr);
 
 /* Consumes a request; the client's endpoint fails with UCS_ERR_REJECTED. */
@@ -625,6 +643,7 @@ typedef struct ucp_am_handler_param {
     void *arg;
 } ucp_am_handler_param_t;
 
+/* Sets or replaces the handler of an id. Progress calls it for each such message. */
 ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
                                             const ucp_am_handler_param_t *param);
 
@@ -751,6 +770,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
 /* Undoes a mapping that nobody is using, and frees the memory if ucp_mem_map() allocated it. */
 ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh);
 
+/* Reports on a mapping; this is how to learn where memory was allocated. */
 ucs_status_t ucp_mem_query(ucp_mem_h memh, ucp_mem_attr_t *attr);
 
 /* Shows how a region such as "4k" or "1m,host" would be allocated and mapped, by trying it. */

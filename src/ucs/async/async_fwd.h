@@ -22,6 +22,7 @@ typedef struct ucs_async_context ucs_async_context_t;
 /* `id` is the descriptor or the timer. A timer has no events. */
 typedef void (*ucs_async_event_cb_t)(int id, ucs_event_set_types_t events, void *arg);
 
+/* Makes a context for handlers of descriptors and timers, such as a UCT worker needs. */
 ucs_status_t ucs_async_context_create(ucs_async_mode_t mode, ucs_async_context_t **async_p);
 
 /* Its handlers should be gone by now; any that are left are removed with a warning. */

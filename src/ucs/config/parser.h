@@ -147,6 +147,7 @@ void ucs_config_parser_print_opts(FILE *stream, const char *title, const void *o
                                   const char *prefix, ucs_config_print_flags_t flags,
                                   const char *filter);
 
+/* Frees what the values own, but not `opts` itself. */
 void ucs_config_parser_release_opts(void *opts, ucs_config_field_t *fields);
 
 END_C_DECLS

@@ -34,6 +34,7 @@ typedef struct ucs_callbackq {
 typedef void *ucs_callbackq_key_t;
 typedef int (*ucs_callbackq_predicate_t)(const ucs_callbackq_elem_t *elem, void *arg);
 
+/* Makes an empty queue in the caller's memory. */
 ucs_status_t ucs_callbackq_init(ucs_callbackq_t *cbq);
 
 /* Drops whatever is still queued. */

@@ -9,6 +9,7 @@ typedef struct {
 
 #define UCS_LINEAR_FUNC_ZERO ucs_linear_func_make(0, 0)
 
+/* The line c + m * x. */
 static inline ucs_linear_func_t ucs_linear_func_make(double c, double m)
 {
     ucs_linear_func_t line = {c, m};
@@ -16,11 +17,13 @@ static inline ucs_linear_func_t ucs_linear_func_make(double c, double m)
     return line;
 }
 
+/* Its value at `x`. */
 static inline double ucs_linear_func_apply(ucs_linear_func_t line, double x)
 {
     return line.c + line.m * x;
 }
 
+/* The line whose value is everywhere the sum of theirs. */
 static inline ucs_linear_func_t ucs_linear_func_add(ucs_linear_func_t a, ucs_linear_func_t b)
 {
     return ucs_linear_func_make(a.c + b.c, a.m + b.m);

@@ -24,22 +24,26 @@ static inline void ucs_list_join(ucs_list_link_t *first, ucs_list_link_t *second
     second->prev = first;
 }
 
+/* Makes an empty list. */
 static inline void ucs_list_head_init(ucs_list_link_t *head)
 {
     ucs_list_join(head, head);
 }
 
+/* Nonzero if the head is the only link. */
 static inline int ucs_list_is_empty(const ucs_list_link_t *head)
 {
     return head->next == head;
 }
 
+/* Adds `link`, which is on no list, behind `position`. */
 static inline void ucs_list_insert_after(ucs_list_link_t *position, ucs_list_link_t *link)
 {
     ucs_list_join(link, position->next);
     ucs_list_join(position, link);
 }
 
+/* Adds it in front of `position`. */
 static inline void ucs_list_insert_before(ucs_list_link_t *position, ucs_list_link_t *link)
 {
     ucs_list_join(position->prev, link);

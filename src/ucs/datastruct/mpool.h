@@ -70,6 +70,7 @@ struct ucs_mpool {
 /* Sets defaults for all but `elem_size` and `ops`. */
 void ucs_mpool_params_reset(ucs_mpool_params_t *params);
 
+/* Makes an empty pool, which grows by chunks as objects are taken. */
 ucs_status_t ucs_mpool_init(const ucs_mpool_params_t *params, ucs_mpool_t *mp);
 
 /* Frees every chunk. With `leak_check`, warns if objects were still in use. */

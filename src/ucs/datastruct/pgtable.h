@@ -49,6 +49,7 @@ struct ucs_pgtable {
     ucs_pgt_dir_release_callback_t pgd_release_cb;
 };
 
+/* Makes an empty table, whose directories come from the callbacks. */
 ucs_status_t ucs_pgtable_init(ucs_pgtable_t *pgtable, ucs_pgt_dir_alloc_callback_t alloc_cb,
                               ucs_pgt_dir_release_callback_t release_cb);
 
@@ -74,6 +75,7 @@ void ucs_pgtable_search_range(const ucs_pgtable_t *pgtable, ucs_pgt_addr_t from,
 /* Empties the table, and then hands each region to `cb`, which may free it. */
 void ucs_pgtable_purge(ucs_pgtable_t *pgtable, ucs_pgt_search_callback_t cb, void *arg);
 
+/* How many regions the table holds. */
 static inline unsigned ucs_pgtable_num_regions(const ucs_pgtable_t *pgtable)
 {
     return pgtable->num_regions;

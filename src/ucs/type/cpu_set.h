@@ -23,6 +23,7 @@ static inline int ucs_cpu_is_set(int cpu, const ucs_cpu_set_t *set)
            (set->ucs_bits[index / UCS_NCPUBITS] >> (index % UCS_NCPUBITS) & 1);
 }
 
+/* Adds a CPU to the set, or takes it out. */
 static inline void ucs_cpu_set_assign(ucs_cpu_set_t *set, size_t cpu, int member)
 {
     if (cpu < UCS_CPU_SETSIZE && ucs_cpu_is_set((int)cpu, set) != member) {

@@ -18,6 +18,7 @@ typedef struct ucs_recursive_spinlock {
     pthread_t owner;
 } ucs_recursive_spinlock_t;
 
+/* Ends the life of a lock that nobody holds. */
 void ucs_spinlock_destroy(ucs_spinlock_t *lock);
 
 /* Warns if the lock is held. */

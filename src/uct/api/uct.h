@@ -67,6 +67,7 @@ typedef struct uct_component_attr {
     uint64_t flags;                       /* UCT_COMPONENT_FLAG_* */
 } uct_component_attr_t;
 
+/* Reports on a component. Ask for the number of its domains first, and then for their list. */
 ucs_status_t uct_component_query(uct_component_h component, uct_component_attr_t *component_attr);
 
 /* ---- Configuration ---- */
@@ -127,6 +128,7 @@ struct uct_md_attr {
     ucs_cpu_set_t local_cpus; /* those nearest to the device */
 };
 
+/* Tells what a domain can register and allocate, and how long its packed keys are. */
 ucs_status_t uct_md_query(uct_md_h md, uct_md_attr_t *md_attr);
 
 typedef enum {
@@ -528,6 +530,7 @@ struct uct_iface_attr {
     ucs_sys_device_t ctl_device; /* the device that drives the interface */
 };
 
+/* Tells which operations an interface has, their limits and their estimated costs. */
 ucs_status_t uct_iface_query(uct_iface_h iface, uct_iface_attr_t *iface_attr);
 
 /* Write device_addr_len and iface_addr_len bytes, for a peer to connect with. */
@@ -552,6 +555,7 @@ UCT_INLINE_API void uct_iface_progress_enable(uct_iface_h iface, unsigned flags)
     iface->ops.iface_progress_enable(iface, flags);
 }
 
+/* Stops the worker from polling the interface for the kinds of event in `flags`. */
 UCT_INLINE_API void uct_iface_progress_disable(uct_iface_h iface, unsigned flags)
 {
     iface->ops.iface_progress_disable(iface, flags);
@@ -663,6 +667,7 @@ struct uct_completion {
     ucs_status_t status;            /* starts as UCS_OK and keeps the first error */
 };
 
+/* Records the outcome of one of the operations. The first error stays. */
 UCT_INLINE_API void uct_completion_update_status(uct_completion_t *comp, ucs_status_t status)
 {
     if (ucs_unlikely(status != UCS_OK && comp->status == UCS_OK)) {
@@ -726,6 +731,8 @@ UCT_INLINE_API ucs_status_t uct_iface_fence(uct_iface_h iface, unsigned flags)
 /* Sets the handler of messages with this `id`, or clears it with NULL. Takes uct_cb_flags. */
 ucs_status_t uct_iface_set_am_handler(uct_iface_h iface, uint8_t id, uct_am_callback_t cb,
                                       void *arg, uint32_t flags);
+
+/* Would show `tracer` each message that is sent or received; no transport here does. */
 ucs_status_t uct_iface_set_am_tracer(uct_iface_h iface, uct_am_tracer_t tracer, void *arg);
 
 /* Gives back a descriptor that a handler kept; `desc` is the data's address minus rx_headroom. */
@@ -755,6 +762,7 @@ UCT_INLINE_API ucs_status_t uct_ep_am_short_iov(uct_ep_h ep, uint8_t id, const u
     return ep->iface->ops.ep_am_short_iov(ep, id, iov, iovcnt);
 }
 
+/* Sends what `pack_cb` writes, which is at most cap.am.max_bcopy bytes. */
 UCT_INLINE_API ssize_t uct_ep_am_bcopy(uct_ep_h ep, uint8_t id, uct_pack_callback_t pack_cb,
                                        void *arg, unsigned flags)
 {
@@ -771,18 +779,21 @@ UCT_INLINE_API ucs_status_t uct_ep_am_zcopy(uct_ep_h ep, uint8_t id, const void 
 
 /* ---- Puts and gets; the remote range is always contiguous ---- */
 
+/* Writes up to cap.put.max_short bytes from a buffer that needs no registration. */
 UCT_INLINE_API ucs_status_t uct_ep_put_short(uct_ep_h ep, const void *buffer, unsigned length,
                                              uint64_t remote_addr, uct_rkey_t rkey)
 {
     return ep->iface->ops.ep_put_short(ep, buffer, length, remote_addr, rkey);
 }
 
+/* Writes what `pack_cb` gives, which is at most cap.put.max_bcopy bytes. */
 UCT_INLINE_API ssize_t uct_ep_put_bcopy(uct_ep_h ep, uct_pack_callback_t pack_cb, void *arg,
                                         uint64_t remote_addr, uct_rkey_t rkey)
 {
     return ep->iface->ops.ep_put_bcopy(ep, pack_cb, arg, remote_addr, rkey);
 }
 
+/* Writes the buffers end to end. Only a flush says that they have reached the target. */
 UCT_INLINE_API ucs_status_t uct_ep_put_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t iovcnt,
                                              uint64_t remote_addr, uct_rkey_t rkey,
                                              uct_completion_t *comp)
@@ -805,6 +816,7 @@ UCT_INLINE_API ucs_status_t uct_ep_get_bcopy(uct_ep_h ep, uct_unpack_callback_t 
     return ep->iface->ops.ep_get_bcopy(ep, unpack_cb, arg, length, remote_addr, rkey, comp);
 }
 
+/* Fills the buffers in turn. The bytes are there when the operation ends. */
 UCT_INLINE_API ucs_status_t uct_ep_get_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t iovcnt,
                                              uint64_t remote_addr, uct_rkey_t rkey,
                                              uct_completion_t *comp)
@@ -829,6 +841,7 @@ typedef enum uct_atomic_op {
     UCT_ATOMIC_OP_LAST
 } uct_atomic_op_t;
 
+/* Combines `value` with a 32-bit word, and fetches nothing. */
 UCT_INLINE_API ucs_status_t uct_ep_atomic32_post(uct_ep_h ep, uct_atomic_op_t opcode,
                                                  uint32_t value, uint64_t remote_addr,
                                                  uct_rkey_t rkey)
@@ -836,6 +849,7 @@ UCT_INLINE_API ucs_status_t uct_ep_atomic32_post(uct_ep_h ep, uct_atomic_op_t op
     return ep->iface->ops.ep_atomic32_post(ep, opcode, value, remote_addr, rkey);
 }
 
+/* Combines `value` with a 32-bit word, or swaps it in. */
 UCT_INLINE_API ucs_status_t uct_ep_atomic32_fetch(uct_ep_h ep, uct_atomic_op_t opcode,
                                                   uint32_t value, uint32_t *result,
                                                   uint64_t remote_addr, uct_rkey_t rkey,
@@ -844,6 +858,7 @@ UCT_INLINE_API ucs_status_t uct_ep_atomic32_fetch(uct_ep_h ep, uct_atomic_op_t o
     return ep->iface->ops.ep_atomic32_fetch(ep, opcode, value, result, remote_addr, rkey, comp);
 }
 
+/* Stores `swap` in a 32-bit word if that equals `compare`. */
 UCT_INLINE_API ucs_status_t uct_ep_atomic_cswap32(uct_ep_h ep, uint32_t compare, uint32_t swap,
                                                   uint64_t remote_addr, uct_rkey_t rkey,
                                                   uint32_t *result, uct_completion_t *comp)
@@ -851,6 +866,7 @@ UCT_INLINE_API ucs_status_t uct_ep_atomic_cswap32(uct_ep_h ep, uint32_t compare,
     return ep->iface->ops.ep_atomic_cswap32(ep, compare, swap, remote_addr, rkey, result, comp);
 }
 
+/* Combines `value` with a 64-bit word, and fetches nothing. */
 UCT_INLINE_API ucs_status_t uct_ep_atomic64_post(uct_ep_h ep, uct_atomic_op_t opcode,
                                                  uint64_t value, uint64_t remote_addr,
                                                  uct_rkey_t rkey)
@@ -858,6 +874,7 @@ UCT_INLINE_API ucs_status_t uct_ep_atomic64_post(uct_ep_h ep, uct_atomic_op_t op
     return ep->iface->ops.ep_atomic64_post(ep, opcode, value, remote_addr, rkey);
 }
 
+/* Combines `value` with a 64-bit word, or swaps it in. */
 UCT_INLINE_API ucs_status_t uct_ep_atomic64_fetch(uct_ep_h ep, uct_atomic_op_t opcode,
                                                   uint64_t value, uint64_t *result,
                                                   uint64_t remote_addr, uct_rkey_t rkey,
@@ -866,6 +883,7 @@ UCT_INLINE_API ucs_status_t uct_ep_atomic64_fetch(uct_ep_h ep, uct_atomic_op_t o
     return ep->iface->ops.ep_atomic64_fetch(ep, opcode, value, result, remote_addr, rkey, comp);
 }
 
+/* Stores `swap` in a 64-bit word if that equals `compare`. */
 UCT_INLINE_API ucs_status_t uct_ep_atomic_cswap64(uct_ep_h ep, uint64_t compare, uint64_t swap,
                                                   uint64_t remote_addr, uct_rkey_t rkey,
                                                   uint64_t *result, uct_completion_t *comp)
@@ -908,12 +926,14 @@ UCT_INLINE_API ucs_status_t uct_iface_tag_recv_cancel(uct_iface_h iface, uct_tag
     return iface->ops.iface_tag_recv_cancel(iface, ctx, force);
 }
 
+/* Sends a tagged message from a buffer that needs no registration. */
 UCT_INLINE_API ucs_status_t uct_ep_tag_eager_short(uct_ep_h ep, uct_tag_t tag, const void *data,
                                                    size_t length)
 {
     return ep->iface->ops.ep_tag_eager_short(ep, tag, data, length);
 }
 
+/* Sends what `pack_cb` writes, with `imm` for the receiver's callback. */
 UCT_INLINE_API ssize_t uct_ep_tag_eager_bcopy(uct_ep_h ep, uct_tag_t tag, uint64_t imm,
                                               uct_pack_callback_t pack_cb, void *arg,
                                               unsigned flags)
@@ -921,6 +941,7 @@ UCT_INLINE_API ssize_t uct_ep_tag_eager_bcopy(uct_ep_h ep, uct_tag_t tag, uint64
     return ep->iface->ops.ep_tag_eager_bcopy(ep, tag, imm, pack_cb, arg, flags);
 }
 
+/* The same from the caller's buffers. */
 UCT_INLINE_API ucs_status_t uct_ep_tag_eager_zcopy(uct_ep_h ep, uct_tag_t tag, uint64_t imm,
                                                    const uct_iov_t *iov, size_t iovcnt,
                                                    unsigned flags, uct_completion_t *comp)
@@ -938,6 +959,7 @@ UCT_INLINE_API ucs_status_ptr_t uct_ep_tag_rndv_zcopy(uct_ep_h ep, uct_tag_t tag
                                             comp);
 }
 
+/* Withdraws such an offer. */
 UCT_INLINE_API ucs_status_t uct_ep_tag_rndv_cancel(uct_ep_h ep, void *op)
 {
     return ep->iface->ops.ep_tag_rndv_cancel(ep, op);
@@ -966,6 +988,7 @@ struct uct_cm_attr {
     size_t max_conn_priv; /* bytes of private data in a request or an answer */
 };
 
+/* Tells how much private data a connection may carry. */
 ucs_status_t uct_cm_query(uct_cm_h cm, uct_cm_attr_t *cm_attr);
 
 enum uct_listener_params_field {
@@ -995,6 +1018,7 @@ struct uct_listener_attr {
     struct sockaddr_storage sockaddr; /* with the port that was really bound */
 };
 
+/* Tells where a listener listens. */
 ucs_status_t uct_listener_query(uct_listener_h listener, uct_listener_attr_t *listener_attr);
 
 /* Consumes a request; its client sees UCS_ERR_REJECTED. */
@@ -1029,8 +1053,11 @@ typedef enum {
     UCT_SOCKADDR_ACC_REMOTE /* to connect to */
 } uct_sockaddr_accessibility_t;
 
+/* Nonzero if the domain can use the address so, which none here can. */
 int uct_md_is_sockaddr_accessible(uct_md_h md, const ucs_sock_addr_t *sockaddr,
                                   uct_sockaddr_accessibility_t mode);
+
+/* Answer a client's request. Both give UCS_ERR_UNSUPPORTED here. */
 ucs_status_t uct_iface_accept(uct_iface_h iface, uct_conn_request_h conn_request);
 ucs_status_t uct_iface_reject(uct_iface_h iface, uct_conn_request_h conn_request);
 

@@ -49,6 +49,7 @@ ucs_sys_device_t ucs_topo_get_sysfs_dev(const char *dev_name, const char *sysfs_
 /* Bytes per second that the PCI link behind such a path carries; DBL_MAX if it does not say. */
 double ucs_topo_get_pci_bw(const char *dev_name, const char *sysfs_path);
 
+/* From a bus address to a device, which is numbered if it is new, and back. */
 ucs_status_t ucs_topo_find_device_by_bus_id(const ucs_sys_bus_id_t *bus_id,
                                             ucs_sys_device_t *sys_dev);
 ucs_status_t ucs_topo_get_device_bus_id(ucs_sys_device_t sys_dev, ucs_sys_bus_id_t *bus_id);
@@ -56,10 +57,16 @@ ucs_status_t ucs_topo_get_device_bus_id(ucs_sys_device_t sys_dev, ucs_sys_bus_id
 /* Writes the bus address into `buffer` and returns it. */
 const char *ucs_topo_sys_device_bdf_name(ucs_sys_device_t sys_dev, char *buffer, size_t max);
 
+/* The name that the device was looked up by. The library owns the string. */
 const char *ucs_topo_sys_device_get_name(ucs_sys_device_t sys_dev);
+
+/* UCS_NUMA_NODE_UNDEFINED if the system does not say. */
 ucs_numa_node_t ucs_topo_sys_device_get_numa_node(ucs_sys_device_t sys_dev);
+
+/* How many have been looked up so far. Their numbers count from 0. */
 unsigned ucs_topo_num_devices(void);
 
+/* From one device to another: least through a switch, and most between NUMA nodes. */
 ucs_status_t ucs_topo_get_distance(ucs_sys_device_t device1, ucs_sys_device_t device2,
                                    ucs_sys_dev_distance_t *distance);
 
