@@ -16,7 +16,7 @@ check_LTLIBRARIES  =
 bin_PROGRAMS       =
 check_PROGRAMS     =
 CLEANFILES         =
-EXTRA_DIST         = autogen.sh LICENSE README.md
+EXTRA_DIST         =
 
 # Installed headers keep their path below src/.
 public_headers =
@@ -28,14 +28,8 @@ include src/ucp/local.mk
 include src/tools/local.mk
 include test/model/local.mk
 include test/gtest/local.mk
+include contrib/package/local.mk
 
-EXTRA_DIST += $(public_headers)
-
-install-data-local:
-	for header in $(public_headers:src/%=%); do \
-	    $(MKDIR_P) "$(DESTDIR)$(includedir)/$${header%/*}" && \
-	    $(INSTALL_HEADER) "$(srcdir)/src/$$header" "$(DESTDIR)$(includedir)/$$header" || exit; \
-	done
-
-uninstall-local:
-	for header in $(public_headers:src/%=%); do rm -f "$(DESTDIR)$(includedir)/$$header"; done
+# A first sign of life. contrib/test runs the tests.
+check-local: ucx_perftest
+	UCX_TLS=sm timeout 60 ./ucx_perftest -l -t tag_bw -s 100000 -n 20 -w 2 -V

@@ -3,7 +3,7 @@ AC_INIT([Laneway], [0.1.0], [], [laneway])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIRS([build-aux])
 AC_CONFIG_HEADERS([config.h])
-AM_INIT_AUTOMAKE([foreign subdir-objects no-define -Wall -Wno-portability])
+AM_INIT_AUTOMAKE([foreign subdir-objects no-define tar-ustar -Wall -Wno-portability])
 AM_SILENT_RULES([yes])
 
 : "${CFLAGS=-O2 -g}"
@@ -12,6 +12,9 @@ AC_PROG_CC
 AC_PROG_CXX
 AM_PROG_AR
 LT_INIT([disable-static dlopen pic-only])
+# The libraries find each other through $ORIGIN. libtool would put the absolute libdir before it,
+# and a copied prefix would then load the libraries of the original.
+hardcode_into_libs=no
 
 AC_ARG_ENABLE([werror],
     [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
