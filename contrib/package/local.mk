@@ -41,8 +41,9 @@ $(cmake_DATA): %: contrib/package/%.in Makefile
 laneway-run: contrib/package/laneway-run.in Makefile
 	$(fill_in) && chmod +x $@
 
-# $(call in_sources,FOLDER,PATTERNS): the files that match, by their path below the folder.
-in_sources = $(patsubst $(srcdir)/$(1)/%,%,$(wildcard $(addprefix $(srcdir)/$(1)/,$(2))))
+dist_man1_MANS += docs/man/laneway-run.1
+manual = README.md LICENSE \
+         $(patsubst $(srcdir)/%,%,$(wildcard $(srcdir)/docs/*.md $(srcdir)/docs/examples/*.[ch]))
 
 # Runs $(1) for each $$from and $$to. Headers and the manual keep their paths, and so their links.
 for_each_copy = \
@@ -53,8 +54,7 @@ for_each_copy = \
         done; \
     }; \
     each src '$(includedir)' $(public_headers:src/%=%); \
-    each docs/man '$(mandir)/man1' $(call in_sources,docs/man,*.1); \
-    each . '$(docdir)' $(call in_sources,.,README.md LICENSE docs/*.md docs/examples/*.[ch])
+    each . '$(docdir)' $(manual)
 
 install-data-local:
 	@$(call for_each_copy,$(MKDIR_P) "$${to%/*}" && $(INSTALL_DATA) "$$from" "$$to")

@@ -97,6 +97,9 @@ static bool ucs_name_search_ucx(ucs_name_search_t *search)
 
     for (size_t i = 0; i < ucs_array_size(ucs_ucx_families); i++) {
         ucs_for_each_word (prefix, prefix_length, ucs_ucx_families[i].prefixes) {
+            if (!ucs_name_may_follow(search, prefix + 4, prefix_length - 4)) {
+                continue;
+            }
             ucs_for_each_word (name, length, ucs_ucx_families[i].names) {
                 ucs_name_consider(search, prefix + 4, prefix_length - 4, name, length);
             }
