@@ -37,6 +37,9 @@ libucp_la_SOURCES = \
     src/ucp/core/worker.h \
     src/ucp/dt/dt.c \
     src/ucp/dt/dt.h \
+    src/ucp/flow/backlog.c \
+    src/ucp/flow/flow.h \
+    src/ucp/flow/throttle.c \
     src/ucp/proto/message.c \
     src/ucp/proto/message.h \
     src/ucp/proto/tables.c \

@@ -53,6 +53,8 @@ static ucs_status_t ucp_context_create(const ucp_params_t *params, const ucp_con
             UCP_PARAM(params, UCP_PARAM_FIELD_REQUEST_CLEANUP, request_cleanup, NULL),
         .mt_workers_shared =
             UCP_PARAM(params, UCP_PARAM_FIELD_MT_WORKERS_SHARED, mt_workers_shared, 0),
+        .estimated_num_eps =
+            UCP_PARAM(params, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, estimated_num_eps, 1),
         .estimated_num_ppn =
             UCP_PARAM(params, UCP_PARAM_FIELD_ESTIMATED_NUM_PPN, estimated_num_ppn, 1)};
     ucp_name_entity(context->name, UCP_PARAM(params, UCP_PARAM_FIELD_NAME, name, NULL), context);

@@ -7,14 +7,17 @@
 
 #include <ucs/datastruct/list.h>
 
-/* Descriptors of up to this size, with their data, come from the worker's pool. */
-#define UCP_SMALL_DESC_SIZE 192
+/* Descriptors of up to this size, with their data, come from the worker's pool. That never shrinks,
+ * so it serves only while the worker keeps little. */
+#define UCP_SMALL_DESC_SIZE   192
+#define UCP_SMALL_DESCS_UP_TO (1024 * 1024UL)
 
 enum {
     UCP_DESC_POOLED = UCS_BIT(0),
     UCP_DESC_RTS = UCS_BIT(1),        /* the data is a ucp_wire_rts_t and what came behind it */
     UCP_DESC_IN_HANDLER = UCS_BIT(2), /* an active message's, whose handler has not returned */
-    UCP_DESC_CONSUMED = UCS_BIT(3)    /* received or released inside that handler */
+    UCP_DESC_BUDGETED = UCS_BIT(3),   /* counts in the worker's flow.kept */
+    UCP_DESC_CONSUMED = UCS_BIT(4)    /* received or released inside that handler */
 };
 
 typedef struct ucp_recv_desc {

@@ -4,6 +4,7 @@
 #include <ucp/core/failover.h>
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
+#include <ucp/flow/flow.h>
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
 #include <ucp/wireup/sockaddr.h>
@@ -114,7 +115,11 @@ static void ucp_ep_abort(ucp_ep_h ep)
     ep->state = UCP_EP_ABORTED;
     ucp_sockaddr_abort(ep);
     ucp_wireup_close_lanes(ep);
+    ucp_throttle_abort(ep);
     ucp_ep_abort_sends(ep);
+    if (ep->backlog != NULL) {
+        ucp_backlog_abort(ep);
+    }
     ucp_ep_abort_receive(ep);
     ucp_stream_abort(ep, ep->status);
 
@@ -162,9 +167,15 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
     }
     unsigned count = ucp_ep_run_queue(ep, &ep->replies);
     count += ucp_ep_run_queue(ep, &ep->sends);
+    if (ep->backlog != NULL) {
+        count += ucp_backlog_attend(ep);
+    }
 
     /* After any advance, look again: it may be what the other queue was waiting for. */
     ep->is_stalled = count == 0 && ep->is_busy;
+    if (ep->throttle != NULL && ep->state == UCP_EP_READY) {
+        count += ucp_throttle_attend(ep);
+    }
     ucp_ep_wind_down(ep);
     if (ep->state == UCP_EP_FAILED) {
         ucp_ep_abort(ep);

@@ -43,6 +43,17 @@ typedef struct {
     size_t staged;
 } ucp_arrival_t;
 
+/* The two directions of a channel; see flow.h. */
+typedef struct {
+    size_t credit;    /* that we may spend without a thought */
+    size_t reserve;   /* and that we spend only after asking for more */
+    size_t allowance; /* that the peer has left */
+    size_t promised;  /* that as of our last grant */
+    bool is_asking;
+    bool is_refused; /* and has nothing new to tell */
+    bool has_news;   /* which the question that is under way does not cover */
+} ucp_flow_t;
+
 typedef struct ucp_ep {
     size_t short_limit; /* the route's while a send may skip the queue, else 0 */
     ucp_worker_h worker;
@@ -62,6 +73,10 @@ typedef struct ucp_ep {
         bool in_barrier;
         ucs_status_t error; /* of a put or atomic that has completed; for the next flush */
     } rma;
+
+    ucp_flow_t flow[UCP_CHANNEL_COUNT];
+    struct ucp_backlog *backlog;   /* while tagged sends wait for credit */
+    struct ucp_throttle *throttle; /* once the peer has had to wait */
 
     ucp_ep_state_t state : 8;
     ucp_ep_holder_t holder : 8;

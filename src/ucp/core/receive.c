@@ -4,6 +4,7 @@
 #include <ucp/core/failover.h>
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
+#include <ucp/flow/flow.h>
 #include <ucp/rma/rma.h>
 #include <ucp/rndv/rndv.h>
 #include <ucp/stream/stream.h>
@@ -187,6 +188,12 @@ static const struct {
     [UCP_WIRE_DONE] = {ucp_ep_on_done, sizeof(ucp_wire_done_t)},
     [UCP_WIRE_SIGNAL] = {ucp_rma_on_signal, sizeof(ucp_wire_signal_t)},
     [UCP_WIRE_RECORD] = {ucp_failover_on_record, sizeof(ucp_wire_record_t)},
+    [UCP_WIRE_CANCEL] = {ucp_tag_on_cancel, sizeof(uint64_t)},
+    [UCP_WIRE_WANT] = {ucp_flow_on_want, sizeof(ucp_wire_want_t)},
+    [UCP_WIRE_CREDIT] = {ucp_flow_on_credit, sizeof(ucp_wire_credit_t)},
+    [UCP_WIRE_ASK] = {ucp_flow_on_ask, sizeof(uint64_t)},
+    [UCP_WIRE_ANSWER] = {ucp_flow_on_answer, sizeof(ucp_wire_answer_t)},
+    [UCP_WIRE_VERDICT] = {ucp_flow_on_verdict, sizeof(uint64_t)},
     [UCP_WIRE_BODY] = {ucp_ep_on_body, 0},
 };
 
@@ -264,7 +271,7 @@ ucp_recv_desc_t *ucp_desc_alloc(ucp_worker_h worker, size_t size, size_t alignme
 {
     size_t slack = alignment > _Alignof(ucp_recv_desc_t) ? alignment : 0;
     size_t total = sizeof(ucp_recv_desc_t) + slack + size;
-    bool is_small = total <= UCP_SMALL_DESC_SIZE;
+    bool is_small = total <= UCP_SMALL_DESC_SIZE && worker->flow.kept < UCP_SMALL_DESCS_UP_TO;
 
     char *start = size > PTRDIFF_MAX / 2 ? NULL
                   : is_small             ? ucs_pool_get(&worker->small_descs)
@@ -307,6 +314,9 @@ void ucp_desc_free(ucp_worker_h worker, ucp_recv_desc_t *desc)
     void *start = (char *)desc - desc->padding;
 
     ucp_desc_unpin(desc);
+    if (desc->flags & UCP_DESC_BUDGETED) {
+        ucp_flow_release(worker, desc);
+    }
     if (desc->flags & UCP_DESC_POOLED) {
         ucs_pool_put(&worker->small_descs, start);
     } else {

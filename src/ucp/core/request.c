@@ -2,6 +2,7 @@
 #include <ucp/core/request.h>
 
 #include <ucp/core/bulk.h>
+#include <ucp/proto/message.h>
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
 
@@ -182,6 +183,8 @@ void ucp_request_cancel(ucp_worker_h worker, void *handle)
         } else {
             ucp_stream_cancel(request);
         }
+    } else if ((request->flags & UCP_REQUEST_UNMATCHED) && request->status == UCS_INPROGRESS) {
+        ucp_message_cancel(request);
     }
     ucp_worker_unlock(worker);
 }

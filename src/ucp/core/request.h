@@ -35,8 +35,9 @@ enum {
     UCP_REQUEST_UNSETTLED = UCS_BIT(9),  /* counts in the endpoint's rma.unsettled */
     UCP_REQUEST_CONFIRMS = UCS_BIT(10),  /* its completion confirms rma.covers */
 
-    UCP_REQUEST_AT_ONCE = UCS_BIT(11),  /* FORCE_IMM_CMPL: its step does all of it, or nothing */
-    UCP_REQUEST_IN_REGION = UCS_BIT(12) /* its data is in rma.region, which may get unmapped */
+    UCP_REQUEST_AT_ONCE = UCS_BIT(11),   /* FORCE_IMM_CMPL: its step does all of it, or nothing */
+    UCP_REQUEST_UNMATCHED = UCS_BIT(12), /* a message that no receiver is known to have taken */
+    UCP_REQUEST_IN_REGION = UCS_BIT(13)  /* its data is in rma.region, which may get unmapped */
 };
 
 typedef struct ucp_request ucp_request_t;
@@ -47,6 +48,13 @@ typedef struct ucp_request ucp_request_t;
  * datatype's. It may put another request ahead of its own, or hand over to a further step.
  */
 typedef ucs_status_t (*ucp_step_t)(ucp_request_t *request);
+
+/* A tagged or active message, until it becomes a rendezvous. */
+typedef struct {
+    uint32_t flags; /* UCP_AM_SEND_FLAG_* */
+    ucp_operation_t operation;
+    ucp_proto_t proto;
+} ucp_send_state_t;
 
 struct ucp_request {
     ucs_list_link_t link;
@@ -80,6 +88,8 @@ struct ucp_request {
             /* The message that it sends next. */
             struct {
                 ucp_wire_head_t head;
+                size_t cost;           /* in credit, of a tagged message that has a protocol */
+                ucp_recv_desc_t *held; /* its place in the backlog, or NULL */
                 const void *extra;
                 uint32_t extra_length;
                 uint8_t id;
@@ -101,10 +111,11 @@ struct ucp_request {
             } bulk;
 
             union {
+                ucp_send_state_t send;
                 struct {
-                    uint32_t flags; /* UCP_AM_SEND_FLAG_* */
-                    ucp_operation_t operation;
-                } send;
+                    size_t length; /* of all; the data ends with the piece that has credit */
+                    bool has_piece;
+                } stream_send;
                 struct {
                     uint64_t peer_request;
                     ucp_rndv_scheme_t scheme; /* that the sender has proposed */

@@ -6,9 +6,6 @@
 
 #include <ucs/debug/log.h>
 
-/* Fragments end on multiples of this, so that a generic datatype gets whole numbers to unpack. */
-#define UCP_FRAGMENT_ALIGN 64
-
 static void ucp_ep_enqueue(ucp_ep_h ep, ucs_list_link_t *before, ucp_request_t *request,
                            ucp_step_t step)
 {
@@ -18,7 +15,7 @@ static void ucp_ep_enqueue(ucp_ep_h ep, ucs_list_link_t *before, ucp_request_t *
     ucs_list_insert_before(before, &request->link);
 }
 
-static void ucp_ep_dequeue(ucp_request_t *request, ucs_status_t status)
+void ucp_ep_dequeue(ucp_request_t *request, ucs_status_t status)
 {
     ucs_list_del(&request->link);
     request->flags &= ~UCP_REQUEST_QUEUED;
@@ -308,7 +305,7 @@ ucs_status_t ucp_message_step(ucp_request_t *request)
         if (prefix == sizeof(uint64_t) && left < ep->route->short_limit &&
             ucp_data_is_contiguous(&request->data)) {
             return uct_ep_am_short(ep->lanes[UCP_LANE_ORDERED], request->out.id,
-                                   request->out.head.word, request->data.buffer, left);
+                                   request->out.head.word, ucp_data_here(&request->data), left);
         }
     }
     return ucp_message_send_fragments(request, false);

@@ -4,6 +4,9 @@
 
 #include <ucp/core/request.h>
 
+/* Fragments end on multiples of this, so that a generic datatype gets whole numbers to unpack. */
+#define UCP_FRAGMENT_ALIGN 64
+
 /*
  * Attaches the request and runs its step, now or when its turn comes. The caller holds it. The
  * queue is &ep->sends or &ep->replies. On a failed endpoint it only gets the error.
@@ -19,6 +22,9 @@ void ucp_ep_post_first(ucp_ep_h ep, ucp_request_t *request, ucp_step_t step);
 
 /* The same, right behind a request that is queued. */
 void ucp_ep_post_behind(ucp_request_t *first, ucp_request_t *request, ucp_step_t step);
+
+/* Takes a request off its queue, and drops the queue's hold. */
+void ucp_ep_dequeue(ucp_request_t *request, ucs_status_t status);
 
 /* Returns how many requests left the queue. */
 unsigned ucp_ep_run_queue(ucp_ep_h ep, ucs_list_link_t *queue);

@@ -45,9 +45,9 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
         snprintf(worker->name, sizeof(worker->name), "%.20s:%d", ucs_sys_host_name(), getpid());
     }
 
-    ucs_list_link_t *lists[] = {&worker->busy_eps,     &worker->deferred,
-                                &worker->held_descs,   &worker->eps,
-                                &worker->open_sockets, &worker->readable_streams};
+    ucs_list_link_t *lists[] = {
+        &worker->busy_eps,     &worker->deferred,         &worker->held_descs,    &worker->eps,
+        &worker->open_sockets, &worker->readable_streams, &worker->flow.throttled};
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_head_init(lists[i]);
     }

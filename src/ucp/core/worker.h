@@ -14,6 +14,13 @@
 /* An ordered lane must take messages of this size. */
 #define UCP_MIN_COPY 256
 
+#define UCP_FLOW_MAX_PROBES 64
+
+typedef struct {
+    ucp_tag_t tag;
+    ucp_tag_t mask;
+} ucp_flow_key_t;
+
 typedef struct ucp_worker {
     uct_worker_h uct;
     bool is_shared;      /* between threads */
@@ -29,6 +36,15 @@ typedef struct ucp_worker {
     ucs_list_link_t held_descs; /* received, and in the user's hands */
     ucs_idtable_t awaiting;     /* of requests */
     uint32_t fences;
+
+    /* See flow.h. */
+    struct {
+        ucs_list_link_t throttled;
+        size_t kept;     /* bytes of the budget that are in use */
+        size_t promised; /* and that senders may yet use */
+        unsigned probe_count;
+        ucp_flow_key_t probes[UCP_FLOW_MAX_PROBES]; /* that have found nothing, oldest first */
+    } flow;
 
     struct ucp_am_handler *am_handlers;
     unsigned am_handler_count;

@@ -15,7 +15,7 @@ _Static_assert(UCP_WIRE_TAG + UCP_FORM_RTS == UCP_WIRE_TAG_RTS &&
                    UCP_WIRE_AM + UCP_FORM_RTS == UCP_WIRE_AM_RTS,
                "the three forms of a kind have consecutive ids");
 
-static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
+ucp_proto_t ucp_message_choose(const ucp_request_t *request)
 {
     const ucp_route_t *route = request->ep->route;
     ucp_buffer_kind_t buffer = ucp_request_buffer_kind(request);
@@ -33,15 +33,11 @@ static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
     return ucp_proto_lookup(&route->tables[request->send.operation][buffer], length);
 }
 
-/* Not until now is the route sure to be known. The eager protocols differ only in the transport's
- * calls, which ucp_message_step() picks by the same limits as the model. */
-static ucs_status_t ucp_message_start(ucp_request_t *request)
+/* The eager protocols differ only in the transport's calls, which ucp_message_step() picks by the
+ * same limits as the model. */
+ucs_status_t ucp_message_launch(ucp_request_t *request)
 {
-    if (!ucp_wireup_is_ready(request->ep)) {
-        return UCS_ERR_NO_RESOURCE;
-    }
-
-    ucp_proto_t proto = ucp_message_choose(request);
+    ucp_proto_t proto = request->send.proto;
     size_t room = request->ep->route->model.ordered.am.max_copy - UCP_WIRE_SINGLE_SIZE;
     size_t size = ucs_align_up(request->out.extra_length, sizeof(uint64_t)) + request->data.length;
 
@@ -60,6 +56,55 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
         request->out.head_length = UCP_WIRE_LONG_SIZE;
     }
     return ucp_request_go_on(request, ucp_message_step);
+}
+
+/* Not until now is the route sure to be known. */
+static ucs_status_t ucp_message_start(ucp_request_t *request)
+{
+    ucp_ep_h ep = request->ep;
+    bool is_at_once = request->flags & UCP_REQUEST_AT_ONCE;
+
+    if (!ucp_wireup_is_ready(ep)) {
+        return UCS_ERR_NO_RESOURCE;
+    }
+    request->send.proto = ucp_message_choose(request);
+    if (request->out.id == UCP_WIRE_TAG) {
+        request->out.cost =
+            UCP_FLOW_OVERHEAD + (ucp_proto_is_rndv(request->send.proto) ? 0 : request->data.length);
+        if (ucs_unlikely(!ucp_flow_spend(ep, UCP_CHANNEL_TAG, request->out.cost))) {
+            return is_at_once ? ucp_flow_starve(ep, request->out.cost) : ucp_backlog_add(request);
+        }
+    }
+
+    ucs_status_t status = ucp_request_go_on(request, ucp_message_launch);
+    if (ucs_unlikely(is_at_once) && status != UCS_OK) {
+        ucp_flow_refund(ep, UCP_CHANNEL_TAG, request->out.cost);
+    }
+    return status;
+}
+
+void ucp_message_cancel(ucp_request_t *request)
+{
+    ucp_ep_h ep = request->ep;
+
+    request->flags &= ~UCP_REQUEST_UNMATCHED;
+    if (ucp_ep_has_failed(ep)) {
+        return;
+    }
+    if (request->out.held != NULL) {
+        ucp_backlog_cancel(request);
+    } else if ((request->flags & UCP_REQUEST_QUEUED) && !request->out.is_started) {
+        ucp_flow_refund(ep, UCP_CHANNEL_TAG, request->out.cost);
+        if (request->expects != 0) {
+            ucp_request_stop_awaiting(request);
+            ucp_request_drop(request, UCS_OK);
+        }
+        ucp_ep_schedule(ep); /* the next in the queue may wait for nothing */
+        ucp_wakeup_sleeper(ep->worker);
+        ucp_ep_dequeue(request, UCS_ERR_CANCELED);
+    } else if (request->expects != 0 && request->out.id == UCP_WIRE_TAG_RTS) {
+        ucp_ep_reply(ep, UCP_WIRE_CANCEL, &request->id, sizeof(request->id));
+    }
 }
 
 static void ucp_message_set_header(ucp_request_t *request, const ucp_message_t *message,
@@ -100,6 +145,9 @@ ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, con
     ucp_request_note(request, ucp_data_init(&request->data, buffer, count, param, true));
     request->send.operation = message->operation;
     request->send.flags = message->flags;
+    request->flags |= UCP_REQUEST_UNMATCHED;
+    request->out.cost = 0;
+    request->out.held = NULL;
     request->out.head.word = message->word;
     ucp_message_prepare(request, message->id, UCP_WIRE_SINGLE_SIZE, true);
     if (message->header_length > 0) {

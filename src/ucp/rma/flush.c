@@ -3,6 +3,7 @@
 
 #include <ucp/core/failover.h>
 #include <ucp/core/send.h>
+#include <ucp/flow/flow.h>
 
 #include <ucs/debug/log.h>
 
@@ -70,7 +71,8 @@ static ucs_status_t ucp_flush_lanes_step(ucp_request_t *request)
         ucp_request_note(request, status);
         request->bulk.lanes &= ~UCS_BIT(lane);
     }
-    if (!ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_failover_is_acknowledged(ep)) {
+    if (!ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_failover_is_acknowledged(ep) ||
+        ucp_flow_expects_credit(ep)) {
         return ucp_request_go_on(request, ucp_echo_step);
     }
     return ep->failover == NULL ? ucp_flush_lane(request, UCP_LANE_ORDERED) : UCS_OK;
@@ -82,6 +84,9 @@ static ucs_status_t ucp_flush_step(ucp_request_t *request)
 
     if (ep->rma.unsettled > 0) {
         return UCS_ERR_NO_RESOURCE;
+    }
+    if (ep->backlog != NULL && request->kind == UCP_REQUEST_FLUSH) {
+        ucp_backlog_await(request, ucp_flush_lanes_step);
     }
     request->flags |= UCP_REQUEST_CONFIRMS;
     request->rma.covers.by_message = ep->rma.by_message.issued;
@@ -97,7 +102,8 @@ static ucs_status_t ucp_flush_step(ucp_request_t *request)
 static bool ucp_flush_has_stakes(const ucp_ep_t *ep)
 {
     return !ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_rma_is_confirmed(ep->rma.by_device) ||
-           !ucs_list_is_empty(&ep->sends) || ep->rma.error != UCS_OK || ep->rma.waiting > 1;
+           !ucs_list_is_empty(&ep->sends) || ep->backlog != NULL || ep->rma.error != UCS_OK ||
+           ep->rma.waiting > 1;
 }
 
 void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict)
@@ -143,7 +149,8 @@ static bool ucp_flush_is_needless(const ucp_ep_t *ep)
     if (ep->holder == UCP_EP_CLOSED && ucp_ep_has_failed(ep)) {
         return true; /* its close has given up what was outstanding, or has told of it */
     }
-    return !ucp_flush_has_stakes(ep) && ep->state != UCP_EP_CONNECTING &&
+    return !ucp_flush_has_stakes(ep) && !ucp_flow_expects_credit(ep) &&
+           ep->state != UCP_EP_CONNECTING &&
            (ep->failover != NULL ? ucp_failover_is_acknowledged(ep)
                                  : lane == NULL || uct_ep_flush(lane, 0, NULL) == UCS_OK);
 }

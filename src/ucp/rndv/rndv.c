@@ -264,6 +264,7 @@ void ucp_rndv_on_rtr(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
     if (request == NULL) {
         return;
     }
+    request->flags &= ~UCP_REQUEST_UNMATCHED;
     if (request->rndv.scheme == UCP_RNDV_INLINE) {
         ucp_ep_fail_protocol(ep, "a call for data that it has been given");
         return;

@@ -67,6 +67,7 @@ static UCS_F_NOINLINE void ucp_tag_keep(ucp_ep_h ep, ucp_tag_t tag, const void *
         ucp_desc_unpin(desc);
         desc->tag = tag;
         ucs_copy_small(desc->data, data, length);
+        ucp_flow_keep(ep->worker, desc);
         ucp_match_add_unexpected(&ep->worker->matcher, desc);
     }
 }
@@ -74,6 +75,10 @@ static UCS_F_NOINLINE void ucp_tag_keep(ucp_ep_h ep, ucp_tag_t tag, const void *
 UCS_INLINE void ucp_tag_deliver(ucp_ep_h ep, ucp_worker_h worker, ucp_tag_t tag, const void *data,
                                 size_t length)
 {
+    if (!ucp_flow_admit(ep, UCP_CHANNEL_TAG, length)) {
+        return;
+    }
+
     ucp_request_t *request = ucp_tag_take_posted(worker, tag);
     if (ucs_unlikely(request == NULL)) {
         ucp_tag_keep(ep, tag, data, length);
@@ -130,6 +135,10 @@ void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
 {
     const ucp_wire_message_t *message = &head->message;
 
+    if (!ucp_flow_admit(ep, UCP_CHANNEL_TAG, message->length)) {
+        return;
+    }
+
     ucp_request_t *request = ucp_tag_take_posted(ep->worker, message->tag);
     if (request != NULL) {
         ucp_tag_accept(request, message->tag, message->length);
@@ -141,6 +150,7 @@ void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
     ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, message->length, 1);
     if (desc != NULL) {
         desc->tag = message->tag;
+        ucp_flow_keep(ep->worker, desc);
         ucp_desc_assemble(desc, payload, ucp_tag_on_assembled);
     }
 }
@@ -149,7 +159,9 @@ void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
 {
     const ucp_wire_message_t *message = &head->message;
 
-    if (!ucp_rndv_check(ep, &message->rts, payload.length)) {
+    if (!ucp_rndv_check(ep, &message->rts, payload.length) ||
+        (ep->throttle != NULL && ucp_throttle_take_offer(ep, message, payload)) ||
+        !ucp_flow_admit(ep, UCP_CHANNEL_TAG, payload.length)) {
         return;
     }
 
@@ -164,7 +176,33 @@ void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
     ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, payload);
     if (desc != NULL) {
         desc->tag = message->tag;
+        ucp_flow_keep(ep->worker, desc);
         ucp_match_add_unexpected(&ep->worker->matcher, desc);
+    }
+}
+
+void ucp_tag_deliver_offer(ucp_worker_h worker, ucp_recv_desc_t *offer)
+{
+    ucp_request_t *request = ucp_tag_take_posted(worker, offer->tag);
+
+    ucp_tag_accept(request, offer->tag, offer->length);
+    ucp_rndv_receive_kept(request, offer);
+    ucp_desc_free(worker, offer);
+    ucp_request_drop(request, UCS_OK);
+}
+
+void ucp_tag_on_cancel(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucp_matcher_t *matcher = &ep->worker->matcher;
+    ucp_recv_desc_t *desc;
+
+    ucs_list_for_each (desc, &matcher->unexpected.list, link) {
+        if (desc->ep == ep && ucp_rndv_kept(desc)->request == head->word) {
+            ucp_match_remove_unexpected(matcher, desc);
+            ucp_desc_free(ep->worker, desc);
+            ucp_ep_reply_done(ep, head->word, UCS_ERR_CANCELED);
+            return;
+        }
     }
 }
 
@@ -227,6 +265,9 @@ ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t coun
 
     request->flags |= UCP_REQUEST_POSTED;
     ucp_match_post(&worker->matcher, &request->posted, tag, mask);
+    if (ucp_flow_is_throttling(worker)) {
+        ucp_throttle_note_receive(worker);
+    }
     return ucp_worker_leave(worker, request + 1);
 }
 
@@ -235,10 +276,14 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
 {
     ucp_worker_lock(worker);
     ucp_recv_desc_t *desc = ucp_match_find_unexpected(&worker->matcher, tag, mask);
+    if (desc != NULL && remove) {
+        ucp_match_remove_unexpected(&worker->matcher, desc);
+    } else if (desc == NULL && ucp_flow_is_throttling(worker)) {
+        desc = ucp_throttle_probe(worker, (ucp_flow_key_t){tag, mask}, remove);
+    }
     if (desc != NULL) {
         *info = (ucp_tag_recv_info_t){desc->tag, desc->length};
         if (remove) {
-            ucp_match_remove_unexpected(&worker->matcher, desc);
             ucs_list_add_tail(&worker->held_descs, &desc->link);
         }
     }

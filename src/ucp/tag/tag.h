@@ -8,5 +8,9 @@ ucs_status_t ucp_tag_on_single(void *arg, void *data, size_t length, unsigned fl
 void ucp_tag_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
+void ucp_tag_on_cancel(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
+
+/* Gives an announcement to the oldest receive that matches, which there is, and frees it. */
+void ucp_tag_deliver_offer(ucp_worker_h worker, ucp_recv_desc_t *offer);
 
 #endif

@@ -72,6 +72,10 @@ static ucs_status_t ucp_wireup_bind_to(ucp_ep_h ep, const ucp_peer_address_t *pe
         return status;
     }
 
+    for (ucp_channel_t channel = 0; channel < UCP_CHANNEL_COUNT; channel++) {
+        ep->flow[channel].credit = peer->head->credit;
+        ep->flow[channel].allowance = ep->worker->address.head->credit;
+    }
     ep->peer_context = peer->head->context_id;
     ep->state = UCP_EP_UNUSED;
     ucs_hash_add(&ep->worker->eps_by_key, &ep->node, peer->head->worker_id, key);

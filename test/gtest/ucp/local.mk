@@ -10,6 +10,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/connection.cc \
     test/gtest/ucp/context.cc \
     test/gtest/ucp/datatype.cc \
+    test/gtest/ucp/flood.cc \
     test/gtest/ucp/harness.cc \
     test/gtest/ucp/harness.h \
     test/gtest/ucp/message.cc \

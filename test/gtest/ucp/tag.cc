@@ -246,14 +246,14 @@ TEST_P(Tag, CancelledReceiveLeavesTheMessageToTheNext)
     }
 }
 
-TEST_P(Tag, CancelIgnoresSendsAndMatchedOrFinishedRequests)
+TEST_P(Tag, CancelIgnoresMatchedOrFinishedRequests)
 {
     Bytes sent = pattern(large(), 1), got = blank(large());
     Op send, recv;
     send.send_sync(ep, sent);
-    ucp_request_cancel(a->worker, send.request);
     probe(*b);
     recv.attr(UCP_OP_ATTR_FLAG_NO_IMM_CMPL).recv(*b, got);
+    ucp_request_cancel(a->worker, send.request);
     ucp_request_cancel(b->worker, recv.request);
     until([&] { return send.done() && recv.done(); });
     ucp_request_cancel(a->worker, send.request);
