@@ -26,6 +26,7 @@ libucs_private_la_CFLAGS  = $(AM_CFLAGS) -fvisibility=hidden -DUCS_CONFIG_DIR='"
 libucs_private_la_LIBADD  = -ldl
 libucs_private_la_SOURCES = \
     src/ucs/arch/cpu.h \
+    src/ucs/async/lobby.c src/ucs/async/lobby.h \
     src/ucs/async/watch.c src/ucs/async/watch.h \
     src/ucs/config/file.c src/ucs/config/file.h \
     src/ucs/config/machine.c src/ucs/config/machine.h \
@@ -37,6 +38,8 @@ libucs_private_la_SOURCES = \
     src/ucs/datastruct/pool.c src/ucs/datastruct/pool.h \
     src/ucs/debug/log.h \
     src/ucs/sys/compiler.h \
+    src/ucs/sys/fork.c src/ucs/sys/fork.h \
+    src/ucs/sys/socket.c src/ucs/sys/socket.h \
     src/ucs/sys/sys.c src/ucs/sys/sys.h \
     src/ucs/time/time.h
 

@@ -131,7 +131,9 @@ static bool ucp_entry_names_device(const char *entry, const char *device)
            (strchr(entry, ':') == NULL && ucp_entry_is(device, entry));
 }
 
-static bool ucp_device_is_allowed(ucp_search_t *search, const uct_tl_resource_desc_t *desc)
+/* A container bridge must be named. */
+static bool ucp_device_is_allowed(ucp_search_t *search, uct_md_h md,
+                                  const uct_tl_resource_desc_t *desc)
 {
     const ucs_config_allow_list_t *list = &search->context->settings.devices[desc->dev_type];
     char *offered = search->offered[desc->dev_type];
@@ -147,8 +149,11 @@ static bool ucp_device_is_allowed(ucp_search_t *search, const uct_tl_resource_de
             is_listed = true;
         }
     }
-    return list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW_ALL ||
-           is_listed == (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW);
+    if (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW) {
+        return is_listed;
+    }
+    return (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW_ALL || !is_listed) &&
+           (md->ops->is_for_guests == NULL || !md->ops->is_for_guests(md, desc->dev_name));
 }
 
 /* An md lists its best transport first. A second on the same device would only cost locked memory
@@ -171,7 +176,7 @@ static ucs_status_t ucp_resources_add(ucp_search_t *search, uct_md_h md,
     ucp_context_h context = search->context;
 
     if (!ucp_transport_is_allowed(&context->settings.transports, desc->tl_name) ||
-        !ucp_device_is_allowed(search, desc) || ucp_device_is_taken(context, desc)) {
+        !ucp_device_is_allowed(search, md, desc) || ucp_device_is_taken(context, desc)) {
         return UCS_OK;
     }
     if (context->resource_count == UCP_MAX_RESOURCES || context->md_count == UCP_MAX_MDS) {

@@ -1,9 +1,13 @@
 #include <ucp/rndv/share.h>
 
 #include <ucp/core/bulk.h>
+#include <ucp/core/lane.h>
 
 /* Large enough that the system call is nothing, small enough that the sides finish together. */
 #define UCP_SHARE_MAX_CHUNK (256 * 1024UL)
+
+/* A receiver that aborts waits for one write, which must therefore be short. */
+#define UCP_SHARE_MAX_WRITE (8 * 1024 * 1024UL)
 
 static uint64_t *ucp_share_word(ucp_ep_h ep, bool own)
 {
@@ -54,6 +58,26 @@ static bool ucp_share_claim(uint64_t *word, uint32_t round, uint32_t count)
     return false;
 }
 
+ucs_status_t ucp_share_put(ucp_request_t *request, size_t end, uct_completion_t *comp)
+{
+    ucp_ep_h ep = request->ep;
+    bool is_by_cpu = ep->route->model.bulk.copies_by_cpu && !ep->route->key.is_loopback;
+    uct_base_ep_t *lane = is_by_cpu ? uct_base_ep(ucp_lane_get(ep, ep->route->key.bulk)) : NULL;
+
+    if (lane == NULL) {
+        return ucp_bulk_move(request, true, end, comp);
+    }
+
+    lane->guard = (uct_shared_t *)ucp_share_word(ep, false);
+    ucs_status_t status = lane->guard != NULL ? UCS_OK : UCS_ERR_UNSUPPORTED;
+    for (size_t next = request->data.offset; status == UCS_OK && next < end;) {
+        next = ucs_min(end, next + UCP_SHARE_MAX_WRITE);
+        status = ucp_bulk_move(request, true, next, comp);
+    }
+    lane->guard = NULL;
+    return status;
+}
+
 uint32_t ucp_share_copy(ucp_request_t *request, bool is_sender, uint32_t round,
                         ucs_status_t *status_p)
 {
@@ -67,9 +91,9 @@ uint32_t ucp_share_copy(ucp_request_t *request, bool is_sender, uint32_t round,
         uint32_t index = is_sender ? count - 1 - claimed : claimed;
         if (*status_p == UCS_OK) {
             request->data.offset = ucp_share_chunk_start(length, count, index);
-            *status_p =
-                ucp_bulk_move(request, is_sender, ucp_share_chunk_start(length, count, index + 1),
-                              &request->holds);
+            size_t end = ucp_share_chunk_start(length, count, index + 1);
+            *status_p = is_sender ? ucp_share_put(request, end, &request->holds)
+                                  : ucp_bulk_move(request, false, end, &request->holds);
         }
     }
     request->data.offset = 0;

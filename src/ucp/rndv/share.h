@@ -19,6 +19,12 @@ uint32_t ucp_share_copy(ucp_request_t *request, bool is_sender, uint32_t round,
 
 uint32_t ucp_share_chunk_count(size_t length);
 
+/*
+ * ucp_bulk_move() for the put of a rendezvous. A copy by the CPU is guarded: none lands once the
+ * receiver's endpoint has been aborted. Without a shared word that cannot be, and it is refused.
+ */
+ucs_status_t ucp_share_put(ucp_request_t *request, size_t end, uct_completion_t *comp);
+
 /* Whether the peer has taken its buffers back. Ask after reading one. */
 bool ucp_share_is_revoked(ucp_ep_h ep);
 

@@ -4,6 +4,7 @@
 #include <ucp/wireup/wireup.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/sys/socket.h>
 
 #include <errno.h>
 #include <stdlib.h>
@@ -111,6 +112,7 @@ static void ucp_server_on_request(ucp_socket_t *socket, ucs_status_t status)
     }
 
     socket->listener = NULL;
+    ucs_guest_leave(&socket->guest);
     ucp_socket_enter(socket, UCP_SOCKET_SERVER_DECIDING);
     ucp_server_move(socket, &ucp_undecided);
     if (listener->on_request.cb != NULL) {
@@ -129,19 +131,17 @@ static void ucp_server_on_request(ucp_socket_t *socket, ucs_status_t status)
 static void ucp_listener_on_connection(ucp_socket_t *listener)
 {
     struct sockaddr_storage remote = {0};
-    socklen_t length = sizeof(remote);
 
-    int fd =
-        accept4(listener->fd, (struct sockaddr *)&remote, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    ucp_socket_t *socket = ucp_socket_new(listener->worker, fd, UCP_SOCKET_SERVER_READING);
-    if (socket != NULL) {
+    for (int fd; (fd = ucs_lobby_accept(&listener->lobby, &remote, sizeof(remote))) >= 0;) {
+        ucp_socket_t *socket = ucp_socket_new(listener->worker, fd, UCP_SOCKET_SERVER_READING);
+        if (socket == NULL) {
+            ucs_error("dropped a client's connection: %m%s", ucs_errno_cure(errno));
+            continue;
+        }
         socket->listener = listener;
         socket->ends[1] = remote;
         ucp_socket_note_local_end(socket);
-        listener->short_of_descriptors = false;
-    } else if (errno != EAGAIN && errno != ECONNABORTED && !listener->short_of_descriptors) {
-        listener->short_of_descriptors = true;
-        ucs_error("a client has to wait: cannot accept its connection: %m");
+        ucs_guest_enter(&socket->guest, &listener->lobby, fd);
     }
 }
 
@@ -167,16 +167,16 @@ void ucp_server_on_event(ucp_socket_t *socket)
 
 static ucs_status_t ucp_listener_start(ucp_socket_t *listener)
 {
-    const int on = 1;
     char text[UCP_SOCKADDR_TEXT];
 
-    setsockopt(listener->fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    if (bind(listener->fd, (struct sockaddr *)&listener->ends[0], sizeof(listener->ends[0])) < 0 ||
-        listen(listener->fd, SOMAXCONN) < 0) {
-        int error = errno;
-        ucs_error("cannot listen on %s: %s", ucp_sockaddr_text(&listener->ends[0], text),
-                  strerror(error));
-        return error == EADDRINUSE ? UCS_ERR_BUSY : UCS_ERR_INVALID_ADDR;
+    ucs_socket_set(listener->fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    int error = ucs_lobby_open(&listener->lobby, &listener->worker->sockets, listener, listener->fd,
+                               &listener->ends[0], sizeof(listener->ends[0]));
+    if (error != 0) {
+        ucs_error("cannot listen on %s: %s%s", ucp_sockaddr_text(&listener->ends[0], text),
+                  strerror(error), ucs_errno_cure(error));
+        return error == EADDRINUSE || error == EMFILE ? ucs_status_from_errno(error)
+                                                      : UCS_ERR_INVALID_ADDR;
     }
     ucp_socket_note_local_end(listener);
     return UCS_OK;

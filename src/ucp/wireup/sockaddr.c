@@ -5,11 +5,13 @@
 #include <ucp/wireup/wireup.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/sys/fork.h>
+#include <ucs/sys/socket.h>
 
 #include <errno.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define UCP_FRAME_MAGIC 0x3173574c /* "LWs1" */
 
@@ -46,6 +48,10 @@ void ucp_socket_close(ucp_socket_t *socket)
     if (socket->ep != NULL) {
         socket->ep->socket = NULL;
     }
+    if (socket->lobby.watch != NULL) {
+        ucs_lobby_close(&socket->lobby);
+    }
+    ucs_guest_leave(&socket->guest);
     ucs_watch_close(&socket->worker->sockets, socket->fd);
     ucs_list_del(&socket->link);
     free(socket->address);
@@ -58,7 +64,8 @@ ucs_status_t ucp_socket_enter(ucp_socket_t *socket, ucp_socket_state_t state)
 
     socket->state = state;
     epoll_ctl(watch->fd, EPOLL_CTL_DEL, socket->fd, NULL);
-    if (state == UCP_SOCKET_CLIENT_GREETING || state == UCP_SOCKET_SERVER_DECIDING) {
+    if (state == UCP_SOCKET_LISTENING || state == UCP_SOCKET_CLIENT_GREETING ||
+        state == UCP_SOCKET_SERVER_DECIDING) {
         return UCS_OK;
     }
     ucs_watch_raise(watch);
@@ -71,7 +78,7 @@ ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t sta
     ucp_socket_t *socket = fd >= 0 ? calloc(1, sizeof(*socket)) : NULL;
     if (socket == NULL) {
         if (fd >= 0) {
-            close(fd);
+            ucs_fork_close(fd);
             errno = ENOMEM;
         }
         return NULL;
@@ -116,12 +123,17 @@ ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
         return status;
     }
 
-    *socket_p = ucp_socket_new(
-        worker, socket(address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), state);
+    *socket_p = ucp_socket_new(worker, ucs_socket_open(address.ss_family, SOCK_STREAM), state);
     if (*socket_p == NULL) {
-        ucs_error("cannot open a socket: %m");
+        ucs_error("cannot open a socket: %m%s", ucs_errno_cure(errno));
         return ucs_status_from_errno(errno);
     }
+
+    /* A frame never fills a window, so here the kernel's timeout spares a peer that is busy. */
+    unsigned probe_s =
+        ucs_socket_probe_seconds(ucs_time_from_sec(worker->context->settings.keepalive_interval));
+    ucs_socket_keep_alive((*socket_p)->fd, probe_s);
+    ucs_socket_set((*socket_p)->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 4000.0 * probe_s);
     (*socket_p)->ends[state != UCP_SOCKET_LISTENING] = address;
     return UCS_OK;
 }
@@ -162,8 +174,11 @@ ucs_status_t ucp_socket_receive(ucp_socket_t *socket)
         char *place = has_head ? socket->address + (socket->received - head)
                                : (char *)&socket->in + socket->received;
         ssize_t length = recv(socket->fd, place, total - socket->received, 0);
-        if (length <= 0) {
-            return length < 0 && errno == EAGAIN ? UCS_INPROGRESS : UCS_ERR_CONNECTION_RESET;
+        if (length == 0 || (length < 0 && errno == ECONNRESET)) {
+            return UCS_ERR_CONNECTION_RESET;
+        }
+        if (length < 0) {
+            return errno == EAGAIN ? UCS_INPROGRESS : UCS_ERR_ENDPOINT_TIMEOUT;
         }
         socket->received += length;
     }
@@ -198,7 +213,10 @@ ucs_status_t ucp_socket_make_ep(ucp_socket_t *socket)
 
 static void ucp_client_on_connected(ucp_socket_t *socket)
 {
+    ucs_socket_refresh(socket->fd, (struct sockaddr *)&socket->ends[1], sizeof(socket->ends[1]));
     if (ucp_socket_send(socket, UCS_OK, true)) {
+        ucp_socket_note_local_end(socket);
+        socket->ep->sockaddrs[0] = socket->ends[0];
         if (ucp_socket_enter(socket, UCP_SOCKET_CLIENT_READING) != UCS_OK) {
             ucp_socket_fail(socket, UCS_ERR_NO_MEMORY, strerror(errno));
         }
@@ -221,6 +239,8 @@ static void ucp_client_on_reply(ucp_socket_t *socket, ucs_status_t status)
         ucp_socket_fail(socket, status, ucs_status_string(status));
     } else if (status == UCS_ERR_CONNECTION_RESET) {
         ucp_socket_fail(socket, status, "the server has closed the socket");
+    } else if (status == UCS_ERR_ENDPOINT_TIMEOUT) {
+        ucp_socket_fail(socket, status, "the link has gone silent");
     } else if (status != UCS_OK || !ucp_socket_unpack_address(socket, &server)) {
         ucp_socket_fail(socket, UCS_ERR_UNREACHABLE,
                         "it is not a Laneway listener of this release");
@@ -307,10 +327,8 @@ unsigned ucp_sockaddr_progress(ucp_worker_h worker)
     if (ucs_watch_collect(&worker->sockets, &event, 1) == 0) {
         return 0;
     }
-    ucp_socket_t *socket = event.data.ptr;
-    bool is_stuck = socket->short_of_descriptors;
-    ucp_socket_on_event(socket);
-    return !is_stuck;
+    ucp_socket_on_event(event.data.ptr);
+    return 1;
 }
 
 void ucp_sockaddr_on_greeted(ucp_ep_h ep)

@@ -4,6 +4,8 @@
 
 #include <ucp/wireup/sockaddr.h>
 
+#include <ucs/async/lobby.h>
+
 #include <netinet/in.h>
 
 #define UCP_SOCKADDR_TEXT (INET6_ADDRSTRLEN + 32)
@@ -17,7 +19,7 @@ typedef struct {
 } ucp_frame_t;
 
 typedef enum {
-    UCP_SOCKET_LISTENING,
+    UCP_SOCKET_LISTENING,         /* watched by its lobby */
     UCP_SOCKET_CLIENT_CONNECTING, /* to CLIENT_READING */
     UCP_SOCKET_CLIENT_READING,    /* to CLIENT_GREETING */
     UCP_SOCKET_CLIENT_GREETING,   /* not watched */
@@ -36,9 +38,10 @@ typedef struct ucp_socket {
 
     ucp_listener_conn_handler_t on_request;
     ucp_listener_accept_handler_t on_accept;
-    bool short_of_descriptors; /* and has said so */
+    ucs_lobby_t lobby; /* a listener's; zeroed until it is open */
 
     struct ucp_socket *listener; /* while SERVER_READING */
+    ucs_guest_t guest;           /* likewise */
     ucp_ep_h ep;
     ucp_frame_t out, in;
     char *address;

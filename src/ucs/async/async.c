@@ -70,7 +70,7 @@ static struct {
 
 static ucs_status_t ucs_async_fail(const char *action)
 {
-    ucs_error("cannot %s: %m", action);
+    ucs_error("cannot %s: %m%s", action, ucs_errno_cure(errno));
     return ucs_status_from_errno(errno);
 }
 

@@ -2,10 +2,10 @@
 
 #include <ucs/async/async_fwd.h>
 #include <ucs/debug/log.h>
+#include <ucs/sys/fork.h>
 #include <ucs/sys/sys.h>
 
 #include <errno.h>
-#include <unistd.h>
 
 static void ucs_watch_on_event(int fd, ucs_event_set_types_t events, void *arg)
 {
@@ -14,9 +14,9 @@ static void ucs_watch_on_event(int fd, ucs_event_set_types_t events, void *arg)
 
 ucs_status_t ucs_watch_init(ucs_watch_t *watch)
 {
-    *watch = (ucs_watch_t){.fd = epoll_create1(EPOLL_CLOEXEC)};
+    *watch = (ucs_watch_t){.fd = ucs_fork_withhold(epoll_create1(EPOLL_CLOEXEC))};
     if (watch->fd < 0) {
-        ucs_error("cannot create an epoll descriptor: %m");
+        ucs_error("cannot create an epoll descriptor: %m%s", ucs_errno_cure(errno));
         return ucs_status_from_errno(errno);
     }
 
@@ -25,7 +25,7 @@ ucs_status_t ucs_watch_init(ucs_watch_t *watch)
         UCS_ASYNC_MODE_THREAD, watch->fd, UCS_EVENT_SET_EVREAD | UCS_EVENT_SET_EDGE_TRIGGERED,
         ucs_watch_on_event, watch, NULL);
     if (status != UCS_OK) {
-        close(watch->fd);
+        ucs_fork_close(watch->fd);
         return status;
     }
 
@@ -36,7 +36,7 @@ ucs_status_t ucs_watch_init(ucs_watch_t *watch)
 void ucs_watch_cleanup(ucs_watch_t *watch)
 {
     ucs_async_remove_handler(watch->fd, 1);
-    close(watch->fd);
+    ucs_fork_close(watch->fd);
 }
 
 ucs_status_t ucs_watch_enable(ucs_watch_t *watch, bool enable)
@@ -63,7 +63,7 @@ ucs_status_t ucs_watch_set(ucs_watch_t *watch, int operation, int fd, uint32_t e
 void ucs_watch_close(ucs_watch_t *watch, int fd)
 {
     epoll_ctl(watch->fd, EPOLL_CTL_DEL, fd, NULL);
-    close(fd);
+    ucs_fork_close(fd);
 }
 
 unsigned ucs_watch_collect(ucs_watch_t *watch, struct epoll_event *events, unsigned max)

@@ -28,7 +28,7 @@ ucs_status_t ucs_watch_enable(ucs_watch_t *watch, bool enable);
 /* Level-triggered. operation is EPOLL_CTL_ADD or _MOD. On failure, errno holds the cause. */
 ucs_status_t ucs_watch_set(ucs_watch_t *watch, int operation, int fd, uint32_t events, void *tag);
 
-/* Removes fd from the set before closing it, since a forked child may hold it open. */
+/* Removes fd from the set before ucs_fork_close(), since a new child may still hold it open. */
 void ucs_watch_close(ucs_watch_t *watch, int fd);
 
 /*

@@ -70,6 +70,25 @@ uint64_t ucs_sys_pid_ns(void)
     return ucs_sys_namespace("/proc/self/ns/pid");
 }
 
+uint64_t ucs_sys_user_id(void)
+{
+    char map[1024], *next = map;
+    uint64_t user = geteuid();
+
+    if (ucs_sys_read_file(map, sizeof(map), "/proc/self/uid_map") < 0) {
+        return user;
+    }
+    for (uint64_t count = 1; count > 0;) {
+        uint64_t inside = strtoul(next, &next, 10), outside = strtoul(next, &next, 10);
+        count = strtoul(next, &next, 10);
+        if (user - inside < count) {
+            return user - inside + outside;
+        }
+    }
+    /* All users without a mapping look alike, so only the namespace tells them apart. */
+    return ucs_sys_namespace("/proc/self/ns/user") << 32;
+}
+
 uint64_t ucs_sys_random64(void)
 {
     static unsigned calls;
@@ -183,6 +202,15 @@ ucs_status_t ucs_status_from_errno(int error)
         return statuses[error];
     }
     return UCS_ERR_IO_ERROR;
+}
+
+const char *ucs_errno_cure(int error)
+{
+    return error == EMFILE   ? "; raise the limit with ulimit -n"
+           : error == ENFILE ? "; raise fs.file-max"
+           : error == EFBIG  ? "; raise the limit with ulimit -f"
+           : error == ENOMEM ? "; free some memory, or raise ulimit -v or vm.max_map_count"
+                             : "";
 }
 
 uint32_t ucs_checksum32(uint32_t previous, const void *data, size_t length)

@@ -15,6 +15,9 @@ uint64_t ucs_sys_host_id(void);
 /* Equal, within a host, in processes to which a PID means the same. 0 if /proc does not say. */
 uint64_t ucs_sys_pid_ns(void);
 
+/* Equal, within a host, in processes of one user, also if a user namespace gives it another id. */
+uint64_t ucs_sys_user_id(void);
+
 /* From the kernel each time, so a forked child does not repeat its parent. Never 0. */
 uint64_t ucs_sys_random64(void);
 
@@ -33,6 +36,9 @@ ucs_status_t ucs_sys_read_number(long *value, const char *path_format, ...) UCS_
 
 /* The nearest error status; UCS_ERR_IO_ERROR if there is no better one. */
 ucs_status_t ucs_status_from_errno(int error);
+
+/* What to do about a shortage, as "; " and a few words; otherwise "". */
+const char *ucs_errno_cure(int error);
 
 /* CRC-32C, for addresses and names rather than payloads. Start with 0, or chain a result. */
 uint32_t ucs_checksum32(uint32_t previous, const void *data, size_t length);

@@ -10,6 +10,8 @@
 
 #include <ucs/config/settings.h>
 
+#include <stdbool.h>
+
 /* Lets libucp see that the libuct it was loaded with is its own. Changes with these structs. */
 #define UCT_COMPONENT_MAGIC 0x3130746375574c00
 
@@ -48,6 +50,9 @@ struct uct_md_ops {
 
     /* Writes attr.rkey_packed_size bytes, at any alignment. */
     void (*mkey_pack)(uct_md_h md, uct_mem_h memh, void *buffer);
+
+    /* Whether a device leads only to this host's containers or VMs. NULL: none does. */
+    bool (*is_for_guests)(uct_md_h md, const char *device);
 };
 
 struct uct_md {

@@ -20,11 +20,20 @@
 #include <ucs/sys/compiler.h>
 
 #include <stdbool.h>
+#include <sys/uio.h>
 
 /* The id under which the rest of a long message arrives; see ep_send. */
 #define UCT_AM_ID_BODY (UCT_AM_ID_MAX - 1)
 
 #define UCT_SHARED_WORD_STOPPED UINT64_MAX
+
+/* What lies at an ep_shared_word. The rest lets the word's owner call off the peer's cma write. */
+typedef struct {
+    uint64_t word;
+    char apart[56];
+    uint64_t is_writing;
+    struct iovec write; /* the kernel reads the write's target from here */
+} uct_shared_t;
 
 /* In uct_ep_params_t.field_mask: the parameters are the start of a uct_ep_keyed_params_t. */
 #define UCT_EP_PARAM_FIELD_KEY UCS_BIT(63)
@@ -64,6 +73,7 @@ typedef struct uct_base_ep {
     ucs_list_link_t link;
     ucs_list_link_t attention_link;
     ucs_list_link_t pending;
+    uct_shared_t *guard; /* while set, cma writes only until the peer has stopped this word */
 } uct_base_ep_t;
 
 /* An operation that takes effect after a list of puts, and shares its doorbell. */
@@ -158,7 +168,8 @@ typedef struct {
     /*
      * Optional. A word in memory that both ends share: this end's own, or the peer's own. NULL
      * until the end that owns it has sent something. It starts as 0, and ep_stop leaves
-     * UCT_SHARED_WORD_STOPPED in it, ahead of all later stores of this thread.
+     * UCT_SHARED_WORD_STOPPED in it, ahead of all later stores of this thread. It then sees
+     * that no write under its guard lands any more.
      */
     uint64_t *(*ep_shared_word)(uct_base_ep_t *ep, bool own);
 } uct_driver_t;

@@ -110,8 +110,9 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
     unsigned count = 0;
 
     while (uct_ring_peek(ring, &record) && ucs_likely(ep->status == UCS_OK)) {
-        if (ucs_unlikely(record.length > UCT_RING_MAX_PAYLOAD)) {
-            uct_base_ep_fail(ep, UCS_ERR_IO_ERROR, "the peer put a record of %u bytes in its ring",
+        if (ucs_unlikely(record.length > UCT_RING_MAX_PAYLOAD || record.id >= UCT_AM_ID_MAX)) {
+            uct_base_ep_fail(ep, UCS_ERR_IO_ERROR,
+                             "the peer put a record of id %u and %u bytes in its ring", record.id,
                              record.length);
             break;
         }

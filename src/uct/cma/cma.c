@@ -6,6 +6,7 @@
 
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>
+#include <ucs/time/time.h>
 
 #include <errno.h>
 #include <stdlib.h>
@@ -19,6 +20,9 @@
 /* The kernel cuts a call short at a little under 2 GiB. */
 #define UCT_CMA_MAX_LENGTH (1UL << 30)
 
+/* No process dies, is reaped and has its id given to another within this time. */
+#define UCT_CMA_TRUST_NS (100 * UCS_NSEC_PER_USEC)
+
 /* A process id means the same to two processes with equal device addresses. */
 typedef struct {
     uint64_t host;
@@ -29,6 +33,7 @@ typedef struct {
 typedef struct __attribute__((packed)) {
     uint64_t id;
     int32_t pid;
+    uint64_t id_address; /* the process has the id there for as long as it has the interface */
 } uct_cma_iface_address_t;
 
 typedef struct {
@@ -39,14 +44,49 @@ typedef struct {
 typedef struct {
     uct_base_ep_t super;
     pid_t pid;
+    uint64_t id_address;
+    ucs_time_t trusted_until_ns;
 } uct_cma_ep_t;
 
 typedef struct {
     double bandwidth;
 } uct_cma_settings_t;
 
+/* Whether the pid is still the peer's: a look at 8 bytes. If not, errno says why. */
+static bool uct_cma_ep_has_peer(uct_cma_ep_t *ep, ucs_time_t now)
+{
+    uint64_t id = 0;
+    struct iovec local = {&id, sizeof(id)}, remote = {(void *)ep->id_address, sizeof(id)};
+
+    if (now < ep->trusted_until_ns) {
+        return true;
+    }
+    if (process_vm_readv(ep->pid, &local, 1, &remote, 1, 0) >= 0 || errno == EFAULT) {
+        errno = ESRCH;
+    }
+    return id == uct_base_ep_peer_id(&ep->super);
+}
+
+/* The peer zeroes the length to call it off, which holds even if we are stopped before the call. */
+static ssize_t uct_cma_write_guarded(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
+                                     struct iovec remote)
+{
+    uct_shared_t *guard = ep->super.guard;
+    ssize_t copied = 0;
+
+    /* Pairs with the fence in uct_shm_tx_revoke(), and both stores with its loads. */
+    guard->write = remote;
+    __atomic_store_n(&guard->is_writing, 1, __ATOMIC_RELEASE);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&guard->word, __ATOMIC_RELAXED) != UCT_SHARED_WORD_STOPPED) {
+        copied = process_vm_writev(ep->pid, local, count, &guard->write, 1, 0);
+    }
+    __atomic_store_n(&guard->is_writing, 0, __ATOMIC_RELEASE);
+    return copied;
+}
+
 static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t count,
-                                 uint64_t remote_address, typeof(process_vm_readv) *copy)
+                                 uint64_t remote_address, bool is_put)
 {
     uct_cma_ep_t *ep = (uct_cma_ep_t *)tl_ep;
     struct iovec local[UCT_CMA_MAX_IOV];
@@ -63,15 +103,23 @@ static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t co
         return uct_base_ep_refuse("length", remote.iov_len, UCT_CMA_MAX_LENGTH);
     }
 
-    ssize_t copied = copy(ep->pid, local, count, &remote, 1, 0);
+    ucs_time_t now = ucs_time_now_ns();
+    ssize_t copied = !uct_cma_ep_has_peer(ep, now) ? -1
+                     : !is_put ? process_vm_readv(ep->pid, local, count, &remote, 1, 0)
+                     : ep->super.guard == NULL
+                         ? process_vm_writev(ep->pid, local, count, &remote, 1, 0)
+                         : uct_cma_write_guarded(ep, local, count, remote);
     if (ucs_likely(copied == (ssize_t)remote.iov_len)) {
+        ep->trusted_until_ns = now + UCT_CMA_TRUST_NS;
         return UCS_OK;
     }
 
     /* The endpoint stays usable, and ucp has another way to move the data: hence not an error. */
     int error = copied < 0 ? errno : EFAULT;
-    ucs_diag("cannot copy %zu bytes at %p in process %d: %s", remote.iov_len, remote.iov_base,
-             ep->pid, strerror(error));
+    ucs_diag("cannot copy %zu bytes at %p in process %d: %s%s", remote.iov_len, remote.iov_base,
+             ep->pid, strerror(error),
+             error == EPERM || error == ENOSYS ? "; allow process_vm_readv, or set UCX_TLS=^cma"
+                                               : "");
     return error == ESRCH    ? UCS_ERR_CONNECTION_RESET
            : error == EFAULT ? UCS_ERR_INVALID_ADDR
                              : UCS_ERR_IO_ERROR;
@@ -80,19 +128,22 @@ static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t co
 static ucs_status_t uct_cma_put_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t count,
                                       uint64_t address, uct_rkey_t rkey, uct_completion_t *comp)
 {
-    return uct_cma_copy(ep, iov, count, address, process_vm_writev);
+    return uct_cma_copy(ep, iov, count, address, true);
 }
 
 static ucs_status_t uct_cma_get_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t count,
                                       uint64_t address, uct_rkey_t rkey, uct_completion_t *comp)
 {
-    return uct_cma_copy(ep, iov, count, address, process_vm_readv);
+    return uct_cma_copy(ep, iov, count, address, false);
 }
 
 static ucs_status_t uct_cma_ep_claim(uct_base_ep_t *ep, const void *device_address,
                                      const void *iface_address)
 {
-    ((uct_cma_ep_t *)ep)->pid = ((const uct_cma_iface_address_t *)iface_address)->pid;
+    const uct_cma_iface_address_t *address = iface_address;
+
+    ((uct_cma_ep_t *)ep)->pid = address->pid;
+    ((uct_cma_ep_t *)ep)->id_address = address->id_address;
     return UCS_OK;
 }
 
@@ -111,6 +162,7 @@ static ucs_status_t uct_cma_iface_get_device_address(uct_iface_h iface, uct_devi
 static ucs_status_t uct_cma_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
 {
     ((uct_cma_iface_address_t *)address)->pid = getpid();
+    ((uct_cma_iface_address_t *)address)->id_address = (uintptr_t)&uct_base_iface(iface)->id;
     return UCS_OK;
 }
 
@@ -121,12 +173,18 @@ static uct_reach_t uct_cma_iface_reach(const uct_base_iface_t *iface, const void
     return memcmp(own, device_address, sizeof(*own)) == 0 ? UCT_REACH_DIRECT : UCT_REACH_NONE;
 }
 
+static void uct_cma_iface_cleanup(uct_base_iface_t *iface)
+{
+    explicit_bzero(&iface->id, sizeof(iface->id));
+}
+
 static const uct_driver_t uct_cma_driver = {
     .ops = {.ep_put_zcopy = uct_cma_put_zcopy,
             .ep_get_zcopy = uct_cma_get_zcopy,
             .iface_progress = uct_cma_iface_progress,
             .iface_get_device_address = uct_cma_iface_get_device_address,
             .iface_get_address = uct_cma_iface_get_address},
+    .iface_cleanup = uct_cma_iface_cleanup,
     .iface_reach = uct_cma_iface_reach,
     .ep_size = sizeof(uct_cma_ep_t),
     .ep_claim = uct_cma_ep_claim,
@@ -147,7 +205,7 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
 
     uct_base_iface_init(&iface->super, &uct_cma_driver, md, worker, params);
     iface->device_address =
-        (uct_cma_device_address_t){ucs_sys_host_id(), ucs_sys_pid_ns(), geteuid()};
+        (uct_cma_device_address_t){ucs_sys_host_id(), ucs_sys_pid_ns(), ucs_sys_user_id()};
 
     uct_iface_attr_t *attr = &iface->super.attr;
     attr->cap.flags |= UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_ZCOPY;

@@ -14,9 +14,11 @@
 
 #include <uct/base/ring_am.h>
 
-#include <ucs/async/watch.h>
+#include <ucs/async/lobby.h>
+#include <ucs/sys/fork.h>
+#include <ucs/sys/sys.h>
 
-#define UCT_SHM_MAGIC         0x31306d6873574cUL /* "LWshm01" */
+#define UCT_SHM_MAGIC         0x32306d6873574cUL /* "LWshm02" */
 #define UCT_SHM_MIN_RING_SIZE (32 * 1024UL)
 #define UCT_SHM_MAX_RING_SIZE (64 * 1024 * 1024UL)
 #define UCT_SHM_BELL_BITS     64
@@ -46,7 +48,7 @@ typedef struct {
     UCT_SHM_APART uct_shm_waiter_t consumer;
     uint32_t bell_bit;
     UCT_SHM_APART uct_shm_waiter_t producer;
-    UCT_SHM_APART uint64_t word; /* see ep_shared_word */
+    UCT_SHM_APART uct_shared_t shared;
     UCT_SHM_APART char records[];
 } uct_shm_channel_t;
 
@@ -58,7 +60,15 @@ typedef struct {
     uint64_t from_id;
     uint64_t key;
     uint64_t ring_size;
+    uint64_t to_token;
+    uint64_t from_token;
 } uct_shm_hello_t;
+
+/* The id names the listener, which anyone can list. So it takes a second number to get in. */
+typedef struct __attribute__((packed)) {
+    uint64_t id;
+    uint64_t token;
+} uct_shm_iface_address_t;
 
 /* The listeners are in the abstract socket namespace, which is part of the network namespace. */
 typedef struct {
@@ -94,7 +104,9 @@ typedef struct {
     uct_shm_rx_state_t state;
     uint8_t bell_bit;
     bool bell_sent;
+    bool is_put_off; /* there was no descriptor for the ring in its hello */
     uct_shm_socket_t socket;
+    ucs_guest_t guest; /* until it is attached */
 } uct_shm_rx_t;
 
 struct uct_shm_ep {
@@ -103,6 +115,7 @@ struct uct_shm_ep {
     uct_shm_socket_t socket;    /* valid with the channel */
     uint64_t *bell;             /* the consumer's, once it has sent it */
     uct_shm_rx_t *rx;           /* NULL until the peer sends */
+    uint64_t peer_token;
 };
 
 struct uct_shm_iface {
@@ -122,8 +135,9 @@ struct uct_shm_iface {
     unsigned tx_count;
     size_t ring_size;
     bool may_sleep;
-    bool short_of_resources; /* and has said so */
     uct_shm_socket_t listener;
+    ucs_lobby_t lobby;
+    uint64_t token;
     uct_shm_device_address_t device_address;
 };
 
@@ -133,17 +147,16 @@ static inline size_t uct_shm_channel_bytes(size_t ring_size)
 }
 
 /* shm_sys.c: system calls. Each returns -1 or NULL with errno set, and logs nothing. */
-int uct_shm_listen(uint64_t id);
+int uct_shm_listen(uct_shm_iface_t *iface);
 int uct_shm_connect(uint64_t id);
-/* These two tell the peers even if a forked child still holds the socket. */
-void uct_shm_stop_listening(int listener);
+/* Tells the peer even if a child that has yet to exec holds the socket. */
 void uct_shm_disconnect(ucs_watch_t *watch, int socket);
 bool uct_shm_is_own_user(int socket);
 int uct_shm_send_fd(int socket, const void *data, size_t length, int fd);
 /* Leaves the packet queued if there is no descriptor for what it carries. *fd_p is -1 for none. */
 ssize_t uct_shm_receive_fd(int socket, void *data, size_t length, int *fd_p);
 int uct_shm_segment_create(size_t length);
-/* Refuses a segment that is shorter or could shrink, since touching it could raise SIGBUS. */
+/* Refuses what could raise SIGBUS: a segment that is shorter, could shrink or needs huge pages. */
 void *uct_shm_segment_map(int fd, size_t length, void *address, int flags);
 
 /* Wakes the other side of a channel if it sleeps. Call it after the store that it waits for. */

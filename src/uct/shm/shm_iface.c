@@ -4,7 +4,6 @@
 #include <uct/base/direct.h>
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/sys.h>
 
 #include <errno.h>
 #include <linux/membarrier.h>
@@ -49,7 +48,7 @@ static uint64_t *uct_shm_ep_shared_word(uct_base_ep_t *base_ep, bool own)
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)base_ep;
     uct_shm_channel_t *channel = own ? ep->channel : ep->rx != NULL ? ep->rx->channel : NULL;
-    return channel != NULL ? &channel->word : NULL;
+    return channel != NULL ? &channel->shared.word : NULL;
 }
 
 static ucs_status_t uct_shm_iface_event_fd_get(uct_iface_h tl_iface, int *fd_p)
@@ -115,6 +114,19 @@ static ucs_status_t uct_shm_iface_get_device_address(uct_iface_h iface, uct_devi
     return UCS_OK;
 }
 
+static ucs_status_t uct_shm_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
+{
+    ((uct_shm_iface_address_t *)address)->token = ((uct_shm_iface_t *)iface)->token;
+    return UCS_OK;
+}
+
+static ucs_status_t uct_shm_ep_claim(uct_base_ep_t *ep, const void *device_address,
+                                     const void *iface_address)
+{
+    ((uct_shm_ep_t *)ep)->peer_token = ((const uct_shm_iface_address_t *)iface_address)->token;
+    return UCS_OK;
+}
+
 static uct_reach_t uct_shm_iface_reach(const uct_base_iface_t *iface, const void *device_address,
                                        const void *iface_address)
 {
@@ -130,14 +142,13 @@ static void uct_shm_iface_cleanup(uct_base_iface_t *base)
     ucs_list_for_each_safe (rx, next, &iface->greeting, link) {
         uct_shm_rx_close(iface, rx);
     }
+    ucs_fork_close(iface->bell_fd);
     if (iface->bell != &iface->no_bell) {
         munmap(iface->bell, sizeof(*iface->bell));
     }
-    if (iface->bell_fd >= 0) {
-        close(iface->bell_fd);
-    }
+    ucs_lobby_close(&iface->lobby);
+    ucs_fork_close(iface->listener.fd);
     ucs_watch_cleanup(&iface->watch);
-    uct_shm_stop_listening(iface->listener.fd);
 }
 
 static const uct_driver_t uct_shm_driver = {
@@ -147,10 +158,12 @@ static const uct_driver_t uct_shm_driver = {
             .iface_progress = uct_shm_iface_progress,
             .iface_event_fd_get = uct_shm_iface_event_fd_get,
             .iface_event_arm = uct_shm_iface_event_arm,
-            .iface_get_device_address = uct_shm_iface_get_device_address},
+            .iface_get_device_address = uct_shm_iface_get_device_address,
+            .iface_get_address = uct_shm_iface_get_address},
     .iface_cleanup = uct_shm_iface_cleanup,
     .iface_reach = uct_shm_iface_reach,
     .ep_size = sizeof(uct_shm_ep_t),
+    .ep_claim = uct_shm_ep_claim,
     .ep_can_send = uct_shm_ep_can_send,
     .ep_stop = uct_shm_ep_stop,
     .ep_shared_word = uct_shm_ep_shared_word,
@@ -163,15 +176,10 @@ static ucs_status_t uct_shm_iface_listen(uct_shm_iface_t *iface)
         return status;
     }
 
-    int fd = uct_shm_listen(iface->super.id);
-    iface->listener = (uct_shm_socket_t){uct_shm_rx_accept, fd};
-    status = fd < 0 ? ucs_status_from_errno(errno)
-                    : ucs_watch_set(&iface->watch, EPOLL_CTL_ADD, fd, EPOLLIN, &iface->listener);
-    if (status != UCS_OK) {
-        ucs_error("cannot listen for peers on this host: %m");
-        if (fd >= 0) {
-            close(fd);
-        }
+    iface->listener = (uct_shm_socket_t){uct_shm_rx_accept, uct_shm_listen(iface)};
+    if (iface->listener.fd < 0) {
+        status = ucs_status_from_errno(errno);
+        ucs_error("cannot listen for peers on this host: %m%s", ucs_errno_cure(errno));
         ucs_watch_cleanup(&iface->watch);
     }
     return status;
@@ -192,13 +200,16 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     uct_ring_am_advertise(&iface->super.attr);
     iface->super.attr.cap.flags |= UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE;
     iface->super.attr.device_addr_len = sizeof(uct_shm_device_address_t);
+    iface->super.attr.iface_addr_len = sizeof(uct_shm_iface_address_t);
     iface->super.attr.overhead = 15e-9;
     iface->super.attr.latency.c = 80e-9;
     iface->super.attr.bandwidth.dedicated = uct_bandwidth_or(settings->bandwidth, 8e9);
 
     struct stat net = {0};
     stat("/proc/thread-self/ns/net", &net);
-    iface->device_address = (uct_shm_device_address_t){ucs_sys_host_id(), net.st_ino, geteuid()};
+    iface->device_address =
+        (uct_shm_device_address_t){ucs_sys_host_id(), net.st_ino, ucs_sys_user_id()};
+    iface->token = ucs_sys_random64();
     iface->ring_size = ucs_roundup_pow2(ucs_min(settings->ring_size, UCT_SHM_MAX_RING_SIZE));
     iface->ring_size = ucs_max(iface->ring_size, UCT_SHM_MIN_RING_SIZE);
     iface->bell = &iface->no_bell;

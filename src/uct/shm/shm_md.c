@@ -5,7 +5,6 @@
 #include <uct/shm/shm.h>
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/sys.h>
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,6 +12,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 /* The memory handle, and also the packed key. */
@@ -29,6 +29,13 @@ typedef struct {
 static int uct_shm_region_create(size_t length)
 {
     struct rlimit limit;
+    struct sysinfo host;
+
+    /* The kernel refuses private memory beyond this, but would grant a memfd of any size. */
+    if (sysinfo(&host) == 0 && length / host.mem_unit > host.totalram + host.totalswap) {
+        errno = ENOMEM;
+        return -1;
+    }
 
     int fd = uct_shm_segment_create(length);
     if (fd >= 0 && getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)fd >= limit.rlim_cur / 4 * 3) {
@@ -53,7 +60,7 @@ static ucs_status_t uct_shm_mem_alloc(uct_md_h md, void **address_p, size_t *len
                                       flags & UCT_MD_MEM_FLAG_FIXED ? MAP_FIXED : 0);
     }
     if (address == NULL) {
-        ucs_diag("cannot allocate %zu bytes of shared memory: %m", length);
+        ucs_diag("cannot allocate %zu bytes of shared memory: %m%s", length, ucs_errno_cure(errno));
         if (fd >= 0) {
             close(fd);
         }
@@ -138,6 +145,15 @@ static ucs_status_t uct_shm_md_open(uct_component_h component, const char *name,
     static const uct_md_ops_t ops = {.mem_alloc = uct_shm_mem_alloc,
                                      .mem_free = uct_shm_mem_free,
                                      .mkey_pack = uct_shm_mkey_pack};
+
+    /* Better now than at the first send, when it is too late to choose another transport. */
+    int fd = uct_shm_segment_create(uct_shm_channel_bytes(UCT_SHM_MIN_RING_SIZE));
+    if (fd < 0 && (errno == EPERM || errno == EACCES || errno == ENOSYS || errno == EFBIG)) {
+        ucs_warn("shared memory is left out, since there is no memfd to be had: %m%s",
+                 errno == EFBIG ? ucs_errno_cure(errno) : "; allow memfd_create");
+        return UCS_ERR_UNSUPPORTED;
+    }
+    ucs_fork_close(fd);
 
     ucs_status_t status = uct_md_new(
         component, &ops,

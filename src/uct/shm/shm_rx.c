@@ -47,22 +47,13 @@ static void uct_shm_rx_make_busy(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 
 void uct_shm_rx_close(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
+    ucs_guest_leave(&rx->guest);
+    uct_shm_disconnect(&iface->watch, rx->socket.fd);
     if (rx->channel != NULL) {
         munmap(rx->channel, uct_shm_channel_bytes(rx->ring.mask + 1));
     }
-    uct_shm_disconnect(&iface->watch, rx->socket.fd);
     ucs_list_del(&rx->link);
     free(rx);
-}
-
-/* What waits stays in the kernel, and the watch brings it up again at every progress call. */
-static void uct_shm_rx_report_shortage(uct_shm_iface_t *iface)
-{
-    if (!iface->short_of_resources) {
-        iface->short_of_resources = true;
-        ucs_error("a peer on this host has to wait: cannot take in its ring: %m%s",
-                  errno == EMFILE ? " (see ulimit -n)" : "");
-    }
 }
 
 /* Returns false if the hello, or what came with it, is of no use. */
@@ -70,17 +61,18 @@ static bool uct_shm_rx_attach(uct_shm_iface_t *iface, uct_shm_rx_t *rx,
                               const uct_shm_hello_t *hello, int fd)
 {
     size_t size = hello->ring_size;
-    if (hello->magic != UCT_SHM_MAGIC || !ucs_is_pow2(size) || size < UCT_SHM_MIN_RING_SIZE ||
-        size > UCT_SHM_MAX_RING_SIZE) {
-        ucs_warn("refused a shared memory connection from another release, or another program");
+    if (hello->magic != UCT_SHM_MAGIC || hello->to_token != iface->token || !ucs_is_pow2(size) ||
+        size < UCT_SHM_MIN_RING_SIZE || size > UCT_SHM_MAX_RING_SIZE) {
+        ucs_diag("refused a shared memory connection from another release, or another program");
         return false;
     }
 
     rx->channel = uct_shm_segment_map(fd, uct_shm_channel_bytes(size), NULL, 0);
     if (rx->channel == NULL) {
-        ucs_error("cannot map the ring of a peer on this host: %m");
+        ucs_error("cannot map the ring of a peer on this host: %m%s", ucs_errno_cure(errno));
         return false;
     }
+    ucs_fork_withhold_memory(rx->socket.fd, rx->channel, uct_shm_channel_bytes(size));
     uct_ring_init(&rx->ring, rx->channel->records, size, &rx->channel->tail);
 
     /* A peer uses a key again only after it has closed the connection that had it. */
@@ -94,10 +86,11 @@ static bool uct_shm_rx_attach(uct_shm_iface_t *iface, uct_shm_rx_t *rx,
         return false;
     }
     rx->ep->rx = rx;
+    rx->ep->peer_token = hello->from_token;
+    ucs_guest_leave(&rx->guest);
     rx->bell_bit = iface->next_bell_bit++ % UCT_SHM_BELL_BITS;
     __atomic_store_n(&rx->channel->bell_bit, rx->bell_bit, __ATOMIC_RELAXED);
     uct_shm_rx_make_busy(iface, rx);
-    iface->short_of_resources = false;
     iface->expectant_periods = 0;
     return true;
 }
@@ -109,8 +102,16 @@ static void uct_shm_rx_greet(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 
     ssize_t length = uct_shm_receive_fd(rx->socket.fd, &hello, sizeof(hello), &fd);
     if (length < 0 && errno == EMFILE) {
-        uct_shm_rx_report_shortage(iface);
+        /* The hello stays in the kernel, and must not keep a sleeper awake until the next try. */
+        ucs_lobby_stall(&iface->lobby, EMFILE);
+        if (!rx->is_put_off) {
+            ucs_watch_set(&iface->watch, EPOLL_CTL_MOD, rx->socket.fd, EPOLLET, &rx->socket);
+            rx->is_put_off = true;
+        }
     } else if (length >= 0 || errno != EAGAIN) {
+        if (rx->is_put_off) {
+            ucs_watch_set(&iface->watch, EPOLL_CTL_MOD, rx->socket.fd, EPOLLIN, &rx->socket);
+        }
         if (length <= 0 || !uct_shm_rx_attach(iface, rx, &hello, fd)) {
             /* Not closed here, because an event that names it may be waiting its turn. */
             shutdown(rx->socket.fd, SHUT_RDWR);
@@ -146,21 +147,31 @@ static void uct_shm_rx_on_event(uct_shm_iface_t *iface, uct_shm_socket_t *socket
 
 void uct_shm_rx_accept(uct_shm_iface_t *iface, uct_shm_socket_t *listener)
 {
+    uct_shm_rx_t *rx, *next;
+
+    /* These go first, or new ones would take the descriptors that they are waiting for. */
+    ucs_list_for_each_safe (rx, next, &iface->greeting, link) {
+        if (rx->state == UCT_SHM_RX_GREETING) {
+            uct_shm_rx_greet(iface, rx);
+        }
+    }
     for (;;) {
-        uct_shm_rx_t *rx = calloc(1, sizeof(*rx));
-        int fd = rx != NULL ? accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC) : -1;
+        rx = calloc(1, sizeof(*rx));
+        if (rx == NULL) {
+            ucs_lobby_stall(&iface->lobby, ENOMEM);
+            return;
+        }
+        int fd = ucs_lobby_accept(&iface->lobby, NULL, 0);
         if (fd < 0) {
-            if (errno != EAGAIN) {
-                uct_shm_rx_report_shortage(iface);
-            }
             free(rx);
             return;
         }
 
         rx->socket = (uct_shm_socket_t){uct_shm_rx_on_event, fd};
         ucs_list_add_tail(&iface->greeting, &rx->link);
+        ucs_guest_enter(&rx->guest, &iface->lobby, fd);
         if (!uct_shm_is_own_user(fd)) {
-            ucs_warn("refused a shared memory connection from another user");
+            ucs_diag("refused a shared memory connection from another user");
             uct_shm_rx_close(iface, rx);
         } else if (ucs_watch_set(&iface->watch, EPOLL_CTL_ADD, fd, EPOLLIN, &rx->socket)) {
             ucs_error("cannot watch the socket of a peer on this host: %m");
@@ -177,13 +188,7 @@ void uct_shm_ep_lose(uct_shm_ep_t *ep, ucs_status_t status, const char *cause)
 
     /* Its ring may still be on the way in. */
     if (ep->rx == NULL) {
-        uct_shm_rx_t *rx, *next;
         uct_shm_rx_accept(iface, &iface->listener);
-        ucs_list_for_each_safe (rx, next, &iface->greeting, link) {
-            if (rx->state == UCT_SHM_RX_GREETING) {
-                uct_shm_rx_greet(iface, rx);
-            }
-        }
     }
 
     if (ep->rx != NULL) {
@@ -200,11 +205,14 @@ void uct_shm_ep_lose(uct_shm_ep_t *ep, ucs_status_t status, const char *cause)
 static bool uct_shm_rx_send_bell(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
     if (iface->bell_fd < 0) {
-        iface->bell_fd = uct_shm_segment_create(sizeof(*iface->bell));
+        iface->bell_fd = ucs_fork_withhold(uct_shm_segment_create(sizeof(*iface->bell)));
     }
     if (iface->bell_fd >= 0 && iface->bell == &iface->no_bell) {
         uint64_t *bell = uct_shm_segment_map(iface->bell_fd, sizeof(*bell), NULL, 0);
-        iface->bell = bell != NULL ? bell : &iface->no_bell;
+        if (bell != NULL) {
+            iface->bell = bell;
+            ucs_fork_withhold_memory(iface->bell_fd, bell, sizeof(*bell));
+        }
     }
     if (iface->bell != &iface->no_bell && !rx->bell_sent) {
         rx->bell_sent = uct_shm_send_fd(rx->socket.fd, "", 1, iface->bell_fd) == 0;

@@ -1,12 +1,16 @@
 /* The sockets and segments of the shm transport, as plain system calls. */
 #include <uct/shm/shm.h>
 
+#include <ucs/sys/socket.h>
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -15,53 +19,40 @@ typedef union {
     char bytes[CMSG_SPACE(sizeof(int))];
 } uct_shm_control_t;
 
-static int uct_shm_close_failed(int fd)
+static int uct_shm_close_failed(int fd, int error)
 {
-    int error = errno;
-    close(fd);
+    ucs_fork_close(fd);
     errno = error;
     return -1;
 }
 
-static int uct_shm_socket(uint64_t id, bool is_listener)
+static socklen_t uct_shm_name(uint64_t id, struct sockaddr_un *name)
 {
-    struct sockaddr_un name = {.sun_family = AF_UNIX};
-    socklen_t length = offsetof(struct sockaddr_un, sun_path) + 1 +
-                       sprintf(name.sun_path + 1, "laneway-shm-%016" PRIx64, id);
-
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (fd < 0) {
-        return -1;
-    }
-    if (is_listener ? bind(fd, (struct sockaddr *)&name, length) < 0 || listen(fd, SOMAXCONN) < 0
-                    : connect(fd, (struct sockaddr *)&name, length) < 0) {
-        return uct_shm_close_failed(fd);
-    }
-    return fd;
+    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
+    return offsetof(struct sockaddr_un, sun_path) + 1 +
+           sprintf(name->sun_path + 1, "laneway-shm-%016" PRIx64, id);
 }
 
-int uct_shm_listen(uint64_t id)
+int uct_shm_listen(uct_shm_iface_t *iface)
 {
-    return uct_shm_socket(id, true);
+    struct sockaddr_un name;
+    socklen_t length = uct_shm_name(iface->super.id, &name);
+
+    int fd = ucs_socket_open(AF_UNIX, SOCK_SEQPACKET);
+    int error = ucs_lobby_open(&iface->lobby, &iface->watch, &iface->listener, fd, &name, length);
+    return error == 0 ? fd : uct_shm_close_failed(fd, error);
 }
 
 int uct_shm_connect(uint64_t id)
 {
-    int fd = uct_shm_socket(id, false);
-    if (fd >= 0 && !uct_shm_is_own_user(fd)) {
-        errno = EACCES;
-        return uct_shm_close_failed(fd);
-    }
-    return fd;
-}
+    struct sockaddr_un name;
+    socklen_t length = uct_shm_name(id, &name);
 
-void uct_shm_stop_listening(int listener)
-{
-    shutdown(listener, SHUT_RD);
-    for (int fd; (fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) >= 0;) {
-        close(fd);
+    int fd = ucs_socket_open(AF_UNIX, SOCK_SEQPACKET);
+    if (fd < 0 || connect(fd, (struct sockaddr *)&name, length) < 0) {
+        return uct_shm_close_failed(fd, errno);
     }
-    close(listener);
+    return uct_shm_is_own_user(fd) ? fd : uct_shm_close_failed(fd, EACCES);
 }
 
 void uct_shm_disconnect(ucs_watch_t *watch, int socket)
@@ -138,12 +129,27 @@ void uct_shm_wake(uct_shm_waiter_t *waiter, int socket)
     }
 }
 
+/* Where the kernel does not overcommit, a page that cannot be had at first touch is SIGBUS. */
+static bool uct_shm_must_reserve(void)
+{
+    long mode = 0;
+
+    ucs_sys_read_number(&mode, "/proc/sys/vm/overcommit_memory");
+    return mode == 2;
+}
+
 int uct_shm_segment_create(size_t length)
 {
+    struct rlimit limit;
+
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && length > limit.rlim_cur) {
+        return uct_shm_close_failed(-1, EFBIG); /* trying would raise SIGXFSZ */
+    }
     int fd = memfd_create("laneway", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd >= 0 && (ftruncate(fd, length) < 0 || fchmod(fd, S_IRUSR | S_IWUSR) < 0 ||
-                    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) < 0)) {
-        return uct_shm_close_failed(fd);
+    if (fd < 0 || ftruncate(fd, length) < 0 || fchmod(fd, S_IRUSR | S_IWUSR) < 0 ||
+        (uct_shm_must_reserve() && TEMP_FAILURE_RETRY(fallocate(fd, 0, 0, length)) < 0) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) < 0) {
+        return uct_shm_close_failed(fd, errno == ENOSPC ? ENOMEM : errno);
     }
     return fd;
 }
@@ -151,10 +157,11 @@ int uct_shm_segment_create(size_t length)
 void *uct_shm_segment_map(int fd, size_t length, void *address, int flags)
 {
     struct stat info;
+    struct statfs kind;
     int seals = fcntl(fd, F_GET_SEALS);
 
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &info) < 0 ||
-        (size_t)info.st_size < length) {
+        (size_t)info.st_size < length || fstatfs(fd, &kind) < 0 || kind.f_type == HUGETLBFS_MAGIC) {
         errno = EINVAL;
         return NULL;
     }

@@ -1,9 +1,8 @@
 /* The producer's end of a channel: opening it, sending, and telling the consumer. */
 #include <uct/shm/shm.h>
 
-#include <ucs/sys/sys.h>
-
 #include <errno.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -11,6 +10,9 @@
 /* The first few peers get the configured ring and the rest the smallest, so that memory stays
  * small when every process of a large node talks to every other. */
 #define UCT_SHM_LARGE_RINGS 4
+
+/* Far longer than the kernel takes for one write of the peer's. */
+#define UCT_SHM_WRITE_WAIT_NS (2 * UCS_NSEC_PER_SEC)
 
 static uct_shm_iface_t *uct_shm_ep_iface(const uct_shm_ep_t *ep)
 {
@@ -87,7 +89,7 @@ static int uct_shm_tx_send_ring(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
     size_t size = iface->tx_count < UCT_SHM_LARGE_RINGS ? iface->ring_size : UCT_SHM_MIN_RING_SIZE;
     size_t bytes = uct_shm_channel_bytes(size);
     uct_shm_hello_t hello = {UCT_SHM_MAGIC, iface->super.id, uct_base_ep_key(&ep->super.super),
-                             size};
+                             size,          ep->peer_token,  iface->token};
 
     int fd = uct_shm_segment_create(bytes);
     if (fd < 0) {
@@ -103,6 +105,7 @@ static int uct_shm_tx_send_ring(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
         channel->producer.wishes = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
         if (uct_shm_send_fd(ep->socket.fd, &hello, sizeof(hello), fd) == 0) {
             ep->channel = channel;
+            ucs_fork_withhold_memory(ep->socket.fd, channel, bytes);
             uct_ring_init(&ep->super.tx, channel->records, size, &channel->tail);
             iface->tx_count++;
         } else {
@@ -136,11 +139,31 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
     return error;
 }
 
+/*
+ * Calls off the peer's write if the kernel has yet to read where it goes, and else waits for it.
+ * The wait has a limit, since a peer that is stopped on its way in or out cannot say that it is.
+ */
+static void uct_shm_tx_revoke(uct_shm_ep_t *ep)
+{
+    uct_shared_t *shared = &ep->channel->shared;
+    struct pollfd peer = {.fd = ep->socket.fd, .events = POLLRDHUP};
+    ucs_time_t deadline = ucs_time_now_ns() + UCT_SHM_WRITE_WAIT_NS;
+
+    /* Pairs with the fence in uct_cma_write_guarded(): one of us sees the other. */
+    __atomic_store_n(&shared->word, UCT_SHARED_WORD_STOPPED, __ATOMIC_RELAXED);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    while (__atomic_load_n(&shared->is_writing, __ATOMIC_ACQUIRE)) {
+        __atomic_store_n(&shared->write.iov_len, 0, __ATOMIC_SEQ_CST);
+        if (poll(&peer, 1, 1) > 0 || ucs_time_now_ns() > deadline) {
+            break;
+        }
+    }
+}
+
 void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
 {
     if (ep->channel != NULL) {
-        __atomic_store_n(&ep->channel->word, UCT_SHARED_WORD_STOPPED, __ATOMIC_RELAXED);
-        __atomic_thread_fence(__ATOMIC_RELEASE);
+        uct_shm_tx_revoke(ep);
         uct_shm_disconnect(&iface->watch, ep->socket.fd);
         munmap(ep->channel, uct_shm_channel_bytes(ep->super.tx.mask + 1));
         ep->channel = NULL;
@@ -175,6 +198,9 @@ bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
     }
 
     int error = uct_shm_tx_open(ep);
+    if (error == ECONNRESET || error == EPIPE) {
+        error = uct_shm_tx_open(ep); /* we may have been stopped for too long before the hello */
+    }
     if (error == ECONNREFUSED || error == ECONNRESET || error == EPIPE) {
         uct_shm_ep_lose(ep, ep->rx != NULL ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNREACHABLE,
                         "is unreachable: its worker has been destroyed, or its process has ended");
@@ -182,7 +208,8 @@ bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
         /* Those two pass as consumers take in the sockets and rings that wait for them. */
         uct_base_ep_fail(base_ep, ucs_status_from_errno(error),
                          "cannot open a ring to a peer: %s%s", strerror(error),
-                         error == EMFILE ? " (see ulimit -n)" : "");
+                         error == EACCES ? "; it is another user's, so set UCX_TLS=^sm"
+                                         : ucs_errno_cure(error));
     }
     return error == 0;
 }

@@ -1,12 +1,14 @@
-/* What the files of the tcp transport share. All but the md belongs to the worker's thread. */
+/* What the files of the tcp transport share. Unless it says otherwise, it is the worker's. */
 #ifndef UCT_TCP_H
 #define UCT_TCP_H
 
 #include <uct/base/iface.h>
 #include <uct/tcp/tcp_wire.h>
 
-#include <ucs/async/watch.h>
-#include <ucs/time/time.h>
+#include <ucs/async/lobby.h>
+#include <ucs/sys/fork.h>
+#include <ucs/sys/socket.h>
+#include <ucs/sys/sys.h>
 
 #include <net/if.h>
 #include <netinet/in.h>
@@ -23,7 +25,7 @@ typedef struct {
     int nodelay;
     int batch;
     double connect_timeout;
-    double keepidle;
+    char *keepidle; /* read when an interface opens */
     double bandwidth;
 } uct_tcp_settings_t;
 
@@ -72,7 +74,14 @@ typedef struct {
     bool is_paced; /* see uct_tcp_socket_pace() */
     size_t greeting_length;
     uct_tcp_sockaddr_t peer;
+    ucs_guest_t guest; /* while GREETING */
     ucs_list_link_t link;
+
+    /* tcp_silence.c has the counts to itself. The others are atomic. */
+    uint32_t segments_heard;
+    unsigned silent_looks;
+    uint16_t peer_probe_s;
+    bool has_timed_out;
 } uct_tcp_socket_t;
 
 /* How far two connects that crossed have been merged; see tcp_wire.h. */
@@ -95,6 +104,7 @@ struct uct_tcp_ep {
     int error; /* why the connection is lost; reported when rx has been read to its end */
     ucs_list_link_t due_link;
     uct_tcp_sockaddr_t peer;
+    uint16_t peer_probe_s;
 };
 
 typedef struct {
@@ -112,15 +122,16 @@ typedef struct {
     char *buffer; /* UCT_TCP_RX_BYTES, which every socket reads into */
     uct_tcp_queue_t *spares[UCT_TCP_SPARE_QUEUES];
     unsigned spare_count;
-    ucs_list_link_t sockets;
+    ucs_list_link_t sockets; /* changed under ucs_fork_lock(), for the async thread reads it */
     ucs_list_link_t closed;
     bool has_parked; /* some socket may be parked */
     bool may_unpark; /* and a key has come free since */
 
-    int listener;
+    ucs_lobby_t lobby;
     uint16_t port;
-    bool accept_stalled;
-    int accept_timer; /* a descriptor; it runs only while accepting is stalled */
+    uint16_t probe_s;
+    int silence_timer;
+    bool is_dead_end; /* no route of the device leads off its subnet */
     uct_tcp_device_t device;
     uct_tcp_settings_t settings;
 } uct_tcp_iface_t;
@@ -137,6 +148,8 @@ ucs_status_t uct_tcp_md_list_devices(uct_md_h md, uct_tl_resource_desc_t **list,
 const uct_tcp_device_t *uct_tcp_md_find_device(uct_md_h md, const char *name);
 void uct_tcp_device_estimate(const uct_tcp_device_t *device, double bandwidth,
                              uct_iface_attr_t *attr);
+void uct_tcp_iface_survey(uct_tcp_iface_t *iface);
+uct_tcp_device_address_t uct_tcp_iface_device_address(const uct_tcp_iface_t *iface);
 uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *device_address,
                                 const void *iface_address);
 uct_tcp_sockaddr_t uct_tcp_sockaddr(const uct_tcp_device_address_t *address, uint16_t port);
@@ -158,7 +171,6 @@ void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface);
 
 /* tcp_connect.c */
 ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface);
-void uct_tcp_iface_unlisten(uct_tcp_iface_t *iface);
 unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface);
 unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
 unsigned uct_tcp_iface_unpark(uct_tcp_iface_t *iface);
@@ -169,6 +181,11 @@ ucs_status_t uct_tcp_ep_claim(uct_base_ep_t *ep, const void *device_address,
 ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting);
 void uct_tcp_ep_merge(uct_tcp_ep_t *ep);
 void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length);
+
+/* tcp_silence.c */
+ucs_status_t uct_tcp_iface_mind_silence(uct_tcp_iface_t *iface);
+void uct_tcp_iface_unmind_silence(uct_tcp_iface_t *iface);
+void uct_tcp_socket_enlist(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool is_open);
 
 /* tcp_rx.c */
 unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);

@@ -6,60 +6,29 @@
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <string.h>
-#include <sys/timerfd.h>
-#include <unistd.h>
-
-#define UCT_TCP_ACCEPT_RETRY_NS  (100 * UCS_NSEC_PER_MSEC)
-#define UCT_TCP_KEEPALIVE_PROBES 5
-
-static void uct_tcp_set_option(int fd, int level, int name, double wanted)
-{
-    int value = (int)ucs_min(wanted, (double)INT_MAX);
-
-    if (setsockopt(fd, level, name, &value, sizeof(value)) != 0) {
-        ucs_diag("cannot set socket option %d of level %d to %d: %m", name, level, value);
-    }
-}
-
-static const char *uct_tcp_cure(int error)
-{
-    return error == EMFILE ? "; raise the limit with ulimit -n" : "";
-}
 
 /* An accepted socket inherits these options from the listener. */
 static int uct_tcp_open_socket(const uct_tcp_iface_t *iface, int family)
 {
     const uct_tcp_settings_t *settings = &iface->settings;
 
-    int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = ucs_socket_open(family, SOCK_STREAM);
     if (fd < 0) {
         return fd;
     }
 
-    uct_tcp_set_option(fd, IPPROTO_TCP, TCP_NODELAY, settings->nodelay);
+    ucs_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, settings->nodelay);
     if (settings->sndbuf != UCS_SIZE_AUTO) {
-        uct_tcp_set_option(fd, SOL_SOCKET, SO_SNDBUF, settings->sndbuf);
+        ucs_socket_set(fd, SOL_SOCKET, SO_SNDBUF, settings->sndbuf);
     }
     if (settings->rcvbuf != UCS_SIZE_AUTO) {
-        uct_tcp_set_option(fd, SOL_SOCKET, SO_RCVBUF, settings->rcvbuf);
+        ucs_socket_set(fd, SOL_SOCKET, SO_RCVBUF, settings->rcvbuf);
     }
-    if (!iface->device.address.is_loopback && settings->keepidle <= INT16_MAX) {
-        uct_tcp_set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-        uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, ucs_max(settings->keepidle, 1.0));
-        uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL,
-                           ucs_max(settings->keepidle / UCT_TCP_KEEPALIVE_PROBES, 1.0));
-        uct_tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, UCT_TCP_KEEPALIVE_PROBES);
-    }
+    ucs_socket_keep_alive(fd, iface->probe_s);
     return fd;
 }
 
-/* An event with no tag is a reason to accept. */
-static bool uct_tcp_iface_accept_on(uct_tcp_iface_t *iface, int fd)
-{
-    return ucs_watch_set(&iface->watch, EPOLL_CTL_ADD, fd, EPOLLIN | EPOLLET, NULL) == UCS_OK;
-}
-
-/* Returns 0 or an error number. */
+/* Returns 0 or an error number. An event with no tag is a reason to accept. */
 static int uct_tcp_iface_listen_on(uct_tcp_iface_t *iface, uint16_t port)
 {
     uct_tcp_sockaddr_t address = uct_tcp_sockaddr(&iface->device.address, port);
@@ -70,37 +39,31 @@ static int uct_tcp_iface_listen_on(uct_tcp_iface_t *iface, uint16_t port)
         return errno;
     }
     if (port != 0) {
-        uct_tcp_set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+        ucs_socket_set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
     }
-    if (bind(fd, &address.any, length) != 0 || listen(fd, INT_MAX) != 0 ||
-        getsockname(fd, &address.any, &length) != 0 || !uct_tcp_iface_accept_on(iface, fd)) {
-        int error = errno;
-        close(fd);
-        return error;
+    int error = ucs_lobby_open(&iface->lobby, &iface->watch, NULL, fd, &address, length);
+    if (error == 0 && getsockname(fd, &address.any, &length) != 0) {
+        error = errno;
+        ucs_lobby_close(&iface->lobby);
     }
-
-    iface->listener = fd;
+    if (error != 0) {
+        ucs_fork_close(fd);
+    }
     iface->port = ntohs(address.v4.sin_port);
-    return 0;
+    return error;
 }
 
 ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
 {
     const ucs_port_range_t ports = iface->settings.ports;
+    int error = EADDRINUSE;
 
-    /* Made now, since it is needed when descriptors have run out. */
-    int timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
-    int error = timer >= 0 && uct_tcp_iface_accept_on(iface, timer) ? EADDRINUSE : errno;
     for (unsigned port = ports.first; port <= ports.last && error == EADDRINUSE; port++) {
         error = uct_tcp_iface_listen_on(iface, port);
     }
     if (error == 0) {
-        iface->accept_timer = timer;
+        iface->lobby.patience_ns = ucs_time_from_sec(iface->settings.connect_timeout);
         return UCS_OK;
-    }
-
-    if (timer >= 0) {
-        close(timer);
     }
     if (error == EADDRINUSE) {
         ucs_error("tcp on %s finds no free port in UCX_TCP_PORT_RANGE=%u-%u", iface->device.name,
@@ -108,55 +71,28 @@ ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
         return UCS_ERR_BUSY;
     }
     ucs_error("tcp cannot listen on %s: %s%s", iface->device.name, strerror(error),
-              uct_tcp_cure(error));
+              ucs_errno_cure(error));
     return ucs_status_from_errno(error);
 }
 
-void uct_tcp_iface_unlisten(uct_tcp_iface_t *iface)
-{
-    shutdown(iface->listener, SHUT_RD); /* or a forked child would keep the backlog alive */
-    ucs_watch_close(&iface->watch, iface->listener);
-    ucs_watch_close(&iface->watch, iface->accept_timer);
-}
-
-/* Peers wait in the backlog, with what they sent, until the shortage is over. */
-static void uct_tcp_iface_accept_later(uct_tcp_iface_t *iface, int error)
-{
-    const struct itimerspec once = {.it_value.tv_nsec = UCT_TCP_ACCEPT_RETRY_NS};
-
-    if (!iface->accept_stalled) {
-        ucs_error("tcp on %s cannot accept connections for now: %s%s", iface->device.name,
-                  strerror(error), uct_tcp_cure(error));
-        iface->accept_stalled = true;
-    }
-    timerfd_settime(iface->accept_timer, 0, &once, NULL);
-}
-
-/* Empties the backlog. Delivers nothing, so it may run in the middle of a read. */
+/* Delivers nothing, so it may run in the middle of a read. */
 unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface)
 {
-    for (unsigned count = 0;; count++) {
-        uct_tcp_sockaddr_t peer;
-        socklen_t length = sizeof(peer);
+    uct_tcp_sockaddr_t peer;
+    unsigned count = 0;
 
-        int fd = accept4(iface->listener, &peer.any, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
-        if (fd >= 0) {
-            uct_tcp_socket_t *socket = uct_tcp_socket_new(iface, fd, &peer);
-            if (socket == NULL) {
-                ucs_error("no memory for a connection from %s", uct_tcp_sockaddr_name(&peer).text);
-                continue;
-            }
-            uct_tcp_socket_touch(iface, socket);
-            uct_tcp_socket_greet(iface, socket);
-            uct_tcp_socket_watch(iface, socket);
-        } else if (errno == EAGAIN) {
-            iface->accept_stalled = false;
-            return count;
-        } else if (errno != ECONNABORTED) {
-            uct_tcp_iface_accept_later(iface, errno);
-            return count;
+    for (int fd; (fd = ucs_lobby_accept(&iface->lobby, &peer, sizeof(peer))) >= 0; count++) {
+        uct_tcp_socket_t *socket = uct_tcp_socket_new(iface, fd, &peer);
+        if (socket == NULL) {
+            ucs_error("no memory for a connection from %s", uct_tcp_sockaddr_name(&peer).text);
+            continue;
         }
+        ucs_guest_enter(&socket->guest, &iface->lobby, fd);
+        uct_tcp_socket_touch(iface, socket);
+        uct_tcp_socket_greet(iface, socket);
+        uct_tcp_socket_watch(iface, socket);
     }
+    return count;
 }
 
 static void uct_tcp_socket_set_state(uct_tcp_socket_t *socket, uct_tcp_ep_t *ep,
@@ -261,6 +197,8 @@ unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
                  fault);
         uct_tcp_socket_close(iface, socket);
     } else {
+        ucs_guest_leave(&socket->guest);
+        __atomic_store_n(&socket->peer_probe_s, greeting->probe_s, __ATOMIC_RELAXED);
         uct_tcp_socket_adopt(iface, socket);
     }
     return 1;
@@ -272,6 +210,7 @@ ucs_status_t uct_tcp_ep_claim(uct_base_ep_t *ep, const void *device_address,
     const uct_tcp_iface_address_t *address = iface_address;
 
     ((uct_tcp_ep_t *)ep)->peer = uct_tcp_sockaddr(device_address, address->port);
+    ((uct_tcp_ep_t *)ep)->peer_probe_s = address->probe_s;
     return UCS_OK;
 }
 
@@ -279,7 +218,7 @@ static ucs_status_t uct_tcp_ep_fail_to_connect(uct_tcp_ep_t *ep, ucs_status_t st
 {
     return uct_base_ep_fail(&ep->super, status, "cannot connect by tcp to %s: %s%s",
                             uct_tcp_sockaddr_name(&ep->peer).text, strerror(error),
-                            uct_tcp_cure(error));
+                            ucs_errno_cure(error));
 }
 
 /*
@@ -294,11 +233,11 @@ ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
     if (fd < 0) {
         return uct_tcp_ep_fail_to_connect(ep, ucs_status_from_errno(errno), errno);
     }
-    uct_tcp_set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT,
-                       ucs_max(iface->settings.connect_timeout * 1000, 1.0));
+    ucs_socket_set(fd, IPPROTO_TCP, TCP_USER_TIMEOUT,
+                   ucs_max(iface->settings.connect_timeout * 1000, 1.0));
     if (connect(fd, &ep->peer.any, sizeof(ep->peer)) != 0 && errno != EINPROGRESS) {
         uct_tcp_ep_fail_to_connect(ep, UCS_ERR_UNREACHABLE, errno);
-        close(fd);
+        ucs_fork_close(fd);
         return ep->super.status;
     }
 
@@ -307,9 +246,11 @@ ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
         return uct_tcp_ep_fail_to_connect(ep, UCS_ERR_NO_MEMORY, ENOMEM);
     }
     ep->tx->connecting = ep->may_cross = true;
+    __atomic_store_n(&ep->tx->peer_probe_s, ep->peer_probe_s, __ATOMIC_RELAXED);
     uct_tcp_socket_set_state(ep->tx, ep, UCT_TCP_SOCKET_OPEN);
     *greeting = (uct_tcp_greeting_t){.magic = UCT_TCP_MAGIC,
                                      .version = UCT_TCP_VERSION,
+                                     .probe_s = iface->probe_s,
                                      .to_id = uct_base_ep_peer_id(&ep->super),
                                      .from_id = iface->super.id,
                                      .key = uct_base_ep_key(&ep->super)};
@@ -320,7 +261,7 @@ ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
 void uct_tcp_socket_connected(uct_tcp_socket_t *socket)
 {
     socket->connecting = false;
-    uct_tcp_set_option(socket->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
+    ucs_socket_set(socket->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
 }
 
 /* Drops the spare socket of a crossing, if the time has come. */
@@ -365,7 +306,9 @@ void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
     uct_tcp_ep_t *ep = socket->ep;
 
     ep->blocked = true;
-    if (ep->error == 0) {
+    if (__atomic_load_n(&socket->has_timed_out, __ATOMIC_RELAXED)) {
+        ep->error = ETIMEDOUT;
+    } else if (ep->error == 0) {
         ep->error = error;
     }
     if (ep->may_cross) {

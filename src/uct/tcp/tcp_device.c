@@ -1,12 +1,14 @@
 /*
  * The network devices, their addresses and what they reach. The md lists them once, when it opens,
- * and is constant from then on.
+ * and they are constant from then on.
  */
 #include <uct/tcp/tcp.h>
 
 #include <ucs/debug/log.h>
 
 #include <arpa/inet.h>
+#include <errno.h>
+#include <glob.h>
 #include <ifaddrs.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +16,7 @@
 
 typedef struct {
     struct uct_md super;
+    bool has_way_out; /* an interface has been opened on a device that is no dead end */
     unsigned count;
     uct_tcp_device_t devices[];
 } uct_tcp_md_t;
@@ -75,15 +78,43 @@ static void uct_tcp_md_add_devices(uct_tcp_md_t *md, const struct ifaddrs *entry
     }
 }
 
+static bool uct_tcp_sysfs_has(const char *device, const char *entry)
+{
+    char pattern[64 + IF_NAMESIZE];
+    glob_t found;
+
+    snprintf(pattern, sizeof(pattern), "/sys/class/net/%s/%s", device, entry);
+    bool is_found = glob(pattern, GLOB_NOSORT | GLOB_BRACE, NULL, &found) == 0;
+    globfree(&found);
+    return is_found;
+}
+
+/*
+ * A bridge leads only to containers and VMs unless a port of it is hardware, or stands on another
+ * device as a bond or a VLAN does. The names are for their other devices, and for want of sysfs.
+ */
+static bool uct_tcp_md_is_for_guests(uct_md_h md, const char *device)
+{
+    static const char *const prefixes[] = {"docker",  "virbr",   "br-",       "cni",
+                                           "podman",  "lxcbr",   "lxdbr",     "flannel",
+                                           "cilium_", "vboxnet", "kube-ipvs", "vmnet"};
+    bool is_suspect = uct_tcp_sysfs_has(device, "bridge");
+
+    for (size_t i = 0; i < ucs_array_size(prefixes); i++) {
+        is_suspect |= strncmp(device, prefixes[i], strlen(prefixes[i])) == 0;
+    }
+    return is_suspect && !uct_tcp_sysfs_has(device, "{device,lower_*/device,lower_*/lower_*}");
+}
+
 ucs_status_t uct_tcp_md_open(uct_component_h component, const char *name, const void *settings,
                              uct_md_h *md_p)
 {
-    static const uct_md_ops_t ops;
+    static const uct_md_ops_t ops = {.is_for_guests = uct_tcp_md_is_for_guests};
     struct ifaddrs *entries;
     size_t most = 0;
 
     if (getifaddrs(&entries) != 0) {
-        ucs_warn("tcp has no devices, since they cannot be listed: %m");
+        ucs_warn("tcp has no devices, since they cannot be listed: %m%s", ucs_errno_cure(errno));
         entries = NULL;
     }
     for (const struct ifaddrs *entry = entries; entry != NULL; entry = entry->ifa_next) {
@@ -131,6 +162,59 @@ const uct_tcp_device_t *uct_tcp_md_find_device(uct_md_h tl_md, const char *name)
     return NULL;
 }
 
+static bool uct_tcp_share_prefix(const uint8_t *a, const uint8_t *b, unsigned bits)
+{
+    unsigned whole = bits / 8;
+
+    return memcmp(a, b, whole) == 0 &&
+           (bits % 8 == 0 || (a[whole] ^ b[whole]) >> (8 - bits % 8) == 0);
+}
+
+/* Whether any route of an IPv4 device leads off its own subnet. */
+static bool uct_tcp_device_leads_out(const uct_tcp_device_t *device)
+{
+    char name[IF_NAMESIZE], target[16], mask[16];
+    bool leads_out = false;
+
+    FILE *routes = fopen("/proc/thread-self/net/route", "re");
+    if (routes == NULL) {
+        return false;
+    }
+    while (!leads_out &&
+           fscanf(routes, "%15s %15s %*s %*s %*s %*s %*s %15s%*[^\n]", name, target, mask) == 3) {
+        uint32_t ip = strtoul(target, NULL, 16);
+        leads_out = strcmp(name, device->name) == 0 &&
+                    (__builtin_popcountl(strtoul(mask, NULL, 16)) < device->address.prefix_bits ||
+                     !uct_tcp_share_prefix((uint8_t *)&ip, device->address.ip,
+                                           device->address.prefix_bits));
+    }
+    fclose(routes);
+    return leads_out;
+}
+
+void uct_tcp_iface_survey(uct_tcp_iface_t *iface)
+{
+    const uct_tcp_device_address_t *address = &iface->device.address;
+
+    if (address->ip_version == 4 && !address->is_loopback) {
+        iface->is_dead_end = !uct_tcp_device_leads_out(&iface->device);
+        if (!iface->is_dead_end) {
+            __atomic_store_n(&((uct_tcp_md_t *)iface->super.md)->has_way_out, true,
+                             __ATOMIC_RELAXED);
+        }
+    }
+}
+
+/* A dead end gives way only to a better device: routes may lie in tables that we do not read. */
+uct_tcp_device_address_t uct_tcp_iface_device_address(const uct_tcp_iface_t *iface)
+{
+    const uct_tcp_md_t *md = (const uct_tcp_md_t *)iface->super.md;
+    uct_tcp_device_address_t address = iface->device.address;
+
+    address.is_confined = iface->is_dead_end && __atomic_load_n(&md->has_way_out, __ATOMIC_RELAXED);
+    return address;
+}
+
 void uct_tcp_device_estimate(const uct_tcp_device_t *device, double bandwidth,
                              uct_iface_attr_t *attr)
 {
@@ -154,18 +238,12 @@ void uct_tcp_device_estimate(const uct_tcp_device_t *device, double bandwidth,
         uct_bandwidth_or(bandwidth, payload_share * ucs_min(link, kernel_bandwidth));
 }
 
-static bool uct_tcp_share_prefix(const uint8_t *a, const uint8_t *b, unsigned bits)
-{
-    unsigned whole = bits / 8;
-
-    return memcmp(a, b, whole) == 0 &&
-           (bits % 8 == 0 || (a[whole] ^ b[whole]) >> (8 - bits % 8) == 0);
-}
-
 uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *device_address,
                                 const void *iface_address)
 {
-    const uct_tcp_device_address_t *own = &((const uct_tcp_iface_t *)iface)->device.address;
+    const uct_tcp_device_address_t address =
+                                       uct_tcp_iface_device_address((const uct_tcp_iface_t *)iface),
+                                   *own = &address;
     const uct_tcp_device_address_t *peer = device_address;
     unsigned bits = ucs_max(own->prefix_bits, peer->prefix_bits);
 
@@ -178,7 +256,10 @@ uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *devic
     if (own->is_loopback || memcmp(peer->ip, own->ip, sizeof(own->ip)) == 0) {
         return peer->stack == own->stack ? UCT_REACH_DIRECT : UCT_REACH_NONE;
     }
-    return uct_tcp_share_prefix(own->ip, peer->ip, bits) ? UCT_REACH_DIRECT : UCT_REACH_ROUTED;
+    if (uct_tcp_share_prefix(own->ip, peer->ip, bits)) {
+        return UCT_REACH_DIRECT;
+    }
+    return own->is_confined || peer->is_confined ? UCT_REACH_NONE : UCT_REACH_ROUTED;
 }
 
 uct_tcp_sockaddr_t uct_tcp_sockaddr(const uct_tcp_device_address_t *address, uint16_t port)

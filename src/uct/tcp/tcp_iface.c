@@ -1,11 +1,13 @@
 /* The tcp interface: what a progress call does, sleeping, opening and closing, and the settings. */
 #include <uct/tcp/tcp.h>
 
+#include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #define UCT_TCP_MAX_EVENTS 32
 
@@ -22,7 +24,11 @@ static unsigned uct_tcp_iface_visit(uct_tcp_iface_t *iface, uct_tcp_socket_t *so
 
     if (ucs_likely(ep != NULL)) {
         if (ep->blocked && socket == ep->tx && ep->super.status == UCS_OK) {
+            bool was_connecting = socket->connecting;
             count += uct_tcp_ep_resume(ep);
+            if (was_connecting && ep->error == 0) {
+                events = 0; /* they may be those of a connection that has been made anew */
+            }
         }
         if (ucs_unlikely(ep->super.status != UCS_OK)) {
             return count;
@@ -150,13 +156,14 @@ static ucs_status_t uct_tcp_iface_event_arm(uct_iface_h tl_iface, unsigned event
 
 static ucs_status_t uct_tcp_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *address)
 {
-    *(uct_tcp_device_address_t *)address = ((uct_tcp_iface_t *)iface)->device.address;
+    *(uct_tcp_device_address_t *)address = uct_tcp_iface_device_address((uct_tcp_iface_t *)iface);
     return UCS_OK;
 }
 
 static ucs_status_t uct_tcp_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
 {
     ((uct_tcp_iface_address_t *)address)->port = ((uct_tcp_iface_t *)iface)->port;
+    ((uct_tcp_iface_address_t *)address)->probe_s = ((uct_tcp_iface_t *)iface)->probe_s;
     return UCS_OK;
 }
 
@@ -166,7 +173,9 @@ static void uct_tcp_iface_cleanup(uct_base_iface_t *base)
 
     /* Our last bytes go first, since closing the listener resets its backlog. */
     uct_tcp_iface_close_sockets(iface);
-    uct_tcp_iface_unlisten(iface);
+    ucs_lobby_close(&iface->lobby);
+    ucs_fork_close(iface->lobby.fd);
+    uct_tcp_iface_unmind_silence(iface);
     ucs_watch_cleanup(&iface->watch);
     while (iface->spare_count > 0) {
         free(iface->spares[--iface->spare_count]);
@@ -211,6 +220,32 @@ static void uct_tcp_iface_advertise(uct_tcp_iface_t *iface)
     uct_tcp_device_estimate(&iface->device, iface->settings.bandwidth, attr);
 }
 
+static ucs_status_t uct_tcp_iface_start(uct_tcp_iface_t *iface)
+{
+    const char *keepidle = iface->settings.keepidle;
+    double seconds = (double)iface->super.keepalive_ns / UCS_NSEC_PER_SEC;
+
+    if (strcasecmp(keepidle, "auto") != 0 &&
+        ucs_value_parse(UCS_SETTING_TIME, NULL, keepidle, &seconds) != UCS_OK) {
+        ucs_error("cannot set UCX_TCP_KEEPIDLE to '%s': expected a time, inf or auto", keepidle);
+        return UCS_ERR_INVALID_PARAM;
+    }
+    iface->probe_s = ucs_socket_probe_seconds(ucs_time_from_sec(seconds));
+
+    ucs_status_t status = ucs_watch_init(&iface->watch);
+    if (status != UCS_OK) {
+        return status;
+    }
+    status = uct_tcp_iface_mind_silence(iface);
+    if (status == UCS_OK && (status = uct_tcp_iface_listen(iface)) != UCS_OK) {
+        uct_tcp_iface_unmind_silence(iface);
+    }
+    if (status != UCS_OK) {
+        ucs_watch_cleanup(&iface->watch);
+    }
+    return status;
+}
+
 static ucs_status_t uct_tcp_iface_open(uct_md_h md, uct_worker_h worker,
                                        const uct_iface_params_t *params, const void *settings,
                                        uct_iface_h *iface_p)
@@ -235,17 +270,14 @@ static ucs_status_t uct_tcp_iface_open(uct_md_h md, uct_worker_h worker,
     ucs_list_head_init(&iface->due);
     ucs_list_head_init(&iface->sockets);
     ucs_list_head_init(&iface->closed);
+    uct_tcp_iface_survey(iface);
     uct_tcp_iface_advertise(iface);
 
     iface->buffer = malloc(UCT_TCP_RX_BYTES);
-    ucs_status_t status = iface->buffer != NULL ? ucs_watch_init(&iface->watch) : UCS_ERR_NO_MEMORY;
+    ucs_status_t status = iface->buffer != NULL ? uct_tcp_iface_start(iface) : UCS_ERR_NO_MEMORY;
     if (status == UCS_OK) {
-        status = uct_tcp_iface_listen(iface);
-        if (status == UCS_OK) {
-            *iface_p = &iface->super.super;
-            return UCS_OK;
-        }
-        ucs_watch_cleanup(&iface->watch);
+        *iface_p = &iface->super.super;
+        return UCS_OK;
     }
     free(iface->buffer);
     free(iface);
@@ -265,12 +297,12 @@ static const ucs_setting_t uct_tcp_fields[] = {
      "Let small sends that closely follow another wait, as incomplete requests,\n"
      "and leave together at the next progress call.",
      UCS_SETTING_BOOL, offsetof(uct_tcp_settings_t, batch), NULL},
-    {"CONNECT_TIMEOUT", "10s", "How long a peer's host has to answer a connect.", UCS_SETTING_TIME,
-     offsetof(uct_tcp_settings_t, connect_timeout), NULL},
-    {"KEEPIDLE", "10s",
-     "Silence after which an idle connection is probed. It fails after about\n"
-     "twice this time without an answer. With inf there are no probes.",
-     UCS_SETTING_TIME, offsetof(uct_tcp_settings_t, keepidle), NULL},
+    {"CONNECT_TIMEOUT", "10s", "How long a peer's host has to answer a connect, or to greet.",
+     UCS_SETTING_TIME, offsetof(uct_tcp_settings_t, connect_timeout), NULL},
+    {"KEEPIDLE", "auto",
+     "Silence after which a connection is probed. It fails within four times this\n"
+     "without an answer. auto is UCX_KEEPALIVE_INTERVAL, and inf is never.",
+     UCS_SETTING_STRING, offsetof(uct_tcp_settings_t, keepidle), NULL},
     {"BW", "auto", "Bandwidth of every device, as protocol selection assumes it.",
      UCS_SETTING_BANDWIDTH, offsetof(uct_tcp_settings_t, bandwidth), NULL},
     {0}};

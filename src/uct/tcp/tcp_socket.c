@@ -15,7 +15,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <unistd.h>
 
 #define UCT_TCP_STEADY_STREAK 8
 #define UCT_TCP_YIELD_MISSES  64   /* a busy socket then gives way to another */
@@ -27,13 +26,13 @@ uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_t
 {
     uct_tcp_socket_t *socket = calloc(1, sizeof(*socket));
     if (socket == NULL) {
-        close(fd);
+        ucs_fork_close(fd);
         return NULL;
     }
 
     socket->fd = fd;
     socket->peer = *peer;
-    ucs_list_add_tail(&iface->sockets, &socket->link);
+    uct_tcp_socket_enlist(iface, socket, true);
     return socket;
 }
 
@@ -154,10 +153,11 @@ bool uct_tcp_socket_stash(uct_tcp_socket_t *socket, const void *data, size_t len
 void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
     uct_tcp_socket_make_idle(iface, socket);
+    ucs_guest_leave(&socket->guest);
+    uct_tcp_socket_enlist(iface, socket, false);
     ucs_watch_close(&iface->watch, socket->fd);
     socket->state = UCT_TCP_SOCKET_CLOSED;
     socket->events = 0;
-    ucs_list_del(&socket->link);
     ucs_list_add_tail(&iface->closed, &socket->link);
 }
 

@@ -134,6 +134,9 @@ static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
                              .msg_iovlen = queue->count - queue->first};
     const struct iovec *iov = message.msg_iov;
 
+    if (ucs_unlikely(ep->tx->connecting)) {
+        ucs_socket_refresh(ep->tx->fd, &ep->peer.any, sizeof(ep->peer));
+    }
     uct_tcp_socket_pace(ep->tx, queue->count > 1 && queue->iov[1].iov_len > UCT_TCP_PACED_BODY &&
                                     uct_tcp_ep_iface(ep)->device.address.is_loopback);
     ssize_t sent = message.msg_iovlen == 1

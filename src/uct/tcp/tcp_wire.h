@@ -18,7 +18,7 @@
 #include <assert.h>
 
 #define UCT_TCP_MAGIC   0x7074574c /* "LWtp" */
-#define UCT_TCP_VERSION 1
+#define UCT_TCP_VERSION 2
 
 #define UCT_TCP_ALIGN       8
 #define UCT_TCP_MAX_MESSAGE (32 * 1024UL)
@@ -30,17 +30,20 @@ typedef struct __attribute__((packed)) {
     uint8_t ip_version;
     uint8_t prefix_bits;
     uint8_t is_loopback;
+    uint8_t is_confined; /* to its subnet */
 } uct_tcp_device_address_t;
 
 typedef struct __attribute__((packed)) {
     uint64_t id;
     uint16_t port;
+    uint16_t probe_s; /* silence after which its sockets probe their peers; 0 for never */
 } uct_tcp_iface_address_t;
 
 typedef struct {
     uint32_t magic;
-    uint32_t version;
-    uint64_t to_id; /* shows that the sender holds our address */
+    uint16_t version;
+    uint16_t probe_s; /* the sender's */
+    uint64_t to_id;   /* shows that the sender holds our address */
     uint64_t from_id;
     uint64_t key;
 } uct_tcp_greeting_t;

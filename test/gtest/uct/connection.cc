@@ -1,6 +1,10 @@
 /* Connections: naming them by key, crossing, closing, and peers that go away. */
 #include "harness.h"
 
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 namespace
@@ -73,6 +77,48 @@ protected:
     }
 
     std::optional<Child> child;
+};
+
+/* Plays the producer of a ring to b by hand. The layouts are those of shm.h. */
+class Forged : public Pair
+{
+protected:
+    struct Offer {
+        uint64_t magic = 0x32306d6873574c, from_id = 1, key = KEY, ring_size = 32768;
+        uint64_t to_token = 0, from_token = 1;
+        uint64_t record = uint64_t{8 << 8 | ID} << 32 | 1;
+        uint64_t segment_size = 65536, seals = F_SEAL_SHRINK;
+    };
+
+    /* Returns whether the record was delivered. Otherwise the connection has been ended. */
+    bool is_taken(const std::function<void(Offer &)> &spoil)
+    {
+        Offer offer;
+        memcpy(&offer.to_token, &b->address.iface[8], sizeof(offer.to_token));
+        spoil(offer);
+
+        int segment = memfd_create("forged", MFD_ALLOW_SEALING);
+        require(ftruncate(segment, offer.segment_size) == 0 &&
+                    pwrite(segment, &offer.record, 8, 512) == 8 &&
+                    fcntl(segment, F_ADD_SEALS, offer.seals) == 0,
+                "a segment can be made");
+
+        sockaddr_un name{AF_UNIX, {}};
+        socklen_t length = 3 + snprintf(name.sun_path + 1, 64, "laneway-shm-%016lx", b->base()->id);
+        alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+        iovec hello{&offer, offsetof(Offer, record)};
+        msghdr message{nullptr, 0, &hello, 1, control, sizeof(control), 0};
+        cmsghdr *header = new (control) cmsghdr{CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+        memcpy(CMSG_DATA(header), &segment, sizeof(segment));
+
+        int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+        require(connect(fd, (sockaddr *)&name, length) == 0 && sendmsg(fd, &message, 0) > 0,
+                "the interface listens");
+        logged([&] { wait_until([&] { return !b->inbox.empty() || is_readable(fd, 0); }); });
+        close(fd);
+        close(segment);
+        return !std::exchange(b->inbox, {}).empty();
+    }
 };
 } // namespace
 
@@ -331,3 +377,39 @@ TEST_P(Killed, APeerFailsAFullConnectionAndWakesTheSleeper)
 }
 
 RUN_ON(Killed, SHM, TCP, RC_MLX5, RC_VERBS);
+
+TEST_P(Forged, ABadHelloSegmentOrRecordCostsOnlyItsConnection)
+{
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.magic++; }));
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.to_token++; }));
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.ring_size++; }));
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.ring_size = 1UL << 63; }));
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.segment_size = offer.ring_size; }));
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.seals = 0; }));
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.record |= 1UL << 63; }));
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.record += uint64_t{UCT_AM_ID_MAX} << 32; }));
+    EXPECT_TRUE(is_taken([](Offer &) {}));
+    send_numbered(ep, 0, 1);
+    expect_numbered(*b, 1);
+}
+
+TEST_P(Forged, AnotherUserIsRefusedThoughItHasTheToken)
+{
+    if (geteuid() != 0 || seteuid(1234) != 0) {
+        GTEST_SKIP() << "only root can play another user";
+    }
+    try_send(ep, numbered(0)); /* refuses a listener that is root's */
+    wait_until([&] { return !a->failures.empty(); });
+    require(seteuid(0) == 0, "root can be had back");
+    EXPECT_EQ(1U, count_containing({uct_base_ep(ep)->reason}, "another user"));
+
+    b->is_stalled = true;
+    send_numbered(a->connect(b->address), 0, 1);
+    b->is_stalled = false;
+    require(seteuid(1234) == 0, "the listener can turn into another user");
+    wait_until([&] { return a->failures.size() == 2; });
+    require(seteuid(0) == 0, "root can be had back");
+    EXPECT_TRUE(b->inbox.empty());
+}
+
+RUN_ON(Forged, SHM);

@@ -154,7 +154,7 @@ class Tcp : public Pair
 protected:
     uct_tcp_greeting_t greeting(uint64_t key = KEY) const
     {
-        return {UCT_TCP_MAGIC, UCT_TCP_VERSION, b->base()->id, 1, key};
+        return {UCT_TCP_MAGIC, UCT_TCP_VERSION, 0, b->base()->id, 1, key};
     }
 
     void expect_dropped(const Bytes &input)
@@ -415,7 +415,7 @@ TEST_P(Tcp, RepliesAndCrossedConnectsEndUpOnOneSocket)
 TEST_P(Tcp, AnAnswerFromALaterEndLosesNothingOfACrossing)
 {
     Socket listener, theirs;
-    const uct_tcp_iface_address_t peer{1, listener.listen(1)};
+    const uct_tcp_iface_address_t peer{1, listener.listen(1), 0};
     send_numbered(b->connect({b->address.device, bytes_of(peer)}, KEY), 0, 1);
     theirs.connect(inside(*b)->port);
     theirs.write(bytes_of(greeting()) + frame(numbered(0)));
@@ -560,7 +560,8 @@ TEST_P(Tcp, AConnectThatIsRefusedOrIgnoredFailsAndSaysWhy)
             require(is_readable(listener.fd, deadline_s()), "the backlog is full");
         }
 
-        uct_ep_h lost = a->connect({a->address.device, bytes_of(uct_tcp_iface_address_t{1, port})});
+        uct_ep_h lost =
+            a->connect({a->address.device, bytes_of(uct_tcp_iface_address_t{1, port, 0})});
         ASSERT_EQ(UCS_INPROGRESS, post(lost));
         a->sleep_until([&] { return !a->failures.empty(); });
         EXPECT_EQ(UCS_ERR_UNREACHABLE, a->failures[0].second);
@@ -637,17 +638,17 @@ TEST_P(Tcp, ThePortComesFromTheRange)
 TEST_P(Tcp, ReachFollowsFromTheTwoAddresses)
 {
     using Device = uct_tcp_device_address_t;
-    const Device lo{1, {127, 0, 0, 1}, 4, 8, 1}, eth{1, {192, 0, 2, 1}, 4, 25, 0};
+    const Device lo{1, {127, 0, 0, 1}, 4, 8, 1, 0}, eth{1, {192, 0, 2, 1}, 4, 25, 0, 0};
     const std::tuple<Device, Device, uct_reach_t> cases[] = {
         {lo, lo, UCT_REACH_DIRECT},
-        {lo, {2, {127, 0, 0, 1}, 4, 8, 1}, UCT_REACH_NONE},
+        {lo, {2, {127, 0, 0, 1}, 4, 8, 1, 0}, UCT_REACH_NONE},
         {lo, eth, UCT_REACH_NONE},
         {eth, eth, UCT_REACH_DIRECT},
-        {eth, {2, {192, 0, 2, 1}, 4, 25, 0}, UCT_REACH_NONE},
-        {eth, {2, {192, 0, 2, 127}, 4, 25, 0}, UCT_REACH_DIRECT},
-        {eth, {2, {192, 0, 2, 128}, 4, 24, 0}, UCT_REACH_ROUTED},
-        {eth, {2, {0x20, 0x01, 0x0d, 0xb8}, 6, 64, 0}, UCT_REACH_NONE},
-        {eth, {2, {192, 0, 2, 2}, 4, 255, 0}, UCT_REACH_NONE}};
+        {eth, {2, {192, 0, 2, 1}, 4, 25, 0, 0}, UCT_REACH_NONE},
+        {eth, {2, {192, 0, 2, 127}, 4, 25, 0, 0}, UCT_REACH_DIRECT},
+        {eth, {2, {192, 0, 2, 128}, 4, 24, 0, 0}, UCT_REACH_ROUTED},
+        {eth, {2, {0x20, 0x01, 0x0d, 0xb8}, 6, 64, 0, 0}, UCT_REACH_NONE},
+        {eth, {2, {192, 0, 2, 2}, 4, 255, 0, 0}, UCT_REACH_NONE}};
 
     auto reach = [&](const Device &from, const Device &to) {
         inside(*a)->device.address = from;

@@ -1,0 +1,64 @@
+#include <ucs/sys/socket.h>
+
+#include <ucs/debug/log.h>
+#include <ucs/sys/fork.h>
+#include <ucs/time/time.h>
+
+#include <limits.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+
+#define UCS_SOCKET_STALE_MS   1000 /* well below UCS_LOBBY_DEFER_S */
+#define UCS_SOCKET_REFRESH_MS 250
+
+int ucs_socket_open(int family, int type)
+{
+    return ucs_fork_withhold(socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+void ucs_socket_set(int fd, int level, int name, double value)
+{
+    int number = (int)ucs_min(value, (double)INT_MAX);
+
+    if (setsockopt(fd, level, name, &number, sizeof(number)) != 0) {
+        ucs_diag("cannot set socket option %d of level %d to %d: %m", name, level, number);
+    }
+}
+
+unsigned ucs_socket_probe_seconds(ucs_time_t interval_ns)
+{
+    ucs_time_t seconds = ucs_max(interval_ns / UCS_NSEC_PER_SEC, 1UL);
+    return seconds <= INT16_MAX ? seconds : 0;
+}
+
+void ucs_socket_keep_alive(int fd, unsigned probe_s)
+{
+    unsigned repeat_s = ucs_max(probe_s / 4, 1U);
+    unsigned count = 4 * probe_s / repeat_s;
+
+    if (probe_s > 0) {
+        ucs_socket_set(fd, IPPROTO_TCP, TCP_KEEPIDLE, probe_s);
+        ucs_socket_set(fd, IPPROTO_TCP, TCP_KEEPINTVL, repeat_s);
+        ucs_socket_set(fd, IPPROTO_TCP, TCP_KEEPCNT, count);
+        ucs_socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    }
+}
+
+void ucs_socket_refresh(int fd, const struct sockaddr *peer, socklen_t length)
+{
+    const struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
+    struct tcp_info info = {0};
+    socklen_t size = sizeof(info);
+
+    /* A round trip is known once the peer's host has answered. */
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+    bool is_stale =
+        info.tcpi_rtt > 0 && info.tcpi_state != TCP_SYN_SENT &&
+        (info.tcpi_state != TCP_ESTABLISHED || info.tcpi_last_data_recv > UCS_SOCKET_STALE_MS);
+
+    /* Without the wait, a program that seldom calls progress would find it stale each time. */
+    if (is_stale && connect(fd, &nowhere, sizeof(nowhere)) == 0 && connect(fd, peer, length) != 0) {
+        poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, UCS_SOCKET_REFRESH_MS);
+    }
+}

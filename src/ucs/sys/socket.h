@@ -1,0 +1,27 @@
+/* What the stream sockets of uct and ucp have in common. Nothing here keeps state. */
+#ifndef UCS_SYS_SOCKET_H
+#define UCS_SYS_SOCKET_H
+
+#include <ucs/time/time_def.h>
+
+#include <sys/socket.h>
+
+/* Non-blocking, and withheld from children: it ends in ucs_fork_close(). -1 with errno set. */
+int ucs_socket_open(int family, int type);
+
+/* The value is cut to fit an int. A failure is only logged. */
+void ucs_socket_set(int fd, int level, int name, double value);
+
+/* A keepalive interval in the kernel's unit, whole seconds; 0 for never. */
+unsigned ucs_socket_probe_seconds(ucs_time_t interval_ns);
+
+/* Has the kernel probe an idle connection after so long, and give it up after five times that. */
+void ucs_socket_keep_alive(int fd, unsigned probe_s);
+
+/*
+ * Call it before each attempt to send a connection's first bytes. If the connection has been
+ * silent for so long that the peer's lobby may turn it out, makes it anew on the same descriptor.
+ */
+void ucs_socket_refresh(int fd, const struct sockaddr *peer, socklen_t length);
+
+#endif

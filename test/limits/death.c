@@ -1,0 +1,404 @@
+/* Peers that die, stop, fork or are cut off. */
+#include "pair.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+
+#define SLACK_S 4
+#define HUGE    (32 * MiB) /* more than a connection holds */
+
+static void kill_peer(bool reap)
+{
+    peer_may_die = true;
+    kill(peer, SIGKILL);
+    if (reap) {
+        waitpid(peer, NULL, 0);
+        peer = 0;
+    }
+}
+
+static void expect_one_failure(ucs_status_t status, double by_s)
+{
+    AWAIT(failures > 0);
+    EXPECT(now_s() < by_s + SLACK_S);
+    for (int i = 0; i < 1000; i++) {
+        ucp_worker_progress(worker);
+    }
+    EXPECT_EQ(failures, 1);
+    EXPECT_EQ(failure, status);
+}
+
+/* A word of the peer's own memory, which only its progress can serve to an atomic. */
+static uint64_t share_word(ucp_rkey_h *rkey_p)
+{
+    static uint64_t word, packed[128];
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                                 UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+                                   .address = &word,
+                                   .length = sizeof(word)};
+    uint64_t address = (uintptr_t)&word;
+    ucp_mem_h mem;
+    void *key;
+    size_t size;
+
+    if (is_parent) {
+        hear(&address, sizeof(address));
+        hear(packed, sizeof(packed));
+        EXPECT_EQ(ucp_ep_rkey_unpack(ep, packed, rkey_p), UCS_OK);
+    } else {
+        EXPECT_EQ(ucp_mem_map(context, &params, &mem), UCS_OK);
+        EXPECT_EQ(ucp_rkey_pack(context, mem, &key, &size), UCS_OK);
+        tell(&address, sizeof(address));
+        tell(key, size);
+    }
+    return address;
+}
+
+/* Options: "idle", "reaped", and "forked" for a peer that leaves a child behind. */
+static void peer_dies(void)
+{
+    uint64_t one = 1, fetched;
+    ucp_request_param_t add = {.op_attr_mask =
+                                   UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER,
+                               .datatype = ucp_dt_make_contig(sizeof(one)),
+                               .reply_buffer = &fetched};
+    void *requests[3], *buffer = client_blank(HUGE);
+    ucp_rkey_h rkey = NULL;
+    unsigned count = 0;
+
+    connect_pair();
+    uint64_t address = share_word(&rkey);
+    if (!is_parent) {
+        if (!has("forked") || fork() == 0) {
+            nudge();
+        }
+        pause();
+    }
+
+    await_nudge();
+    if (!has("idle")) {
+        requests[count++] = ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &one, 1, address, rkey, &add);
+        requests[count++] = post_send(buffer, HUGE);
+        requests[count++] = ucp_ep_flush_nbx(ep, &(ucp_request_param_t){0});
+    }
+    for (int i = 0; i < 100000; i++) {
+        ucp_worker_progress(worker);
+    }
+    EXPECT_EQ(failures, 0);
+    kill_peer(has("reaped"));
+    expect_one_failure(UCS_ERR_CONNECTION_RESET, now_s() + 1);
+    while (count > 0) {
+        EXPECT_EQ(finish(requests[--count]), UCS_ERR_CONNECTION_RESET);
+    }
+    ucp_rkey_destroy(rkey);
+}
+
+static void all_are_killed(void)
+{
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                 UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                   .length = MiB,
+                                   .flags = UCP_MEM_MAP_ALLOCATE};
+    ucp_mem_h mem;
+
+    connect_pair();
+    EXPECT_EQ(ucp_mem_map(context, &params, &mem), UCS_OK);
+    meet();
+    if (is_parent) {
+        kill_peer(true);
+        raise(SIGKILL);
+    }
+    pause();
+}
+
+/* The child has a context of its own, and gives up what it has inherited while that is open. */
+static void live_as_a_child(void)
+{
+    ucp_context_h inherited_context = context;
+    ucp_worker_h inherited = worker;
+    void *sent = client_payload(MiB, 1), *got = client_blank(MiB);
+    size_t size;
+
+    EXPECT_EQ(open_worker(), UCS_OK);
+    ucp_worker_h sender = worker;
+    ucp_worker_destroy(inherited);
+    ucp_cleanup(inherited_context);
+    EXPECT_EQ(open_worker(), UCS_OK);
+    ucp_worker_h receiver = worker;
+    EXPECT_EQ(ucp_worker_get_address(receiver, &peer_address, &size), UCS_OK);
+    void *receive = post_recv(got, MiB);
+
+    worker = sender;
+    EXPECT_EQ(open_ep(), UCS_OK);
+    EXPECT(!UCS_PTR_IS_ERR(post_send(sent, MiB)));
+    while (ucp_request_check_status(receive) == UCS_INPROGRESS) {
+        ucp_worker_progress(receiver);
+        step();
+    }
+    EXPECT_PAYLOAD(got, MiB, 1);
+    _exit(0);
+}
+
+static void both_fork(void)
+{
+    void *sent = client_payload(4 * MiB, 2), *got = client_blank(4 * MiB);
+    int status;
+
+    connect_pair();
+    void *send = post_send(sent, 4 * MiB);
+    shell("true");
+    pid_t child = fork();
+    if (child == 0) {
+        live_as_a_child();
+    }
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+    meet();
+
+    EXPECT_EQ(finish(post_recv(got, 4 * MiB)), UCS_OK);
+    EXPECT_EQ(finish(send), UCS_OK);
+    EXPECT_PAYLOAD(got, 4 * MiB, 2);
+    EXPECT_EQ(failures, 0);
+    meet();
+    dial(); /* the listening sockets have been spared too */
+    exchange();
+}
+
+/* The rest of the tcp cases are for a keepalive interval of 1 s, and with no rendezvous. */
+static void connect_and_settle(void)
+{
+    connect_pair();
+    nudge();
+    await_nudge(); /* neither calls progress any more */
+}
+
+static void *fill_the_window(void)
+{
+    void *send = post_send(client_payload(HUGE, 3), HUGE);
+
+    for (double end = now_s() + 9; now_s() < end; usleep(1000)) {
+        ucp_worker_progress(worker);
+    }
+    EXPECT(UCS_PTR_IS_PTR(send) && ucp_request_check_status(send) == UCS_INPROGRESS);
+    return send;
+}
+
+/* $CUT silences the link. Options: "idle", and "full" for a window that has long been so. */
+static void link_goes_silent(void)
+{
+    void *send = NULL;
+
+    connect_and_settle();
+    if (is_parent) {
+        send = has("full") ? fill_the_window() : NULL;
+        shell(getenv("CUT"));
+        nudge();
+    } else {
+        await_nudge();
+    }
+
+    double cut_s = now_s();
+    if (!has("idle") && !has("full")) {
+        send = post_send(client_blank(HUGE), HUGE);
+    }
+    expect_one_failure(UCS_ERR_ENDPOINT_TIMEOUT, cut_s + 4);
+    EXPECT_EQ(finish(send), send != NULL ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_OK);
+}
+
+static void handshake_goes_silent(void)
+{
+    EXPECT_EQ(open_worker(), UCS_OK);
+    start_listening();
+    if (is_parent) {
+        await_nudge();
+        dial();
+        for (double end = now_s() + 6; now_s() < end; usleep(1000)) {
+            ucp_worker_progress(worker);
+        }
+        EXPECT_EQ(failures, 0);
+        shell(getenv("CUT"));
+        expect_one_failure(UCS_ERR_ENDPOINT_TIMEOUT, now_s() + 4);
+        nudge();
+    } else {
+        nudge();
+        await_nudge();
+    }
+}
+
+/* The peer is stopped with its window full. With "mutual", ours is full too, and we are busy. */
+static void peer_is_stopped(void)
+{
+    void *got = client_blank(HUGE), *send = NULL;
+    pid_t stopped = getpid();
+
+    connect_and_settle();
+    if (is_parent && has("mutual")) {
+        send = post_send(client_payload(HUGE, 3), HUGE);
+        sleep(16);
+    } else if (is_parent) {
+        send = fill_the_window();
+    } else {
+        send = post_send(client_payload(HUGE, 3), has("mutual") ? HUGE : 0);
+        if (fork() == 0) {
+            kill(stopped, SIGSTOP);
+            await_nudge();
+            _exit(kill(stopped, SIGCONT));
+        }
+        wait(NULL);
+    }
+    if (is_parent) {
+        nudge();
+    }
+
+    EXPECT_EQ(finish(post_recv(got, HUGE)), UCS_OK);
+    EXPECT_EQ(finish(send), UCS_OK);
+    EXPECT_PAYLOAD(got, !is_parent || has("mutual") ? HUGE : 0, 3);
+    EXPECT_EQ(failures, 0);
+    meet();
+}
+
+/* $CUT delays the connect until we are busy, so the peer's lobby sees a silent connection. */
+static void greeting_is_late(void)
+{
+    EXPECT_EQ(open_worker(), UCS_OK);
+    swap_addresses();
+    start_listening();
+    if (is_parent) {
+        shell(getenv("CUT"));
+        dial();
+        shell("nft flush ruleset");
+        sleep(17);
+    }
+    meet();
+    if (!is_parent) {
+        dial();
+    }
+    exchange();
+}
+
+/* These take the place of the C library's, to hold up a copy at the worst moment. */
+static bool is_trapped;
+
+ssize_t trapped_readv(pid_t pid, const struct iovec *local, size_t count,
+                      const struct iovec *remote, size_t remote_count,
+                      size_t flags) __asm__("process_vm_readv");
+ssize_t trapped_writev(pid_t pid, const struct iovec *local, size_t count,
+                       const struct iovec *remote, size_t remote_count,
+                       size_t flags) __asm__("process_vm_writev");
+
+ssize_t trapped_readv(pid_t pid, const struct iovec *local, size_t count,
+                      const struct iovec *remote, size_t remote_count, size_t flags)
+{
+    if (is_trapped && is_parent) {
+        is_trapped = false;
+        await_nudge();
+    }
+    return syscall(SYS_process_vm_readv, pid, local, count, remote, remote_count, flags);
+}
+
+ssize_t trapped_writev(pid_t pid, const struct iovec *local, size_t count,
+                       const struct iovec *remote, size_t remote_count, size_t flags)
+{
+    const struct iovec as_the_kernel_read_it = *remote;
+
+    if (is_trapped) {
+        is_trapped = false;
+        nudge();
+        if (has("slow")) {
+            remote = &as_the_kernel_read_it;
+            usleep(500000);
+        } else {
+            raise(has("stopped") ? SIGSTOP : SIGKILL);
+        }
+    }
+    return syscall(SYS_process_vm_writev, pid, local, count, remote, remote_count, flags);
+}
+
+/* The sender's write is "slow", or the sender is "stopped" on its way to it, or dies there.
+ * With "put" the sender is to write all of it. */
+static void receiver_aborts(void)
+{
+    const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                       .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    char *buffer = client_payload(MiB, 4);
+
+    connect_and_settle();
+    if (!is_parent) {
+        is_trapped = true;
+        finish(post_send(buffer, MiB));
+        nudge();
+        return;
+    }
+
+    is_trapped = !has("put");
+    void *receive = post_recv(buffer, MiB);
+    if (has("put")) {
+        await_nudge_in_progress();
+    }
+    AWAIT(!is_trapped);
+    EXPECT_EQ(finish(ucp_ep_close_nbx(ep, &force)), UCS_OK);
+    EXPECT(finish(receive) != UCS_OK);
+    client_fill(buffer, MiB, 5);
+
+    peer_may_die = !has("slow") && !has("stopped");
+    if (has("stopped")) {
+        waitpid(peer, NULL, WUNTRACED);
+        kill(peer, SIGCONT);
+    }
+    if (!peer_may_die) {
+        await_nudge();
+    }
+    EXPECT_PAYLOAD(buffer, MiB, 5);
+}
+
+/* The sender dies after its announcement, and a stranger gets its id and its buffer's address. */
+static void pid_is_reused(void)
+{
+    char *got = client_blank(MiB), *place = NULL, command[64];
+    ucp_tag_recv_info_t info;
+
+    connect_pair();
+    if (!is_parent) {
+        place = mmap(NULL, 4096 * MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mprotect(place, MiB, PROT_READ);
+        tell(&place, sizeof(place));
+        finish(post_send(place, MiB));
+    }
+    hear(&place, sizeof(place));
+    AWAIT(ucp_tag_probe_nb(worker, 0, 0, 0, &info) != NULL);
+
+    pid_t dead = peer;
+    kill_peer(true);
+    snprintf(command, sizeof(command), "echo %d >/proc/sys/kernel/ns_last_pid", dead - 1);
+    shell(command);
+    pid_t stranger = fork();
+    if (stranger == 0) {
+        void *same = mmap(place, 2 * MiB, PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+        client_fill(same, MiB, 6);
+        raise(SIGSTOP);
+    }
+    EXPECT_EQ(stranger, dead);
+    waitpid(stranger, NULL, WUNTRACED);
+
+    client_fill(got, MiB, 7);
+    EXPECT(finish(post_recv(got, MiB)) != UCS_OK);
+    EXPECT_PAYLOAD(got, MiB, 7);
+    kill(stranger, SIGKILL);
+}
+
+const client_case_t death_cases[] = {{"dies", peer_dies},
+                                     {"all-killed", all_are_killed},
+                                     {"fork", both_fork},
+                                     {"silent", link_goes_silent},
+                                     {"silent-handshake", handshake_goes_silent},
+                                     {"stopped", peer_is_stopped},
+                                     {"late", greeting_is_late},
+                                     {"abort", receiver_aborts},
+                                     {"pid", pid_is_reused},
+                                     {0}};
