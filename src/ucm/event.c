@@ -131,11 +131,13 @@ void ucm_unset_event_handler(int events, ucm_event_callback_t cb, void *arg)
 void ucm_set_external_event(int events)
 {
     __atomic_fetch_or(&ucm_external_events, events, __ATOMIC_RELAXED);
+    ucm_event_dispatch(UCM_EVENT_EXTERNAL_CHANGED, NULL, NULL);
 }
 
 void ucm_unset_external_event(int events)
 {
     __atomic_fetch_and(&ucm_external_events, ~events, __ATOMIC_RELAXED);
+    ucm_event_dispatch(UCM_EVENT_EXTERNAL_CHANGED, NULL, NULL);
 }
 
 ucs_status_t ucm_test_external_events(int events)

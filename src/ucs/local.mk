@@ -58,3 +58,4 @@ libucs_la_LIBADD  = libucs_private.la $(NUMA_LIBS)
 EXTRA_libucs_la_DEPENDENCIES = src/ucs/libucs.map
 
 include src/ucs/compat/local.mk
+include src/ucs/memory/local.mk

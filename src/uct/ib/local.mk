@@ -39,7 +39,8 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/verbs/progress.c \
     src/uct/ib/verbs/send.c \
     src/uct/ib/verbs/verbs.h
-src_uct_ib_libuct_ib_la_LIBADD  = libuct_base.la libucs_private.la libucs.la -lmlx5 -libverbs
+src_uct_ib_libuct_ib_la_LIBADD  = libuct_base.la libucs_regcache.la libucs_private.la libucs.la \
+    libucm.la -lmlx5 -libverbs
 src_uct_ib_libuct_ib_la_LDFLAGS = -module -avoid-version -Wl,--no-undefined \
     -Wl,-rpath,'$$ORIGIN/..' -Wl,--version-script=$(srcdir)/src/uct/ib/libuct_ib.map
 EXTRA_src_uct_ib_libuct_ib_la_DEPENDENCIES = src/uct/ib/libuct_ib.map

@@ -19,11 +19,12 @@ test_gtest_test_uct_SOURCES += \
     test/gtest/uct/rc.cc \
     test/gtest/uct/rc.h \
     test/gtest/uct/rc_faults.cc \
+    test/gtest/uct/registration.cc \
     test/gtest/uct/sgl.cc \
     test/gtest/uct/verbs.cc
 verbs_libs = -libverbs
 EXTRA_test_gtest_test_uct_DEPENDENCIES = src/uct/ib/libuct_ib.la
 endif
-test_gtest_test_uct_LDADD   = libuct.la libucs_private.la libucs.la -lgtest -ldl $(verbs_libs)
+test_gtest_test_uct_LDADD   = libuct.la libucs_private.la libucs.la libucm.la -lgtest -ldl $(verbs_libs)
 test_gtest_test_uct_LDFLAGS = -no-install
 endif

@@ -1,6 +1,7 @@
 /* Finds and opens devices, registers memory, and passes on a device's asynchronous events. */
 #include <uct/ib/base/md.h>
 
+#include <ucm/event.h>
 #include <ucs/async/async_fwd.h>
 #include <ucs/debug/log.h>
 
@@ -36,16 +37,25 @@ unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max)
     return uct_ib_num_devices;
 }
 
-uct_ib_words_t uct_ib_explain(int error)
+/* The limit on locked memory, if it may have caused this error. */
+static rlim_t uct_ib_memlock_limit(int error)
 {
-    uct_ib_words_t words;
     struct rlimit limit;
 
-    if ((error == ENOMEM || error == EPERM) && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
-        limit.rlim_cur != RLIM_INFINITY) {
+    return (error == ENOMEM || error == EPERM) && getrlimit(RLIMIT_MEMLOCK, &limit) == 0
+               ? limit.rlim_cur
+               : RLIM_INFINITY;
+}
+
+uct_ib_words_t uct_ib_explain(int error)
+{
+    rlim_t limit = uct_ib_memlock_limit(error);
+    uct_ib_words_t words;
+
+    if (limit != RLIM_INFINITY) {
         snprintf(words.text, sizeof(words.text),
                  "%s (locked memory is limited to %llu KiB: raise `ulimit -l`)", strerror(error),
-                 (unsigned long long)limit.rlim_cur / 1024);
+                 (unsigned long long)limit / 1024);
     } else {
         snprintf(words.text, sizeof(words.text), "%s", strerror(error));
     }
@@ -80,32 +90,123 @@ static unsigned uct_ib_md_access(const uct_ib_md_t *md, unsigned flags)
     return access;
 }
 
+static int uct_ib_md_pin(ucs_regcache_t *cache, ucs_region_t *region)
+{
+    struct ibv_mr *mr =
+        ibv_reg_mr(ucs_container_of(cache, uct_ib_md_t, cache)->pd, (void *)region->range.start,
+                   region->range.end - region->range.start, region->access);
+
+    if (mr == NULL) {
+        return errno ?: EIO;
+    }
+    region->handle = mr;
+    region->key = mr->lkey;
+    return 0;
+}
+
+static void uct_ib_md_unpin(ucs_regcache_t *cache, ucs_region_t *region)
+{
+    errno = ibv_dereg_mr(region->handle);
+    if (errno != 0) {
+        uct_ib_md_cannot(ucs_container_of(cache, uct_ib_md_t, cache), "deregister memory");
+    }
+}
+
+/* A caller that hides errors copies instead. The user hears of the limit once all the same. */
+static UCS_COLD ucs_status_t uct_ib_md_cannot_register(const uct_ib_md_t *md, void *address,
+                                                       size_t length, unsigned flags)
+{
+    static bool has_warned;
+    int error = errno;
+    ucs_log_level_t level = UCS_LOG_LEVEL_ERROR;
+
+    if (flags & UCT_MD_MEM_FLAG_HIDE_ERRORS) {
+        bool is_news = uct_ib_memlock_limit(error) != RLIM_INFINITY &&
+                       !__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED);
+        level = is_news ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DIAG;
+    }
+    ucs_log(level, "%s: cannot register %zu bytes at %p%s: %s", md->name, length, address,
+            level == UCS_LOG_LEVEL_ERROR ? "" : ", so they are copied", uct_ib_explain(error).text);
+    return error == ENOMEM ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
+}
+
 static ucs_status_t uct_ib_md_mem_reg(uct_md_h tl_md, void *address, size_t length, unsigned flags,
                                       uct_mem_h *memh_p)
 {
     uct_ib_md_t *md = (uct_ib_md_t *)tl_md;
-    struct ibv_mr *mr = ibv_reg_mr(md->pd, address, length, uct_ib_md_access(md, flags));
+    unsigned access = uct_ib_md_access(md, flags);
+    /* The device's atomics work on whole words, also where the region ends inside one. */
+    size_t unit = access & IBV_ACCESS_REMOTE_ATOMIC ? sizeof(uint64_t) : 1;
+    ucs_range_t range = {ucs_align_down((uintptr_t)address, unit),
+                         ucs_align_up((uintptr_t)address + length, unit)};
 
-    if (mr == NULL) {
-        int error = errno;
-        ucs_log(flags & UCT_MD_MEM_FLAG_HIDE_ERRORS ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
-                "%s: cannot register %zu bytes at %p: %s", md->name, length, address,
-                uct_ib_explain(error).text);
-        return error == ENOMEM ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
+    if (length > PTRDIFF_MAX || range.end <= range.start) {
+        errno = EINVAL;
+        return uct_ib_md_cannot_register(md, address, length, flags);
     }
-    *memh_p = mr;
+    ucs_region_t *region = flags & UCT_MD_MEM_FLAG_TRANSIENT
+                               ? ucs_regcache_get(&md->cache, range, access)
+                               : ucs_regcache_get_exact(&md->cache, range, access);
+    if (region == NULL) {
+        return uct_ib_md_cannot_register(md, address, length, flags);
+    }
+    *memh_p = region;
     return UCS_OK;
 }
 
 static ucs_status_t uct_ib_md_mem_dereg(uct_md_h md, uct_mem_h memh)
 {
-    errno = ibv_dereg_mr(memh);
-    return errno == 0 ? UCS_OK : uct_ib_md_cannot((uct_ib_md_t *)md, "deregister memory");
+    ucs_regcache_put(memh);
+    return UCS_OK;
 }
 
 static void uct_ib_md_mkey_pack(uct_md_h md, uct_mem_h memh, void *buffer)
 {
-    memcpy(buffer, &((const struct ibv_mr *)memh)->rkey, sizeof(uint32_t));
+    const struct ibv_mr *mr = ((const ucs_region_t *)memh)->handle;
+
+    memcpy(buffer, &mr->rkey, sizeof(uint32_t));
+}
+
+static void uct_ib_on_memory_event(ucm_event_type_t type, ucm_event_t *event, void *arg)
+{
+    if (type == UCM_EVENT_VM_UNMAPPED) {
+        uintptr_t start = (uintptr_t)event->vm_unmapped.address, page = ucs_sys_page_size();
+        ucs_range_t pages = {ucs_align_down(start, page),
+                             ucs_align_up(start + event->vm_unmapped.size, page)};
+        ucs_unmap_announce(pages.end < pages.start ? UCS_RANGE_ALL : pages);
+    } else {
+        ucs_unmap_set_announced(ucm_test_external_events(UCM_EVENT_VM_UNMAPPED) == UCS_OK);
+    }
+}
+
+/* The handler stays, as this module does. */
+static void uct_ib_hear_memory_events(void)
+{
+    int events = UCM_EVENT_VM_UNMAPPED | UCM_EVENT_EXTERNAL_CHANGED | UCM_EVENT_FLAG_NO_INSTALL;
+
+    if (ucm_set_event_handler(events, 0, uct_ib_on_memory_event, NULL) == UCS_OK) {
+        uct_ib_on_memory_event(UCM_EVENT_EXTERNAL_CHANGED, NULL, NULL);
+    }
+}
+
+static void uct_ib_md_init_cache(uct_ib_md_t *md, const ucs_regcache_settings_t *settings)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, uct_ib_hear_memory_events);
+    md->cache = (ucs_regcache_t){.pin = uct_ib_md_pin, .unpin = uct_ib_md_unpin};
+    ucs_regcache_init(&md->cache, settings);
+
+    /* Two firmware commands, and the pinning of each page; or a lookup. */
+    md->super.attr.reg_cost = (ucs_linear_func_t){.c = 20e-6, .m = 0.05e-9};
+    md->super.transient_reg_cost =
+        md->cache.is_enabled ? (ucs_linear_func_t){.c = 50e-9} : md->super.attr.reg_cost;
+    if (!md->cache.is_enabled && settings->enable != UCS_NO) {
+        ucs_log(settings->enable == UCS_YES ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_INFO,
+                "%s: registrations are not cached: that needs the userfaultfd system call, and "
+                "UCX_RCACHE_ bounds above 0",
+                md->name);
+    }
 }
 
 ucs_status_t uct_ib_rkey_unpack(const void *buffer, uct_rkey_bundle_t *bundle)
@@ -126,7 +227,10 @@ struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length)
 
     /* On older kernels, copy-on-write after a fork would leave the pinned pages to the child. */
     madvise(address, length, MADV_DONTFORK);
-    struct ibv_mr *mr = ibv_reg_mr(md->pd, address, length, IBV_ACCESS_LOCAL_WRITE);
+    struct ibv_mr *mr;
+    do {
+        mr = ibv_reg_mr(md->pd, address, length, IBV_ACCESS_LOCAL_WRITE);
+    } while (mr == NULL && ucs_regcache_make_room(length));
     if (mr == NULL) {
         int error = errno;
         munmap(address, length);
@@ -210,6 +314,7 @@ ucs_status_t uct_ib_md_listen(uct_ib_md_t *md, uct_ib_listener_t *listener)
         status = ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, md->context->async_fd,
                                              UCS_EVENT_SET_EVREAD, uct_ib_md_on_events, md, NULL);
         md->is_watched = status == UCS_OK;
+        __atomic_store_n(&md->cache.has_async_thread, md->is_watched, __ATOMIC_RELAXED);
     }
     if (status == UCS_OK) {
         ucs_list_add_tail(&md->listeners, &listener->link);
@@ -229,6 +334,7 @@ static void uct_ib_md_close(uct_md_h tl_md)
 {
     uct_ib_md_t *md = (uct_ib_md_t *)tl_md;
 
+    ucs_regcache_cleanup(&md->cache);
     if (md->is_watched) {
         ucs_async_remove_handler(md->context->async_fd, 1);
     }
@@ -293,9 +399,6 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
         (uct_ib_md_has_atomics(md) ? UCT_IFACE_FLAG_ATOMIC_DEVICE : 0) |
         (md->limits.atomic_cap == IBV_ATOMIC_GLOB ? UCT_IFACE_FLAG_ATOMIC_CPU : 0);
     md->super.attr.rkey_packed_size = sizeof(uint32_t);
-    /* Two firmware commands, and the pinning of each page. */
-    md->super.attr.reg_cost = (ucs_linear_func_t){.c = 20e-6, .m = 0.05e-9};
-    md->super.transient_reg_cost = md->super.attr.reg_cost;
     return UCS_OK;
 }
 
@@ -332,6 +435,7 @@ ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const v
         uct_ib_md_close(&md->super);
         return status;
     }
+    uct_ib_md_init_cache(md, settings);
     *md_p = &md->super;
     return UCS_OK;
 }

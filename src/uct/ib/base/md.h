@@ -5,6 +5,7 @@
 #include <uct/base/component.h>
 
 #include <ucs/datastruct/list.h>
+#include <ucs/memory/regcache.h>
 
 #include <infiniband/verbs.h>
 #include <pthread.h>
@@ -23,6 +24,7 @@ typedef struct {
     struct ibv_device_attr limits;
     ucs_sys_device_t sys_device;
     double pci_bandwidth;
+    ucs_regcache_t cache;
 
     /* Held to post to a QP outside a thread domain: its doorbell register may be any other's too.
      * No lock is taken inside it. */
@@ -66,10 +68,10 @@ static inline bool uct_ib_md_has_atomics(const uct_ib_md_t *md)
     return md->limits.atomic_cap != IBV_ATOMIC_NONE;
 }
 
-/* A memory handle is the verbs region itself. */
+/* A memory handle is a region of the cache, whose handle in turn is the verbs region. */
 static inline uint32_t uct_ib_memh_lkey(uct_mem_h memh)
 {
-    return ((const struct ibv_mr *)memh)->lkey;
+    return ((const ucs_region_t *)memh)->key;
 }
 
 #endif

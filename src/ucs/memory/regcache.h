@@ -1,0 +1,68 @@
+/*
+ * Keeps registrations of memory for reuse, until their pages leave the address space. Any thread
+ * may call. The caches of a process share one lock, and their bounds apply to the sum of them, as
+ * the limit on locked memory does. See docs/registration.md.
+ */
+#ifndef UCS_MEMORY_REGCACHE_H
+#define UCS_MEMORY_REGCACHE_H
+
+#include <ucs/config/settings.h>
+#include <ucs/datastruct/list.h>
+#include <ucs/memory/unmap.h>
+
+typedef struct {
+    ucs_ternary_auto_value_t enable;
+    size_t max_size;
+    unsigned max_regions;
+} ucs_regcache_settings_t;
+
+extern const ucs_settings_table_t ucs_regcache_settings_table;
+
+typedef struct ucs_regcache ucs_regcache_t;
+
+typedef struct {
+    ucs_range_t range;
+    unsigned access; /* bits, each of which is a right */
+    uint32_t key;    /* these two are the owner's */
+    void *handle;
+
+    ucs_regcache_t *cache;
+    unsigned users;
+    bool is_listed;       /* in the cache's tree */
+    bool is_ready;        /* registered, by this process */
+    ucs_list_link_t link; /* among the idle ones, while it has no user */
+} ucs_region_t;
+
+struct ucs_regcache {
+    /* The owner sets these. `pin` returns an errno; `unpin` may run under the lock. */
+    int (*pin)(ucs_regcache_t *cache, ucs_region_t *region);
+    void (*unpin)(ucs_regcache_t *cache, ucs_region_t *region);
+    bool has_async_thread; /* the owner keeps that thread running */
+
+    bool is_enabled;
+    size_t max_size;
+    unsigned max_regions;
+    void *tree;           /* of regions, which do not overlap */
+    bool is_started;      /* from the first lookup */
+    ucs_list_link_t link; /* among the started ones */
+};
+
+/* Starts nothing. The cache is left disabled if it would not hear of unmapping. */
+void ucs_regcache_init(ucs_regcache_t *cache, const ucs_regcache_settings_t *settings);
+void ucs_regcache_cleanup(ucs_regcache_t *cache);
+
+/* A region with at least this range and these rights. NULL leaves errno set. */
+ucs_region_t *ucs_regcache_get(ucs_regcache_t *cache, ucs_range_t range, unsigned access);
+
+/* The same, but with no more than was asked for, and not kept. */
+ucs_region_t *ucs_regcache_get_exact(ucs_regcache_t *cache, ucs_range_t range, unsigned access);
+
+void ucs_regcache_put(ucs_region_t *region);
+
+/*
+ * After a call that locks `size` bytes has failed: releases idle regions if, going by errno, that
+ * may help, and returns whether to try again. Keeps errno.
+ */
+bool ucs_regcache_make_room(size_t size);
+
+#endif
