@@ -9,6 +9,7 @@
 #define UCT_VERBS_PREFIX "RC_VERBS_"
 
 #define UCT_VERBS_MAX_AM_HEADER 128
+#define UCT_VERBS_VENDOR_RXE    0xffffff
 
 typedef struct {
     uct_ib_settings_t super;
@@ -71,6 +72,10 @@ static ucs_status_t uct_verbs_iface_init(uct_ib_iface_t *iface, const uct_ib_set
     const int requests = ucs_max((int)settings->tx_queue_len, UCT_IB_MIN_CAPACITY + 1);
     const size_t most_inline = ucs_min(settings->seg_size, (size_t)UCT_VERBS_MAX_INLINE);
 
+    /* Soft-RoCE takes 7 retries to mean for ever, and would never give up a dead peer. */
+    if (limits->vendor_id == UCT_VERBS_VENDOR_RXE) {
+        iface->settings.retry_count = ucs_min(iface->settings.retry_count, 6u);
+    }
     iface->qp_cap = (struct ibv_qp_cap){.max_send_wr = ucs_min(requests, limits->max_qp_wr),
                                         .max_send_sge = ucs_min(pieces, UCT_VERBS_MAX_PIECES),
                                         .max_inline_data = ucs_min(max_inline, most_inline)};
