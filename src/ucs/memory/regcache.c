@@ -70,13 +70,18 @@ static void ucs_region_destroy(ucs_region_t *region)
     free(region);
 }
 
-/* A region that is in use stays registered for its users, but nobody else finds it. */
-static void ucs_region_drop(ucs_region_t *region)
+static void ucs_region_unlist(ucs_region_t *region)
 {
     tdelete(region, &region->cache->tree, ucs_range_compare);
     region->is_listed = false;
     ucs_regcache_size -= ucs_range_pinned_size(region->range);
     ucs_regcache_count--;
+}
+
+/* A region that is in use stays registered for its users, but nobody else finds it. */
+static void ucs_region_drop(ucs_region_t *region)
+{
+    ucs_region_unlist(region);
     if (region->users == 0) {
         ucs_list_del(&region->link);
         ucs_region_destroy(region);
@@ -245,7 +250,7 @@ void ucs_regcache_put(ucs_region_t *region)
 {
     pthread_mutex_lock(&ucs_regcache_lock);
     if (region->is_listed && !region->is_ready) {
-        ucs_region_drop(region);
+        ucs_region_unlist(region);
     }
     bool is_last = --region->users == 0, is_kept = region->is_listed;
     if (is_last && is_kept) {

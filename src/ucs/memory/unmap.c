@@ -282,6 +282,7 @@ void ucs_unmap_stop(void)
 void ucs_unmap_after_fork_in_child(void)
 {
     pthread_mutex_init(&ucs_unmap.writers, NULL);
-    ucs_unmap.taken = ucs_unmap.ended = ucs_unmap.begun;
+    ucs_unmap.taken = ucs_unmap.begun;
+    ucs_unmap.ended = ucs_unmap.taken;
     ucs_unmap_close();
 }

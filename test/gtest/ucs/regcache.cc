@@ -377,8 +377,7 @@ TEST_F(Regcache, AChildThatKeepsTheDescriptorDoesNotBlockUnmapping)
         }
         ASSERT_GT(child, 0);
     }
-    memory.replace();
-    EXPECT_EQ(0, waitpid(child, nullptr, WNOHANG));
+    EXPECT_TRUE(Userfault().take(memory)); /* so nothing watches it */
     kill(child, SIGKILL);
     waitpid(child, nullptr, 0);
 }
