@@ -66,8 +66,8 @@ installcheck-local:
 	'$(DESTDIR)$(bindir)/laneway-run' ucx_info -v
 
 # Whole folders, so that a new file needs no entry here; less what a build in place leaves in them.
-distributed = .ci .clang-format .clang-tidy .gitignore .shellcheckrc LICENSE README.md autogen.sh \
-              contrib docs src test
+distributed = .ci .clang-format .clang-tidy .gitignore .shellcheckrc LICENSE autogen.sh \
+              $(notdir $(wildcard $(srcdir)/*.md)) contrib docs src test
 not_distributed = .deps .libs .dirstamp '*.o' '*.lo' '*.la' '*~' __pycache__ $(check_PROGRAMS)
 
 dist-hook:
