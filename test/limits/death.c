@@ -181,7 +181,7 @@ static void *fill_the_window(void)
 {
     void *send = post_send(client_payload(HUGE, 3), HUGE);
 
-    for (double end = now_s() + 9; now_s() < end; usleep(1000)) {
+    for (double end = now_s() + 12; now_s() < end; usleep(1000)) {
         ucp_worker_progress(worker);
     }
     EXPECT(UCS_PTR_IS_PTR(send) && ucp_request_check_status(send) == UCS_INPROGRESS);
