@@ -60,7 +60,7 @@ static void misbehave(int fd, unsigned turn)
 
 static void strangers_call(void)
 {
-    int calls[CALLS];
+    int calls[CALLS] = {0};
     char byte;
 
     if (!is_parent) {
