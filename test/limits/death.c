@@ -33,30 +33,31 @@ static void expect_one_failure(ucs_status_t status, double by_s)
     EXPECT_EQ(failure, status);
 }
 
-/* A word of the peer's own memory, which only its progress can serve to an atomic. */
-static uint64_t share_word(ucp_rkey_h *rkey_p)
+static char *own_region;
+static uint64_t peer_region;
+static ucp_rkey_h peer_key;
+
+/* Each side offers memory of its own. Afterwards neither calls progress any more. */
+static void connect_and_settle(void)
 {
-    static uint64_t word, packed[128];
+    own_region = client_blank(HUGE);
     ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
                                                  UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-                                   .address = &word,
-                                   .length = sizeof(word)};
-    uint64_t address = (uintptr_t)&word;
+                                   .address = own_region,
+                                   .length = HUGE};
+    uint64_t packed[128];
     ucp_mem_h mem;
     void *key;
     size_t size;
 
-    if (is_parent) {
-        hear(&address, sizeof(address));
-        hear(packed, sizeof(packed));
-        EXPECT_EQ(ucp_ep_rkey_unpack(ep, packed, rkey_p), UCS_OK);
-    } else {
-        EXPECT_EQ(ucp_mem_map(context, &params, &mem), UCS_OK);
-        EXPECT_EQ(ucp_rkey_pack(context, mem, &key, &size), UCS_OK);
-        tell(&address, sizeof(address));
-        tell(key, size);
-    }
-    return address;
+    connect_pair();
+    EXPECT_EQ(ucp_mem_map(context, &params, &mem), UCS_OK);
+    EXPECT_EQ(ucp_rkey_pack(context, mem, &key, &size), UCS_OK);
+    tell(&own_region, sizeof(own_region));
+    tell(key, size);
+    hear(&peer_region, sizeof(peer_region));
+    hear(packed, sizeof(packed));
+    EXPECT_EQ(ucp_ep_rkey_unpack(ep, packed, &peer_key), UCS_OK);
 }
 
 /* Options: "idle", "reaped", and "forked" for a peer that leaves a child behind. */
@@ -68,11 +69,9 @@ static void peer_dies(void)
                                .datatype = ucp_dt_make_contig(sizeof(one)),
                                .reply_buffer = &fetched};
     void *requests[3], *buffer = client_blank(HUGE);
-    ucp_rkey_h rkey = NULL;
     unsigned count = 0;
 
-    connect_pair();
-    uint64_t address = share_word(&rkey);
+    connect_and_settle();
     if (!is_parent) {
         if (!has("forked") || fork() == 0) {
             nudge();
@@ -82,7 +81,8 @@ static void peer_dies(void)
 
     await_nudge();
     if (!has("idle")) {
-        requests[count++] = ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &one, 1, address, rkey, &add);
+        requests[count++] =
+            ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &one, 1, peer_region, peer_key, &add);
         requests[count++] = post_send(buffer, HUGE);
         requests[count++] = ucp_ep_flush_nbx(ep, &(ucp_request_param_t){0});
     }
@@ -95,7 +95,6 @@ static void peer_dies(void)
     while (count > 0) {
         EXPECT_EQ(finish(requests[--count]), UCS_ERR_CONNECTION_RESET);
     }
-    ucp_rkey_destroy(rkey);
 }
 
 static void all_are_killed(void)
@@ -169,23 +168,26 @@ static void both_fork(void)
     exchange();
 }
 
-/* The rest of the tcp cases are for a keepalive interval of 1 s, and with no rendezvous. */
-static void connect_and_settle(void)
+/* A put needs no answer to go on. The cases that use it have a keepalive interval of 1 s. */
+static void *post_put(void)
 {
-    connect_pair();
-    nudge();
-    await_nudge(); /* neither calls progress any more */
+    return ucp_put_nbx(ep, client_payload(HUGE, 3), HUGE, peer_region, peer_key,
+                       &(ucp_request_param_t){0});
 }
 
+/* Lasts until the kernel's own probes are further apart than we would allow. */
 static void *fill_the_window(void)
 {
-    void *send = post_send(client_payload(HUGE, 3), HUGE);
+    void *put = post_put();
 
     for (double end = now_s() + 12; now_s() < end; usleep(1000)) {
-        ucp_worker_progress(worker);
+        if (!has("mutual")) {
+            ucp_worker_progress(worker);
+        }
     }
-    EXPECT(UCS_PTR_IS_PTR(send) && ucp_request_check_status(send) == UCS_INPROGRESS);
-    return send;
+    EXPECT_EQ(failures, 0);
+    shell("ss -Htno | grep -q persist");
+    return put;
 }
 
 /* $CUT silences the link. Options: "idle", and "full" for a window that has long been so. */
@@ -204,7 +206,7 @@ static void link_goes_silent(void)
 
     double cut_s = now_s();
     if (!has("idle") && !has("full")) {
-        send = post_send(client_blank(HUGE), HUGE);
+        send = post_put();
     }
     expect_one_failure(UCS_ERR_ENDPOINT_TIMEOUT, cut_s + 4);
     EXPECT_EQ(finish(send), send != NULL ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_OK);
@@ -233,17 +235,15 @@ static void handshake_goes_silent(void)
 /* The peer is stopped with its window full. With "mutual", ours is full too, and we are busy. */
 static void peer_is_stopped(void)
 {
-    void *got = client_blank(HUGE), *send = NULL;
     pid_t stopped = getpid();
+    void *put;
 
     connect_and_settle();
-    if (is_parent && has("mutual")) {
-        send = post_send(client_payload(HUGE, 3), HUGE);
-        sleep(16);
-    } else if (is_parent) {
-        send = fill_the_window();
+    if (is_parent) {
+        put = fill_the_window();
+        nudge();
     } else {
-        send = post_send(client_payload(HUGE, 3), has("mutual") ? HUGE : 0);
+        put = has("mutual") ? post_put() : NULL;
         if (fork() == 0) {
             kill(stopped, SIGSTOP);
             await_nudge();
@@ -251,15 +251,11 @@ static void peer_is_stopped(void)
         }
         wait(NULL);
     }
-    if (is_parent) {
-        nudge();
-    }
 
-    EXPECT_EQ(finish(post_recv(got, HUGE)), UCS_OK);
-    EXPECT_EQ(finish(send), UCS_OK);
-    EXPECT_PAYLOAD(got, !is_parent || has("mutual") ? HUGE : 0, 3);
-    EXPECT_EQ(failures, 0);
+    EXPECT_EQ(finish(put), UCS_OK);
+    EXPECT_EQ(finish(ucp_ep_flush_nbx(ep, &(ucp_request_param_t){0})), UCS_OK);
     meet();
+    EXPECT_PAYLOAD(own_region, !is_parent || has("mutual") ? HUGE : 0, 3);
 }
 
 /* $CUT delays the connect until we are busy, so the peer's lobby sees a silent connection. */
