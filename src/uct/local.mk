@@ -5,6 +5,7 @@ noinst_LTLIBRARIES += libuct_base.la
 libuct_base_la_SOURCES = \
     src/uct/base/component.h \
     src/uct/base/config.h \
+    src/uct/base/costs.h \
     src/uct/base/describe.c \
     src/uct/base/ep.c \
     src/uct/base/iface.c \

@@ -15,6 +15,7 @@
 #define UCT_IFACE_H
 
 #include <uct/base/component.h>
+#include <uct/base/costs.h>
 
 #include <ucs/datastruct/hash.h>
 #include <ucs/sys/compiler.h>
@@ -196,6 +197,7 @@ struct uct_base_iface {
     uct_worker_h worker;
     uint64_t id; /* random, and so also a token that only holders of the address know */
     uct_iface_attr_t attr;
+    uct_costs_t costs; /* zeros unless a CPU sets the pace */
 
     /* Both set by a transport that has it. The base checks the count. */
     ucs_status_t (*put_sgl)(uct_ep_h ep, const uct_sgl_t *sgl, uct_completion_t *comp);
@@ -306,6 +308,14 @@ UCS_INLINE void uct_completion_finish(uct_completion_t *comp, ucs_status_t statu
     if (--comp->count == 0) {
         comp->func(comp);
     }
+}
+
+static inline void uct_base_iface_set_costs(uct_base_iface_t *iface, uct_costs_t costs)
+{
+    iface->costs = costs;
+    iface->attr.overhead = costs.overhead;
+    iface->attr.latency.c = costs.latency;
+    iface->attr.bandwidth.dedicated = costs.bandwidths[UCT_TIER_HOT];
 }
 
 /* The value of a BW setting. */

@@ -49,7 +49,7 @@ typedef struct {
 } uct_cma_ep_t;
 
 typedef struct {
-    double bandwidth;
+    uct_costs_t costs;
 } uct_cma_settings_t;
 
 /* Whether the pid is still the peer's: a look at 8 bytes. If not, errno says why. */
@@ -213,9 +213,8 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
     attr->cap.put.max_iov = attr->cap.get.max_iov = UCT_CMA_MAX_IOV;
     attr->device_addr_len = sizeof(uct_cma_device_address_t);
     attr->iface_addr_len = sizeof(uct_cma_iface_address_t);
-    attr->overhead = 1e-6;
-    attr->bandwidth.dedicated =
-        uct_bandwidth_or(((const uct_cma_settings_t *)settings)->bandwidth, 8e9);
+    uct_base_iface_set_costs(
+        &iface->super, uct_costs_or(&((const uct_cma_settings_t *)settings)->costs, UCT_CMA_COSTS));
     *iface_p = &iface->super.super;
     return UCS_OK;
 }
@@ -231,10 +230,7 @@ static const ucs_settings_table_t uct_cma_settings = {
     .title = "CMA transport",
     .prefix = "CMA_",
     .size = sizeof(uct_cma_settings_t),
-    .fields = (const ucs_setting_t[]){
-        {"BW", "auto", "Bandwidth of a copy by the kernel, as protocol selection assumes it.",
-         UCS_SETTING_BANDWIDTH, offsetof(uct_cma_settings_t, bandwidth), NULL},
-        {0}}};
+    .fields = (const ucs_setting_t[]){UCT_COST_SETTINGS("", uct_cma_settings_t), {0}}};
 
 static const uct_transport_t uct_cma_transport = {
     .name = "cma",

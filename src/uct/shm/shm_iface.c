@@ -15,7 +15,7 @@
 
 typedef struct {
     size_t ring_size;
-    double bandwidth;
+    uct_costs_t costs;
 } uct_shm_settings_t;
 
 static const ucs_settings_table_t uct_shm_settings = {
@@ -28,8 +28,7 @@ static const ucs_settings_table_t uct_shm_settings = {
          "Size of the ring to each of the first four peers, rounded up to a power of two between\n"
          "32K and 64M. Later peers get 32K.",
          UCS_SETTING_SIZE, offsetof(uct_shm_settings_t, ring_size), NULL},
-        {"BW", "auto", "Bandwidth through a ring, as protocol selection assumes it.",
-         UCS_SETTING_BANDWIDTH, offsetof(uct_shm_settings_t, bandwidth), NULL},
+        UCT_COST_SETTINGS("", uct_shm_settings_t),
         {0}}};
 
 static void uct_shm_ep_stop(uct_base_ep_t *base_ep)
@@ -201,9 +200,7 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     iface->super.attr.cap.flags |= UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE;
     iface->super.attr.device_addr_len = sizeof(uct_shm_device_address_t);
     iface->super.attr.iface_addr_len = sizeof(uct_shm_iface_address_t);
-    iface->super.attr.overhead = 15e-9;
-    iface->super.attr.latency.c = 80e-9;
-    iface->super.attr.bandwidth.dedicated = uct_bandwidth_or(settings->bandwidth, 8e9);
+    uct_base_iface_set_costs(&iface->super, uct_costs_or(&settings->costs, UCT_SHM_COSTS));
 
     struct stat net = {0};
     stat("/proc/thread-self/ns/net", &net);

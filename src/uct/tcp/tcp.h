@@ -27,6 +27,7 @@ typedef struct {
     double connect_timeout;
     char *keepidle; /* read when an interface opens */
     double bandwidth;
+    uct_costs_t costs; /* of the loopback device */
 } uct_tcp_settings_t;
 
 typedef struct {
@@ -146,8 +147,8 @@ ucs_status_t uct_tcp_md_open(uct_component_h component, const char *name, const 
                              uct_md_h *md_p);
 ucs_status_t uct_tcp_md_list_devices(uct_md_h md, uct_tl_resource_desc_t **list, unsigned *count);
 const uct_tcp_device_t *uct_tcp_md_find_device(uct_md_h md, const char *name);
-void uct_tcp_device_estimate(const uct_tcp_device_t *device, double bandwidth,
-                             uct_iface_attr_t *attr);
+void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_settings_t *settings,
+                             uct_base_iface_t *iface);
 void uct_tcp_iface_survey(uct_tcp_iface_t *iface);
 uct_tcp_device_address_t uct_tcp_iface_device_address(const uct_tcp_iface_t *iface);
 uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *device_address,

@@ -215,27 +215,29 @@ uct_tcp_device_address_t uct_tcp_iface_device_address(const uct_tcp_iface_t *ifa
     return address;
 }
 
-void uct_tcp_device_estimate(const uct_tcp_device_t *device, double bandwidth,
-                             uct_iface_attr_t *attr)
+void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_settings_t *settings,
+                             uct_base_iface_t *iface)
 {
-    /* What one core can push through the kernel, which no link improves on. */
-    const double kernel_bandwidth = 4e9;
     const double payload_share = 0.94;
+    uct_costs_t costs = uct_costs_or(&settings->costs, UCT_TCP_COSTS);
+    uct_iface_attr_t *attr = &iface->attr;
 
-    attr->overhead = 3.5e-6;
     if (device->address.is_loopback) {
-        attr->latency.c = 1.5e-6;
-        attr->bandwidth.dedicated = uct_bandwidth_or(bandwidth, kernel_bandwidth);
+        uct_costs_t every_device = {.bandwidths[UCT_TIER_HOT] = settings->bandwidth};
+        uct_base_iface_set_costs(iface, uct_costs_or(&every_device, costs));
         return;
     }
 
+    /* No link improves on what one core can push through the kernel. */
+    double kernel_bandwidth = costs.bandwidths[UCT_TIER_MEMORY];
     long megabits = 0;
     ucs_sys_read_number(&megabits, "/sys/class/net/%s/speed", device->name);
     double link = (megabits > 0 ? (double)megabits : 10000) * 1e6 / 8;
     attr->cap.flags |= UCT_IFACE_FLAG_INTER_NODE;
+    attr->overhead = costs.overhead;
     attr->latency.c = 10e-6;
     attr->bandwidth.shared =
-        uct_bandwidth_or(bandwidth, payload_share * ucs_min(link, kernel_bandwidth));
+        uct_bandwidth_or(settings->bandwidth, payload_share * ucs_min(link, kernel_bandwidth));
 }
 
 uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *device_address,

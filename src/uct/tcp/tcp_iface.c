@@ -217,7 +217,7 @@ static void uct_tcp_iface_advertise(uct_tcp_iface_t *iface)
     attr->cap.am.max_iov = UCT_TCP_MAX_IOV;
     attr->device_addr_len = sizeof(uct_tcp_device_address_t);
     attr->iface_addr_len = sizeof(uct_tcp_iface_address_t);
-    uct_tcp_device_estimate(&iface->device, iface->settings.bandwidth, attr);
+    uct_tcp_device_estimate(&iface->device, &iface->settings, &iface->super);
 }
 
 static ucs_status_t uct_tcp_iface_start(uct_tcp_iface_t *iface)
@@ -305,6 +305,7 @@ static const ucs_setting_t uct_tcp_fields[] = {
      UCS_SETTING_STRING, offsetof(uct_tcp_settings_t, keepidle), NULL},
     {"BW", "auto", "Bandwidth of every device, as protocol selection assumes it.",
      UCS_SETTING_BANDWIDTH, offsetof(uct_tcp_settings_t, bandwidth), NULL},
+    UCT_COST_SETTINGS("LOOPBACK_", uct_tcp_settings_t),
     {0}};
 
 static const ucs_settings_table_t uct_tcp_settings = {
