@@ -2,7 +2,13 @@ include src/ucp/api/local.mk
 
 # The model is pure code, and the tests link it on its own.
 noinst_LTLIBRARIES += libucp_model.la
-libucp_model_la_SOURCES = src/ucp/proto/model.c src/ucp/proto/model.h src/ucp/proto/rails.c
+libucp_model_la_SOURCES = \
+    src/ucp/proto/adapt.c \
+    src/ucp/proto/adapt.h \
+    src/ucp/proto/estimate.c \
+    src/ucp/proto/model.c \
+    src/ucp/proto/model.h \
+    src/ucp/proto/rails.c
 
 lib_LTLIBRARIES += libucp.la
 libucp_la_SOURCES = \
@@ -40,9 +46,11 @@ libucp_la_SOURCES = \
     src/ucp/flow/backlog.c \
     src/ucp/flow/flow.h \
     src/ucp/flow/throttle.c \
+    src/ucp/proto/explain.c \
     src/ucp/proto/message.c \
     src/ucp/proto/message.h \
     src/ucp/proto/tables.c \
+    src/ucp/proto/tables.h \
     src/ucp/rma/atomic.c \
     src/ucp/rma/domain.c \
     src/ucp/rma/flush.c \

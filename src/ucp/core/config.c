@@ -40,9 +40,21 @@ static const ucs_setting_t ucp_settings[] = {
      UCP_SETTING(SIZE, copy_threshold), NULL},
     {"BCOPY_BW", "auto", "Bandwidth of a copy in memory, as protocol selection assumes it.",
      UCP_SETTING(BANDWIDTH, copy_bandwidth), NULL},
+    {"SHARED_COPY_SPEEDUP", "1.9",
+     "How many times as fast as one side both sides are assumed to copy a message.",
+     UCP_SETTING(DOUBLE, share_speedup), NULL},
+    {"PROTOS", "all",
+     "Protocols to use, as shell patterns such as egr/* for the names that ucx_info --explain\n"
+     "shows. ^ in front turns the list into one of protocols to leave out.",
+     UCP_SETTING(ALLOW_LIST, protocols), NULL},
+    {"PROTO_ADAPT", "y",
+     "Time the large messages from each peer on this host, and take the scheme that proves\n"
+     "fastest. With n the estimates alone decide, and runs are repeatable.",
+     UCP_SETTING(BOOL, adapts), NULL},
     {"PROTO_INFO", "n",
-     "Print the protocol for each size whenever a new set of lanes is chosen.\n"
-     "Any word other than n, try or auto, such as used or a pattern, means y.",
+     "Print the protocol for each size: for every operation (y), for those that are used (used),\n"
+     "or for used ones whose title matches a pattern, such as *tag*multi*. auto means y if\n"
+     "UCX_LOG_LEVEL is debug or higher.",
      UCP_SETTING(STRING, print_protocols), NULL},
     {"MAX_RNDV_RAILS", "2", "How many devices one large message is striped over, up to 4.",
      UCP_SETTING(UINT, max_rndv_rails), NULL},

@@ -33,6 +33,9 @@ typedef struct {
     size_t zcopy_threshold;
     size_t copy_threshold;
     double copy_bandwidth;
+    double share_speedup;
+    ucs_config_allow_list_t protocols;
+    int adapts;
     char *print_protocols;
     unsigned max_rndv_rails;
     unsigned max_rma_rails;

@@ -1,14 +1,13 @@
 /* What objects say about themselves: queries of an endpoint, and the print functions. */
 #include <ucp/core/ep.h>
 
+#include <ucp/proto/tables.h>
 #include <ucp/rma/rma.h>
 
 #include <ucs/debug/log.h>
 
 #include <string.h>
 #include <strings.h>
-
-#define UCP_TABLE_RULE "+---------------------+-----------------------------+--------------------+"
 
 /* Open MPI reads the resource lines, to decide whether to use us at all. */
 void ucp_context_print_info(ucp_context_h context, FILE *stream)
@@ -81,52 +80,6 @@ const char *ucp_route_lane_name(ucp_worker_h worker, const ucp_route_t *route, u
     return name;
 }
 
-static void ucp_route_print_table(ucp_worker_h worker, const ucp_route_t *route,
-                                  ucp_operation_t operation, const char *prefix, FILE *stream)
-{
-    static const char *const titles[] = {[UCP_OPERATION_SEND] = "tagged or active message",
-                                         [UCP_OPERATION_SEND_SYNC] = "synchronous tagged message",
-                                         [UCP_OPERATION_PUT] = "put, unless the memory is mapped",
-                                         [UCP_OPERATION_GET] = "get, unless the memory is mapped"};
-    const char *peer = route->key.is_loopback    ? "self"
-                       : route->key.is_same_host ? "intra-node"
-                                                 : "inter-node";
-    char line[128], first[UCS_SIZE_TEXT_MAX], last[UCS_SIZE_TEXT_MAX], lane[UCP_LANE_NAME_MAX];
-
-    snprintf(line, sizeof(line), "%s: %s", peer, titles[operation]);
-    fprintf(stream, "%s" UCP_TABLE_RULE "\n%s| %-70s |\n%s" UCP_TABLE_RULE "\n", prefix, prefix,
-            line, prefix);
-
-    size_t start = 0;
-    for (unsigned i = 0; i == 0 || start != 0; i++) {
-        size_t end = route->tables[operation][UCP_BUFFER_CONTIGUOUS].ranges[i].max;
-        ucp_proto_t proto = route->tables[operation][UCP_BUFFER_CONTIGUOUS].ranges[i].proto;
-        snprintf(line, sizeof(line), "%s..%s", ucs_size_to_text(start, first, sizeof(first)),
-                 ucs_size_to_text(end, last, sizeof(last)));
-        fprintf(stream, "%s| %19s | %-27s | %-18s |\n", prefix, line, ucp_proto_name(proto),
-                ucp_route_lane_name(worker, route,
-                                    ucp_proto_uses_bulk(proto) ? route->key.bulk : UCP_LANE_ORDERED,
-                                    lane));
-        start = end + 1;
-    }
-    fprintf(stream, "%s" UCP_TABLE_RULE "\n", prefix);
-}
-
-void ucp_route_print(ucp_worker_h worker, const ucp_route_t *route, const char *prefix,
-                     FILE *stream)
-{
-    static const uint64_t features[] = {[UCP_OPERATION_SEND] = UCP_FEATURE_TAG | UCP_FEATURE_AM,
-                                        [UCP_OPERATION_SEND_SYNC] = UCP_FEATURE_TAG,
-                                        [UCP_OPERATION_PUT] = UCP_FEATURE_RMA,
-                                        [UCP_OPERATION_GET] = UCP_FEATURE_RMA};
-
-    for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {
-        if (worker->context->params.features & features[operation]) {
-            ucp_route_print_table(worker, route, operation, prefix, stream);
-        }
-    }
-}
-
 static unsigned ucp_ep_lane_count(const ucp_ep_t *ep)
 {
     return ep->route != NULL ? ep->route->key.lane_count : 0;
@@ -168,7 +121,7 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
             ucp_domain_text(ep->worker->context, domain));
     if (ep->route != NULL) {
         fprintf(stream, "#\n");
-        ucp_route_print(ep->worker, ep->route, "# ", stream);
+        ucp_route_print(ep->worker, ep->route, stream);
     }
     fprintf(stream, "#\n");
     ucp_worker_unlock(ep->worker);
@@ -211,29 +164,5 @@ ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr)
         attr->user_data = ep->user_data;
     }
     ucp_worker_unlock(ep->worker);
-    return UCS_OK;
-}
-
-ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_t *param,
-                                  ucp_ep_evaluate_perf_attr_t *attr)
-{
-    const ucp_select_key_t key = {UCP_OPERATION_SEND, UCP_BUFFER_CONTIGUOUS, UCS_MEMORY_TYPE_HOST};
-
-    if (!(param->field_mask & UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE) ||
-        !(attr->field_mask & UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME)) {
-        return UCS_ERR_INVALID_PARAM;
-    }
-
-    ucp_worker_lock(ep->worker);
-    const ucp_route_t *route = ep->route;
-    ucp_worker_unlock(ep->worker);
-    if (route == NULL) {
-        return UCS_ERR_NOT_CONNECTED;
-    }
-
-    ucp_proto_t proto =
-        ucp_proto_lookup(&route->tables[key.operation][UCP_BUFFER_CONTIGUOUS], param->message_size);
-    attr->estimated_time = ucs_linear_func_apply(
-        ucp_model_estimate(&route->model, &key, proto).time, param->message_size);
     return UCS_OK;
 }

@@ -43,6 +43,7 @@ static void ucp_ep_free(ucp_ep_h ep)
         ucs_list_del(&ep->busy_link);
     }
     ucp_failover_free(ep);
+    free(ep->adapt);
     free(ep->side_rx);
     free(ep->peer_entries);
     free(ep->sockaddrs);

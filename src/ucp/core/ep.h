@@ -103,6 +103,7 @@ typedef struct ucp_ep {
     struct ucp_request *sending; /* its message is partly sent */
     struct ucp_request *closing; /* a close that waits for the abort */
 
+    struct ucp_adapt *adapt; /* NULL until a large message has come from a peer on this host */
     ucp_arrival_t rx;
     ucp_arrival_t *side_rx; /* for each of the other lanes, once one has had a message */
 

@@ -2,9 +2,12 @@
 #include <ucp/core/request.h>
 
 #include <ucp/core/bulk.h>
+#include <ucp/proto/adapt.h>
 #include <ucp/proto/message.h>
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
+
+#include <ucs/time/time.h>
 
 #include <stdlib.h>
 
@@ -22,6 +25,9 @@ ucs_status_t ucp_request_wind_up(ucp_request_t *request, ucs_status_t status)
 
     if (request->flags & UCP_REQUEST_REGISTERED) {
         ucp_bulk_release(request);
+    }
+    if (request->flags & UCP_REQUEST_TIMED) {
+        ucp_adapt_end(ep->adapt, request->data.length, ucs_time_now_ns());
     }
     if (request->flags & UCP_REQUEST_OWNS_EXTRA) {
         free((void *)request->out.extra);

@@ -37,7 +37,11 @@ enum {
 
     UCP_REQUEST_AT_ONCE = UCS_BIT(11),   /* FORCE_IMM_CMPL: its step does all of it, or nothing */
     UCP_REQUEST_UNMATCHED = UCS_BIT(12), /* a message that no receiver is known to have taken */
-    UCP_REQUEST_IN_REGION = UCS_BIT(13)  /* its data is in rma.region, which may get unmapped */
+    UCP_REQUEST_IN_REGION = UCS_BIT(13), /* its data is in rma.region, which may get unmapped */
+
+    UCP_REQUEST_FAST = UCP_OP_ATTR_FLAG_FAST_CMPL,
+    UCP_REQUEST_MULTI = UCP_OP_ATTR_FLAG_MULTI_SEND,
+    UCP_REQUEST_TIMED = UCS_BIT(20) /* a receive that counts in the endpoint's adapt */
 };
 
 typedef struct ucp_request ucp_request_t;
@@ -165,7 +169,8 @@ UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_
 
     request->status = UCS_INPROGRESS;
     request->kind = kind;
-    request->flags = is_external ? UCP_REQUEST_EXTERNAL : 0;
+    request->flags = (is_external ? UCP_REQUEST_EXTERNAL : 0) |
+                     (fields & (UCP_REQUEST_FAST | UCP_REQUEST_MULTI));
     request->expects = 0;
     request->holds = (uct_completion_t){ucp_request_on_last_hold, 1, UCS_OK};
     request->worker = worker;

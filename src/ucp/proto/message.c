@@ -1,5 +1,6 @@
 #include <ucp/proto/message.h>
 
+#include <ucp/proto/tables.h>
 #include <ucp/rndv/rndv.h>
 #include <ucp/wireup/wireup.h>
 
@@ -15,22 +16,26 @@ _Static_assert(UCP_WIRE_TAG + UCP_FORM_RTS == UCP_WIRE_TAG_RTS &&
                    UCP_WIRE_AM + UCP_FORM_RTS == UCP_WIRE_AM_RTS,
                "the three forms of a kind have consecutive ids");
 
+static UCS_F_NOINLINE ucp_proto_t ucp_message_choose_rndv(const ucp_request_t *request)
+{
+    ucp_select_key_t key = ucp_request_key(request, request->send.operation);
+    ucp_model_t model = request->ep->route->model;
+    ucp_choice_t choice;
+
+    model.rndv_threshold = 0;
+    return ucp_model_choose(&model, &key, request->data.length, &choice);
+}
+
 ucp_proto_t ucp_message_choose(const ucp_request_t *request)
 {
-    const ucp_route_t *route = request->ep->route;
-    ucp_buffer_kind_t buffer = ucp_request_buffer_kind(request);
-    size_t length = request->data.length;
-
     if (request->send.flags & UCP_AM_SEND_FLAG_EAGER) {
         return UCP_PROTO_FRAGMENTS;
     }
     if (request->send.flags & UCP_AM_SEND_FLAG_RNDV) {
-        ucp_select_key_t key = {UCP_OPERATION_SEND, buffer, UCS_MEMORY_TYPE_HOST};
-        ucp_model_t model = route->model;
-        model.rndv_threshold = 0;
-        return ucp_model_choose(&model, &key, length);
+        return ucp_message_choose_rndv(request);
     }
-    return ucp_proto_lookup(&route->tables[request->send.operation][buffer], length);
+    return ucp_ep_select(request->ep, ucp_request_key(request, request->send.operation),
+                         request->data.length);
 }
 
 /* The eager protocols differ only in the transport's calls, which ucp_message_step() picks by the
@@ -68,6 +73,10 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
         return UCS_ERR_NO_RESOURCE;
     }
     request->send.proto = ucp_message_choose(request);
+    if (ucs_unlikely(request->send.proto == UCP_PROTO_NONE)) {
+        return ucp_ep_refuse(ep, ucp_request_key(request, request->send.operation),
+                             request->data.length);
+    }
     if (request->out.id == UCP_WIRE_TAG) {
         request->out.cost =
             UCP_FLOW_OVERHEAD + (ucp_proto_is_rndv(request->send.proto) ? 0 : request->data.length);

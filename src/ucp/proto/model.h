@@ -6,6 +6,8 @@
 #ifndef UCP_MODEL_H
 #define UCP_MODEL_H
 
+#include <uct/base/costs.h>
+
 #include <ucs/datastruct/linear_func.h>
 #include <ucs/memory/memory_type.h>
 #include <ucs/sys/compiler.h>
@@ -63,6 +65,14 @@ typedef enum {
     UCP_OPERATION_COUNT
 } ucp_operation_t;
 
+/* Which time counts. */
+typedef enum {
+    UCP_PATTERN_SINGLE, /* from the call until the data is in place */
+    UCP_PATTERN_STREAM, /* from one of many operations to the next */
+    UCP_PATTERN_FAST,   /* from the call until it completes */
+    UCP_PATTERN_COUNT
+} ucp_pattern_t;
+
 /* UCX_RNDV_SCHEME */
 typedef enum {
     UCP_SCHEME_AUTO,
@@ -77,13 +87,17 @@ typedef struct {
     size_t max_short;
     size_t max_copy;
     size_t max_zcopy;
+    size_t min_zcopy;
 } ucp_lane_limits_t;
 
 typedef struct {
     double overhead; /* CPU time for one operation, at each end that takes part */
     double latency;
-    double bandwidth;
-    ucs_linear_func_t registration;
+    double distance;  /* the latency between memory and device, of both sides together */
+    double bandwidth; /* this process's share, on the slower side */
+    double slowdown[UCT_TIER_COUNT]; /* against that bandwidth; zeros if a device sets the pace */
+    ucs_linear_func_t registration;  /* of a buffer that is used again and again */
+    ucs_linear_func_t first_registration; /* the same, unless there is a cache */
     bool copies_by_cpu; /* no device moves the data: the "wire" is a copy that a CPU makes */
     ucp_lane_limits_t am, put, get;
 } ucp_lane_model_t;
@@ -92,6 +106,7 @@ typedef struct {
     ucp_lane_model_t ordered;
     ucp_lane_model_t bulk; /* all zeros if there is none */
     bool can_share_copy;   /* the two sides can divide a copy between them */
+    double share_speedup;  /* and are then so many times as fast as one */
     double copy_bandwidth;
 
     /* The rails can share a large transfer: by puts and gets, or without `bulk` by messages. */
@@ -105,6 +120,7 @@ typedef struct {
     size_t zcopy_threshold;
     size_t rndv_threshold;
     ucp_scheme_t scheme;
+    uint16_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;
 
 typedef enum {
@@ -117,55 +133,140 @@ typedef enum {
 typedef struct {
     ucp_operation_t operation;
     ucp_buffer_kind_t buffer;
+    ucp_pattern_t pattern;
     ucs_memory_type_t memory_type;
 } ucp_select_key_t;
 
-/* A protocol's time from the send call until the data is in place, for sizes min to max. */
+/* With no flag. Nothing answers a put, so they come in streams. */
+static inline ucp_pattern_t ucp_usual_pattern(ucp_operation_t operation)
+{
+    return operation == UCP_OPERATION_PUT ? UCP_PATTERN_STREAM : UCP_PATTERN_SINGLE;
+}
+
+static inline ucp_select_key_t ucp_usual_key(ucp_operation_t operation)
+{
+    ucp_select_key_t key = {operation, UCP_BUFFER_CONTIGUOUS, ucp_usual_pattern(operation),
+                            UCS_MEMORY_TYPE_HOST};
+    return key;
+}
+
+/* A size, and the largest one for which every question asked of it so far has the same answer. */
 typedef struct {
-    const char *refusal; /* why it cannot be used at all, or NULL */
-    size_t min, max;
+    size_t size;
+    size_t max;
+} ucp_span_t;
+
+static inline ucp_span_t ucp_span_make(size_t size)
+{
+    ucp_span_t span = {size, SIZE_MAX};
+    return span;
+}
+
+static inline bool ucp_span_is_beyond(ucp_span_t *span, size_t limit)
+{
+    if (span->size <= limit && limit < span->max) {
+        span->max = limit;
+    }
+    return span->size > limit;
+}
+
+/* Whether line a is below line b at the span's size. */
+bool ucp_span_is_less(ucp_span_t *span, ucs_linear_func_t a, ucs_linear_func_t b);
+
+typedef enum {
+    UCP_PART_SEND, /* these three are the CPUs' overheads */
+    UCP_PART_RECEIVE,
+    UCP_PART_COMPLETION,
+    UCP_PART_LATENCY,
+    UCP_PART_DISTANCE,
+    UCP_PART_WIRE,
+    UCP_PART_COPY,
+    UCP_PART_REGISTRATION,
+    UCP_PART_RISK, /* what may go worse than in a benchmark: in the choice, but not in the time */
+    UCP_PART_COUNT
+} ucp_part_t;
+
+/* The piece of a protocol's piecewise-linear time that holds over a span. */
+typedef struct {
+    const char *refusal; /* why it cannot be used, or NULL */
+    ucp_span_t span;
+    ucp_lanes_t lanes; /* that the data takes */
     ucs_linear_func_t time;
+    ucs_linear_func_t parts[UCP_PART_COUNT];
 } ucp_estimate_t;
 
-/* Every change of protocol is a limit of one of them, or a crossing of two lines. */
+ucp_estimate_t ucp_model_estimate(const ucp_model_t *model, const ucp_select_key_t *key,
+                                  ucp_proto_t proto, size_t size);
+
+static inline ucs_linear_func_t ucp_estimate_score(const ucp_estimate_t *estimate)
+{
+    return ucs_linear_func_add(estimate->time, estimate->parts[UCP_PART_RISK]);
+}
+
+/* The overrides that a protocol may go against, by weight. They never forbid the only way. */
+enum {
+    UCP_DEFIES_BCOPY_THRESH = 1,
+    UCP_DEFIES_ZCOPY_THRESH = 2,
+    UCP_DEFIES_RNDV_SCHEME = 4,
+    UCP_DEFIES_RNDV_THRESH = 8
+};
+
+typedef struct {
+    ucp_proto_t proto;
+    ucp_span_t span;
+    ucp_estimate_t estimates[UCP_PROTO_COUNT];
+    unsigned defiance[UCP_PROTO_COUNT]; /* of those that are not refused */
+} ucp_choice_t;
+
+/* The protocol of the least score for one size, among those of the least defiance. */
+ucp_proto_t ucp_model_choose(const ucp_model_t *model, const ucp_select_key_t *key, size_t size,
+                             ucp_choice_t *choice);
+
 #define UCP_TABLE_MAX_RANGES 12
+
+typedef struct {
+    size_t max;
+    ucp_proto_t proto;
+    ucp_lanes_t lanes; /* never none, so that a table of zeros is one that has not been built */
+} ucp_proto_range_t;
 
 /* Rising sizes. The last range ends at SIZE_MAX. */
 typedef struct {
-    struct {
-        size_t max;
-        ucp_proto_t proto;
-    } ranges[UCP_TABLE_MAX_RANGES];
+    ucp_proto_range_t ranges[UCP_TABLE_MAX_RANGES];
 } ucp_proto_table_t;
 
-ucp_estimate_t ucp_model_estimate(const ucp_model_t *model, const ucp_select_key_t *key,
-                                  ucp_proto_t proto);
-
-/* The fastest protocol for one size, among those that go least against the overrides. */
-ucp_proto_t ucp_model_choose(const ucp_model_t *model, const ucp_select_key_t *key, size_t size);
-
-/* The same answer for every size: the lower envelope of the estimates. */
-void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key,
+/* That choice for every size, which is the lower envelope: as many ranges as are wanted. */
+void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key, unsigned wanted,
                         ucp_proto_table_t *table);
 
 /* Which of the usable rails a rendezvous, or else a put or get, of this size should take. */
-ucp_lanes_t ucp_model_choose_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
-                                   size_t size);
+ucp_lanes_t ucp_model_span_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
+                                 ucp_span_t *span);
+
+static inline ucp_lanes_t ucp_model_choose_rails(const ucp_model_t *model, ucp_lanes_t usable,
+                                                 bool is_rndv, size_t size)
+{
+    ucp_span_t span = ucp_span_make(size);
+    return ucp_model_span_rails(model, usable, is_rndv, &span);
+}
 
 /* Where a rail's share of a transfer ends. The shares lie in the order of the lanes. */
 size_t ucp_model_share_end(const ucp_model_t *model, ucp_lanes_t rails, ucp_lane_t lane,
                            size_t size);
 
-const char *ucp_proto_name(ucp_proto_t proto);
+static inline bool ucp_proto_serves(ucp_proto_t proto, ucp_operation_t operation)
+{
+    return proto != UCP_PROTO_NONE &&
+           (proto >= UCP_PROTO_RMA_MESSAGE) == (operation >= UCP_OPERATION_PUT);
+}
+
+/* For UCX_PROTOS. The protocol must serve the operation. */
+const char *ucp_proto_name(ucp_proto_t proto, ucp_operation_t operation);
+const char *ucp_proto_description(ucp_proto_t proto);
 
 static inline bool ucp_proto_is_rndv(ucp_proto_t proto)
 {
     return proto >= UCP_PROTO_RNDV_MESSAGE && proto <= UCP_PROTO_RNDV_BOTH;
-}
-
-static inline bool ucp_proto_uses_bulk(ucp_proto_t proto)
-{
-    return proto > UCP_PROTO_RNDV_MESSAGE && proto != UCP_PROTO_RMA_MESSAGE;
 }
 
 UCS_INLINE ucp_proto_t ucp_proto_lookup(const ucp_proto_table_t *table, size_t size)

@@ -17,21 +17,34 @@ static ucp_lane_t ucp_model_fastest(const ucp_model_t *model, ucp_lanes_t lanes)
     return best;
 }
 
-ucp_lanes_t ucp_model_choose_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
-                                   size_t size)
+/* Whether a further rail saves more than it costs, and leaves no share below a minimum fragment. */
+static bool ucp_model_rail_pays(const ucp_lane_model_t *rail, double bandwidth, size_t min_share,
+                                ucp_span_t *span)
+{
+    double fixed = rail->overhead + rail->latency + rail->distance + rail->registration.c;
+    double total = bandwidth + rail->bandwidth;
+    ucs_linear_func_t cost = {UCP_SHARE_WORTH * fixed, rail->registration.m};
+    ucs_linear_func_t least = {min_share > 0 ? min_share + UCP_SHARE_ALIGN : -1.0, 0};
+
+    return ucp_span_is_less(span, cost, ucs_linear_func_make(0, 1 / bandwidth - 1 / total)) &&
+           ucp_span_is_less(span, least, ucs_linear_func_make(0, rail->bandwidth / total));
+}
+
+ucp_lanes_t ucp_model_span_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
+                                 ucp_span_t *span)
 {
     unsigned most = is_rndv ? model->max_rndv_rails : model->max_rma_rails;
     ucp_lanes_t chosen = 0;
     double bandwidth = 0;
+    size_t min_share = 0;
 
     usable &= model->rails;
     while (usable != chosen && (chosen == 0 || ucp_lanes_count(chosen) < most)) {
         ucp_lane_t lane = ucp_model_fastest(model, usable & ~chosen);
         const ucp_lane_model_t *rail = &model->lanes[lane];
-        double cost =
-            rail->overhead + rail->latency + ucs_linear_func_apply(rail->registration, size);
-        if (chosen != 0 &&
-            size / bandwidth - size / (bandwidth + rail->bandwidth) < UCP_SHARE_WORTH * cost) {
+        size_t min_fragment = ucs_max(rail->put.min_zcopy, rail->get.min_zcopy);
+        min_share = ucs_max(min_share, min_fragment);
+        if (chosen != 0 && !ucp_model_rail_pays(rail, bandwidth, min_share, span)) {
             break;
         }
         chosen |= UCS_BIT(lane);

@@ -1,7 +1,10 @@
 /* From a route's lanes and the user's settings to its model, and from that to its tables. */
-#include <ucp/core/worker.h>
+#include <ucp/proto/tables.h>
 
 #include <ucs/config/value.h>
+#include <ucs/debug/log.h>
+
+#include <fnmatch.h>
 
 #define UCP_DEFAULT_COPY_BANDWIDTH 12e9
 
@@ -27,23 +30,85 @@ static ucp_lane_model_t ucp_route_model_lane(ucp_worker_h worker, const ucp_rout
     size_t max_copy = ucp_route_max_copy(worker, &route->key);
     bool is_stream = iface->driver->ep_send != NULL;
 
+    bool is_network =
+        worker->context->resources[key->resource].desc.dev_type == UCT_DEVICE_TYPE_NET;
+
+    /* An address states a device's latency and its distance from memory as one figure. */
+    double both_sides = (double)ours->latency + key->latency;
+    double latency = is_network ? ucs_min((float)attr->latency.c, key->latency) : both_sides / 2;
+
     /* A short send on a byte stream could be left half written, with no completion to say so. */
-    return (ucp_lane_model_t){
+    ucp_lane_model_t model = {
         .overhead = attr->overhead,
-        .latency = (ours->latency + key->latency) / 2,
+        .latency = latency,
+        .distance = both_sides - 2 * latency,
         .bandwidth = ucs_min(ours->bandwidth, key->bandwidth),
         .registration = iface->md->transient_reg_cost,
-        .copies_by_cpu =
-            worker->context->resources[key->resource].desc.dev_type != UCT_DEVICE_TYPE_NET,
+        .first_registration = iface->md->attr.reg_cost,
+        .copies_by_cpu = !is_network,
         .am = {is_stream ? 0 : ucs_min(attr->cap.am.max_short, max_copy), max_copy,
                is_stream ? SIZE_MAX : 0},
-        .put = {attr->cap.put.max_short, attr->cap.put.max_bcopy, attr->cap.put.max_zcopy},
-        .get = {0, attr->cap.get.max_bcopy, attr->cap.get.max_zcopy}};
+        .put = {attr->cap.put.max_short, attr->cap.put.max_bcopy, attr->cap.put.max_zcopy,
+                attr->cap.put.min_zcopy},
+        .get = {0, attr->cap.get.max_bcopy, attr->cap.get.max_zcopy, attr->cap.get.min_zcopy}};
+
+    const double *tiers = iface->costs.bandwidths;
+    for (unsigned i = 0; i < UCT_TIER_COUNT && tiers[i] > 0; i++) {
+        model.slowdown[i] = tiers[UCT_TIER_HOT] / tiers[i];
+    }
+    return model;
 }
 
-static size_t ucp_table_limit(const ucp_proto_table_t *table, ucp_proto_t first)
+static uint16_t ucp_forbidden_protos(const ucs_config_allow_list_t *list, ucp_operation_t operation)
 {
-    return table->ranges[0].proto == first ? table->ranges[0].max + 1 : 0;
+    uint16_t listed = 0;
+
+    for (ucp_proto_t proto = 0; proto < UCP_PROTO_COUNT; proto++) {
+        for (unsigned i = 0; i < list->array.count && ucp_proto_serves(proto, operation); i++) {
+            if (fnmatch(list->array.names[i], ucp_proto_name(proto, operation), 0) == 0) {
+                listed |= UCS_BIT(proto);
+            }
+        }
+    }
+    return list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW ? ~listed : listed;
+}
+
+/* The sizes below the result take this protocol when no flag is given. */
+static size_t ucp_route_limit(const ucp_route_t *route, ucp_operation_t operation,
+                              ucp_proto_t first)
+{
+    ucp_select_key_t key = ucp_usual_key(operation);
+    ucp_proto_table_t table;
+
+    ucp_model_tabulate(&route->model, &key, 1, &table);
+    return table.ranges[0].proto == first ? ucs_min(table.ranges[0].max, SIZE_MAX - 1) + 1 : 0;
+}
+
+/* Whether UCX_PROTO_INFO asks for all tables or none. Anything else is UCS_TRY. */
+static ucs_ternary_auto_value_t ucp_route_prints(ucp_worker_h worker)
+{
+    ucs_ternary_auto_value_t prints;
+
+    if (ucs_value_parse(UCS_SETTING_TERNARY, NULL, worker->context->settings.print_protocols,
+                        &prints) != UCS_OK) {
+        return UCS_TRY;
+    }
+    return prints == UCS_YES || (prints == UCS_AUTO && ucs_log_is_enabled(UCS_LOG_LEVEL_DEBUG))
+               ? UCS_YES
+               : UCS_NO;
+}
+
+void ucp_route_tabulate(ucp_worker_h worker, const ucp_route_t *route, ucp_select_key_t key)
+{
+    const char *asked = worker->context->settings.print_protocols;
+    ucs_ternary_auto_value_t prints = ucp_route_prints(worker);
+
+    ucp_model_tabulate(&route->model, &key, UINT_MAX,
+                       (ucp_proto_table_t *)ucp_route_table(route, key));
+    if (prints == UCS_TRY || (prints == UCS_YES && !ucp_key_is_shown(worker, key))) {
+        ucp_route_print_table(worker, route, key,
+                              prints == UCS_YES || ucs_text_is(asked, "used") ? "*" : asked, NULL);
+    }
 }
 
 void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
@@ -63,6 +128,7 @@ void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
     model->max_rma_rails = settings->max_rma_rails;
     model->can_share_copy = route->ifaces[UCP_LANE_ORDERED]->driver->ep_shared_word != NULL &&
                             model->bulk.copies_by_cpu && !route->key.is_loopback;
+    model->share_speedup = ucs_max(settings->share_speedup, 0.01);
     model->copy_bandwidth = uct_bandwidth_or(settings->copy_bandwidth, UCP_DEFAULT_COPY_BANDWIDTH);
     model->copy_threshold = settings->copy_threshold;
     model->zcopy_threshold = settings->zcopy_threshold;
@@ -71,23 +137,17 @@ void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
     model->scheme = settings->rndv_scheme <= UCP_SCHEME_BOTH ? settings->rndv_scheme : 0;
 
     for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {
-        for (ucp_buffer_kind_t buffer = 0; buffer < UCP_BUFFER_KINDS; buffer++) {
-            ucp_select_key_t key = {operation, buffer, UCS_MEMORY_TYPE_HOST};
-            ucp_model_tabulate(model, &key, &route->tables[operation][buffer]);
-        }
+        model->forbidden[operation] = ucp_forbidden_protos(&settings->protocols, operation);
     }
+    route->adapts = settings->adapts && model->can_share_copy && model->scheme == UCP_SCHEME_AUTO &&
+                    model->forbidden[UCP_OPERATION_SEND] == 0;
 
-    route->short_limit =
-        ucp_table_limit(&route->tables[UCP_OPERATION_SEND][UCP_BUFFER_CONTIGUOUS], UCP_PROTO_SHORT);
+    route->short_limit = ucp_route_limit(route, UCP_OPERATION_SEND, UCP_PROTO_SHORT);
+    route->message_put_limit = ucp_route_limit(route, UCP_OPERATION_PUT, UCP_PROTO_RMA_MESSAGE);
     if (route->key.bulk == UCP_LANE_ORDERED) {
-        route->short_put_limit = ucp_table_limit(
-            &route->tables[UCP_OPERATION_PUT][UCP_BUFFER_CONTIGUOUS], UCP_PROTO_RMA_SHORT);
+        route->short_put_limit = ucp_route_limit(route, UCP_OPERATION_PUT, UCP_PROTO_RMA_SHORT);
     }
-
-    ucs_ternary_auto_value_t print;
-    if (ucs_value_parse(UCS_SETTING_TERNARY, NULL, settings->print_protocols, &print) != UCS_OK ||
-        print == UCS_YES) {
-        ucp_route_print(worker, route, "", stdout);
-        fflush(stdout);
+    if (ucp_route_prints(worker) == UCS_YES) {
+        ucp_route_print(worker, route, NULL);
     }
 }

@@ -36,9 +36,7 @@ UCS_INLINE bool ucp_rma_try_short_put(ucp_ep_h ep, const void *buffer, size_t le
         ucp_rma_note_by_device(ep, UCS_BIT(UCP_LANE_ORDERED));
         return true;
     }
-    if (length > sizeof(message.data) ||
-        ucp_proto_lookup(&route->tables[UCP_OPERATION_PUT][UCP_BUFFER_CONTIGUOUS], length) !=
-            UCP_PROTO_RMA_MESSAGE) {
+    if (length > sizeof(message.data) || length >= route->message_put_limit) {
         return false;
     }
 

@@ -4,6 +4,7 @@
 #include <ucp/core/bulk.h>
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
+#include <ucp/proto/tables.h>
 #include <ucp/wireup/wireup.h>
 
 #include <ucs/debug/log.h>
@@ -11,6 +12,7 @@
 #include <inttypes.h>
 
 typedef enum {
+    UCP_PATH_NONE, /* no protocol fits */
     UCP_PATH_IN_PLACE,
     UCP_PATH_KERNEL,
     UCP_PATH_MESSAGE,
@@ -55,15 +57,22 @@ static ucp_plan_t ucp_rma_plan_update(ucp_request_t *request, const ucp_rkey_t *
                                                       : ucp_rma_plan_on(request, lane);
 }
 
+static ucp_select_key_t ucp_rma_key(const ucp_request_t *request)
+{
+    return ucp_request_key(request,
+                           ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET);
+}
+
 static ucp_plan_t ucp_rma_plan_data(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
     const ucp_route_t *route = ep->route;
-    ucp_operation_t operation = ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET;
-    ucp_proto_t proto = ucp_proto_lookup(
-        &route->tables[operation][ucp_request_buffer_kind(request)], request->data.length);
+    ucp_proto_t proto = ucp_ep_select(ep, ucp_rma_key(request), request->data.length);
     bool may_stripe = route->model.max_rma_rails > 1 && route->key.rails != 0;
 
+    if (proto == UCP_PROTO_NONE) {
+        return (ucp_plan_t){.path = UCP_PATH_NONE};
+    }
     if (proto == UCP_PROTO_RMA_MESSAGE) {
         bool is_striped = may_stripe && ucp_bulk_is_by_parts(ep) &&
                           (request->bulk.lanes = ucp_bulk_choose(request, UINT8_MAX, false)) >
@@ -236,6 +245,10 @@ ucs_status_t ucp_rma_start(ucp_request_t *request)
     bool is_at_once = request->flags & UCP_REQUEST_AT_ONCE;
     bool must_split = ucp_rma_has_signal(request) && !ucp_rma_can_fuse(request, plan);
 
+    if (ucs_unlikely(plan.path == UCP_PATH_NONE)) {
+        ep->rma.waiting -= !is_at_once;
+        return ucp_ep_refuse(ep, ucp_rma_key(request), request->data.length);
+    }
     if ((plan.path != UCP_PATH_IN_PLACE && !ucp_wireup_is_ready(ep)) ||
         (is_at_once && (must_split || !ucp_rma_is_one_call(request, plan)))) {
         return UCS_ERR_NO_RESOURCE;

@@ -3,7 +3,12 @@
 #include <ucp/core/bulk.h>
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
+#include <ucp/proto/adapt.h>
 #include <ucp/rndv/share.h>
+
+#include <ucs/time/time.h>
+
+#include <stdlib.h>
 
 #define UCP_RNDV_SOURCE_ACCESS (UCT_MD_MEM_ACCESS_LOCAL_READ | UCT_MD_MEM_ACCESS_REMOTE_GET)
 
@@ -43,13 +48,27 @@ static ucs_status_t ucp_rndv_rts_step(ucp_request_t *request)
     return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
 }
 
+/* A message that was accepted and then held back must go, even if no protocol fits it now. */
+static ucp_rndv_scheme_t ucp_rndv_scheme_of(ucp_proto_t proto)
+{
+    return proto == UCP_PROTO_RNDV_GET                           ? UCP_RNDV_GET
+           : proto == UCP_PROTO_RNDV_PUT                         ? UCP_RNDV_PUT
+           : proto == UCP_PROTO_RNDV_BOTH                        ? UCP_RNDV_BOTH
+           : ucp_proto_is_rndv(proto) || proto == UCP_PROTO_NONE ? UCP_RNDV_MESSAGE
+                                                                 : UCP_RNDV_INLINE;
+}
+
+static bool ucp_rndv_adapts(const ucp_request_t *request)
+{
+    return request->ep->route->adapts && request->data.length >= UCP_ADAPT_MIN_SIZE;
+}
+
+/* A receiver that adapts takes BOTH as an offer of that, of GET and of MESSAGE. */
 ucs_status_t ucp_rndv_announce(ucp_request_t *request, ucp_proto_t proto)
 {
-    request->rndv.scheme = proto == UCP_PROTO_RNDV_GET    ? UCP_RNDV_GET
-                           : proto == UCP_PROTO_RNDV_PUT  ? UCP_RNDV_PUT
-                           : proto == UCP_PROTO_RNDV_BOTH ? UCP_RNDV_BOTH
-                           : ucp_proto_is_rndv(proto)     ? UCP_RNDV_MESSAGE
-                                                          : UCP_RNDV_INLINE;
+    request->rndv.scheme = ucp_proto_is_rndv(proto) && ucp_rndv_adapts(request)
+                               ? UCP_RNDV_BOTH
+                               : ucp_rndv_scheme_of(proto);
     request->bulk.lanes =
         request->rndv.scheme >= UCP_RNDV_GET ? ucp_bulk_choose(request, UINT8_MAX, true) : 0;
     return ucp_request_go_on(request, ucp_rndv_rts_step);
@@ -173,8 +192,12 @@ static bool ucp_rndv_copy_with_sender(ucp_ep_h ep, ucp_request_t *request)
     rtr.reply_to = request->id;
     bool is_asked = ucp_ep_try_short(ep, UCP_WIRE_RTR, &rtr, sizeof(rtr));
     ucs_status_t *status = &request->bulk.transfer.status;
-    if (is_asked && ucp_share_copy(request, false, rtr.buffer.round, status) <
-                        ucp_share_chunk_count(request->data.length)) {
+    bool was_helped = is_asked && ucp_share_copy(request, false, rtr.buffer.round, status) <
+                                      ucp_share_chunk_count(request->data.length);
+    if (is_asked && (request->flags & UCP_REQUEST_TIMED)) {
+        ucp_adapt_note_share(ep->adapt, was_helped, ucs_time_now_ns());
+    }
+    if (was_helped) {
         request->on_done = ucp_rndv_on_sender_copied;
         return true;
     }
@@ -209,6 +232,19 @@ ucp_recv_desc_t *ucp_rndv_keep(ucp_ep_h ep, const ucp_wire_rts_t *rts, ucp_paylo
     return desc;
 }
 
+/* Starts to time a receive, and returns the scheme that has proved fastest or is on trial. */
+static ucp_rndv_scheme_t ucp_rndv_adapt(ucp_ep_h ep, ucp_request_t *request)
+{
+    if (ep->adapt == NULL) {
+        if ((ep->adapt = malloc(sizeof(*ep->adapt))) == NULL) {
+            return UCP_RNDV_BOTH;
+        }
+        ucp_adapt_init(ep->adapt, &ep->route->model);
+    }
+    request->flags |= UCP_REQUEST_TIMED;
+    return ucp_rndv_scheme_of(ucp_adapt_begin(ep->adapt, request->data.length, ucs_time_now_ns()));
+}
+
 void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t *rts,
                       const void *inline_data)
 {
@@ -237,6 +273,10 @@ void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t 
         scheme >= UCP_RNDV_GET
             ? ucp_bulk_choose(request, ucp_bulk_target(request, &rts->buffer), true)
             : 0;
+    if (scheme == UCP_RNDV_BOTH && request->bulk.lanes != 0 && ucp_rndv_adapts(request)) {
+        scheme = ucp_rndv_adapt(ep, request);
+        request->bulk.lanes = scheme != UCP_RNDV_MESSAGE ? request->bulk.lanes : 0;
+    }
     if (scheme == UCP_RNDV_PUT || !ucp_bulk_register(request, UCT_MD_MEM_ACCESS_LOCAL_WRITE)) {
         ucp_rndv_post(request, ucp_rndv_rtr_step);
     } else if (scheme == UCP_RNDV_GET || !ucp_rndv_copy_with_sender(ep, request)) {

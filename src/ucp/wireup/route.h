@@ -45,8 +45,12 @@ typedef struct ucp_route {
     uct_base_iface_t *ifaces[UCP_MAX_LANES];
     size_t short_limit;     /* sends below this size are UCP_PROTO_SHORT */
     size_t short_put_limit; /* puts below this size are UCP_PROTO_RMA_SHORT, on the ordered lane */
+    size_t message_put_limit; /* and below this one, UCP_PROTO_RMA_MESSAGE */
     ucp_model_t model;
-    ucp_proto_table_t tables[UCP_OPERATION_COUNT][UCP_BUFFER_KINDS];
+    bool adapts; /* see proto/adapt.h */
+
+    /* Each is built when it is first needed; see proto/tables.h. */
+    ucp_proto_table_t tables[UCP_PATTERN_COUNT][UCP_OPERATION_COUNT][UCP_BUFFER_KINDS];
 } ucp_route_t;
 
 /*
@@ -59,12 +63,8 @@ ucs_status_t ucp_route_select(ucp_worker_h worker, const ucp_peer_address_t *pee
                               const ucp_route_t **route_p,
                               const ucp_address_entry_t *entries[UCP_MAX_LANES]);
 
-/* proto/tables.c: fills in the model and the tables of a route that has its key and interfaces. */
+/* proto/tables.c: fills in the model and the limits of a route that has its key and interfaces. */
 void ucp_route_build(ucp_worker_h worker, ucp_route_t *route);
-
-/* The tables for the operations that the context has asked for, each line behind a prefix. */
-void ucp_route_print(ucp_worker_h worker, const ucp_route_t *route, const char *prefix,
-                     FILE *stream);
 
 /* "transport/device". Returns the buffer. */
 #define UCP_LANE_NAME_MAX (UCT_TL_NAME_MAX + UCT_DEVICE_NAME_MAX)

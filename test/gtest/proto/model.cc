@@ -1,68 +1,39 @@
 /* The performance model on made-up lanes. It is private, so this is a program of its own. */
-#include <ucp/proto/model.h>
-
-#include <ucs/sys/sys.h>
+#include "lanes.h"
 
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <random>
 
-static ucp_model_t with_defaults()
+static const ucp_select_key_t SEND = ucp_usual_key(UCP_OPERATION_SEND);
+static const ucp_select_key_t PUT = ucp_usual_key(UCP_OPERATION_PUT);
+
+static ucp_select_key_t as(ucp_select_key_t key, ucp_pattern_t pattern)
 {
-    ucp_model_t model = {};
-    model.copy_bandwidth = 10e9;
-    model.copy_threshold = model.zcopy_threshold = model.rndv_threshold = UCS_SIZE_AUTO;
-    return model;
+    key.pattern = pattern;
+    return key;
 }
 
-static ucp_model_t shared_memory()
+static ucp_select_key_t as(ucp_select_key_t key, ucp_buffer_kind_t buffer)
 {
-    ucp_model_t model = with_defaults();
-    model.ordered = {15e-9, 80e-9, 8e9, {}, true, {8192, 8192, 0}, {}, {}};
-    model.bulk = {700e-9, 0, 8e9, {}, true, {}, {0, 0, 1 << 30}, {0, 0, 1 << 30}};
-    model.can_share_copy = true;
-    return model;
+    key.buffer = buffer;
+    return key;
 }
 
-static ucp_model_t nic()
+static ucp_proto_table_t table_of(const ucp_model_t &model, const ucp_select_key_t &key = SEND)
 {
-    ucp_model_t model = with_defaults();
-    model.ordered = {50e-9,
-                     1e-6,
-                     12e9,
-                     {20e-6, 0.05e-9},
-                     false,
-                     {200, 8192, 0},
-                     {200, 8192, 1 << 30},
-                     {0, 8192, 1 << 30}};
-    model.bulk = model.ordered;
-    return model;
-}
-
-static ucp_model_t byte_stream()
-{
-    ucp_model_t model = with_defaults();
-    model.ordered = {3e-6, 2e-6, 4e9, {}, false, {0, 32768, SIZE_MAX}, {}, {}};
-    return model;
-}
-
-static ucp_proto_table_t table_of(const ucp_model_t &model,
-                                  ucp_operation_t operation = UCP_OPERATION_SEND,
-                                  ucp_buffer_kind_t buffer = UCP_BUFFER_CONTIGUOUS)
-{
-    ucp_select_key_t key = {operation, buffer, UCS_MEMORY_TYPE_HOST};
     ucp_proto_table_t table;
-    ucp_model_tabulate(&model, &key, &table);
+    ucp_model_tabulate(&model, &key, UINT_MAX, &table);
     return table;
 }
 
-/* The first size whose protocol has the property, or SIZE_MAX. */
-static size_t first_size(const ucp_proto_table_t &table, bool (*has)(ucp_proto_t))
+/* The first size whose protocol is from first to last, or SIZE_MAX. */
+static size_t first_size(const ucp_proto_table_t &table, ucp_proto_t first, ucp_proto_t last)
 {
     size_t start = 0;
     for (const auto &range : table.ranges) {
-        if (has(range.proto)) {
+        if (range.proto >= first && range.proto <= last) {
             return start;
         }
         if (range.max == SIZE_MAX) {
@@ -73,56 +44,81 @@ static size_t first_size(const ucp_proto_table_t &table, bool (*has)(ucp_proto_t
     return SIZE_MAX;
 }
 
-static size_t rndv_start(const ucp_model_t &model)
+static size_t rndv_start(const ucp_model_t &model, const ucp_select_key_t &key = SEND)
 {
-    return first_size(table_of(model), ucp_proto_is_rndv);
+    return first_size(table_of(model, key), UCP_PROTO_RNDV_MESSAGE, UCP_PROTO_RNDV_BOTH);
 }
 
-static size_t rdma_start(const ucp_model_t &model)
+static size_t zcopy_start(const ucp_model_t &model, const ucp_select_key_t &key = SEND)
 {
-    return first_size(table_of(model), ucp_proto_uses_bulk);
+    ucp_proto_table_t table = table_of(model, key);
+    return std::min(first_size(table, UCP_PROTO_RNDV_GET, UCP_PROTO_RNDV_BOTH),
+                    first_size(table, UCP_PROTO_RMA_ZCOPY, UCP_PROTO_RMA_ZCOPY));
 }
 
-static ucp_proto_t for_large(const ucp_model_t &model,
-                             ucp_buffer_kind_t buffer = UCP_BUFFER_CONTIGUOUS)
+static ucp_proto_t chosen(const ucp_model_t &model, size_t size, const ucp_select_key_t &key = SEND)
 {
-    ucp_proto_table_t table = table_of(model, UCP_OPERATION_SEND, buffer);
-    return ucp_proto_lookup(&table, 16 << 20);
+    ucp_proto_table_t table = table_of(model, key);
+    return ucp_proto_lookup(&table, size);
 }
 
-static double fastest(const ucp_model_t &model, const ucp_select_key_t &key, size_t size,
-                      ucp_proto_t only = UCP_PROTO_COUNT)
+static double time_of(const ucp_model_t &model, ucp_proto_t proto, size_t size,
+                      const ucp_select_key_t &key = SEND)
 {
-    double best = INFINITY;
-    for (int each = 0; each < UCP_PROTO_COUNT; each++) {
-        ucp_estimate_t estimate = ucp_model_estimate(&model, &key, static_cast<ucp_proto_t>(each));
-        if ((only == UCP_PROTO_COUNT || each == only) && estimate.refusal == nullptr &&
-            size >= estimate.min && size <= estimate.max) {
-            best = std::min(best, ucs_linear_func_apply(estimate.time, size));
+    ucp_estimate_t estimate = ucp_model_estimate(&model, &key, proto, size);
+    EXPECT_STREQ(nullptr, estimate.refusal);
+    return ucs_linear_func_apply(estimate.time, size);
+}
+
+static double score(const ucp_model_t &model, const ucp_select_key_t &key, int proto, size_t size)
+{
+    ucp_estimate_t estimate = ucp_model_estimate(&model, &key, ucp_proto_t(proto), size);
+    return estimate.refusal != nullptr ? INFINITY
+                                       : ucs_linear_func_apply(ucp_estimate_score(&estimate), size);
+}
+
+static ucp_model_t random_model(std::mt19937 &random)
+{
+    auto factor = [&] { return std::exp2(std::uniform_real_distribution<>(-3, 3)(random)); };
+    const ucp_model_t kinds[] = {nic(),
+                                 nic_with_cache(),
+                                 shared_memory(),
+                                 byte_stream(),
+                                 with_second_rail(nic_with_cache()),
+                                 with_second_rail(byte_stream())};
+    ucp_model_t model = kinds[random() % std::size(kinds)];
+    bool has_bulk = model.bulk.bandwidth > 0;
+
+    for (ucp_lane_model_t *lane : {&model.lanes[0], &model.lanes[1]}) {
+        lane->overhead *= factor();
+        lane->latency *= factor();
+        lane->bandwidth *= factor();
+        lane->distance = lane->copies_by_cpu ? 0 : 100e-9 * factor();
+        lane->registration = {lane->registration.c * factor(), lane->registration.m * factor()};
+        lane->get.min_zcopy = random() % 4 == 0 ? random() % 100000 : 0;
+        for (double &slowdown : lane->slowdown) {
+            slowdown = lane->copies_by_cpu ? std::sqrt(factor()) : 0;
         }
     }
-    return best;
+    model.ordered = model.lanes[0];
+    if (has_bulk) {
+        bool is_second = model.rails == 2 ||
+                         (model.rails == 3 && model.lanes[1].bandwidth > model.lanes[0].bandwidth);
+        model.bulk = model.lanes[is_second];
+    }
+    return model;
 }
 
 TEST(Model, TableIsTheLowerEnvelopeOfTheEstimates)
 {
     std::mt19937 random(1);
-    auto factor = [&] { return std::exp2(std::uniform_real_distribution<>(-4, 4)(random)); };
 
-    for (int round = 0; round < 1500; round++) {
-        ucp_model_t model = round % 3 == 0   ? nic()
-                            : round % 3 == 1 ? shared_memory()
-                                             : byte_stream();
-        for (ucp_lane_model_t *lane : {&model.ordered, &model.bulk}) {
-            lane->overhead *= factor();
-            lane->latency *= factor();
-            lane->bandwidth *= factor();
-            lane->registration = {lane->registration.c * factor(), lane->registration.m * factor()};
-        }
-        ucp_select_key_t key = {static_cast<ucp_operation_t>(random() % UCP_OPERATION_COUNT),
-                                static_cast<ucp_buffer_kind_t>(random() % UCP_BUFFER_KINDS),
-                                UCS_MEMORY_TYPE_HOST};
-        ucp_proto_table_t table = table_of(model, key.operation, key.buffer);
+    for (int round = 0; round < 3000; round++) {
+        ucp_model_t model = random_model(random);
+        ucp_select_key_t key = {ucp_operation_t(random() % UCP_OPERATION_COUNT),
+                                ucp_buffer_kind_t(random() % UCP_BUFFER_KINDS),
+                                ucp_pattern_t(random() % UCP_PATTERN_COUNT), UCS_MEMORY_TYPE_HOST};
+        ucp_proto_table_t table = table_of(model, key);
 
         std::vector<size_t> sizes = {0};
         for (int i = 0; table.ranges[i].max != SIZE_MAX; i++) {
@@ -132,9 +128,12 @@ TEST(Model, TableIsTheLowerEnvelopeOfTheEstimates)
             sizes.push_back(std::exp2(std::uniform_real_distribution<>(0, 36)(random)));
         }
         for (size_t size : sizes) {
-            double best = fastest(model, key, size);
-            ASSERT_LT(best, INFINITY) << "round " << round << ", size " << size;
-            ASSERT_DOUBLE_EQ(best, fastest(model, key, size, ucp_proto_lookup(&table, size)))
+            double best = INFINITY;
+            for (int proto = 0; proto < UCP_PROTO_COUNT; proto++) {
+                best = std::min(best, score(model, key, proto, size));
+            }
+            ASSERT_TRUE(best > 0 && best < INFINITY) << "round " << round << ", size " << size;
+            ASSERT_NEAR(best, score(model, key, ucp_proto_lookup(&table, size), size), best * 1e-9)
                 << "round " << round << ", size " << size;
         }
     }
@@ -142,70 +141,203 @@ TEST(Model, TableIsTheLowerEnvelopeOfTheEstimates)
 
 TEST(Model, EachKindOfLaneGetsItsOwnWayWithLargeMessages)
 {
-    EXPECT_EQ(UCP_PROTO_RNDV_BOTH, for_large(shared_memory()));
-    EXPECT_EQ(UCP_PROTO_RNDV_GET, for_large(nic()));
-    EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, for_large(byte_stream()));
-    EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, for_large(nic(), UCP_BUFFER_SCATTERED));
+    for (auto pattern : {UCP_PATTERN_SINGLE, UCP_PATTERN_STREAM, UCP_PATTERN_FAST}) {
+        ucp_select_key_t key = as(SEND, pattern);
+        EXPECT_EQ(UCP_PROTO_RNDV_BOTH, chosen(shared_memory(), 16 << 20, key));
+        EXPECT_EQ(UCP_PROTO_RNDV_GET, chosen(nic(), 16 << 20, key));
+        EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, chosen(byte_stream(), 16 << 20, key));
+        EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, chosen(nic(), 16 << 20, as(key, UCP_BUFFER_SCATTERED)));
+    }
+}
+
+TEST(Model, PartsAreWhatTheLanesCost)
+{
+    ucp_model_t model = nic();
+    model.ordered.distance = model.bulk.distance = 200e-9;
+    const size_t size = 1200000;
+    ucp_estimate_t get = ucp_model_estimate(&model, &SEND, UCP_PROTO_RNDV_GET, size);
+    auto part = [&](int which) { return ucs_linear_func_apply(get.parts[which], size); };
+
+    EXPECT_DOUBLE_EQ(3e-6, part(UCP_PART_LATENCY)); /* the announcement, the read and its answer */
+    EXPECT_DOUBLE_EQ(600e-9, part(UCP_PART_DISTANCE));
+    EXPECT_DOUBLE_EQ(100e-6, part(UCP_PART_WIRE));
+    EXPECT_DOUBLE_EQ(2 * 80e-6, part(UCP_PART_REGISTRATION));
+    EXPECT_EQ(0, part(UCP_PART_COPY));
+
+    double sum = 0;
+    for (int each = 0; each < UCP_PART_RISK; each++) {
+        sum += part(each);
+    }
+    EXPECT_NEAR(sum, ucs_linear_func_apply(get.time, size), 1e-12);
 }
 
 TEST(Model, ThresholdsFollowTheLanes)
 {
     ucp_model_t far = byte_stream(), costly = nic(), slow_copy = nic(),
-                slow_kernel = shared_memory();
+                slow_kernel = shared_memory(), fast_kernel = shared_memory(),
+                poor_sharing = shared_memory();
     far.ordered.latency *= 10;
     costly.bulk.registration.c *= 4;
     slow_copy.copy_bandwidth /= 4;
     slow_kernel.bulk.overhead *= 4;
+    fast_kernel.bulk.bandwidth *= 2;
+    poor_sharing.share_speedup = 1.2;
 
     EXPECT_GT(rndv_start(far), rndv_start(byte_stream()));
-    EXPECT_GT(rdma_start(costly), rdma_start(nic()));
-    EXPECT_LT(rdma_start(slow_copy), rdma_start(nic()));
-    EXPECT_GT(rdma_start(slow_kernel), rdma_start(shared_memory()));
+    EXPECT_GT(zcopy_start(costly), zcopy_start(nic()));
+    EXPECT_LT(zcopy_start(slow_copy), zcopy_start(nic()));
+    EXPECT_LT(zcopy_start(nic_with_cache()) * 4, zcopy_start(nic()));
+    EXPECT_GT(zcopy_start(slow_kernel), zcopy_start(shared_memory()));
+    EXPECT_LT(zcopy_start(fast_kernel), zcopy_start(shared_memory()));
+    EXPECT_GE(zcopy_start(poor_sharing), zcopy_start(shared_memory()));
+}
+
+TEST(Model, DistanceToTheDevicePutsOffRendezvous)
+{
+    ucp_model_t far = nic();
+    far.ordered.distance = far.bulk.distance = 300e-9;
+    EXPECT_GT(zcopy_start(far), zcopy_start(nic()));
+}
+
+TEST(Model, SecondRailBringsRendezvousForwardAndSharesByBandwidth)
+{
+    EXPECT_LT(rndv_start(with_second_rail(byte_stream())), rndv_start(byte_stream()) / 4);
+
+    const size_t size = 64 << 20;
+    ucp_model_t one = nic_with_cache(), two = with_second_rail(one, 0.5);
+    EXPECT_NEAR(
+        1.5, time_of(one, UCP_PROTO_RNDV_GET, size) / time_of(two, UCP_PROTO_RNDV_GET, size), 0.01);
+    EXPECT_NEAR(size * 2 / 3.0, ucp_model_share_end(&two, 3, 0, size), 4096);
+    EXPECT_EQ(1, ucp_model_choose_rails(&two, 3, true, 10000));
+
+    two.max_rndv_rails = 1;
+    EXPECT_EQ(time_of(one, UCP_PROTO_RNDV_GET, size), time_of(two, UCP_PROTO_RNDV_GET, size));
+}
+
+TEST(Model, NoTransferOrShareIsBelowTheMinimumFragment)
+{
+    const size_t least = 1 << 20;
+    ucp_model_t model = nic_with_cache();
+    model.bulk.get.min_zcopy = model.bulk.put.min_zcopy = least;
+    model.lanes[0] = model.bulk;
+    EXPECT_EQ(least, zcopy_start(model));
+    EXPECT_EQ(least, zcopy_start(model, PUT));
+
+    model = with_second_rail(model, 0.5);
+    EXPECT_EQ(1, ucp_model_choose_rails(&model, 3, true, 3 * least - 1));
+    EXPECT_EQ(3, ucp_model_choose_rails(&model, 3, true, 4 * least));
+}
+
+TEST(Model, InAPipelineOnlyTheSlowestStageCounts)
+{
+    ucp_model_t slow_wire = nic();
+    slow_wire.ordered.bandwidth = 1e9;
+    EXPECT_NEAR(1, time_of(slow_wire, UCP_PROTO_FRAGMENTS, 1e9), 0.01);
+    EXPECT_NEAR(0.2, time_of(nic(), UCP_PROTO_FRAGMENTS, 1e9), 0.01);
+}
+
+TEST(Model, CopiesSlowDownBeyondTheCaches)
+{
+    ucp_model_t model = shared_memory();
+    std::copy_n(std::array{1.0, 1.0, 2.0, 4.0}.begin(), UCT_TIER_COUNT, model.bulk.slowdown);
+    auto slope = [&](size_t size) {
+        return time_of(model, UCP_PROTO_RNDV_GET, size + 1) -
+               time_of(model, UCP_PROTO_RNDV_GET, size);
+    };
+    EXPECT_NEAR(1 / 8e9, slope(uct_tier_end(UCT_TIER_HOT) - 1), 1e-15);
+    EXPECT_NEAR(2 / 8e9, slope(uct_tier_end(UCT_TIER_HOT)), 1e-15);
+    EXPECT_NEAR(4 / 8e9, slope(uct_tier_end(UCT_TIER_CACHE)), 1e-15);
+}
+
+TEST(Model, StreamHidesLatency)
+{
+    ucp_model_t far = nic_with_cache();
+    far.ordered.latency = far.bulk.latency = 20e-6;
+    ucp_select_key_t stream = as(SEND, UCP_PATTERN_STREAM);
+    EXPECT_LT(time_of(far, UCP_PROTO_SHORT, 8, stream) * 4, time_of(far, UCP_PROTO_SHORT, 8));
+    EXPECT_LT(zcopy_start(far, stream) * 2, zcopy_start(far));
+}
+
+TEST(Model, FastCompletionKeepsCopyingForLonger)
+{
+    ucp_model_t model = nic_with_cache();
+    ucp_select_key_t fast = as(SEND, UCP_PATTERN_FAST);
+    EXPECT_LT(time_of(model, UCP_PROTO_SHORT, 8, fast), model.ordered.latency);
+    EXPECT_GT(rndv_start(model, fast), rndv_start(model));
+    EXPECT_GT(rndv_start(shared_memory(), fast), rndv_start(shared_memory()));
+    EXPECT_GT(zcopy_start(model, as(PUT, UCP_PATTERN_FAST)), zcopy_start(model, PUT));
+}
+
+TEST(Model, NicNeverWaitsForTheTargetsProgress)
+{
+    for (const ucp_model_t &model : {nic(), nic_with_cache()}) {
+        for (auto operation : {UCP_OPERATION_PUT, UCP_OPERATION_GET}) {
+            for (auto pattern : {UCP_PATTERN_SINGLE, UCP_PATTERN_STREAM, UCP_PATTERN_FAST}) {
+                EXPECT_EQ(SIZE_MAX,
+                          first_size(table_of(model, as(ucp_usual_key(operation), pattern)),
+                                     UCP_PROTO_NONE, UCP_PROTO_RMA_MESSAGE));
+            }
+        }
+    }
+}
+
+TEST(Model, LargePutOrGetOnOneHostNeedsNoProgressEvenIfTheKernelIsSlow)
+{
+    ucp_model_t model = shared_memory();
+    model.bulk.bandwidth /= 10;
+    EXPECT_EQ(UCP_PROTO_RMA_MESSAGE, chosen(model, 64, PUT));
+    EXPECT_EQ(UCP_PROTO_RMA_ZCOPY, chosen(model, 64 << 20, PUT));
+    EXPECT_EQ(UCP_PROTO_RMA_ZCOPY, chosen(model, 64 << 20, ucp_usual_key(UCP_OPERATION_GET)));
 }
 
 TEST(Model, RegisteredBufferGoesZeroCopySooner)
 {
-    auto zcopy_start = [](ucp_buffer_kind_t buffer) {
-        return first_size(table_of(nic(), UCP_OPERATION_PUT, buffer),
-                          [](ucp_proto_t proto) { return proto == UCP_PROTO_RMA_ZCOPY; });
-    };
-    EXPECT_LT(zcopy_start(UCP_BUFFER_REGISTERED) * 10, zcopy_start(UCP_BUFFER_CONTIGUOUS));
-    EXPECT_LT(zcopy_start(UCP_BUFFER_CONTIGUOUS), SIZE_MAX);
+    EXPECT_LT(zcopy_start(nic(), as(PUT, UCP_BUFFER_REGISTERED)) * 10, zcopy_start(nic(), PUT));
+    EXPECT_LT(zcopy_start(nic(), PUT), SIZE_MAX);
 }
 
 TEST(Model, OverridesHoldToTheByte)
 {
-    ucp_model_t model = shared_memory();
+    ucp_model_t model = shared_memory(), rdma = nic();
     for (size_t threshold : {size_t{0}, size_t{1}, size_t{777}, size_t{3} << 30, UCS_SIZE_INF}) {
-        model.rndv_threshold = threshold;
+        model.rndv_threshold = rdma.zcopy_threshold = threshold;
         EXPECT_EQ(threshold, rndv_start(model));
+        EXPECT_EQ(threshold, zcopy_start(rdma, PUT));
     }
 
     model.copy_threshold = 100;
-    EXPECT_EQ(100U, first_size(table_of(model),
-                               [](ucp_proto_t proto) { return proto != UCP_PROTO_SHORT; }));
+    EXPECT_EQ(100U, first_size(table_of(model), UCP_PROTO_COPY, UCP_PROTO_COUNT));
 }
 
 TEST(Model, OverrideNeverForbidsTheOnlyWay)
 {
     ucp_model_t model = byte_stream();
     model.scheme = UCP_SCHEME_GET;
-    EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, for_large(model));
+    EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, chosen(model, 16 << 20));
 
     model = shared_memory();
     model.scheme = UCP_SCHEME_PUT;
-    EXPECT_EQ(UCP_PROTO_RNDV_PUT, for_large(model));
+    EXPECT_EQ(UCP_PROTO_RNDV_PUT, chosen(model, 16 << 20));
 
     model.rndv_threshold = UCS_SIZE_INF;
-    ucp_proto_table_t sync = table_of(model, UCP_OPERATION_SEND_SYNC);
-    EXPECT_TRUE(ucp_proto_is_rndv(ucp_proto_lookup(&sync, 1 << 20)));
+    EXPECT_TRUE(ucp_proto_is_rndv(chosen(model, 1 << 20, ucp_usual_key(UCP_OPERATION_SEND_SYNC))));
+}
+
+TEST(Model, ForbiddenProtocolsLeaveAGapRatherThanBeUsed)
+{
+    ucp_model_t model = nic();
+    model.forbidden[UCP_OPERATION_SEND] = ~(1 << UCP_PROTO_SHORT);
+    EXPECT_EQ(UCP_PROTO_SHORT, chosen(model, 192));
+    EXPECT_EQ(UCP_PROTO_NONE, chosen(model, 193));
+    EXPECT_EQ(UCP_PROTO_RMA_SHORT, chosen(model, 8, PUT));
 }
 
 TEST(Model, OtherMemoryIsRefusedWithAReason)
 {
     ucp_model_t model = nic();
-    ucp_select_key_t key = {UCP_OPERATION_SEND, UCP_BUFFER_CONTIGUOUS, UCS_MEMORY_TYPE_CUDA};
-    EXPECT_EQ(UCP_PROTO_NONE, ucp_model_choose(&model, &key, 8));
-    EXPECT_STREQ("it moves only host memory",
-                 ucp_model_estimate(&model, &key, UCP_PROTO_COPY).refusal);
+    ucp_select_key_t key = SEND;
+    ucp_choice_t choice;
+    key.memory_type = UCS_MEMORY_TYPE_CUDA;
+    EXPECT_EQ(UCP_PROTO_NONE, ucp_model_choose(&model, &key, 8, &choice));
+    EXPECT_STREQ("it moves only host memory", choice.estimates[UCP_PROTO_COPY].refusal);
 }

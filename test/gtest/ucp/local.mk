@@ -15,6 +15,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/harness.h \
     test/gtest/ucp/message.cc \
     test/gtest/ucp/mishap.cc \
+    test/gtest/ucp/protocols.cc \
     test/gtest/ucp/registration.cc \
     test/gtest/ucp/request.cc \
     test/gtest/ucp/rma.cc \
