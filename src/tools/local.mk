@@ -33,11 +33,13 @@ ucx_perftest_SOURCES = \
 ucx_info_LDFLAGS = $(tools_ldflags)
 ucx_info_LDADD   = $(tools_ldadd)
 ucx_info_SOURCES = \
+    src/tools/info/calibrate.c \
     src/tools/info/config.c \
     src/tools/info/devices.c \
     src/tools/info/doctor.c src/tools/info/doctor.h \
     src/tools/info/doctor_host.c \
     src/tools/info/doctor_network.c \
+    src/tools/info/explain.c \
     src/tools/info/info.h \
     src/tools/info/main.c \
     src/tools/info/system.c \

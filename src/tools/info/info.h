@@ -2,6 +2,8 @@
 #ifndef TOOLS_INFO_INFO_H
 #define TOOLS_INFO_INFO_H
 
+#include <ucp/api/ucp.h>
+
 #include <ucs/config/settings.h>
 
 #define INFO_MAX_TABLES 64
@@ -27,6 +29,9 @@ void info_close_text(FILE *stream);
 /* The value of an option, by its long name: NULL if it is not given, and "" for a flag. */
 const char *info_option(const char *name);
 
+/* The second value of the option that takes two. */
+const char *info_second_word(void);
+
 /* What `text`, given to the option -`letter`, stands for. NULL is the first of the choices. */
 uint64_t info_choose(char letter, const char *text, const info_choice_t *choices);
 
@@ -44,6 +49,9 @@ unsigned info_list_tables(const ucs_settings_table_t *tables[INFO_MAX_TABLES]);
 ucs_status_t info_read_table(const ucs_settings_table_t *table, FILE *stream,
                              ucs_config_print_flags_t flags);
 
+/* Connects an endpoint as -P and -A say, and has it shown. */
+void info_show_endpoint(void (*show)(ucp_ep_h ep, FILE *stream));
+
 /* The topics. */
 void info_print_version(void);
 void info_print_system(void);
@@ -57,6 +65,8 @@ void info_print_memory(void);
 void info_print_context(void);
 void info_print_worker(void);
 void info_print_endpoint(void);
+void info_print_explanation(void);
+void info_print_calibration(void);
 void info_print_diagnosis(void);
 
 #endif

@@ -35,6 +35,10 @@ static const info_option_t info_table[] = {
     {"context", 'p', NULL, info_print_context, "a UCP context (-m, -p, -w and -e need -u)"},
     {"worker", 'w', NULL, info_print_worker, "a UCP worker"},
     {"endpoint", 'e', NULL, info_print_endpoint, "a UCP endpoint"},
+    {"explain", 0, "OPERATION SIZE", info_print_explanation,
+     "each protocol's estimate, and why it wins, loses or is refused. OPERATION is\n"
+     "tag, am, sync, put or get, then perhaps ,multi or ,fast and ,iov or ,memh"},
+    {"calibrate", 0, NULL, info_print_calibration, "this host's costs, as lines for ucx.conf"},
     {"doctor", 0, NULL, info_print_diagnosis,
      "what is wrong with this host or these settings, and the cure"},
 
@@ -48,7 +52,8 @@ static const info_option_t info_table[] = {
      "a atomics, x exported memory, d devices; also w wake-up, e error handling"},
     {"endpoints", 'n', "COUNT", NULL, "the number of endpoints that UCP should expect"},
     {"processes", 'N', "COUNT", NULL, "the number of processes on this host that it should expect"},
-    {"peer", 'P', "PLACE", NULL, "with -e: self, intra (this host) or inter (another) (self)"},
+    {"peer", 'P', "PLACE", NULL,
+     "with -e or --explain: self, intra (this host) or inter (another) (self)"},
     {"address", 'A', "IP", NULL, "with -e: connect through a listener on this local address"},
     {"ipv6", '6', NULL, NULL, "with -A: the address is IPv6"},
 };
@@ -59,6 +64,7 @@ static const info_option_t info_table[] = {
 #define INFO_FIRST_ROW 256
 
 static const char *info_values[INFO_OPTION_COUNT];
+static const char *info_second_value;
 
 void info_fail(const char *format, ...)
 {
@@ -101,6 +107,11 @@ const char *info_option(const char *name)
         }
     }
     info_fail("there is no option --%s", name);
+}
+
+const char *info_second_word(void)
+{
+    return info_second_value;
 }
 
 uint64_t info_choose(char letter, const char *text, const info_choice_t *choices)
@@ -172,6 +183,9 @@ static void info_parse(int argc, char **argv)
         for (size_t i = 0; i < INFO_OPTION_COUNT; i++) {
             if (found == info_table[i].letter || found == words[i].val) {
                 info_values[i] = optarg ?: "";
+                if (strchr(info_table[i].value ?: "", ' ') != NULL) {
+                    info_second_value = optind < argc ? argv[optind++] : "";
+                }
             }
         }
     }

@@ -48,7 +48,7 @@ static uint64_t info_features(void)
         {"e", 0},
         {0},
     };
-    const char *letters = info_option("features") ?: "";
+    const char *letters = info_option("features") ?: info_option("explain") != NULL ? "tmr" : "";
     uint64_t set = 0;
 
     for (const char *letter = letters; *letter != '\0'; letter++) {
@@ -166,7 +166,7 @@ static void info_ignore_error(void *arg, ucp_ep_h ep, ucs_status_t status)
 
 static ucp_ep_h info_create_endpoint(ucp_worker_h worker, ucp_ep_params_t params)
 {
-    bool handles_errors = strchr(info_option("features"), 'e') != NULL;
+    bool handles_errors = strchr(info_option("features") ?: "", 'e') != NULL;
     ucp_ep_h ep;
 
     params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -207,13 +207,15 @@ static ucp_listener_h info_listen(ucp_worker_h worker, const char *ip)
     return listener;
 }
 
+static void (*info_show)(ucp_ep_h ep, FILE *stream);
+
 static void info_print_connection(ucp_worker_h ours, ucp_worker_h theirs, ucp_ep_params_t params)
 {
     const ucp_request_param_t plain = {0};
     ucp_ep_h ep = info_create_endpoint(ours, params);
 
     info_check(info_wait(ucp_ep_flush_nbx(ep, &plain), ours, theirs), "connect the endpoint");
-    ucp_ep_print_info(ep, stdout);
+    info_show(ep, stdout);
     info_check(info_wait(ucp_ep_close_nbx(ep, &plain), ours, theirs), "close the endpoint");
 }
 
@@ -244,7 +246,7 @@ static void info_connect_by_address(ucp_worker_h ours, ucp_worker_h theirs)
     ucp_worker_release_address(theirs, address);
 }
 
-void info_print_endpoint(void)
+void info_show_endpoint(void (*show)(ucp_ep_h ep, FILE *stream))
 {
     /* The devices of a second worker. With only network ones, it gets the lanes of another host. */
     static const info_choice_t places[] = {
@@ -253,6 +255,7 @@ void info_print_endpoint(void)
     info_side_t side = info_create_side(info_device_types());
     info_side_t peer = offered != 0 ? info_create_side(info_device_types() & offered) : side;
 
+    info_show = show;
     if (info_option("address") != NULL) {
         info_connect_by_listener(side.worker, peer.worker, info_option("address"));
     } else {
@@ -262,4 +265,9 @@ void info_print_endpoint(void)
         info_destroy_side(&peer);
     }
     info_destroy_side(&side);
+}
+
+void info_print_endpoint(void)
+{
+    info_show_endpoint(ucp_ep_print_info);
 }
