@@ -153,7 +153,7 @@ TEST_P(Registration, ReadOnlyMemoryCanBeRead)
     Node a(GetParam()), b(GetParam());
     uct_ep_h ep = a.connect(b.address);
     memory.write(pattern(SIZE, 1));
-    Handle(b, memory, TRANSIENT | UCT_MD_MEM_ACCESS_LOCAL_WRITE);
+    is_reused(b, memory, TRANSIENT | UCT_MD_MEM_ACCESS_LOCAL_WRITE); /* caches a writable region */
     ASSERT_EQ(0, mprotect(memory.data, SIZE, PROT_READ));
     for (int round = 0; round < 2; round++) {
         EXPECT_BYTES(pattern(SIZE, 1), fetch(a, ep, b, memory));
