@@ -160,7 +160,9 @@ static calibrate_side_t calibrate_connect(const calibrate_way_t *way, int fd)
     ucp_config_t *config;
     size_t length;
 
-    info_check(side.out != NULL ? UCS_OK : UCS_ERR_NO_MEMORY, "allocate buffers");
+    if (side.out == NULL) {
+        info_fail("no memory for the buffers");
+    }
     side.in = (char *)memset(side.out, 1, 2 * CALIBRATE_LARGEST) + CALIBRATE_LARGEST;
     info_check(ucp_config_read(NULL, NULL, &config), "read the settings");
     for (size_t i = 0; i < ucs_array_size(settings); i++) {

@@ -38,7 +38,7 @@ UCS_INLINE unsigned ucp_lanes_count(ucp_lanes_t lanes)
 /* The set is read once, so the body may change it. */
 #define ucp_for_each_lane(lane, lanes)                                                             \
     for (unsigned lane##s_left = (lanes), lane;                                                    \
-         (lane = ucp_lanes_first(lane##s_left)) < UCP_NO_LANE; lane##s_left &= lane##s_left - 1)
+         ((lane) = ucp_lanes_first(lane##s_left)) < UCP_NO_LANE; lane##s_left &= lane##s_left - 1)
 
 typedef enum {
     UCP_PROTO_NONE,

@@ -47,7 +47,7 @@ static ucp_lane_model_t ucp_route_model_lane(ucp_worker_h worker, const ucp_rout
         .first_registration = iface->md->attr.reg_cost,
         .copies_by_cpu = !is_network,
         .am = {is_stream ? 0 : ucs_min(attr->cap.am.max_short, max_copy), max_copy,
-               is_stream ? SIZE_MAX : 0},
+               is_stream ? SIZE_MAX : 0, 0},
         .put = {attr->cap.put.max_short, attr->cap.put.max_bcopy, attr->cap.put.max_zcopy,
                 attr->cap.put.min_zcopy},
         .get = {0, attr->cap.get.max_bcopy, attr->cap.get.max_zcopy, attr->cap.get.min_zcopy}};
