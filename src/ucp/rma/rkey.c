@@ -98,6 +98,23 @@ static bool ucp_rkey_fits(const ucp_packed_md_key_t *entry, uct_md_h md)
            entry->length == md->attr.rkey_packed_size;
 }
 
+/* A key may claim more than its segment holds. */
+static bool ucp_rkey_map(uct_component_h mapper, const void *bytes, ucp_rkey_h rkey)
+{
+    void *start, *end;
+
+    if (uct_rkey_unpack(mapper, bytes, &rkey->mapped) != UCS_OK) {
+        return false;
+    }
+    if (uct_rkey_ptr(mapper, &rkey->mapped, rkey->address, &start) != UCS_OK ||
+        uct_rkey_ptr(mapper, &rkey->mapped, rkey->address + rkey->length, &end) != UCS_OK ||
+        end < start) {
+        uct_rkey_release(mapper, &rkey->mapped);
+        return false;
+    }
+    return true;
+}
+
 /* Where no lane has a way to the region, operations go as messages; so nothing fails here. */
 static void ucp_rkey_unpack_entries(ucp_context_h context, uct_md_h ordered,
                                     const ucp_packed_rkey_t *packed, ucp_rkey_h rkey)
@@ -118,7 +135,7 @@ static void ucp_rkey_unpack_entries(ucp_context_h context, uct_md_h ordered,
     }
 
     if (may_map && (bytes != NULL || !(ordered->attr.cap.flags & UCT_MD_FLAG_NEED_RKEY)) &&
-        uct_rkey_unpack(ordered->component, bytes, &rkey->mapped) == UCS_OK) {
+        ucp_rkey_map(ordered->component, bytes, rkey)) {
         rkey->mapper = ordered->component;
         rkey->direct_access =
             rkey->access & ~(rkey->domain.by_cpu ? 0 : UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);

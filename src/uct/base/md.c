@@ -78,8 +78,12 @@ ucs_status_t uct_rkey_ptr(uct_component_h component, uct_rkey_bundle_t *bundle,
     if (!(component->flags & UCT_COMPONENT_FLAG_RKEY_PTR)) {
         return UCS_ERR_UNSUPPORTED;
     }
-    *address_p = (void *)(remote_address + bundle->rkey);
-    return UCS_OK;
+
+    /* A key that has mapped something holds the ends of that. */
+    void *address = *address_p = (void *)(remote_address + bundle->rkey);
+    return bundle->handle == NULL || (address >= bundle->handle && address <= bundle->type)
+               ? UCS_OK
+               : UCS_ERR_INVALID_ADDR;
 }
 
 ucs_status_t uct_rkey_release(uct_component_h component, const uct_rkey_bundle_t *bundle)

@@ -118,7 +118,7 @@ static ucs_status_t uct_shm_rkey_unpack(const void *buffer, uct_rkey_bundle_t *b
     char *start = NULL;
 
     memcpy(&region, buffer, sizeof(region));
-    int fd = uct_shm_region_open(&region);
+    int fd = region.address % ucs_sys_page_size() == 0 ? uct_shm_region_open(&region) : -1;
     if (fd >= 0) {
         start = uct_shm_segment_map(fd, region.length, NULL, 0);
         close(fd);
