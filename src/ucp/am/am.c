@@ -32,7 +32,7 @@ static ucs_status_t ucp_am_set_handler(ucp_worker_h worker, unsigned id, ucp_am_
         ucp_am_handler_t *handlers = realloc(worker->am_handlers, count * sizeof(*handlers));
         if (handlers == NULL) {
             ucp_worker_unlock(worker);
-            return UCS_ERR_NO_MEMORY;
+            return ucs_no_memory("a handler of active messages");
         }
         memset(handlers + worker->am_handler_count, 0,
                (count - worker->am_handler_count) * sizeof(*handlers));

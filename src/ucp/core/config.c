@@ -81,13 +81,13 @@ ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_c
 {
     ucp_config_t *config = calloc(1, sizeof(*config));
     if (config == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a configuration");
     }
 
     ucs_status_t status = ucs_settings_read(&ucp_settings_table, env_prefix, &config->settings);
     if (status == UCS_OK && env_prefix != NULL) {
         config->env_prefix = strdup(env_prefix);
-        status = config->env_prefix != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+        status = config->env_prefix != NULL ? UCS_OK : ucs_no_memory("a configuration");
     }
     if (status != UCS_OK) {
         ucp_config_release(config);
@@ -124,7 +124,7 @@ ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const cha
     size_t name_size = strlen(name) + 1, value_size = strlen(value) + 1;
     ucp_config_change_t *change = malloc(sizeof(*change) + name_size + value_size);
     if (change == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a setting");
     }
     change->next = NULL;
     change->value = mempcpy(change->name, name, name_size);

@@ -42,7 +42,7 @@ static ucs_status_t ucp_context_create(const ucp_params_t *params, const ucp_con
 {
     ucp_context_h context = calloc(1, sizeof(*context));
     if (context == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a context");
     }
 
     context->params = (ucp_params_t){

@@ -93,7 +93,7 @@ static ucs_status_t ucp_worker_open(ucp_worker_h worker, const ucp_worker_params
 
     worker->dispatch = malloc(count * UCT_AM_ID_MAX * sizeof(*worker->dispatch));
     if (worker->dispatch == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a worker");
     }
 
     /* Our lock serialises the transports, so none of them needs its own. */
@@ -116,7 +116,7 @@ static ucs_status_t ucp_worker_open(ucp_worker_h worker, const ucp_worker_params
     worker->scratch = malloc(largest);
     worker->address.head = ucp_address_pack(worker);
     if (worker->scratch == NULL || worker->address.head == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a worker");
     }
 
     const char *fault = ucp_address_unpack(worker->address.head, SIZE_MAX, &worker->address);
@@ -132,7 +132,7 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
 {
     ucp_worker_h worker = calloc(1, sizeof(*worker));
     if (worker == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a worker");
     }
 
     ucp_worker_init(worker, context, params);
@@ -207,7 +207,7 @@ ucs_status_t ucp_worker_query(ucp_worker_h worker, ucp_worker_attr_t *attr)
         ucp_address_head_t *address =
             ucp_address_copy(worker, flags & UCP_WORKER_ADDRESS_FLAG_NET_ONLY);
         if (address == NULL) {
-            return UCS_ERR_NO_MEMORY;
+            return ucs_no_memory("a worker address");
         }
         attr->address = (ucp_address_t *)address;
         attr->address_length = address->seal.length;

@@ -15,7 +15,7 @@ ucs_status_t ucp_dt_create_generic(const ucp_generic_dt_ops_t *ops, void *contex
 {
     ucp_dt_generic_t *generic = malloc(sizeof(*generic));
     if (generic == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a datatype");
     }
     *generic = (ucp_dt_generic_t){*ops, context};
     *datatype_p = (uintptr_t)generic | UCP_DATATYPE_GENERIC;

@@ -4,6 +4,8 @@
 #include <ucp/core/bulk.h>
 #include <ucp/proto/message.h>
 
+#include <ucs/debug/log.h>
+
 #include <stdlib.h>
 
 /* The data of a descriptor in the backlog. */
@@ -141,7 +143,7 @@ ucs_status_t ucp_backlog_add(ucp_request_t *request)
     ucp_backlog_t *backlog = is_first && desc != NULL ? calloc(1, sizeof(*backlog)) : ep->backlog;
     if (desc == NULL || backlog == NULL) {
         free(desc);
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a send that waits for credit");
     }
     if (is_first) {
         ep->backlog = backlog;

@@ -4,6 +4,8 @@
 #include <ucp/rndv/rndv.h>
 #include <ucp/wireup/wireup.h>
 
+#include <ucs/debug/log.h>
+
 #include <stdlib.h>
 
 enum {
@@ -124,7 +126,7 @@ static void ucp_message_set_header(ucp_request_t *request, const ucp_message_t *
     if (message->flags & UCP_AM_SEND_FLAG_COPY_HEADER) {
         void *copy = malloc(message->header_length);
         if (copy == NULL) {
-            ucp_request_note(request, UCS_ERR_NO_MEMORY);
+            ucp_request_note(request, ucs_no_memory("a copy of a header"));
             return;
         }
         request->out.extra = memcpy(copy, message->header, message->header_length);

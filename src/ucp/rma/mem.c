@@ -121,7 +121,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     }
     ucp_mem_h mem = calloc(1, sizeof(*mem) + context->md_count * sizeof(mem->handles[0]));
     if (mem == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a region");
     }
 
     mem->context = context;
@@ -137,7 +137,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
         mem->id = ucs_idtable_add(&context->regions, mem);
         pthread_spin_unlock(&context->regions_lock);
         mem->stamp = ucp_mem_stamp(context->id, mem->id);
-        status = mem->id != 0 ? UCS_OK : UCS_ERR_NO_MEMORY;
+        status = mem->id != 0 ? UCS_OK : ucs_no_memory("a region");
     }
     if (status != UCS_OK) {
         ucp_mem_free(mem);

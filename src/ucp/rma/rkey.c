@@ -51,7 +51,7 @@ ucs_status_t ucp_memh_pack(ucp_mem_h mem, const ucp_memh_pack_params_t *params, 
     }
     ucp_packed_rkey_t *packed = malloc(size);
     if (packed == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a packed key");
     }
 
     *packed = (ucp_packed_rkey_t){.access = mem->access,
@@ -166,7 +166,7 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *buffer, ucp_rkey_h *rke
     }
     ucp_rkey_h rkey = malloc(sizeof(*rkey) + md_count * sizeof(rkey->keys[0]));
     if (rkey == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a remote key");
     }
     *rkey = (ucp_rkey_t){.address = packed->address,
                          .length = packed->length,

@@ -168,7 +168,7 @@ ucs_status_t ucp_socket_receive(ucp_socket_t *socket)
         }
         if (has_head && socket->address == NULL &&
             (socket->address = malloc(total - head)) == NULL) {
-            return UCS_ERR_NO_MEMORY;
+            return ucs_no_memory("a peer's address");
         }
 
         char *place = has_head ? socket->address + (socket->received - head)
@@ -204,7 +204,7 @@ ucs_status_t ucp_socket_make_ep(ucp_socket_t *socket)
     socket->ep = ends != NULL ? ucp_ep_new(socket->worker) : NULL;
     if (socket->ep == NULL) {
         free(ends);
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("an endpoint");
     }
     socket->ep->socket = socket;
     socket->ep->sockaddrs = memcpy(ends, socket->ends, sizeof(socket->ends));

@@ -342,7 +342,7 @@ static ucs_status_t ucp_wireup_create(ucp_worker_h worker, const ucp_ep_params_t
     }
     ucp_peer_t *peer = ucp_peer_get(worker, peer_id, 0);
     if (peer == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("an endpoint");
     }
 
     /* Take over the end that the peer has opened, unless it has left that empty. */

@@ -193,6 +193,7 @@ ucs_status_t ucs_settings_clone(const ucs_settings_table_t *table, const void *c
         }
     }
     if (status != UCS_OK) {
+        ucs_error("no memory for a copy of the %s configuration", table->title);
         ucs_settings_release(table, copy);
     }
     return status;

@@ -1,4 +1,5 @@
 #include <ucs/datastruct/pool.h>
+#include <ucs/debug/log.h>
 
 #include <stdlib.h>
 
@@ -42,6 +43,7 @@ bool ucs_pool_grow(ucs_pool_t *pool)
     ucs_pool_chunk_t *chunk =
         aligned_alloc(UCS_CACHE_LINE, sizeof(*chunk) + count * pool->object_size);
     if (chunk == NULL) {
+        ucs_error("no memory for %zu more objects of %zu bytes", count, pool->object_size);
         return false;
     }
 

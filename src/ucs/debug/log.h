@@ -4,6 +4,13 @@
 
 #include <ucs/debug/log_def.h>
 
+/* Logs where an allocation has failed, and gives the status. */
+#define ucs_no_memory(what)                                                                        \
+    ({                                                                                             \
+        ucs_error("no memory for %s", what);                                                       \
+        UCS_ERR_NO_MEMORY;                                                                         \
+    })
+
 /* Without UCS_ASSERTIONS the condition is compiled, but never evaluated. */
 #ifdef UCS_ASSERTIONS
 #define ucs_assert(condition)                                                                      \

@@ -18,7 +18,7 @@ ucs_status_t uct_worker_create(ucs_async_context_t *async, ucs_thread_mode_t thr
 {
     uct_base_worker_t *worker = malloc(sizeof(*worker));
     if (worker == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a worker");
     }
 
     ucs_status_t status = ucs_callbackq_init(&worker->super.progress_q);

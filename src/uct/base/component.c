@@ -50,7 +50,7 @@ ucs_status_t uct_query_components(uct_component_h **components_p, unsigned *coun
                              &uct_tcp_component, uct_module_component};
     *components_p = malloc(sizeof(all));
     if (*components_p == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("the list of components");
     }
     memcpy(*components_p, all, sizeof(all));
     *count_p = ucs_array_size(all) - (uct_module_component == NULL);
@@ -97,7 +97,7 @@ static ucs_status_t uct_config_read(const ucs_settings_table_t *table, const cha
 {
     uct_config_t *config = malloc(sizeof(*config) + (table != NULL ? table->size : 0));
     if (config == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a configuration");
     }
 
     config->table = table;

@@ -1,6 +1,8 @@
 /* Helpers with which a component describes its memory domains and devices. */
 #include <uct/base/component.h>
 
+#include <ucs/debug/log.h>
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,7 +30,7 @@ ucs_status_t uct_md_new(uct_component_h component, const uct_md_ops_t *ops, uint
 {
     *md_p = malloc(sizeof(**md_p));
     if (*md_p == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a memory domain");
     }
     uct_md_init(*md_p, component, ops, flags);
     return UCS_OK;
@@ -40,7 +42,7 @@ ucs_status_t uct_resource_add(uct_tl_resource_desc_t **list, unsigned *count, co
 {
     uct_tl_resource_desc_t *longer = reallocarray(*list, *count + 1, sizeof(*longer));
     if (longer == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("the list of devices");
     }
 
     uct_tl_resource_desc_t *resource = &longer[(*count)++];

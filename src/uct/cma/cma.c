@@ -196,7 +196,7 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
 {
     uct_cma_iface_t *iface = calloc(1, sizeof(*iface));
     if (iface == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("an interface");
     }
 
     /* Where Yama lets only ancestors attach, open up to the other processes of this user, as UCX

@@ -188,7 +188,7 @@ static ucs_status_t uct_self_iface_open(uct_md_h md, uct_worker_h worker,
 {
     uct_self_iface_t *iface = calloc(1, sizeof(*iface));
     if (iface == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("an interface");
     }
 
     uct_base_iface_init(&iface->super, &uct_self_driver, md, worker, params);

@@ -130,7 +130,7 @@ ucs_status_t uct_tcp_md_open(uct_component_h component, const char *name, const 
         *md_p = &md->super;
     }
     freeifaddrs(entries);
-    return md != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+    return md != NULL ? UCS_OK : ucs_no_memory("a memory domain");
 }
 
 ucs_status_t uct_tcp_md_list_devices(uct_md_h tl_md, uct_tl_resource_desc_t **list, unsigned *count)

@@ -259,7 +259,7 @@ static ucs_status_t uct_tcp_iface_open(uct_md_h md, uct_worker_h worker,
 
     uct_tcp_iface_t *iface = calloc(1, sizeof(*iface));
     if (iface == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("an interface");
     }
 
     uct_base_iface_init(&iface->super, &uct_tcp_driver, md, worker, params);
@@ -274,7 +274,8 @@ static ucs_status_t uct_tcp_iface_open(uct_md_h md, uct_worker_h worker,
     uct_tcp_iface_advertise(iface);
 
     iface->buffer = malloc(UCT_TCP_RX_BYTES);
-    ucs_status_t status = iface->buffer != NULL ? uct_tcp_iface_start(iface) : UCS_ERR_NO_MEMORY;
+    ucs_status_t status =
+        iface->buffer != NULL ? uct_tcp_iface_start(iface) : ucs_no_memory("an interface");
     if (status == UCS_OK) {
         *iface_p = &iface->super.super;
         return UCS_OK;

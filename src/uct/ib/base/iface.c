@@ -283,7 +283,7 @@ ucs_status_t uct_ib_iface_open(const uct_ib_datapath_t *datapath, uct_md_h md, u
 
     uct_ib_iface_t *iface = calloc(1, datapath->iface_size);
     if (iface == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("an interface");
     }
 
     uct_iface_h tl_iface = &iface->super.super;

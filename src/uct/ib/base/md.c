@@ -422,7 +422,7 @@ ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const v
 
     uct_ib_md_t *md = calloc(1, sizeof(*md));
     if (md == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return ucs_no_memory("a memory domain");
     }
 
     uct_md_init(&md->super, component, &ops,
