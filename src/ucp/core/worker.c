@@ -82,6 +82,9 @@ static ucs_status_t ucp_worker_open_iface(ucp_worker_h worker, unsigned index)
         ucp_receive_set_handlers(worker, worker->ifaces[index],
                                  &worker->dispatch[index * UCT_AM_ID_MAX]);
         uct_iface_progress_enable(iface, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
+        if (worker->ifaces[index]->progress_id == UCS_CALLBACKQ_ID_NULL) {
+            return UCS_ERR_NO_MEMORY;
+        }
     }
     return UCS_OK;
 }
