@@ -89,7 +89,7 @@ ucs_status_t ucp_sockaddr_accept(ucp_worker_h worker, ucp_conn_request_h request
         ucp_server_join_own_client(socket, &client);
     } else if (!ucp_socket_send(socket, UCS_OK, true) ||
                ucp_socket_enter(socket, UCP_SOCKET_SERVER_WAITING) != UCS_OK) {
-        ucp_socket_fail(socket, UCS_ERR_CONNECTION_RESET, "the client has gone");
+        ucp_socket_fail(socket, ucs_status_from_errno(errno), strerror(errno));
     } else {
         free(socket->address);
         socket->address = NULL;

@@ -178,7 +178,7 @@ ucs_status_t ucp_socket_receive(ucp_socket_t *socket)
             return UCS_ERR_CONNECTION_RESET;
         }
         if (length < 0) {
-            return errno == EAGAIN ? UCS_INPROGRESS : UCS_ERR_ENDPOINT_TIMEOUT;
+            return ucs_socket_must_wait() ? UCS_INPROGRESS : UCS_ERR_ENDPOINT_TIMEOUT;
         }
         socket->received += length;
     }
@@ -220,7 +220,7 @@ static void ucp_client_on_connected(ucp_socket_t *socket)
         if (ucp_socket_enter(socket, UCP_SOCKET_CLIENT_READING) != UCS_OK) {
             ucp_socket_fail(socket, UCS_ERR_NO_MEMORY, strerror(errno));
         }
-    } else if (errno != EAGAIN) {
+    } else if (!ucs_socket_must_wait()) {
         ucp_socket_fail(socket, errno == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED : UCS_ERR_UNREACHABLE,
                         strerror(errno));
     }
@@ -333,8 +333,9 @@ unsigned ucp_sockaddr_progress(ucp_worker_h worker)
 
 void ucp_sockaddr_on_greeted(ucp_ep_h ep)
 {
-    if (ep->socket != NULL && ep->socket->state == UCP_SOCKET_CLIENT_GREETING) {
-        ucp_socket_send(ep->socket, UCS_OK, false);
+    if (ep->socket != NULL && ep->socket->state == UCP_SOCKET_CLIENT_GREETING &&
+        !ucp_socket_send(ep->socket, UCS_OK, false) && ucs_socket_must_wait()) {
+        ucs_error("cannot confirm a connection, so the server may give it up: %m");
     }
     ucp_sockaddr_abort(ep);
 }

@@ -4,7 +4,15 @@
 
 #include <ucs/time/time_def.h>
 
+#include <errno.h>
+#include <stdbool.h>
 #include <sys/socket.h>
+
+/* After a send or a receive has failed: whether the connection is unharmed, and worth a retry. */
+static inline bool ucs_socket_must_wait(void)
+{
+    return errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS;
+}
 
 /* Non-blocking, and withheld from children: it ends in ucs_fork_close(). -1 with errno set. */
 int ucs_socket_open(int family, int type);

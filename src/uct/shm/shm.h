@@ -16,6 +16,7 @@
 
 #include <ucs/async/lobby.h>
 #include <ucs/sys/fork.h>
+#include <ucs/sys/socket.h>
 #include <ucs/sys/sys.h>
 
 #define UCT_SHM_MAGIC         0x32306d6873574cUL /* "LWshm02" */

@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #define UCT_SHM_PERIOD_CALLS  4096 /* rings age once in this many progress calls */
@@ -108,7 +107,7 @@ static void uct_shm_rx_greet(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
             ucs_watch_set(&iface->watch, EPOLL_CTL_MOD, rx->socket.fd, EPOLLET, &rx->socket);
             rx->is_put_off = true;
         }
-    } else if (length >= 0 || errno != EAGAIN) {
+    } else if (length >= 0 || !ucs_socket_must_wait()) {
         if (rx->is_put_off) {
             ucs_watch_set(&iface->watch, EPOLL_CTL_MOD, rx->socket.fd, EPOLLIN, &rx->socket);
         }
@@ -140,7 +139,7 @@ static void uct_shm_rx_on_event(uct_shm_iface_t *iface, uct_shm_socket_t *socket
     ssize_t length = recv(socket->fd, &byte, 1, 0);
     if (length > 0) {
         uct_shm_rx_make_busy(iface, rx);
-    } else if (length == 0 || errno != EAGAIN) {
+    } else if (length == 0 || !ucs_socket_must_wait()) {
         uct_shm_ep_lose(rx->ep, UCS_ERR_CONNECTION_RESET, "has closed the connection or died");
     }
 }

@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 /* The first few peers get the configured ring and the rest the smallest, so that memory stays
@@ -37,7 +36,7 @@ static bool uct_shm_tx_read_socket(uct_shm_ep_t *ep)
     if (length < 0 && errno == EMFILE) {
         return recv(ep->socket.fd, NULL, 0, 0) == 0; /* we can do without the bell */
     }
-    return length < 0 && errno == EAGAIN;
+    return length < 0 && ucs_socket_must_wait();
 }
 
 static void uct_shm_tx_on_event(uct_shm_iface_t *iface, uct_shm_socket_t *socket)

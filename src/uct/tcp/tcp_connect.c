@@ -180,7 +180,7 @@ unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 
     ssize_t got = recv(socket->fd, (char *)greeting + socket->greeting_length,
                        sizeof(*greeting) - socket->greeting_length, 0);
-    if (got < 0 && errno == EAGAIN) {
+    if (got < 0 && ucs_socket_must_wait()) {
         return 0;
     }
     if (got > 0 && (socket->greeting_length += got) < sizeof(*greeting)) {

@@ -14,7 +14,7 @@
 static ssize_t uct_tcp_socket_read(uct_tcp_socket_t *socket, void *place, size_t room)
 {
     ssize_t got = recv(socket->fd, place, room, 0);
-    if (got > 0 || (got < 0 && errno == EAGAIN)) {
+    if (got > 0 || (got < 0 && ucs_socket_must_wait())) {
         return ucs_max(got, 0);
     }
 

@@ -179,7 +179,7 @@ static bool uct_tcp_socket_discard_input(uct_tcp_iface_t *iface, uct_tcp_socket_
     for (unsigned i = 0; i < 1024; i++) {
         ssize_t got = recv(socket->fd, iface->buffer, UCT_TCP_RX_BYTES, MSG_TRUNC);
         if (got <= 0) {
-            return got < 0 && errno == EAGAIN;
+            return got < 0 && ucs_socket_must_wait();
         }
     }
     return true;
@@ -207,7 +207,7 @@ void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
         if (sent > 0) {
             socket->stash_length -= sent;
             memmove(socket->stash, socket->stash + sent, socket->stash_length);
-        } else if (errno != EAGAIN) {
+        } else if (!ucs_socket_must_wait()) {
             socket->stash_length = 0;
         }
     }

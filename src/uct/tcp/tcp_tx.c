@@ -147,7 +147,7 @@ static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
         if (ucs_unlikely(ep->tx->connecting)) {
             uct_tcp_socket_connected(ep->tx);
         }
-    } else if (errno != EAGAIN) {
+    } else if (!ucs_socket_must_wait()) {
         /* The reader finds the end, and reports it behind whatever has arrived. */
         ep->error = errno;
         shutdown(ep->tx->fd, SHUT_RDWR);
