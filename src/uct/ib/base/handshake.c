@@ -163,6 +163,10 @@ static void uct_ib_handshake_accept(uct_ib_iface_t *iface, const uct_ib_letter_t
 
     if (conn != NULL) {
         uct_ib_handshake_read_hello(iface, conn, letter);
+        if (conn->state == UCT_IB_CONN_ENDED) { /* and has no endpoint to say so */
+            ucs_error("%s: refused %s: %s", iface->port.name, conn->peer_name.text,
+                      conn->reason.text);
+        }
         return;
     }
 

@@ -249,17 +249,18 @@ void uct_ib_md_unmap(struct ibv_mr *mr)
     }
 }
 
-static void uct_ib_set_nonblocking(int fd)
+static bool uct_ib_set_nonblocking(int fd)
 {
-    fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK);
+    return fcntl(fd, F_SETFL, O_NONBLOCK) == 0;
 }
 
 struct ibv_comp_channel *uct_ib_md_create_channel(uct_ib_md_t *md)
 {
     struct ibv_comp_channel *channel = ibv_create_comp_channel(md->context);
 
-    if (channel != NULL) {
-        uct_ib_set_nonblocking(channel->fd);
+    if (channel != NULL && !uct_ib_set_nonblocking(channel->fd)) {
+        ibv_destroy_comp_channel(channel);
+        return NULL;
     }
     return channel;
 }
@@ -310,9 +311,11 @@ ucs_status_t uct_ib_md_listen(uct_ib_md_t *md, uct_ib_listener_t *listener)
 
     pthread_mutex_lock(&md->listeners_lock);
     if (!md->is_watched) {
-        uct_ib_set_nonblocking(md->context->async_fd);
-        status = ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, md->context->async_fd,
-                                             UCS_EVENT_SET_EVREAD, uct_ib_md_on_events, md, NULL);
+        status =
+            !uct_ib_set_nonblocking(md->context->async_fd)
+                ? uct_ib_md_cannot(md, "watch for events")
+                : ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, md->context->async_fd,
+                                              UCS_EVENT_SET_EVREAD, uct_ib_md_on_events, md, NULL);
         md->is_watched = status == UCS_OK;
         __atomic_store_n(&md->cache.has_async_thread, md->is_watched, __ATOMIC_RELAXED);
     }
