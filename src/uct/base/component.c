@@ -6,20 +6,17 @@
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 extern struct uct_component uct_self_component, uct_shm_component, uct_cma_component,
     uct_tcp_component;
 
-static uct_component_h uct_module_component;
-
 /*
  * The RDMA transports are a module beside this library, so that it loads where rdma-core is
  * missing. The module stays loaded, since its components are handed out without a reference count.
  */
-static void uct_module_load(void)
+static uct_component_h uct_module_load(void)
 {
     /* Where it is installed, and where libtool builds it. */
     static const char *const places[] = {"laneway", "../src/uct/ib/.libs"};
@@ -33,27 +30,25 @@ static void uct_module_load(void)
         void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
         uct_component_h component = module != NULL ? dlsym(module, UCT_MODULE_SYMBOL) : NULL;
         if (component != NULL && component->magic == UCT_COMPONENT_MAGIC) {
-            uct_module_component = component;
-            return;
+            return component;
         }
         ucs_debug("no RDMA transports from %s: %s", path,
                   component == NULL ? dlerror() : "it belongs to another release");
     }
+    return NULL;
 }
 
 ucs_status_t uct_query_components(uct_component_h **components_p, unsigned *count_p)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, uct_module_load);
-
+    uct_component_h module = uct_module_load();
     uct_component_h all[] = {&uct_self_component, &uct_shm_component, &uct_cma_component,
-                             &uct_tcp_component, uct_module_component};
+                             &uct_tcp_component, module};
     *components_p = malloc(sizeof(all));
     if (*components_p == NULL) {
         return ucs_no_memory("the list of components");
     }
     memcpy(*components_p, all, sizeof(all));
-    *count_p = ucs_array_size(all) - (uct_module_component == NULL);
+    *count_p = ucs_array_size(all) - (module == NULL);
     return UCS_OK;
 }
 

@@ -17,19 +17,21 @@
 static struct ibv_device **uct_ib_devices;
 static int uct_ib_num_devices;
 
-static void uct_ib_find_devices(void)
-{
-    uct_ib_devices = ibv_get_device_list(&uct_ib_num_devices);
-    if (uct_ib_devices == NULL) {
-        uct_ib_num_devices = 0;
-    }
-}
-
+/* A shortage may pass, so each count tries again. A thread that has counted none lists none. */
 unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static __thread bool has_failed;
 
-    pthread_once(&once, uct_ib_find_devices);
+    if (list == NULL || !has_failed) {
+        pthread_mutex_lock(&lock);
+        uct_ib_devices = uct_ib_devices ?: ibv_get_device_list(&uct_ib_num_devices);
+        has_failed = uct_ib_devices == NULL;
+        pthread_mutex_unlock(&lock);
+    }
+    if (has_failed) {
+        return 0;
+    }
     for (unsigned i = 0; i < ucs_min((unsigned)uct_ib_num_devices, max); i++) {
         snprintf(list[i].md_name, sizeof(list[i].md_name), "%s",
                  ibv_get_device_name(uct_ib_devices[i]));
