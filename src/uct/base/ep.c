@@ -252,7 +252,8 @@ static void uct_base_ep_report_failure(uct_base_ep_t *ep)
 
     if (iface->err_handler != NULL && ep->state == UCT_EP_CLAIMED) {
         iface->err_handler(iface->err_handler_arg, &ep->super, ep->status);
-    } else if (ep->status == UCS_ERR_CONNECTION_RESET || ep->state != UCT_EP_CLAIMED) {
+    } else if (ep->status == UCS_ERR_CONNECTION_RESET ||
+               (ep->state != UCT_EP_CLAIMED && ep->status != UCS_ERR_NO_MEMORY)) {
         ucs_debug("%s", reason); /* peers leave all the time, and a later send will say so */
     } else {
         ucs_error("%s", reason);

@@ -1,6 +1,7 @@
 /* The sockets and segments of the shm transport, as plain system calls. */
 #include <uct/shm/shm.h>
 
+#include <ucs/debug/log.h>
 #include <ucs/sys/socket.h>
 
 #include <errno.h>
@@ -66,8 +67,12 @@ bool uct_shm_is_own_user(int socket)
 {
     struct ucred peer;
     socklen_t length = sizeof(peer);
-    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
-           peer.uid == geteuid();
+
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) {
+        ucs_error("cannot learn the user of a peer on this host: %m");
+        return false;
+    }
+    return peer.uid == geteuid();
 }
 
 int uct_shm_send_fd(int socket, const void *data, size_t length, int fd)
