@@ -103,7 +103,7 @@ TEST_P(Registration, WithoutACacheEachCostsInFull)
         filter_system_call(SYS_userfaultfd, SECCOMP_RET_ERRNO | EPERM);
         expect_uncached();
         const ScopedEnv setting("UCX_RCACHE_ENABLE", "y");
-        EXPECT_EQ(1U, count_containing(logged(expect_uncached), "needs the userfaultfd"));
+        EXPECT_EQ(1U, count_containing(logged(expect_uncached), "mlx5_0: registrations are not"));
     });
 }
 
