@@ -43,7 +43,12 @@ src_uct_ib_libuct_ib_la_LIBADD  = libuct_base.la libucs_regcache.la libucs_priva
     libucm.la -lmlx5 -libverbs
 src_uct_ib_libuct_ib_la_LDFLAGS = -module -avoid-version -Wl,--no-undefined \
     -Wl,-rpath,'$$ORIGIN/..' -Wl,--version-script=$(srcdir)/src/uct/ib/libuct_ib.map
-EXTRA_src_uct_ib_libuct_ib_la_DEPENDENCIES = src/uct/ib/libuct_ib.map
+EXTRA_src_uct_ib_libuct_ib_la_DEPENDENCIES = src/uct/ib/libuct_ib.map src/uct/ib/libucm.so.0
+
+# The module looks for libucm in the folder above its own, also where it is built.
+CLEANFILES += src/uct/ib/libucm.so.0
+src/uct/ib/libucm.so.0: libucm.la
+	$(AM_V_at)$(MKDIR_P) $(@D) && ln -sf ../../../.libs/libucm.so.0 $@
 
 # Installing links the module again, with the installed libucs. Naming the target through a
 # variable adds to automake's rule instead of replacing it.
