@@ -33,6 +33,13 @@ static const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char
     return title;
 }
 
+static bool ucp_may_adapt(const ucp_route_t *route, ucp_select_key_t key, ucp_proto_t proto,
+                          size_t size)
+{
+    return route->adapts && ucp_proto_is_rndv(proto) && key.buffer != UCP_BUFFER_SCATTERED &&
+           size >= UCP_ADAPT_MIN_SIZE;
+}
+
 static const char *ucp_route_place(const ucp_route_t *route)
 {
     return route->key.is_loopback ? "self" : route->key.is_same_host ? "intra-node" : "inter-node";
@@ -121,8 +128,7 @@ void ucp_route_print_table(ucp_worker_h worker, const ucp_route_t *route, ucp_se
     ucp_model_tabulate(&route->model, &key, UINT_MAX, &table);
     for (size_t start = 0; count == 1 || start != 0; count++) {
         const ucp_proto_range_t *range = &table.ranges[count - 1];
-        bool may_change =
-            route->adapts && ucp_proto_is_rndv(range->proto) && key.buffer != UCP_BUFFER_SCATTERED;
+        bool may_change = ucp_may_adapt(route, key, range->proto, range->max);
         sprintf(rows[count][0], "%s..%s", ucs_size_to_text(start, first, sizeof(first)),
                 ucs_size_to_text(range->max, last, sizeof(last)));
         sprintf(rows[count][1], "%s%s", may_change ? "(?) " : "",
@@ -347,7 +353,7 @@ ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FI
     } else if (key.operation >= UCP_OPERATION_PUT) {
         fprintf(stream, "#\n# Memory that this process has mapped is simply copied. A key that no "
                         "lane can use\n# leaves only messages.\n");
-    } else if (route->adapts && ucp_proto_is_rndv(choice.proto)) {
+    } else if (ucp_may_adapt(route, key, choice.proto, size)) {
         fprintf(stream, "#\n# The receiver may take another scheme that it has measured to be "
                         "faster.\n");
     }
