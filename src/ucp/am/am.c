@@ -79,9 +79,8 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
             header_length, UINT16_MAX, ep->worker->max_am_header);
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     }
-    if (header_length == 0 && !(flags & UCP_AM_SEND_FLAG_RNDV) && !ep->worker->is_shared &&
-        ucp_message_try_short(ep, UCP_WIRE_AM, head.word, buffer, count, param)) {
-        return ucp_request_none(param);
+    if (header_length == 0 && !(flags & UCP_AM_SEND_FLAG_RNDV)) {
+        return ucp_message_send_quickly(ep, buffer, count, head.word, param, UCP_WIRE_AM);
     }
 
     ucp_message_t message = {UCP_WIRE_AM, head.word, UCP_OPERATION_SEND,
@@ -206,9 +205,8 @@ static void ucp_am_assemble(ucp_ep_h ep, ucp_wire_am_t am, const void *header, s
     }
 }
 
-void ucp_am_on_single(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+UCS_INLINE void ucp_am_deliver(ucp_ep_h ep, ucp_wire_am_t am, ucp_payload_t payload)
 {
-    ucp_wire_am_t am = head->message.am;
     const void *header = payload.bytes;
 
     if (!ucp_am_skip_header(ep, am, &payload)) {
@@ -220,6 +218,23 @@ void ucp_am_on_single(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pa
     } else {
         ucp_am_call(ep, am, header, (void *)payload.bytes, payload.length, 0);
     }
+}
+
+ucs_status_t ucp_am_on_single(void *arg, void *data, size_t length, unsigned flags)
+{
+    ucp_ep_h ep = ucp_dispatch_single(arg, length);
+    ucp_wire_am_t am;
+
+    if (ucs_likely(ep != NULL)) {
+        memcpy(&am, data, sizeof(am));
+        ucp_am_deliver(ep, am, (ucp_payload_t){(char *)data + sizeof(am), length - sizeof(am)});
+    }
+    return UCS_OK;
+}
+
+void ucp_am_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucp_am_deliver(ep, head->message.am, payload);
 }
 
 void ucp_am_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)

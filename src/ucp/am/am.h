@@ -4,7 +4,8 @@
 
 #include <ucp/core/receive.h>
 
-void ucp_am_on_single(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
+ucs_status_t ucp_am_on_single(void *arg, void *data, size_t length, unsigned flags);
+void ucp_am_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_am_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_am_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 

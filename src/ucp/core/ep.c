@@ -66,7 +66,7 @@ void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...)
 
     ep->state = UCP_EP_FAILED;
     ep->status = status;
-    ep->short_limit = 0;
+    ucp_ep_set_clear(ep, false);
     ep->rma.waiting++; /* closes the fast path to mapped memory */
     ucp_ep_schedule(ep);
     ucp_wakeup_sleeper(ep->worker);

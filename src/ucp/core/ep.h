@@ -56,6 +56,7 @@ typedef struct {
 
 typedef struct ucp_ep {
     size_t short_limit; /* the route's while a send may skip the queue, else 0 */
+    size_t quick_send_limit, quick_put_limit; /* the same, for calls that take no lock */
     ucp_worker_h worker;
     const ucp_route_t *route;
     struct ucp_failover *failover; /* NULL unless messages go as records */
@@ -141,6 +142,16 @@ UCS_INLINE uint64_t ucp_ep_key(const ucp_ep_t *ep)
 UCS_INLINE uct_base_iface_t *ucp_ep_iface(const ucp_ep_t *ep, ucp_lane_t lane)
 {
     return ep->route->ifaces[lane];
+}
+
+/* Lets small sends and puts skip the queue, or stops that. Other threads read the quick limits. */
+UCS_INLINE void ucp_ep_set_clear(ucp_ep_h ep, bool is_clear)
+{
+    ep->short_limit = is_clear ? ep->route->short_limit : 0;
+    if (!ep->worker->is_shared) {
+        ep->quick_send_limit = ep->short_limit;
+        ep->quick_put_limit = is_clear && ep->rma.reads == 0 ? ep->route->short_put_limit : 0;
+    }
 }
 
 UCS_INLINE void ucp_ep_schedule(ucp_ep_h ep)

@@ -48,7 +48,7 @@ void ucp_failover_start(ucp_ep_h ep)
         ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory for failover");
         return;
     }
-    ep->short_limit = 0;
+    ucp_ep_set_clear(ep, false);
     ucp_ep_schedule(ep);
     ucp_wakeup_sleeper(ep->worker);
 }

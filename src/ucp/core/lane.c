@@ -44,7 +44,9 @@ ucs_status_t ucp_lane_open(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver)
                   .dev_addr = (const uct_device_addr_t *)entry->bytes,
                   .iface_addr = ucp_address_entry_iface(entry)},
         .key = ucp_ep_key(ep) + (lane != UCP_LANE_ORDERED ? UCP_WIRE_KEY_SIDE : 0)};
-    return uct_ep_create(&params.super, &ep->lanes[lane]);
+    ucs_status_t status =
+        lane == UCP_LANE_ORDERED ? ucp_worker_poll(ucp_ep_iface(ep, lane)) : UCS_OK;
+    return status ?: uct_ep_create(&params.super, &ep->lanes[lane]);
 }
 
 ucp_lanes_t ucp_lanes_alive(const ucp_ep_t *ep, ucp_lanes_t lanes)

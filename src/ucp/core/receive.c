@@ -174,7 +174,7 @@ static const struct {
     [UCP_WIRE_TAG] = {ucp_tag_on_recorded, UCP_WIRE_SINGLE_SIZE},
     [UCP_WIRE_TAG_LONG] = {ucp_tag_on_long, UCP_WIRE_LONG_SIZE},
     [UCP_WIRE_TAG_RTS] = {ucp_tag_on_rts, UCP_WIRE_RTS_SIZE},
-    [UCP_WIRE_AM] = {ucp_am_on_single, UCP_WIRE_SINGLE_SIZE},
+    [UCP_WIRE_AM] = {ucp_am_on_recorded, UCP_WIRE_SINGLE_SIZE},
     [UCP_WIRE_AM_LONG] = {ucp_am_on_long, UCP_WIRE_LONG_SIZE},
     [UCP_WIRE_AM_RTS] = {ucp_am_on_rts, UCP_WIRE_RTS_SIZE},
     [UCP_WIRE_STREAM] = {ucp_stream_on_message, sizeof(uint64_t)},
@@ -257,9 +257,10 @@ void ucp_receive_set_handlers(ucp_worker_h worker, uct_base_iface_t *iface,
                               ucp_dispatch_t dispatch[UCT_AM_ID_MAX])
 {
     for (unsigned id = 0; id < UCT_AM_ID_MAX; id++) {
-        /* A hello has no endpoint yet, and a tagged message is too hot for the general way. */
+        /* A hello has no endpoint yet, and single messages are too hot for the general way. */
         uct_am_callback_t callback = id == UCP_WIRE_HELLO ? ucp_wireup_on_hello
                                      : id == UCP_WIRE_TAG ? ucp_tag_on_single
+                                     : id == UCP_WIRE_AM  ? ucp_am_on_single
                                                           : ucp_dispatch;
         dispatch[id] = (ucp_dispatch_t){worker, iface, id};
         uct_iface_set_am_handler(&iface->super, id, callback, &dispatch[id], 0);

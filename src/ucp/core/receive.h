@@ -23,6 +23,21 @@ typedef struct ucp_dispatch {
 void ucp_receive_set_handlers(ucp_worker_h worker, uct_base_iface_t *iface,
                               ucp_dispatch_t dispatch[UCT_AM_ID_MAX]);
 
+/* For a transport's callback of its own: the endpoint of a single message, or NULL to drop it. */
+UCS_INLINE ucp_ep_h ucp_dispatch_single(const ucp_dispatch_t *dispatch, size_t length)
+{
+    ucp_ep_h ep = dispatch->iface->source->owner;
+
+    if (ucs_unlikely(ep == NULL || ep->state != UCP_EP_READY)) {
+        return NULL;
+    }
+    if (ucs_unlikely(length < UCP_WIRE_SINGLE_SIZE)) {
+        ucp_ep_fail_protocol(ep, "a message that is too short");
+        return NULL;
+    }
+    return ep;
+}
+
 /* Hands a message to the handler of its kind. The endpoint is ready. */
 void ucp_ep_deliver(ucp_ep_h ep, uint64_t id, ucp_payload_t message);
 

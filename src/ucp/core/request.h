@@ -304,6 +304,30 @@ UCS_INLINE bool ucp_request_is_optional(const ucp_request_param_t *param)
     return !(fields & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && param->memory_type == UCS_MEMORY_TYPE_HOST;
 }
 
+/* The length of a call's data if that may go without a request, or else SIZE_MAX. The user's own
+ * request is then as ucp_request_none() leaves it, so that nothing is left to do afterwards. */
+UCS_INLINE size_t ucp_param_plain_length(const ucp_request_param_t *param, size_t count)
+{
+    const uint32_t fields = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REQUEST |
+                            UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    if (ucs_likely(!(param->op_attr_mask & fields))) {
+        return count;
+    }
+
+    ucp_datatype_t datatype = ucp_param_datatype(param);
+    if (!ucp_dt_is_contiguous(datatype) || !ucp_request_is_optional(param)) {
+        return SIZE_MAX;
+    }
+    ucp_request_none(param);
+    return ucp_dt_contiguous_length(datatype, count);
+}
+
+/*
+ * Keeps a call's arguments on the stack for the slow path, in case the transport has no room. Left
+ * to itself the compiler saves and restores a register for each, at three times the instructions.
+ */
+#define UCP_SPILL(arguments) __asm__("" : "+m"(arguments))
+
 UCS_INLINE uint32_t ucp_param_flags(const ucp_request_param_t *param)
 {
     return param->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS ? param->flags : 0;

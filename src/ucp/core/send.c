@@ -41,7 +41,7 @@ unsigned ucp_ep_run_queue(ucp_ep_h ep, ucs_list_link_t *queue)
 
     bool is_clear =
         ep->state == UCP_EP_READY && ucs_list_is_empty(&ep->sends) && ep->failover == NULL;
-    ep->short_limit = is_clear ? ep->route->short_limit : 0;
+    ucp_ep_set_clear(ep, is_clear);
     return count;
 }
 
@@ -65,7 +65,7 @@ void ucp_ep_post(ucp_ep_h ep, ucs_list_link_t *queue, ucp_request_t *request, uc
 
 void ucp_ep_post_first(ucp_ep_h ep, ucp_request_t *request, ucp_step_t step)
 {
-    ep->short_limit = 0;
+    ucp_ep_set_clear(ep, false);
     ucp_ep_enqueue(ep, ep->sends.next, request, step);
 }
 

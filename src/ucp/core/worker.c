@@ -81,10 +81,11 @@ static ucs_status_t ucp_worker_open_iface(ucp_worker_h worker, unsigned index)
     if (worker->ifaces[index]->attr.cap.flags & UCT_IFACE_FLAG_AM_BCOPY) {
         ucp_receive_set_handlers(worker, worker->ifaces[index],
                                  &worker->dispatch[index * UCT_AM_ID_MAX]);
-        uct_iface_progress_enable(iface, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
-        if (worker->ifaces[index]->progress_id == UCS_CALLBACKQ_ID_NULL) {
-            return UCS_ERR_NO_MEMORY;
-        }
+
+        /* Nothing comes to a loopback device before we have opened a lane on it. */
+        return resource->desc.dev_type != UCT_DEVICE_TYPE_SELF
+                   ? ucp_worker_poll(worker->ifaces[index])
+                   : UCS_OK;
     }
     return UCS_OK;
 }

@@ -107,6 +107,13 @@ static inline bool ucp_worker_is_in_callback(ucp_worker_h worker)
     return is_in_callback;
 }
 
+/* Has progress poll the interface, from now on. */
+static inline ucs_status_t ucp_worker_poll(uct_base_iface_t *iface)
+{
+    uct_iface_progress_enable(&iface->super, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
+    return iface->progress_id != UCS_CALLBACKQ_ID_NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+}
+
 /* All that progress does besides polling the interfaces. The caller has set in_progress. */
 unsigned ucp_worker_attend(ucp_worker_h worker);
 

@@ -140,14 +140,7 @@ ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, con
 {
     ucp_worker_h worker = ep->worker;
 
-    /* The callers try a short send themselves, unless it needs the lock. */
     ucp_worker_lock(worker);
-    if (worker->is_shared && message->operation == UCP_OPERATION_SEND &&
-        message->header_length == 0 && !(message->flags & UCP_AM_SEND_FLAG_RNDV) &&
-        ucp_message_try_short(ep, message->id, message->word, buffer, count, param)) {
-        return ucp_worker_leave(worker, ucp_request_none(param));
-    }
-
     ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_SEND, param);
     if (ucs_unlikely(request == NULL)) {
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
@@ -165,4 +158,39 @@ ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, con
         ucp_message_set_header(request, message, ep);
     }
     return ucp_worker_leave(worker, ucp_ep_submit(ep, request, ucp_message_start, param));
+}
+
+static bool ucp_message_try_short(ucp_ep_h ep, ucp_wire_id_t id, uint64_t word, const void *buffer,
+                                  size_t length)
+{
+    size_t *credit = &ep->flow[UCP_CHANNEL_TAG].credit;
+
+    ucp_worker_lock(ep->worker);
+    bool is_sent = length < ep->short_limit && *credit >= ucp_message_cost(id, length) &&
+                   uct_ep_am_short(ep->lanes[UCP_LANE_ORDERED], id, word, buffer, length) == UCS_OK;
+    *credit -= is_sent ? ucp_message_cost(id, length) : 0;
+    ucp_worker_unlock(ep->worker);
+    return is_sent;
+}
+
+/* The caller has tried a short send, unless that needs the lock. */
+ucs_status_ptr_t ucp_message_send_plain(ucp_ep_h ep, const void *buffer, size_t count,
+                                        uint64_t word, const ucp_request_param_t *param,
+                                        ucp_wire_id_t id)
+{
+    ucp_message_t message = {
+        id, word, UCP_OPERATION_SEND, id == UCP_WIRE_AM ? ucp_param_flags(param) : 0, NULL, 0};
+
+    if (ep->worker->is_shared &&
+        ucp_message_try_short(ep, id, word, buffer, ucp_param_plain_length(param, count))) {
+        return NULL;
+    }
+    return ucp_message_send(ep, &message, buffer, count, param);
+}
+
+ucs_status_ptr_t ucp_message_send_refused(const ucp_plain_send_t *call, ucp_wire_id_t id)
+{
+    call->ep->flow[UCP_CHANNEL_TAG].credit +=
+        ucp_message_cost(id, ucp_param_plain_length(call->param, call->count));
+    return ucp_message_send_plain(call->ep, call->buffer, call->count, call->word, call->param, id);
 }

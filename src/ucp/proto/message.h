@@ -14,29 +14,51 @@ typedef struct {
     size_t header_length;
 } ucp_message_t;
 
-/* The whole of a small send. On false, the caller goes on to ucp_message_send(). */
-UCS_INLINE bool ucp_message_try_short(ucp_ep_h ep, ucp_wire_id_t id, uint64_t word,
-                                      const void *buffer, size_t count,
-                                      const ucp_request_param_t *param)
-{
-    ucp_datatype_t datatype = ucp_param_datatype(param);
-    size_t length = ucp_dt_contiguous_length(datatype, count);
-    size_t *credit = &ep->flow[UCP_CHANNEL_TAG].credit;
-    size_t cost = id == UCP_WIRE_TAG ? UCP_FLOW_OVERHEAD + length : 0;
-
-    if (ucs_unlikely(length >= ep->short_limit || !ucp_dt_is_contiguous(datatype) ||
-                     !ucp_request_is_optional(param) || *credit < cost) ||
-        ucs_unlikely(uct_ep_am_short(ep->lanes[UCP_LANE_ORDERED], id, word, buffer, length) !=
-                     UCS_OK)) {
-        return false;
-    }
-    *credit -= cost;
-    return true;
-}
-
 /* Any send. Takes the worker's lock. */
 ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, const void *buffer,
                                   size_t count, const ucp_request_param_t *param);
+
+/* The arguments of a send with no header. */
+typedef struct {
+    ucp_ep_h ep;
+    const void *buffer;
+    size_t count;
+    uint64_t word;
+    const ucp_request_param_t *param;
+} ucp_plain_send_t;
+
+ucs_status_ptr_t ucp_message_send_plain(ucp_ep_h ep, const void *buffer, size_t count,
+                                        uint64_t word, const ucp_request_param_t *param,
+                                        ucp_wire_id_t id);
+ucs_status_ptr_t ucp_message_send_refused(const ucp_plain_send_t *call, ucp_wire_id_t id);
+
+UCS_INLINE size_t ucp_message_cost(ucp_wire_id_t id, size_t length)
+{
+    return id == UCP_WIRE_TAG ? UCP_FLOW_OVERHEAD + length : 0;
+}
+
+/* A send with no header. If it is small, this is the whole of it. */
+UCS_INLINE ucs_status_ptr_t ucp_message_send_quickly(ucp_ep_h ep, const void *buffer, size_t count,
+                                                     uint64_t word,
+                                                     const ucp_request_param_t *param,
+                                                     ucp_wire_id_t id)
+{
+    size_t length = ucp_param_plain_length(param, count), credit;
+
+    if (ucs_unlikely(length >= ep->quick_send_limit) ||
+        ucs_unlikely(__builtin_sub_overflow(ep->flow[UCP_CHANNEL_TAG].credit,
+                                            ucp_message_cost(id, length), &credit))) {
+        return ucp_message_send_plain(ep, buffer, count, word, param, id);
+    }
+
+    ucp_plain_send_t call = {ep, buffer, count, word, param};
+    UCP_SPILL(call);
+    ep->flow[UCP_CHANNEL_TAG].credit = credit;
+    return ucs_likely(uct_ep_am_short(ep->lanes[UCP_LANE_ORDERED], id, word, buffer, length) ==
+                      UCS_OK)
+               ? NULL
+               : ucp_message_send_refused(&call, id);
+}
 
 ucp_proto_t ucp_message_choose(const ucp_request_t *request);
 

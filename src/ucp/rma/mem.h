@@ -23,6 +23,8 @@ typedef struct ucp_rkey {
     unsigned direct_access;   /* what loads and stores may do; 0 unless the region is mapped here */
     uct_rkey_bundle_t mapped; /* its rkey turns a remote address into a local one */
     uct_component_h mapper;   /* or NULL */
+    const struct ucp_route *put_route; /* whose ordered lane can put by `put_key`; or NULL */
+    uct_rkey_t put_key;
     uint64_t region;
     uint64_t context_id;
     uint64_t stamp_address;
@@ -47,7 +49,8 @@ static inline ucp_rkey_h ucp_rkey_hold(ucp_rkey_h rkey)
 UCS_INLINE bool ucp_range_holds(uint64_t start, uint64_t length, uint64_t inner,
                                 uint64_t inner_length)
 {
-    return inner - start <= length && inner_length <= length - (inner - start);
+    uint64_t room;
+    return !__builtin_sub_overflow(length, inner - start, &room) && inner_length <= room;
 }
 
 /*

@@ -27,10 +27,9 @@ UCS_INLINE bool ucp_rma_try_short_put(ucp_ep_h ep, const void *buffer, size_t le
 
     const ucp_route_t *route = ep->route;
     if (length < route->short_put_limit) {
-        unsigned md = route->key.lanes[UCP_LANE_ORDERED].peer_md;
-        if (!(rkey->mds & UCS_BIT(md)) ||
-            uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address,
-                             rkey->keys[md]) != UCS_OK) {
+        if (rkey->put_route != route ||
+            uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address, rkey->put_key) !=
+                UCS_OK) {
             return false;
         }
         ucp_rma_note_by_device(ep, UCS_BIT(UCP_LANE_ORDERED));
@@ -47,7 +46,7 @@ UCS_INLINE bool ucp_rma_try_short_put(ucp_ep_h ep, const void *buffer, size_t le
     return is_sent;
 }
 
-/* The whole of a put or get on mapped memory. A shared worker must be locked. */
+/* The whole of a put or get on mapped memory, under the lock. */
 UCS_INLINE bool ucp_rma_try_direct(ucp_ep_h ep, void *buffer, size_t count, uint64_t address,
                                    ucp_rkey_h rkey, const ucp_request_param_t *param,
                                    unsigned access)
@@ -108,11 +107,10 @@ ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t addre
     return ucp_worker_leave(worker, ucp_rma_submit(request, param));
 }
 
-/* Apart from the put to mapped memory, which then saves no registers. */
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_unmapped(ucp_ep_h ep, const void *buffer,
-                                                        size_t count, uint64_t address,
-                                                        ucp_rkey_h rkey,
-                                                        const ucp_request_param_t *param)
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_otherwise(ucp_ep_h ep, const void *buffer,
+                                                         size_t count, uint64_t address,
+                                                         ucp_rkey_h rkey,
+                                                         const ucp_request_param_t *param)
 {
     if (ucs_likely(!ep->worker->is_shared) &&
         ucp_rma_try_short(ep, buffer, count, address, rkey, param)) {
@@ -122,30 +120,84 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_unmapped(ucp_ep_h ep, const void 
                    NULL);
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_unmapped(ucp_ep_h ep, void *buffer, size_t count,
-                                                        uint64_t address, ucp_rkey_h rkey,
-                                                        const ucp_request_param_t *param)
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_otherwise(ucp_ep_h ep, void *buffer, size_t count,
+                                                         uint64_t address, ucp_rkey_h rkey,
+                                                         const ucp_request_param_t *param)
 {
     return ucp_rma(ep, buffer, count, address, rkey, param, UCT_MD_MEM_ACCESS_REMOTE_GET, NULL);
+}
+
+/* Apart, so that its callers need no stack. */
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_rma_copy_and_return(void *dest, const void *source,
+                                                               size_t length)
+{
+    ucp_rma_copy(dest, source, length);
+    return NULL;
+}
+
+UCS_INLINE ucs_status_ptr_t ucp_rma_copy_directly(void *dest, const void *source, size_t length)
+{
+    if (ucs_unlikely(length != sizeof(uint64_t))) {
+        return ucp_rma_copy_and_return(dest, source, length);
+    }
+    memcpy(dest, source, sizeof(uint64_t));
+    return NULL;
+}
+
+UCS_INLINE bool ucp_rma_is_within(const ucp_rkey_t *rkey, uint64_t address, size_t length)
+{
+    return ucs_likely(rkey != NULL) &&
+           ucs_likely(ucp_range_holds(rkey->address, rkey->length, address, length));
+}
+
+UCS_INLINE bool ucp_rma_may_copy(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned access)
+{
+    return (rkey->direct_access & access) && ucs_likely(!ep->worker->is_shared) &&
+           ucs_likely(ucp_rma_is_idle(ep));
 }
 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,
                              ucp_rkey_h rkey, const ucp_request_param_t *param)
 {
-    if (ucs_likely(!ep->worker->is_shared) &&
-        ucp_rma_try_direct(ep, (void *)buffer, count, address, rkey, param,
-                           UCT_MD_MEM_ACCESS_REMOTE_PUT)) {
-        return ucp_request_none(param);
+    size_t length = ucp_param_plain_length(param, count);
+
+    if (!ucp_rma_is_within(rkey, address, length)) {
+        return ucp_put_otherwise(ep, buffer, count, address, rkey, param);
     }
-    return ucp_put_unmapped(ep, buffer, count, address, rkey, param);
+    if (length >= ep->quick_put_limit) {
+        return ucp_rma_may_copy(ep, rkey, UCT_MD_MEM_ACCESS_REMOTE_PUT)
+                   ? ucp_rma_copy_directly((void *)(address + rkey->mapped.rkey), buffer, length)
+                   : ucp_put_otherwise(ep, buffer, count, address, rkey, param);
+    }
+    if (ucs_unlikely(rkey->put_route != ep->route || ep->rma.fences != ep->worker->fences)) {
+        return ucp_put_otherwise(ep, buffer, count, address, rkey, param);
+    }
+
+    /* Counting one that is then refused costs a flush nothing. */
+    struct {
+        ucp_ep_h ep;
+        const void *buffer;
+        size_t count;
+        uint64_t address;
+        ucp_rkey_h rkey;
+        const ucp_request_param_t *param;
+    } call = {ep, buffer, count, address, rkey, param};
+    UCP_SPILL(call);
+    ucp_rma_note_by_device(ep, UCS_BIT(UCP_LANE_ORDERED));
+    return ucs_likely(uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address,
+                                       rkey->put_key) == UCS_OK)
+               ? NULL
+               : ucp_put_otherwise(call.ep, call.buffer, call.count, call.address, call.rkey,
+                                   call.param);
 }
 
 ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t count, uint64_t address,
                              ucp_rkey_h rkey, const ucp_request_param_t *param)
 {
-    if (ucs_likely(!ep->worker->is_shared) &&
-        ucp_rma_try_direct(ep, buffer, count, address, rkey, param, UCT_MD_MEM_ACCESS_REMOTE_GET)) {
-        return ucp_request_none(param);
-    }
-    return ucp_get_unmapped(ep, buffer, count, address, rkey, param);
+    size_t length = ucp_param_plain_length(param, count);
+
+    return ucp_rma_is_within(rkey, address, length) &&
+                   ucp_rma_may_copy(ep, rkey, UCT_MD_MEM_ACCESS_REMOTE_GET)
+               ? ucp_rma_copy_directly(buffer, (void *)(address + rkey->mapped.rkey), length)
+               : ucp_get_otherwise(ep, buffer, count, address, rkey, param);
 }

@@ -1,7 +1,7 @@
 /* Remote keys: packing one for a region, and finding from it the ways there over given lanes. */
 #include <ucp/rma/mem.h>
 
-#include <ucp/core/ep.h>
+#include <ucp/rma/rma.h>
 
 #include <ucs/debug/log.h>
 
@@ -179,6 +179,10 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *buffer, ucp_rkey_h *rke
     ucp_rkey_unpack_entries(ep->worker->context,
                             route != NULL ? route->ifaces[UCP_LANE_ORDERED]->md : NULL, packed,
                             rkey);
+    if (route != NULL && rkey->mapper == NULL && (rkey->access & UCT_MD_MEM_ACCESS_REMOTE_PUT) &&
+        ucp_rkey_for_lane(rkey, route, UCP_LANE_ORDERED, &rkey->put_key)) {
+        rkey->put_route = route;
+    }
     *rkey_p = rkey;
     return UCS_OK;
 }

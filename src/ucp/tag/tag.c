@@ -4,28 +4,17 @@
 #include <ucp/proto/message.h>
 #include <ucp/rndv/rndv.h>
 
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_tag_send(ucp_ep_h ep, const void *buffer, size_t count,
-                                                    ucp_tag_t tag, const ucp_request_param_t *param,
-                                                    ucp_operation_t operation)
-{
-    ucp_message_t message = {.id = UCP_WIRE_TAG, .word = tag, .operation = operation};
-    return ucp_message_send(ep, &message, buffer, count, param);
-}
-
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
                                   const ucp_request_param_t *param)
 {
-    if (ucs_likely(!ep->worker->is_shared) &&
-        ucp_message_try_short(ep, UCP_WIRE_TAG, tag, buffer, count, param)) {
-        return ucp_request_none(param);
-    }
-    return ucp_tag_send(ep, buffer, count, tag, param, UCP_OPERATION_SEND);
+    return ucp_message_send_quickly(ep, buffer, count, tag, param, UCP_WIRE_TAG);
 }
 
 ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
                                        const ucp_request_param_t *param)
 {
-    return ucp_tag_send(ep, buffer, count, tag, param, UCP_OPERATION_SEND_SYNC);
+    ucp_message_t message = {.id = UCP_WIRE_TAG, .word = tag, .operation = UCP_OPERATION_SEND_SYNC};
+    return ucp_message_send(ep, &message, buffer, count, param);
 }
 
 /* Notes which message a receive has got. One that is too long leaves the buffer untouched. */
@@ -90,19 +79,14 @@ UCS_INLINE void ucp_tag_deliver(ucp_ep_h ep, ucp_worker_h worker, ucp_tag_t tag,
 
 ucs_status_t ucp_tag_on_single(void *arg, void *data, size_t length, unsigned flags)
 {
-    const ucp_dispatch_t *dispatch = arg;
-    ucp_ep_h ep = dispatch->iface->source->owner;
+    ucp_ep_h ep = ucp_dispatch_single(arg, length);
     ucp_tag_t tag;
 
-    if (ucs_unlikely(ep == NULL || ep->state != UCP_EP_READY)) {
-        return UCS_OK;
+    if (ucs_likely(ep != NULL)) {
+        memcpy(&tag, data, sizeof(tag));
+        ucp_tag_deliver(ep, ((const ucp_dispatch_t *)arg)->worker, tag, (ucp_tag_t *)data + 1,
+                        length - sizeof(tag));
     }
-    if (ucs_unlikely(length < sizeof(tag))) {
-        ucp_ep_fail_protocol(ep, "a message that is too short");
-        return UCS_OK;
-    }
-    memcpy(&tag, data, sizeof(tag));
-    ucp_tag_deliver(ep, dispatch->worker, tag, (ucp_tag_t *)data + 1, length - sizeof(tag));
     return UCS_OK;
 }
 
