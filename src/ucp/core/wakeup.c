@@ -52,6 +52,7 @@ ucs_status_t ucp_wakeup_init(ucp_worker_h worker, const ucp_worker_params_t *par
         bool is_edge =
             UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_EVENTS, events, 0) & UCP_WAKEUP_EDGE;
         worker->user_epoll_fd = params->event_fd;
+        worker->user_epoll_pid = getpid();
         status =
             ucp_wakeup_watch(params->event_fd, worker->epoll_fd, is_edge ? EPOLLET : 0,
                              UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_USER_DATA, user_data, NULL));
@@ -61,7 +62,8 @@ ucs_status_t ucp_wakeup_init(ucp_worker_h worker, const ucp_worker_params_t *par
 
 void ucp_wakeup_cleanup(ucp_worker_h worker)
 {
-    if (worker->user_epoll_fd >= 0) {
+    /* A forked child shares the user's set, and the entry is its parent's. */
+    if (worker->user_epoll_fd >= 0 && worker->user_epoll_pid == getpid()) {
         epoll_ctl(worker->user_epoll_fd, EPOLL_CTL_DEL, worker->epoll_fd, NULL);
     }
     if (worker->epoll_fd >= 0) {

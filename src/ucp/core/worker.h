@@ -71,6 +71,7 @@ typedef struct ucp_worker {
     int epoll_fd; /* -1 without UCP_FEATURE_WAKEUP */
     int signal_fd;
     int user_epoll_fd;
+    pid_t user_epoll_pid;
 
     struct ucp_dispatch *dispatch; /* UCT_AM_ID_MAX for each interface */
     ucp_peer_address_t address;

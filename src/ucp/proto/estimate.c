@@ -305,6 +305,9 @@ static const char *ucp_charge_rndv(ucp_bill_t *bill, ucp_proto_t proto)
     if (proto == UCP_PROTO_RNDV_BOTH && !bill->model->can_share_copy) {
         return "it needs shared memory and a copy that CPUs make";
     }
+    if (bill->model->is_irrevocable) {
+        return "without shared memory, a copy by the peer's CPU could not be called off";
+    }
     return ucp_charge_one_sided(bill, proto, is_put ? UCP_STAGE_SENDER : UCP_STAGE_RECEIVER,
                                 is_put);
 }

@@ -128,6 +128,8 @@ void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
     model->max_rma_rails = settings->max_rma_rails;
     model->can_share_copy = route->ifaces[UCP_LANE_ORDERED]->driver->ep_shared_word != NULL &&
                             model->bulk.copies_by_cpu && !route->key.is_loopback;
+    model->is_irrevocable =
+        model->bulk.copies_by_cpu && !model->can_share_copy && !route->key.is_loopback;
     model->share_speedup = ucs_max(settings->share_speedup, 0.01);
     model->copy_bandwidth = uct_bandwidth_or(settings->copy_bandwidth, UCP_DEFAULT_COPY_BANDWIDTH);
     model->copy_threshold = settings->copy_threshold;

@@ -19,6 +19,7 @@ typedef struct ucp_mem {
 typedef struct ucp_rkey {
     uint64_t address;
     uint64_t length;
+    uint64_t end; /* their sum, which saves a put three instructions */
     unsigned access;
     unsigned direct_access;   /* what loads and stores may do; 0 unless the region is mapped here */
     uct_rkey_bundle_t mapped; /* its rkey turns a remote address into a local one */
@@ -49,8 +50,8 @@ static inline ucp_rkey_h ucp_rkey_hold(ucp_rkey_h rkey)
 UCS_INLINE bool ucp_range_holds(uint64_t start, uint64_t length, uint64_t inner,
                                 uint64_t inner_length)
 {
-    uint64_t room;
-    return !__builtin_sub_overflow(length, inner - start, &room) && inner_length <= room;
+    uint64_t room = length - (inner - start);
+    return ucs_likely(room <= length) && ucs_likely(inner_length <= room);
 }
 
 /*

@@ -146,8 +146,8 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_copy_directly(void *dest, const void *source
 
 UCS_INLINE bool ucp_rma_is_within(const ucp_rkey_t *rkey, uint64_t address, size_t length)
 {
-    return ucs_likely(rkey != NULL) &&
-           ucs_likely(ucp_range_holds(rkey->address, rkey->length, address, length));
+    return ucs_likely(rkey != NULL) && ucs_likely(rkey->end - address <= rkey->length) &&
+           ucs_likely(rkey->end - address >= length);
 }
 
 UCS_INLINE bool ucp_rma_may_copy(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned access)

@@ -170,6 +170,7 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *buffer, ucp_rkey_h *rke
     }
     *rkey = (ucp_rkey_t){.address = packed->address,
                          .length = packed->length,
+                         .end = packed->address + packed->length,
                          .access = packed->access,
                          .region = packed->region,
                          .context_id = packed->context_id,

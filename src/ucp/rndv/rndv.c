@@ -157,13 +157,14 @@ static void ucp_rndv_post(ucp_request_t *request, ucp_step_t step)
 /* The receiver gets, or the sender puts. */
 static ucs_status_t ucp_rndv_transfer_step(ucp_request_t *request)
 {
-    bool is_put = request->kind == UCP_REQUEST_SEND;
+    uct_completion_t *transfer = &request->bulk.transfer;
+    size_t length = request->data.length;
 
     /* A get can be disowned afterwards, but a put must not begin. */
-    return ucp_bulk_end(request, is_put && ucp_rndv_is_revoked(request->ep)
-                                     ? request->ep->status
-                                     : ucp_bulk_move(request, is_put, request->data.length,
-                                                     &request->bulk.transfer));
+    return ucp_bulk_end(
+        request, request->kind != UCP_REQUEST_SEND ? ucp_bulk_move(request, false, length, transfer)
+                 : ucp_rndv_is_revoked(request->ep) ? request->ep->status
+                                                    : ucp_share_put(request, length, transfer));
 }
 
 static void ucp_rndv_transfer(ucp_request_t *request)

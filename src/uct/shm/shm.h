@@ -28,7 +28,7 @@
  * The async thread may wait a millisecond or two for a core that its process spins on. So when a
  * ring is likely to come (to a new interface, or in answer to ours), progress looks for it too.
  */
-#define UCT_SHM_EXPECTANT_PERIODS 256
+#define UCT_SHM_EXPECTANT_NS (5 * UCS_NSEC_PER_MSEC)
 
 /* CPUs fetch cache lines in pairs, so words with different writers lie two lines apart. */
 #define UCT_SHM_APART _Alignas(2 * UCS_CACHE_LINE)
@@ -132,7 +132,7 @@ struct uct_shm_iface {
     int bell_fd;
     unsigned next_bell_bit;
     unsigned next_sweep;
-    unsigned expectant_periods; /* left, in which progress looks at the sockets unasked */
+    ucs_time_t expectant_until; /* progress looks at the sockets unasked; or 0 */
     unsigned tx_count;
     size_t ring_size;
     bool may_sleep;

@@ -212,7 +212,7 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     iface->bell = &iface->no_bell;
     iface->bell_fd = -1;
     iface->period_left = 1;
-    iface->expectant_periods = UCT_SHM_EXPECTANT_PERIODS;
+    iface->expectant_until = ucs_time_now_ns() + UCT_SHM_EXPECTANT_NS;
     ucs_list_head_init(&iface->polled);
     ucs_list_head_init(&iface->greeting);
     for (unsigned bit = 0; bit < UCT_SHM_BELL_BITS; bit++) {

@@ -90,7 +90,7 @@ static bool uct_shm_rx_attach(uct_shm_iface_t *iface, uct_shm_rx_t *rx,
     rx->bell_bit = iface->next_bell_bit++ % UCT_SHM_BELL_BITS;
     __atomic_store_n(&rx->channel->bell_bit, rx->bell_bit, __ATOMIC_RELAXED);
     uct_shm_rx_make_busy(iface, rx);
-    iface->expectant_periods = 0;
+    iface->expectant_until = 0;
     return true;
 }
 
@@ -272,7 +272,7 @@ static void uct_shm_rx_answer_bell(uct_shm_iface_t *iface)
     }
 }
 
-static UCS_F_NOINLINE void uct_shm_iface_keep_house(uct_shm_iface_t *iface)
+static void uct_shm_iface_keep_house(uct_shm_iface_t *iface)
 {
     if (__atomic_load_n(iface->bell, __ATOMIC_RELAXED) != 0) {
         uct_shm_rx_answer_bell(iface);
@@ -280,9 +280,10 @@ static UCS_F_NOINLINE void uct_shm_iface_keep_house(uct_shm_iface_t *iface)
     if (iface->period_left == 0) {
         iface->period_left = UCT_SHM_PERIOD_CALLS;
         uct_shm_rx_age(iface);
-        if (iface->expectant_periods > 0) {
-            iface->expectant_periods--;
+        if (iface->expectant_until != 0 && ucs_time_now_ns() < iface->expectant_until) {
             ucs_watch_raise(&iface->watch);
+        } else {
+            iface->expectant_until = 0;
         }
     }
     if (ucs_watch_is_raised(&iface->watch)) {
@@ -295,23 +296,45 @@ static UCS_F_NOINLINE void uct_shm_iface_keep_house(uct_shm_iface_t *iface)
     }
 }
 
+/* Polls the rings from this link of the list on. */
+static UCS_F_NOINLINE unsigned uct_shm_iface_deliver(uct_shm_iface_t *iface, ucs_list_link_t *link)
+{
+    unsigned count = 0;
+
+    uct_base_iface_enter(&iface->super);
+    for (; link != &iface->polled; link = link->next) {
+        uct_shm_rx_t *rx = ucs_container_of(link, uct_shm_rx_t, link);
+        unsigned delivered = uct_shm_rx_poll(iface, rx);
+        if (ucs_unlikely(rx->state != UCT_SHM_RX_BUSY) && delivered > 0) {
+            uct_shm_rx_make_busy(iface, rx);
+        }
+        count += delivered;
+    }
+    return uct_base_iface_leave(&iface->super, count);
+}
+
+static UCS_F_NOINLINE unsigned uct_shm_iface_do_all(uct_shm_iface_t *iface)
+{
+    uct_base_iface_enter(&iface->super);
+    uct_shm_iface_keep_house(iface);
+    return uct_shm_iface_deliver(iface, iface->polled.next);
+}
+
+/* A call that finds nothing saves no register: that more than halves its instructions. */
 unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
 {
     uct_shm_iface_t *iface = (uct_shm_iface_t *)tl_iface;
-    unsigned count = 0;
     uct_shm_rx_t *rx;
 
-    uct_base_iface_enter(&iface->super);
-    if (ucs_unlikely(iface->period_left-- == 1 || ucs_watch_is_raised(&iface->watch) ||
-                     __atomic_load_n(iface->bell, __ATOMIC_RELAXED) != 0)) {
-        uct_shm_iface_keep_house(iface);
+    if (ucs_unlikely(--iface->period_left == 0 || ucs_watch_is_raised(&iface->watch) ||
+                     __atomic_load_n(iface->bell, __ATOMIC_RELAXED) != 0 ||
+                     !ucs_list_is_empty(&iface->super.attention))) {
+        return uct_shm_iface_do_all(iface);
     }
     ucs_list_for_each (rx, &iface->polled, link) {
-        unsigned delivered = uct_shm_rx_poll(iface, rx);
-        if (delivered > 0) {
-            uct_shm_rx_make_busy(iface, rx);
-            count += delivered;
+        if (!uct_ring_is_empty(&rx->ring)) {
+            return uct_shm_iface_deliver(iface, &rx->link);
         }
     }
-    return uct_base_iface_leave(&iface->super, count);
+    return 0;
 }

@@ -133,7 +133,7 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
     if (error != 0) {
         uct_shm_disconnect(&iface->watch, ep->socket.fd);
     } else if (ep->rx == NULL) {
-        iface->expectant_periods = UCT_SHM_EXPECTANT_PERIODS;
+        iface->expectant_until = ucs_time_now_ns() + UCT_SHM_EXPECTANT_NS;
     }
     return error;
 }
