@@ -176,14 +176,12 @@ ucs_status_t ucp_bulk_end(ucp_request_t *request, ucs_status_t status)
 ucs_status_t ucp_bulk_send_parts(ucp_request_t *request, ucp_part_writer_t write)
 {
     ucp_ep_h ep = request->ep;
-    ucp_lanes_t sides = request->bulk.lanes & ~UCS_BIT(UCP_LANE_ORDERED);
     size_t start = 0;
 
-    if (ucp_lanes_connect(ep, &sides, true) != UCS_OK) {
+    if (ucp_lanes_connect(ep, &request->bulk.lanes, true) != UCS_OK) {
         return UCS_ERR_NO_RESOURCE;
     }
-    request->bulk.lanes =
-        (sides | (request->bulk.lanes & UCS_BIT(UCP_LANE_ORDERED))) ?: UCS_BIT(UCP_LANE_ORDERED);
+    request->bulk.lanes = request->bulk.lanes ?: UCS_BIT(UCP_LANE_ORDERED);
 
     /* The parts wait behind this request, so none of them runs inside its step. */
     ucp_request_t *last = request;

@@ -104,7 +104,9 @@ typedef struct ucp_ep {
     struct ucp_request *sending; /* its message is partly sent */
     struct ucp_request *closing; /* a close that waits for the abort */
 
-    struct ucp_adapt *adapt; /* NULL until a large message has come from a peer on this host */
+    struct ucp_adapt *adapt;   /* NULL until a large message has come from a peer on this host */
+    ucs_time_t rails_deadline; /* for those that are slow to connect; see ucp_lanes_connect() */
+
     ucp_arrival_t rx;
     ucp_arrival_t *side_rx; /* for each of the other lanes, once one has had a message */
 

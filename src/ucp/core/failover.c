@@ -156,7 +156,8 @@ void ucp_failover_attend(ucp_ep_h ep)
     ucp_failover_t *failover = ep->failover;
     ucp_lanes_t paths = ep->route->key.paths;
 
-    bool is_done = ucp_lanes_connect(ep, &paths, true) == UCS_OK;
+    ucp_lanes_connect(ep, &paths, true);
+    bool is_done = ucp_lanes_alive(ep, ep->route->key.paths & ~ep->greeted_lanes) == 0;
     if (!ucp_failover_catch_up(ep)) {
         is_done = false;
     } else if (failover->unacknowledged_bytes >= UCP_FAILOVER_WINDOW / 4) {

@@ -4,8 +4,8 @@
  * Every message goes as a numbered record, and a copy is kept until the peer has acknowledged it.
  * One path carries the records. When that fails, the next one starts again from the oldest copy,
  * and the peer drops what it has had. Each path keeps its order, so there is never a gap, and the
- * two directions need not agree on anything. An end that gets a record sends its own in the same
- * way.
+ * two directions need not agree on anything. An end that gets a record, or a hello that announces
+ * them, sends its own in the same way.
  */
 #ifndef UCP_FAILOVER_H
 #define UCP_FAILOVER_H

@@ -4,8 +4,13 @@
 #include <ucp/core/send.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/time/time.h>
 
 #include <stdlib.h>
+
+/* A rail that drops everything takes many seconds to fail, and the others should not wait so long.
+ */
+#define UCP_RAIL_PATIENCE_NS (500 * UCS_NSEC_PER_MSEC)
 
 ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_route_t *route,
                             const ucp_address_entry_t *const *entries)
@@ -76,6 +81,12 @@ ucs_status_t ucp_lane_error(const ucp_ep_t *ep, ucp_lane_t lane)
     return ep->status ?: (uct_ep != NULL ? uct_ep->status : UCS_OK) ?: UCS_ERR_UNREACHABLE;
 }
 
+ucp_wire_hello_t ucp_lane_hello(const ucp_ep_t *ep, ucp_lane_t lane)
+{
+    return (ucp_wire_hello_t){ucp_ep_key(ep), ep->route->key.lanes[lane].resource,
+                              ep->failover != NULL};
+}
+
 typedef struct {
     ucp_wire_hello_t hello;
     const ucp_address_head_t *address;
@@ -102,12 +113,11 @@ static ucs_status_t ucp_lane_connect(ucp_ep_h ep, ucp_lane_t lane, bool greet)
         return UCS_OK;
     }
     ucs_status_t status = driver->ep_connect ? driver->ep_connect(uct_base_ep(uct_ep)) : UCS_OK;
-    if (status != UCS_OK || !greet) {
+    if (status != UCS_OK || !greet || (lane == UCP_LANE_ORDERED && ep->failover == NULL)) {
         return status;
     }
 
-    ucp_greeting_t greeting = {{ucp_ep_key(ep), ep->route->key.lanes[lane].resource},
-                               ep->worker->address.head};
+    ucp_greeting_t greeting = {ucp_lane_hello(ep, lane), ep->worker->address.head};
     if (sizeof(greeting.hello) + greeting.address->seal.length >
         ep->route->model.ordered.am.max_copy) {
         return UCS_ERR_EXCEEDS_LIMIT;
@@ -122,18 +132,23 @@ static ucs_status_t ucp_lane_connect(ucp_ep_h ep, ucp_lane_t lane, bool greet)
 
 ucs_status_t ucp_lanes_connect(ucp_ep_h ep, ucp_lanes_t *lanes, bool greet)
 {
-    ucs_status_t result = UCS_OK;
+    ucp_lanes_t slow = 0;
 
     ucp_for_each_lane (lane, *lanes) {
         ucs_status_t status = ucp_lane_connect(ep, lane, greet);
         if (status == UCS_ERR_NO_RESOURCE) {
-            result = status;
+            slow |= UCS_BIT(lane);
         } else if (status != UCS_OK) {
             ep->lost_lanes |= UCS_BIT(lane);
             *lanes &= ~UCS_BIT(lane);
         }
     }
-    return result;
+    if (slow != 0 && slow != *lanes) {
+        ucs_time_t now = ucs_time_now_ns();
+        ep->rails_deadline = ep->rails_deadline ?: now + UCP_RAIL_PATIENCE_NS;
+        *lanes &= now < ep->rails_deadline ? UINT8_MAX : ~slow;
+    }
+    return *lanes & slow ? UCS_ERR_NO_RESOURCE : UCS_OK;
 }
 
 ucp_lane_t ucp_lane_of(const ucp_ep_t *ep, const uct_base_ep_t *uct_ep)

@@ -23,8 +23,11 @@ ucp_lanes_t ucp_lanes_alive(const ucp_ep_t *ep, ucp_lanes_t lanes);
 /*
  * Takes the lanes that have failed out of the set. Returns UCS_ERR_NO_RESOURCE until the others are
  * connected, and then UCS_OK. With `greet`, the peer's end of each then also takes messages.
+ * Lanes that are much slower to connect than another in the set are taken out too, for this once.
  */
 ucs_status_t ucp_lanes_connect(ucp_ep_h ep, ucp_lanes_t *lanes, bool greet);
+
+ucp_wire_hello_t ucp_lane_hello(const ucp_ep_t *ep, ucp_lane_t lane);
 
 /* Which of the endpoint's lanes this is. */
 ucp_lane_t ucp_lane_of(const ucp_ep_t *ep, const uct_base_ep_t *uct_ep);

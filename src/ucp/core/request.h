@@ -128,11 +128,13 @@ struct ucp_request {
                     ucp_rkey_h rkey;           /* NULL for a list, or a signal alone */
                     struct ucp_put_list *list; /* or NULL */
                     ucpx_signal_t signal;      /* its rkey is NULL if there is none */
-                    const ucp_request_t *put;  /* for a signal that must not outlive its put */
-                    uint64_t region;
-                    uint64_t guess, old_word; /* what a NIC's atomic expects, and has found */
-                    uint32_t fences;          /* the worker's count when it was posted */
-                    uint32_t access; /* the one UCT_MD_MEM_ACCESS_REMOTE_* right that it needs */
+                    union {
+                        uint64_t region; /* at the target */
+                        uint64_t guess;  /* what a NIC's compare-swap expects */
+                    };
+                    uint64_t old_word; /* and what it has found */
+                    uint32_t fences;   /* the worker's count when it was posted */
+                    uint32_t access;   /* the one UCT_MD_MEM_ACCESS_REMOTE_* right that it needs */
                     struct {
                         uint32_t by_message, by_device;
                     } covers;

@@ -56,7 +56,8 @@ static inline bool ucp_wire_is_side_lane(const uct_base_ep_t *lane)
 
 typedef struct {
     uint64_t key;
-    uint64_t resource; /* the sender's, which this lane leaves from */
+    uint32_t resource;    /* the sender's, which this lane leaves from */
+    uint32_t has_records; /* see failover.h */
 } ucp_wire_hello_t;
 
 typedef struct {

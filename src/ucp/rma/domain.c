@@ -118,8 +118,7 @@ static uint64_t ucp_domain_outcome(const ucp_request_t *request, uint64_t word, 
 
 static ucs_status_t ucp_domain_check_step(ucp_request_t *request);
 
-/* An operation that the NIC lacks: guess the word, and compare and swap until the guess is right.
- */
+/* An operation that the NIC lacks: guess the word, and compare-swap until the guess is right. */
 static ucs_status_t ucp_domain_swap_step(ucp_request_t *request)
 {
     ucp_lane_t lane = ucp_lanes_first(request->bulk.lanes);

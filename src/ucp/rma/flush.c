@@ -22,6 +22,10 @@ ucs_status_t ucp_rma_wind_up(ucp_request_t *request, ucs_status_t status)
 
     ep->rma.reads -= !!(request->flags & UCP_REQUEST_READS);
     ep->rma.unsettled -= !!(request->flags & UCP_REQUEST_UNSETTLED);
+    if ((request->flags & UCP_REQUEST_UNSETTLED) && ucp_rma_is_put(request) &&
+        request->rma.rkey != NULL) {
+        ep->rma.error = ep->rma.error ?: status; /* so that no strong signal vouches for it */
+    }
     if (request->flags & UCP_REQUEST_AIMED) {
         ucp_rma_unaim(request);
     }

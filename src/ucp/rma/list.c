@@ -31,7 +31,7 @@ static ucs_status_t ucp_list_check(const ucp_dt_local_sgl_t *local, size_t count
     const ucp_dt_remote_sgl_t *remote = param->remote;
 
     if ((param->op_attr_mask & fields) != fields || param->remote_datatype != ucp_dt_make_sgl() ||
-        (local->field_mask & local_fields) != local_fields ||
+        local == NULL || remote == NULL || (local->field_mask & local_fields) != local_fields ||
         (remote->field_mask & remote_fields) != remote_fields ||
         ((param->op_attr_mask & UCP_OP_ATTR_FIELD_REMOTE_COUNT) && param->remote_count != count)) {
         ucs_error(
@@ -135,12 +135,14 @@ ucs_status_t ucp_list_step(ucp_request_t *request)
     return status;
 }
 
-/* With failover the elements go singly, so that each can be done anew. */
+/* With failover the elements go singly, so that each can be done anew. A server may change lanes.
+ */
 static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
 {
     const ucp_ep_t *ep = request->ep;
 
-    if (ep->route == NULL || ep->wants_failover || ep->failover != NULL) {
+    if (ep->route == NULL || ep->state == UCP_EP_CONNECTING || ep->wants_failover ||
+        ep->failover != NULL) {
         return UCP_NO_LANE;
     }
     ucp_lane_t lane =
@@ -166,7 +168,6 @@ static void ucp_list_put_singly(ucp_request_t *request, const ucp_dt_local_sgl_t
             ucp_rma_post(child);
         }
     }
-    request->rma.put = request;
     request->rma.signal.flags = UCPX_SIGNAL_FLAG_STRONG;
 }
 

@@ -31,6 +31,11 @@ static bool ucp_rma_has_signal(const ucp_request_t *request)
     return request->rma.signal.rkey != NULL;
 }
 
+static bool ucp_rma_is_strong(const ucp_request_t *request)
+{
+    return ucp_rma_has_signal(request) && (request->rma.signal.flags & UCPX_SIGNAL_FLAG_STRONG);
+}
+
 static bool ucp_rma_is_atomic(const ucp_request_t *request)
 {
     return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC;
@@ -89,11 +94,13 @@ static ucp_plan_t ucp_rma_plan_data(ucp_request_t *request)
         return (ucp_plan_t){.path = UCP_PATH_MESSAGE};
     }
 
-    /* Unless it is striped, the data takes the signal's lane, and the two then go together. */
+    /* Unless it is striped, the data takes the signal's lane, in one piece: one doorbell. */
     ucp_lane_t lane =
         ucp_rma_has_signal(request) ? ucp_signal_lane(ep, &request->rma.signal) : UCP_NO_LANE;
     if ((keyed & UCS_BIT(lane)) && ucp_lanes_count(request->bulk.lanes) == 1) {
         request->bulk.lanes = UCS_BIT(lane);
+        proto = request->data.length > route->model.lanes[lane].put.max_copy ? UCP_PROTO_RMA_ZCOPY
+                                                                             : proto;
     }
     return (ucp_plan_t){by_kernel ? UCP_PATH_KERNEL : UCP_PATH_DEVICE, proto};
 }
@@ -178,15 +185,13 @@ static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_path_t path
 static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, ucp_path_t path)
 {
     bool is_fenced = request->rma.fences != ep->rma.fences;
-    bool is_strong =
-        ucp_rma_has_signal(request) && (request->rma.signal.flags & UCPX_SIGNAL_FLAG_STRONG);
 
     /* A NIC's atomic that takes several goes must not be passed by the next. */
     if (ep->rma.in_barrier || ucp_rma_would_spoil_a_get(ep, request) ||
         (ucp_rma_is_atomic(request) && path == UCP_PATH_DEVICE && ep->rma.unsettled > 0)) {
         return false;
     }
-    if (!is_fenced && !is_strong) {
+    if (!is_fenced && !ucp_rma_is_strong(request)) {
         return true;
     }
     if (ucp_rma_is_confirmed(ep->rma.by_message) && ucp_rma_is_confirmed(ep->rma.by_device)) {
@@ -215,10 +220,9 @@ static bool ucp_rma_is_one_call(const ucp_request_t *request, ucp_plan_t plan)
 
 static ucs_status_t ucp_rma_follow(ucp_request_t *request, ucp_plan_t plan)
 {
-    const ucp_request_t *put = request->rma.put;
-
-    if (put != NULL && (put->holds.status ?: request->ep->rma.error) != UCS_OK) {
-        return put->holds.status ?: request->ep->rma.error;
+    /* A strong signal would vouch for a put that has failed: its own child, or an earlier one. */
+    if (ucp_rma_is_strong(request) && (request->holds.status ?: request->ep->rma.error) != UCS_OK) {
+        return request->holds.status ?: request->ep->rma.error;
     }
     switch (plan.path) {
     case UCP_PATH_IN_PLACE:
@@ -238,24 +242,45 @@ static ucs_status_t ucp_rma_follow(ucp_request_t *request, ucp_plan_t plan)
     }
 }
 
+/* Whether the plan takes lanes that might never connect, and that we could then do without. */
+static bool ucp_rma_has_doubtful_lanes(const ucp_request_t *request, ucp_plan_t plan)
+{
+    ucp_lanes_t sure = request->ep->failover == NULL ? UCS_BIT(UCP_LANE_ORDERED) : 0;
+    return plan.path == UCP_PATH_DEVICE && (request->bulk.lanes & ~sure) != 0 &&
+           request->rma.list == NULL;
+}
+
 ucs_status_t ucp_rma_start(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
     ucp_plan_t plan = ucp_rma_plan(request);
     bool is_at_once = request->flags & UCP_REQUEST_AT_ONCE;
-    bool must_split = ucp_rma_has_signal(request) && !ucp_rma_can_fuse(request, plan);
 
     if (ucs_unlikely(plan.path == UCP_PATH_NONE)) {
         ep->rma.waiting -= !is_at_once;
         return ucp_ep_refuse(ep, ucp_rma_key(request), request->data.length);
     }
-    if ((plan.path != UCP_PATH_IN_PLACE && !ucp_wireup_is_ready(ep)) ||
-        (is_at_once && (must_split || !ucp_rma_is_one_call(request, plan)))) {
+    if (plan.path != UCP_PATH_IN_PLACE && !ucp_wireup_is_ready(ep)) {
         return UCS_ERR_NO_RESOURCE;
     }
-    ucs_status_t status = must_split ? ucp_signal_split(request) : UCS_OK;
-    if (status == UCS_OK && !ucp_rma_is_in_turn(ep, request, plan.path)) {
+    for (; ucp_rma_has_doubtful_lanes(request, plan); plan = ucp_rma_plan(request)) {
+        if (ucp_lanes_connect(ep, &request->bulk.lanes, false) != UCS_OK) {
+            return UCS_ERR_NO_RESOURCE;
+        }
+        if (request->bulk.lanes != 0) {
+            break;
+        }
+    }
+
+    bool must_split = ucp_rma_has_signal(request) && !ucp_rma_can_fuse(request, plan);
+    if (is_at_once && (must_split || !ucp_rma_is_one_call(request, plan))) {
         return UCS_ERR_NO_RESOURCE;
+    }
+    ucs_status_t status = must_split                                   ? ucp_signal_split(request)
+                          : ucp_rma_is_in_turn(ep, request, plan.path) ? UCS_OK
+                                                                       : UCS_ERR_NO_RESOURCE;
+    if (status == UCS_ERR_NO_RESOURCE) {
+        return status;
     }
 
     ep->rma.waiting -= !is_at_once;
@@ -306,7 +331,6 @@ void ucp_rma_aim(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, uint64_t 
     request->rma.rkey = rkey;
     request->rma.list = NULL;
     request->rma.signal.rkey = NULL;
-    request->rma.put = NULL;
     request->rma.access = access;
     request->rma.fences = request->worker->fences;
 }

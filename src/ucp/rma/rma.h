@@ -146,11 +146,10 @@ void ucp_signal_attach(ucp_request_t *request, const ucpx_signal_t *signal);
 /* The lane whose list the signal could follow, or UCP_NO_LANE. */
 ucp_lane_t ucp_signal_lane(const ucp_ep_t *ep, const ucpx_signal_t *signal);
 
-/* Hands the signal to a request of its own, behind the queued put. */
+/* Hands the data of the put at the head of the queue to a child, which goes ahead of it. */
 ucs_status_t ucp_signal_split(ucp_request_t *request);
 
-/* Posts a list on the request's one lane, and with `is_last` its signal behind it, if it has one.
- */
+/* Posts a list on the request's one lane, and with `is_last` its signal, if any, behind it. */
 ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool is_last);
 
 /* Fills in the signal's part of a message. */

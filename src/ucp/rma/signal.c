@@ -1,7 +1,7 @@
 /*
  * Put with signal. A signal rides on a put's request, and goes with the data where the two share a
- * path: a copy and a release, one message, or a list and its trailer. Otherwise it is split off, as
- * a strong signal with no data.
+ * path: a copy and a release, one message, or a list and its trailer. Otherwise the data is split
+ * off, and what is left is a strong signal with no data.
  */
 #include <ucp/rma/rma.h>
 
@@ -52,20 +52,29 @@ ucp_lane_t ucp_signal_lane(const ucp_ep_t *ep, const ucpx_signal_t *signal)
 
 ucs_status_t ucp_signal_split(ucp_request_t *request)
 {
-    ucp_request_t *alone = ucp_request_get_child(request);
-    if (alone == NULL) {
+    ucp_request_t *put = ucp_request_get_child(request);
+    if (put == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
 
-    ucp_rma_aim(alone, request->ep, NULL, 0, 0, UCT_MD_MEM_ACCESS_REMOTE_PUT);
-    alone->rma.fences = request->rma.fences;
-    alone->rma.put = request;
-    alone->rma.signal = request->rma.signal;
-    alone->rma.signal.flags |= UCPX_SIGNAL_FLAG_STRONG;
-    request->rma.signal.rkey = NULL;
+    /* This way round, since the signal may have to wait for the data's request to complete. */
+    put->flags |= UCP_REQUEST_AIMED | (request->flags & (UCP_REQUEST_FAST | UCP_REQUEST_MULTI));
+    put->data = request->data;
+    put->memh = request->memh;
+    put->out.head.access = request->out.head.access;
+    put->bulk.address = request->bulk.address;
+    put->rma = request->rma;
+    put->rma.signal.rkey = NULL;
+
+    ucp_data_init_bytes(&request->data, NULL, 0);
+    request->out.head.access = (ucp_wire_access_t){0};
+    request->rma.rkey = NULL;
+    request->rma.list = NULL;
+    request->rma.signal.flags |= UCPX_SIGNAL_FLAG_STRONG;
+
     request->ep->rma.waiting++;
-    ucp_ep_post_behind(request, alone, ucp_rma_start);
-    return UCS_OK;
+    ucp_ep_post_first(request->ep, put, ucp_rma_start);
+    return UCS_ERR_NO_RESOURCE;
 }
 
 void ucp_signal_write(const ucpx_signal_t *signal, ucp_wire_signal_t *head)
@@ -126,7 +135,8 @@ UCS_INLINE bool ucp_signal_try_direct(ucp_ep_h ep, const void *buffer, size_t co
     uint64_t *word = ucp_rma_direct(ep, signal->rkey, signal->remote_addr, sizeof(*word),
                                     UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
 
-    if (word == NULL || !ucp_dt_is_contiguous(datatype) || !ucp_request_is_optional(param)) {
+    if (word == NULL || ep->rma.error != UCS_OK || !ucp_dt_is_contiguous(datatype) ||
+        !ucp_request_is_optional(param)) {
         return false;
     }
     if (length > 0) {

@@ -123,12 +123,13 @@ static ucp_lane_t ucp_lane_add(ucp_selection_t *selection, ucp_candidate_t chose
     return key->lane_count++;
 }
 
-static bool ucp_lanes_share_a_device(const ucp_route_key_t *key, ucp_lanes_t lanes,
+/* The lanes for atomics all lead to one device of the peer's. */
+static bool ucp_lanes_share_a_device(const ucp_route_key_t *key, ucp_role_t role, ucp_lanes_t lanes,
                                      unsigned resource, const ucp_address_entry_t *entry)
 {
     ucp_for_each_lane (lane, lanes) {
         if (key->lanes[lane].resource == resource ||
-            key->lanes[lane].peer_resource == entry->resource) {
+            (key->lanes[lane].peer_resource == entry->resource && role != UCP_ROLE_ATOMICS)) {
             return true;
         }
     }
@@ -146,7 +147,7 @@ static ucp_lane_t ucp_lane_select(ucp_selection_t *selection, ucp_role_t role, u
             if (beside == 0) {
                 ucp_lane_consider(selection, role, i, entry, UCT_REACH_ROUTED, &best);
             } else if (ucp_selection_is_network(selection, i) &&
-                       !ucp_lanes_share_a_device(&selection->key, beside, i, entry)) {
+                       !ucp_lanes_share_a_device(&selection->key, role, beside, i, entry)) {
                 ucp_lane_consider(selection, role, i, entry, UCT_REACH_DIRECT, &best);
             }
         }
@@ -183,8 +184,7 @@ static void ucp_select_told(ucp_selection_t *selection, const uct_base_iface_t *
     ucp_lane_add(selection, told);
 }
 
-/* The paths that are byte streams. One from a device to itself crosses no wire, and gains nothing.
- */
+/* The paths that are byte streams. One from a device to itself crosses no wire, so is no gain. */
 static ucp_lanes_t ucp_select_streams(const ucp_selection_t *selection)
 {
     ucp_lanes_t streams = 0;
@@ -284,6 +284,9 @@ ucs_status_t ucp_route_select(ucp_worker_h worker, const ucp_peer_address_t *pee
                      : ucp_lanes_select(&selection, UCP_ROLE_MESSAGES, UCP_LANE_ORDERED);
     key->rails = key->bulk != UCP_NO_LANE ? ucp_lanes_select(&selection, UCP_ROLE_BULK, key->bulk)
                                           : ucp_select_streams(&selection);
+    if (key->atomic != UCP_NO_LANE && !key->is_loopback) {
+        ucp_lane_select(&selection, UCP_ROLE_ATOMICS, UCS_BIT(key->atomic)); /* a spare */
+    }
 
     *route_p = ucp_route_get(worker, key);
     return *route_p != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;

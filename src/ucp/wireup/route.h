@@ -7,7 +7,7 @@
  *   ordered   lane 0 carries every message, and so matching and control
  *   path      could take the ordered lane's place, if that is lost; see failover.h
  *   rail      shares large transfers by offset: puts and gets, or else messages on byte streams
- *   atomic    leads to the NIC that does the peer's atomics
+ *   atomic    leads to the NIC that does the peer's atomics; a spare does so from another device
  */
 #ifndef UCP_ROUTE_H
 #define UCP_ROUTE_H

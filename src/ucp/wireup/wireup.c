@@ -13,7 +13,7 @@
 /*
  * A worker that we have made endpoints to, or that has been and gone: keyed by its id and 0. Under
  * its id and a key above next_key, an entry only says that the connection with that key is over.
- * Under a side lane's key, it says that no late hello on such a lane may start that one again.
+ * Under a side lane's key, it says that no late hello may start that connection again.
  */
 typedef struct ucp_peer {
     ucs_hash_node_t node;
@@ -102,7 +102,7 @@ void ucp_wireup_forget(ucp_ep_h ep)
     } else if (peer != NULL && key > peer->next_key) {
         ucp_peer_get(ep->worker, peer_id, key);
     }
-    if (peer != NULL && ep->failover != NULL) {
+    if (peer != NULL && (ep->failover != NULL || ep->side_rx != NULL)) {
         ucp_peer_get(ep->worker, peer_id, key + UCP_WIRE_KEY_SIDE);
     }
 }
@@ -148,8 +148,7 @@ void ucp_wireup_greet(ucp_ep_h ep)
     ucp_request_t *request =
         ucp_wireup_open(ep, ep) ? ucp_request_get_internal(ep, ucp_wireup_on_hello_sent, ep) : NULL;
     if (request != NULL) {
-        request->out.head.hello =
-            (ucp_wire_hello_t){ucp_ep_key(ep), ep->route->key.lanes[UCP_LANE_ORDERED].resource};
+        request->out.head.hello = ucp_lane_hello(ep, UCP_LANE_ORDERED);
         ucp_message_prepare(request, UCP_WIRE_HELLO, sizeof(ucp_wire_hello_t), false);
         request->out.extra = address;
         request->out.extra_length = address->seal.length;
@@ -217,11 +216,20 @@ static void ucp_wireup_answer(const ucp_dispatch_t *dispatch, const ucp_wire_hel
 {
     /* Where the two sides have chosen different lanes, each keeps to its own connection. */
     ucp_ep_h ep = ucp_wireup_find(dispatch->worker, peer->head->worker_id, hello->key);
-    if (ep == NULL || ep->state != UCP_EP_UNUSED ||
-        ucp_wireup_greeted_lane(ep, dispatch, hello) != UCP_LANE_ORDERED) {
+    bool is_ours = ep != NULL && ucp_wireup_greeted_lane(ep, dispatch, hello) == UCP_LANE_ORDERED;
+
+    /* Our end has given this lane up, and a second end would be sent the same records again. */
+    if (is_ours && ep->failover != NULL) {
+        return;
+    }
+    if (!is_ours || ep->state != UCP_EP_UNUSED) {
         ep = ucp_wireup_bind_answer(dispatch->worker, ep, hello, peer, dispatch->iface);
     }
-    if (ep != NULL && ucp_wireup_open(ep, ep)) {
+    if (ep == NULL) {
+        return;
+    }
+    ep->wants_failover |= hello->has_records;
+    if (ucp_wireup_open(ep, ep)) {
         ucp_sockaddr_on_greeted(ep);
         ucp_ep_schedule(ep); /* opens the fast path, and runs what has waited */
     }
@@ -232,16 +240,13 @@ static void ucp_wireup_answer_side(const ucp_dispatch_t *dispatch, const ucp_wir
                                    const ucp_peer_address_t *peer)
 {
     ucp_worker_h worker = dispatch->worker;
-    uint64_t peer_id = peer->head->worker_id;
+    ucp_ep_h ep = ucp_wireup_find(worker, peer->head->worker_id, hello->key);
 
-    if (ucs_hash_find(&worker->peers_by_id, peer_id, hello->key + UCP_WIRE_KEY_SIDE) != NULL) {
-        return;
-    }
-    ucp_ep_h ep = ucp_wireup_find(worker, peer_id, hello->key);
     if (ep == NULL || ep->state == UCP_EP_CONNECTING) {
         ep = ucp_wireup_bind_answer(worker, ep, hello, peer, NULL);
     }
     if (ep != NULL && ep->state == UCP_EP_UNUSED) {
+        ep->wants_failover |= hello->has_records;
         ucp_wireup_greet(ep);
         ucp_ep_schedule(ep);
     }
@@ -271,6 +276,9 @@ ucs_status_t ucp_wireup_on_hello(void *arg, void *data, size_t length, unsigned 
 
     if (fault != NULL || hello->key != (uct_base_ep_key(source) & ~UCP_WIRE_KEY_SIDE)) {
         ucs_warn("refused a connection: the peer's address %s", fault ? fault : "has a bad key");
+    } else if (ucs_hash_find(&dispatch->worker->peers_by_id, peer.head->worker_id,
+                             hello->key + UCP_WIRE_KEY_SIDE) != NULL) {
+        ucs_debug("refused a lane of a connection that is over");
     } else if (ucp_wire_is_side_lane(source)) {
         ucp_wireup_answer_side(dispatch, hello, &peer);
     } else {
