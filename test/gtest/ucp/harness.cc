@@ -96,10 +96,21 @@ Transport transport(const std::string &name)
             if (name == "rc_verbs") { /* it is enough that rc_mlx5 waits 9 s for a dead peer */
                 settings.emplace_back("RC_VERBS_TIMEOUT", "50ms");
             }
+            if (name.rfind("rc_", 0) == 0 && getenv("TEST_TWO_DEVICES") != nullptr) {
+                settings.emplace_back("NET_DEVICES", "mlx5_0:1,mlx5_1:1");
+                settings.emplace_back("MAX_RMA_RAILS", "2");
+            }
             return {name, name, settings};
         }
     }
     give_up("no transport is called " + name);
+}
+
+Transport Transport::with(const Settings &more) const
+{
+    Transport result = *this;
+    result.settings.insert(result.settings.end(), more.begin(), more.end());
+    return result;
 }
 
 Transports only(const Lines &names)
@@ -134,9 +145,8 @@ Transports every_protocol()
     for (const auto &[suffix, settings] : protocols) {
         for (Transport &forced : every_transport()) {
             forced.label += suffix;
-            forced.settings.insert(forced.settings.end(), settings.begin(), settings.end());
             if (forced.name != "rc_verbs") {
-                list.push_back(forced);
+                list.push_back(forced.with(settings));
             }
         }
     }
@@ -313,6 +323,14 @@ Data::Data(const Bytes &bytes) : Data(bytes.data(), bytes.size(), 0)
 {
 }
 
+void PutList::add(const void *buffer, size_t length, uint64_t address, ucp_rkey_h key)
+{
+    buffers.push_back(const_cast<void *>(buffer));
+    lengths.push_back(length);
+    addresses.push_back(address);
+    keys.push_back(key);
+}
+
 Op::Op()
 {
     memset(&param, JUNK, sizeof(param));
@@ -459,6 +477,36 @@ Op &Op::put(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key)
 {
     prepare(SEND, data.type);
     return started(ucp_put_nbx(ep, data.buffer, data.count, address, key, &param));
+}
+
+Op &Op::put(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key, const ucpx_signal_t *signal)
+{
+    prepare(SEND, data.type);
+    return started(ucpx_put_signal_nbx(ep, data.buffer, data.count, address, key, signal, &param));
+}
+
+Op &Op::put_list(ucp_ep_h ep, PutList &list, const ucpx_signal_t *signal)
+{
+    auto local =
+        masked<ucp_dt_local_sgl_t>(UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS);
+    local.buffers = list.buffers.data();
+    local.lengths = list.lengths.data();
+    auto remote = masked<ucp_dt_remote_sgl_t>(UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS |
+                                              UCP_DT_REMOTE_SGL_FIELD_RKEYS);
+    remote.remote_addrs = list.addresses.data();
+    remote.rkeys = list.keys.data();
+    attr(UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE);
+    param.remote_datatype = ucp_dt_make_sgl();
+    param.remote = &remote;
+
+    Data data(&local, list.buffers.size(), ucp_dt_make_sgl());
+    if (signal != nullptr) {
+        put(ep, data, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, signal);
+    } else {
+        put(ep, data, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID);
+    }
+    param.remote = nullptr;
+    return *this;
 }
 
 Op &Op::get(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key)
@@ -651,6 +699,11 @@ void Window::write(size_t offset, const Bytes &bytes) const
     std::copy(bytes.begin(), bytes.end(), base + offset);
 }
 
+uint64_t *Window::word(size_t offset) const
+{
+    return reinterpret_cast<uint64_t *>(base + offset);
+}
+
 void Ucp::TearDown()
 {
     static auto *abandoned = new std::list<Node>;
@@ -681,8 +734,13 @@ void Unopened::SetUp()
 void Unopened::open()
 {
     a = &add_node(GetParam(), options);
-    b = over("self") ? a : &add_node(GetParam(), options);
+    b = over("self") ? a : &add_node(far_side(), options);
     ep = a->connect(*b);
+}
+
+Transport Unopened::far_side() const
+{
+    return GetParam();
 }
 
 bool Unopened::over(const char *name) const

@@ -4,6 +4,7 @@
  *   EXPECT_UCP_DIR    fail unless libucp was loaded from below this folder
  *   TEST_DEADLINE_S   the longest that one wait may take
  *   TEST_STOCK_FAULTS run on stock UCX even the tests that it is known to fail
+ *   TEST_TWO_DEVICES  give rc_mlx5 and rc_verbs a second device, and stripe puts and gets too
  *
  * Nodes are made and destroyed by the main thread. A failed test abandons its nodes, since their
  * requests may point into its dead stack. */
@@ -15,7 +16,14 @@
 #include <cstring>
 #include <deque>
 #include <gtest/gtest.h>
-#include <ucp/api/ucp.h>
+#include <ucp/api/ucpx.h>
+
+/* Stock UCX has none of these. */
+#pragma weak ucpx_put_signal_nbx
+#pragma weak ucpx_signal_at
+#pragma weak ucpx_signal_read
+#pragma weak ucpx_signal_reset
+#pragma weak ucpx_signal_wait
 
 constexpr ucp_tag_t TAG = 0xfedcba9876543210;
 constexpr ucp_tag_t EXACT = ~ucp_tag_t{0};
@@ -58,6 +66,8 @@ struct Transport {
     std::string name;  /* self, shm, cma, tcp, rc_mlx5 or rc_verbs */
     std::string label; /* the name, and the protocol if one is forced */
     Settings settings;
+    /* With more settings, which override the others. */
+    Transport with(const Settings &more) const;
 };
 using Transports = std::vector<Transport>;
 
@@ -122,6 +132,15 @@ struct Data {
     ucp_datatype_t type; /* 0 leaves the field out */
 };
 
+/* The elements of a put of the SGL datatype. */
+struct PutList {
+    void add(const void *buffer, size_t length, uint64_t address, ucp_rkey_h key);
+    std::vector<void *> buffers;
+    std::vector<size_t> lengths;
+    std::vector<uint64_t> addresses;
+    std::vector<ucp_rkey_h> keys;
+};
+
 /* One operation, started by an _nbx call. It checks the promises that all of them make: a request
  * calls back exactly once, with the status that it then reports, and a status never calls back. */
 class Op
@@ -146,6 +165,8 @@ public:
     Op &stream_send(ucp_ep_h ep, Data data);
     Op &stream_recv(ucp_ep_h ep, Data data);
     Op &put(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key);
+    Op &put(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key, const ucpx_signal_t *signal);
+    Op &put_list(ucp_ep_h ep, PutList &list, const ucpx_signal_t *signal = nullptr);
     Op &get(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key);
     Op &atomic(ucp_ep_h ep, ucp_atomic_op_t opcode, size_t width, const void *operand, void *reply,
                uint64_t address, ucp_rkey_h key);
@@ -216,6 +237,7 @@ struct Window {
     uint64_t at(size_t offset = 0) const;
     Bytes read(size_t offset, size_t size) const;
     void write(size_t offset, const Bytes &bytes) const;
+    uint64_t *word(size_t offset = 0) const;
 
     uint8_t *base = nullptr;
     ucp_mem_h memh = nullptr;
@@ -256,6 +278,8 @@ protected:
     void SetUp() override;
     /* Makes a, b and the endpoint from a to b. Over self, a and b are one node. */
     void open();
+    /* What a's peers use. */
+    virtual Transport far_side() const;
     bool over(const char *name) const;
     bool over_rdma() const;
     /* A count or size, cut down for the software device. */

@@ -10,15 +10,21 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/connection.cc \
     test/gtest/ucp/context.cc \
     test/gtest/ucp/datatype.cc \
+    test/gtest/ucp/domain.cc \
+    test/gtest/ucp/failover.cc \
     test/gtest/ucp/flood.cc \
     test/gtest/ucp/harness.cc \
     test/gtest/ucp/harness.h \
+    test/gtest/ucp/links.cc \
+    test/gtest/ucp/links.h \
     test/gtest/ucp/message.cc \
     test/gtest/ucp/mishap.cc \
     test/gtest/ucp/protocols.cc \
+    test/gtest/ucp/rails.cc \
     test/gtest/ucp/registration.cc \
     test/gtest/ucp/request.cc \
     test/gtest/ucp/rma.cc \
+    test/gtest/ucp/signal.cc \
     test/gtest/ucp/tag.cc \
     test/gtest/ucp/worker.cc
 test_gtest_test_ucp_LDADD = libucp.la libucs.la -lgtest -ldl
