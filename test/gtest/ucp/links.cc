@@ -1,9 +1,12 @@
 #include "links.h"
 
+#include <fcntl.h>
 #include <filesystem>
 #include <fstream>
 #include <linux/tcp.h>
+#include <linux/userfaultfd.h>
 #include <netinet/in.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 Transports two_rails(const Lines &names)
@@ -54,6 +57,12 @@ uint64_t tcp_segments()
     return sum;
 }
 
+static bool can_cache_registrations()
+{
+    const int fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
+    return fd >= 0 && close(fd) == 0;
+}
+
 void Links::SetUp()
 {
     Unopened::SetUp();
@@ -65,6 +74,9 @@ void Links::SetUp()
     if (has_two_rails() &&
         (over_rdma() ? devices == nullptr || devices[0] != '2' : getenv("TEST_LINKS") == nullptr)) {
         GTEST_SKIP() << "there is no second link";
+    }
+    if (has_two_rails() && over_rdma() && !can_cache_registrations()) {
+        GTEST_SKIP() << "without userfaultfd, pinning costs more than a second NIC saves";
     }
 }
 
