@@ -428,7 +428,11 @@ typedef struct {
 /* Returns UCS_INPROGRESS, or how the operation ended. It does not call progress. */
 ucs_status_t ucp_request_check_status(void *request);
 
-/* Ends a tagged receive that has not matched yet with UCS_ERR_CANCELED. Others run on. */
+/*
+ * Ends with UCS_ERR_CANCELED a receive that has not matched, a tagged or active message that has
+ * not begun to leave, or a tagged send that still waits for its match. The last needs the
+ * receiver's progress. Others run on.
+ */
 void ucp_request_cancel(ucp_worker_h worker, void *request);
 
 /* Gives up a request at any time. An unfinished operation runs on, but without its callback. */
@@ -594,7 +598,10 @@ struct ucp_tag_recv_info {
     size_t length; /* bytes */
 };
 
-/* Ends when the buffer is free again, which says nothing about delivery. */
+/*
+ * Ends when the buffer is free again, which says nothing about delivery. It waits while the
+ * receiver's UCX_UNEXPECTED_BUDGET is spent.
+ */
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
                                   const ucp_request_param_t *param);
 

@@ -1,7 +1,7 @@
 /*
  * All that RC interfaces tell each other, in little-endian order: addresses, and the datagrams that
  * make and end connections. An active message is a SEND of its bare bytes, with its id as the
- * immediate. See docs/rdma.md.
+ * immediate. See docs/wire.md.
  */
 #ifndef UCT_IB_WIRE_H
 #define UCT_IB_WIRE_H
