@@ -1,0 +1,220 @@
+/* Seeds for script.c: each conversation that a proper peer might have with the user. */
+#include "script.h"
+
+#include <ucp/core/wire.h>
+
+#include <uct/tcp/tcp_wire.h>
+
+/* More than the user has given out at the start. */
+#define MAX_IDS 7
+
+#define SAY(id, type, filler, ...) say(id, &(type){__VA_ARGS__}, sizeof(type), filler)
+
+static struct {
+    uint8_t bytes[2048];
+    size_t length;
+    uint8_t manner; /* the kind of step that carries a message */
+} seed;
+
+static void add_step(uint8_t kind, uint8_t argument, const void *bytes, size_t length,
+                     size_t filler)
+{
+    step_t step = {kind, argument, length, filler};
+
+    CHECK(seed.length + sizeof(step) + length <= sizeof(seed.bytes));
+    memcpy(mempcpy(seed.bytes + seed.length, &step, sizeof(step)), bytes, length);
+    seed.length += sizeof(step) + length;
+}
+
+static void say(uint8_t id, const void *head, size_t length, size_t filler)
+{
+    add_step(seed.manner, id, head, length, filler);
+}
+
+static void say_body(size_t length)
+{
+    for (; length > 0; length -= ucs_min(length, 8000UL)) {
+        say(UCP_WIRE_BODY | 0x80, "", 0, ucs_min(length, 8000UL));
+    }
+}
+
+static void post(op_kind_t kind, layout_t layout, size_t size, uint8_t argument)
+{
+    add_step(STEP_POST, kind, (uint8_t[]){layout, argument}, 2, size / 4);
+}
+
+static void end_seed(void)
+{
+    add_seed(seed.bytes, seed.length);
+    seed.length = 1;
+}
+
+/* The peer's resources are shm and cma, or two of tcp. */
+static ucp_wire_buffer_t peer_buffer(ucp_rndv_scheme_t scheme)
+{
+    return (ucp_wire_buffer_t){
+        .address = PEER_MEMORY, .resources = {1}, .rail_count = 1, .scheme = scheme};
+}
+
+static void generate_eager(void)
+{
+    for (uint64_t tag = 0; tag < 3; tag++) {
+        SAY(UCP_WIRE_TAG, uint64_t, 100, tag);
+        say(UCP_WIRE_TAG_LONG, (uint64_t[]){tag, 9000}, UCP_WIRE_LONG_SIZE, 100);
+        post(OP_TAG_RECV, tag, 9000, 2);
+        say_body(8900);
+        post(OP_TAG_PROBE, tag, 100, 2);
+    }
+    end_seed();
+    for (uint64_t tag = 2; tag < 14; tag++) {
+        SAY(UCP_WIRE_TAG, uint64_t, 8, tag);
+    }
+    post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, 8, 1);
+    post(OP_TAG_PROBE, LAYOUT_CONTIGUOUS, 8, 2);
+    end_seed();
+    for (unsigned id = 0; id <= AM_COUNT; id++) {
+        ucp_wire_message_t message = {.am = {id, id % 2, 8}, .length = 9000};
+        say(UCP_WIRE_AM, &message, UCP_WIRE_SINGLE_SIZE, 100);
+        say(UCP_WIRE_AM_LONG, &message, UCP_WIRE_LONG_SIZE, 108);
+        say_body(8900);
+    }
+    SAY(UCP_WIRE_STREAM, uint64_t, 100, 200);
+    say_body(100);
+    post(OP_STREAM_RECV, LAYOUT_IOV, 1000, 0);
+    post(OP_CLOSE, LAYOUT_CONTIGUOUS, 0, 0);
+    SAY(UCP_WIRE_BYE, uint64_t, 0, 0);
+    end_seed();
+}
+
+static void generate_rendezvous(ucp_rndv_scheme_t scheme)
+{
+    const size_t length = scheme == UCP_RNDV_INLINE ? 100
+                          : scheme == UCP_RNDV_BOTH ? HUGE_SIZE
+                                                    : 9000;
+    const size_t filler = scheme == UCP_RNDV_INLINE ? length : 0;
+    const ucp_wire_rts_t rts = {7, length, peer_buffer(scheme)};
+
+    for (unsigned id = 0; id < MAX_IDS; id++) {
+        SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 0, .rts = rts);
+        SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 2, .rts = rts);
+        SAY(UCP_WIRE_AM_RTS, ucp_wire_message_t, 0, .am.id = id % 2, .rts = rts);
+        SAY(UCP_WIRE_CANCEL, uint64_t, 0, 7);
+        if (scheme == UCP_RNDV_PARTS) {
+            SAY(UCP_WIRE_PART, ucp_wire_part_t, 4000, {ID(id), 4000}, 5000, 8);
+            SAY(UCP_WIRE_PART, ucp_wire_part_t, 100, {ID(id), 5000}, 0, 9);
+            say_body(4900);
+        } else if (scheme == UCP_RNDV_MESSAGE) {
+            SAY(UCP_WIRE_DATA, ucp_wire_data_t, 100, ID(id), length);
+            say_body(length - 100);
+        } else {
+            SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, ID(id), UCS_OK);
+        }
+        end_seed();
+    }
+    SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 2, .rts = rts);
+    post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, HUGE_SIZE, 2);
+    end_seed();
+    SAY(UCP_WIRE_RTR, ucp_wire_rtr_t, 0, ID(0), 7, peer_buffer(scheme));
+    SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, ID(scheme == UCP_RNDV_PARTS ? 5 : 0), UCS_OK);
+    end_seed();
+}
+
+static void generate_one_sided(void)
+{
+    for (unsigned id = 0; id < 2; id++) {
+        const uint64_t address = (id == 0 ? OPEN_REGION : READABLE_REGION) + REGION_SIZE - 9000;
+        const ucp_wire_access_t all = {ID(id), address, 9000, 7}, word = {ID(id), address, 8, 7};
+
+        say(UCP_WIRE_GET, &all, sizeof(all), 0);
+        say(UCP_WIRE_PUT, &word, sizeof(word), 8);
+        say(UCP_WIRE_PUT, &all, sizeof(all), 100);
+        say_body(8900);
+        end_seed();
+        SAY(UCP_WIRE_ATOMIC, ucp_wire_atomic_t, 0, word, UCT_ATOMIC_OP_CSWAP, 1, 0);
+        SAY(UCP_WIRE_SIGNAL, ucp_wire_signal_t, 8, word, ID(id), address | 3, 1);
+        SAY(UCP_WIRE_FLUSH, uint64_t, 0, 7);
+        SAY(UCP_WIRE_SIGNAL, ucp_wire_signal_t, 100, all, ID(0), OPEN_REGION, 1);
+        post(OP_UNMAP, LAYOUT_CONTIGUOUS, 0, 0);
+        say_body(8900);
+        end_seed();
+    }
+    SAY(UCP_WIRE_DATA, ucp_wire_data_t, 8, ID(2), 8);
+    SAY(UCP_WIRE_DATA, ucp_wire_data_t, SMALL_SIZE, ID(3), SMALL_SIZE);
+    SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, 0, UCS_ERR_REJECTED);
+    end_seed();
+}
+
+static void generate_flow(void)
+{
+    for (uint64_t is_taken = 0; is_taken < 2; is_taken++) {
+        for (unsigned i = 0; i < 12; i++) {
+            post(OP_TAG_SEND, LAYOUT_CONTIGUOUS, 15000, i);
+        }
+        post(OP_FLUSH, LAYOUT_CONTIGUOUS, 0, 0);
+        post(OP_CANCEL, LAYOUT_CONTIGUOUS, 0, 20);
+        post(OP_STREAM_SEND, LAYOUT_CONTIGUOUS, HUGE_SIZE, 0);
+        SAY(UCP_WIRE_CREDIT, ucp_wire_credit_t, 0, 0, UCP_CHANNEL_TAG, true, true);
+        say(UCP_WIRE_ASK, (uint64_t[]){16, 1, UINT64_MAX}, 24, 0);
+        SAY(UCP_WIRE_VERDICT, uint64_t, 0, is_taken);
+        SAY(UCP_WIRE_CREDIT, ucp_wire_credit_t, 0, HUGE_SIZE, is_taken, false, false);
+        end_seed();
+
+        SAY(UCP_WIRE_WANT, ucp_wire_want_t, 0, UCP_CHANNEL_STREAM, UCS_BIT(30));
+        SAY(UCP_WIRE_WANT, ucp_wire_want_t, 0, UCP_CHANNEL_TAG, UCS_BIT(30));
+        post(is_taken ? OP_TAG_PROBE : OP_TAG_RECV, LAYOUT_CONTIGUOUS, 100, 2);
+        SAY(UCP_WIRE_ANSWER, ucp_wire_answer_t, 0, true, UINT64_MAX);
+        SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, 0, .tag = 2 * is_taken,
+            .rts = {7, 9000, peer_buffer(UCP_RNDV_MESSAGE)});
+        SAY(UCP_WIRE_ANSWER, ucp_wire_answer_t, 0, false, 0);
+        end_seed();
+    }
+}
+
+static void generate_below_ucp(void)
+{
+    const ucp_wire_record_t bare = {.received = 1, .id = UCP_WIRE_RECORD};
+
+    add_step(STEP_MESSAGE, UCP_WIRE_RECORD, &bare, sizeof(bare), 0);
+    add_step(STEP_POKE, 0, "\1\0\0", 4, 0);
+    add_step(STEP_RECORD | STEP_OTHER, UCP_WIRE_HELLO, "", 0, 8);
+    end_seed();
+    for (unsigned type = UCT_TCP_FRAME_BODY - 1; type <= UCT_TCP_FRAME_MOVED; type++) {
+        uct_tcp_frame_t frame = uct_tcp_frame(type, 0);
+        add_step(STEP_RAW, 0, &frame, 4, 0);
+        add_step(STEP_RAW, 0, "", 0, 4);
+        end_seed();
+    }
+    for (op_kind_t kind = 0; kind < OP_COUNT; kind++) {
+        post(kind, kind % LAYOUT_COUNT, LARGE_SIZE, 5);
+    }
+    end_seed();
+    post(OP_PUT, LAYOUT_CONTIGUOUS, LARGE_SIZE, 0);
+    post(OP_FENCE, LAYOUT_CONTIGUOUS, 0, 0);
+    post(OP_GET, LAYOUT_CONTIGUOUS, HUGE_SIZE, 0);
+    post(OP_CANCEL, LAYOUT_CONTIGUOUS, 0, 4);
+    for (unsigned id = 4; id < MAX_IDS; id++) {
+        SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, ID(id), UCS_OK);
+    }
+    end_seed();
+}
+
+void script_generate(void)
+{
+    static const uint8_t styles[][2] = {{0, STEP_MESSAGE},
+                                        {2 | VARIANT_NO_BUDGET, STEP_MESSAGE},
+                                        {3, STEP_MESSAGE | STEP_OTHER},
+                                        {1 | VARIANT_NO_BUDGET | VARIANT_FAILOVER, STEP_RECORD}};
+
+    for (size_t i = 0; i < ucs_array_size(styles); i++) {
+        seed.bytes[0] = styles[i][0];
+        seed.manner = styles[i][1];
+        seed.length = 1;
+        generate_eager();
+        for (ucp_rndv_scheme_t scheme = 0; scheme <= UCP_RNDV_BOTH; scheme++) {
+            generate_rendezvous(scheme);
+        }
+        generate_one_sided();
+        generate_flow();
+        generate_below_ucp();
+    }
+}
