@@ -5,6 +5,7 @@
 
 #include <ucp/api/ucp.h>
 
+#include <ucs/config/machine.h>
 #include <ucs/sys/sys.h>
 #include <ucs/time/time.h>
 
@@ -83,42 +84,21 @@ void info_print_types(void)
     }
 }
 
-/* Prints the first processor's value for one of two keys, as x86-64 and AArch64 call it. */
-static void info_print_cpu_fact(const char *label, const char *key, const char *other_key)
-{
-    FILE *file = fopen("/proc/cpuinfo", "re");
-    char value[128] = "unknown";
-    char line[256];
-
-    while (file != NULL && fgets(line, sizeof(line), file) != NULL) {
-        if (strncmp(line, key, strlen(key)) == 0 ||
-            strncmp(line, other_key, strlen(other_key)) == 0) {
-            sscanf(line, "%*[^:]: %127[^\n]", value);
-            break;
-        }
-    }
-    printf("# %s: %s\n", label, value);
-    if (file != NULL) {
-        fclose(file);
-    }
-}
-
 void info_print_system(void)
 {
+    /* In the words that a section of ucx.conf is matched against. */
+    static const char *const facts[] = {"CPU vendor", "CPU model", "Product name"};
     struct timespec tick = {.tv_nsec = 1};
     struct utsname kernel = {0};
-    char product[128];
+    char answer[UCS_MACHINE_FACT_MAX];
 
     clock_getres(CLOCK_MONOTONIC, &tick);
     uname(&kernel);
-    if (ucs_sys_read_file(product, sizeof(product), "/sys/class/dmi/id/product_name") <= 0) {
-        strcpy(product, "unknown");
-    }
-
     printf("# Timer frequency: %.3f MHz\n", 1e3 / tick.tv_nsec);
-    info_print_cpu_fact("CPU vendor", "vendor_id", "CPU implementer");
-    info_print_cpu_fact("CPU model", "model name", "CPU part");
-    printf("# Product name: %s\n", product);
+    for (size_t i = 0; i < ucs_array_size(facts); i++) {
+        ucs_machine_fact(facts[i], answer);
+        printf("# %s: %s\n", facts[i], answer);
+    }
     printf("# CPUs online: %ld\n", sysconf(_SC_NPROCESSORS_ONLN));
     printf("# Page size: %zu\n", ucs_sys_page_size());
     printf("# Kernel: %s %s %s\n", kernel.sysname, kernel.release, kernel.machine);
