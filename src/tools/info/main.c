@@ -12,7 +12,7 @@
 typedef struct {
     const char *name;
     char letter;         /* 0 if it has none */
-    const char *value;   /* NULL for a flag; in [brackets] if it may be left out */
+    const char *value;   /* NULL for a flag */
     void (*print)(void); /* NULL unless it is a topic */
     const char *help;
 } info_option_t;
@@ -36,7 +36,7 @@ static const info_option_t info_table[] = {
     {"worker", 'w', NULL, info_print_worker, "a UCP worker"},
     {"endpoint", 'e', NULL, info_print_endpoint, "a UCP endpoint"},
     {"explain", 0, "OPERATION SIZE", info_print_explanation,
-     "each protocol's estimate, and why it wins, loses or is refused. OPERATION is\n"
+     "\neach protocol's estimate, and why it wins, loses or is refused. OPERATION is\n"
      "tag, am, sync, put or get, then perhaps ,multi or ,fast and ,iov or ,memh"},
     {"calibrate", 0, NULL, info_print_calibration, "this host's costs, as lines for ucx.conf"},
     {"doctor", 0, NULL, info_print_diagnosis,
@@ -158,17 +158,17 @@ static void info_print_help(void)
 static void info_parse(int argc, char **argv)
 {
     struct option words[INFO_OPTION_COUNT + 1] = {0};
-    char letters[3 * INFO_OPTION_COUNT + 2] = ":";
+    char letters[2 * INFO_OPTION_COUNT + 2] = ":";
     char *end = letters + 1;
     int found;
 
     for (size_t i = 0; i < INFO_OPTION_COUNT; i++) {
         const info_option_t *row = &info_table[i];
-        int colons = row->value == NULL ? 0 : 1 + (row->value[0] == '[');
+        bool has_value = row->value != NULL;
 
-        words[i] = (struct option){row->name, colons, NULL, INFO_FIRST_ROW + (int)i};
+        words[i] = (struct option){row->name, has_value, NULL, INFO_FIRST_ROW + (int)i};
         if (row->letter != 0) {
-            end += sprintf(end, "%c%.*s", row->letter, colons, "::");
+            end += sprintf(end, "%c%s", row->letter, has_value ? ":" : "");
         }
     }
 

@@ -75,16 +75,14 @@ UCS_INLINE void ucs_prefetch_for_write(const void *address)
 
 enum {
     UCS_CPU_AVX = UCS_BIT(0),
-    UCS_CPU_AVX2 = UCS_BIT(1),
-    UCS_CPU_LS64 = UCS_BIT(2) /* has ST64B */
+    UCS_CPU_LS64 = UCS_BIT(1) /* has ST64B */
 };
 
 /* Which of the above both the CPU and the kernel support. */
 UCS_INLINE unsigned ucs_cpu_features(void)
 {
 #if defined(__x86_64__)
-    return (__builtin_cpu_supports("avx") ? UCS_CPU_AVX : 0) |
-           (__builtin_cpu_supports("avx2") ? UCS_CPU_AVX2 : 0);
+    return __builtin_cpu_supports("avx") ? UCS_CPU_AVX : 0;
 #else
     /* AT_HWCAP3 and HWCAP3_LS64, which older headers lack. An older kernel gives 0. */
     const unsigned long hwcap3 = 29, ls64 = UCS_BIT(3);

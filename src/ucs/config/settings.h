@@ -140,8 +140,6 @@ void ucs_settings_check_name(const ucs_settings_catalog_t *catalog, const char *
 /* The index of `name` in a list, whatever its case, or -1. */
 int ucs_names_find(const ucs_config_names_array_t *names, const char *name);
 
-bool ucs_allow_list_permits(const ucs_config_allow_list_t *list, const char *name);
-
 END_C_DECLS
 
 #endif

@@ -608,8 +608,3 @@ int ucs_names_find(const ucs_config_names_array_t *names, const char *name)
     }
     return -1;
 }
-
-bool ucs_allow_list_permits(const ucs_config_allow_list_t *list, const char *name)
-{
-    return (ucs_names_find(&list->array, name) >= 0) == (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW);
-}

@@ -59,13 +59,3 @@ bool ucs_pool_grow(ucs_pool_t *pool)
     }
     return true;
 }
-
-bool ucs_pool_owns(const ucs_pool_t *pool, const void *object)
-{
-    for (const ucs_pool_chunk_t *chunk = pool->chunks; chunk != NULL; chunk = chunk->next) {
-        if ((uintptr_t)object - (uintptr_t)chunk->objects < chunk->count * pool->object_size) {
-            return true;
-        }
-    }
-    return false;
-}

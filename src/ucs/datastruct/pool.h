@@ -27,7 +27,6 @@ void ucs_pool_init(ucs_pool_t *pool, size_t object_size, ucs_pool_visitor_t on_c
 void ucs_pool_cleanup(ucs_pool_t *pool, ucs_pool_visitor_t on_destroy);
 
 bool ucs_pool_grow(ucs_pool_t *pool);
-bool ucs_pool_owns(const ucs_pool_t *pool, const void *object);
 
 /* Returns NULL when memory has run out. */
 UCS_INLINE void *ucs_pool_get(ucs_pool_t *pool)

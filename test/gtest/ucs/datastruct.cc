@@ -6,7 +6,6 @@
 extern "C" {
 #include <ucs/datastruct/hash.h>
 #include <ucs/datastruct/idtable.h>
-#include <ucs/datastruct/pool.h>
 }
 
 #include <atomic>
@@ -141,29 +140,6 @@ TEST_F(CallbackQueue, AnotherThreadAddsAndRemoves)
     ucs_callbackq_dispatch(&queue);
     EXPECT_EQ(oneshots, 200);
     EXPECT_EQ(queue.fast_elems[0].cb, nullptr);
-}
-
-TEST(Pool, MakesEachObjectOnceAndReusesIt)
-{
-    std::set<void *> made, taken;
-    ucs_pool_t pool;
-
-    ucs_pool_init(
-        &pool, 100,
-        [](void *object, void *set) { static_cast<std::set<void *> *>(set)->insert(object); },
-        &made);
-    for (int i = 0; i < 1000; i++) {
-        void *object = memset(ucs_pool_get(&pool), JUNK, 100);
-        EXPECT_TRUE(taken.insert(object).second && made.count(object) &&
-                    ucs_pool_owns(&pool, object));
-    }
-    EXPECT_FALSE(ucs_pool_owns(&pool, &pool));
-    ucs_pool_put(&pool, *taken.begin());
-    EXPECT_EQ(ucs_pool_get(&pool), *taken.begin());
-    ucs_pool_cleanup(&pool, [](void *object, void *set) {
-        static_cast<std::set<void *> *>(set)->erase(object);
-    });
-    EXPECT_TRUE(made.empty());
 }
 
 TEST(IdTable, AStaleIdFindsNothing)

@@ -152,20 +152,6 @@ TEST(Value, RefusesTheRest)
     }
 }
 
-TEST(Value, AllowListsPermitByMode)
-{
-    const std::tuple<const char *, bool, bool> cases[] = {
-        {"all", true, true}, {"eth0", true, false}, {"^ETH0", false, true}, {"", false, false}};
-
-    for (const auto &[text, eth0, eth1] : cases) {
-        ucs_config_allow_list_t list;
-        ASSERT_EQ(ucs_value_parse(UCS_SETTING_ALLOW_LIST, nullptr, text, &list), UCS_OK);
-        EXPECT_EQ(ucs_allow_list_permits(&list, "eth0"), eth0) << text;
-        EXPECT_EQ(ucs_allow_list_permits(&list, "eth1"), eth1) << text;
-        ucs_value_release(UCS_SETTING_ALLOW_LIST, &list);
-    }
-}
-
 TEST(Settings, TheMoreSpecificVariableWins)
 {
     EXPECT_EQ(read_back("SIZE"), "8K");

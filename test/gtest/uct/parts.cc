@@ -142,11 +142,10 @@ TEST(Pool, GivesDistinctAlignedObjectsAndVisitsEachOnce)
     for (int i = 0; i < 10000; i++) {
         auto *object = static_cast<uint8_t *>(ucs_pool_get(&pool));
         ASSERT_EQ(0U, (uintptr_t)object % UCS_CACHE_LINE);
-        ASSERT_TRUE(given.insert(object).second && ucs_pool_owns(&pool, object));
+        ASSERT_TRUE(given.insert(object).second && created.count(object) == 1);
         ASSERT_EQ("", difference(blank(92), bytes_at(object + 8, 92)));
         memset(object, 0, 100);
     }
-    EXPECT_FALSE(ucs_pool_owns(&pool, &pool));
 
     size_t before = created.size();
     for (void *object : given) {

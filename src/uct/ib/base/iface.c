@@ -160,9 +160,7 @@ static void uct_ib_iface_describe(uct_ib_iface_t *iface)
     attr->cap.event_flags =
         UCT_IFACE_FLAG_EVENT_SEND_COMP | UCT_IFACE_FLAG_EVENT_RECV | UCT_IFACE_FLAG_EVENT_FD;
     if (uct_ib_md_has_atomics(iface->md)) {
-        attr->cap.flags |= UCT_IFACE_FLAG_ATOMIC_DEVICE;
-        attr->cap.flags |=
-            iface->md->limits.atomic_cap == IBV_ATOMIC_GLOB ? UCT_IFACE_FLAG_ATOMIC_CPU : 0;
+        attr->cap.flags |= iface->md->super.atomic_flags;
         attr->cap.atomic64.op_flags = UCS_BIT(UCT_ATOMIC_OP_ADD);
         attr->cap.atomic64.fop_flags = UCS_BIT(UCT_ATOMIC_OP_ADD) | UCS_BIT(UCT_ATOMIC_OP_CSWAP);
     }

@@ -111,17 +111,17 @@ static ucs_status_t uct_ib_am_short_iov(uct_ep_h ep, uint8_t id, const uct_iov_t
 }
 
 /* These two stay out of line, so that a transport's shortcut can end in a jump to them. */
-static __attribute__((noinline)) ucs_status_t
-uct_ib_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload, unsigned length)
+static UCS_F_NOINLINE ucs_status_t uct_ib_am_short(uct_ep_h ep, uint8_t id, uint64_t header,
+                                                   const void *payload, unsigned length)
 {
     const uct_iov_t iov[] = {uct_ib_piece(&header, sizeof(header)), uct_ib_piece(payload, length)};
 
     return uct_ib_am_short_iov(ep, id, iov, ucs_array_size(iov));
 }
 
-static __attribute__((noinline)) ucs_status_t uct_ib_put_short(uct_ep_h ep, const void *buffer,
-                                                               unsigned length, uint64_t address,
-                                                               uct_rkey_t rkey)
+static UCS_F_NOINLINE ucs_status_t uct_ib_put_short(uct_ep_h ep, const void *buffer,
+                                                    unsigned length, uint64_t address,
+                                                    uct_rkey_t rkey)
 {
     const uct_iov_t iov = uct_ib_piece(buffer, length);
 

@@ -103,7 +103,7 @@ unsigned uct_mlx5_poll_receives(uct_ib_iface_t *iface, unsigned max)
     return uct_mlx5_receive((uct_mlx5_iface_t *)iface, max);
 }
 
-static __attribute__((noinline)) unsigned uct_mlx5_iface_work(uct_mlx5_iface_t *iface)
+static UCS_F_NOINLINE unsigned uct_mlx5_iface_work(uct_mlx5_iface_t *iface)
 {
     uct_ib_iface_t *ib = &iface->super;
 
