@@ -18,12 +18,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CALIBRATE_TINY    8
-#define CALIBRATE_LARGEST (16UL << 20)
-#define CALIBRATE_BURST   64
-#define CALIBRATE_ROUNDS                                                                           \
-    5 /* each goes through every size, so that a slow spell spoils only one                        \
-       */
+#define CALIBRATE_TINY     8
+#define CALIBRATE_LARGEST  (16UL << 20)
+#define CALIBRATE_BURST    64
+#define CALIBRATE_ROUNDS   5 /* each has every size, so a slow spell spoils only one */
 #define CALIBRATE_SLICE_NS (15 * UCS_NSEC_PER_MSEC)
 #define CALIBRATE_LIMIT_S  60
 

@@ -72,7 +72,7 @@ void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *titl
 
 /* ---- Contexts ---- */
 
-/* The families of calls that a program will use. Transports are chosen to serve just these. */
+/* The families of calls that a program will use. */
 enum ucp_feature {
     UCP_FEATURE_TAG = UCS_BIT(0),
     UCP_FEATURE_RMA = UCS_BIT(1),
@@ -303,8 +303,8 @@ typedef struct {
     void *const *buffers; /* all of one memory type */
     const size_t *lengths;
     const ucp_mem_h *memhs;
-    const size_t *counts;  /* blocks in each entry, one by default */
-    const size_t *strides; /* bytes from one block to the next */
+    const size_t *counts;  /* these two are not supported: blocks in each entry, */
+    const size_t *strides; /* and bytes from one block to the next */
 } ucp_dt_local_sgl_t;
 
 enum ucp_dt_remote_sgl_field {

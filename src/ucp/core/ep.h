@@ -96,7 +96,7 @@ typedef struct ucp_ep {
     bool is_reported;          /* and the handler has run */
     uint32_t requests;         /* attached */
     uint32_t pins;             /* other things that point here */
-    uint32_t round;            /* of shared copies; see rndv.c */
+    uint32_t round;            /* of shared copies; see rndv/share.h */
 
     ucs_list_link_t sends;       /* the user's operations, in order */
     ucs_list_link_t replies;     /* what the peer waits for; never held up by a fence */

@@ -8,8 +8,7 @@
 
 #include <stdlib.h>
 
-/* A rail that drops everything takes many seconds to fail, and the others should not wait so long.
- */
+/* A rail that drops everything takes many seconds to fail, which the others should not await. */
 #define UCP_RAIL_PATIENCE_NS (500 * UCS_NSEC_PER_MSEC)
 
 ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_route_t *route,

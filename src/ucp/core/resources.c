@@ -276,8 +276,7 @@ static ucs_status_t ucp_resources_check_devices(const ucp_search_t *search, uct_
     return UCS_OK;
 }
 
-/* The variables that have been logged. A process may have many contexts, and says each thing once.
- */
+/* The variables that have been logged. A process with many contexts says each thing once. */
 static void *ucp_logged_names;
 
 static void UCS_F_DTOR ucp_logged_names_free(void)

@@ -135,8 +135,7 @@ ucs_status_t ucp_list_step(ucp_request_t *request)
     return status;
 }
 
-/* With failover the elements go singly, so that each can be done anew. A server may change lanes.
- */
+/* With failover the elements go singly, to be done anew singly. A server may yet change lanes. */
 static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
 {
     const ucp_ep_t *ep = request->ep;

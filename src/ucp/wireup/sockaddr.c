@@ -138,8 +138,7 @@ ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
     return UCS_OK;
 }
 
-/* A frame is far smaller than the buffer of a new socket, so
- * it goes whole or not at all. */
+/* A frame is far smaller than the buffer of a new socket, so it goes whole or not at all. */
 bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with_address)
 {
     const ucp_address_head_t *address = socket->worker->address.head;

@@ -1,5 +1,4 @@
-/* Names this machine as UCX does, so that the sections of a site's ucx.conf apply where they did.
- */
+/* Names this machine as UCX does, so that a site's sections of ucx.conf apply where they did. */
 #include <ucs/config/machine.h>
 #include <ucs/config/value.h>
 

@@ -128,8 +128,7 @@ typedef struct {
 
 typedef void (*ucs_settings_unused_cb_t)(const ucs_settings_unused_t *unused, void *arg);
 
-/* Reports each such UCX_X of the environment and ucx.conf once; given a prefix, PREFIX_UCX_X too.
- */
+/* Reports each such UCX_X or PREFIX_UCX_X of the environment and ucx.conf once. */
 void ucs_settings_find_unused(const ucs_settings_catalog_t *catalog, const char *env_prefix,
                               ucs_settings_unused_cb_t report, void *arg);
 

@@ -14,8 +14,7 @@
 
 #define UCT_IB_WIRE_VERSION 2
 
-/* A RoCE port's address is so many uct_ib_device_address_t, the spare ones zeros; any other's one.
- */
+/* A RoCE port has so many device addresses, the spare ones zeros. Any other port has one. */
 #define UCT_IB_ROCE_ADDRESSES 4
 
 typedef enum {
