@@ -446,6 +446,7 @@ TEST_P(Rc, BadSettingsAreNamedInOneLine)
             logged([&] { EXPECT_EQ(UCS_ERR_INVALID_PARAM, a->open_iface({}, {setting}, &iface)); });
         ASSERT_EQ(1U, lines.size()) << joined(lines);
         EXPECT_PRED2(contains, lines[0], setting.first);
+        EXPECT_PRED2(contains, lines[0], std::string(" ") + setting.second);
     }
 }
 

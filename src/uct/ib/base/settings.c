@@ -37,8 +37,8 @@ ucs_status_t uct_ib_settings_check(const uct_ib_settings_t *settings, const char
 
     for (size_t i = 0; i < ucs_array_size(ranges); i++) {
         if (ranges[i].value < ranges[i].min || ranges[i].value > ranges[i].max) {
-            ucs_error("UCX_%s%s must be a number from %ld to %ld", prefix, ranges[i].name,
-                      ranges[i].min, ranges[i].max);
+            ucs_error("cannot set UCX_%s%s to %ld: expected a number from %ld to %ld", prefix,
+                      ranges[i].name, ranges[i].value, ranges[i].min, ranges[i].max);
             return UCS_ERR_INVALID_PARAM;
         }
     }
