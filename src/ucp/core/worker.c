@@ -111,14 +111,15 @@ static ucs_status_t ucp_worker_open(ucp_worker_h worker, const ucp_worker_params
             largest = ucs_max(largest, max_copy);
         }
     }
-    if (status != UCS_OK) {
+    ucs_identity_t self;
+    if (status != UCS_OK || (status = ucs_sys_identify(&self)) != UCS_OK) {
         return status;
     }
 
     worker->max_am_header = ucs_align_down(
         smallest - sizeof(ucp_wire_head_t) - sizeof(ucp_wire_record_t), sizeof(uint64_t));
     worker->scratch = malloc(largest);
-    worker->address.head = ucp_address_pack(worker);
+    worker->address.head = ucp_address_pack(worker, self.host);
     if (worker->scratch == NULL || worker->address.head == NULL) {
         return ucs_no_memory("a worker");
     }

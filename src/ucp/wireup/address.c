@@ -38,7 +38,7 @@ static void ucp_address_fill_entry(ucp_worker_h worker, unsigned index, ucp_addr
     memcpy(entry->bytes + entry->device_length, address, entry->iface_length);
 }
 
-ucp_address_head_t *ucp_address_pack(ucp_worker_h worker)
+ucp_address_head_t *ucp_address_pack(ucp_worker_h worker, uint64_t host_id)
 {
     ucp_context_h context = worker->context;
     size_t length = sizeof(ucp_address_head_t);
@@ -54,7 +54,7 @@ ucp_address_head_t *ucp_address_pack(ucp_worker_h worker)
 
     *head = (ucp_address_head_t){.worker_id = worker->id,
                                  .context_id = context->id,
-                                 .host_id = ucs_sys_host_id(),
+                                 .host_id = host_id,
                                  .credit = ucp_flow_first_credit(context),
                                  .atomic_md = context->domain.md,
                                  .count = context->resource_count};

@@ -35,7 +35,7 @@ typedef struct {
 
 /* Each returns memory for the caller to free, or NULL. The address is packed once and then copied,
  * so that both sides of a connection choose lanes from the same numbers. */
-ucp_address_head_t *ucp_address_pack(ucp_worker_h worker);
+ucp_address_head_t *ucp_address_pack(ucp_worker_h worker, uint64_t host_id);
 ucp_address_head_t *ucp_address_copy(ucp_worker_h worker, bool network_only);
 
 /* Returns NULL, or what is wrong with the address. It may be up to max_length bytes long. */

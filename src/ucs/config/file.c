@@ -3,6 +3,7 @@
 #include <ucs/config/machine.h>
 #include <ucs/config/value.h>
 #include <ucs/debug/log.h>
+#include <ucs/sys/sys.h>
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -18,12 +19,14 @@
 #endif
 
 static struct {
-    pthread_once_t once;
+    pthread_mutex_t lock;
+    bool is_read;
+    int shortage; /* the errno that has spoilt this reading, if any */
     char **variables;
     size_t count;
     struct stat files[5]; /* those read so far; two places may hold the same */
     unsigned file_count;
-} ucs_conf = {.once = PTHREAD_ONCE_INIT};
+} ucs_conf = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static void ucs_config_file_add(const char *name, const char *value)
 {
@@ -35,7 +38,7 @@ static void ucs_config_file_add(const char *name, const char *value)
     if (variables != NULL && asprintf(&variables[ucs_conf.count], "%s=%s", name, value) >= 0) {
         ucs_conf.count++;
     } else {
-        ucs_error("out of memory for %s of ucx.conf", name);
+        ucs_conf.shortage = ENOMEM;
     }
     if (variables != NULL) {
         variables[ucs_conf.count] = NULL;
@@ -153,9 +156,14 @@ static void ucs_config_file_read(const char *directory)
     struct stat *info = &ucs_conf.files[ucs_conf.file_count];
     char path[PATH_MAX];
 
-    /* Opening a pipe of that name would block. */
-    if (directory == NULL || snprintf(path, sizeof(path), "%s/ucx.conf", directory) >= PATH_MAX ||
-        stat(path, info) != 0 || !S_ISREG(info->st_mode)) {
+    if (directory == NULL || snprintf(path, sizeof(path), "%s/ucx.conf", directory) >= PATH_MAX) {
+        return;
+    }
+    if (stat(path, info) != 0) {
+        ucs_conf.shortage = ucs_errno_is_shortage(errno) ? errno : ucs_conf.shortage;
+        return;
+    }
+    if (!S_ISREG(info->st_mode)) { /* opening a pipe of that name would block */
         return;
     }
 
@@ -177,6 +185,8 @@ static void ucs_config_file_read(const char *directory)
                 ucs_warn("%s:%u: ignoring a line that is not NAME=value", path, number);
             }
         }
+    } else if (ucs_errno_is_shortage(errno)) {
+        ucs_conf.shortage = errno;
     } else if (may_warn) {
         ucs_warn("cannot read %s: %m", path);
     }
@@ -202,14 +212,6 @@ static void ucs_config_file_read_all(void)
     ucs_config_file_read(".");
 }
 
-char *const *ucs_config_file_variables(void)
-{
-    static char *const none[] = {NULL};
-
-    pthread_once(&ucs_conf.once, ucs_config_file_read_all);
-    return ucs_conf.variables != NULL ? ucs_conf.variables : none;
-}
-
 static void UCS_F_DTOR ucs_config_file_forget(void)
 {
     while (ucs_conf.count > 0) {
@@ -217,4 +219,30 @@ static void UCS_F_DTOR ucs_config_file_forget(void)
     }
     free(ucs_conf.variables);
     ucs_conf.variables = NULL;
+}
+
+ucs_status_t ucs_config_file_load(void)
+{
+    if (__atomic_load_n(&ucs_conf.is_read, __ATOMIC_ACQUIRE)) { /* pairs with the store below */
+        return UCS_OK;
+    }
+
+    pthread_mutex_lock(&ucs_conf.lock);
+    if (!ucs_conf.is_read) {
+        ucs_config_file_forget();
+        ucs_conf.shortage = ucs_conf.file_count = 0;
+        ucs_config_file_read_all();
+        __atomic_store_n(&ucs_conf.is_read, ucs_conf.shortage == 0, __ATOMIC_RELEASE);
+    }
+    int shortage = ucs_conf.shortage;
+    pthread_mutex_unlock(&ucs_conf.lock);
+    return shortage == 0 ? UCS_OK : ucs_sys_cannot("read ucx.conf", shortage);
+}
+
+char *const *ucs_config_file_variables(void)
+{
+    static char *const none[] = {NULL};
+
+    return ucs_config_file_load() == UCS_OK && ucs_conf.variables != NULL ? ucs_conf.variables
+                                                                          : none;
 }

@@ -3,12 +3,15 @@
 #define UCS_CONFIG_FILE_H
 
 #include <ucs/sys/compiler.h>
+#include <ucs/type/status.h>
 
 BEGIN_C_DECLS
 
-/*
- * Shaped like `environ`: NAME=value strings up to a NULL. A later one beats an earlier one. Each
- * library reads the files once, on the first call from any thread.
+/* Each library reads the files once, from any thread. After a shortage, the next call tries again.
+ */
+ucs_status_t ucs_config_file_load(void);
+
+/* Loads them. Shaped like `environ`: NAME=value strings up to a NULL. A later one beats an earlier.
  */
 char *const *ucs_config_file_variables(void);
 

@@ -126,9 +126,13 @@ ucs_status_t ucs_settings_read(const ucs_settings_table_t *table, const char *en
                                void *config)
 {
     char stem[UCS_SETTINGS_TEXT_MAX];
-    ucs_status_t status = UCS_OK;
     size_t count = 0;
 
+    memset(config, 0, table->size);
+    ucs_status_t status = ucs_config_file_load();
+    if (status != UCS_OK) {
+        return status;
+    }
     while (table->fields[count].name != NULL) {
         count++;
     }
@@ -141,7 +145,6 @@ ucs_status_t ucs_settings_read(const ucs_settings_table_t *table, const char *en
         ucs_settings_choose(table, stem, chosen);
     }
 
-    memset(config, 0, table->size);
     for (size_t i = 0; i < count && status == UCS_OK; i++) {
         const ucs_setting_t *field = &table->fields[i];
 

@@ -5,18 +5,24 @@
 #include <ucs/sys/compiler.h>
 #include <ucs/type/status.h>
 
+#include <stdbool.h>
 #include <sys/types.h>
 
 BEGIN_C_DECLS
 
-/* Equal in processes that can share memory: those with one boot ID and one IPC namespace. */
+/* Where a process runs. Each field is equal in the processes that it describes. */
+typedef struct {
+    uint64_t host;    /* can share memory: one boot ID and one IPC namespace */
+    uint64_t network; /* one boot ID and one network namespace */
+    uint64_t pid_ns;  /* within a host, a PID means the same. 0 if /proc does not say */
+    uint64_t user;    /* within a host, one user, also if a user namespace gives it another id */
+} ucs_identity_t;
+
+/* Fails, and logs, only in a shortage. */
+ucs_status_t ucs_sys_identify(ucs_identity_t *identity);
+
+/* The identity's `host`, for callers that can do with a guess during a shortage. */
 uint64_t ucs_sys_host_id(void);
-
-/* Equal, within a host, in processes to which a PID means the same. 0 if /proc does not say. */
-uint64_t ucs_sys_pid_ns(void);
-
-/* Equal, within a host, in processes of one user, also if a user namespace gives it another id. */
-uint64_t ucs_sys_user_id(void);
 
 /* From the kernel each time, so a forked child does not repeat its parent. Never 0. */
 uint64_t ucs_sys_random64(void);
@@ -36,6 +42,12 @@ ucs_status_t ucs_sys_read_number(long *value, const char *path_format, ...) UCS_
 
 /* The nearest error status; UCS_ERR_IO_ERROR if there is no better one. */
 ucs_status_t ucs_status_from_errno(int error);
+
+/* Whether memory or descriptors ran out, so that the same call may work later. */
+bool ucs_errno_is_shortage(int error);
+
+/* Logs "cannot WHAT: CAUSE; CURE", and returns the status. */
+ucs_status_t ucs_sys_cannot(const char *what, int error);
 
 /* What to do about a shortage, as "; " and a few words; otherwise "". */
 const char *ucs_errno_cure(int error);

@@ -194,6 +194,12 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
                                        const uct_iface_params_t *params, const void *settings,
                                        uct_iface_h *iface_p)
 {
+    ucs_identity_t self;
+    ucs_status_t status = ucs_sys_identify(&self);
+    if (status != UCS_OK) {
+        return status;
+    }
+
     uct_cma_iface_t *iface = calloc(1, sizeof(*iface));
     if (iface == NULL) {
         return ucs_no_memory("an interface");
@@ -204,8 +210,7 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
     prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
 
     uct_base_iface_init(&iface->super, &uct_cma_driver, md, worker, params);
-    iface->device_address =
-        (uct_cma_device_address_t){ucs_sys_host_id(), ucs_sys_pid_ns(), ucs_sys_user_id()};
+    iface->device_address = (uct_cma_device_address_t){self.host, self.pid_ns, self.user};
 
     uct_iface_attr_t *attr = &iface->super.attr;
     attr->cap.flags |= UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_ZCOPY;

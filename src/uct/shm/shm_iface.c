@@ -9,7 +9,6 @@
 #include <linux/membarrier.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -189,6 +188,12 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
                                        uct_iface_h *iface_p)
 {
     const uct_shm_settings_t *settings = values;
+    ucs_identity_t self;
+    ucs_status_t status = ucs_sys_identify(&self);
+    if (status != UCS_OK) {
+        return status;
+    }
+
     uct_shm_iface_t *iface = calloc(1, sizeof(*iface));
     if (iface == NULL) {
         return ucs_no_memory("an interface");
@@ -202,10 +207,7 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     iface->super.attr.iface_addr_len = sizeof(uct_shm_iface_address_t);
     uct_base_iface_set_costs(&iface->super, uct_costs_or(&settings->costs, UCT_SHM_COSTS));
 
-    struct stat net = {0};
-    stat("/proc/thread-self/ns/net", &net);
-    iface->device_address =
-        (uct_shm_device_address_t){ucs_sys_host_id(), net.st_ino, ucs_sys_user_id()};
+    iface->device_address = (uct_shm_device_address_t){self.host, self.network, self.user};
     iface->token = ucs_sys_random64();
     iface->ring_size = ucs_roundup_pow2(ucs_min(settings->ring_size, UCT_SHM_MAX_RING_SIZE));
     iface->ring_size = ucs_max(iface->ring_size, UCT_SHM_MIN_RING_SIZE);
@@ -219,7 +221,7 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
         ucs_list_head_init(&iface->idle[bit]);
     }
 
-    ucs_status_t status = uct_shm_iface_listen(iface);
+    status = uct_shm_iface_listen(iface);
     if (status != UCS_OK) {
         free(iface);
         return status;

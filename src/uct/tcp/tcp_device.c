@@ -12,7 +12,6 @@
 #include <ifaddrs.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 typedef struct {
     struct uct_md super;
@@ -20,19 +19,6 @@ typedef struct {
     unsigned count;
     uct_tcp_device_t devices[];
 } uct_tcp_md_t;
-
-/* Not ucs_sys_host_id(): containers that share the host's network seldom share its memory. */
-static uint64_t uct_tcp_stack_id(void)
-{
-    char boot_id[64];
-    struct stat namespace = {0};
-
-    if (ucs_sys_read_file(boot_id, sizeof(boot_id), "/proc/sys/kernel/random/boot_id") < 0) {
-        return ucs_sys_host_id();
-    }
-    stat("/proc/thread-self/ns/net", &namespace);
-    return (uint64_t)ucs_checksum32(0, boot_id, strlen(boot_id)) << 32 ^ namespace.st_ino;
-}
 
 static size_t uct_tcp_copy_ip(uint8_t *ip, const struct sockaddr *address, int family)
 {
@@ -113,6 +99,12 @@ ucs_status_t uct_tcp_md_open(uct_component_h component, const char *name, const 
     struct ifaddrs *entries;
     size_t most = 0;
 
+    ucs_identity_t self;
+    ucs_status_t status = ucs_sys_identify(&self);
+    if (status != UCS_OK) {
+        return status;
+    }
+
     if (getifaddrs(&entries) != 0) {
         ucs_warn("tcp has no devices, since they cannot be listed: %m%s", ucs_errno_cure(errno));
         entries = NULL;
@@ -123,10 +115,9 @@ ucs_status_t uct_tcp_md_open(uct_component_h component, const char *name, const 
 
     uct_tcp_md_t *md = calloc(1, sizeof(*md) + most * sizeof(md->devices[0]));
     if (md != NULL) {
-        uint64_t stack = uct_tcp_stack_id();
         uct_md_init(&md->super, component, &ops, UCT_MD_FLAG_REG);
-        uct_tcp_md_add_devices(md, entries, AF_INET, stack);
-        uct_tcp_md_add_devices(md, entries, AF_INET6, stack);
+        uct_tcp_md_add_devices(md, entries, AF_INET, self.network);
+        uct_tcp_md_add_devices(md, entries, AF_INET6, self.network);
         *md_p = &md->super;
     }
     freeifaddrs(entries);

@@ -92,7 +92,9 @@ TEST(Sys, ClocksAgree)
 TEST(Sys, AChildSharesTheHostButNotRandomNumbers)
 {
     auto facts = [] {
-        return std::array<uint64_t, 3>{ucs_sys_host_id(), ucs_sys_pid_ns(), ucs_sys_random64()};
+        ucs_identity_t identity{};
+        EXPECT_EQ(UCS_OK, ucs_sys_identify(&identity));
+        return std::array<uint64_t, 3>{identity.host, identity.pid_ns, ucs_sys_random64()};
     };
     Child child([&](const Channel &parent) {
         parent.send(bytes_at(facts().data(), 24));

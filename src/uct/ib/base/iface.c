@@ -120,14 +120,15 @@ static ucs_status_t uct_ib_iface_open_queues(uct_ib_iface_t *iface)
     const int most_receives = ucs_min(md->limits.max_srq_wr, md->limits.max_cqe);
     const int receives = ucs_min((int)iface->settings.rx_queue_len, most_receives) - 1;
 
-    iface->send_cq = ibv_create_cq(md->context, sends, iface, iface->channel, 0);
-    iface->recv_cq = ibv_create_cq(md->context, receives + 1, iface, iface->channel, 0);
+    iface->send_cq = uct_ib_make_queue(ibv_create_cq(md->context, sends, iface, iface->channel, 0));
+    iface->recv_cq =
+        uct_ib_make_queue(ibv_create_cq(md->context, receives + 1, iface, iface->channel, 0));
     if (iface->send_cq == NULL || iface->recv_cq == NULL) {
         return uct_ib_md_cannot(md, "create a completion queue");
     }
 
     struct ibv_srq_init_attr attr = {.attr = {.max_wr = receives, .max_sge = 1}};
-    iface->srq = ibv_create_srq(md->pd, &attr);
+    iface->srq = uct_ib_make_queue(ibv_create_srq(md->pd, &attr));
     if (iface->srq == NULL) {
         return uct_ib_md_cannot(md, "create a shared receive queue");
     }
@@ -191,8 +192,6 @@ static ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapa
     iface->settings = *settings;
     iface->read_depth = ucs_min(settings->max_rd_atomic, (unsigned)ucs_min(most_reads, UINT8_MAX));
     iface->wake_fd = iface->event_fd = conns->timer_fd = -1;
-    iface->process = (uct_ib_process_t){
-        getpid(), ucs_sys_pid_ns() != 0 ? ucs_sys_host_id() ^ ucs_sys_pid_ns() : 0};
     ucs_hash_init(&iface->open);
     ucs_list_head_init(&iface->open_list);
     ucs_hash_init(&conns->by_key);
@@ -202,10 +201,14 @@ static ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapa
     ucs_list_head_init(&conns->news);
     pthread_mutex_init(&conns->lock, NULL);
 
-    ucs_status_t status = uct_ib_port_init(&iface->port, md, device, settings);
+    ucs_identity_t self;
+    ucs_status_t status =
+        ucs_sys_identify(&self) ?: uct_ib_port_init(&iface->port, md, device, settings);
     if (status != UCS_OK) {
         return status;
     }
+    iface->process =
+        (uct_ib_process_t){getpid(), self.pid_ns != 0 ? self.host + (self.pid_ns << 32) : 0};
     uct_ib_iface_describe(iface);
 
     const bool is_drawn = uct_ib_port_draw_memory(&iface->port);

@@ -50,6 +50,18 @@ ucs_status_t uct_ib_md_listen(uct_ib_md_t *md, uct_ib_listener_t *listener);
 /* The listener is not running when this returns. */
 void uct_ib_md_unlisten(uct_ib_md_t *md, uct_ib_listener_t *listener);
 
+/* Repeats a call that locks about `size` bytes while it gives NULL and the cache can give way. */
+#define uct_ib_with_room(size, call)                                                               \
+    ({                                                                                             \
+        __typeof__(call) made_;                                                                    \
+        while ((made_ = (call)) == NULL && ucs_regcache_make_room(size)) {                         \
+        }                                                                                          \
+        made_;                                                                                     \
+    })
+
+/* The same for a CQ, SRQ or QP, whose size only the provider knows. */
+#define uct_ib_make_queue(call) uct_ib_with_room(256 * 1024UL, call)
+
 /* Maps and registers zeroed buffers for the device to fill and read. NULL leaves errno set. */
 struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length);
 void uct_ib_md_unmap(struct ibv_mr *mr);
