@@ -3,8 +3,10 @@
 #include <uct/base/iface.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/sys/sys.h>
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,8 +34,17 @@ static uct_component_h uct_module_load(void)
         if (component != NULL && component->magic == UCT_COMPONENT_MAGIC) {
             return component;
         }
-        ucs_debug("no RDMA transports from %s: %s", path,
-                  component == NULL ? dlerror() : "it belongs to another release");
+
+        /* dlerror() sets errno. Its text lasts until the next dlsym(), which logging may cause. */
+        char why[512];
+        errno = 0;
+        snprintf(why, sizeof(why), "%s",
+                 (component == NULL ? dlerror() : NULL) ?: "it belongs to another release");
+        ucs_log(ucs_errno_is_shortage(errno) ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DEBUG,
+                "no RDMA transports from %s: %s%s", path, why, ucs_errno_cure(errno));
+        if (ucs_errno_is_shortage(errno)) {
+            break;
+        }
     }
     return NULL;
 }

@@ -94,7 +94,7 @@ static int uct_ib_conn_create_qp(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                            (uct_ib_md_has_atomics(iface->md) ? IBV_ACCESS_REMOTE_ATOMIC : 0)};
 
-    conn->qp = ibv_create_qp(iface->qp_domain, &init);
+    conn->qp = uct_ib_make_queue(ibv_create_qp(iface->qp_domain, &init));
     if (conn->qp == NULL) {
         return errno ?: EIO;
     }

@@ -83,8 +83,10 @@ ucs_status_t uct_ib_mailbox_init(uct_ib_mailbox_t *mailbox, uct_ib_md_t *md,
         return uct_ib_md_cannot(md, "create a completion channel");
     }
 
-    mailbox->send_cq = ibv_create_cq(md->context, mailbox->max_sends, NULL, NULL, 0);
-    mailbox->recv_cq = ibv_create_cq(md->context, receives, NULL, mailbox->channel, 0);
+    mailbox->send_cq =
+        uct_ib_make_queue(ibv_create_cq(md->context, mailbox->max_sends, NULL, NULL, 0));
+    mailbox->recv_cq =
+        uct_ib_make_queue(ibv_create_cq(md->context, receives, NULL, mailbox->channel, 0));
     if (mailbox->send_cq == NULL || mailbox->recv_cq == NULL) {
         return uct_ib_md_cannot(md, "create a completion queue");
     }
@@ -96,7 +98,7 @@ ucs_status_t uct_ib_mailbox_init(uct_ib_mailbox_t *mailbox, uct_ib_md_t *md,
                                             .max_send_sge = 1,
                                             .max_recv_sge = 2},
                                     .qp_type = IBV_QPT_UD};
-    mailbox->qp = ibv_create_qp(md->pd, &attr);
+    mailbox->qp = uct_ib_make_queue(ibv_create_qp(md->pd, &attr));
     if (mailbox->qp == NULL) {
         return uct_ib_md_cannot(md, "create a UD queue pair");
     }

@@ -27,6 +27,10 @@ unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max)
         pthread_mutex_lock(&lock);
         uct_ib_devices = uct_ib_devices ?: ibv_get_device_list(&uct_ib_num_devices);
         has_failed = uct_ib_devices == NULL;
+        if (has_failed && ucs_errno_is_shortage(errno)) {
+            ucs_warn("RDMA has no devices, since they cannot be listed: %m%s",
+                     ucs_errno_cure(errno));
+        }
         pthread_mutex_unlock(&lock);
     }
     if (has_failed) {
@@ -59,7 +63,7 @@ uct_ib_words_t uct_ib_explain(int error)
                  "%s (locked memory is limited to %llu KiB: raise `ulimit -l`)", strerror(error),
                  (unsigned long long)limit / 1024);
     } else {
-        snprintf(words.text, sizeof(words.text), "%s", strerror(error));
+        snprintf(words.text, sizeof(words.text), "%s%s", strerror(error), ucs_errno_cure(error));
     }
     return words;
 }
@@ -229,10 +233,8 @@ struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length)
 
     /* On older kernels, copy-on-write after a fork would leave the pinned pages to the child. */
     madvise(address, length, MADV_DONTFORK);
-    struct ibv_mr *mr;
-    do {
-        mr = ibv_reg_mr(md->pd, address, length, IBV_ACCESS_LOCAL_WRITE);
-    } while (mr == NULL && ucs_regcache_make_room(length));
+    struct ibv_mr *mr =
+        uct_ib_with_room(length, ibv_reg_mr(md->pd, address, length, IBV_ACCESS_LOCAL_WRITE));
     if (mr == NULL) {
         int error = errno;
         munmap(address, length);

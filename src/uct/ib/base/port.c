@@ -47,6 +47,16 @@ static int uct_ib_gid_rank(const struct ibv_gid_entry *entry)
     return uct_ib_gid_is_ipv4(entry->gid.raw) ? UCT_IB_GID_IPV4 : UCT_IB_GID_IPV6;
 }
 
+/* Takes a query's errno. An entry that it could not read counts as absent, so that is explained. */
+static bool uct_ib_port_has_read(const uct_ib_md_t *md, const char *what, int error)
+{
+    if (ucs_errno_is_shortage(error)) {
+        ucs_warn("%s: cannot read %s: %s%s", md->name, what, strerror(error),
+                 ucs_errno_cure(error));
+    }
+    return error == 0;
+}
+
 /*
  * `wanted` is an index or auto. Returns how many GIDs it has found, the best first. Several come
  * only if all are routable, since it cannot be told whom one of another kind reaches.
@@ -58,7 +68,9 @@ static unsigned uct_ib_port_find_gids(uct_ib_md_t *md, uint8_t number,
     if (attr->link_layer != IBV_LINK_LAYER_ETHERNET) {
         *best = (struct ibv_gid_entry){.gid_index = wanted == UCS_UINT_AUTO ? 0 : wanted,
                                        .gid_type = IBV_GID_TYPE_IB};
-        return ibv_query_gid(md->context, number, best->gid_index, &best->gid) == 0 &&
+        errno = EINVAL;
+        bool has_failed = ibv_query_gid(md->context, number, best->gid_index, &best->gid) != 0;
+        return uct_ib_port_has_read(md, "a GID", has_failed ? errno : 0) &&
                (best->gid_index == 0 || best->gid.global.interface_id != 0);
     }
 
@@ -67,7 +79,8 @@ static unsigned uct_ib_port_find_gids(uct_ib_md_t *md, uint8_t number,
     unsigned size = 0, count = 0;
     for (int index = 0; index < ucs_min(attr->gid_tbl_len, UINT8_MAX + 1); index++) {
         size += (wanted == UCS_UINT_AUTO || wanted == (unsigned)index) &&
-                ibv_query_gid_ex(md->context, number, index, &table[size], 0) == 0;
+                uct_ib_port_has_read(md, "a GID",
+                                     ibv_query_gid_ex(md->context, number, index, &table[size], 0));
     }
     for (int rank = UCT_IB_GID_IPV4; rank >= UCT_IB_GID_V1; rank--) {
         const unsigned most = rank >= UCT_IB_GID_IPV6 ? UCT_IB_ROCE_ADDRESSES : 1;
@@ -164,8 +177,13 @@ static ucs_status_t uct_ib_port_choose_pkey(uct_ib_port_t *port, uct_ib_md_t *md
 
     for (unsigned index = 0; index < attr->pkey_tbl_len && best < UCT_IB_PKEY_FULL_MEMBER;
          index++) {
-        __be16 raw;
-        uint16_t pkey = ibv_query_pkey(md->context, port->number, index, &raw) ? 0 : be16toh(raw);
+        __be16 raw = 0;
+        errno = 0;
+        if (ibv_query_pkey(md->context, port->number, index, &raw) != 0 &&
+            ucs_errno_is_shortage(errno)) {
+            return uct_ib_md_cannot(md, "read a partition key");
+        }
+        uint16_t pkey = be16toh(raw);
         if ((pkey & UCT_IB_PKEY_PARTITION) != 0 &&
             (wanted == UCS_UINT_AUTO || ((pkey ^ wanted) & UCT_IB_PKEY_PARTITION) == 0) &&
             (best == 0 || (pkey & UCT_IB_PKEY_FULL_MEMBER))) {
@@ -221,7 +239,9 @@ ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_res
         struct ibv_port_attr attr;
         struct ibv_gid_entry gids[UCT_IB_ROCE_ADDRESSES];
 
-        if (ibv_query_port(md->context, number, &attr) == 0 && attr.state == IBV_PORT_ACTIVE &&
+        if (uct_ib_port_has_read(md, "a port's state",
+                                 ibv_query_port(md->context, number, &attr)) &&
+            attr.state == IBV_PORT_ACTIVE &&
             uct_ib_port_find_gids(md, number, &attr, UCS_UINT_AUTO, gids) > 0) {
             uct_ib_port_name(name, md, number);
             status =

@@ -30,7 +30,7 @@ static ucs_status_t uct_verbs_iface_try_qp(uct_ib_iface_t *iface)
                                         .srq = iface->srq,
                                         .cap = *cap,
                                         .qp_type = IBV_QPT_RC};
-        struct ibv_qp *qp = ibv_create_qp(iface->qp_domain, &init);
+        struct ibv_qp *qp = uct_ib_make_queue(ibv_create_qp(iface->qp_domain, &init));
 
         if (qp != NULL) {
             cap->max_inline_data = ucs_min(cap->max_inline_data, init.cap.max_inline_data);
