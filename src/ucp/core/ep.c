@@ -205,7 +205,7 @@ static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_forc
     if (by_force || (ep->state == UCP_EP_CONNECTING && ucs_list_is_empty(&ep->sends))) {
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was closed");
     }
-    bool must_wait_for_abort = ep->state == UCP_EP_FAILED && ep->requests > 0;
+    bool must_wait_for_abort = ep->state == UCP_EP_FAILED && ep->requests > 0 && request != NULL;
     if (!by_force) {
         ucp_flush_start(ep, request, false);
     }
@@ -236,13 +236,14 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
     }
     ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_FLUSH, param);
-    if (request == NULL) {
-        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
-    }
 
+    /* Any error tells the program that the endpoint is gone, so it must go without a request too.
+     */
     ep->pins++; /* callbacks may run, and call progress */
-    ucp_ep_start_close(ep, request, ucp_param_flags(param) & UCP_EP_CLOSE_FLAG_FORCE);
-    ucs_status_ptr_t result = ucp_request_return(request, param);
+    ucp_ep_start_close(ep, request,
+                       request == NULL || (ucp_param_flags(param) & UCP_EP_CLOSE_FLAG_FORCE));
+    ucs_status_ptr_t result =
+        request != NULL ? ucp_request_return(request, param) : UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     ucp_ep_drop_count(ep, &ep->pins);
 
     /* The program may never call progress again, so say bye or let go now if that is all. */
