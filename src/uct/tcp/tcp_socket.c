@@ -209,6 +209,9 @@ void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
             memmove(socket->stash, socket->stash + sent, socket->stash_length);
         } else if (!ucs_socket_must_wait()) {
             socket->stash_length = 0;
+        } else if (errno != EAGAIN && socket->events != 0) {
+            /* The end of the kernel's shortage is no new edge, so ask for one. */
+            ucs_watch_set(&iface->watch, EPOLL_CTL_MOD, socket->fd, socket->events, socket);
         }
     }
     if (socket->stash_length == 0) {
