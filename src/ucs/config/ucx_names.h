@@ -1,4 +1,7 @@
-/* The names of UCX's variables, for unused.c. Each list is of words parted by spaces. */
+/*
+ * The names of UCX's variables, for unused.c, which looks here only for one that no table of this
+ * build has. So ours may be here too. Each list is of words parted by spaces.
+ */
 #ifndef UCS_CONFIG_UCX_NAMES_H
 #define UCS_CONFIG_UCX_NAMES_H
 
