@@ -172,13 +172,13 @@ static ucs_status_t ucp_listener_start(ucp_socket_t *listener)
     ucs_socket_set(listener->fd, SOL_SOCKET, SO_REUSEADDR, 1);
     int error = ucs_lobby_open(&listener->lobby, &listener->worker->sockets, listener, listener->fd,
                                &listener->ends[0], sizeof(listener->ends[0]));
-    if (error != 0) {
+    if (error != 0 || (error = ucp_socket_note_local_end(listener)) != 0) {
         ucs_error("cannot listen on %s: %s%s", ucp_sockaddr_text(&listener->ends[0], text),
                   strerror(error), ucs_errno_cure(error));
-        return error == EADDRINUSE || error == EMFILE ? ucs_status_from_errno(error)
-                                                      : UCS_ERR_INVALID_ADDR;
+        return error == EADDRINUSE || error == ENOBUFS || ucs_errno_is_shortage(error)
+                   ? ucs_status_from_errno(error)
+                   : UCS_ERR_INVALID_ADDR;
     }
-    ucp_socket_note_local_end(listener);
     return UCS_OK;
 }
 

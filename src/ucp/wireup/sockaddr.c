@@ -37,10 +37,10 @@ static ucs_status_t ucp_sockaddr_copy(const ucs_sock_addr_t *from, struct sockad
     return UCS_OK;
 }
 
-void ucp_socket_note_local_end(ucp_socket_t *socket)
+int ucp_socket_note_local_end(ucp_socket_t *socket)
 {
     socklen_t length = sizeof(socket->ends[0]);
-    getsockname(socket->fd, (struct sockaddr *)&socket->ends[0], &length);
+    return getsockname(socket->fd, (struct sockaddr *)&socket->ends[0], &length) == 0 ? 0 : errno;
 }
 
 void ucp_socket_close(ucp_socket_t *socket)
@@ -87,8 +87,9 @@ ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t sta
     *socket = (ucp_socket_t){.worker = worker, .fd = fd, .out.magic = UCP_FRAME_MAGIC};
     ucs_list_add_tail(&worker->open_sockets, &socket->link);
     if (ucp_socket_enter(socket, state) != UCS_OK) {
+        int error = errno;
         ucp_socket_close(socket);
-        errno = ENOMEM;
+        errno = error;
         return NULL;
     }
     return socket;

@@ -59,7 +59,7 @@ ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t sta
 ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
                              ucp_socket_state_t state, ucp_socket_t **socket_p);
 void ucp_socket_close(ucp_socket_t *socket);
-void ucp_socket_note_local_end(ucp_socket_t *socket);
+int ucp_socket_note_local_end(ucp_socket_t *socket); /* returns an errno */
 ucs_status_t ucp_socket_enter(ucp_socket_t *socket, ucp_socket_state_t state);
 bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with_address);
 

@@ -166,6 +166,7 @@ ucs_status_t uct_base_ep_fail(uct_base_ep_t *ep, ucs_status_t status, const char
         va_start(args, format);
         if (vasprintf(&ep->reason, format, args) < 0) {
             ep->reason = NULL;
+            ucs_warn("no memory to note why a connection has failed");
         }
         va_end(args);
         uct_base_ep_set_status(ep, status);

@@ -4,6 +4,7 @@
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -160,7 +161,7 @@ ucs_status_t uct_mem_alloc(size_t length, const uct_alloc_method_t *methods, uns
             return UCS_OK;
         }
     }
-    ucs_error("cannot allocate %zu bytes", length);
+    ucs_error("no memory for %zu bytes%s", length, ucs_errno_cure(ENOMEM));
     return UCS_ERR_NO_MEMORY;
 }
 

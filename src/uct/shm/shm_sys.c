@@ -165,8 +165,11 @@ void *uct_shm_segment_map(int fd, size_t length, void *address, int flags)
     struct statfs kind;
     int seals = fcntl(fd, F_GET_SEALS);
 
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &info) < 0 ||
-        (size_t)info.st_size < length || fstatfs(fd, &kind) < 0 || kind.f_type == HUGETLBFS_MAGIC) {
+    if (seals < 0 || fstat(fd, &info) < 0 || fstatfs(fd, &kind) < 0) {
+        return NULL;
+    }
+    if (!(seals & F_SEAL_SHRINK) || (size_t)info.st_size < length ||
+        kind.f_type == HUGETLBFS_MAGIC) {
         errno = EINVAL;
         return NULL;
     }
