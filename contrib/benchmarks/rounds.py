@@ -40,7 +40,7 @@ class Process:
         self.unread = b""
         try:
             self.child = subprocess.Popen(contender.command, stdin=subprocess.PIPE, bufsize=0,
-                                          stdout=subprocess.PIPE, start_new_session=True,
+                                          stdout=subprocess.PIPE, preexec_fn=os.setpgrp,
                                           env={**os.environ, **contender.environment})
         except FileNotFoundError:
             raise Unavailable(f"{contender.command[0]} is not installed") from None
