@@ -119,7 +119,7 @@ ucp_request_t *ucp_request_get_child(ucp_request_t *parent)
     return child;
 }
 
-static void ucp_request_let_go(void *handle, bool drop_callback)
+static UCS_F_NOINLINE void ucp_request_let_go(void *handle, bool drop_callback)
 {
     ucp_request_t *request = ucp_request_of(handle);
 
@@ -144,7 +144,16 @@ static void ucp_request_let_go(void *handle, bool drop_callback)
 
 void ucp_request_free(void *handle)
 {
-    ucp_request_let_go(handle, true);
+    ucp_request_t *request = ucp_request_of(handle);
+
+    if (ucs_unlikely(ucp_request_check_status(handle) == UCS_INPROGRESS ||
+                     request->worker == NULL || request->worker->is_shared ||
+                     (request->flags & (UCP_REQUEST_EXTERNAL | UCP_REQUEST_RELEASED)))) {
+        ucp_request_let_go(handle, true);
+        return;
+    }
+    request->flags |= UCP_REQUEST_RELEASED;
+    ucs_pool_put(&request->worker->requests, request);
 }
 
 void ucp_request_release(void *handle)

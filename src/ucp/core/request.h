@@ -21,8 +21,9 @@ typedef enum {
 } ucp_request_kind_t;
 
 enum {
-    UCP_REQUEST_RELEASED = UCS_BIT(0), /* goes back to the pool when it completes */
-    UCP_REQUEST_EXTERNAL = UCS_BIT(1), /* in the user's memory */
+    UCP_REQUEST_EXTERNAL = UCP_OP_ATTR_FIELD_REQUEST, /* bit 0: in the user's memory */
+
+    UCP_REQUEST_RELEASED = UCS_BIT(1), /* goes back to the pool when it completes */
     UCP_REQUEST_POSTED = UCS_BIT(2),   /* a receive that can be cancelled */
     UCP_REQUEST_QUEUED = UCS_BIT(3),
     UCP_REQUEST_HARMLESS = UCS_BIT(4), /* a flush with nothing at stake, which cannot fail */
@@ -157,22 +158,28 @@ void ucp_request_on_last_hold(uct_completion_t *holds);
 ucs_status_t ucp_request_wind_up(ucp_request_t *request, ucs_status_t status);
 ucs_status_ptr_t ucp_request_return_done(ucp_request_t *request, const ucp_request_param_t *param);
 
-/* Held once, by the caller, and with no data. Returns NULL when memory has run out. */
-UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_t kind,
-                                          const ucp_request_param_t *param)
+/* Whether ucp_request_take() has a request to give: the user's own, or a free one. */
+UCS_INLINE bool ucp_request_is_at_hand(ucp_worker_h worker, const ucp_request_param_t *param)
+{
+    return (param->op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST) || worker->requests.free != NULL;
+}
+
+UCS_INLINE ucp_request_t *ucp_request_take(ucp_worker_h worker, const ucp_request_param_t *param)
+{
+    return param->op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST ? ucp_request_of(param->request)
+                                                           : ucs_pool_get(&worker->requests);
+}
+
+UCS_INLINE void ucp_request_init(ucp_request_t *request, ucp_worker_h worker,
+                                 ucp_request_kind_t kind, uint32_t flags,
+                                 const ucp_request_param_t *param)
 {
     uint32_t fields = param->op_attr_mask;
-    bool is_external = fields & UCP_OP_ATTR_FIELD_REQUEST;
-    ucp_request_t *request =
-        is_external ? ucp_request_of(param->request) : ucs_pool_get(&worker->requests);
-    if (ucs_unlikely(request == NULL)) {
-        return NULL;
-    }
 
     request->status = UCS_INPROGRESS;
     request->kind = kind;
-    request->flags = (is_external ? UCP_REQUEST_EXTERNAL : 0) |
-                     (fields & (UCP_REQUEST_FAST | UCP_REQUEST_MULTI));
+    request->flags =
+        flags | (fields & (UCP_REQUEST_EXTERNAL | UCP_REQUEST_FAST | UCP_REQUEST_MULTI));
     request->expects = 0;
     request->holds = (uct_completion_t){ucp_request_on_last_hold, 1, UCS_OK};
     request->worker = worker;
@@ -180,7 +187,17 @@ UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_
     request->callback = fields & UCP_OP_ATTR_FIELD_CALLBACK ? (void (*)(void))param->cb.send : NULL;
     request->user_data = fields & UCP_OP_ATTR_FIELD_USER_DATA ? param->user_data : NULL;
     request->memh = fields & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
-    ucp_data_init_bytes(&request->data, NULL, 0);
+}
+
+/* Held once, by the caller, and with no data. Returns NULL when memory has run out. */
+UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_t kind,
+                                          const ucp_request_param_t *param)
+{
+    ucp_request_t *request = ucp_request_take(worker, param);
+    if (ucs_likely(request != NULL)) {
+        ucp_request_init(request, worker, kind, 0, param);
+        ucp_data_init_bytes(&request->data, NULL, 0);
+    }
     return request;
 }
 
@@ -234,15 +251,14 @@ UCS_INLINE ucs_status_t ucp_request_final_status(ucp_request_t *request)
                                : ucp_request_wind_up(request, request->holds.status);
 }
 
-UCS_INLINE void ucp_request_complete(ucp_request_t *request)
+/* Whether its completion takes more than a store of the status. */
+UCS_INLINE bool ucp_request_is_watched(const ucp_request_t *request)
 {
-    ucs_status_t status = ucp_request_final_status(request);
+    return request->callback != NULL || (request->flags & UCP_REQUEST_RELEASED);
+}
 
-    if (request->callback == NULL && !(request->flags & UCP_REQUEST_RELEASED)) {
-        __atomic_store_n(&request->status, status, __ATOMIC_RELEASE);
-        return;
-    }
-
+UCS_INLINE void ucp_request_announce(ucp_request_t *request, ucs_status_t status)
+{
     /* Once the status is out, another thread may reuse a request in the user's memory; and the
      * callback may free this one. So nothing is read from it afterwards unless it is ours. */
     void (*callback)(void) = request->callback;
@@ -261,6 +277,17 @@ UCS_INLINE void ucp_request_complete(ucp_request_t *request)
     }
     if (is_ours) {
         ucs_pool_put(&request->worker->requests, request);
+    }
+}
+
+UCS_INLINE void ucp_request_complete(ucp_request_t *request)
+{
+    ucs_status_t status = ucp_request_final_status(request);
+
+    if (ucp_request_is_watched(request)) {
+        ucp_request_announce(request, status);
+    } else {
+        __atomic_store_n(&request->status, status, __ATOMIC_RELEASE);
     }
 }
 

@@ -178,19 +178,48 @@ static size_t ucp_message_pack_prefix(void *dest, const ucp_request_t *request)
     return length;
 }
 
+/* How much data a fragment may take behind the bytes that it has used. */
+static size_t ucp_message_room(const ucp_request_t *request, size_t used)
+{
+    size_t room = request->ep->route->model.ordered.am.max_copy - used;
+    return ucp_message_data_left(request) > room ? ucs_align_down(room, UCP_FRAGMENT_ALIGN) : room;
+}
+
 static size_t ucp_message_pack(void *dest, void *arg)
 {
     ucp_request_t *request = arg;
     size_t used = request->out.is_started ? 0 : ucp_message_pack_prefix(dest, request);
-    size_t room = request->ep->route->model.ordered.am.max_copy - used;
 
-    if (ucp_message_data_left(request) > room) {
-        room = ucs_align_down(room, UCP_FRAGMENT_ALIGN);
-    }
     if (request->out.with_data) {
-        used += ucp_data_pack(&request->data, UCS_PTR_BYTE_OFFSET(dest, used), room);
+        used += ucp_data_pack(&request->data, UCS_PTR_BYTE_OFFSET(dest, used),
+                              ucp_message_room(request, used));
     }
     return used;
+}
+
+/* A lane whose short messages are as large as any knows best how to copy into them. */
+static ssize_t ucp_message_copy_fragment(ucp_request_t *request, uint8_t id)
+{
+    ucp_ep_h ep = request->ep;
+    const ucp_lane_limits_t *limits = &ep->route->model.ordered.am;
+    size_t left = ucp_message_data_left(request);
+
+    if (left == 0 || limits->max_short < limits->max_copy ||
+        !ucp_data_is_contiguous(&request->data)) {
+        return uct_ep_am_bcopy(ep->lanes[UCP_LANE_ORDERED], id, ucp_message_pack, request, 0);
+    }
+
+    size_t used =
+        request->out.is_started ? 0 : ucp_message_pack_prefix(ep->worker->scratch, request);
+    size_t length = ucs_min(left, ucp_message_room(request, used));
+    uct_iov_t iov[] = {{.buffer = ep->worker->scratch, .length = used, .count = 1},
+                       {.buffer = ucp_data_here(&request->data), .length = length, .count = 1}};
+    ucs_status_t status = uct_ep_am_short_iov(ep->lanes[UCP_LANE_ORDERED], id, iov, 2);
+    if (status != UCS_OK) {
+        return status;
+    }
+    request->data.offset += length;
+    return used + length;
 }
 
 /* A byte stream copies its headers, so a fragment goes as a header that we pack first. */
@@ -234,11 +263,10 @@ static ucs_status_t ucp_message_send_fragments(ucp_request_t *request, bool is_s
 
     do {
         uint8_t id = request->out.is_started ? UCP_WIRE_BODY : request->out.id;
-        ssize_t length =
-            is_stream ? ucp_message_stream_fragment(request, id)
-            : ep->failover != NULL
-                ? ucp_failover_send(ep, id, ucp_message_pack, request)
-                : uct_ep_am_bcopy(ep->lanes[UCP_LANE_ORDERED], id, ucp_message_pack, request, 0);
+        ssize_t length = is_stream ? ucp_message_stream_fragment(request, id)
+                         : ep->failover != NULL
+                             ? ucp_failover_send(ep, id, ucp_message_pack, request)
+                             : ucp_message_copy_fragment(request, id);
         if (length < 0) {
             return (ucs_status_t)length;
         }

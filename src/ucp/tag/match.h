@@ -58,28 +58,50 @@ UCS_INLINE bool ucp_tags_match(ucp_tag_t a, ucp_tag_t b, ucp_tag_t mask)
     return ((a ^ b) & mask) == 0;
 }
 
+/* Whether a new receive can match nothing, and needs no index: ucp_match_append() then posts it. */
+UCS_INLINE bool ucp_match_is_plain(const ucp_matcher_t *matcher)
+{
+    return ucs_list_is_empty(&matcher->unexpected.list) && matcher->posted.mask_count == 0;
+}
+
+UCS_INLINE void ucp_match_append(ucp_matcher_t *matcher, ucp_match_entry_t *entry, ucp_tag_t tag,
+                                 ucp_tag_t mask)
+{
+    entry->tag = tag;
+    ucs_list_add_tail(&matcher->posted.list, &entry->link);
+    entry->mask = mask;
+}
+
 UCS_INLINE void ucp_match_post(ucp_matcher_t *matcher, ucp_match_entry_t *entry, ucp_tag_t tag,
                                ucp_tag_t mask)
 {
-    entry->tag = tag;
-    entry->mask = mask;
-    ucs_list_add_tail(&matcher->posted.list, &entry->link);
+    ucp_match_append(matcher, entry, tag, mask);
     if (ucs_unlikely(matcher->posted.mask_count > 0)) {
         ucp_match_index_posted(matcher, entry);
     }
 }
 
-/* Removes and returns the oldest receive that a message with this tag matches, or NULL. */
-UCS_INLINE ucp_match_entry_t *ucp_match_take_posted(ucp_matcher_t *matcher, ucp_tag_t tag)
+/* The oldest receive, if this tag matches it and leaving its list is all that removes it. */
+UCS_INLINE ucp_match_entry_t *ucp_match_peek_posted(ucp_matcher_t *matcher, ucp_tag_t tag)
 {
     ucp_match_list_t *posted = &matcher->posted;
-    if (ucs_list_is_empty(&posted->list)) {
+    if (ucs_list_is_empty(&posted->list) || posted->mask_count > 0 || posted->is_linear) {
         return NULL;
     }
 
     ucp_match_entry_t *entry = ucs_list_head(&posted->list, ucp_match_entry_t, link);
-    if (ucs_likely(posted->mask_count == 0 && !posted->is_linear &&
-                   ucp_tags_match(tag, entry->tag, entry->mask))) {
+    return ucp_tags_match(tag, entry->tag, entry->mask) ? entry : NULL;
+}
+
+/* Removes and returns the oldest receive that a message with this tag matches, or NULL. */
+UCS_INLINE ucp_match_entry_t *ucp_match_take_posted(ucp_matcher_t *matcher, ucp_tag_t tag)
+{
+    if (ucs_list_is_empty(&matcher->posted.list)) {
+        return NULL;
+    }
+
+    ucp_match_entry_t *entry = ucp_match_peek_posted(matcher, tag);
+    if (ucs_likely(entry != NULL)) {
         ucs_list_del(&entry->link);
         return entry;
     }

@@ -61,38 +61,66 @@ static UCS_F_NOINLINE void ucp_tag_keep(ucp_ep_h ep, ucp_tag_t tag, const void *
     }
 }
 
-UCS_INLINE void ucp_tag_deliver(ucp_ep_h ep, ucp_worker_h worker, ucp_tag_t tag, const void *data,
-                                size_t length)
+static UCS_F_NOINLINE ucs_status_t ucp_tag_deliver(ucp_ep_h ep, ucp_tag_t tag, const void *data,
+                                                   size_t length)
 {
-    if (!ucp_flow_admit(ep, UCP_CHANNEL_TAG, length)) {
-        return;
-    }
+    ucp_request_t *request = ucp_tag_take_posted(ep->worker, tag);
 
-    ucp_request_t *request = ucp_tag_take_posted(worker, tag);
-    if (ucs_unlikely(request == NULL)) {
+    if (request == NULL) {
         ucp_tag_keep(ep, tag, data, length);
-        return;
+    } else {
+        ucp_tag_unpack(request, tag, data, length);
+        ucp_request_complete(request);
     }
-    ucp_tag_unpack(request, tag, data, length);
-    ucp_request_complete(request);
+    return UCS_OK;
 }
 
+static UCS_F_NOINLINE ucs_status_t ucp_tag_call_back(ucp_request_t *request)
+{
+    ucp_request_announce(request, UCS_OK);
+    return UCS_OK;
+}
+
+/* A small message for the oldest receive takes no call, and so saves no register. */
 ucs_status_t ucp_tag_on_single(void *arg, void *data, size_t length, unsigned flags)
 {
-    ucp_ep_h ep = ucp_dispatch_single(arg, length);
+    const ucp_dispatch_t *dispatch = arg;
+    ucp_ep_h ep = ucp_dispatch_single(dispatch, length);
     ucp_tag_t tag;
 
-    if (ucs_likely(ep != NULL)) {
-        memcpy(&tag, data, sizeof(tag));
-        ucp_tag_deliver(ep, ((const ucp_dispatch_t *)arg)->worker, tag, (ucp_tag_t *)data + 1,
-                        length - sizeof(tag));
+    length -= sizeof(tag);
+    if (ucs_unlikely(ep == NULL) || !ucp_flow_admit(ep, UCP_CHANNEL_TAG, length)) {
+        return UCS_OK;
     }
+    memcpy(&tag, data, sizeof(tag));
+    data = (ucp_tag_t *)data + 1;
+
+    ucp_match_entry_t *entry = ucp_match_peek_posted(&dispatch->worker->matcher, tag);
+    if (ucs_unlikely(entry == NULL || length > UCS_COPY_SMALL_MAX)) {
+        return ucp_tag_deliver(ep, tag, data, length);
+    }
+    ucp_request_t *request = ucs_container_of(entry, ucp_request_t, posted);
+    if (ucs_unlikely(!ucp_data_is_contiguous(&request->data) || length > request->data.length)) {
+        return ucp_tag_deliver(ep, tag, data, length);
+    }
+
+    ucs_copy_small(request->data.buffer, data, length);
+    ucs_list_del(&entry->link);
+    request->info.sender_tag = tag;
+    request->flags &= ~UCP_REQUEST_POSTED;
+    request->info.length = length;
+    if (ucp_request_is_watched(request)) {
+        return ucp_tag_call_back(request);
+    }
+    __atomic_store_n(&request->status, UCS_OK, __ATOMIC_RELEASE);
     return UCS_OK;
 }
 
 void ucp_tag_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
-    ucp_tag_deliver(ep, ep->worker, head->message.tag, payload.bytes, payload.length);
+    if (ucp_flow_admit(ep, UCP_CHANNEL_TAG, payload.length)) {
+        ucp_tag_deliver(ep, head->message.tag, payload.bytes, payload.length);
+    }
 }
 
 /* A long message that found no receive is matched anew once it is whole. Nothing later from its
@@ -232,8 +260,9 @@ static ucs_status_ptr_t ucp_tag_receive_kept(ucp_request_t *request, ucp_recv_de
     return ucp_request_return_later(request);
 }
 
-ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
-                                  ucp_tag_t mask, const ucp_request_param_t *param)
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_h worker, void *buffer,
+                                                       size_t count, ucp_tag_t tag, ucp_tag_t mask,
+                                                       const ucp_request_param_t *param)
 {
     ucp_worker_lock(worker);
     ucp_request_t *request = ucp_tag_get_receive(worker, buffer, count, param);
@@ -253,6 +282,28 @@ ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t coun
         ucp_throttle_note_receive(worker);
     }
     return ucp_worker_leave(worker, request + 1);
+}
+
+/* Plain bytes, with no message waiting and nobody to tell, are posted with no call. */
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
+                                  ucp_tag_t mask, const ucp_request_param_t *param)
+{
+    const uint32_t rare = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    ucp_datatype_t datatype = ucp_param_datatype(param);
+    ucp_matcher_t *matcher = &worker->matcher;
+
+    if (ucs_unlikely(worker->is_shared || (param->op_attr_mask & rare) ||
+                     !ucp_dt_is_contiguous(datatype) || !ucp_match_is_plain(matcher) ||
+                     ucp_flow_is_throttling(worker) || !ucp_request_is_at_hand(worker, param))) {
+        return ucp_tag_receive(worker, buffer, count, tag, mask, param);
+    }
+
+    ucp_request_t *request = ucp_request_take(worker, param);
+    ucp_match_append(matcher, &request->posted, tag, mask);
+    ucp_request_init(request, worker, UCP_REQUEST_TAG_RECV, UCP_REQUEST_POSTED, param);
+    ucp_data_init_bytes(&request->data, buffer, ucp_dt_contiguous_length(datatype, count));
+    request->info = (ucp_tag_recv_info_t){0, 0};
+    return request + 1;
 }
 
 ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t mask, int remove,

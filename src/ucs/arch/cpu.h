@@ -91,6 +91,16 @@ UCS_INLINE unsigned ucs_cpu_features(void)
 #endif
 }
 
+/* Whether the CPU is AMD's, whose cores come in groups that share no cache with each other. */
+UCS_INLINE bool ucs_cpu_has_core_groups(void)
+{
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 /* Covers `length` bytes, from `width` to twice that, with two moves that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dst, const void *src, size_t length, size_t width)
 {
@@ -98,7 +108,10 @@ UCS_INLINE void ucs_copy_ends(void *dst, const void *src, size_t length, size_t 
     memcpy((char *)dst + length - width, (const char *)src + length - width, width);
 }
 
-/* memcpy without the call for up to 64 bytes. With a length of 0 the pointers may be NULL. */
+#define UCS_COPY_SMALL_MAX 64
+
+/* memcpy without the call for up to that many bytes. With a length of 0 the pointers may be NULL.
+ */
 UCS_INLINE void ucs_copy_small(void *dst, const void *src, size_t length)
 {
     /* Hides the sizes of the objects, or gcc warns of the branches that they never take. */
@@ -116,11 +129,38 @@ UCS_INLINE void ucs_copy_small(void *dst, const void *src, size_t length)
         }
     } else if (length <= 32) {
         ucs_copy_ends(dst, src, length, 16);
-    } else if (length <= 64) {
+    } else if (length <= UCS_COPY_SMALL_MAX) {
         ucs_copy_ends(dst, src, length, 32);
     } else {
         memcpy(dst, src, length);
     }
+}
+
+/*
+ * memcpy of a line or more that sends whole lines past the caches, and is ordered before later
+ * stores as any other. The part of a line at the start is written last.
+ */
+UCS_INLINE void ucs_copy_streaming(void *dst, const void *src, size_t length)
+{
+#if defined(__x86_64__)
+    typedef char ucs_xmm_t __attribute__((vector_size(16), aligned(1), may_alias));
+    size_t start = -(uintptr_t)dst % UCS_CACHE_LINE;
+    size_t end = length - (length - start) % UCS_CACHE_LINE;
+
+    ucs_copy_small((char *)dst + end, (const char *)src + end, length - end);
+    for (size_t at = start; at < end; at += UCS_CACHE_LINE) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) {
+            __asm__ __volatile__("movntdq %1, %0"
+                                 : "=m"(((ucs_xmm_t *)((char *)dst + at))[i])
+                                 : "x"(((const ucs_xmm_t *)((const char *)src + at))[i]));
+        }
+    }
+    ucs_fence_wc_flush();
+    ucs_copy_small(dst, src, start);
+#else
+    memcpy(dst, src, length);
+#endif
 }
 
 /*

@@ -34,6 +34,12 @@
 #define UCT_RING_WRITE_AHEAD (8 * UCT_RING_ALIGN)
 #define UCT_RING_READ_AHEAD  (4 * UCT_RING_ALIGN)
 
+/*
+ * Between groups of cores, memory is faster than the other's cache once a copy is this long. A
+ * stream of 4 KiB messages then runs twice as fast; within a group it would be slower.
+ */
+#define UCT_RING_STREAMING_MIN 1280
+
 /* One side's private view. */
 typedef struct {
     char *records;
@@ -41,6 +47,7 @@ typedef struct {
     uint32_t mask;     /* size - 1 */
     uint32_t position; /* of this side's next record */
     uint32_t limit;    /* producer: where known free space ends */
+    bool is_far;       /* producer: the consumer is in another group of cores */
 } uct_ring_t;
 
 typedef struct {
@@ -89,6 +96,16 @@ UCS_INLINE void *uct_ring_payload(const uct_ring_t *ring)
     return uct_ring_header(ring, ring->position) + 1;
 }
 
+UCS_INLINE void uct_ring_copy_in(const uct_ring_t *ring, void *dest, const void *data,
+                                 size_t length)
+{
+    if (ring->is_far && length >= UCT_RING_STREAMING_MIN) {
+        ucs_copy_streaming(dest, data, length);
+    } else {
+        memcpy(dest, data, length);
+    }
+}
+
 /*
  * Writes a word and the bytes behind it as the payload. The consumer is polling the record's first
  * line and would pull it away between our stores, so that line is filled last and in one go.
@@ -102,8 +119,8 @@ UCS_INLINE void uct_ring_fill(const uct_ring_t *ring, uint64_t word, const void 
     if (length <= UCT_RING_ONE_LINE) {
         ucs_copy_small(bytes, data, length);
     } else {
-        memcpy(bytes + UCT_RING_ONE_LINE, (const char *)data + UCT_RING_ONE_LINE,
-               length - UCT_RING_ONE_LINE);
+        uct_ring_copy_in(ring, bytes + UCT_RING_ONE_LINE, (const char *)data + UCT_RING_ONE_LINE,
+                         length - UCT_RING_ONE_LINE);
         memcpy(bytes, data, UCT_RING_ONE_LINE);
     }
     memcpy(payload, &word, sizeof(word));

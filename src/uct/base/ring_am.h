@@ -62,7 +62,12 @@ UCS_INLINE ucs_status_t uct_ring_am_short_iov(uct_ep_h tl_ep, uint8_t id, const 
         return status;
     }
 
-    uct_iov_gather(uct_ring_payload(&ep->tx), iov, count);
+    char *dest = uct_ring_payload(&ep->tx);
+    for (size_t i = 0; i < count; dest += uct_iov_length(&iov[i++])) {
+        if (uct_iov_length(&iov[i]) > 0) {
+            uct_ring_copy_in(&ep->tx, dest, iov[i].buffer, uct_iov_length(&iov[i]));
+        }
+    }
     uct_ring_publish(&ep->tx, id, length);
     return notify(ep);
 }

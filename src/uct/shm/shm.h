@@ -103,6 +103,8 @@ typedef struct {
     uct_shm_ep_t *ep;
     uct_shm_channel_t *channel;
     uct_shm_rx_state_t state;
+    uint32_t expected; /* bytes of the ring that the next message is likely to take */
+    uint32_t answered; /* our own ring's position when the latest message came */
     uint8_t bell_bit;
     bool bell_sent;
     bool is_put_off; /* there was no descriptor for the ring in its hello */
@@ -117,6 +119,8 @@ struct uct_shm_ep {
     uint64_t *bell;             /* the consumer's, once it has sent it */
     uct_shm_rx_t *rx;           /* NULL until the peer sends */
     uint64_t peer_token;
+    uint32_t timed_position; /* the ring's, when the distance was last measured */
+    uint8_t far_votes;       /* a bit for each of the latest measurements */
 };
 
 struct uct_shm_iface {
@@ -124,6 +128,7 @@ struct uct_shm_iface {
     ucs_list_link_t polled;
     uint64_t *bell; /* points to no_bell until one is needed */
     unsigned period_left;
+    bool has_core_groups;
     ucs_watch_t watch;
 
     ucs_list_link_t greeting;

@@ -211,6 +211,7 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     iface->token = ucs_sys_random64();
     iface->ring_size = ucs_roundup_pow2(ucs_min(settings->ring_size, UCT_SHM_MAX_RING_SIZE));
     iface->ring_size = ucs_max(iface->ring_size, UCT_SHM_MIN_RING_SIZE);
+    iface->has_core_groups = ucs_cpu_has_core_groups();
     iface->bell = &iface->no_bell;
     iface->bell_fd = -1;
     iface->period_left = 1;

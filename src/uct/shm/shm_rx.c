@@ -11,6 +11,9 @@
 #define UCT_SHM_PERIOD_CALLS  4096 /* rings age once in this many progress calls */
 #define UCT_SHM_ALWAYS_POLLED 2    /* this many rings cost less to poll than a bell costs to ring */
 
+/* Lines are fetched on a guess for records up to this size. For larger ones that does harm. */
+#define UCT_SHM_FORESEEN_BYTES (9 * UCT_RING_ALIGN)
+
 UCS_INLINE unsigned uct_shm_rx_poll(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
     unsigned count = uct_ring_am_poll(&iface->super, &rx->ep->super.super, &rx->ring);
@@ -304,9 +307,14 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_deliver(uct_shm_iface_t *iface, ucs
     uct_base_iface_enter(&iface->super);
     for (; link != &iface->polled; link = link->next) {
         uct_shm_rx_t *rx = ucs_container_of(link, uct_shm_rx_t, link);
+        uint32_t start = rx->ring.position;
         unsigned delivered = uct_shm_rx_poll(iface, rx);
-        if (ucs_unlikely(rx->state != UCT_SHM_RX_BUSY) && delivered > 0) {
-            uct_shm_rx_make_busy(iface, rx);
+        if (delivered > 0) {
+            uint32_t bytes = rx->ring.position - start;
+            rx->expected = delivered == 1 && bytes <= UCT_SHM_FORESEEN_BYTES ? bytes : 0;
+            if (ucs_unlikely(rx->state != UCT_SHM_RX_BUSY)) {
+                uct_shm_rx_make_busy(iface, rx);
+            }
         }
         count += delivered;
     }
@@ -318,6 +326,32 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_do_all(uct_shm_iface_t *iface)
     uct_base_iface_enter(&iface->super);
     uct_shm_iface_keep_house(iface);
     return uct_shm_iface_deliver(iface, iface->polled.next);
+}
+
+/*
+ * The next record is likely as long as the last. If its further lines are polled with the header,
+ * they come with it and not a miss later: 100 to 500 bytes arrive 1.3 times as fast.
+ */
+UCS_INLINE void uct_shm_rx_foresee_body(const uct_shm_rx_t *rx)
+{
+    for (uint32_t at = UCT_RING_ALIGN; at < rx->expected; at += UCT_RING_ALIGN) {
+        __builtin_prefetch((char *)uct_ring_header(&rx->ring, rx->ring.position) + at);
+    }
+}
+
+/* What we sent since the last message, we are likely to send again. Its lines can come meanwhile.
+ */
+UCS_INLINE void uct_shm_rx_foresee_answer(uct_shm_rx_t *rx)
+{
+    const uct_ring_t *tx = &rx->ep->super.tx;
+    uint32_t sent = tx->position - rx->answered;
+
+    rx->answered = tx->position;
+    if (sent <= UCT_SHM_FORESEEN_BYTES) {
+        for (uint32_t at = 0; at < sent; at += UCT_RING_ALIGN) {
+            ucs_prefetch_for_write((char *)uct_ring_header(tx, tx->position) + at);
+        }
+    }
 }
 
 /* A call that finds nothing saves no register: that more than halves its instructions. */
@@ -333,8 +367,18 @@ unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
     }
     ucs_list_for_each (rx, &iface->polled, link) {
         if (!uct_ring_is_empty(&rx->ring)) {
+            uct_shm_rx_foresee_answer(rx);
             return uct_shm_iface_deliver(iface, &rx->link);
         }
+        uct_shm_rx_foresee_body(rx);
+    }
+
+    /*
+     * With a pause between polls, those CPUs run on to the prefetches above while the poll that
+     * finds the message is still under way. Between groups that saves a quarter of the latency.
+     */
+    if (iface->has_core_groups && !ucs_list_is_empty(&iface->polled)) {
+        ucs_cpu_relax();
     }
     return 0;
 }

@@ -10,6 +10,10 @@
  * small when every process of a large node talks to every other. */
 #define UCT_SHM_LARGE_RINGS 4
 
+/* A line comes from a core of the same group in about 30 ns, and from another in over 100. */
+#define UCT_SHM_FAR_NS       70
+#define UCT_SHM_TIMING_BYTES (128 * 1024U)
+
 /* Far longer than the kernel takes for one write of the peer's. */
 #define UCT_SHM_WRITE_WAIT_NS (2 * UCS_NSEC_PER_SEC)
 
@@ -173,13 +177,37 @@ void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
     }
 }
 
+/*
+ * Looks at the consumer's index. If that has moved, the look was a miss in its cache, whose time
+ * tells how far away it is. Topology would not: processes move, and so do virtual CPUs.
+ */
+static bool uct_shm_tx_fits_now(uct_shm_ep_t *ep, uint32_t length)
+{
+    uct_ring_t *ring = &ep->super.tx;
+    uint32_t limit = ring->limit;
+
+    if (!uct_shm_ep_iface(ep)->has_core_groups ||
+        ring->position - ep->timed_position < UCT_SHM_TIMING_BYTES) {
+        return uct_ring_fits_now(ring, length);
+    }
+
+    ucs_time_t before = ucs_time_now_ns(), start = ucs_time_now_ns();
+    bool fits = uct_ring_fits_now(ring, length);
+    int64_t miss_ns = (int64_t)((ucs_time_now_ns() - start) - (start - before));
+    if (ring->limit != limit) {
+        ep->timed_position = ring->position;
+        ep->far_votes = ep->far_votes << 1 | (miss_ns > UCT_SHM_FAR_NS);
+        ring->is_far = __builtin_popcount(ep->far_votes & 0x1f) >= 3;
+    }
+    return fits;
+}
+
 /* A failure to open is left to progress, which can first deliver what the peer has sent. */
 static UCS_F_NOINLINE ucs_status_t uct_shm_tx_make_room(uct_ring_ep_t *ring_ep, uint32_t length)
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
 
-    if ((ep->channel != NULL || uct_shm_tx_open(ep) == 0) &&
-        uct_ring_fits_now(&ring_ep->tx, length)) {
+    if ((ep->channel != NULL || uct_shm_tx_open(ep) == 0) && uct_shm_tx_fits_now(ep, length)) {
         return UCS_OK;
     }
     return uct_base_ep_starve(&ring_ep->super);
@@ -190,7 +218,7 @@ bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
     uct_shm_ep_t *ep = (uct_shm_ep_t *)base_ep;
 
     if (ep->channel != NULL) {
-        return uct_ring_fits_now(&ep->super.tx, UCT_RING_MAX_PAYLOAD);
+        return uct_shm_tx_fits_now(ep, UCT_RING_MAX_PAYLOAD);
     }
     if (!uct_shm_ep_iface(ep)->super.in_progress) {
         return true; /* worth a try */
