@@ -30,6 +30,10 @@ static const ucs_setting_t ucp_settings[] = {
      UCP_SETTING(ALLOW_LIST, devices[UCT_DEVICE_TYPE_SELF]), NULL},
     {"RNDV_THRESH", "auto", "Size from which a message waits for its receiver (rendezvous).",
      UCP_SETTING(SCOPED_SIZE, rndv_threshold), NULL},
+    {"RNDV_SEND_NBR_THRESH", "256K",
+     "Size below which a send that asks for fast completion, such as MPI_Send, never waits for\n"
+     "its receiver, unless RNDV_THRESH is set. Some programs deadlock without that.",
+     UCP_SETTING(SIZE, fast_rndv_floor), NULL},
     {"RNDV_SCHEME", "auto",
      "How a rendezvous moves its data where there is a choice: the receiver reads (get_zcopy),\n"
      "the sender writes (put_zcopy), as messages (am), or each side copies a part (both).",

@@ -29,6 +29,7 @@ typedef struct {
     ucs_config_allow_list_t transports;
     ucs_config_allow_list_t devices[UCT_DEVICE_TYPE_LAST];
     ucs_scoped_size_t rndv_threshold;
+    size_t fast_rndv_floor;
     int rndv_scheme;
     size_t zcopy_threshold;
     size_t copy_threshold;

@@ -8,13 +8,12 @@
  * A receive may be posted for a message deep in a backlog, so matching goes on across the wire, one
  * message at a time:
  *
- *   receiver   ASK       the tags and masks of its receives, oldest first, and of recent probes
- *   sender     ANSWER    none; or the mask of the first that matches, and then the RTS of the
- * oldest message that it matches. That is an offer, and the backlog stands still receiver   VERDICT
- * taken, by the oldest receive that matches, if that has this mask; or not
+ * - ASK, from the receiver: the tags and masks of its receives, oldest first, and of recent probes.
+ * - ANSWER: none; or the mask of the first that matches, and then the RTS of the oldest message
+ *   that it matches. That is an offer, and the backlog stands still.
+ * - VERDICT: taken, by the oldest receive that matches, if that has this mask; or not.
  *
- * No older message in the backlog can match a receive with that mask, so the order of matching
- * holds.
+ * No older message in the backlog can match a receive with that mask, so matching order holds.
  */
 #ifndef UCP_FLOW_H
 #define UCP_FLOW_H
@@ -33,8 +32,7 @@ void ucp_flow_refund(ucp_ep_h ep, ucp_channel_t channel, size_t cost);
 /* For a tagged send that cannot wait. Asks for credit, and returns UCS_ERR_NO_RESOURCE. */
 ucs_status_t ucp_flow_starve(ucp_ep_h ep, size_t cost);
 
-/* Spends credit on as much of `length` bytes as it can, or on all or none. On 0 it asks for more.
- */
+/* Spends credit on as much of `length` bytes as it can, or on all or none. On 0, asks for more. */
 size_t ucp_flow_spend_on_stream(ucp_ep_h ep, size_t length, bool all_or_none);
 
 /* For a step. Holds a tagged send until there is credit for out.cost, or the receiver wants it. */
@@ -51,8 +49,7 @@ void ucp_flow_on_credit(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t 
 void ucp_flow_on_ask(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_flow_on_verdict(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 
-/* Whether the peer may yet answer. On a socket that we had closed, that would lose our last bytes.
- */
+/* Whether the peer may yet answer, which on a socket that we had closed loses our last bytes. */
 UCS_INLINE bool ucp_flow_expects_credit(const ucp_ep_t *ep)
 {
     return (ep->flow[UCP_CHANNEL_TAG].is_asking || ep->flow[UCP_CHANNEL_STREAM].is_asking) &&
@@ -98,8 +95,7 @@ UCS_INLINE void ucp_throttle_note_reader(ucp_ep_h ep)
     }
 }
 
-/* A probe that has found nothing here. With `take`, what is found is on no list. May return NULL.
- */
+/* For a probe that found nothing here. With `take`, the result is on no list. May be NULL. */
 ucp_recv_desc_t *ucp_throttle_probe(ucp_worker_h worker, ucp_flow_key_t key, bool take);
 
 /* Returns false unless this announcement is an offer. */

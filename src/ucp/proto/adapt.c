@@ -12,6 +12,9 @@
 /* Another way takes over if it costs less than this share. */
 #define UCP_ADAPT_MARGIN 0.95
 
+/* A trial ends at once with a sample that costs this many times the best. */
+#define UCP_ADAPT_HOPELESS 1.5
+
 /* A period that would never end is cut after so many transfers. */
 #define UCP_ADAPT_MAX_PERIOD 128
 
@@ -83,13 +86,14 @@ static void ucp_adapt_sample(ucp_adapt_t *adapt, ucp_adapt_class_t *class, doubl
             ucs_max(time_ns - class->cost * adapt->weight, UCP_ADAPT_MIN_LOSS * time_ns);
     }
     class->wait_ns -= time_ns;
-    class->samples[class->sample_count++] = time_ns / adapt->weight;
-    if (class->sample_count < UCP_ADAPT_SAMPLES) {
+    float sample = class->samples[class->sample_count++] = time_ns / adapt->weight;
+    bool is_hopeless = is_trial && sample > UCP_ADAPT_HOPELESS * class->cost;
+    if (class->sample_count < UCP_ADAPT_SAMPLES && !is_hopeless) {
         return;
     }
 
     float low = ucs_min(samples[0], samples[1]), high = ucs_max(samples[0], samples[1]);
-    float median = samples[2] < low ? low : ucs_min(samples[2], high);
+    float median = is_hopeless ? sample : samples[2] < low ? low : ucs_min(samples[2], high);
     class->sample_count = 0;
     if (is_trial) {
         if (median < UCP_ADAPT_MARGIN * class->cost) {

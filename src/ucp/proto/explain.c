@@ -280,7 +280,7 @@ static void ucp_explain_candidate(const ucp_choice_t *choice, ucp_proto_t proto,
     static const char *const parts[] = {"send",     "receive", "completion", "latency",
                                         "distance", "wire",    "copy",       "registration"};
     static const char *const overrides[] = {"BCOPY_THRESH", "ZCOPY_THRESH", "RNDV_SCHEME",
-                                            "RNDV_THRESH"};
+                                            "RNDV_THRESH", "RNDV_SEND_NBR_THRESH"};
     const ucp_estimate_t *estimate = &choice->estimates[proto];
     unsigned defiance = choice->defiance[proto] & ~choice->defiance[choice->proto];
     size_t size = choice->span.size;

@@ -54,8 +54,8 @@ static bool ucp_model_defies(ucp_span_t *span, size_t threshold, bool is_upper_k
                                ucp_span_is_beyond(span, threshold - 1))) != is_upper_kind;
 }
 
-static unsigned ucp_model_defiance(const ucp_model_t *model, ucp_choice_t *choice,
-                                   ucp_proto_t proto)
+static unsigned ucp_model_defiance(const ucp_model_t *model, const ucp_select_key_t *key,
+                                   ucp_choice_t *choice, ucp_proto_t proto)
 {
     static const ucp_proto_t schemes[] = {[UCP_SCHEME_GET] = UCP_PROTO_RNDV_GET,
                                           [UCP_SCHEME_PUT] = UCP_PROTO_RNDV_PUT,
@@ -66,8 +66,12 @@ static unsigned ucp_model_defiance(const ucp_model_t *model, ucp_choice_t *choic
     bool is_rndv = ucp_proto_is_rndv(proto);
     bool is_rma = proto >= UCP_PROTO_RMA_MESSAGE;
     bool is_short = proto == UCP_PROTO_SHORT || proto == UCP_PROTO_RMA_SHORT;
+    bool has_floor = key->operation == UCP_OPERATION_SEND && key->pattern == UCP_PATTERN_FAST &&
+                     model->rndv_threshold == UCS_SIZE_AUTO;
 
-    return UCP_DEFIES_RNDV_THRESH *
+    return UCP_DEFIES_RNDV_SEND_NBR_THRESH *
+               (is_rndv && has_floor && ucp_model_defies(span, model->fast_rndv_floor, true)) +
+           UCP_DEFIES_RNDV_THRESH *
                (!is_rma && ucp_model_defies(span, model->rndv_threshold, is_rndv)) +
            UCP_DEFIES_RNDV_SCHEME *
                (is_rndv && choice->estimates[wanted].refusal == NULL && proto != wanted) +
@@ -96,7 +100,7 @@ static void ucp_model_advance(const ucp_model_t *model, const ucp_select_key_t *
         if (estimates[proto].refusal != NULL) {
             continue;
         }
-        unsigned defiance = choice->defiance[proto] = ucp_model_defiance(model, choice, proto);
+        unsigned defiance = choice->defiance[proto] = ucp_model_defiance(model, key, choice, proto);
         if (best == UCP_PROTO_NONE || defiance < choice->defiance[best] ||
             (defiance == choice->defiance[best] &&
              ucp_span_is_less(&choice->span, ucp_estimate_score(&estimates[proto]),

@@ -120,6 +120,7 @@ typedef struct {
     size_t copy_threshold;
     size_t zcopy_threshold;
     size_t rndv_threshold;
+    size_t fast_rndv_floor; /* without that, a send of UCP_PATTERN_FAST below this is eager */
     ucp_scheme_t scheme;
     uint16_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;
@@ -209,7 +210,8 @@ enum {
     UCP_DEFIES_BCOPY_THRESH = 1,
     UCP_DEFIES_ZCOPY_THRESH = 2,
     UCP_DEFIES_RNDV_SCHEME = 4,
-    UCP_DEFIES_RNDV_THRESH = 8
+    UCP_DEFIES_RNDV_THRESH = 8,
+    UCP_DEFIES_RNDV_SEND_NBR_THRESH = 16
 };
 
 typedef struct {

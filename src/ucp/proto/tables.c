@@ -136,6 +136,7 @@ void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
     model->zcopy_threshold = settings->zcopy_threshold;
     model->rndv_threshold =
         route->key.is_same_host ? settings->rndv_threshold.intra : settings->rndv_threshold.inter;
+    model->fast_rndv_floor = settings->fast_rndv_floor;
     model->scheme = settings->rndv_scheme <= UCP_SCHEME_BOTH ? settings->rndv_scheme : 0;
 
     for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {

@@ -110,8 +110,7 @@ UCS_INLINE void ucs_copy_ends(void *dst, const void *src, size_t length, size_t 
 
 #define UCS_COPY_SMALL_MAX 64
 
-/* memcpy without the call for up to that many bytes. With a length of 0 the pointers may be NULL.
- */
+/* memcpy without the call for up to that size. With a length of 0 the pointers may be NULL. */
 UCS_INLINE void ucs_copy_small(void *dst, const void *src, size_t length)
 {
     /* Hides the sizes of the objects, or gcc warns of the branches that they never take. */

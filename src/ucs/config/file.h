@@ -7,12 +7,10 @@
 
 BEGIN_C_DECLS
 
-/* Each library reads the files once, from any thread. After a shortage, the next call tries again.
- */
+/* Each library reads the files once, from any thread, or again after a shortage. */
 ucs_status_t ucs_config_file_load(void);
 
-/* Loads them. Shaped like `environ`: NAME=value strings up to a NULL. A later one beats an earlier.
- */
+/* Loads them. Shaped like `environ`: NAME=value strings up to a NULL. The last one wins. */
 char *const *ucs_config_file_variables(void);
 
 END_C_DECLS

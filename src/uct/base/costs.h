@@ -5,6 +5,7 @@
 #ifndef UCT_COSTS_H
 #define UCT_COSTS_H
 
+#include <ucs/arch/cpu.h>
 #include <ucs/config/settings.h>
 
 /* A CPU's speed depends on how far into a message it is. */
@@ -29,9 +30,14 @@ typedef struct {
     double bandwidths[UCT_TIER_COUNT];
 } uct_costs_t;
 
-/* The defaults, from the machine of docs/performance.md. */
+/*
+ * The defaults, from virtual machines with an Intel Ice Lake and an AMD Milan. They differ most in
+ * what a cma call costs.
+ */
+#define UCT_CMA_OVERHEAD (ucs_cpu_has_core_groups() ? 3.3e-6 : 1e-6)
+
 #define UCT_SHM_COSTS ((uct_costs_t){45e-9, 95e-9, {9e9, 10e9, 9e9, 6e9}})
-#define UCT_CMA_COSTS ((uct_costs_t){1e-6, 0, {14e9, 14e9, 7.8e9, 3.3e9}})
+#define UCT_CMA_COSTS ((uct_costs_t){UCT_CMA_OVERHEAD, 0, {14e9, 14e9, 7.8e9, 3.3e9}})
 #define UCT_TCP_COSTS ((uct_costs_t){1.6e-6, 0.8e-6, {2.7e9, 7.5e9, 5e9, 3.7e9}})
 
 #define UCT_COST_SETTING(name, auto_text, doc, kind, type, field)                                  \

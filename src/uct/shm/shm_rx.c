@@ -339,8 +339,7 @@ UCS_INLINE void uct_shm_rx_foresee_body(const uct_shm_rx_t *rx)
     }
 }
 
-/* What we sent since the last message, we are likely to send again. Its lines can come meanwhile.
- */
+/* What we sent since the last message we are likely to send again, so its lines can come now. */
 UCS_INLINE void uct_shm_rx_foresee_answer(uct_shm_rx_t *rx)
 {
     const uct_ring_t *tx = &rx->ep->super.tx;

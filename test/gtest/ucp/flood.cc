@@ -338,6 +338,9 @@ TEST_P(Flood, ACancelThatRacesAReceiveLosesNothing)
         for (unsigned steps = random() % (1U << random() % 10); steps > 0; steps--) {
             ucp_worker_progress((random() % 2 == 0 ? a : b)->worker);
         }
+        if (round % 16 == 0) {
+            until([&] { return recv.done(); }); /* a device may outlast any number of steps */
+        }
         ucp_request_cancel(a->worker, send.request);
         ucs_status_t status = send.wait();
         outcomes[status == UCS_OK]++;

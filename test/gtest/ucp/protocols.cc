@@ -78,7 +78,8 @@ TEST_F(Protocols, FlagsAndOutstandingSendsChooseTheirOwnTables)
                                  {"SHM_OVERHEAD", "45ns"},
                                  {"SHM_BW", "10GBps"},
                                  {"CMA_OVERHEAD", "1us"},
-                                 {"CMA_BW", "100GBps"}});
+                                 {"CMA_BW", "100GBps"},
+                                 {"RNDV_SEND_NBR_THRESH", "0"}});
     Node &a = add_node(far), &b = add_node(far);
 
     EXPECT_FALSE(is_eager(a, b, 12 * KiB, 0));
@@ -86,6 +87,18 @@ TEST_F(Protocols, FlagsAndOutstandingSendsChooseTheirOwnTables)
     EXPECT_TRUE(is_eager(a, b, 12 * KiB, 0, true));
     EXPECT_FALSE(is_eager(a, b, 80 * KiB, UCP_OP_ATTR_FLAG_MULTI_SEND));
     EXPECT_TRUE(is_eager(a, b, 80 * KiB, UCP_OP_ATTR_FLAG_FAST_CMPL));
+}
+
+/* Two ranks that both begin with MPI_Send count on this. */
+TEST_F(Protocols, ABlockingSendBelow256KDoesNotWaitForItsReceiver)
+{
+    SKIP_ON_STOCK("has no transport of this name");
+    Transport cheap = with("cma", {{"CMA_OVERHEAD", "1ns"}, {"CMA_BW", "100GBps"}});
+    Node &a = add_node(cheap), &b = add_node(cheap);
+
+    EXPECT_FALSE(is_eager(a, b, 256 * KiB - 1, 0));
+    EXPECT_TRUE(is_eager(a, b, 256 * KiB - 1, UCP_OP_ATTR_FLAG_FAST_CMPL));
+    EXPECT_FALSE(is_eager(a, b, 256 * KiB, UCP_OP_ATTR_FLAG_FAST_CMPL));
 }
 
 TEST_F(Protocols, LargeMessagesCorrectTheEstimateUnlessThatIsOff)

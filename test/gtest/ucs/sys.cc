@@ -23,6 +23,20 @@ TEST(Copy, SmallOnesTouchExactlyTheirBytes)
     }
 }
 
+TEST(Copy, AStreamingCopyIsExactAtEveryAlignment)
+{
+    Bytes source = pattern(400, 3);
+
+    for (size_t offset = 0; offset < 64; offset++) {
+        for (size_t length = 64; length < 330; length++) {
+            Bytes actual = blank(400), expected = actual;
+            ucs_copy_streaming(&actual[offset], &source[5], length);
+            memcpy(&expected[offset], &source[5], length);
+            ASSERT_EQ(difference(expected, actual), "") << offset << " " << length;
+        }
+    }
+}
+
 TEST(Copy, ABlockGoesToTheDeviceFromAnyAddress)
 {
     alignas(64) uint8_t device[192] = {};
