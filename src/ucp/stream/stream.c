@@ -225,13 +225,17 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
         ucp_request_note(request, UCS_ERR_NO_RESOURCE);
     }
 
-    if (request->holds.status != UCS_OK || (is_first && ucp_stream_feed(ep, request))) {
+    bool is_over = request->holds.status != UCS_OK || (is_first && ucp_stream_feed(ep, request));
+    if (!is_over && (ep->state == UCP_EP_ABORTED || ep->holder == UCP_EP_CLOSED)) {
+        ucp_request_attach(request, ep);
+        ucp_request_note(request, ucp_ep_has_failed(ep) ? ep->status : UCS_ERR_CANCELED);
+    }
+
+    /* One that fails may have taken the stream's last bytes, and must say so. */
+    if (is_over || request->holds.status != UCS_OK) {
         if (length_p != NULL) {
             *length_p = request->info.length;
         }
-    } else if (ep->state == UCP_EP_ABORTED || ep->holder == UCP_EP_CLOSED) {
-        ucp_request_attach(request, ep);
-        ucp_request_note(request, ucp_ep_has_failed(ep) ? ep->status : UCS_ERR_CANCELED);
     } else {
         ucp_request_attach(request, ep);
         ucp_request_hold(request);
