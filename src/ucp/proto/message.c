@@ -36,6 +36,11 @@ ucp_proto_t ucp_message_choose(const ucp_request_t *request)
     if (request->send.flags & UCP_AM_SEND_FLAG_RNDV) {
         return ucp_message_choose_rndv(request);
     }
+    /* As it would have been without a request. A program with only these never builds a table. */
+    if (request->data.length < request->ep->route->short_limit &&
+        request->send.operation == UCP_OPERATION_SEND && ucp_data_is_contiguous(&request->data)) {
+        return UCP_PROTO_SHORT;
+    }
     return ucp_ep_select(request->ep, ucp_request_key(request, request->send.operation),
                          request->data.length);
 }

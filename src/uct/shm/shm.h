@@ -129,6 +129,7 @@ struct uct_shm_iface {
     uint64_t *bell; /* points to no_bell until one is needed */
     unsigned period_left;
     bool has_core_groups;
+    bool pauses; /* after an empty poll: it has core groups, and a message came in this period */
     ucs_watch_t watch;
 
     ucs_list_link_t greeting;
@@ -136,7 +137,7 @@ struct uct_shm_iface {
     uint64_t no_bell;
     int bell_fd;
     unsigned next_bell_bit;
-    unsigned next_sweep;
+    unsigned periods;
     ucs_time_t expectant_until; /* progress looks at the sockets unasked; or 0 */
     unsigned tx_count;
     size_t ring_size;

@@ -9,7 +9,8 @@
 #include <unistd.h>
 
 #define UCT_SHM_PERIOD_CALLS  4096 /* rings age once in this many progress calls */
-#define UCT_SHM_ALWAYS_POLLED 2    /* this many rings cost less to poll than a bell costs to ring */
+#define UCT_SHM_SWEEP_PERIODS 16   /* between looks at the idle rings of one bit */
+#define UCT_SHM_ALWAYS_POLLED 2    /* with no more rings than this, a bell is not worth having */
 
 /* Lines are fetched on a guess for records up to this size. For larger ones that does harm. */
 #define UCT_SHM_FORESEEN_BYTES (9 * UCT_RING_ALIGN)
@@ -245,9 +246,14 @@ static unsigned uct_shm_rx_look_at_idle(uct_shm_iface_t *iface, unsigned bit)
 static void uct_shm_rx_age(uct_shm_iface_t *iface)
 {
     size_t staying = ucs_list_length(&iface->polled);
+    size_t kept = staying > UCT_SHM_ALWAYS_POLLED || iface->bell != &iface->no_bell
+                      ? 1
+                      : UCT_SHM_ALWAYS_POLLED;
     uct_shm_rx_t *rx, *next;
 
+    iface->pauses = false;
     ucs_list_for_each_safe (rx, next, &iface->polled, link) {
+        rx->expected = 0;
         if (rx->state == UCT_SHM_RX_BUSY) {
             rx->state = UCT_SHM_RX_QUIET;
         } else if (rx->state == UCT_SHM_RX_LEAVING) {
@@ -256,13 +262,15 @@ static void uct_shm_rx_age(uct_shm_iface_t *iface)
                 rx->state = UCT_SHM_RX_IDLE;
                 uct_shm_rx_move(rx, &iface->idle[rx->bell_bit]);
             }
-        } else if (staying > UCT_SHM_ALWAYS_POLLED && uct_shm_rx_send_bell(iface, rx)) {
+        } else if (staying > kept && uct_shm_rx_send_bell(iface, rx)) {
             staying--;
             rx->state = UCT_SHM_RX_LEAVING;
             uct_shm_rx_wish(iface, rx, UCT_SHM_WANTS_BELL);
         }
     }
-    uct_shm_rx_look_at_idle(iface, iface->next_sweep++ % UCT_SHM_BELL_BITS);
+    if (++iface->periods % UCT_SHM_SWEEP_PERIODS == 0) {
+        uct_shm_rx_look_at_idle(iface, iface->periods / UCT_SHM_SWEEP_PERIODS % UCT_SHM_BELL_BITS);
+    }
 }
 
 static void uct_shm_rx_answer_bell(uct_shm_iface_t *iface)
@@ -312,6 +320,7 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_deliver(uct_shm_iface_t *iface, ucs
         if (delivered > 0) {
             uint32_t bytes = rx->ring.position - start;
             rx->expected = delivered == 1 && bytes <= UCT_SHM_FORESEEN_BYTES ? bytes : 0;
+            iface->pauses = iface->has_core_groups;
             if (ucs_unlikely(rx->state != UCT_SHM_RX_BUSY)) {
                 uct_shm_rx_make_busy(iface, rx);
             }
@@ -373,10 +382,10 @@ unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
     }
 
     /*
-     * With a pause between polls, those CPUs run on to the prefetches above while the poll that
+     * With a pause between polls, AMD's CPUs run on to the prefetches above while the poll that
      * finds the message is still under way. Between groups that saves a quarter of the latency.
      */
-    if (iface->has_core_groups && !ucs_list_is_empty(&iface->polled)) {
+    if (iface->pauses) {
         ucs_cpu_relax();
     }
     return 0;
