@@ -2,7 +2,6 @@
 #include "chaos.h"
 
 #include <poll.h>
-#include <sched.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <time.h>
@@ -10,6 +9,11 @@
 
 #define FOR_EACH_LINK(link)                                                                        \
     for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++)
+
+enum {
+    MIN_NAP_US = 100,
+    MAX_NAP_US = 10000
+};
 
 ucp_context_h context;
 ucp_worker_h worker;
@@ -89,16 +93,16 @@ static void link_open(link_t *link, int peer)
 }
 
 /* A worker that sleeps has no timer to hide a lost wake-up. */
-static void idle(bool has_worker, time_t deadline)
+static void idle(bool has_worker, time_t deadline, unsigned nap_us)
 {
     const bool sleeps = plan.sleeps || !has_worker;
-    const struct timespec nap = {sleeps ? deadline - time(NULL) + 1 : 0, 300000};
+    const struct timespec nap = {sleeps ? deadline - time(NULL) + 1 : 0, nap_us * 1000};
     struct pollfd events[] = {{.fd = bells[rank], .events = POLLIN},
                               {.fd = has_worker && sleeps ? worker_fd : -1, .events = POLLIN}};
     eventfd_t rings;
 
     if (events[1].fd >= 0 && ucp_worker_arm(worker) != UCS_OK) {
-        usleep(50);
+        usleep(nap_us);
         return;
     }
     const unsigned completions = ledger->completions;
@@ -133,7 +137,7 @@ typedef enum {
 
 static void await(const char *what, bool (*is_over)(void), manner_t manner)
 {
-    unsigned completions = UINT32_MAX;
+    unsigned completions = UINT32_MAX, nap_us = MIN_NAP_US;
     time_t deadline = 0;
 
     for (;;) {
@@ -152,7 +156,10 @@ static void await(const char *what, bool (*is_over)(void), manner_t manner)
             return;
         }
         if (manner == STILL || (ucp_worker_progress(worker) == 0 && op_clock == before)) {
-            idle(manner != STILL, deadline);
+            idle(manner != STILL, deadline, nap_us);
+            nap_us *= nap_us < MAX_NAP_US ? 2 : 1;
+        } else {
+            nap_us = MIN_NAP_US;
         }
     }
 }
