@@ -7,9 +7,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#define FOR_EACH_LINK(link)                                                                        \
-    for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++)
-
 enum {
     MIN_NAP_US = 100,
     MAX_NAP_US = 10000
@@ -67,7 +64,9 @@ static void on_error(void *arg, ucp_ep_h ep, ucs_status_t status)
     REQUIRE(link->own->is_harmed, "the endpoint to rank %d has failed for no reason: %s",
             link->peer, ucs_status_string(status));
     op_clock++;
-    link->handler_ran = link->own->has_suffered = link->own->is_broken = true;
+    link->handler_ran = true;
+    link->own->has_suffered = true;
+    link->own->is_broken = true;
     ring_bells();
     if (roll(3) == 0) {
         link_close(link, roll(2));
@@ -118,7 +117,7 @@ static void idle(bool has_worker, time_t deadline, unsigned nap_us)
 static void serve(void)
 {
     messages_serve();
-    FOR_EACH_LINK (link) {
+    for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++) {
         if (link->ep != NULL && link->theirs->is_broken && !link->has_heard) {
             link->own->is_broken = true;
             link_close(link, true);
@@ -289,7 +288,7 @@ static bool all_are_done(void)
 /* An open end hears of its peer's failure. A closed one cannot, and so waits only if unharmed. */
 static bool peers_have_ended(void)
 {
-    FOR_EACH_LINK (link) {
+    for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++) {
         if (!link->exists || link->handler_ran || (link->ep == NULL && link->own->is_harmed)) {
             continue;
         }
@@ -302,7 +301,7 @@ static bool peers_have_ended(void)
 
 static bool all_has_arrived(void)
 {
-    FOR_EACH_LINK (link) {
+    for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++) {
         if (link->exists &&
             (!messages_are_all_here(link) || (link->ep != NULL && !link->own->has_suffered &&
                                               link->stream_read < link->theirs->streamed))) {
@@ -314,7 +313,7 @@ static bool all_has_arrived(void)
 
 static void warm_up(void)
 {
-    FOR_EACH_LINK (link) {
+    for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++) {
         if (link->ep != NULL) {
             memory_get(link);
             messages_send_active(link);
@@ -331,7 +330,7 @@ static void drain(const fault_t *fault)
             op_cancel(op); /* it may be waiting for more than will come */
         }
     }
-    FOR_EACH_LINK (link) {
+    for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++) {
         if (link->ep != NULL) {
             memory_flush(link);
             messages_send_last(link);
@@ -346,7 +345,7 @@ static void drain(const fault_t *fault)
     await("each peer's failure", peers_have_ended, SERVING);
     await("messages that were sent", all_has_arrived, SERVING);
 
-    FOR_EACH_LINK (link) {
+    for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++) {
         if (link->ep != NULL) {
             link_close(link, false);
         }
