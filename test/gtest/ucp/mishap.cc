@@ -48,8 +48,16 @@ TEST_P(Mishap, EndpointThatIsMadeAfterThePeerHasLeftGetsItsStreamAndThenTheError
         settle();
 
         ucp_ep_h back = b->connect(*a);
-        Op().stream_recv(back, got).finish();
-        same(sent, got);
+        Op last;
+        if (round == 0) {
+            last.stream_recv(back, got).finish();
+        } else { /* one that waits for more than was sent says how much it has had */
+            got = blank(150);
+            last.flags(UCP_STREAM_RECV_FLAG_WAITALL).stream_recv(back, got);
+            last.finish(UCS_ERR_CONNECTION_RESET);
+        }
+        EXPECT_EQ(sent.size(), last.info.length);
+        same(sent, slice(got, 0, sent.size()));
         Op().stream_recv(back, got).finish(UCS_ERR_CONNECTION_RESET);
         until([&] { return !b->errors.empty(); });
         settle();
