@@ -48,7 +48,7 @@ typedef struct {
     size_t credit;    /* that we may spend without a thought */
     size_t reserve;   /* and that we spend only after asking for more */
     size_t allowance; /* that the peer has left */
-    size_t promised;  /* that as of our last grant */
+    size_t promised;  /* what we last counted of that, beyond the least */
     bool is_asking;
     bool is_refused; /* and has nothing new to tell */
     bool has_news;   /* which the question that is under way does not cover */

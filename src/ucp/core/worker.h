@@ -41,7 +41,7 @@ typedef struct ucp_worker {
     struct {
         ucs_list_link_t throttled;
         size_t kept;     /* bytes of the budget that are in use */
-        size_t promised; /* and that senders may yet use */
+        size_t promised; /* and that senders may yet use, beyond the least */
         unsigned probe_count;
         ucp_flow_key_t probes[UCP_FLOW_MAX_PROBES]; /* that have found nothing, oldest first */
     } flow;

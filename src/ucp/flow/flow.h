@@ -74,6 +74,9 @@ UCS_INLINE bool ucp_flow_admit(ucp_ep_h ep, ucp_channel_t channel, size_t length
     return true;
 }
 
+/* The same for a tagged message that may be large. What it has spent is no longer a promise. */
+bool ucp_flow_admit_long(ucp_ep_h ep, size_t length);
+
 /* Counts a descriptor against the budget, until it is freed. */
 void ucp_flow_keep(ucp_worker_h worker, ucp_recv_desc_t *desc);
 void ucp_flow_release(ucp_worker_h worker, const ucp_recv_desc_t *desc);

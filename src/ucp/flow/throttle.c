@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-/* First credits are not counted, so a part of the budget is left for them. */
+/* A part of the budget is left for the first credits of senders that we do not know yet. */
 #define UCP_FLOW_HEADROOM   16
 #define UCP_FLOW_FEW_PEERS  64
 #define UCP_FLOW_MIN_CREDIT 4096UL
@@ -51,19 +51,40 @@ uint32_t ucp_flow_first_credit(ucp_context_h context)
 }
 
 /*
- * The credit that one more sender may have. Idle senders sit on theirs, so only half of the budget
- * is promised beyond the least; and while half is free, nobody goes without the least.
+ * What may be kept, or promised beyond the least. Any endpoint may spend the least at any time, so
+ * that much is set aside for each, up to half of the budget.
+ */
+static size_t ucp_flow_limit(ucp_worker_h worker)
+{
+    size_t budget = worker->context->settings.unexpected_budget;
+    size_t channels = __builtin_popcountl(worker->context->params.features &
+                                          (UCP_FEATURE_TAG | UCP_FEATURE_STREAM));
+    size_t aside = worker->eps_by_key.count * channels * worker->address.head->credit;
+
+    return budget - budget / UCP_FLOW_HEADROOM - ucs_min(aside, budget / 2);
+}
+
+/*
+ * The credit that one more sender may have. Idle senders sit on theirs, so only a quarter of the
+ * budget is promised beyond their needs; and while nothing is kept, nobody goes without the least.
  */
 static size_t ucp_flow_window(ucp_worker_h worker, size_t need)
 {
-    size_t budget = worker->context->settings.unexpected_budget;
-    size_t limit = budget - budget / UCP_FLOW_HEADROOM, least = worker->address.head->credit;
-    size_t room = ucp_flow_less(limit, worker->flow.kept + worker->flow.promised);
-    size_t ample = ucs_min(room, ucp_flow_less(limit / 2, worker->flow.promised)) / 4;
+    size_t limit = ucp_flow_limit(worker), used = worker->flow.kept + worker->flow.promised;
+    size_t room = ucp_flow_less(limit, used), least = worker->address.head->credit;
+    size_t spare = worker->context->settings.unexpected_budget / 4;
+    size_t ample = ucs_min(room / 2, ucp_flow_less(spare, worker->flow.promised)) / 2;
 
     need = ucs_max(need, least);
-    bool fits = need <= room || worker->flow.kept + need - least <= limit / 2;
+    bool fits = need - least <= room && (used <= limit || worker->flow.kept == 0);
     return fits ? ucs_max(need, ucs_min(ample, UCP_FLOW_MAX_CREDIT)) : 0;
+}
+
+static void ucp_flow_promise(ucp_worker_h worker, ucp_flow_t *flow, size_t allowance)
+{
+    worker->flow.promised -= flow->promised;
+    flow->promised = ucp_flow_less(allowance, worker->address.head->credit);
+    worker->flow.promised += flow->promised;
 }
 
 /* Grants what it can, and tells the sender if that is something or it has asked. */
@@ -72,7 +93,7 @@ static bool ucp_flow_grant(ucp_ep_h ep, ucp_channel_t channel, size_t need, bool
     ucp_worker_h worker = ep->worker;
     ucp_flow_t *flow = &ep->flow[channel];
 
-    worker->flow.promised -= flow->promised;
+    ucp_flow_promise(worker, flow, 0);
     size_t window = ucp_flow_window(worker, need);
     if (channel == UCP_CHANNEL_STREAM &&
         (ep->stream.bytes == 0 || !ucs_list_is_empty(&ep->stream.receives))) {
@@ -80,8 +101,7 @@ static bool ucp_flow_grant(ucp_ep_h ep, ucp_channel_t channel, size_t need, bool
     }
 
     ucp_wire_credit_t credit = {ucp_flow_less(window, flow->allowance), channel, is_answer, false};
-    flow->promised = flow->allowance += credit.bytes;
-    worker->flow.promised += flow->promised;
+    ucp_flow_promise(worker, flow, flow->allowance += credit.bytes);
     credit.is_throttled = flow->allowance < need;
     if (is_answer || !credit.is_throttled || credit.bytes > 0) {
         ucp_ep_reply(ep, UCP_WIRE_CREDIT, &credit, sizeof(credit));
@@ -154,12 +174,31 @@ void ucp_flow_keep(ucp_worker_h worker, ucp_recv_desc_t *desc)
     worker->flow.kept += ucp_flow_cost(desc);
 }
 
-void ucp_flow_release(ucp_worker_h worker, const ucp_recv_desc_t *desc)
+static void ucp_flow_note_room(ucp_worker_h worker)
 {
-    worker->flow.kept -= ucp_flow_cost(desc);
     if (ucp_flow_is_throttling(worker) && ucp_flow_window(worker, 0) > 0) {
         ucp_throttle_stir(worker, false);
     }
+}
+
+void ucp_flow_release(ucp_worker_h worker, const ucp_recv_desc_t *desc)
+{
+    worker->flow.kept -= ucp_flow_cost(desc);
+    ucp_flow_note_room(worker);
+}
+
+bool ucp_flow_admit_long(ucp_ep_h ep, size_t length)
+{
+    ucp_flow_t *flow = &ep->flow[UCP_CHANNEL_TAG];
+
+    if (!ucp_flow_admit(ep, UCP_CHANNEL_TAG, length)) {
+        return false;
+    }
+    if (flow->promised > 0) {
+        ucp_flow_promise(ep->worker, flow, flow->allowance);
+        ucp_flow_note_room(ep->worker);
+    }
+    return true;
 }
 
 static void ucp_throttle_ask(ucp_throttle_t *throttle)

@@ -51,7 +51,7 @@ static void ucp_match_unlink(ucp_match_list_t *list, ucs_list_link_t *link)
     ucs_list_del(link);
     if (ucs_list_is_empty(&list->list)) {
         list->mask_count = 0;
-        list->is_linear = false;
+        list->is_linear = list->has_senders = false;
     }
 }
 
@@ -59,6 +59,7 @@ static void ucp_match_give_up_index(ucp_match_list_t *list)
 {
     ucs_hash_cleanup(&list->index);
     list->mask_count = 0;
+    list->has_senders = false;
     list->is_linear = true;
 }
 
@@ -147,7 +148,7 @@ static void ucp_match_free_nodes(ucp_matcher_t *matcher, ucp_recv_desc_t *desc)
 
 /* Without memory the index is given up. Its nodes stay with their messages, and go with them. */
 static void ucp_match_index_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc,
-                                       ucp_tag_t mask)
+                                       ucp_tag_t mask, ucp_tag_t bits)
 {
     ucp_match_node_t *node = matcher->unexpected.is_linear ? NULL : ucs_pool_get(&matcher->nodes);
     if (node == NULL) {
@@ -157,7 +158,26 @@ static void ucp_match_index_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *
     node->desc = desc;
     node->next = desc->nodes;
     desc->nodes = node;
-    ucs_hash_add(&matcher->unexpected.index, &node->node, mask, desc->tag & mask);
+    ucs_hash_add(&matcher->unexpected.index, &node->node, mask, bits);
+}
+
+static uint64_t ucp_match_request_of(const ucp_recv_desc_t *announcement)
+{
+    return ((const ucp_wire_rts_t *)announcement->data)->request;
+}
+
+/* An endpoint's address serves as the mask. That lacks the lowest bit, so no tag gives this key. */
+static uint64_t ucp_match_sender_bits(uint64_t request)
+{
+    return request << 1 | 1;
+}
+
+static void ucp_match_index_sender(ucp_matcher_t *matcher, ucp_recv_desc_t *desc)
+{
+    if (desc->flags & UCP_DESC_RTS) {
+        ucp_match_index_unexpected(matcher, desc, (uintptr_t)desc->ep,
+                                   ucp_match_sender_bits(ucp_match_request_of(desc)));
+    }
 }
 
 void ucp_match_add_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc)
@@ -167,7 +187,11 @@ void ucp_match_add_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc)
     desc->nodes = NULL;
     ucs_list_add_tail(&unexpected->list, &desc->link);
     for (unsigned i = 0; i < unexpected->mask_count; i++) {
-        ucp_match_index_unexpected(matcher, desc, unexpected->masks[i]);
+        ucp_match_index_unexpected(matcher, desc, unexpected->masks[i],
+                                   desc->tag & unexpected->masks[i]);
+    }
+    if (ucs_unlikely(unexpected->has_senders)) {
+        ucp_match_index_sender(matcher, desc);
     }
 }
 
@@ -201,8 +225,33 @@ ucp_recv_desc_t *ucp_match_search_unexpected(ucp_matcher_t *matcher, ucp_tag_t t
         unexpected->mask_count < UCP_MATCH_MAX_MASKS) {
         unexpected->masks[unexpected->mask_count++] = mask;
         ucs_list_for_each (desc, &unexpected->list, link) {
-            ucp_match_index_unexpected(matcher, desc, mask);
+            ucp_match_index_unexpected(matcher, desc, mask, desc->tag & mask);
         }
     }
     return found;
+}
+
+ucp_recv_desc_t *ucp_match_find_announced(ucp_matcher_t *matcher, ucp_ep_h ep, uint64_t request)
+{
+    ucp_match_list_t *unexpected = &matcher->unexpected;
+    ucp_recv_desc_t *desc;
+
+    if (!unexpected->has_senders && !unexpected->is_linear) {
+        unexpected->has_senders = true;
+        ucs_list_for_each (desc, &unexpected->list, link) {
+            ucp_match_index_sender(matcher, desc);
+        }
+    }
+    if (unexpected->has_senders) {
+        ucs_hash_node_t *node =
+            ucs_hash_find(&unexpected->index, (uintptr_t)ep, ucp_match_sender_bits(request));
+        return node != NULL ? ucs_container_of(node, ucp_match_node_t, node)->desc : NULL;
+    }
+
+    ucs_list_for_each (desc, &unexpected->list, link) {
+        if (desc->ep == ep && ucp_match_request_of(desc) == request) {
+            return desc;
+        }
+    }
+    return NULL;
 }

@@ -28,6 +28,7 @@ typedef struct {
     ucs_list_link_t list;
     unsigned mask_count; /* 0 while there is no index */
     bool is_linear;      /* an index was tried, and is not to be tried again until it empties */
+    bool has_senders;    /* the index also finds an announcement by its endpoint and request */
     ucp_tag_t masks[UCP_MATCH_MAX_MASKS];
     ucs_hash_t index;
 } ucp_match_list_t;
@@ -52,6 +53,9 @@ ucp_match_entry_t *ucp_match_search_posted(ucp_matcher_t *matcher, ucp_tag_t tag
 void ucp_match_add_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc);
 void ucp_match_remove_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc);
 ucp_recv_desc_t *ucp_match_search_unexpected(ucp_matcher_t *matcher, ucp_tag_t tag, ucp_tag_t mask);
+
+/* The unexpected announcement of a sender's request, or NULL. */
+ucp_recv_desc_t *ucp_match_find_announced(ucp_matcher_t *matcher, ucp_ep_h ep, uint64_t request);
 
 UCS_INLINE bool ucp_tags_match(ucp_tag_t a, ucp_tag_t b, ucp_tag_t mask)
 {

@@ -147,7 +147,7 @@ void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
 {
     const ucp_wire_message_t *message = &head->message;
 
-    if (!ucp_flow_admit(ep, UCP_CHANNEL_TAG, message->length)) {
+    if (!ucp_flow_admit_long(ep, message->length)) {
         return;
     }
 
@@ -173,7 +173,7 @@ void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
 
     if (!ucp_rndv_check(ep, &message->rts, payload.length) ||
         (ep->throttle != NULL && ucp_throttle_take_offer(ep, message, payload)) ||
-        !ucp_flow_admit(ep, UCP_CHANNEL_TAG, payload.length)) {
+        !ucp_flow_admit_long(ep, payload.length)) {
         return;
     }
 
@@ -206,15 +206,12 @@ void ucp_tag_deliver_offer(ucp_worker_h worker, ucp_recv_desc_t *offer)
 void ucp_tag_on_cancel(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     ucp_matcher_t *matcher = &ep->worker->matcher;
-    ucp_recv_desc_t *desc;
+    ucp_recv_desc_t *desc = ucp_match_find_announced(matcher, ep, head->word);
 
-    ucs_list_for_each (desc, &matcher->unexpected.list, link) {
-        if (desc->ep == ep && ucp_rndv_kept(desc)->request == head->word) {
-            ucp_match_remove_unexpected(matcher, desc);
-            ucp_desc_free(ep->worker, desc);
-            ucp_ep_reply_done(ep, head->word, UCS_ERR_CANCELED);
-            return;
-        }
+    if (desc != NULL) {
+        ucp_match_remove_unexpected(matcher, desc);
+        ucp_desc_free(ep->worker, desc);
+        ucp_ep_reply_done(ep, head->word, UCS_ERR_CANCELED);
     }
 }
 

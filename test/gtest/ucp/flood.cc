@@ -34,7 +34,21 @@ protected:
         }
         until([&] { return sends[BUDGET / 1024].done(); });
         settle();
+        return completed();
+    }
+
+    size_t completed() const
+    {
         return std::count_if(sends.begin(), sends.end(), [](const Op &op) { return op.done(); });
+    }
+
+    std::vector<ucp_ep_h> connect_more(size_t count)
+    {
+        std::vector<ucp_ep_h> eps;
+        while (eps.size() < count) {
+            transfer(eps.emplace_back(a->connect(*b)), *b);
+        }
+        return eps;
     }
 
     void expect_number(uint64_t expected, ucp_tag_t tag = TAG, ucp_tag_t mask = EXACT,
@@ -198,6 +212,54 @@ TEST_P(Flood, AnEagerMessageLargerThanTheBudgetWaitsForItsReceive)
     send.finish();
     Op().recv(*b, got, 1).finish();
     same(fits, slice(got, 0, fits.size()));
+}
+
+TEST_P(Flood, SendersThatAskAtOnceShareTheBudget)
+{
+    ScopedEnv eager("UCX_RNDV_THRESH", "inf");
+    open_with(BUDGET);
+    const std::vector<ucp_ep_h> eps = connect_more(12);
+    Bytes sent = pattern(BUDGET / 4, 1), got = blank(sent.size());
+
+    /* The second round would find no room if what was spent in the first were still promised. */
+    for (int round = 0; round < 2; round++, sends.clear()) {
+        for (ucp_ep_h each : eps) {
+            sends.emplace_back().send(each, sent);
+        }
+        until([&] { return completed() > 0; });
+        for (int i = 0; i < 10; i++) {
+            settle();
+        }
+        EXPECT_LE(completed() * sent.size(), BUDGET);
+        for (size_t i = 0; i < eps.size(); i++) {
+            Op().recv(*b, got).finish();
+            same(sent, got);
+        }
+        finish_all(sends);
+    }
+}
+
+TEST_P(Flood, WhatIdleSendersMayStillSendIsLeftRoomFor)
+{
+    constexpr size_t COST = 192 + sizeof(uint64_t);
+    open_with(BUDGET);
+    const std::vector<ucp_ep_h> idle = connect_more(12);
+    flood();
+    for (size_t before = 0; before < completed(); settle()) {
+        before = completed();
+    }
+    for (ucp_ep_h each : idle) {
+        for (int i = 0; i < 40; i++) {
+            sends.emplace_back().send(each, {&numbers[0], sizeof(uint64_t), 0});
+        }
+    }
+    settle();
+    EXPECT_LE(completed() * COST, BUDGET);
+    uint64_t got;
+    for (size_t i = 0; i < sends.size(); i++) {
+        Op().recv(*b, {&got, sizeof(got), 0}).finish();
+    }
+    finish_all(sends);
 }
 
 /* Whatever the timing, each receive gets the oldest message that no older receive takes. */
@@ -394,6 +456,42 @@ TEST_P(Budget, BookkeepingCountsTowardsTheDefault)
 
     ucp_request_cancel(a->worker, stuck);
     expect_status(UCS_ERR_CANCELED, wait_for(stuck));
+}
+
+/* Two endpoints take turns, and a few sends stay, so a cancel must find just its own. */
+TEST_P(Budget, CancellingTheNewestFirstCostsNoMoreThanTheOldest)
+{
+    constexpr size_t COUNT = 20000;
+    open();
+    const std::vector<ucp_ep_h> eps = connect_more(2);
+
+    auto cost_s = [&](bool reversed) {
+        for (size_t i = 0; i < COUNT; i++) {
+            sends.emplace_back().send_sync(eps[i % 2], {&numbers.emplace_back(i), 8, 0}, i);
+            progress();
+        }
+        probe(*b, COUNT - 1);
+        probe(*b, COUNT - 2);
+        const double start_s = thread_cpu_s();
+        for (size_t n = 0; n < COUNT; n++) {
+            size_t i = reversed ? COUNT - 1 - n : n;
+            if (i % 1001 != 0) {
+                ucp_request_cancel(a->worker, sends[i].request);
+                sends[i].finish(UCS_ERR_CANCELED);
+            }
+        }
+        const double spent_s = thread_cpu_s() - start_s;
+        for (size_t i = 0; i < COUNT; i += 1001) {
+            expect_number(i, i);
+            sends[i].finish();
+        }
+        ucp_tag_recv_info_t info;
+        EXPECT_EQ(nullptr, ucp_tag_probe_nb(b->worker, 0, ANY, 0, &info));
+        sends.clear();
+        return spent_s;
+    };
+    const double in_order_s = cost_s(false);
+    EXPECT_LT(cost_s(true), 5 * in_order_s + 0.1);
 }
 
 RUN_OVER(Budget, only({"shm"}));
