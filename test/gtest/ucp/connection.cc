@@ -312,6 +312,81 @@ TEST_P(Process, PeersExchangeMessagesAndShareMemory)
     EXPECT_TRUE(child.succeeded());
 }
 
+TEST_P(Process, KilledPeerEndsEveryKindOfOperationWithOrWithoutErrorHandling)
+{
+    SKIP_ON_STOCK("leaves requests open");
+    ScopedEnv keepalive("UCX_KEEPALIVE_INTERVAL", "500ms");
+    const Bytes big = pattern(large(), 1);
+    const uint64_t one = 1;
+
+    for (auto mode : {UCP_ERR_HANDLING_MODE_PEER, UCP_ERR_HANDLING_MODE_NONE}) {
+        options.err_mode = mode;
+        Child child([&](const Channel &channel) {
+            meet(channel);
+            Window window(*a, nullptr, big.size());
+            channel.send(bytes_at(&window.base, sizeof(window.base)));
+            channel.send(packed_key(a->context, window.memh));
+            exchange_messages(1);
+            Op announced;
+            announced.send_sync(ep, big, TAG + 1);
+            barrier(channel);
+            channel.send(Bytes(1));
+            return pause() == 0;
+        });
+        meet(child.channel);
+        uint64_t remote, fetched;
+        ucp_rkey_h key;
+        memcpy(&remote, child.channel.receive().data(), sizeof(remote));
+        ok(ucp_ep_rkey_unpack(ep, child.channel.receive().data(), &key));
+        exchange_messages(0);
+        probe(*a, TAG + 1);
+        barrier(child.channel);
+        child.channel.receive();
+
+        /* The first three need the peer's progress. A NIC or the kernel may do the others. */
+        Bytes got = blank(big.size());
+        const ucpx_signal_t signal = {remote, key, 1, UCPX_SIGNAL_ADD, 0};
+        std::deque<Op> before, after;
+        auto post_all = [&](std::deque<Op> &ops) {
+            ops.emplace_back().send_sync(ep, big);
+            ops.emplace_back().flags(UCP_AM_SEND_FLAG_RNDV).am_send(ep, 0, Bytes(), big);
+            ops.emplace_back().stream_recv(ep, got);
+            ops.emplace_back().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &one, &fetched, remote, key);
+            ops.emplace_back().put(ep, big, remote, key);
+            ops.emplace_back().put(ep, big, remote, key, &signal);
+            ops.emplace_back().get(ep, got, remote, key);
+            ops.emplace_back().stream_send(ep, big);
+            ops.emplace_back().flush(ep);
+        };
+        const Lines log = logged([&] {
+            post_all(before);
+            settle();
+            child.kill();
+            for (Op &op : before) {
+                op.wait();
+            }
+            post_all(after);
+            after.emplace_back().recv(*a, got, TAG + 1);
+            for (Op &op : after) {
+                op.wait();
+            }
+            settle();
+        });
+        for (size_t i = 0; i < after.size(); i++) {
+            SCOPED_TRACE(i);
+            expect_error(after[i].status);
+        }
+        for (size_t i = 0; i < 3; i++) {
+            expect_error(before[i].status);
+        }
+        const bool has_handler = mode == UCP_ERR_HANDLING_MODE_PEER;
+        EXPECT_EQ(has_handler ? 1U : 0U, a->errors.size());
+        EXPECT_EQ(has_handler ? 0U : 1U, count_containing(log, " UCX ")) << joined(log);
+        ucp_rkey_destroy(key);
+        remove_nodes();
+    }
+}
+
 TEST_P(Process, KilledPeerFailsItsRequestsAndNoOthers)
 {
     options.err_mode = UCP_ERR_HANDLING_MODE_PEER;

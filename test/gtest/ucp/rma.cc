@@ -654,3 +654,80 @@ TEST_P(RemoteRma, AllocatedMemoryNeedsNoProgressAtTheTarget)
     b->paused = true;
     round_trip(ep, window, 1001);
 }
+
+/* Here the target serves the operations, so its own checks are all that protect its memory. */
+class ServedRma : public Pair
+{
+protected:
+    /* A whole packed key that claims these rights, and 64 bytes more at each end. */
+    static Bytes overstated(Bytes key, const Bytes &rights_of)
+    {
+        constexpr size_t CHECKSUM = 8, RIGHTS = 12, BOUNDS = 32;
+        uint64_t bounds[2];
+        memcpy(bounds, &key[BOUNDS], sizeof(bounds));
+        bounds[0] -= 64;
+        bounds[1] += 128;
+        memcpy(&key[BOUNDS], bounds, sizeof(bounds));
+        memcpy(&key[RIGHTS], &rights_of[RIGHTS], sizeof(uint32_t));
+
+        uint32_t crc = UINT32_MAX;
+        for (size_t bit = RIGHTS * 8; bit < key.size() * 8; bit++) {
+            crc = crc >> 1 ^ ((crc ^ key[bit / 8] >> bit % 8) & 1 ? 0x82f63b78 : 0);
+        }
+        crc = ~crc;
+        memcpy(&key[CHECKSUM], &crc, sizeof(crc));
+        return key;
+    }
+
+    /* A put or an atomic that fetches nothing may tell of its failure only through the flush. */
+    void expect_refused(const Bytes &packed, uint64_t address, size_t size, ucs_status_t expected)
+    {
+        ucp_rkey_h key;
+        ok(ucp_ep_rkey_unpack(ep, packed.data(), &key));
+        Bytes sent = pattern(size, 1), got = blank(size);
+        uint64_t one = 1;
+        for (int kind = 0; kind < (size == sizeof(one) ? 4 : 2); kind++) {
+            SCOPED_TRACE(kind);
+            Op op, flush;
+            logged([&] {
+                kind == 0   ? op.put(ep, sent, address, key)
+                : kind == 1 ? op.get(ep, got, address, key)
+                            : op.atomic(ep, UCP_ATOMIC_OP_ADD, sizeof(one), &one,
+                                        kind == 2 ? got.data() : nullptr, address, key);
+                op.wait();
+                flush.flush(ep).wait();
+            });
+            expect_status(expected, op.status != UCS_OK ? op.status : flush.status);
+            same(blank(size), got);
+        }
+        ucp_rkey_destroy(key);
+    }
+};
+RUN_OVER(ServedRma, only({"shm", "tcp"}));
+
+TEST_P(ServedRma, WhatTheRegionDoesNotAllowChangesNothingAndFailsAtTheInitiator)
+{
+    SKIP_ON_STOCK("checks nothing at the target");
+    constexpr size_t SIZE = 300000;
+    Bytes memory = pattern(SIZE + 128, 2), stale;
+    ucp_mem_map_params_t params = map_params(&memory[64], SIZE);
+    {
+        Window gone(*b, nullptr, params);
+        stale = packed_key(b->context, gone.memh);
+    }
+    Window whole(*b, ep, params);
+    params.field_mask |= UCP_MEM_MAP_PARAM_FIELD_PROT;
+    params.prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_LOCAL_WRITE;
+    Window closed(*b, nullptr, params);
+    const Bytes wider = overstated(packed_key(b->context, whole.memh), stale);
+
+    for (size_t size : {size_t{8}, SIZE}) {
+        expect_refused(stale, whole.at(), size, UCS_ERR_INVALID_ADDR);
+        expect_refused(wider, whole.at() - 8, size, UCS_ERR_INVALID_ADDR);
+        expect_refused(wider, whole.at(SIZE + 8 - size), size, UCS_ERR_INVALID_ADDR);
+        expect_refused(overstated(packed_key(b->context, closed.memh), stale), whole.at(), size,
+                       UCS_ERR_REJECTED);
+    }
+    same(pattern(SIZE + 128, 2), memory);
+    round_trip(ep, whole, SIZE);
+}
