@@ -370,7 +370,7 @@ void messages_serve(void)
         messages_fetch_active(NULL);
     }
     for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++) {
-        if (link->ep != NULL && !link->own->has_suffered && link->stream_receives == 0) {
+        if (link->ep != NULL && !link->handler_ran && link->stream_receives == 0) {
             receive_stream(link, MAX_SIZE, 0);
         }
     }

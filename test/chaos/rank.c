@@ -303,7 +303,7 @@ static bool all_has_arrived(void)
 {
     for (link_t *link = links[this_round]; link < links[this_round] + RANKS; link++) {
         if (link->exists &&
-            (!messages_are_all_here(link) || (link->ep != NULL && !link->own->has_suffered &&
+            (!messages_are_all_here(link) || (link->ep != NULL && !link->handler_ran &&
                                               link->stream_read < link->theirs->streamed))) {
             return false;
         }
