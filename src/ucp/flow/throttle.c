@@ -70,7 +70,9 @@ static size_t ucp_flow_limit(ucp_worker_h worker)
  */
 static size_t ucp_flow_window(ucp_worker_h worker, size_t need)
 {
-    size_t limit = ucp_flow_limit(worker), used = worker->flow.kept + worker->flow.promised;
+    size_t limit = ucp_flow_limit(worker);
+    size_t used =
+        worker->flow.kept + worker->flow.promised + ucp_match_further_bytes(&worker->matcher);
     size_t room = ucp_flow_less(limit, used), least = worker->address.head->credit;
     size_t spare = worker->context->settings.unexpected_budget / 4;
     size_t ample = ucs_min(room / 2, ucp_flow_less(spare, worker->flow.promised)) / 2;

@@ -231,6 +231,15 @@ ucp_recv_desc_t *ucp_match_search_unexpected(ucp_matcher_t *matcher, ucp_tag_t t
     return found;
 }
 
+/* The table has up to four buckets for a node. */
+size_t ucp_match_further_bytes(const ucp_matcher_t *matcher)
+{
+    size_t nodes = matcher->unexpected.index.count, masks = matcher->unexpected.mask_count;
+    size_t each = sizeof(ucp_match_node_t) + 4 * sizeof(ucs_list_link_t);
+
+    return masks > 1 ? (nodes - nodes / masks) * each : 0;
+}
+
 ucp_recv_desc_t *ucp_match_find_announced(ucp_matcher_t *matcher, ucp_ep_h ep, uint64_t request)
 {
     ucp_match_list_t *unexpected = &matcher->unexpected;

@@ -54,6 +54,9 @@ void ucp_match_add_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc);
 void ucp_match_remove_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc);
 ucp_recv_desc_t *ucp_match_search_unexpected(ucp_matcher_t *matcher, ucp_tag_t tag, ucp_tag_t mask);
 
+/* The memory that the index of unexpected messages takes for its masks beyond the first. */
+size_t ucp_match_further_bytes(const ucp_matcher_t *matcher);
+
 /* The unexpected announcement of a sender's request, or NULL. */
 ucp_recv_desc_t *ucp_match_find_announced(ucp_matcher_t *matcher, ucp_ep_h ep, uint64_t request);
 

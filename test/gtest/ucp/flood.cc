@@ -423,39 +423,52 @@ RUN_OVER(Flood, every_transport());
 
 class Budget : public Flood
 {
-};
+protected:
+    /* The sender stops at its first incomplete send, so what the heap gains is the receiver's.
+     * A probe that finds nothing builds an index for its mask. */
+    void fill(size_t least_count, unsigned masks)
+    {
+        if (mallinfo2().uordblks == 0) {
+            GTEST_SKIP() << "the allocator keeps no statistics";
+        }
+        open();
+        transfer(ep, *b);
+        size_t before = mallinfo2().uordblks + mallinfo2().hblkhd;
+        const ucp_request_param_t param = {};
+        uint64_t count = 0;
+        ucs_status_ptr_t stuck = nullptr;
+        ucp_tag_recv_info_t info;
 
-/* The sender stops at its first incomplete send, so what the heap gains is the receiver's. */
-TEST_P(Budget, BookkeepingCountsTowardsTheDefault)
-{
-    if (mallinfo2().uordblks == 0) {
-        GTEST_SKIP() << "the allocator keeps no statistics";
-    }
-    open();
-    transfer(ep, *b);
-    size_t before = mallinfo2().uordblks + mallinfo2().hblkhd;
-    const ucp_request_param_t param = {};
-    uint64_t count = 0;
-    ucs_status_ptr_t stuck = nullptr;
-
-    for (; stuck == nullptr && count < 64 * MiB / 16; count++) {
-        stuck = ucp_tag_send_nbx(ep, &count, sizeof(count), TAG, &param);
-        for (int i = 0; stuck != nullptr && i < 100000; i++) {
-            progress();
-            if (ucp_request_check_status(stuck) == UCS_OK) {
-                ucp_request_free(stuck);
-                stuck = nullptr;
+        for (; stuck == nullptr && count < 64 * MiB / 16; count++) {
+            stuck = ucp_tag_send_nbx(ep, &count, sizeof(count), TAG, &param);
+            for (int i = 0; stuck != nullptr && i < 100000; i++) {
+                progress();
+                if (ucp_request_check_status(stuck) == UCS_OK) {
+                    ucp_request_free(stuck);
+                    stuck = nullptr;
+                }
+            }
+            for (unsigned i = 0; count == 10000 && i < masks; i++) {
+                EXPECT_EQ(nullptr, ucp_tag_probe_nb(b->worker, 1, EXACT >> i, 0, &info));
             }
         }
-    }
-    ASSERT_NE(nullptr, stuck);
-    ucp_tag_recv_info_t info;
-    EXPECT_EQ(nullptr, ucp_tag_probe_nb(b->worker, 1, EXACT, 0, &info)); /* builds an index */
-    EXPECT_GT(count, 250000U);
-    EXPECT_LE(mallinfo2().uordblks + mallinfo2().hblkhd - before, 64 * MiB);
+        ASSERT_NE(nullptr, stuck);
+        EXPECT_GT(count, least_count);
+        EXPECT_LE(mallinfo2().uordblks + mallinfo2().hblkhd - before, 64 * MiB);
 
-    ucp_request_cancel(a->worker, stuck);
-    expect_status(UCS_ERR_CANCELED, wait_for(stuck));
+        ucp_request_cancel(a->worker, stuck);
+        expect_status(UCS_ERR_CANCELED, wait_for(stuck));
+    }
+};
+
+TEST_P(Budget, BookkeepingCountsTowardsTheDefault)
+{
+    fill(250000, 1);
+}
+
+TEST_P(Budget, SoDoesTheIndexOfEachMask)
+{
+    fill(80000, 4);
 }
 
 /* Two endpoints take turns, and a few sends stay, so a cancel must find just its own. */
