@@ -21,6 +21,8 @@ int __real_connect(int fd, const struct sockaddr *address, socklen_t length);
 int __real_open(const char *path, int flags, ...);
 typeof(process_vm_readv) __real_process_vm_readv, __real_process_vm_writev;
 
+void (*during_read)(void);
+
 static bool has_listened[MAX_DESCRIPTORS];
 
 static int refuse(int error)
@@ -109,6 +111,9 @@ ssize_t __wrap_process_vm_readv(pid_t pid, const struct iovec *local, size_t loc
                                 const struct iovec *remote, size_t remote_count, size_t flags)
 {
     check_buffers(local, local_count);
+    if (during_read != NULL) {
+        during_read();
+    }
     return pid != getpid()
                ? refuse(ESRCH)
                : __real_process_vm_readv(pid, local, local_count, remote, remote_count, flags);

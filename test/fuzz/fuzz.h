@@ -68,4 +68,8 @@ static inline void flip(void *blob, size_t length, input_t bits)
 #define PEER_MEMORY      0x200000000000UL
 #define PEER_MEMORY_SIZE (256 * 1024UL)
 
+/* Unless it is NULL, this runs when cma reads: as a peer would that acts in the middle of a copy.
+ */
+extern void (*during_read)(void);
+
 #endif

@@ -15,7 +15,7 @@ fuzzer() (
     [ "$1" != rc ] || model=("$top/test/model/with-model")
     cd "$work" &&
         FUZZ_TARGET=$1 MLX5_MODEL_QUIET=1 exec "${model[@]}" ./fuzzer -timeout=0 -max_len=1024 \
-            -malloc_limit_mb=2000000000 -artifact_prefix="$work/$1-" "${@:2}"
+            -entropic=0 -malloc_limit_mb=2000000000 -artifact_prefix="$work/$1-" "${@:2}"
 )
 
 # fill TARGET FOLDER: with new seeds, and with the corpus, which has an input on each line,

@@ -61,7 +61,9 @@ static void *keep_time(void *unused)
         sleep(1);
         is_time_up = limit_s > 0 && clock() / CLOCKS_PER_SEC >= limit_s;
     }
-    ucs_log_fatal_error("an input has run for %d seconds", HANG_SECONDS);
+    fprintf(stderr, "an input has run for %d seconds\n", HANG_SECONDS);
+    tgkill(getpid(), getpid(), SIGABRT); /* so that the report shows where */
+    return NULL;
 }
 
 int LLVMFuzzerInitialize(int *argc, char ***argv)

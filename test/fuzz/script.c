@@ -10,19 +10,48 @@
 #include <uct/shm/shm.h>
 #include <uct/tcp/tcp.h>
 
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <poll.h>
 #include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 typedef struct {
     const char *transports;
     void (*write)(const step_t *step, uint8_t id, input_t bytes);
     void (*poke)(const step_t *step, input_t bytes);
+    void (*dial)(const step_t *step, input_t bits);
     void (*drain)(void);
 } wire_t;
 
 static struct {
     uct_ep_h lanes[2]; /* the peer's */
     uint32_t records;
+    int dialled[2];  /* the sockets that stand in for them, or -1 */
+    uct_ring_t ring; /* and what came with the first, on shm */
+    uct_shm_channel_t *channel;
 } peer;
+
+static step_kind_t kind_of(const step_t *step)
+{
+    return (step->kind & STEP_KIND) % STEP_COUNT;
+}
+
+static unsigned path_of(const step_t *step)
+{
+    return (step->kind & STEP_OTHER) && peer.lanes[1] != NULL;
+}
+
+static void hang_up(unsigned path)
+{
+    ucs_fork_close(peer.dialled[path]);
+    peer.dialled[path] = -1;
+    if (peer.channel != NULL) {
+        munmap(peer.channel, uct_shm_channel_bytes(UCT_SHM_MIN_RING_SIZE));
+        peer.channel = NULL;
+    }
+}
 
 static void tcp_drain(void)
 {
@@ -36,14 +65,16 @@ static void tcp_drain(void)
 
 static int tcp_socket(const step_t *step)
 {
-    return ((uct_tcp_ep_t *)peer.lanes[!!(step->kind & STEP_OTHER)])->tx->fd;
+    const unsigned path = path_of(step);
+    return peer.dialled[path] >= 0 ? peer.dialled[path]
+                                   : ((uct_tcp_ep_t *)peer.lanes[path])->tx->fd;
 }
 
 /* What the kernel has no room for is lost, which is only more bad input. */
 static void tcp_write(const step_t *step, uint8_t id, input_t bytes)
 {
     static const uint64_t zeros;
-    const bool is_raw = (step->kind & STEP_KIND) % STEP_COUNT == STEP_RAW;
+    const bool is_raw = kind_of(step) == STEP_RAW;
     const bool is_body = id == UCP_WIRE_BODY && (step->argument & 0x80);
     uct_tcp_frame_t frame = uct_tcp_frame(is_body ? UCT_TCP_FRAME_BODY : id, bytes.length);
     struct iovec iov[] = {{&frame, is_raw ? 0 : sizeof(frame)},
@@ -56,6 +87,25 @@ static void tcp_write(const step_t *step, uint8_t id, input_t bytes)
 static void tcp_poke(const step_t *step, input_t bytes)
 {
     shutdown(tcp_socket(step), SHUT_RDWR);
+}
+
+/* The argument says how much of the greeting is left out. */
+static void tcp_dial(const step_t *step, input_t bits)
+{
+    const uct_tcp_ep_t *ep = (uct_tcp_ep_t *)peer.lanes[path_of(step)];
+    uct_tcp_greeting_t greeting = {.magic = UCT_TCP_MAGIC,
+                                   .version = UCT_TCP_VERSION,
+                                   .to_id = uct_base_ep_peer_id(&ep->super),
+                                   .from_id = uct_base_iface(ep->super.super.iface)->id,
+                                   .key = uct_base_ep_key(&ep->super)};
+
+    hang_up(path_of(step));
+    int fd = peer.dialled[path_of(step)] = ucs_socket_open(AF_INET, SOCK_STREAM);
+    CHECK(connect(fd, &ep->peer.any, sizeof(ep->peer)) == 0 || errno == EINPROGRESS);
+    CHECK(TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1)) == 1);
+    ucs_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    flip(&greeting, sizeof(greeting), bits);
+    send(fd, &greeting, sizeof(greeting) - step->argument % sizeof(greeting), MSG_NOSIGNAL);
 }
 
 static void shm_drain(void)
@@ -72,8 +122,8 @@ static void shm_drain(void)
 /* It heeds no tail, and so may overwrite what has not been read. */
 static void shm_write(const step_t *step, uint8_t id, input_t bytes)
 {
-    uct_ring_t *ring = &((uct_ring_ep_t *)peer.lanes[0])->tx;
-    const bool is_raw = (step->kind & STEP_KIND) % STEP_COUNT == STEP_RAW;
+    uct_ring_t *ring = peer.channel != NULL ? &peer.ring : &((uct_ring_ep_t *)peer.lanes[0])->tx;
+    const bool is_raw = kind_of(step) == STEP_RAW;
     uint32_t header = is_raw ? take_number(&bytes, sizeof(header)) : 0;
 
     bytes = take(&bytes, UCT_RING_MAX_PAYLOAD);
@@ -87,6 +137,38 @@ static void shm_poke(const step_t *step, input_t bytes)
     uint32_t *head = (uint32_t *)(step->kind & STEP_OTHER ? ep->rx->channel : ep->channel);
 
     head[step->argument % (sizeof(uct_shm_channel_t) / sizeof(*head))] = take_number(&bytes, 4);
+}
+
+static void shm_dial(const step_t *step, input_t bits)
+{
+    const uct_shm_ep_t *ep = (uct_shm_ep_t *)peer.lanes[0];
+    const uct_base_ep_t *base = &ep->super.super;
+    const uct_shm_iface_t *iface = (uct_shm_iface_t *)base->super.iface;
+    const size_t size = UCT_SHM_MIN_RING_SIZE;
+    uct_shm_hello_t hello = {.magic = UCT_SHM_MAGIC,
+                             .from_id = iface->super.id,
+                             .key = uct_base_ep_key(base),
+                             .ring_size = size,
+                             .to_token = ep->peer_token,
+                             .from_token = iface->token};
+    int segment = uct_shm_segment_create(uct_shm_channel_bytes(size));
+
+    hang_up(0);
+    peer.dialled[0] = uct_shm_connect(uct_base_ep_peer_id(base));
+    peer.channel = uct_shm_segment_map(segment, uct_shm_channel_bytes(size), NULL, 0);
+    CHECK(peer.dialled[0] >= 0 && peer.channel != NULL);
+    uct_ring_init(&peer.ring, peer.channel->records, size, &peer.channel->tail);
+    flip(&hello, sizeof(hello), bits);
+    uct_shm_send_fd(peer.dialled[0], &hello, sizeof(hello) - step->argument % sizeof(hello),
+                    segment);
+    close(segment);
+}
+
+/* The word's low half counts the chunks that are taken. */
+static void shm_help(void)
+{
+    ((uct_shm_ep_t *)peer.lanes[0])->rx->channel->shared.word |= UINT16_MAX;
+    during_read = NULL;
 }
 
 static bool is_connected(ucp_ep_h ep, ucp_lanes_t paths)
@@ -126,6 +208,7 @@ static void connect_sides(void)
     peer.lanes[0] = ep->lanes[UCP_LANE_ORDERED];
     peer.lanes[1] = side != 0 ? ep->lanes[ucp_lanes_first(side)] : NULL;
     peer.records = 0;
+    peer.dialled[0] = peer.dialled[1] = -1;
 
     CHECK(side_connect(&scene.user, scene.peer.address) == UCS_OK);
     CHECK(ucp_rkey_pack(scene.peer.context, scene.peer_region, &key, &length) == UCS_OK);
@@ -151,27 +234,59 @@ static void start_work(void)
     user_post(OP_FLUSH, LAYOUT_CONTIGUOUS, 0, 0);
 }
 
-static void run_step(const wire_t *wire, const step_t *step, input_t bytes)
+static void say_hello(const wire_t *wire, const step_t *step, input_t bits)
+{
+    const side_t *side = &scene.peer;
+    const ucp_lane_t lane = ucp_lane_of(side->ep, uct_base_ep(peer.lanes[path_of(step)]));
+    ucp_wire_hello_t hello = ucp_lane_hello(side->ep, lane);
+    uint8_t message[1024];
+
+    CHECK(sizeof(hello) + side->address_length <= sizeof(message));
+    flip(&hello, sizeof(hello), bits);
+    memcpy(mempcpy(message, &hello, sizeof(hello)), side->address, side->address_length);
+    wire->write(step, UCP_WIRE_HELLO, (input_t){message, sizeof(hello) + side->address_length});
+}
+
+static void say(const wire_t *wire, const step_t *step, input_t bytes)
 {
     static uint8_t message[sizeof(ucp_wire_record_t) + UINT8_MAX + UINT16_MAX];
-    const step_kind_t kind = (step->kind & STEP_KIND) % STEP_COUNT;
     uint8_t *end = message, id = step->argument % UCT_AM_ID_MAX;
 
-    if (kind == STEP_POST) {
-        layout_t layout = take_number(&bytes, 1) % LAYOUT_COUNT;
-        user_post(step->argument % OP_COUNT, layout, 4UL * step->filler, take_number(&bytes, 1));
-        return;
-    }
-    if (kind == STEP_POKE) {
-        wire->poke(step, bytes);
-        return;
-    }
-    if (kind == STEP_RECORD) {
+    if (kind_of(step) == STEP_RECORD) {
         end = mempcpy(end, &(ucp_wire_record_t){peer.records++, 0, id}, sizeof(ucp_wire_record_t));
         id = UCP_WIRE_RECORD;
     }
     end = memset(mempcpy(end, bytes.bytes, bytes.length), 0, step->filler);
     wire->write(step, id, (input_t){message, end + step->filler - message});
+}
+
+static void post(const step_t *step, input_t bytes)
+{
+    const layout_t layout = take_number(&bytes, 1) % LAYOUT_COUNT;
+    user_post(step->argument % OP_COUNT, layout, 4UL * step->filler, take_number(&bytes, 1));
+}
+
+static void run_step(const wire_t *wire, const step_t *step, input_t bytes)
+{
+    switch (kind_of(step)) {
+    case STEP_POST:
+        post(step, bytes);
+        break;
+    case STEP_POKE:
+        wire->poke(step, bytes);
+        break;
+    case STEP_DIAL:
+        wire->dial(step, bytes);
+        break;
+    case STEP_HELLO:
+        say_hello(wire, step, bytes);
+        break;
+    case STEP_HELP:
+        during_read = shm_help;
+        break;
+    default:
+        say(wire, step, bytes);
+    }
 }
 
 static void run_user(const wire_t *wire, bool is_heard)
@@ -197,17 +312,20 @@ static void script_run(const wire_t *wire, input_t input)
         }
     }
     run_user(wire, true);
+    during_read = NULL;
+    hang_up(0);
+    hang_up(1);
     scene_end();
 }
 
 static void tcp_run(input_t input)
 {
-    script_run(&(wire_t){"tcp", tcp_write, tcp_poke, tcp_drain}, input);
+    script_run(&(wire_t){"tcp", tcp_write, tcp_poke, tcp_dial, tcp_drain}, input);
 }
 
 static void shm_run(input_t input)
 {
-    script_run(&(wire_t){"sm", shm_write, shm_poke, shm_drain}, input);
+    script_run(&(wire_t){"sm", shm_write, shm_poke, shm_dial, shm_drain}, input);
 }
 
 const target_t tcp_target = {"tcp", tcp_run, script_generate, script_mutate, script_cross};

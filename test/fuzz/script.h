@@ -18,6 +18,9 @@ typedef enum {
     STEP_RAW,     /* tcp: no frame; shm: the first word is the ring's header, but for its stamp */
     STEP_POST,    /* the user's operation; the bytes are its layout and its argument */
     STEP_POKE,    /* tcp: the connection is cut; shm: overwrites a word of a channel's head */
+    STEP_DIAL,    /* connects anew, with these bits flipped in the greeting; later steps go there */
+    STEP_HELLO,   /* ucp's, with the peer's address, and these bits flipped in its head */
+    STEP_HELP,    /* shm: the peer takes all further chunks of the next copy that the two share */
     STEP_COUNT
 } step_kind_t;
 

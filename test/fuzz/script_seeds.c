@@ -95,9 +95,12 @@ static void generate_rendezvous(ucp_rndv_scheme_t scheme)
     const ucp_wire_rts_t rts = {7, length, peer_buffer(scheme)};
 
     for (unsigned id = 0; id < MAX_IDS; id++) {
+        if (scheme == UCP_RNDV_BOTH && id > 3) {
+            add_step(STEP_HELP, 0, "", 0, 0);
+        }
         SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 0, .rts = rts);
         SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 2, .rts = rts);
-        SAY(UCP_WIRE_AM_RTS, ucp_wire_message_t, 0, .am.id = id % 2, .rts = rts);
+        SAY(UCP_WIRE_AM_RTS, ucp_wire_message_t, 0, .am.id = id % AM_COUNT, .rts = rts);
         SAY(UCP_WIRE_CANCEL, uint64_t, 0, 7);
         if (scheme == UCP_RNDV_PARTS) {
             SAY(UCP_WIRE_PART, ucp_wire_part_t, 4000, {ID(id), 4000}, 5000, 8);
@@ -142,6 +145,11 @@ static void generate_one_sided(void)
     SAY(UCP_WIRE_DATA, ucp_wire_data_t, SMALL_SIZE, ID(3), SMALL_SIZE);
     SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, 0, UCS_ERR_REJECTED);
     end_seed();
+    for (unsigned id = 4; id < MAX_IDS; id++) {
+        post(id % 2 ? OP_GET : OP_PUT, LAYOUT_CONTIGUOUS, HUGE_SIZE, 0);
+        SAY(UCP_WIRE_DATA, ucp_wire_data_t, 100, ID(id), HUGE_SIZE / 2);
+        end_seed();
+    }
 }
 
 static void generate_flow(void)
@@ -166,6 +174,28 @@ static void generate_flow(void)
         SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, 0, .tag = 2 * is_taken,
             .rts = {7, 9000, peer_buffer(UCP_RNDV_MESSAGE)});
         SAY(UCP_WIRE_ANSWER, ucp_wire_answer_t, 0, false, 0);
+        end_seed();
+    }
+}
+
+/* With the key that is in use and with the next, before the old connection is cut and after. */
+static void generate_connections(void)
+{
+    const uint8_t other = seed.manner & STEP_OTHER;
+
+    for (unsigned way = 0; way < 8; way++) {
+        const uint64_t key = way & 1 ? UCP_WIRE_KEY_STEP : 0;
+
+        if (way & 2) {
+            add_step(STEP_POKE | other, 0, "", 0, 0);
+        }
+        uint64_t bits[6] = {0};
+        bits[way & 4 ? 3 : 2] = key; /* its place in tcp's greeting, and in shm's */
+        add_step(STEP_DIAL | other, 0, bits, sizeof(bits), 0);
+        add_step(STEP_HELLO | other, 0, &(ucp_wire_hello_t){.key = key}, sizeof(ucp_wire_hello_t),
+                 0);
+        SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, 0, .rts = {7, 9000, peer_buffer(UCP_RNDV_GET)});
+        SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, ID(0), UCS_OK);
         end_seed();
     }
 }
@@ -215,6 +245,7 @@ void script_generate(void)
         }
         generate_one_sided();
         generate_flow();
+        generate_connections();
         generate_below_ucp();
     }
 }

@@ -12,6 +12,7 @@
 #define MAX_OPS    64
 #define MAX_BUFFER (256 * 1024UL)
 #define GAP        4096
+#define MAX_ROUNDS 200
 
 /* Each operation has a slot in both rows: one to write into, and one that is read-only. */
 #define SLOT_SIZE (MAX_BUFFER + GAP)
@@ -168,6 +169,12 @@ static ucs_status_t on_am(void *id, const void *header, size_t header_length, vo
     return UCS_INPROGRESS;
 }
 
+static ucs_status_t on_legacy_am(void *arg, void *data, size_t length, ucp_ep_h ep, unsigned flags)
+{
+    CHECK(__asan_region_is_poisoned(data, length) == NULL);
+    return UCS_OK;
+}
+
 static ucs_status_ptr_t user_receive(op_t *op, op_kind_t kind, unsigned argument)
 {
     ucp_worker_h worker = scene.user.worker;
@@ -310,7 +317,7 @@ unsigned side_progress(const side_t *side)
 
 void scene_settle(void)
 {
-    for (unsigned idle = 0; idle < 2;) {
+    for (unsigned idle = 0, round = 0; idle < 2 && round < MAX_ROUNDS; round++) {
         idle = side_progress(&scene.user) + side_progress(&scene.peer) > 0 ? 0 : idle + 1;
     }
 }
@@ -422,7 +429,8 @@ void scene_begin(const char *transports, unsigned variant)
                            .peer_region = kept->peer_region,
                            .remote_address = PEER_MEMORY};
     user.op_count = user.kept_count = user.failures = 0;
-    for (uintptr_t id = 0; id < AM_COUNT; id++) {
+    CHECK(ucp_worker_set_am_handler(scene.user.worker, AM_LEGACY, on_legacy_am, NULL, 0) == UCS_OK);
+    for (uintptr_t id = 0; id < AM_LEGACY; id++) {
         ucp_am_handler_param_t handler = {
             .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
                           UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
