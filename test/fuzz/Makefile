@@ -1,15 +1,16 @@
 # Links the library's sources and every target into one program, with libFuzzer, ASan and UBSan.
-# test/fuzz/fuzz runs this in a folder of its own.
+# lib.sh runs this in a folder of its own.
 top := $(abspath $(dir $(lastword $(MAKEFILE_LIST)))../..)
 
 CC       = clang
+OPTIMIZE = -O1
 CPPFLAGS = -D_GNU_SOURCE -DUCS_ASSERTIONS=1 -include $(CONFIG_H) -I$(top)/src -MMD -MP
-CFLAGS   = -std=gnu11 -pthread -O1 -gline-tables-only -fno-omit-frame-pointer \
+CFLAGS   = -std=gnu11 -pthread $(OPTIMIZE) -gline-tables-only -fno-omit-frame-pointer \
            -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all
 LDLIBS   = -lmlx5 -libverbs -lnuma -ldl
 
 # See confine.c and rc.c.
-wrapped = connect listen open getifaddrs freeifaddrs process_vm_readv process_vm_writev \
+wrapped = connect listen open dlopen getifaddrs freeifaddrs process_vm_readv process_vm_writev \
           uct_ib_mailbox_collect
 
 # config.c holds file.c.

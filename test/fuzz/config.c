@@ -52,11 +52,25 @@ static void remove_folder(void)
     rmdir(folder);
 }
 
-/* Nothing is opened with the settings, so they name no file and no device in earnest. */
+/* A context reads the transports' settings and the lists of devices. It has no socket yet. */
+static void try_context(void)
+{
+    const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
+                                 .features = UCP_FEATURE_TAG};
+    ucp_context_h context;
+    ucp_config_t *config;
+
+    if (ucp_config_read("MPI", NULL, &config) == UCS_OK) {
+        if (ucp_init(&params, config, &context) == UCS_OK) {
+            ucp_cleanup(context);
+        }
+        ucp_config_release(config);
+    }
+}
+
 static void try_file(input_t text)
 {
     const ucs_settings_table_t *const tables[] = {&ucp_settings_table};
-    ucp_config_t *config;
 
     if (path[0] == '\0') {
         CHECK(mkdtemp(folder) != NULL);
@@ -73,9 +87,7 @@ static void try_file(input_t text)
     for (char *const *each = ucs_config_file_variables(); *each != NULL; each++) {
         CHECK(strchr(*each, '=') > *each && strpbrk(*each, "\r\n") == NULL);
     }
-    if (ucp_config_read("MPI", NULL, &config) == UCS_OK) {
-        ucp_config_release(config);
-    }
+    try_context();
     ucs_settings_find_unused(&(ucs_settings_catalog_t){tables, 1, NULL}, "MPI", on_unused, NULL);
     ucs_config_file_forget();
 }
@@ -108,6 +120,8 @@ static void config_generate(void)
         "10us", "1e300", "100Gbps", "12GB/s", "^a,b", "all",  "5000-5100"};
     static const char *const files[] = {
         "# comment\nUCX_TLS=sm,tcp ; why\nexport MPI_UCX_RNDV_THRESH = '8k'\n",
+        "UCX_TLS=\\tcp,ud:aux\nUCX_NET_DEVICES=lo[1-2],eth0:1\nUCX_TCP_PORT_RANGE=5-9\n",
+        "UCX_TLS=^posix\nUCX_SHM_DEVICES=^memory\nUCX_PROTOS=*rndv*\nUCX_ATOMIC_MODE=cpu\n",
         "[Fast]\r\nCPU model=*\r\nCPU vendor=None\r\nUCX_ZCOPY_THRESH: 1M\r\n",
         "\xef\xbb\xbfUCX_TSL=\xe2\x80\x9crc\xe2\x80\x9d\nUCX_IB_GID_INDEX\xc2\xa0=3\nnonsense"};
 

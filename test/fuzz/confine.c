@@ -74,6 +74,12 @@ int __wrap_open(const char *path, int flags, ...)
     return flags & O_CREAT ? refuse(EACCES) : __real_open(path, flags);
 }
 
+/* The RDMA module would find this machine's adapters. */
+void *__wrap_dlopen(const char *path, int flags)
+{
+    return NULL;
+}
+
 /* The only network devices are lo0 to lo3, on loopback, so that two workers can have two paths. */
 int __wrap_getifaddrs(struct ifaddrs **list)
 {
