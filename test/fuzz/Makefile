@@ -3,7 +3,6 @@
 top := $(abspath $(dir $(lastword $(MAKEFILE_LIST)))../..)
 
 CC       = clang
-OPTIMIZE = -O1
 CPPFLAGS = -D_GNU_SOURCE -DUCS_ASSERTIONS=1 -include $(CONFIG_H) -I$(top)/src -MMD -MP
 CFLAGS   = -std=gnu11 -pthread $(OPTIMIZE) -gline-tables-only -fno-omit-frame-pointer \
            -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all

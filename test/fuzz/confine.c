@@ -40,7 +40,7 @@ int __wrap_listen(int fd, int backlog)
 
 static bool listens_at(int fd, const struct sockaddr *address, socklen_t length)
 {
-    struct sockaddr_storage own;
+    struct sockaddr_storage own = {0};
     socklen_t own_length = sizeof(own), size = sizeof(int);
     int is_listening;
 

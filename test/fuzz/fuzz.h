@@ -58,6 +58,7 @@ static inline uint64_t take_number(input_t *input, size_t size)
 static inline void flip(void *blob, size_t length, input_t bits)
 {
     for (size_t i = 0; i < ucs_min(length, bits.length); i++) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): it cannot split a field */
         ((uint8_t *)blob)[i] ^= bits.bytes[i];
     }
 }

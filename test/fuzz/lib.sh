@@ -4,10 +4,11 @@
 # shellcheck disable=SC2034,SC2154
 targets=(address key tcp shm rc config) work=$LANEWAY_BUILD/fuzz corpus=$top/test/fuzz/corpus
 
-# build_fuzzer [VARIABLE=VALUE]...
+# build_fuzzer OPTIMIZE
 build_fuzzer() {
     mkdir -p "$work" &&
-        make -s -j "${JOBS:-$(nproc)}" -C "$work" -f "$top/test/fuzz/Makefile" CONFIG_H=../config.h "$@"
+        make -s -j "${JOBS:-$(nproc)}" -C "$work" -f "$top/test/fuzz/Makefile" CONFIG_H=../config.h \
+            OPTIMIZE="$1"
 }
 
 # fuzzer TARGET ARGUMENT...: the arguments are libFuzzer's.

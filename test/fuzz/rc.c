@@ -196,7 +196,7 @@ static void rc_run(input_t input)
 /* Either side begins; then comes each kind of letter, with room for flips. */
 static void rc_generate(void)
 {
-    for (uint8_t kind = 0; kind <= LETTER_KIND; kind++) {
+    for (unsigned kind = 0; kind <= LETTER_KIND; kind++) {
         for (unsigned way = 0; way < 4; way++) {
             uint8_t seed[6 + sizeof(uct_ib_letter_t)] = {
                 way & 1 ? LETTER_CONNECT : UCT_IB_HELLO, 0,

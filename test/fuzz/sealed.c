@@ -40,8 +40,8 @@ static void say_hello(const void *address, size_t length, unsigned flags)
 {
     CHECK(side_connect(&scene.peer, scene.user.address) == UCS_OK);
     ucp_ep_h ep = scene.peer.ep;
-    ucp_wire_hello_t hello = {ucp_ep_key(ep) + UCP_WIRE_KEY_STEP,
-                              ep->route->key.lanes[UCP_LANE_ORDERED].resource};
+    ucp_wire_hello_t hello = {.key = ucp_ep_key(ep) + UCP_WIRE_KEY_STEP,
+                              .resource = ep->route->key.lanes[UCP_LANE_ORDERED].resource};
     uct_ep_keyed_params_t params = {
         .super = {.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR |
                                 UCT_EP_PARAM_FIELD_IFACE_ADDR | UCT_EP_PARAM_FIELD_KEY,
