@@ -66,6 +66,9 @@ static void generate_eager(void)
         post(OP_TAG_PROBE, tag, 100, 2);
     }
     end_seed();
+    say(UCP_WIRE_TAG_LONG, (uint64_t[]){2, 2000}, UCP_WIRE_LONG_SIZE, 100);
+    say_body(2000); /* too much */
+    end_seed();
     for (uint64_t tag = 2; tag < 14; tag++) {
         SAY(UCP_WIRE_TAG, uint64_t, 8, tag);
     }
