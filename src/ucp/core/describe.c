@@ -114,7 +114,7 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
 
     ucp_worker_lock(ep->worker);
     fprintf(stream, "#\n# UCP endpoint %s\n#\n", ep->name);
-    for (ucp_lane_t lane = 0; lane < ucp_ep_lane_count(ep); lane++) {
+    for (unsigned lane = 0; lane < ucp_ep_lane_count(ep); lane++) {
         ucp_route_print_lane(ep->worker, ep->route, lane, stream);
     }
     fprintf(stream, "#           atomic domain: %s\n",
@@ -131,7 +131,7 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
 static void ucp_ep_query_transports(ucp_ep_h ep, ucp_transports_t *transports)
 {
     transports->num_entries = ucs_min(transports->num_entries, ucp_ep_lane_count(ep));
-    for (ucp_lane_t lane = 0; lane < transports->num_entries; lane++) {
+    for (unsigned lane = 0; lane < transports->num_entries; lane++) {
         const uct_tl_resource_desc_t *desc = ucp_route_resource(ep->worker, ep->route, lane);
         ucp_transport_entry_t entry = {desc->tl_name, desc->dev_name};
         memcpy(UCS_PTR_BYTE_OFFSET(transports->entries, lane * transports->entry_size), &entry,

@@ -101,7 +101,7 @@ void ucp_ep_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_paylo
 
 void ucp_ep_abort_receive(ucp_ep_h ep)
 {
-    for (ucp_lane_t lane = 0; lane < (ep->side_rx != NULL ? UCP_MAX_LANES : 1); lane++) {
+    for (int lane = 0; lane < (ep->side_rx != NULL ? UCP_MAX_LANES : 1); lane++) {
         ucp_ep_end_body(ep, ucp_ep_arrival(ep, lane), ep->status);
     }
 }

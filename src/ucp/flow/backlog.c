@@ -286,7 +286,7 @@ static void ucp_backlog_answer(ucp_ep_h ep, const ucp_flow_key_t *keys, size_t c
         answer = (ucp_wire_answer_t){backlog->offered != NULL, keys[i].mask};
     }
     ucp_ep_reply(ep, UCP_WIRE_ANSWER, &answer, sizeof(answer));
-    if (answer.is_found) {
+    if (backlog != NULL && backlog->offered != NULL) {
         ucp_request_t *request = ucp_held(backlog->offered)->request;
         request->send.operation = UCP_OPERATION_SEND_SYNC;
         request->send.proto = ucp_message_choose(request);

@@ -177,8 +177,11 @@ static ucs_status_t ucp_rma_copy_until(ucp_request_t *request, size_t keep)
     const ucp_lane_model_t *model = &request->ep->route->model.lanes[lane];
     uct_rkey_t key = request->bulk.keys[lane];
     ucp_data_t *data = &request->data;
-    ssize_t result = uct_ep != NULL ? UCS_OK : ucp_lane_error(request->ep, lane);
+    ssize_t result = UCS_OK;
 
+    if (uct_ep == NULL) {
+        return ucp_lane_error(request->ep, lane);
+    }
     while (result >= 0 && ucp_data_left(data) > keep) {
         uint64_t address = request->bulk.address + data->offset;
         size_t length = ucp_data_left(data);
