@@ -4,7 +4,7 @@
 #include <ucp/core/lane.h>
 
 /* Large enough that the system call is nothing, small enough that the sides finish together. */
-#define UCP_SHARE_MAX_CHUNK (256 * 1024UL)
+#define UCP_SHARE_MAX_CHUNK (1024 * 1024UL)
 
 /* A receiver that aborts waits for one write, which must therefore be short. */
 #define UCP_SHARE_MAX_WRITE (8 * 1024 * 1024UL)
