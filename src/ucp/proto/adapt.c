@@ -15,6 +15,9 @@
 /* A trial ends at once with a sample that costs this many times the best. */
 #define UCP_ADAPT_HOPELESS 1.5
 
+/* The weight of a trial that does not count: a ring is twice as slow until it has gone round. */
+#define UCP_ADAPT_WARM_UP (512 * 1024.0)
+
 /* A period that would never end is cut after so many transfers. */
 #define UCP_ADAPT_MAX_PERIOD 128
 
@@ -86,6 +89,10 @@ static void ucp_adapt_sample(ucp_adapt_t *adapt, ucp_adapt_class_t *class, doubl
             ucs_max(time_ns - class->cost * adapt->weight, UCP_ADAPT_MIN_LOSS * time_ns);
     }
     class->wait_ns -= time_ns;
+    if (is_trial && (class->tried_weight += adapt->weight) <= UCP_ADAPT_WARM_UP) {
+        return;
+    }
+
     float sample = class->samples[class->sample_count++] = time_ns / adapt->weight;
     bool is_hopeless = is_trial && sample > UCP_ADAPT_HOPELESS * class->cost;
     if (class->sample_count < UCP_ADAPT_SAMPLES && !is_hopeless) {
@@ -111,7 +118,7 @@ static void ucp_adapt_sample(ucp_adapt_t *adapt, ucp_adapt_class_t *class, doubl
     class->cost = median;
     if (class->wait_ns <= 0) {
         class->current = class->last_tried = ucp_adapt_challenger(adapt, class);
-        class->loss_ns = 0;
+        class->loss_ns = class->tried_weight = 0;
     }
 }
 

@@ -5,8 +5,8 @@
  * The receiver of a rendezvous chooses, and times only from the match, so a late receive counts
  * for nothing. A sample is a busy period: from a start with none under way to the end of the last,
  * over the bytes of all. So the messages of a stream are not charged for waiting on each other.
- * The median of three samples is the cost of a way. Now and then another way gets three periods,
- * and what that trial loses is earned back many times over before the next.
+ * The median of three samples is the cost of a way. Now and then another way is warmed up and
+ * sampled, and what that trial loses is earned back many times over before the next.
  */
 #ifndef UCP_ADAPT_H
 #define UCP_ADAPT_H
@@ -27,7 +27,7 @@ typedef struct {
     uint8_t sample_count;
     float samples[UCP_ADAPT_SAMPLES]; /* ns for each unit of weight */
     float cost;                       /* of the best, in the same unit; 0 until it is measured */
-    float loss_ns;                    /* of the trial so far */
+    float loss_ns, tried_weight;      /* of the trial so far */
     float wait_ns;                    /* of transfers, before the next trial */
 } ucp_adapt_class_t;
 

@@ -72,6 +72,20 @@ TEST_F(Adapt, FollowsTheCoresAsTheyMove)
     }
 }
 
+TEST_F(Adapt, WayThatIsSlowOnlyWhileColdTakesOver)
+{
+    const size_t size = 64 << 10, ring_size = 256 << 10;
+    size_t warm = 0;
+
+    us = {{GET, 10}, {BOTH, 7}};
+    for (int i = 0; i < 2000; i++) {
+        us[RING] = warm < ring_size ? 14 : 5;
+        run(1, 1, size);
+        warm = uses[RING] > 0 ? warm + size : 0;
+    }
+    EXPECT_NEAR(5e-6, ucp_adapt_time(&adapt, size), 0.5e-6);
+}
+
 TEST_F(Adapt, MessagesOfAStreamAreNotChargedForEachOther)
 {
     for (int depth : {1, 4, 64, 1}) {
