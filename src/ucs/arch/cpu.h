@@ -135,6 +135,18 @@ UCS_INLINE void ucs_copy_small(void *dst, const void *src, size_t length)
     }
 }
 
+/* memcpy by vector moves. Beyond this length glibc's would use REP MOVSB. */
+#define UCS_COPY_VECTOR_PIECE 2048
+
+UCS_INLINE void ucs_copy_by_vectors(void *dst, const void *src, size_t length)
+{
+    for (size_t done = 0; done < length; done += UCS_COPY_VECTOR_PIECE) {
+        size_t piece = ucs_min(length - done, (size_t)UCS_COPY_VECTOR_PIECE);
+        __asm__("" : "+r"(piece)); /* or the compiler writes a REP MOVSB of its own */
+        memcpy((char *)dst + done, (const char *)src + done, piece);
+    }
+}
+
 /*
  * memcpy of a line or more that sends whole lines past the caches, and is ordered before later
  * stores as any other. The part of a line at the start is written last.

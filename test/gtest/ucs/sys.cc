@@ -23,6 +23,18 @@ TEST(Copy, SmallOnesTouchExactlyTheirBytes)
     }
 }
 
+TEST(Copy, ByVectorsIsExactAroundEachPiece)
+{
+    Bytes source = pattern(8300, 4);
+
+    for (size_t length : {0, 1, 2047, 2048, 2049, 4095, 4096, 4097, 8256}) {
+        Bytes actual = blank(8300), expected = actual;
+        ucs_copy_by_vectors(&actual[3], &source[5], length);
+        memcpy(&expected[3], &source[5], length);
+        ASSERT_EQ(difference(expected, actual), "") << length;
+    }
+}
+
 TEST(Copy, AStreamingCopyIsExactAtEveryAlignment)
 {
     Bytes source = pattern(400, 3);
