@@ -31,14 +31,25 @@ typedef struct {
 } uct_costs_t;
 
 /*
- * The defaults, from virtual machines with an Intel Ice Lake and an AMD Milan. They differ most in
- * what a cma call costs.
+ * The defaults, from virtual machines with an AMD Milan and an Intel Ice Lake. On the Milan, the
+ * ring's figures lie between those within a group of cores and those across two.
  */
-#define UCT_CMA_OVERHEAD (ucs_cpu_has_core_groups() ? 3.3e-6 : 1e-6)
+static inline uct_costs_t uct_shm_costs(void)
+{
+    return ucs_cpu_has_core_groups() ? (uct_costs_t){55e-9, 160e-9, {13e9, 13e9, 9e9, 5e9}}
+                                     : (uct_costs_t){45e-9, 95e-9, {9e9, 10e9, 9e9, 6e9}};
+}
 
-#define UCT_SHM_COSTS ((uct_costs_t){45e-9, 95e-9, {9e9, 10e9, 9e9, 6e9}})
-#define UCT_CMA_COSTS ((uct_costs_t){UCT_CMA_OVERHEAD, 0, {14e9, 14e9, 7.8e9, 3.3e9}})
-#define UCT_TCP_COSTS ((uct_costs_t){1.6e-6, 0.8e-6, {2.7e9, 7.5e9, 5e9, 3.7e9}})
+static inline uct_costs_t uct_cma_costs(void)
+{
+    return ucs_cpu_has_core_groups() ? (uct_costs_t){3.3e-6, 0, {10e9, 9.5e9, 6.5e9, 3.5e9}}
+                                     : (uct_costs_t){1e-6, 0, {14e9, 14e9, 7.8e9, 3.3e9}};
+}
+
+static inline uct_costs_t uct_tcp_costs(void)
+{
+    return (uct_costs_t){1.6e-6, 0.8e-6, {2.7e9, 7.5e9, 5e9, 3.7e9}};
+}
 
 #define UCT_COST_SETTING(name, auto_text, doc, kind, type, field)                                  \
     {                                                                                              \

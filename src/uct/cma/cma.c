@@ -219,7 +219,8 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
     attr->device_addr_len = sizeof(uct_cma_device_address_t);
     attr->iface_addr_len = sizeof(uct_cma_iface_address_t);
     uct_base_iface_set_costs(
-        &iface->super, uct_costs_or(&((const uct_cma_settings_t *)settings)->costs, UCT_CMA_COSTS));
+        &iface->super,
+        uct_costs_or(&((const uct_cma_settings_t *)settings)->costs, uct_cma_costs()));
     *iface_p = &iface->super.super;
     return UCS_OK;
 }

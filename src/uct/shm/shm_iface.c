@@ -205,7 +205,7 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     iface->super.attr.cap.flags |= UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE;
     iface->super.attr.device_addr_len = sizeof(uct_shm_device_address_t);
     iface->super.attr.iface_addr_len = sizeof(uct_shm_iface_address_t);
-    uct_base_iface_set_costs(&iface->super, uct_costs_or(&settings->costs, UCT_SHM_COSTS));
+    uct_base_iface_set_costs(&iface->super, uct_costs_or(&settings->costs, uct_shm_costs()));
 
     iface->device_address = (uct_shm_device_address_t){self.host, self.network, self.user};
     iface->token = ucs_sys_random64();

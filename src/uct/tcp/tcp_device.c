@@ -210,7 +210,7 @@ void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_setti
                              uct_base_iface_t *iface)
 {
     const double payload_share = 0.94;
-    uct_costs_t costs = uct_costs_or(&settings->costs, UCT_TCP_COSTS);
+    uct_costs_t costs = uct_costs_or(&settings->costs, uct_tcp_costs());
     uct_iface_attr_t *attr = &iface->attr;
 
     if (device->address.is_loopback) {
