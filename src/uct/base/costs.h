@@ -19,7 +19,7 @@ typedef enum {
 
 static inline size_t uct_tier_end(unsigned tier)
 {
-    static const size_t ends[UCT_TIER_COUNT] = {8 << 10, 512 << 10, 4 << 20, SIZE_MAX};
+    static const size_t ends[UCT_TIER_COUNT] = {8 << 10, 512 << 10, 2 << 20, SIZE_MAX};
     return ends[tier];
 }
 
@@ -36,13 +36,13 @@ typedef struct {
  */
 static inline uct_costs_t uct_shm_costs(void)
 {
-    return ucs_cpu_has_core_groups() ? (uct_costs_t){55e-9, 160e-9, {13e9, 13e9, 9e9, 5e9}}
+    return ucs_cpu_has_core_groups() ? (uct_costs_t){55e-9, 160e-9, {13e9, 13e9, 12e9, 5e9}}
                                      : (uct_costs_t){45e-9, 95e-9, {9e9, 10e9, 9e9, 6e9}};
 }
 
 static inline uct_costs_t uct_cma_costs(void)
 {
-    return ucs_cpu_has_core_groups() ? (uct_costs_t){3.3e-6, 0, {10e9, 9.5e9, 6.5e9, 3.5e9}}
+    return ucs_cpu_has_core_groups() ? (uct_costs_t){3.3e-6, 0, {10e9, 9.5e9, 8.5e9, 3.5e9}}
                                      : (uct_costs_t){1e-6, 0, {14e9, 14e9, 7.8e9, 3.3e9}};
 }
 
@@ -67,9 +67,9 @@ static inline uct_costs_t uct_tcp_costs(void)
                          BANDWIDTH, type, bandwidths[UCT_TIER_HOT]),                               \
         UCT_COST_SETTING(prefix "SMALL_BW", "auto", "The same for the first 8K of a message.",     \
                          BANDWIDTH, type, bandwidths[UCT_TIER_SMALL]),                             \
-        UCT_COST_SETTING(prefix "CACHE_BW", "auto", "The same from 512K to 4M.", BANDWIDTH, type,  \
+        UCT_COST_SETTING(prefix "CACHE_BW", "auto", "The same from 512K to 2M.", BANDWIDTH, type,  \
                          bandwidths[UCT_TIER_CACHE]),                                              \
-        UCT_COST_SETTING(prefix "MEMORY_BW", "auto", "The same beyond 4M.", BANDWIDTH, type,       \
+        UCT_COST_SETTING(prefix "MEMORY_BW", "auto", "The same beyond 2M.", BANDWIDTH, type,       \
                          bandwidths[UCT_TIER_MEMORY])
 
 /* Fills in what is not set, and keeps the rest finite. */
