@@ -1,6 +1,8 @@
 """The automatic choice against each forced protocol, and the estimates against the clock."""
 
+import re
 import statistics
+from itertools import compress
 
 from . import plot
 from .bed import Bed, Settings, lib_sh
@@ -15,6 +17,10 @@ SIZES = [8, 100, 500, 2000, 4 * KIB, 7000, 10000, 16 * KIB, 25000, 40000, 64 * K
 PATTERNS = ["tag_lat", "tag_bw", "tag_bw_multi"]
 AUTOMATIC = "automatic"
 
+# Virtual CPUs move, and a calibration holds for one placement. A bare cache line tells them apart.
+CALIBRATIONS = 5
+PROBE, SAME_PLACEMENT = "probe", 1.5
+
 
 def rendezvous(scheme: str) -> Settings:
     """From one byte up, which leaves a stream's empty reply alone."""
@@ -28,17 +34,33 @@ FORCINGS = {"shm": {**BY_MESSAGE, "rndv get": rendezvous("get_zcopy"),
             "tcp": BY_MESSAGE}
 
 
-def calibration(bed: Bed, transport: str) -> Settings:
-    settings = bed.laneway.environment(transport)
-    lines = lib_sh("env", *map("=".join, settings.items()),
-                   str(bed.laneway.folder.parent / "bin/ucx_info"), "--calibrate").splitlines()
-    lines = [line.partition("#")[0].strip() for line in lines if line.startswith("UCX_")]
-    print(f"\nCalibrated for {transport}: `{' '.join(lines)}`")
-    return {name: value for name, _, value in (line.partition("=") for line in lines)}
+def figure(value: str) -> float:
+    return float(re.sub(r"[A-Za-z]+$", "", value))
+
+
+def calibration(bed: Bed) -> Settings:
+    """The median of each setting, which is that of the commoner placement."""
+    command = ["env", *map("=".join, bed.laneway.environment("shm").items()),
+               str(bed.laneway.folder.parent / "bin/ucx_info"), "--calibrate"]
+    runs = [dict(re.findall(r"^(UCX_\w+)=(\S+)", lib_sh(*command), re.MULTILINE))
+            for _ in range(min(CALIBRATIONS, bed.rounds))]
+    settings = {name: sorted((run[name] for run in runs), key=figure)[len(runs) // 2]
+                for name in runs[0]}
+    print(f"\nCalibrated: `{' '.join(map('='.join, settings.items()))}`")
+    return settings
+
+
+def as_calibrated(results: Results, settings: Settings) -> Results:
+    """The rounds in which the CPUs lay as they did during the calibration."""
+    hop_ns = 2 * figure(settings["UCX_SHM_OVERHEAD"]) + figure(settings["UCX_SHM_LATENCY"])
+    kept = [1 / SAME_PLACEMENT < turn["time"] / hop_ns < SAME_PLACEMENT
+            for turn in results[PROBE]]
+    return {name: list(compress(turns, kept)) for name, turns in results.items() if name != PROBE}
 
 
 def print_choices(table: Table, results: dict[int, Results]) -> None:
-    for size, times in ((size, Times.of(result)) for size, result in results.items()):
+    for size, result in results.items():
+        times = Times.of({name: turns for name, turns in result.items() if name != PROBE})
         best = times.fastest([name for name in times.rounds if name != AUTOMATIC], AUTOMATIC)
         table.print([amount(size), duration(times.median(AUTOMATIC)),
                      *(f"{times.ratio(name, AUTOMATIC):.2f}" for name in list(times.rounds)[1:]),
@@ -50,13 +72,16 @@ def print_estimates(bed: Bed, transport: str, results: dict[int, Results]) -> pl
     """ucp_ep_evaluate_perf speaks of one message, so it is compared with the ping-pong alone."""
     names = list(FORCINGS[transport])
     table = Table(f"Estimated time over measured time: {transport}",
-                  ["Size", *names, *["Result"] * bed.calibrate], 0)
+                  ["Size", "Rounds", *names, *["Result"] * bed.calibrate], 0)
     panel = plot.Panel(f"{transport}: one tagged message", "us")
     for size, result in results.items():
+        if not result[AUTOMATIC]:
+            table.print([amount(size), "0"])
+            continue
         measured, estimated = Times.of(result), Times.of(result, "estimate")
         ratios = [statistics.median(turn["estimate"] / turn["time"] for turn in result[name])
                   for name in names]
-        cells = [amount(size), *(f"{ratio:.2f}" for ratio in ratios)]
+        cells = [amount(size), str(len(result[AUTOMATIC])), *(f"{ratio:.2f}" for ratio in ratios)]
         if bed.calibrate:
             cells.append(verdict(all(abs(ratio - 1) <= ESTIMATE_TOLERANCE for ratio in ratios)))
         table.print(cells)
@@ -74,19 +99,23 @@ def one_for_each(panel: plot.Panel, transport: str) -> list[plot.Panel]:
 
 def protocols(bed: Bed) -> None:
     overview, details = [], []
+    common = calibration(bed) if bed.calibrate else {}
     for transport, forcings in FORCINGS.items():
-        patterns = [pattern for pattern in PATTERNS if bed.selects(transport, pattern)]
-        common = calibration(bed, transport) if bed.calibrate and patterns else {}
-        for pattern in patterns:
+        for pattern in (pattern for pattern in PATTERNS if bed.selects(transport, pattern)):
             table = Table(f"Forced protocols' time over the automatic choice's: {transport}, "
                           + TESTS[pattern],
                           ["Size", *forcings, "Best", "Automatic over best", "Result"], 0)
             contenders = [Contender(name, bed.pair("ucp", pattern), bed.laneway.environment(
                 transport, BENCH_ESTIMATES="y", **common, **forcing))
                 for name, forcing in forcings.items()]
+            if common:
+                contenders.append(
+                    Contender(PROBE, bed.pair("floor", "line_lat"), {"BENCH_LIBRARIES": ""}, 8))
             with table.failing_as("all"):
                 results = race(bed, contenders, bed.sizes or SIZES, TURN_MS)
                 print_choices(table, results)
+                if common:
+                    results = {size: as_calibrated(each, common) for size, each in results.items()}
                 if pattern == "tag_lat":
                     overview.append(print_estimates(bed, transport, results))
                     details += one_for_each(overview[-1], transport)

@@ -30,6 +30,7 @@ class Contender:
     name: str
     command: list[str]
     environment: Settings
+    size: int | None = None  # its own, whatever the others are given
 
 
 class Process:
@@ -110,7 +111,7 @@ def race(bed: Bed, contenders: list[Contender], sizes: list[int], milliseconds: 
             def take_turn(contender: Contender, size: int) -> Result:
                 if contender.name not in processes:
                     processes[contender.name] = stack.enter_context(closing(Process(contender)))
-                result = processes[contender.name].measure(size, turn_ms)
+                result = processes[contender.name].measure(contender.size or size, turn_ms)
                 if not cold:
                     tally.update(turns=1, disturbed=result["share"] < UNDISTURBED_SHARE)
                 return result
