@@ -31,6 +31,9 @@ constexpr ucp_tag_t ANY = 0;
 
 /* Checks. */
 
+/* Fails the test, which goes on. */
+void fail(const std::string &why, Where at);
+std::string mismatch(ucs_status_t expected, ucs_status_t actual);
 /* Ends the test unless the status is UCS_OK. */
 void ok(ucs_status_t status, Where at = {});
 void expect_status(ucs_status_t expected, ucs_status_t actual, Where at = {});
@@ -93,6 +96,8 @@ struct Options {
 ucs_status_t create_context(const Settings &settings, const ucp_params_t &params,
                             ucp_context_h *context);
 ucp_ep_params_t to_address(const void *address);
+/* Each as transport/device. */
+Lines transports_of(ucp_ep_h ep);
 
 /* A context with one worker, and the endpoints that are still to be closed. */
 struct Node {

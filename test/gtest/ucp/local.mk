@@ -7,18 +7,23 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/common/support.h \
     test/gtest/ucp/atomic.cc \
     test/gtest/ucp/churn.cc \
-    test/gtest/ucp/connection.cc \
     test/gtest/ucp/context.cc \
     test/gtest/ucp/datatype.cc \
     test/gtest/ucp/domain.cc \
+    test/gtest/ucp/endpoint.cc \
     test/gtest/ucp/failover.cc \
     test/gtest/ucp/flood.cc \
     test/gtest/ucp/harness.cc \
     test/gtest/ucp/harness.h \
+    test/gtest/ucp/harness_op.cc \
+    test/gtest/ucp/harness_window.cc \
     test/gtest/ucp/links.cc \
     test/gtest/ucp/links.h \
+    test/gtest/ucp/listener.cc \
+    test/gtest/ucp/main.cc \
     test/gtest/ucp/message.cc \
     test/gtest/ucp/mishap.cc \
+    test/gtest/ucp/process.cc \
     test/gtest/ucp/protocols.cc \
     test/gtest/ucp/rails.cc \
     test/gtest/ucp/registration.cc \

@@ -1,0 +1,78 @@
+/* The mapped memory of harness.h. */
+#include "harness.h"
+
+#include <algorithm>
+
+ucp_mem_map_params_t map_params(void *address, size_t length, unsigned flags)
+{
+    auto params = masked<ucp_mem_map_params_t>(UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                               UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                               UCP_MEM_MAP_PARAM_FIELD_FLAGS);
+    params.address = address;
+    params.length = length;
+    params.flags = flags;
+    return params;
+}
+
+Bytes packed_key(ucp_context_h context, ucp_mem_h memh)
+{
+    void *buffer;
+    size_t size;
+    ok(ucp_rkey_pack(context, memh, &buffer, &size));
+    Bytes copy = bytes_at(buffer, size);
+    ucp_rkey_buffer_release(buffer);
+    return copy;
+}
+
+Window::Window(const Node &owner, ucp_ep_h ep, size_t size, unsigned flags)
+    : context(owner.context), heap(flags & UCP_MEM_MAP_ALLOCATE ? 0 : size)
+{
+    map(ep, map_params(heap.data(), size, flags));
+    std::fill_n(base, size, JUNK);
+}
+
+Window::Window(const Node &owner, ucp_ep_h ep, const ucp_mem_map_params_t &params)
+    : context(owner.context)
+{
+    map(ep, params);
+}
+
+void Window::map(ucp_ep_h ep, const ucp_mem_map_params_t &params)
+{
+    ok(ucp_mem_map(context, &params, &memh));
+    auto attr = masked<ucp_mem_attr_t>(UCP_MEM_ATTR_FIELD_ADDRESS);
+    ok(ucp_mem_query(memh, &attr));
+    bool allocated = params.flags & UCP_MEM_MAP_ALLOCATE;
+    base = static_cast<uint8_t *>(allocated ? attr.address : params.address);
+    if (ep != nullptr) {
+        ok(ucp_ep_rkey_unpack(ep, packed_key(context, memh).data(), &key));
+    }
+}
+
+Window::~Window()
+{
+    if (key != nullptr) {
+        ucp_rkey_destroy(key);
+    }
+    expect_status(UCS_OK, ucp_mem_unmap(context, memh));
+}
+
+uint64_t Window::at(size_t offset) const
+{
+    return reinterpret_cast<uintptr_t>(base) + offset;
+}
+
+Bytes Window::read(size_t offset, size_t size) const
+{
+    return bytes_at(base + offset, size);
+}
+
+void Window::write(size_t offset, const Bytes &bytes) const
+{
+    std::copy(bytes.begin(), bytes.end(), base + offset);
+}
+
+uint64_t *Window::word(size_t offset) const
+{
+    return reinterpret_cast<uint64_t *>(base + offset);
+}
