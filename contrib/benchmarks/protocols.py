@@ -7,7 +7,7 @@ from itertools import compress
 from . import plot
 from .bed import Bed, Settings, lib_sh
 from .report import KIB, MIB, Table, amount, duration, spread, verdict
-from .rounds import Contender, Results, Times, race
+from .rounds import Contender, Result, Results, Times, race
 from .speed import TESTS
 
 CHOICE_TOLERANCE, ESTIMATE_TOLERANCE = 0.10, 0.25
@@ -50,17 +50,15 @@ def calibration(bed: Bed) -> Settings:
     return settings
 
 
-def as_calibrated(results: Results, settings: Settings) -> Results:
+def as_calibrated(results: Results, probes: list[Result], settings: Settings) -> Results:
     """The rounds in which the CPUs lay as they did during the calibration."""
     hop_ns = 2 * figure(settings["UCX_SHM_OVERHEAD"]) + figure(settings["UCX_SHM_LATENCY"])
-    kept = [1 / SAME_PLACEMENT < turn["time"] / hop_ns < SAME_PLACEMENT
-            for turn in results[PROBE]]
-    return {name: list(compress(turns, kept)) for name, turns in results.items() if name != PROBE}
+    kept = [1 / SAME_PLACEMENT < turn["time"] / hop_ns < SAME_PLACEMENT for turn in probes]
+    return {name: list(compress(turns, kept)) for name, turns in results.items()}
 
 
 def print_choices(table: Table, results: dict[int, Results]) -> None:
-    for size, result in results.items():
-        times = Times.of({name: turns for name, turns in result.items() if name != PROBE})
+    for size, times in ((size, Times.of(result)) for size, result in results.items()):
         best = times.fastest([name for name in times.rounds if name != AUTOMATIC], AUTOMATIC)
         table.print([amount(size), duration(times.median(AUTOMATIC)),
                      *(f"{times.ratio(name, AUTOMATIC):.2f}" for name in list(times.rounds)[1:]),
@@ -113,9 +111,10 @@ def protocols(bed: Bed) -> None:
                     Contender(PROBE, bed.pair("floor", "line_lat"), {"BENCH_LIBRARIES": ""}, 8))
             with table.failing_as("all"):
                 results = race(bed, contenders, bed.sizes or SIZES, TURN_MS)
+                probes = {size: each.pop(PROBE) for size, each in results.items() if common}
                 print_choices(table, results)
-                if common:
-                    results = {size: as_calibrated(each, common) for size, each in results.items()}
+                for size, turns in probes.items():
+                    results[size] = as_calibrated(results[size], turns, common)
                 if pattern == "tag_lat":
                     overview.append(print_estimates(bed, transport, results))
                     details += one_for_each(overview[-1], transport)
