@@ -152,6 +152,7 @@ static calibrate_side_t calibrate_connect(const calibrate_way_t *way, int fd)
     static char theirs[UINT16_MAX];
     ucp_ep_params_t ep_params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
                                  .address = (ucp_address_t *)theirs};
+    /* From malloc's offset in a page, the kernel's copies for tcp can take twice as long. */
     calibrate_side_t side = {.out = aligned_alloc(4096, 2 * CALIBRATE_LARGEST)};
     ucp_context_h context;
     ucp_address_t *address;
