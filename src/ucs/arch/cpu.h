@@ -101,6 +101,16 @@ UCS_INLINE bool ucs_cpu_has_core_groups(void)
 #endif
 }
 
+/* Whether vectors beat REP MOVSB into another core's lines: on Zen 3 they do, on Zen 5 not. */
+UCS_INLINE bool ucs_cpu_prefers_vectors(void)
+{
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");
+#else
+    return false;
+#endif
+}
+
 /* Covers `length` bytes, from `width` to twice that, with two moves that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dst, const void *src, size_t length, size_t width)
 {

@@ -96,13 +96,12 @@ UCS_INLINE void *uct_ring_payload(const uct_ring_t *ring)
     return uct_ring_header(ring, ring->position) + 1;
 }
 
-/* Within one of AMD's groups of cores, vectors make long messages 1.1 to 1.2 times as fast. */
 UCS_INLINE void uct_ring_copy_in(const uct_ring_t *ring, void *dest, const void *data,
                                  size_t length)
 {
     if (ring->is_far && length >= UCT_RING_STREAMING_MIN) {
         ucs_copy_streaming(dest, data, length);
-    } else if (length > UCS_COPY_VECTOR_PIECE && ucs_cpu_has_core_groups()) {
+    } else if (length > UCS_COPY_VECTOR_PIECE && ucs_cpu_prefers_vectors()) {
         ucs_copy_by_vectors(dest, data, length);
     } else {
         memcpy(dest, data, length);
@@ -145,7 +144,9 @@ UCS_INLINE void uct_ring_publish(uct_ring_t *ring, uint8_t id, uint32_t length)
     uint64_t header = (uint64_t)(length << 8 | id) << 32 | (position + 1);
     __atomic_store_n(uct_ring_header(ring, position), header, __ATOMIC_RELEASE);
     ring->position = next;
-    ucs_prefetch_for_write(uct_ring_header(ring, next + UCT_RING_WRITE_AHEAD));
+    if (length < UCT_RING_WRITE_AHEAD) {
+        ucs_prefetch_for_write(uct_ring_header(ring, next + UCT_RING_WRITE_AHEAD));
+    }
 }
 
 /* The length is the producer's word: check it against UCT_RING_MAX_PAYLOAD. */
