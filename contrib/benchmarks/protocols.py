@@ -34,26 +34,28 @@ FORCINGS = {"shm": {**BY_MESSAGE, "rndv get": rendezvous("get_zcopy"),
             "tcp": BY_MESSAGE}
 
 
-def figure(value: str) -> float:
-    return float(re.sub(r"[A-Za-z]+$", "", value))
+def hop_ns(settings: Settings) -> float:
+    """What a calibration found for a tiny message on shm."""
+    overhead, latency = (float(settings[f"UCX_SHM_{name}"].removesuffix("ns"))
+                         for name in ("OVERHEAD", "LATENCY"))
+    return 2 * overhead + latency
 
 
 def calibration(bed: Bed) -> Settings:
-    """The median of each setting, which is that of the commoner placement."""
+    """The middle one of several, which is of the commoner placement."""
     command = ["env", *map("=".join, bed.laneway.environment("shm").items()),
                str(bed.laneway.folder.parent / "bin/ucx_info"), "--calibrate"]
     runs = [dict(re.findall(r"^(UCX_\w+)=(\S+)", lib_sh(*command), re.MULTILINE))
             for _ in range(min(CALIBRATIONS, bed.rounds))]
-    settings = {name: sorted((run[name] for run in runs), key=figure)[len(runs) // 2]
-                for name in runs[0]}
+    settings = sorted(runs, key=hop_ns)[len(runs) // 2]
     print(f"\nCalibrated: `{' '.join(map('='.join, settings.items()))}`")
     return settings
 
 
 def as_calibrated(results: Results, probes: list[Result], settings: Settings) -> Results:
     """The rounds in which the CPUs lay as they did during the calibration."""
-    hop_ns = 2 * figure(settings["UCX_SHM_OVERHEAD"]) + figure(settings["UCX_SHM_LATENCY"])
-    kept = [1 / SAME_PLACEMENT < turn["time"] / hop_ns < SAME_PLACEMENT for turn in probes]
+    kept = [1 / SAME_PLACEMENT < turn["time"] / hop_ns(settings) < SAME_PLACEMENT
+            for turn in probes]
     return {name: list(compress(turns, kept)) for name, turns in results.items()}
 
 

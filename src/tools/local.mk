@@ -43,6 +43,7 @@ ucx_info_SOURCES = \
     src/tools/info/info.h \
     src/tools/info/main.c \
     src/tools/info/system.c \
+    src/tools/info/timing.c src/tools/info/timing.h \
     src/tools/info/ucp.c
 nodist_ucx_info_SOURCES = ucx_info_build.c
 

@@ -33,6 +33,7 @@ libucs_private_la_SOURCES = \
     src/ucs/config/settings.c src/ucs/config/settings.h \
     src/ucs/config/unused.c src/ucs/config/ucx_names.h \
     src/ucs/config/value.c src/ucs/config/value.h \
+    src/ucs/datastruct/curve.h \
     src/ucs/datastruct/hash.c src/ucs/datastruct/hash.h \
     src/ucs/datastruct/idtable.c src/ucs/datastruct/idtable.h \
     src/ucs/datastruct/pool.c src/ucs/datastruct/pool.h \

@@ -11,7 +11,7 @@
 
 #include <unistd.h>
 
-#define CONF_FILE (UCS_SETTING_PORT_RANGE + 1)
+#define CONF_FILE (UCS_SETTING_CURVE + 1)
 
 static const char *const choices[] = {"auto", "get_zcopy", "put_zcopy", NULL};
 static char folder[] = "conf.XXXXXX", path[sizeof(folder) + sizeof("/ucx.conf")];
@@ -117,7 +117,7 @@ static void config_generate(void)
 {
     static const char *const values[] = {
         "y",    "try",   "auto",    "inf",    "-7",   "0x7f", "1.5M",     "intra:1k,inter:auto",
-        "10us", "1e300", "100Gbps", "12GB/s", "^a,b", "all",  "5000-5100"};
+        "10us", "1e300", "100Gbps", "12GB/s", "^a,b", "all",  "5000-5100", "64:9ns,1M:90us"};
     static const char *const files[] = {
         "# comment\nUCX_TLS=sm,tcp ; why\nexport MPI_UCX_RNDV_THRESH = '8k'\n",
         "UCX_TLS=\\tcp,ud:aux\nUCX_NET_DEVICES=lo[1-2],eth0:1\nUCX_TCP_PORT_RANGE=5-9\n",

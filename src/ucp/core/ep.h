@@ -104,7 +104,7 @@ typedef struct ucp_ep {
     struct ucp_request *sending; /* its message is partly sent */
     struct ucp_request *closing; /* a close that waits for the abort */
 
-    struct ucp_adapt *adapt;   /* NULL until a large message has come from a peer on this host */
+    struct ucp_adapt *adapt;   /* NULL until large messages pass to or from a peer on this host */
     ucs_time_t rails_deadline; /* for those that are slow to connect; see ucp_lanes_connect() */
 
     ucp_arrival_t rx;

@@ -7,8 +7,6 @@
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
 
-#include <ucs/time/time.h>
-
 #include <stdlib.h>
 
 static const ucp_request_param_t ucp_request_no_param;
@@ -27,7 +25,7 @@ ucs_status_t ucp_request_wind_up(ucp_request_t *request, ucs_status_t status)
         ucp_bulk_release(request);
     }
     if (request->flags & UCP_REQUEST_TIMED) {
-        ucp_adapt_end(ep->adapt, request->data.length, ucs_time_now_ns());
+        ucp_adapt_end(ep->adapt, request->data.length);
     }
     if (request->flags & UCP_REQUEST_OWNS_EXTRA) {
         free((void *)request->out.extra);

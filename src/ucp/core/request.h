@@ -39,6 +39,7 @@ enum {
     UCP_REQUEST_AT_ONCE = UCS_BIT(11),   /* FORCE_IMM_CMPL: its step does all of it, or nothing */
     UCP_REQUEST_UNMATCHED = UCS_BIT(12), /* a message that no receiver is known to have taken */
     UCP_REQUEST_IN_REGION = UCS_BIT(13), /* its data is in rma.region, which may get unmapped */
+    UCP_REQUEST_EXPECTED = UCS_BIT(14),  /* a tagged receive that was posted before its RTS came */
 
     UCP_REQUEST_FAST = UCP_OP_ATTR_FLAG_FAST_CMPL,
     UCP_REQUEST_MULTI = UCP_OP_ATTR_FLAG_MULTI_SEND,

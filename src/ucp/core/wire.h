@@ -86,7 +86,7 @@ typedef struct {
     uint8_t resources[UCP_MAX_RAILS]; /* the owner's */
     uint8_t rail_count;
     uint8_t scheme; /* ucp_rndv_scheme_t */
-    uint16_t unused;
+    uint16_t run;   /* see adapt.h: the eager sends that an RTR grants, or that an RTS follows */
 } ucp_wire_buffer_t;
 
 /* Ready to send. */

@@ -1,19 +1,24 @@
 #include <ucp/proto/adapt.h>
 
-/* The share of all the time that trials may lose. */
-#define UCP_ADAPT_BUDGET 0.02
+/* The share of all the time that the trials of one way may lose. */
+#define UCP_ADAPT_BUDGET 0.01
+
+/* A cost that changes by this factor says that a process has moved. Trials then come sooner. */
+#define UCP_ADAPT_MOVE  1.3
+#define UCP_ADAPT_HURRY 8
 
 /* A trial is taken to lose at least this share of its time, for the caches that it disturbs. */
-#define UCP_ADAPT_MIN_LOSS 0.2
+#define UCP_ADAPT_MIN_LOSS 0.1
 
-/* How many periods come before the first trial. */
-#define UCP_ADAPT_FIRST_WAIT 24
+/* How many periods come before a get is first tried. It seldom beats a shared copy. */
+#define UCP_ADAPT_FIRST_GET 48
 
 /* Another way takes over if it costs less than this share. */
 #define UCP_ADAPT_MARGIN 0.95
 
-/* A trial ends at once with a sample that costs this many times the best. */
-#define UCP_ADAPT_HOPELESS 1.5
+/* One sample beyond these shares of the best cost ends a trial. Noise only ever adds time. */
+#define UCP_ADAPT_CLEAR_WIN  0.8
+#define UCP_ADAPT_CLEAR_LOSS 1.5
 
 /* The weight of a trial that does not count: a ring is twice as slow until it has gone round. */
 #define UCP_ADAPT_WARM_UP (512 * 1024.0)
@@ -29,7 +34,7 @@ static unsigned ucp_adapt_index(size_t size)
     return ucs_min(63 - __builtin_clzl(size / UCP_ADAPT_MIN_SIZE), UCP_ADAPT_CLASSES - 1);
 }
 
-void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model)
+void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model, ucp_adapt_clock_t clock)
 {
     const ucp_select_key_t key = ucp_usual_key(UCP_OPERATION_SEND);
     ucp_model_t always = *model;
@@ -39,20 +44,20 @@ void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model)
     always.forbidden[UCP_OPERATION_SEND] = UCS_BIT(UCP_PROTO_RNDV_PUT);
     ucp_model_tabulate(&always, &key, UINT_MAX, &table);
 
-    *adapt = (ucp_adapt_t){0};
+    *adapt = (ucp_adapt_t){.clock = clock};
     for (unsigned i = 0; i < UCP_ADAPT_CLASSES; i++) {
         ucp_proto_t best = ucp_proto_lookup(&table, UCP_ADAPT_MIN_SIZE << i);
-        adapt->classes[i] = (ucp_adapt_class_t){.best = best, .current = best, .last_tried = best};
+        adapt->classes[i] = (ucp_adapt_class_t){.best = best, .current = best};
     }
 }
 
-ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size, uint64_t now_ns)
+ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size)
 {
     ucp_adapt_class_t *class = &adapt->classes[ucp_adapt_index(size)];
 
     if (adapt->under_way++ == 0) {
         adapt->timed = class;
-        adapt->began_ns = now_ns;
+        adapt->began_ns = adapt->clock();
     } else if (adapt->timed != class) {
         adapt->timed = NULL;
         return class->best;
@@ -60,69 +65,109 @@ ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size, uint64_t now_ns)
     return class->current;
 }
 
-void ucp_adapt_note_share(ucp_adapt_t *adapt, bool was_helped, uint64_t now_ns)
+void ucp_adapt_note_share(ucp_adapt_t *adapt, bool was_helped)
 {
     adapt->helped = adapt->helped << 1 | was_helped;
-    adapt->shared_ns = now_ns;
+    adapt->shared_ns = adapt->clock();
 }
 
-/* Each of the others in turn. Messages would leave us waiting for a sender that is never there. */
-static ucp_proto_t ucp_adapt_challenger(const ucp_adapt_t *adapt, const ucp_adapt_class_t *class)
+static ucp_adapt_rival_t *ucp_adapt_rival(ucp_adapt_class_t *class, ucp_proto_t way)
 {
-    ucp_proto_t next = class->last_tried;
-
-    do {
-        next = next == UCP_PROTO_RNDV_BOTH      ? UCP_PROTO_RNDV_MESSAGE
-               : next == UCP_PROTO_RNDV_MESSAGE ? UCP_PROTO_RNDV_GET
-                                                : UCP_PROTO_RNDV_BOTH;
-    } while (next == class->best || (next == UCP_PROTO_RNDV_MESSAGE && adapt->helped == 0));
-    return next;
+    return &class->rivals[way == UCP_PROTO_RNDV_BOTH ? 2 : way == UCP_PROTO_RNDV_GET];
 }
 
-static void ucp_adapt_sample(ucp_adapt_t *adapt, ucp_adapt_class_t *class, double time_ns)
+/* Messages would leave us waiting for a sender that is never there. */
+static ucp_proto_t ucp_adapt_next_way(const ucp_adapt_t *adapt, ucp_adapt_class_t *class)
+{
+    static const ucp_proto_t ways[] = {UCP_PROTO_RNDV_BOTH, UCP_PROTO_RNDV_MESSAGE,
+                                       UCP_PROTO_RNDV_GET};
+
+    for (size_t i = 0; i < ucs_array_size(ways); i++) {
+        if (ways[i] != class->best && ucp_adapt_rival(class, ways[i])->wait_ns <= 0 &&
+            (ways[i] != UCP_PROTO_RNDV_MESSAGE || adapt->helped != 0)) {
+            return ways[i];
+        }
+    }
+    return class->best;
+}
+
+static void ucp_adapt_count_down(ucp_adapt_class_t *class, double time_ns)
+{
+    for (size_t i = 0; i < ucs_array_size(class->rivals); i++) {
+        ucp_adapt_rival_t *rival = &class->rivals[i];
+        bool has_moved = ucs_max(class->cost, rival->lost_to) >
+                         UCP_ADAPT_MOVE * ucs_min(class->cost, rival->lost_to);
+        rival->wait_ns -= has_moved ? UCP_ADAPT_HURRY * time_ns : time_ns;
+    }
+}
+
+void ucp_adapt_note_match(ucp_adapt_t *adapt, size_t size, unsigned run, bool was_expected)
+{
+    adapt->expected = adapt->expected << 1 | was_expected;
+    if (run > 0) {
+        ucp_adapt_count_down(&adapt->classes[ucp_adapt_index(size)],
+                             run * ucp_adapt_time(adapt, size) * 1e9);
+    }
+}
+
+/* Adds a sample. Returns the median once there are enough of them, and else 0. */
+static float ucp_adapt_collect(ucp_adapt_class_t *class, float sample)
 {
     const float *samples = class->samples;
-    bool is_trial = class->current != class->best;
 
-    if (is_trial) {
-        class->loss_ns +=
-            ucs_max(time_ns - class->cost * adapt->weight, UCP_ADAPT_MIN_LOSS * time_ns);
+    class->samples[class->sample_count++] = sample;
+    if (class->sample_count < UCP_ADAPT_SAMPLES) {
+        return 0;
     }
-    class->wait_ns -= time_ns;
-    if (is_trial && (class->tried_weight += adapt->weight) <= UCP_ADAPT_WARM_UP) {
-        return;
-    }
-
-    float sample = class->samples[class->sample_count++] = time_ns / adapt->weight;
-    bool is_hopeless = is_trial && sample > UCP_ADAPT_HOPELESS * class->cost;
-    if (class->sample_count < UCP_ADAPT_SAMPLES && !is_hopeless) {
-        return;
-    }
-
-    float low = ucs_min(samples[0], samples[1]), high = ucs_max(samples[0], samples[1]);
-    float median = is_hopeless ? sample : samples[2] < low ? low : ucs_min(samples[2], high);
     class->sample_count = 0;
-    if (is_trial) {
-        if (median < UCP_ADAPT_MARGIN * class->cost) {
-            class->best = class->current;
-            class->cost = median;
-        }
-        class->current = class->best;
-        class->wait_ns = class->loss_ns / UCP_ADAPT_BUDGET;
-        return;
-    }
-
-    if (class->cost == 0) {
-        class->wait_ns = UCP_ADAPT_FIRST_WAIT * median * adapt->weight;
-    }
-    class->cost = median;
-    if (class->wait_ns <= 0) {
-        class->current = class->last_tried = ucp_adapt_challenger(adapt, class);
-        class->loss_ns = class->tried_weight = 0;
-    }
+    return ucs_max(ucs_min(samples[0], samples[1]),
+                   ucs_min(ucs_max(samples[0], samples[1]), samples[2]));
 }
 
-void ucp_adapt_end(ucp_adapt_t *adapt, size_t size, uint64_t now_ns)
+static void ucp_adapt_sample_best(ucp_adapt_t *adapt, ucp_adapt_class_t *class, double time_ns)
+{
+    float cost = ucp_adapt_collect(class, time_ns / adapt->weight);
+
+    ucp_adapt_count_down(class, time_ns);
+    if (cost == 0) {
+        return;
+    }
+    if (class->cost == 0) {
+        *ucp_adapt_rival(class, UCP_PROTO_RNDV_GET) =
+            (ucp_adapt_rival_t){UCP_ADAPT_FIRST_GET * cost * adapt->weight, cost};
+    }
+    class->cost = cost;
+    class->current = ucp_adapt_next_way(adapt, class);
+    class->loss_ns = class->tried_weight = 0;
+}
+
+static void ucp_adapt_sample_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class, double time_ns)
+{
+    class->loss_ns += ucs_max(time_ns - class->cost * adapt->weight, UCP_ADAPT_MIN_LOSS * time_ns);
+    if ((class->tried_weight += adapt->weight) <= UCP_ADAPT_WARM_UP) {
+        return;
+    }
+
+    float cost = time_ns / adapt->weight;
+    bool is_clear =
+        cost < UCP_ADAPT_CLEAR_WIN * class->cost || cost > UCP_ADAPT_CLEAR_LOSS * class->cost;
+    if (!is_clear && (cost = ucp_adapt_collect(class, cost)) == 0) {
+        return;
+    }
+
+    ucp_proto_t loser = class->current;
+    if (cost < UCP_ADAPT_MARGIN * class->cost) {
+        loser = class->best;
+        class->best = class->current;
+        class->cost = cost;
+    }
+    *ucp_adapt_rival(class, loser) =
+        (ucp_adapt_rival_t){class->loss_ns / UCP_ADAPT_BUDGET, class->cost};
+    class->current = class->best;
+    class->sample_count = 0;
+}
+
+void ucp_adapt_end(ucp_adapt_t *adapt, size_t size)
 {
     ucp_adapt_class_t *class = adapt->timed;
 
@@ -131,11 +176,18 @@ void ucp_adapt_end(ucp_adapt_t *adapt, size_t size, uint64_t now_ns)
         return;
     }
 
+    uint64_t now_ns = adapt->clock();
+
     /* The sender's part cannot outlast ours by this much: our program was away meanwhile. */
     uint64_t time_ns = now_ns - adapt->began_ns, own_ns = adapt->shared_ns - adapt->began_ns;
     if (class != NULL) {
         bool was_away = adapt->shared_ns != 0 && time_ns > 4 * own_ns;
-        ucp_adapt_sample(adapt, class, was_away ? own_ns : time_ns);
+        time_ns = was_away ? own_ns : time_ns;
+        if (class->current == class->best) {
+            ucp_adapt_sample_best(adapt, class, time_ns);
+        } else {
+            ucp_adapt_sample_trial(adapt, class, time_ns);
+        }
     }
 
     /* What is still under way begins the next period. If the way changes, that is one outlier. */
@@ -151,4 +203,38 @@ double ucp_adapt_time(const ucp_adapt_t *adapt, size_t size)
     return size < UCP_ADAPT_MIN_SIZE ? 0
                                      : adapt->classes[ucp_adapt_index(size)].cost * 1e-9 *
                                            (size + UCP_ADAPT_FIXED_WEIGHT);
+}
+
+unsigned ucp_adapt_grant(const ucp_adapt_t *adapt, size_t size)
+{
+    if (size < UCP_ADAPT_MIN_SIZE || size >= UCP_ADAPT_RUN_LIMIT || adapt->expected != UINT8_MAX) {
+        return 0;
+    }
+    const ucp_adapt_class_t *class = &adapt->classes[ucp_adapt_index(size)];
+    return class->best == UCP_PROTO_RNDV_MESSAGE && class->current == class->best ? UCP_ADAPT_RUN
+                                                                                  : 0;
+}
+
+void ucp_adapt_start_run(ucp_adapt_t *adapt, size_t size, unsigned granted)
+{
+    adapt->classes[ucp_adapt_index(size)].run_granted =
+        size < UCP_ADAPT_RUN_LIMIT ? ucs_min(granted, (unsigned)UINT8_MAX) : 0;
+}
+
+bool ucp_adapt_extend_run(ucp_adapt_t *adapt, size_t size)
+{
+    ucp_adapt_class_t *class = &adapt->classes[ucp_adapt_index(size)];
+    bool is_granted = class->run_used < class->run_granted;
+
+    class->run_used += is_granted;
+    return is_granted;
+}
+
+unsigned ucp_adapt_end_run(ucp_adapt_t *adapt, size_t size)
+{
+    ucp_adapt_class_t *class = &adapt->classes[ucp_adapt_index(size)];
+    unsigned used = class->run_used;
+
+    class->run_granted = class->run_used = 0;
+    return used;
 }

@@ -6,7 +6,10 @@
  * for nothing. A sample is a busy period: from a start with none under way to the end of the last,
  * over the bytes of all. So the messages of a stream are not charged for waiting on each other.
  * The median of three samples is the cost of a way. Now and then another way is warmed up and
- * sampled, and what that trial loses is earned back many times over before the next.
+ * sampled, and what that trial loses is earned back many times over before its next.
+ *
+ * Where messages through the ring are the best way, the handshake is a pure loss. The receiver then
+ * grants a run: so many sends that may go eagerly. The rendezvous after each run is a sample.
  */
 #ifndef UCP_ADAPT_H
 #define UCP_ADAPT_H
@@ -20,20 +23,35 @@ BEGIN_C_DECLS
 #define UCP_ADAPT_CLASSES  10
 #define UCP_ADAPT_SAMPLES  3
 
+/* From this size on, a handshake costs less than a message that arrives unexpected might. */
+#define UCP_ADAPT_RUN_LIMIT (256 * 1024UL)
+#define UCP_ADAPT_RUN       31
+
+/* A way while it is not the best. */
+typedef struct {
+    float wait_ns; /* of transfers, before its next trial */
+    float lost_to; /* the cost of the best at its last one */
+} ucp_adapt_rival_t;
+
 typedef struct {
     ucp_proto_t best : 8;
     ucp_proto_t current : 8; /* another one during a trial */
-    ucp_proto_t last_tried : 8;
     uint8_t sample_count;
+    uint8_t run_granted, run_used;    /* these two are about our own sends */
     float samples[UCP_ADAPT_SAMPLES]; /* ns for each unit of weight */
     float cost;                       /* of the best, in the same unit; 0 until it is measured */
     float loss_ns, tried_weight;      /* of the trial so far */
-    float wait_ns;                    /* of transfers, before the next trial */
+    ucp_adapt_rival_t rivals[3];
 } ucp_adapt_class_t;
 
+/* In nanoseconds. It is read only where a period begins or ends, and after a shared copy. */
+typedef uint64_t (*ucp_adapt_clock_t)(void);
+
 typedef struct ucp_adapt {
+    ucp_adapt_clock_t clock;
     ucp_adapt_class_t classes[UCP_ADAPT_CLASSES];
-    uint8_t helped; /* a bit for each of the latest shared copies: the sender took a part */
+    uint8_t helped;   /* a bit for each of the latest shared copies: the sender took a part */
+    uint8_t expected; /* and for each of the latest announcements: its receive was posted */
 
     /* The busy period. */
     ucp_adapt_class_t *timed; /* NULL if it mixes classes or ways */
@@ -45,15 +63,33 @@ typedef struct ucp_adapt {
 } ucp_adapt_t;
 
 /* Starts from the model's choices. */
-void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model);
+void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model, ucp_adapt_clock_t clock);
 
-/* Returns UCP_PROTO_RNDV_MESSAGE, _GET or _BOTH, for a size from UCP_ADAPT_MIN_SIZE. */
-ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size, uint64_t now_ns);
-void ucp_adapt_note_share(ucp_adapt_t *adapt, bool was_helped, uint64_t now_ns);
-void ucp_adapt_end(ucp_adapt_t *adapt, size_t size, uint64_t now_ns);
+/* The receiver's side. Sizes are from UCP_ADAPT_MIN_SIZE. */
+
+/* An announcement has been matched, behind so many sends of a run. */
+void ucp_adapt_note_match(ucp_adapt_t *adapt, size_t size, unsigned run, bool was_expected);
+
+/* Returns UCP_PROTO_RNDV_MESSAGE, _GET or _BOTH. */
+ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size);
+void ucp_adapt_note_share(ucp_adapt_t *adapt, bool was_helped);
+void ucp_adapt_end(ucp_adapt_t *adapt, size_t size);
+
+/* The length of the run to grant now, or 0. */
+unsigned ucp_adapt_grant(const ucp_adapt_t *adapt, size_t size);
 
 /* The seconds from the match until the data is in place, or 0 if that has not been measured. */
 double ucp_adapt_time(const ucp_adapt_t *adapt, size_t size);
+
+/* The sender's side. */
+
+void ucp_adapt_start_run(ucp_adapt_t *adapt, size_t size, unsigned granted);
+
+/* Whether this send may go eagerly. If so, it is counted. */
+bool ucp_adapt_extend_run(ucp_adapt_t *adapt, size_t size);
+
+/* For an announcement. Returns how many sends the run has had. */
+unsigned ucp_adapt_end_run(ucp_adapt_t *adapt, size_t size);
 
 END_C_DECLS
 

@@ -22,6 +22,9 @@
 /* How many operations of a stream are under way at once, and share the delays. */
 #define UCP_MODEL_STREAM_DEPTH 8
 
+/* A stream goes through many buffers, so its data is no hotter than one message this long. */
+#define UCP_MODEL_STREAM_BYTES (2UL << 20)
+
 /* The risks. How often an eager message finds no receive posted, and is copied once more: */
 #define UCP_MODEL_UNEXPECTED_SHARE 0.125
 
@@ -92,20 +95,36 @@ static void ucp_charge_hop(ucp_bill_t *bill, ucp_stage_t to)
     ucp_charge(bill, to, UCP_PART_RECEIVE, lane->overhead);
 }
 
-/* The data's time on a lane. A stream goes through many buffers, so none of them is hot. */
+/* The data's time on a lane, for the sizes of a span. */
+static ucs_linear_func_t ucp_lane_line(const ucp_lane_model_t *lane, ucp_span_t *span)
+{
+    const ucs_curve_t *times = lane->times;
+
+    if (times == NULL) {
+        return ucs_linear_func_make(0, 1 / lane->bandwidth);
+    }
+    unsigned index = ucs_curve_find(times, span->size);
+    if (index + 1 < times->count) {
+        ucp_span_is_beyond(span, times->points[index].size);
+    }
+    return ucp_line_scale(ucs_curve_line(times, index),
+                          uct_costs_nominal_bandwidth(times) / lane->bandwidth);
+}
+
+static double ucp_lane_time(const ucp_lane_model_t *lane, size_t size)
+{
+    ucp_span_t span = ucp_span_make(size);
+    return ucs_linear_func_apply(ucp_lane_line(lane, &span), size);
+}
+
 static ucs_linear_func_t ucp_crossing(ucp_bill_t *bill, const ucp_lane_model_t *lane)
 {
-    ucs_linear_func_t line = {0, 1 / lane->bandwidth};
-    unsigned tier = bill->key.pattern == UCP_PATTERN_STREAM ? UCT_TIER_CACHE : UCT_TIER_SMALL;
-
-    if (lane->slowdown[tier] == 0) {
-        return line;
+    if (lane->times != NULL && bill->key.pattern == UCP_PATTERN_STREAM &&
+        !ucp_is_beyond(bill, UCP_MODEL_STREAM_BYTES)) {
+        return ucs_linear_func_make(0, ucp_lane_time(lane, UCP_MODEL_STREAM_BYTES) /
+                                           UCP_MODEL_STREAM_BYTES);
     }
-    for (line.m *= lane->slowdown[tier]; ucp_is_beyond(bill, uct_tier_end(tier)); tier++) {
-        double per_byte = lane->slowdown[tier + 1] / lane->bandwidth;
-        line = ucs_linear_func_make(line.c + (line.m - per_byte) * uct_tier_end(tier), per_byte);
-    }
-    return line;
+    return ucp_lane_line(lane, &bill->estimate.span);
 }
 
 /* The rails that this size takes, as one lane. Each is a call and a registration more. */
@@ -154,7 +173,7 @@ static void ucp_charge_fragments(ucp_bill_t *bill, const ucp_lane_model_t *lane,
         } else if (stage == slowest) {
             ucp_line_add(&bill->costs[UCP_STAGE_SENDER][part], stages[stage]); /* it waits */
         } else if (lane->copies_by_cpu && stages[stage].m > 0) {
-            ucp_charge(bill, stage, part, fragment * (lane->slowdown[0] ?: 1) / lane->bandwidth);
+            ucp_charge(bill, stage, part, ucp_lane_time(lane, fragment));
         } else {
             ucp_charge(bill, stage, part, fragment * stages[stage].m);
         }

@@ -220,12 +220,15 @@ ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_
 
     /* What the peer's messages have taken is the best guess for ours. */
     ucp_worker_lock(ep->worker);
-    double measured =
+    double time =
         ep->adapt != NULL && ucp_proto_is_rndv(choice.proto) ? ucp_adapt_time(ep->adapt, size) : 0;
+    if (time == 0) {
+        time = ucs_linear_func_apply(choice.estimates[choice.proto].time, size);
+    } else if (ucp_adapt_grant(ep->adapt, size) == 0) {
+        time += 2 * route->model.ordered.overhead + route->model.ordered.latency; /* the RTS */
+    }
     ucp_worker_unlock(ep->worker);
-    attr->estimated_time =
-        measured > 0 ? measured + 2 * route->model.ordered.overhead + route->model.ordered.latency
-                     : ucs_linear_func_apply(choice.estimates[choice.proto].time, size);
+    attr->estimated_time = time;
     return UCS_OK;
 }
 
@@ -355,7 +358,7 @@ ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FI
                         "lane can use\n# leaves only messages.\n");
     } else if (ucp_may_adapt(route, key, choice.proto, size)) {
         fprintf(stream, "#\n# The receiver may take another scheme that it has measured to be "
-                        "faster.\n");
+                        "faster,\n# or let tagged messages below 256K come eagerly.\n");
     }
     fprintf(stream, "#\n");
     return UCS_OK;

@@ -85,6 +85,9 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
                              request->data.length);
     }
     if (request->out.id == UCP_WIRE_TAG) {
+        if (ucp_proto_is_rndv(request->send.proto) && ucp_rndv_may_skip(request)) {
+            request->send.proto = UCP_PROTO_FRAGMENTS;
+        }
         request->out.cost =
             UCP_FLOW_OVERHEAD + (ucp_proto_is_rndv(request->send.proto) ? 0 : request->data.length);
         if (ucs_unlikely(!ucp_flow_spend(ep, UCP_CHANNEL_TAG, request->out.cost))) {

@@ -38,11 +38,12 @@ static ucp_lane_model_t ucp_route_model_lane(ucp_worker_h worker, const ucp_rout
     double latency = is_network ? ucs_min((float)attr->latency.c, key->latency) : both_sides / 2;
 
     /* A short send on a byte stream could be left half written, with no completion to say so. */
-    ucp_lane_model_t model = {
+    return (ucp_lane_model_t){
         .overhead = attr->overhead,
         .latency = latency,
         .distance = both_sides - 2 * latency,
         .bandwidth = ucs_min(ours->bandwidth, key->bandwidth),
+        .times = iface->costs.times.count > 0 ? &iface->costs.times : NULL,
         .registration = iface->md->transient_reg_cost,
         .first_registration = iface->md->attr.reg_cost,
         .copies_by_cpu = !is_network,
@@ -51,12 +52,6 @@ static ucp_lane_model_t ucp_route_model_lane(ucp_worker_h worker, const ucp_rout
         .put = {attr->cap.put.max_short, attr->cap.put.max_bcopy, attr->cap.put.max_zcopy,
                 attr->cap.put.min_zcopy},
         .get = {0, attr->cap.get.max_bcopy, attr->cap.get.max_zcopy, attr->cap.get.min_zcopy}};
-
-    const double *tiers = iface->costs.bandwidths;
-    for (unsigned i = 0; i < UCT_TIER_COUNT && tiers[i] > 0; i++) {
-        model.slowdown[i] = tiers[UCT_TIER_HOT] / tiers[i];
-    }
-    return model;
 }
 
 static uint16_t ucp_forbidden_protos(const ucs_config_allow_list_t *list, ucp_operation_t operation)

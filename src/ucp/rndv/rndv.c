@@ -4,6 +4,7 @@
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
 #include <ucp/proto/adapt.h>
+#include <ucp/proto/tables.h>
 #include <ucp/rndv/share.h>
 
 #include <ucs/time/time.h>
@@ -11,6 +12,32 @@
 #include <stdlib.h>
 
 #define UCP_RNDV_SOURCE_ACCESS (UCT_MD_MEM_ACCESS_LOCAL_READ | UCT_MD_MEM_ACCESS_REMOTE_GET)
+
+static bool ucp_rndv_adapts(const ucp_request_t *request)
+{
+    return request->ep->route->adapts && request->data.length >= UCP_ADAPT_MIN_SIZE;
+}
+
+/* NULL if there is no memory for it, and then the model's choice stands. */
+static ucp_adapt_t *ucp_rndv_get_adapt(ucp_ep_h ep)
+{
+    if (ep->adapt == NULL && (ep->adapt = malloc(sizeof(*ep->adapt))) != NULL) {
+        ucp_adapt_init(ep->adapt, &ep->route->model, ucs_time_now_ns);
+    }
+    return ep->adapt;
+}
+
+/* A stream hides its handshakes, and eager messages among them would be timed with them. */
+bool ucp_rndv_may_skip(const ucp_request_t *request)
+{
+    ucp_ep_h ep = request->ep;
+
+    return ep->adapt != NULL && ucp_rndv_adapts(request) &&
+           request->send.operation == UCP_OPERATION_SEND &&
+           ep->route->model.rndv_threshold == UCS_SIZE_AUTO &&
+           ucp_request_key(request, UCP_OPERATION_SEND).pattern != UCP_PATTERN_STREAM &&
+           ucp_adapt_extend_run(ep->adapt, request->data.length);
+}
 
 /*
  * Describes the buffer to the peer if it can be registered, and else says "by message". Returns
@@ -42,6 +69,9 @@ static ucs_status_t ucp_rndv_rts_step(ucp_request_t *request)
         ucp_request_await(request, UCS_BIT(UCP_WIRE_RTR) | UCS_BIT(UCP_WIRE_DONE));
     rts->request = request->id;
     rts->length = request->data.length;
+    if (request->ep->adapt != NULL && ucp_rndv_adapts(request)) {
+        rts->buffer.run = ucp_adapt_end_run(request->ep->adapt, rts->length);
+    }
     request->rndv.scheme = rts->buffer.scheme;
     request->out.head_length = UCP_WIRE_RTS_SIZE;
     request->out.with_data = rts->buffer.scheme == UCP_RNDV_INLINE;
@@ -56,11 +86,6 @@ static ucp_rndv_scheme_t ucp_rndv_scheme_of(ucp_proto_t proto)
            : proto == UCP_PROTO_RNDV_BOTH                        ? UCP_RNDV_BOTH
            : ucp_proto_is_rndv(proto) || proto == UCP_PROTO_NONE ? UCP_RNDV_MESSAGE
                                                                  : UCP_RNDV_INLINE;
-}
-
-static bool ucp_rndv_adapts(const ucp_request_t *request)
-{
-    return request->ep->route->adapts && request->data.length >= UCP_ADAPT_MIN_SIZE;
 }
 
 /* A receiver that adapts takes BOTH as an offer of that, of GET and of MESSAGE. */
@@ -90,6 +115,9 @@ static ucs_status_t ucp_rndv_rtr_step(ucp_request_t *request)
     } else if (ucp_data_is_contiguous(&request->data)) {
         rtr->buffer.scheme = UCP_RNDV_PARTS;
         expects |= UCS_BIT(UCP_WIRE_PART);
+    }
+    if (request->flags & UCP_REQUEST_TIMED) {
+        rtr->buffer.run = ucp_adapt_grant(request->ep->adapt, request->data.length);
     }
 
     ucs_status_t status = ucp_request_await(request, expects);
@@ -196,7 +224,7 @@ static bool ucp_rndv_copy_with_sender(ucp_ep_h ep, ucp_request_t *request)
     bool was_helped = is_asked && ucp_share_copy(request, false, rtr.buffer.round, status) <
                                       ucp_share_chunk_count(request->data.length);
     if (is_asked && (request->flags & UCP_REQUEST_TIMED)) {
-        ucp_adapt_note_share(ep->adapt, was_helped, ucs_time_now_ns());
+        ucp_adapt_note_share(ep->adapt, was_helped);
     }
     if (was_helped) {
         request->on_done = ucp_rndv_on_sender_copied;
@@ -234,16 +262,17 @@ ucp_recv_desc_t *ucp_rndv_keep(ucp_ep_h ep, const ucp_wire_rts_t *rts, ucp_paylo
 }
 
 /* Starts to time a receive, and returns the scheme that has proved fastest or is on trial. */
-static ucp_rndv_scheme_t ucp_rndv_adapt(ucp_ep_h ep, ucp_request_t *request)
+static ucp_rndv_scheme_t ucp_rndv_adapt(ucp_request_t *request, const ucp_wire_rts_t *rts)
 {
-    if (ep->adapt == NULL) {
-        if ((ep->adapt = malloc(sizeof(*ep->adapt))) == NULL) {
-            return UCP_RNDV_BOTH;
-        }
-        ucp_adapt_init(ep->adapt, &ep->route->model);
+    ucp_adapt_t *adapt = ucp_rndv_get_adapt(request->ep);
+
+    if (adapt == NULL) {
+        return UCP_RNDV_BOTH;
     }
     request->flags |= UCP_REQUEST_TIMED;
-    return ucp_rndv_scheme_of(ucp_adapt_begin(ep->adapt, request->data.length, ucs_time_now_ns()));
+    ucp_adapt_note_match(adapt, rts->length, rts->buffer.run,
+                         request->flags & UCP_REQUEST_EXPECTED);
+    return ucp_rndv_scheme_of(ucp_adapt_begin(adapt, rts->length));
 }
 
 void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t *rts,
@@ -275,7 +304,7 @@ void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t 
             ? ucp_bulk_choose(request, ucp_bulk_target(request, &rts->buffer), true)
             : 0;
     if (scheme == UCP_RNDV_BOTH && request->bulk.lanes != 0 && ucp_rndv_adapts(request)) {
-        scheme = ucp_rndv_adapt(ep, request);
+        scheme = ucp_rndv_adapt(request, rts);
         request->bulk.lanes = scheme != UCP_RNDV_MESSAGE ? request->bulk.lanes : 0;
     }
     if (scheme == UCP_RNDV_PUT || !ucp_bulk_register(request, UCT_MD_MEM_ACCESS_LOCAL_WRITE)) {
@@ -315,6 +344,9 @@ void ucp_rndv_on_rtr(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
         return;
     }
 
+    if (rtr->buffer.run > 0 && ucp_rndv_adapts(request) && ucp_rndv_get_adapt(ep) != NULL) {
+        ucp_adapt_start_run(ep->adapt, request->data.length, rtr->buffer.run);
+    }
     ucp_request_stop_awaiting(request);
     request->rndv.peer_request = rtr->reply_to;
     if (rtr->buffer.scheme == UCP_RNDV_PUT && request->rndv.scheme == UCP_RNDV_PUT &&

@@ -12,6 +12,9 @@
  * An eager protocol means that the data rides along. */
 ucs_status_t ucp_rndv_announce(ucp_request_t *request, ucp_proto_t proto);
 
+/* Whether the receiver has let this tagged message come eagerly instead. If so, it must. */
+bool ucp_rndv_may_skip(const ucp_request_t *request);
+
 /* Whether an announcement and what came behind it fit together. If not, fails the endpoint. */
 bool ucp_rndv_check(ucp_ep_h ep, const ucp_wire_rts_t *rts, size_t inline_length);
 

@@ -180,6 +180,7 @@ void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
     ucp_request_t *request = ucp_tag_take_posted(ep->worker, message->tag);
     if (request != NULL) {
         ucp_tag_accept(request, message->tag, message->rts.length);
+        request->flags |= UCP_REQUEST_EXPECTED;
         ucp_rndv_receive(ep, request, &message->rts, payload.bytes);
         ucp_request_drop(request, UCS_OK);
         return;

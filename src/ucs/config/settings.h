@@ -13,6 +13,7 @@
 #define UCS_CONFIG_SETTINGS_H
 
 #include <ucs/config/types.h>
+#include <ucs/datastruct/curve.h>
 #include <ucs/sys/sys.h>
 
 #include <limits.h>
@@ -36,7 +37,8 @@ typedef enum {
     UCS_SETTING_STRING,      /* char * */
     UCS_SETTING_NAMES,       /* ucs_config_names_array_t: a,b */
     UCS_SETTING_ALLOW_LIST,  /* ucs_config_allow_list_t: all, or a,b or ^a,b */
-    UCS_SETTING_PORT_RANGE   /* ucs_port_range_t: 5000, 5000-5100 */
+    UCS_SETTING_PORT_RANGE,  /* ucs_port_range_t: 5000, 5000-5100 */
+    UCS_SETTING_CURVE        /* ucs_curve_t: 8k:1us,1M:90us, or auto (no point) */
 } ucs_setting_type_t;
 
 #define UCS_UINT_AUTO      (UINT_MAX - 1)

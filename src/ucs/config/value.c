@@ -34,6 +34,8 @@ static const struct {
         {sizeof(ucs_config_allow_list_t),
          "\"all\", or a comma-separated list of names that a leading ^ negates"},
     [UCS_SETTING_PORT_RANGE] = {sizeof(ucs_port_range_t), "<port> or <first>-<last>, up to 65535"},
+    [UCS_SETTING_CURVE] = {sizeof(ucs_curve_t),
+                           "\"auto\", or up to 20 of <size>:<time> with commas, both rising"},
 };
 
 /* Each is 1024 times the one before. */
@@ -313,6 +315,45 @@ static bool ucs_parse_ports(const char *text, ucs_port_range_t *ports)
     return first <= last && ucs_text_is_blank(text);
 }
 
+/* Times are rounded to nanoseconds. With the bounds, that keeps each slope finite and above 0. */
+static bool ucs_text_take_point(const char **text, ucs_curve_point_t *point)
+{
+    char time[64];
+
+    if (!ucs_text_take_size(text, &point->size) || !ucs_text_take(text, ":")) {
+        return false;
+    }
+    size_t length = strcspn(*text, ",");
+    if (length >= sizeof(time)) {
+        return false;
+    }
+    *(char *)mempcpy(time, *text, length) = '\0';
+    *text += length;
+    if (!ucs_parse_time(time, &point->time) || point->time > 100 || point->size > UCS_BIT(50)) {
+        return false;
+    }
+    point->time = (double)(uint64_t)(point->time * 1e9 + 0.5) / 1e9;
+    return true;
+}
+
+static bool ucs_parse_curve(const char *text, ucs_curve_t *curve)
+{
+    ucs_curve_point_t last = {0, 0}, point;
+
+    curve->count = 0;
+    if (ucs_text_is(text, "auto")) {
+        return true;
+    }
+    do {
+        if (curve->count == UCS_CURVE_MAX_POINTS || !ucs_text_take_point(&text, &point) ||
+            point.size <= last.size || point.time <= last.time) {
+            return false;
+        }
+        curve->points[curve->count++] = last = point;
+    } while (ucs_text_take(&text, ","));
+    return true;
+}
+
 static ucs_status_t ucs_names_append(ucs_config_names_array_t *list, const char *name)
 {
     char **names = realloc(list->names, (list->count + 1) * sizeof(*names));
@@ -394,6 +435,8 @@ static bool ucs_parse_scalar(ucs_setting_type_t type, const char *const *choices
         return ucs_parse_double(text, &value->real);
     case UCS_SETTING_PORT_RANGE:
         return ucs_parse_ports(text, &value->ports);
+    case UCS_SETTING_CURVE:
+        return ucs_parse_curve(text, &value->curve);
     default:
         return choices != NULL && ucs_parse_choice(text, choices, &value->integer);
     }
@@ -442,6 +485,18 @@ static void ucs_print_names(FILE *stream, const ucs_config_names_array_t *list)
 {
     for (unsigned i = 0; i < list->count; i++) {
         fprintf(stream, "%s%s", i == 0 ? "" : ",", list->names[i]);
+    }
+}
+
+static void ucs_print_curve(FILE *stream, const ucs_curve_t *curve)
+{
+    char size[UCS_SIZE_TEXT_MAX];
+
+    fputs(curve->count == 0 ? "auto" : "", stream);
+    for (unsigned i = 0; i < curve->count; i++) {
+        fprintf(stream, "%s%s:", i == 0 ? "" : ",",
+                ucs_size_to_text(curve->points[i].size, size, sizeof(size)));
+        ucs_print_real(stream, curve->points[i].time * 1e9, 0, "ns");
     }
 }
 
@@ -508,6 +563,9 @@ void ucs_value_print(ucs_setting_type_t type, const char *const *choices, const 
         if (v.ports.last != v.ports.first) {
             fprintf(stream, "-%u", v.ports.last);
         }
+        break;
+    case UCS_SETTING_CURVE:
+        ucs_print_curve(stream, &v.curve);
         break;
     }
 }

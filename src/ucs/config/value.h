@@ -20,6 +20,7 @@ typedef union {
     ucs_config_names_array_t names;
     ucs_config_allow_list_t allowed;
     ucs_port_range_t ports;
+    ucs_curve_t curve;
 } ucs_value_t;
 
 /* Writes `value` only on success, and does not release what it held. */

@@ -315,7 +315,7 @@ static inline void uct_base_iface_set_costs(uct_base_iface_t *iface, uct_costs_t
     iface->costs = costs;
     iface->attr.overhead = costs.overhead;
     iface->attr.latency.c = costs.latency;
-    iface->attr.bandwidth.dedicated = costs.bandwidths[UCT_TIER_HOT];
+    iface->attr.bandwidth.dedicated = costs.bandwidth;
 }
 
 /* The value of a BW setting. */

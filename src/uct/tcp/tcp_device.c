@@ -214,13 +214,14 @@ void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_setti
     uct_iface_attr_t *attr = &iface->attr;
 
     if (device->address.is_loopback) {
-        uct_costs_t every_device = {.bandwidths[UCT_TIER_HOT] = settings->bandwidth};
-        uct_base_iface_set_costs(iface, uct_costs_or(&every_device, costs));
+        costs.bandwidth = ucs_min(uct_bandwidth_or(settings->bandwidth, costs.bandwidth), 1e15);
+        uct_base_iface_set_costs(iface, costs);
         return;
     }
 
     /* No link improves on what one core can push through the kernel. */
-    double kernel_bandwidth = costs.bandwidths[UCT_TIER_MEMORY];
+    double kernel_bandwidth = costs.bandwidth / uct_costs_nominal_bandwidth(&costs.times) /
+                              ucs_curve_line(&costs.times, costs.times.count - 1).m;
     long megabits = 0;
     ucs_sys_read_number(&megabits, "/sys/class/net/%s/speed", device->name);
     double link = (megabits > 0 ? (double)megabits : 10000) * 1e6 / 8;

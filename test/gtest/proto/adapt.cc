@@ -18,7 +18,8 @@ protected:
     Adapt()
     {
         ucp_model_t model = shared_memory();
-        ucp_adapt_init(&adapt, &model);
+        now_ns = 1;
+        ucp_adapt_init(&adapt, &model, [] { return now_ns; });
     }
 
     /* Bursts of messages that all start at once and end together. Returns the mean time of one. */
@@ -30,16 +31,16 @@ protected:
             uint64_t began_ns = now_ns += 1000000 * (random() % 50); /* it is posted late */
             ucp_proto_t way = UCP_PROTO_NONE;
             for (int i = 0; i < depth; i++) {
-                uses[way = ucp_adapt_begin(&adapt, size, now_ns)]++;
+                uses[way = ucp_adapt_begin(&adapt, size)]++;
                 now_ns += us[way] * std::uniform_real_distribution<>(970, 1030)(random);
                 if (way == BOTH) {
-                    ucp_adapt_note_share(&adapt, sender_helps, now_ns);
+                    ucp_adapt_note_share(&adapt, sender_helps);
                 }
             }
             busy_us += (now_ns - began_ns) / 1e3;
             now_ns += way != GET ? away_ns : 0; /* a get is over within its call */
             for (int i = 0; i < depth; i++) {
-                ucp_adapt_end(&adapt, size, now_ns);
+                ucp_adapt_end(&adapt, size);
             }
         }
         return busy_us / bursts / depth;
@@ -49,7 +50,8 @@ protected:
     std::map<ucp_proto_t, double> us = {{RING, 200}, {GET, 150}, {BOTH, 80}};
     std::map<ucp_proto_t, int> uses;
     bool sender_helps = true;
-    uint64_t now_ns = 1, away_ns = 0;
+    static inline uint64_t now_ns;
+    uint64_t away_ns = 0;
     std::mt19937 random{1};
 };
 
@@ -134,15 +136,120 @@ TEST_F(Adapt, EachSizeHasItsOwnBest)
 TEST_F(Adapt, StreamThatNeverPausesIsMeasuredToo)
 {
     us[RING] = 40;
-    ucp_proto_t under_way = ucp_adapt_begin(&adapt, SIZE, now_ns);
+    ucp_proto_t under_way = ucp_adapt_begin(&adapt, SIZE);
     for (int i = 0; i < 20000; i++) {
-        ucp_proto_t next = ucp_adapt_begin(&adapt, SIZE, now_ns);
+        ucp_proto_t next = ucp_adapt_begin(&adapt, SIZE);
         now_ns += us[under_way] * 1000;
         if (under_way == BOTH) {
-            ucp_adapt_note_share(&adapt, true, now_ns);
+            ucp_adapt_note_share(&adapt, true);
         }
-        ucp_adapt_end(&adapt, SIZE, now_ns);
+        ucp_adapt_end(&adapt, SIZE);
         under_way = next;
     }
     EXPECT_NEAR(40e-6, ucp_adapt_time(&adapt, SIZE), 2e-6);
+}
+
+TEST_F(Adapt, ClearlyBetterWayTakesOverWithinAFewMessages)
+{
+    us[RING] = 40;
+    run(6);
+    run(1);
+    EXPECT_NEAR(40e-6, ucp_adapt_time(&adapt, SIZE), 2e-6);
+}
+
+TEST_F(Adapt, TrialsComeSoonerOnceTheCostHasChanged)
+{
+    auto messages_until_trial = [&] {
+        int count = 0;
+        for (run(3); uses[RING] == 0; count++) {
+            run(1);
+        }
+        return count;
+    };
+
+    us[RING] = us[GET] = 2000;
+    run(100);
+    int while_steady = messages_until_trial();
+    us[BOTH] = 50;
+    run(3);
+    EXPECT_LT(messages_until_trial(), while_steady / 3);
+}
+
+class Runs : public Adapt
+{
+protected:
+    static constexpr size_t MEDIUM = 64 << 10;
+
+    /* One announcement, behind so many eager sends. Returns what is granted then. */
+    unsigned announce(size_t size, bool is_expected = true, unsigned behind = 0)
+    {
+        ucp_adapt_note_match(&adapt, size, behind, is_expected);
+        run(1, 1, size);
+        return ucp_adapt_grant(&adapt, size);
+    }
+
+    /* Of a thousand announcements, those that are answered with a run. */
+    int grants(size_t size)
+    {
+        int count = 0;
+        for (int i = 0; i < 1000; i++) {
+            count += announce(size) > 0;
+        }
+        return count;
+    }
+};
+
+TEST_F(Runs, AreGrantedOnlyForMediumSizesThatTheRingCarriesBest)
+{
+    grants(MEDIUM);
+    EXPECT_EQ(0, grants(MEDIUM));
+    us[RING] = 20;
+    while (grants(MEDIUM) == 0) {
+        ASSERT_LT(now_ns, UINT64_C(1) << 40);
+    }
+    EXPECT_GT(grants(MEDIUM), 950);
+    EXPECT_EQ(0, grants(UCP_ADAPT_RUN_LIMIT));
+}
+
+TEST_F(Runs, StopForAWhileAfterAnUnexpectedMessage)
+{
+    us = {{RING, 1}, {GET, 1000}, {BOTH, 1000}};
+    grants(MEDIUM);
+    EXPECT_EQ(UCP_ADAPT_RUN, announce(MEDIUM));
+    EXPECT_EQ(0, announce(MEDIUM, false));
+    for (int i = 0; i < 7; i++) {
+        EXPECT_EQ(0, announce(MEDIUM));
+    }
+    EXPECT_EQ(UCP_ADAPT_RUN, announce(MEDIUM));
+}
+
+TEST_F(Runs, CountTowardsTheNextTrial)
+{
+    auto trials = [&](unsigned behind) {
+        int count = 0;
+        for (int i = 0; i < 3000; i++) {
+            announce(MEDIUM, true, behind);
+            count += uses[BOTH];
+        }
+        return count;
+    };
+
+    us[RING] = 40;
+    grants(MEDIUM);
+    int without_runs = trials(0);
+    EXPECT_GT(trials(UCP_ADAPT_RUN), 5 * without_runs);
+}
+
+TEST_F(Runs, SenderTakesWhatIsGrantedForThatSizeAndNoMore)
+{
+    ucp_adapt_start_run(&adapt, MEDIUM, 2);
+    EXPECT_FALSE(ucp_adapt_extend_run(&adapt, 2 * MEDIUM));
+    EXPECT_TRUE(ucp_adapt_extend_run(&adapt, MEDIUM));
+    EXPECT_TRUE(ucp_adapt_extend_run(&adapt, MEDIUM + 1));
+    EXPECT_FALSE(ucp_adapt_extend_run(&adapt, MEDIUM));
+    EXPECT_EQ(2, ucp_adapt_end_run(&adapt, MEDIUM));
+    EXPECT_FALSE(ucp_adapt_extend_run(&adapt, MEDIUM));
+
+    ucp_adapt_start_run(&adapt, SIZE, 2); /* no sound peer grants this */
+    EXPECT_FALSE(ucp_adapt_extend_run(&adapt, SIZE));
 }

@@ -77,7 +77,8 @@ static double score(const ucp_model_t &model, const ucp_select_key_t &key, int p
                                        : ucs_linear_func_apply(ucp_estimate_score(&estimate), size);
 }
 
-static ucp_model_t random_model(std::mt19937 &random)
+/* The model points to the curves, one for each of its two lanes. */
+static ucp_model_t random_model(std::mt19937 &random, ucs_curve_t *curves)
 {
     auto factor = [&] { return std::exp2(std::uniform_real_distribution<>(-3, 3)(random)); };
     const ucp_model_t kinds[] = {nic(),
@@ -96,8 +97,15 @@ static ucp_model_t random_model(std::mt19937 &random)
         lane->distance = lane->copies_by_cpu ? 0 : 100e-9 * factor();
         lane->registration = {lane->registration.c * factor(), lane->registration.m * factor()};
         lane->get.min_zcopy = random() % 4 == 0 ? random() % 100000 : 0;
-        for (double &slowdown : lane->slowdown) {
-            slowdown = lane->copies_by_cpu ? std::sqrt(factor()) : 0;
+        if (lane->copies_by_cpu) {
+            ucs_curve_point_t point = {0, 0};
+            curves->count = 1 + random() % 6;
+            for (unsigned i = 0; i < curves->count; i++) {
+                size_t more = 1 + random() % (4096 << 2 * i);
+                point = {point.size + more, point.time + 1e-10 * more * std::sqrt(factor())};
+                curves->points[i] = point;
+            }
+            lane->times = curves++;
         }
     }
     model.ordered = model.lanes[0];
@@ -114,7 +122,8 @@ TEST(Model, TableIsTheLowerEnvelopeOfTheEstimates)
     std::mt19937 random(1);
 
     for (int round = 0; round < 3000; round++) {
-        ucp_model_t model = random_model(random);
+        ucs_curve_t curves[2];
+        ucp_model_t model = random_model(random, curves);
         ucp_select_key_t key = {ucp_operation_t(random() % UCP_OPERATION_COUNT),
                                 ucp_buffer_kind_t(random() % UCP_BUFFER_KINDS),
                                 ucp_pattern_t(random() % UCP_PATTERN_COUNT), UCS_MEMORY_TYPE_HOST};
@@ -236,17 +245,19 @@ TEST(Model, InAPipelineOnlyTheSlowestStageCounts)
     EXPECT_NEAR(0.2, time_of(nic(), UCP_PROTO_FRAGMENTS, 1e9), 0.01);
 }
 
-TEST(Model, CopiesSlowDownBeyondTheCaches)
+TEST(Model, CopiesFollowTheirCurveAtTheLanesBandwidth)
 {
+    constexpr size_t K = 512 << 10;
+    const ucs_curve_t times = {3, {{K, 1}, {2 * K, 3}, {3 * K, 7}}};
     ucp_model_t model = shared_memory();
-    std::copy_n(std::array{1.0, 1.0, 2.0, 4.0}.begin(), UCT_TIER_COUNT, model.bulk.slowdown);
-    auto slope = [&](size_t size) {
-        return time_of(model, UCP_PROTO_RNDV_GET, size + 1) -
-               time_of(model, UCP_PROTO_RNDV_GET, size);
+    model.bulk.times = &times;
+    auto copy_time = [&](size_t size) {
+        return time_of(model, UCP_PROTO_RNDV_GET, size) - time_of(model, UCP_PROTO_RNDV_GET, 0);
     };
-    EXPECT_NEAR(1 / 8e9, slope(uct_tier_end(UCT_TIER_HOT) - 1), 1e-15);
-    EXPECT_NEAR(2 / 8e9, slope(uct_tier_end(UCT_TIER_HOT)), 1e-15);
-    EXPECT_NEAR(4 / 8e9, slope(uct_tier_end(UCT_TIER_CACHE)), 1e-15);
+
+    for (auto [size, units] : {std::pair{K / 2, 0.5}, {K, 1}, {3 * K / 2, 2}, {5 * K, 15}}) {
+        EXPECT_NEAR(units * K / 8e9, copy_time(size), 1e-12) << size;
+    }
 }
 
 TEST(Model, StreamHidesLatency)

@@ -124,6 +124,49 @@ TEST_F(Protocols, LargeMessagesCorrectTheEstimateUnlessThatIsOff)
     }
 }
 
+/* Sends that find no receive posted. Returns how many complete like that, before one waits. */
+static int count_eager_sends(ucp_ep_h ep, Node &receiver, size_t size)
+{
+    for (int count = 0; count < 100; count++) {
+        Bytes data = pattern(size, count), got = blank(size);
+        Op send;
+
+        send.send(ep, data);
+        probe(receiver);
+        settle();
+        bool is_done = send.done();
+        Op().recv(receiver, got).finish();
+        send.finish();
+        same(data, got);
+        if (!is_done) {
+            return count;
+        }
+    }
+    return -1;
+}
+
+TEST_F(Protocols, ReceiverThatIsAlwaysReadyLetsARunOfSendsComeEagerly)
+{
+    SKIP_ON_STOCK("does not measure");
+    const std::pair<Settings::value_type, int> cases[] = {
+        {{"PROTO_ADAPT", "y"}, 31}, {{"PROTO_ADAPT", "n"}, 0}, {{"RNDV_THRESH", "16K"}, 0}};
+
+    for (const auto &[setting, run] : cases) {
+        /* The ring is then the first choice for a rendezvous, and an unexpected message is dear. */
+        Transport ring = with("cma", {setting, {"CMA_BW", "100MBps"}, {"BCOPY_BW", "100MBps"}});
+        Node &a = add_node(ring), &b = add_node(ring);
+        ucp_ep_h ep = a.connect(b);
+
+        /* In another class of sizes, since by its first messages a class has measured nothing. */
+        for (int i = 0; i < 8; i++) {
+            transfer(ep, b, MiB);
+        }
+        transfer(ep, b, 64 * KiB);
+        EXPECT_EQ(run, count_eager_sends(ep, b, 64 * KiB)) << setting.first;
+        EXPECT_EQ(0, count_eager_sends(ep, b, 64 * KiB)) << setting.first;
+    }
+}
+
 /* A sender on its own thread takes part in the copies, and so every scheme gets its trials. */
 TEST_F(Protocols, DataIsWholeWhileTheSchemeChanges)
 {

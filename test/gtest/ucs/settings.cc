@@ -38,7 +38,7 @@ std::string read_back(const char *name, const char *env_prefix = nullptr)
 
 std::string canonical(ucs_setting_type_t type, const char *text)
 {
-    char result[64];
+    char result[256];
     ucs_value_t value;
 
     if (ucs_value_parse(type, colours, text, &value) != UCS_OK) {
@@ -108,7 +108,10 @@ TEST(Value, TakesWhatPeopleTypeAndWhatItPrints)
                  {UCS_SETTING_ALLOW_LIST, "^a,^ b", "^a,b"},
                  {UCS_SETTING_TIME, "3 usec", "3.00us"},
                  {UCS_SETTING_PORT_RANGE, "5000 - 5100", "5000-5100"},
-                 {UCS_SETTING_PORT_RANGE, "0", "0"}};
+                 {UCS_SETTING_PORT_RANGE, "0", "0"},
+                 {UCS_SETTING_CURVE, "8k : 1us , 1m:0.09ms", "8K:1000ns,1M:90000ns"},
+                 {UCS_SETTING_CURVE, "1:1.4ns", "1:1ns"},
+                 {UCS_SETTING_CURVE, "AUTO", "auto"}};
 
     for (const auto &each : cases) {
         EXPECT_EQ(canonical(each.type, each.typed), each.printed) << each.typed;
@@ -145,11 +148,32 @@ TEST(Value, RefusesTheRest)
         {UCS_SETTING_ALLOW_LIST, "a,all"},
         {UCS_SETTING_PORT_RANGE, "9-8"},
         {UCS_SETTING_PORT_RANGE, "65536"},
-        {UCS_SETTING_PORT_RANGE, "1-"}};
+        {UCS_SETTING_PORT_RANGE, "1-"},
+        {UCS_SETTING_CURVE, ""},
+        {UCS_SETTING_CURVE, "8k"},
+        {UCS_SETTING_CURVE, "8k:1us,"},
+        {UCS_SETTING_CURVE, "0:1us"},
+        {UCS_SETTING_CURVE, "8k:0.1ns"},
+        {UCS_SETTING_CURVE, "8k:inf"},
+        {UCS_SETTING_CURVE, "8k:auto"},
+        {UCS_SETTING_CURVE, "inf:1s"},
+        {UCS_SETTING_CURVE, "8k:1us,8k:2us"},
+        {UCS_SETTING_CURVE, "8k:2us,9k:2us"}};
 
     for (const auto &[type, text] : cases) {
         EXPECT_EQ(canonical(type, text), "refused") << text;
     }
+}
+
+TEST(Value, CurveHasRoomForItsPointsAndNoMore)
+{
+    std::string text = "1:1ns";
+
+    for (int i = 2; i <= UCS_CURVE_MAX_POINTS; i++) {
+        text += "," + std::to_string(i) + ":" + std::to_string(i) + "ns";
+    }
+    EXPECT_EQ(canonical(UCS_SETTING_CURVE, text.c_str()), text);
+    EXPECT_EQ(canonical(UCS_SETTING_CURVE, (text + ",1M:1s").c_str()), "refused");
 }
 
 TEST(Settings, TheMoreSpecificVariableWins)

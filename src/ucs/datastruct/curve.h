@@ -1,0 +1,48 @@
+/* A time for each size: straight lines from the origin through points. The last line goes on. */
+#ifndef UCS_CURVE_H
+#define UCS_CURVE_H
+
+#include <ucs/datastruct/linear_func.h>
+
+#include <stddef.h>
+
+#define UCS_CURVE_MAX_POINTS 20
+
+typedef struct {
+    size_t size;
+    double time;
+} ucs_curve_point_t;
+
+/* From one point to the next, both the size and the time rise. */
+typedef struct {
+    unsigned count;
+    ucs_curve_point_t points[UCS_CURVE_MAX_POINTS];
+} ucs_curve_t;
+
+/* The point whose line holds for this size. A curve must have one. */
+static inline unsigned ucs_curve_find(const ucs_curve_t *curve, size_t size)
+{
+    unsigned index = 0;
+
+    while (index + 1 < curve->count && size > curve->points[index].size) {
+        index++;
+    }
+    return index;
+}
+
+/* The line that leads to a point. */
+static inline ucs_linear_func_t ucs_curve_line(const ucs_curve_t *curve, unsigned index)
+{
+    ucs_curve_point_t origin = {0, 0}, to = curve->points[index];
+    ucs_curve_point_t from = index > 0 ? curve->points[index - 1] : origin;
+    double slope = (to.time - from.time) / (double)(to.size - from.size);
+
+    return ucs_linear_func_make(from.time - slope * (double)from.size, slope);
+}
+
+static inline double ucs_curve_at(const ucs_curve_t *curve, size_t size)
+{
+    return ucs_linear_func_apply(ucs_curve_line(curve, ucs_curve_find(curve, size)), (double)size);
+}
+
+#endif
