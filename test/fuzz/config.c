@@ -116,7 +116,7 @@ static void add_text(uint8_t type, const char *text)
 static void config_generate(void)
 {
     static const char *const values[] = {
-        "y",    "try",   "auto",    "inf",    "-7",   "0x7f", "1.5M",     "intra:1k,inter:auto",
+        "y",    "try",   "auto",    "inf",    "-7",   "0x7f", "1.5M",      "intra:1k,inter:auto",
         "10us", "1e300", "100Gbps", "12GB/s", "^a,b", "all",  "5000-5100", "64:9ns,1M:90us"};
     static const char *const files[] = {
         "# comment\nUCX_TLS=sm,tcp ; why\nexport MPI_UCX_RNDV_THRESH = '8k'\n",

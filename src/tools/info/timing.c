@@ -210,11 +210,14 @@ static void timing_connect(timing_side_t *side, timing_way_t way, int fd)
                 [TIMING_PUT] = {"sm", "1", "put_zcopy"},
                 [TIMING_BOTH] = {"sm", "1", "both"},
                 [TIMING_TCP] = {"tcp", "inf", "auto"}};
-    const char *const settings[][2] = {
-        {"TLS", ways[way].transports},     {"RNDV_THRESH", ways[way].rndv_threshold},
-        {"RNDV_SCHEME", ways[way].scheme}, {"NET_DEVICES", "lo"},
-        {"SHM_DEVICES", "all"},            {"PROTOS", "all"},
-        {"BCOPY_THRESH", "auto"},          {"PROTO_INFO", "n"}};
+    const char *const settings[][2] = {{"TLS", ways[way].transports},
+                                       {"RNDV_THRESH", ways[way].rndv_threshold},
+                                       {"RNDV_SCHEME", ways[way].scheme},
+                                       {"NET_DEVICES", "lo"},
+                                       {"SHM_DEVICES", "all"},
+                                       {"PROTOS", "all"},
+                                       {"BCOPY_THRESH", "auto"},
+                                       {"PROTO_INFO", "n"}};
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                                  .features = UCP_FEATURE_TAG};
     static char theirs[UINT16_MAX];

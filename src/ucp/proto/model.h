@@ -93,10 +93,10 @@ typedef struct {
 typedef struct {
     double overhead; /* CPU time for one operation, at each end that takes part */
     double latency;
-    double distance;  /* the latency between memory and device, of both sides together */
-    double bandwidth; /* this process's share, on the slower side */
+    double distance;          /* the latency between memory and device, of both sides together */
+    double bandwidth;         /* this process's share, on the slower side */
     const ucs_curve_t *times; /* how that changes with the size; NULL if a device sets the pace */
-    ucs_linear_func_t registration;  /* of a buffer that is used again and again */
+    ucs_linear_func_t registration;       /* of a buffer that is used again and again */
     ucs_linear_func_t first_registration; /* the same, unless there is a cache */
     bool copies_by_cpu; /* no device moves the data: the "wire" is a copy that a CPU makes */
     ucp_lane_limits_t am, put, get;
