@@ -116,7 +116,7 @@ static double calibrate_copy_bandwidth(void)
 
 void info_print_calibration(void)
 {
-    int cpus[2], count = 0;
+    int cpus[2], count = 0, error;
     cpu_set_t allowed;
 
     if (!info_library_is_ours()) {
@@ -143,6 +143,10 @@ void info_print_calibration(void)
     }
     printf("UCX_BCOPY_BW=%.0fMBps\n", 1 + calibrate_copy_bandwidth() / (1 << 20));
     calibrate_shm(&timing);
-    calibrate_cma(&timing);
+    if ((error = info_try_cma()) == 0) {
+        calibrate_cma(&timing);
+    } else {
+        printf("# cma is left out, since process_vm_readv fails: %s.\n", strerror(error));
+    }
     calibrate_tcp(&timing);
 }

@@ -85,8 +85,8 @@ void doctor_check_library(void)
     }
 }
 
-/* A child reads its parent, which Yama allows no more than between two ranks. Returns an errno. */
-static int doctor_try_cma(void)
+/* A child reads its parent, which Yama allows no more than between two ranks. */
+int info_try_cma(void)
 {
     char byte = 0;
     struct iovec iov = {&byte, 1};
@@ -107,7 +107,7 @@ static int doctor_try_cma(void)
 void doctor_check_ptrace(void)
 {
     const char *loss = "so large messages within this host are copied twice";
-    int error = doctor_try_cma();
+    int error = info_try_cma();
     long scope = 0;
 
     doctor_begin("ptrace", NULL);

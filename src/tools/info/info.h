@@ -42,6 +42,9 @@ unsigned info_device_types(void);
 bool info_library_is_ours(void);
 const char *info_library_path(void);
 
+/* Whether one process may read another's memory. Returns 0, or an errno. */
+int info_try_cma(void);
+
 /* The settings of every memory domain and transport, if the library is ours. Returns how many. */
 unsigned info_list_tables(const ucs_settings_table_t *tables[INFO_MAX_TABLES]);
 

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <getopt.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -198,6 +199,7 @@ int main(int argc, char **argv)
 {
     void (*latest)(void) = NULL;
 
+    signal(SIGCHLD, SIG_DFL); /* if it is ignored, no child can be waited for */
     info_parse(argc, argv);
     for (size_t i = 0; i < INFO_OPTION_COUNT && latest != info_print_help; i++) {
         if (info_values[i] != NULL && info_table[i].print != NULL &&

@@ -288,17 +288,20 @@ timing_t timing_measure(const int cpus[2])
     pid_t leader = timing_start(cpus[0], pair[0], result[1]);
     pid_t follower = timing_start(cpus[1], pair[1], -1);
 
-    /* The first to end takes the other along. */
-    pid_t first = wait(&status);
-    kill(first == leader ? follower : leader, SIGKILL);
-    wait(NULL);
+    /* The first to end takes the other along. A child from before an exec is none of ours. */
+    pid_t first;
+    close(result[1]);
+    while ((first = wait(&status)) > 0 && first != leader && first != follower) {
+    }
+    pid_t second = first == leader ? follower : leader;
+    kill(second, SIGKILL);
+    waitpid(second, NULL, 0);
     if (status != 0 || read(result[0], &timing, sizeof(timing)) != sizeof(timing)) {
         info_fail("cannot measure this host%s",
                   WIFSIGNALED(status) ? ": it took too long, or a process was killed" : "");
     }
-    for (int i = 0; i < 2; i++) {
-        close(pair[i]);
-        close(result[i]);
-    }
+    close(pair[0]);
+    close(pair[1]);
+    close(result[0]);
     return timing;
 }

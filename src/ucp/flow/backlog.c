@@ -71,6 +71,18 @@ void ucp_flow_refund(ucp_ep_h ep, ucp_channel_t channel, size_t cost)
     *(is_held ? &ep->flow[channel].reserve : &ep->flow[channel].credit) += cost;
 }
 
+bool ucp_flow_affords(ucp_ep_h ep, size_t cost)
+{
+    if (ep->backlog != NULL) {
+        return false;
+    }
+    if (cost > ucp_flow_total(&ep->flow[UCP_CHANNEL_TAG])) {
+        ucp_flow_want(ep, UCP_CHANNEL_TAG, 0);
+        return false;
+    }
+    return true;
+}
+
 ucs_status_t ucp_flow_starve(ucp_ep_h ep, size_t cost)
 {
     if (ep->backlog == NULL && !ep->flow[UCP_CHANNEL_TAG].is_refused) {

@@ -29,6 +29,9 @@
 bool ucp_flow_spend(ucp_ep_h ep, ucp_channel_t channel, size_t cost);
 void ucp_flow_refund(ucp_ep_h ep, ucp_channel_t channel, size_t cost);
 
+/* Whether a tagged send could spend so much. If not, asks for more, but needs none. */
+bool ucp_flow_affords(ucp_ep_h ep, size_t cost);
+
 /* For a tagged send that cannot wait. Asks for credit, and returns UCS_ERR_NO_RESOURCE. */
 ucs_status_t ucp_flow_starve(ucp_ep_h ep, size_t cost);
 

@@ -3,8 +3,8 @@
 #include <ucp/core/bulk.h>
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
+#include <ucp/flow/flow.h>
 #include <ucp/proto/adapt.h>
-#include <ucp/proto/tables.h>
 #include <ucp/rndv/share.h>
 
 #include <ucs/time/time.h>
@@ -35,8 +35,9 @@ bool ucp_rndv_may_skip(const ucp_request_t *request)
     return ep->adapt != NULL && ucp_rndv_adapts(request) &&
            request->send.operation == UCP_OPERATION_SEND &&
            ep->route->model.rndv_threshold == UCS_SIZE_AUTO &&
-           ucp_request_key(request, UCP_OPERATION_SEND).pattern != UCP_PATTERN_STREAM &&
-           ucp_adapt_extend_run(ep->adapt, request->data.length);
+           !(request->flags & (UCP_REQUEST_MULTI | UCP_REQUEST_AT_ONCE)) && ep->requests <= 1 &&
+           ucp_adapt_extend_run(ep->adapt, request->data.length) &&
+           ucp_flow_affords(ep, UCP_FLOW_OVERHEAD + request->data.length);
 }
 
 /*

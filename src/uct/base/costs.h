@@ -83,7 +83,7 @@ static inline uct_costs_t uct_costs_or(const uct_costs_t *set, const uct_costs_t
                          set->bandwidth, set->times.count > 0 ? set->times : defaults->times};
 
     if (costs.bandwidth <= 0) {
-        costs.bandwidth = uct_costs_nominal_bandwidth(&costs.times);
+        costs.bandwidth = ucs_max(uct_costs_nominal_bandwidth(&costs.times), 1.0);
     }
     costs.bandwidth = ucs_min(costs.bandwidth, 1e15);
     return costs;

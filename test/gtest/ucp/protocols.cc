@@ -124,14 +124,29 @@ TEST_F(Protocols, LargeMessagesCorrectTheEstimateUnlessThatIsOff)
     }
 }
 
+/* The ring is the first choice for a rendezvous, and an unexpected message is dear. */
+static Transport ring_first(const Settings::value_type &setting)
+{
+    return with("cma", {setting, {"CMA_BW", "100MBps"}, {"BCOPY_BW", "100MBps"}});
+}
+
+/* It is earned at another size. At this one nothing is measured yet, so the clock has no say. */
+static void earn_run(ucp_ep_h ep, Node &b, size_t size)
+{
+    for (int i = 0; i < 8; i++) {
+        transfer(ep, b, MiB);
+    }
+    transfer(ep, b, size);
+}
+
 /* Sends that find no receive posted. Returns how many complete like that, before one waits. */
-static int count_eager_sends(ucp_ep_h ep, Node &receiver, size_t size)
+static int count_eager_sends(ucp_ep_h ep, Node &receiver, size_t size, uint32_t flags)
 {
     for (int count = 0; count < 100; count++) {
         Bytes data = pattern(size, count), got = blank(size);
         Op send;
 
-        send.send(ep, data);
+        send.attr(flags).send(ep, data);
         probe(receiver);
         settle();
         bool is_done = send.done();
@@ -148,23 +163,43 @@ static int count_eager_sends(ucp_ep_h ep, Node &receiver, size_t size)
 TEST_F(Protocols, ReceiverThatIsAlwaysReadyLetsARunOfSendsComeEagerly)
 {
     SKIP_ON_STOCK("does not measure");
-    const std::pair<Settings::value_type, int> cases[] = {
-        {{"PROTO_ADAPT", "y"}, 31}, {{"PROTO_ADAPT", "n"}, 0}, {{"RNDV_THRESH", "16K"}, 0}};
+    const std::tuple<Settings::value_type, uint32_t, int> cases[] = {
+        {{"PROTO_ADAPT", "y"}, 0, 31},
+        {{"PROTO_ADAPT", "n"}, 0, 0},
+        {{"RNDV_THRESH", "16K"}, 0, 0},
+        {{"RNDV_SEND_NBR_THRESH", "0"},
+         UCP_OP_ATTR_FLAG_MULTI_SEND | UCP_OP_ATTR_FLAG_FAST_CMPL,
+         0}};
 
-    for (const auto &[setting, run] : cases) {
-        /* The ring is then the first choice for a rendezvous, and an unexpected message is dear. */
-        Transport ring = with("cma", {setting, {"CMA_BW", "100MBps"}, {"BCOPY_BW", "100MBps"}});
-        Node &a = add_node(ring), &b = add_node(ring);
+    for (const auto &[setting, flags, run] : cases) {
+        Node &a = add_node(ring_first(setting)), &b = add_node(ring_first(setting));
         ucp_ep_h ep = a.connect(b);
 
-        /* In another class of sizes, since by its first messages a class has measured nothing. */
-        for (int i = 0; i < 8; i++) {
-            transfer(ep, b, MiB);
-        }
-        transfer(ep, b, 64 * KiB);
-        EXPECT_EQ(run, count_eager_sends(ep, b, 64 * KiB)) << setting.first;
-        EXPECT_EQ(0, count_eager_sends(ep, b, 64 * KiB)) << setting.first;
+        /* The first credit cuts a run short, and the sender then asks for more. */
+        earn_run(ep, b, 128 * KiB);
+        EXPECT_EQ(std::min(run, 3), count_eager_sends(ep, b, 128 * KiB, flags)) << setting.first;
+        earn_run(ep, b, 64 * KiB);
+        EXPECT_EQ(run, count_eager_sends(ep, b, 64 * KiB, flags)) << setting.first;
+        EXPECT_EQ(0, count_eager_sends(ep, b, 64 * KiB, flags)) << setting.first;
     }
+}
+
+TEST_F(Protocols, RunThatLacksCreditHoldsUpNoLaterSend)
+{
+    SKIP_ON_STOCK("does not measure");
+    Transport tight = ring_first({"UNEXPECTED_BUDGET", "64K"});
+    Node &a = add_node(tight), &b = add_node(tight);
+    ucp_ep_h ep = a.connect(b);
+    Bytes data = pattern(64 * KiB, 1), word = pattern(8, 2);
+    Op large, small;
+
+    earn_run(ep, b, data.size());
+    large.send(ep, data);
+    EXPECT_TRUE(small.send(ep, word).done());
+    Op().recv(b, data).finish();
+    Op().recv(b, word).finish();
+    large.finish();
+    small.finish();
 }
 
 /* A sender on its own thread takes part in the copies, and so every scheme gets its trials. */
