@@ -3,7 +3,7 @@
  * part; the pattern then says how the stages add up. Every test of the size goes through the
  * estimate's span, which so ends up as the sizes for which the same lines hold.
  */
-#include <ucp/proto/model.h>
+#include <ucp/proto/adapt.h>
 
 #include <ucp/core/wire.h>
 
@@ -234,6 +234,12 @@ static const char *ucp_charge_eager(ucp_bill_t *bill, ucp_proto_t proto)
     ucp_charge(bill, UCP_STAGE_SENDER, UCP_PART_SEND,
                proto == UCP_PROTO_SHORT ? 0 : UCP_MODEL_PACK_TIME);
     ucp_charge_risk(bill, 0, UCP_MODEL_UNEXPECTED_SHARE / bill->model->copy_bandwidth);
+
+    /* A ring may be half as fast as we think. A rendezvous finds out, and can then grant runs. */
+    if (bill->model->adapts && !is_scattered && bill->key.pattern != UCP_PATTERN_FAST &&
+        ucp_is_beyond(bill, UCP_ADAPT_MIN_SIZE - 1)) {
+        ucp_charge_risk(bill, 0, 1 / bill->model->ordered.bandwidth);
+    }
     bill->is_buffered = !is_sync;
     return NULL;
 }

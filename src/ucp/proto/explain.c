@@ -36,7 +36,7 @@ static const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char
 static bool ucp_may_adapt(const ucp_route_t *route, ucp_select_key_t key, ucp_proto_t proto,
                           size_t size)
 {
-    return route->adapts && ucp_proto_is_rndv(proto) && key.buffer != UCP_BUFFER_SCATTERED &&
+    return route->model.adapts && ucp_proto_is_rndv(proto) && key.buffer != UCP_BUFFER_SCATTERED &&
            size >= UCP_ADAPT_MIN_SIZE;
 }
 

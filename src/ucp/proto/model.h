@@ -108,6 +108,7 @@ typedef struct {
     bool can_share_copy;   /* the two sides can divide a copy between them */
     double share_speedup;  /* and are then so many times as fast as one */
     bool is_irrevocable;   /* the peer's CPU would copy, and cannot be told to stop */
+    bool adapts;           /* see adapt.h */
     double copy_bandwidth;
 
     /* The rails can share a large transfer: by puts and gets, or without `bulk` by messages. */

@@ -137,7 +137,7 @@ void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
     for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {
         model->forbidden[operation] = ucp_forbidden_protos(&settings->protocols, operation);
     }
-    route->adapts = settings->adapts && model->can_share_copy && model->scheme == UCP_SCHEME_AUTO &&
+    model->adapts = settings->adapts && model->can_share_copy && model->scheme == UCP_SCHEME_AUTO &&
                     model->forbidden[UCP_OPERATION_SEND] == 0;
 
     route->short_limit = ucp_route_limit(route, UCP_OPERATION_SEND, UCP_PROTO_SHORT);

@@ -15,7 +15,7 @@
 
 static bool ucp_rndv_adapts(const ucp_request_t *request)
 {
-    return request->ep->route->adapts && request->data.length >= UCP_ADAPT_MIN_SIZE;
+    return request->ep->route->model.adapts && request->data.length >= UCP_ADAPT_MIN_SIZE;
 }
 
 /* NULL if there is no memory for it, and then the model's choice stands. */

@@ -47,7 +47,6 @@ typedef struct ucp_route {
     size_t short_put_limit; /* puts below this size are UCP_PROTO_RMA_SHORT, on the ordered lane */
     size_t message_put_limit; /* and below this one, UCP_PROTO_RMA_MESSAGE */
     ucp_model_t model;
-    bool adapts; /* see proto/adapt.h */
 
     /* Each is built when it is first needed; see proto/tables.h. */
     ucp_proto_table_t tables[UCP_PATTERN_COUNT][UCP_OPERATION_COUNT][UCP_BUFFER_KINDS];
