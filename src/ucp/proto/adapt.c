@@ -1,5 +1,7 @@
 #include <ucp/proto/adapt.h>
 
+#include <math.h>
+
 /* The share of all the time that the trials of one way may lose. */
 #define UCP_ADAPT_BUDGET 0.01
 
@@ -20,8 +22,13 @@
 #define UCP_ADAPT_CLEAR_WIN  0.8
 #define UCP_ADAPT_CLEAR_LOSS 1.5
 
-/* The weight of a trial that does not count: a ring is twice as slow until it has gone round. */
-#define UCP_ADAPT_WARM_UP (512 * 1024.0)
+/*
+ * The bytes after a change of way that do not count against it. A ring is twice as slow until it
+ * has gone round, and in new pages until it has done so twice.
+ */
+#define UCP_ADAPT_WARM_UP       (256 * 1024.0)
+#define UCP_ADAPT_RING_WARM_UP  (2 * 1024 * 1024.0)
+#define UCP_ADAPT_FIRST_WARM_UP (5 * 1024 * 1024.0)
 
 /* A period that would never end is cut after so many transfers. */
 #define UCP_ADAPT_MAX_PERIOD 128
@@ -124,9 +131,21 @@ static float ucp_adapt_collect(ucp_adapt_class_t *class, float sample)
                    ucs_min(ucs_max(samples[0], samples[1]), samples[2]));
 }
 
+static void ucp_adapt_begin_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class)
+{
+    class->cold_bytes = UCP_ADAPT_WARM_UP;
+    if (class->current == UCP_PROTO_RNDV_MESSAGE) {
+        class->cold_bytes =
+            adapt->has_tried_ring ? UCP_ADAPT_RING_WARM_UP : UCP_ADAPT_FIRST_WARM_UP;
+        adapt->has_tried_ring = true;
+    }
+    class->loss_ns = class->tried_weight = 0;
+    class->least = INFINITY;
+}
+
 static void ucp_adapt_sample_best(ucp_adapt_t *adapt, ucp_adapt_class_t *class, double time_ns)
 {
-    float cost = ucp_adapt_collect(class, time_ns / adapt->weight);
+    float cost = class->cold_bytes < 0 ? ucp_adapt_collect(class, time_ns / adapt->weight) : 0;
 
     ucp_adapt_count_down(class, time_ns);
     if (cost == 0) {
@@ -138,20 +157,23 @@ static void ucp_adapt_sample_best(ucp_adapt_t *adapt, ucp_adapt_class_t *class, 
     }
     class->cost = cost;
     class->current = ucp_adapt_next_way(adapt, class);
-    class->loss_ns = class->tried_weight = 0;
+    if (class->current != class->best) {
+        ucp_adapt_begin_trial(adapt, class);
+    }
 }
 
 static void ucp_adapt_sample_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class, double time_ns)
 {
-    class->loss_ns += ucs_max(time_ns - class->cost * adapt->weight, UCP_ADAPT_MIN_LOSS * time_ns);
-    if ((class->tried_weight += adapt->weight) <= UCP_ADAPT_WARM_UP) {
-        return;
-    }
-
     float cost = time_ns / adapt->weight;
-    bool is_clear =
-        cost < UCP_ADAPT_CLEAR_WIN * class->cost || cost > UCP_ADAPT_CLEAR_LOSS * class->cost;
-    if (!is_clear && (cost = ucp_adapt_collect(class, cost)) == 0) {
+
+    class->least = ucs_min(class->least, cost);
+    class->loss_ns += ucs_max(time_ns - class->cost * adapt->weight, UCP_ADAPT_MIN_LOSS * time_ns);
+    class->tried_weight += adapt->weight;
+
+    bool has_won = cost < UCP_ADAPT_CLEAR_WIN * class->cost;
+    bool has_lost = class->least > UCP_ADAPT_CLEAR_LOSS * class->cost;
+    if (!has_won &&
+        (class->cold_bytes >= 0 || (!has_lost && (cost = ucp_adapt_collect(class, cost)) == 0))) {
         return;
     }
 
@@ -161,8 +183,11 @@ static void ucp_adapt_sample_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class,
         class->best = class->current;
         class->cost = cost;
     }
-    *ucp_adapt_rival(class, loser) =
-        (ucp_adapt_rival_t){class->loss_ns / UCP_ADAPT_BUDGET, class->cost};
+
+    /* A loss beyond the whole trial at its best pace was a stall, which the next will not have. */
+    float loss_ns = ucs_min(class->loss_ns, class->least * class->tried_weight);
+    *ucp_adapt_rival(class, loser) = (ucp_adapt_rival_t){loss_ns / UCP_ADAPT_BUDGET, class->cost};
+    class->cold_bytes = class->current == class->best ? 0 : UCP_ADAPT_WARM_UP;
     class->current = class->best;
     class->sample_count = 0;
 }
@@ -172,7 +197,8 @@ void ucp_adapt_end(ucp_adapt_t *adapt, size_t size)
     ucp_adapt_class_t *class = adapt->timed;
 
     adapt->weight += size + UCP_ADAPT_FIXED_WEIGHT;
-    if (--adapt->under_way > 0 && ++adapt->ended < UCP_ADAPT_MAX_PERIOD) {
+    adapt->ended++;
+    if (--adapt->under_way > 0 && adapt->ended < UCP_ADAPT_MAX_PERIOD) {
         return;
     }
 
@@ -183,6 +209,7 @@ void ucp_adapt_end(ucp_adapt_t *adapt, size_t size)
     if (class != NULL) {
         bool was_away = adapt->shared_ns != 0 && time_ns > 4 * own_ns;
         time_ns = was_away ? own_ns : time_ns;
+        class->cold_bytes -= adapt->weight - adapt->ended * UCP_ADAPT_FIXED_WEIGHT;
         if (class->current == class->best) {
             ucp_adapt_sample_best(adapt, class, time_ns);
         } else {

@@ -37,10 +37,11 @@ typedef struct {
     ucp_proto_t best : 8;
     ucp_proto_t current : 8; /* another one during a trial */
     uint8_t sample_count;
-    uint8_t run_granted, run_used;    /* these two are about our own sends */
-    float samples[UCP_ADAPT_SAMPLES]; /* ns for each unit of weight */
-    float cost;                       /* of the best, in the same unit; 0 until it is measured */
-    float loss_ns, tried_weight;      /* of the trial so far */
+    uint8_t run_granted, run_used;      /* these two are about our own sends */
+    float samples[UCP_ADAPT_SAMPLES];   /* ns for each unit of weight */
+    float cost;                         /* of the best, in the same unit; 0 until it is measured */
+    float loss_ns, tried_weight, least; /* of the trial so far; the last is a cost */
+    float cold_bytes;                   /* that the current way needs to warm the caches */
     ucp_adapt_rival_t rivals[3];
 } ucp_adapt_class_t;
 
@@ -52,6 +53,7 @@ typedef struct ucp_adapt {
     ucp_adapt_class_t classes[UCP_ADAPT_CLASSES];
     uint8_t helped;   /* a bit for each of the latest shared copies: the sender took a part */
     uint8_t expected; /* and for each of the latest announcements: its receive was posted */
+    bool has_tried_ring;
 
     /* The busy period. */
     ucp_adapt_class_t *timed; /* NULL if it mixes classes or ways */

@@ -77,15 +77,17 @@ TEST_F(Adapt, FollowsTheCoresAsTheyMove)
 TEST_F(Adapt, WayThatIsSlowOnlyWhileColdTakesOver)
 {
     const size_t size = 64 << 10, ring_size = 256 << 10;
-    size_t warm = 0;
+    size_t warm = 0, by_ring = 0;
 
     us = {{GET, 10}, {BOTH, 7}};
     for (int i = 0; i < 2000; i++) {
         us[RING] = warm < ring_size ? 14 : 5;
         run(1, 1, size);
+        by_ring += uses[RING];
         warm = uses[RING] > 0 ? warm + size : 0;
     }
     EXPECT_NEAR(5e-6, ucp_adapt_time(&adapt, size), 0.5e-6);
+    EXPECT_GT(by_ring, 1800);
 }
 
 TEST_F(Adapt, MessagesOfAStreamAreNotChargedForEachOther)
@@ -173,6 +175,19 @@ TEST_F(Adapt, TrialsComeSoonerOnceTheCostHasChanged)
     us[BOTH] = 50;
     run(3);
     EXPECT_LT(messages_until_trial(), while_steady / 3);
+}
+
+TEST_F(Adapt, StallInATrialDoesNotPutOffTheNext)
+{
+    run(3);
+    us[RING] = 1e6;
+    run(1);
+    ASSERT_EQ(1, uses[RING]);
+    us[RING] = 90;
+    run(20);
+    us[RING] = 40;
+    run(2000);
+    EXPECT_GT(uses[RING], 500);
 }
 
 class Runs : public Adapt

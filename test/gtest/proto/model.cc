@@ -260,6 +260,19 @@ TEST(Model, CopiesFollowTheirCurveAtTheLanesBandwidth)
     }
 }
 
+TEST(Model, SendThatCanBeMeasuredIsARendezvous)
+{
+    ucp_model_t model = shared_memory();
+    model.bulk.overhead = model.lanes[1].overhead = 20e-6;
+    model.ordered.latency = 500e-9;
+
+    EXPECT_EQ(UCP_PROTO_FRAGMENTS, chosen(model, 32 << 10));
+    model.adapts = true;
+    EXPECT_EQ(UCP_PROTO_FRAGMENTS, chosen(model, (32 << 10) - 1));
+    EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, chosen(model, 32 << 10));
+    EXPECT_EQ(UCP_PROTO_FRAGMENTS, chosen(model, 32 << 10, as(SEND, UCP_BUFFER_SCATTERED)));
+}
+
 TEST(Model, StreamHidesLatency)
 {
     ucp_model_t far = nic_with_cache();
