@@ -115,7 +115,11 @@ static void shm_drain(void)
 
     while (uct_ring_peek(ring, &record)) {
         CHECK(record.length <= UCT_RING_MAX_PAYLOAD);
-        uct_ring_release(ring, &record);
+        if (record.id == UCT_RING_TURN) {
+            uct_ring_release_turn(ring);
+        } else {
+            uct_ring_release(ring, &record);
+        }
     }
 }
 

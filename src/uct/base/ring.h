@@ -5,7 +5,8 @@
  * A record starts on a cache line with one header word, stored last, so a small message costs one
  * line. The header holds the record's position as a stamp, which tells it from earlier laps.
  * A record never wraps: it runs on into slack behind the ring, and the next one starts where it
- * would have if it had. Positions count bytes, modulo 2^32.
+ * would have if it had. Positions count bytes, modulo 2^32. The producer may cut a lap short with a
+ * turn, so that the rest of the ring takes no memory until it is wanted.
  */
 #ifndef UCT_RING_H
 #define UCT_RING_H
@@ -40,6 +41,12 @@
  */
 #define UCT_RING_STREAMING_MIN 1280
 
+/* A record from this length on may have a gap behind it, which nobody writes. */
+#define UCT_RING_GAP_FROM (9 * UCT_RING_ALIGN)
+
+/* The id of a record that says only that the next one begins a new lap. */
+#define UCT_RING_TURN 0xff
+
 /* One side's private view. */
 typedef struct {
     char *records;
@@ -47,6 +54,7 @@ typedef struct {
     uint32_t mask;     /* size - 1 */
     uint32_t position; /* of this side's next record */
     uint32_t limit;    /* producer: where known free space ends */
+    uint8_t gap;       /* producer: the lines to leave behind a long record */
     bool is_far;       /* producer: the consumer is in another group of cores */
 } uct_ring_t;
 
@@ -54,6 +62,7 @@ typedef struct {
     void *data;
     uint32_t length;
     uint8_t id;
+    uint8_t gap;
 } uct_ring_record_t;
 
 static inline void uct_ring_init(uct_ring_t *ring, void *records, uint32_t size, uint32_t *tail)
@@ -66,9 +75,19 @@ UCS_INLINE uint64_t *uct_ring_header(const uct_ring_t *ring, uint32_t position)
     return (uint64_t *)(ring->records + (position & ring->mask));
 }
 
-UCS_INLINE uint32_t uct_ring_record_size(uint32_t length)
+UCS_INLINE uint32_t uct_ring_record_size(uint32_t length, uint8_t gap)
 {
-    return ucs_align_up(UCT_RING_HEADER + length, UCT_RING_ALIGN);
+    return ucs_align_up(UCT_RING_HEADER + length, UCT_RING_ALIGN) + gap * UCT_RING_ALIGN;
+}
+
+UCS_INLINE uint8_t uct_ring_gap(const uct_ring_t *ring, uint32_t length)
+{
+    return length < UCT_RING_GAP_FROM ? 0 : ring->gap;
+}
+
+UCS_INLINE uint32_t uct_ring_next_lap(const uct_ring_t *ring)
+{
+    return (ring->position | ring->mask) + 1;
 }
 
 UCS_INLINE bool uct_ring_is_stamped(uint64_t header, uint32_t position)
@@ -79,15 +98,20 @@ UCS_INLINE bool uct_ring_is_stamped(uint64_t header, uint32_t position)
 /* Whether a record is known to fit, without a look at the consumer. Never, in a zeroed view. */
 UCS_INLINE bool uct_ring_fits(const uct_ring_t *ring, uint32_t length)
 {
-    return uct_ring_record_size(length) <= ring->limit - ring->position;
+    return uct_ring_record_size(length, uct_ring_gap(ring, length)) <= ring->limit - ring->position;
 }
 
 /* Looks at the consumer's index, which costs a cache miss. */
-static inline bool uct_ring_fits_now(uct_ring_t *ring, uint32_t length)
+static inline void uct_ring_look(uct_ring_t *ring)
 {
     /* Pairs with uct_ring_release(): the consumer has finished with what we will overwrite. */
     ring->limit = __atomic_load_n(ring->tail, __ATOMIC_ACQUIRE) + ring->mask + 1;
-    return uct_ring_fits(ring, length);
+}
+
+/* Forgets any free space beyond so many bytes, until the next look. */
+static inline void uct_ring_cap_room(uct_ring_t *ring, uint32_t bytes)
+{
+    ring->limit = ring->position + ucs_min(ring->limit - ring->position, bytes);
 }
 
 /* Where the next record's payload goes. */
@@ -128,10 +152,9 @@ UCS_INLINE void uct_ring_fill(const uct_ring_t *ring, uint64_t word, const void 
     memcpy(payload, &word, sizeof(word));
 }
 
-UCS_INLINE void uct_ring_publish(uct_ring_t *ring, uint8_t id, uint32_t length)
+UCS_INLINE void uct_ring_publish_up_to(uct_ring_t *ring, uint32_t description, uint32_t next)
 {
     uint32_t position = ring->position;
-    uint32_t next = position + uct_ring_record_size(length);
 
     /* The consumer will look at `next` before we get there, and may find an old payload that reads
      * like a header. Only that rare one is wiped: a store would take the line from its cache. */
@@ -141,12 +164,40 @@ UCS_INLINE void uct_ring_publish(uct_ring_t *ring, uint8_t id, uint32_t length)
     }
 
     /* Pairs with uct_ring_peek(). */
-    uint64_t header = (uint64_t)(length << 8 | id) << 32 | (position + 1);
+    uint64_t header = (uint64_t)description << 32 | (position + 1);
     __atomic_store_n(uct_ring_header(ring, position), header, __ATOMIC_RELEASE);
     ring->position = next;
+}
+
+UCS_INLINE void uct_ring_publish(uct_ring_t *ring, uint8_t id, uint32_t length)
+{
+    uint8_t gap = uct_ring_gap(ring, length);
+
+    uct_ring_publish_up_to(ring, (uint32_t)gap << 24 | length << 8 | id,
+                           ring->position + uct_ring_record_size(length, gap));
     if (length < UCT_RING_WRITE_AHEAD) {
-        ucs_prefetch_for_write(uct_ring_header(ring, next + UCT_RING_WRITE_AHEAD));
+        ucs_prefetch_for_write(uct_ring_header(ring, ring->position + UCT_RING_WRITE_AHEAD));
     }
+}
+
+/* Whether a record would end beyond the ring's first `lap` bytes. */
+static inline bool uct_ring_overruns(const uct_ring_t *ring, uint32_t length, uint32_t lap)
+{
+    return (ring->position & ring->mask) +
+               uct_ring_record_size(length, uct_ring_gap(ring, length)) >
+           lap;
+}
+
+/* Call it after each look, to use only those bytes. */
+static inline void uct_ring_keep_to_lap(uct_ring_t *ring, uint32_t length, uint32_t lap)
+{
+    uint32_t next_lap = uct_ring_next_lap(ring);
+
+    if (uct_ring_overruns(ring, length, lap) &&
+        next_lap - ring->position <= ring->limit - ring->position) {
+        uct_ring_publish_up_to(ring, UCT_RING_TURN, next_lap);
+    }
+    uct_ring_cap_room(ring, lap - (ring->position & ring->mask));
 }
 
 /* The length is the producer's word: check it against UCT_RING_MAX_PAYLOAD. */
@@ -155,7 +206,10 @@ UCS_INLINE bool uct_ring_peek(const uct_ring_t *ring, uct_ring_record_t *record)
     uint64_t *slot = uct_ring_header(ring, ring->position);
     uint64_t header = __atomic_load_n(slot, __ATOMIC_ACQUIRE);
 
-    *record = (uct_ring_record_t){.data = slot + 1, .length = header >> 40, .id = header >> 32};
+    *record = (uct_ring_record_t){.data = slot + 1,
+                                  .length = (uint16_t)(header >> 40),
+                                  .id = header >> 32,
+                                  .gap = header >> 56};
     return uct_ring_is_stamped(header, ring->position);
 }
 
@@ -168,7 +222,14 @@ UCS_INLINE bool uct_ring_is_empty(const uct_ring_t *ring)
 /* Gives the record that was peeked back to the producer. */
 UCS_INLINE void uct_ring_release(uct_ring_t *ring, const uct_ring_record_t *record)
 {
-    ring->position += uct_ring_record_size(record->length);
+    ring->position += uct_ring_record_size(record->length, record->gap);
+    __atomic_store_n(ring->tail, ring->position, __ATOMIC_RELEASE);
+}
+
+/* The same for a turn. */
+UCS_INLINE void uct_ring_release_turn(uct_ring_t *ring)
+{
+    ring->position = uct_ring_next_lap(ring);
     __atomic_store_n(ring->tail, ring->position, __ATOMIC_RELEASE);
 }
 

@@ -107,7 +107,7 @@ static inline void uct_ring_am_advertise(uct_iface_attr_t *attr)
  */
 #define UCT_RING_BATCH_BYTES 2048
 
-/* Delivers a batch from a ring as coming from ep. Returns how many messages there were. */
+/* Delivers a batch from a ring as coming from ep. Returns how many records there were. */
 UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep, uct_ring_t *ring)
 {
     uct_ring_record_t record;
@@ -116,6 +116,10 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
 
     while (uct_ring_peek(ring, &record) && ucs_likely(ep->status == UCS_OK)) {
         if (ucs_unlikely(record.length > UCT_RING_MAX_PAYLOAD || record.id >= UCT_AM_ID_MAX)) {
+            if (record.id == UCT_RING_TURN) {
+                uct_ring_release_turn(ring);
+                return count + 1;
+            }
             uct_base_ep_fail(ep, UCS_ERR_IO_ERROR,
                              "the peer put a record of id %u and %u bytes in its ring", record.id,
                              record.length);

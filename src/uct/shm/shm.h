@@ -120,7 +120,9 @@ struct uct_shm_ep {
     uct_shm_rx_t *rx;           /* NULL until the peer sends */
     uint64_t peer_token;
     uint32_t timed_position; /* the ring's, when the distance was last measured */
+    uint32_t seen_limit;     /* what the latest look at the consumer gave */
     uint8_t far_votes;       /* a bit for each of the latest measurements */
+    bool has_short_laps;     /* a wide ring is not yet used whole */
 };
 
 struct uct_shm_iface {
@@ -140,7 +142,7 @@ struct uct_shm_iface {
     unsigned periods;
     ucs_time_t expectant_until; /* progress looks at the sockets unasked; or 0 */
     unsigned tx_count;
-    size_t ring_size;
+    size_t ring_size; /* may be UCS_SIZE_AUTO */
     bool may_sleep;
     uct_shm_socket_t listener;
     ucs_lobby_t lobby;

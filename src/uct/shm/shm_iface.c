@@ -23,9 +23,9 @@ static const ucs_settings_table_t uct_shm_settings = {
     .fallbacks = {"MM_"},
     .size = sizeof(uct_shm_settings_t),
     .fields = (const ucs_setting_t[]){
-        {"RING_SIZE", "256K",
+        {"RING_SIZE", "auto",
          "Size of the ring to each of the first four peers, rounded up to a power of two between\n"
-         "32K and 64M. Later peers get 32K.",
+         "32K and 64M. Later peers get 32K. auto is 256K, and on AMD's CPUs 2M once it is busy.",
          UCS_SETTING_SIZE, offsetof(uct_shm_settings_t, ring_size), NULL},
         UCT_COST_SETTINGS("", uct_shm_settings_t),
         {0}}};
@@ -209,8 +209,7 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
 
     iface->device_address = (uct_shm_device_address_t){self.host, self.network, self.user};
     iface->token = ucs_sys_random64();
-    iface->ring_size = ucs_roundup_pow2(ucs_min(settings->ring_size, UCT_SHM_MAX_RING_SIZE));
-    iface->ring_size = ucs_max(iface->ring_size, UCT_SHM_MIN_RING_SIZE);
+    iface->ring_size = settings->ring_size;
     iface->has_core_groups = ucs_cpu_has_core_groups();
     iface->bell = &iface->no_bell;
     iface->bell_fd = -1;

@@ -10,6 +10,16 @@
  * small when every process of a large node talks to every other. */
 #define UCT_SHM_LARGE_RINGS 4
 
+/*
+ * On AMD's CPUs a line is slow to write while the consumer's own cache holds it. A wide ring
+ * outgrows that cache, and a gap behind each long record takes what the consumer's CPU reads ahead.
+ * Together they make messages of 2 to 24 KiB twice as fast. A wide ring is used only up to the
+ * usual size, until a long record gets there while the peers are few.
+ */
+#define UCT_SHM_RING_SIZE      (256 * 1024U)
+#define UCT_SHM_WIDE_RING_SIZE (2 * 1024 * 1024U)
+#define UCT_SHM_GAP_LINES      16
+
 /* A line comes from a core of the same group in about 30 ns, and from another in over 100. */
 #define UCT_SHM_FAR_NS       70
 #define UCT_SHM_TIMING_BYTES (128 * 1024U)
@@ -86,10 +96,21 @@ UCS_INLINE ucs_status_t uct_shm_tx_notify(uct_ring_ep_t *ring_ep)
     return ucs_likely(wishes == 0) ? UCS_OK : uct_shm_tx_grant(ep, wishes);
 }
 
+static size_t uct_shm_tx_choose_size(const uct_shm_iface_t *iface)
+{
+    if (iface->tx_count >= UCT_SHM_LARGE_RINGS || iface->ring_size <= UCT_SHM_MIN_RING_SIZE) {
+        return UCT_SHM_MIN_RING_SIZE;
+    }
+    if (iface->ring_size == UCS_SIZE_AUTO) {
+        return iface->has_core_groups ? UCT_SHM_WIDE_RING_SIZE : UCT_SHM_RING_SIZE;
+    }
+    return ucs_roundup_pow2(ucs_min(iface->ring_size, UCT_SHM_MAX_RING_SIZE));
+}
+
 /* Makes the ring and sends it down a connected socket. Returns 0 or an errno. */
 static int uct_shm_tx_send_ring(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
 {
-    size_t size = iface->tx_count < UCT_SHM_LARGE_RINGS ? iface->ring_size : UCT_SHM_MIN_RING_SIZE;
+    size_t size = uct_shm_tx_choose_size(iface);
     size_t bytes = uct_shm_channel_bytes(size);
     uct_shm_hello_t hello = {UCT_SHM_MAGIC, iface->super.id, uct_base_ep_key(&ep->super.super),
                              size,          ep->peer_token,  iface->token};
@@ -110,6 +131,10 @@ static int uct_shm_tx_send_ring(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
             ep->channel = channel;
             ucs_fork_withhold_memory(ep->socket.fd, channel, bytes);
             uct_ring_init(&ep->super.tx, channel->records, size, &channel->tail);
+            if (size == UCT_SHM_WIDE_RING_SIZE && iface->ring_size == UCS_SIZE_AUTO) {
+                ep->has_short_laps = true;
+                ep->super.tx.limit = UCT_SHM_RING_SIZE;
+            }
             iface->tx_count++;
         } else {
             error = errno;
@@ -181,25 +206,46 @@ void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
  * Looks at the consumer's index. If that has moved, the look was a miss in its cache, whose time
  * tells how far away it is. Topology would not: processes move, and so do virtual CPUs.
  */
-static bool uct_shm_tx_fits_now(uct_shm_ep_t *ep, uint32_t length)
+static void uct_shm_tx_look(uct_shm_ep_t *ep)
 {
     uct_ring_t *ring = &ep->super.tx;
-    uint32_t limit = ring->limit;
 
     if (!uct_shm_ep_iface(ep)->has_core_groups ||
         ring->position - ep->timed_position < UCT_SHM_TIMING_BYTES) {
-        return uct_ring_fits_now(ring, length);
+        uct_ring_look(ring);
+        return;
     }
 
     ucs_time_t before = ucs_time_now_ns(), start = ucs_time_now_ns();
-    bool fits = uct_ring_fits_now(ring, length);
+    uct_ring_look(ring);
     int64_t miss_ns = (int64_t)((ucs_time_now_ns() - start) - (start - before));
-    if (ring->limit != limit) {
+    if (ring->limit != ep->seen_limit) {
         ep->timed_position = ring->position;
         ep->far_votes = ep->far_votes << 1 | (miss_ns > UCT_SHM_FAR_NS);
         ring->is_far = __builtin_popcount(ep->far_votes & 0x1f) >= 3;
+
+        /* What comes through memory is better read ahead. */
+        ring->gap = ring->is_far || ring->mask < UCT_SHM_RING_SIZE ? 0 : UCT_SHM_GAP_LINES;
     }
-    return fits;
+}
+
+static bool uct_shm_tx_fits_now(uct_shm_ep_t *ep, uint32_t length)
+{
+    uct_ring_t *ring = &ep->super.tx;
+
+    uct_shm_tx_look(ep);
+    ep->seen_limit = ring->limit;
+    if (ep->has_short_laps && uct_ring_overruns(ring, length, UCT_SHM_RING_SIZE) &&
+        length >= UCT_RING_GAP_FROM && uct_shm_ep_iface(ep)->tx_count <= UCT_SHM_LARGE_RINGS) {
+        /* Far cheaper than a fault on each page, which is what an old kernel is left with. */
+        madvise(ep->channel, uct_shm_channel_bytes(ring->mask + 1), MADV_POPULATE_WRITE);
+        ep->has_short_laps = false;
+    }
+    if (ep->has_short_laps) {
+        uct_ring_keep_to_lap(ring, length, UCT_SHM_RING_SIZE);
+    }
+    uct_ring_cap_room(ring, UCT_SHM_RING_SIZE); /* so a move is soon noticed */
+    return uct_ring_fits(ring, length);
 }
 
 /* A failure to open is left to progress, which can first deliver what the peer has sent. */

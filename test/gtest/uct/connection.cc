@@ -386,7 +386,7 @@ TEST_P(Forged, ABadHelloSegmentOrRecordCostsOnlyItsConnection)
     EXPECT_FALSE(is_taken([](Offer &offer) { offer.ring_size = 1UL << 63; }));
     EXPECT_FALSE(is_taken([](Offer &offer) { offer.segment_size = offer.ring_size; }));
     EXPECT_FALSE(is_taken([](Offer &offer) { offer.seals = 0; }));
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.record |= 1UL << 63; }));
+    EXPECT_FALSE(is_taken([](Offer &offer) { offer.record |= 1UL << 55; }));
     EXPECT_FALSE(is_taken([](Offer &offer) { offer.record += uint64_t{UCT_AM_ID_MAX} << 32; }));
     EXPECT_TRUE(is_taken([](Offer &) {}));
     send_numbered(ep, 0, 1);

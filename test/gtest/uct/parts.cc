@@ -10,6 +10,7 @@ extern "C" {
 }
 
 #include <cstring>
+#include <random>
 #include <set>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -19,12 +20,13 @@ namespace
 constexpr uint32_t RING_SIZE = 32 * KiB, LINE = 64;
 
 struct TestRing {
-    explicit TestRing(uint32_t position) : ring(test_ring_new(RING_SIZE, position), free)
+    explicit TestRing(uint32_t position, uint32_t size = RING_SIZE)
+        : ring(test_ring_new(size, position), free)
     {
     }
     bool put(const Bytes &data)
     {
-        return test_ring_put(ring.get(), (uint8_t)data.size(), data.data(), data.size());
+        return test_ring_put(ring.get(), data.size() % 255, data.data(), data.size());
     }
     std::optional<Bytes> take()
     {
@@ -34,7 +36,7 @@ struct TestRing {
         if (!test_ring_take(ring.get(), &id, data.data(), &length)) {
             return {};
         }
-        EXPECT_EQ((uint8_t)length, id);
+        EXPECT_EQ(length % 255, id);
         return slice(data, 0, length);
     }
     uint32_t position() const
@@ -89,6 +91,32 @@ TEST(Ring, RecordsOfEverySizeSurviveWrappingAndOverflow)
                 ASSERT_EQ("", difference(record(taken), ring.take().value())) << taken;
             }
             ASSERT_TRUE(taken < put || !ring.take());
+        }
+    }
+}
+
+TEST(Ring, ShortLapsLeaveTheRestUntouchedUntilTheyEnd)
+{
+    auto record = [](size_t n) { return pattern(n * 1237 % (test_ring_max_payload + 1), n); };
+    std::mt19937 random(1);
+
+    for (uint32_t start : {0U, 0U - 40 * RING_SIZE}) {
+        TestRing ring(start, 4 * RING_SIZE);
+        size_t put = 0, taken = 0;
+
+        for (uint32_t lap : {RING_SIZE, 0U}) {
+            for (int step = 0; step < 2000; step++) {
+                test_ring_shape(ring.ring.get(), lap, random() % 2 * 16);
+                for (int n = random() % 20; n > 0 && ring.put(record(put)); n--) {
+                    put++;
+                }
+                for (int n = random() % 20; n > 0 && taken < put; n--, taken++) {
+                    ASSERT_EQ("", difference(record(taken), ring.take().value())) << taken;
+                }
+                /* An empty ring takes anything, though the consumer has yet to see a turn. */
+                ASSERT_TRUE(taken < put || ring.put(record(put++)));
+            }
+            EXPECT_EQ(lap != 0, test_ring_is_untouched(ring.ring.get(), RING_SIZE + LINE));
         }
     }
 }

@@ -8,6 +8,7 @@
 struct test_ring {
     uct_ring_t producer;
     uct_ring_t consumer;
+    uint32_t lap; /* or 0 */
     uint32_t tail;
     uint64_t records[];
 };
@@ -27,6 +28,19 @@ test_ring_t *test_ring_new(uint32_t size, uint32_t position)
     return ring;
 }
 
+void test_ring_shape(test_ring_t *ring, uint32_t lap, uint8_t gap)
+{
+    ring->lap = lap;
+    ring->producer.gap = gap;
+    uct_ring_cap_room(&ring->producer, 0);
+}
+
+bool test_ring_is_untouched(const test_ring_t *ring, uint32_t from)
+{
+    const char *bytes = ring->producer.records + from;
+    return bytes[0] == 0 && memcmp(bytes, bytes + 1, ring->producer.mask - from) == 0;
+}
+
 uint32_t test_ring_position(const test_ring_t *ring)
 {
     return ring->producer.position;
@@ -37,7 +51,13 @@ bool test_ring_put(test_ring_t *ring, uint8_t id, const uint8_t *data, uint32_t 
     uct_ring_t *producer = &ring->producer;
     uint64_t word;
 
-    if (!uct_ring_fits(producer, length) && !uct_ring_fits_now(producer, length)) {
+    if (!uct_ring_fits(producer, length)) {
+        uct_ring_look(producer);
+        if (ring->lap != 0) {
+            uct_ring_keep_to_lap(producer, length, ring->lap);
+        }
+    }
+    if (!uct_ring_fits(producer, length)) {
         return false;
     }
     if (length >= sizeof(word)) {
@@ -54,6 +74,9 @@ bool test_ring_take(test_ring_t *ring, uint8_t *id, uint8_t *data, uint32_t *len
 {
     uct_ring_record_t record;
 
+    if (uct_ring_peek(&ring->consumer, &record) && record.id == UCT_RING_TURN) {
+        uct_ring_release_turn(&ring->consumer);
+    }
     if (!uct_ring_peek(&ring->consumer, &record)) {
         return false;
     }
