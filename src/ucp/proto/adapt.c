@@ -23,12 +23,16 @@
 #define UCP_ADAPT_CLEAR_LOSS 1.5
 
 /*
- * The bytes after a change of way that do not count against it. A ring is twice as slow until it
- * has gone round, and in new pages until it has done so twice.
+ * The bytes after a change of way that do not count against it: a few messages, unless they outgrow
+ * the caches. A ring is twice as slow until it has gone round, and in new pages until it has twice.
  */
-#define UCP_ADAPT_WARM_UP       (256 * 1024.0)
-#define UCP_ADAPT_RING_WARM_UP  (2 * 1024 * 1024.0)
-#define UCP_ADAPT_FIRST_WARM_UP (5 * 1024 * 1024.0)
+#define UCP_ADAPT_MIN_WARM_UP   (256 * 1024UL)
+#define UCP_ADAPT_MAX_WARM_UP   (4 * 1024 * 1024UL)
+#define UCP_ADAPT_RING_WARM_UP  (2 * 1024 * 1024UL)
+#define UCP_ADAPT_FIRST_WARM_UP (5 * 1024 * 1024UL)
+
+/* Warm or not, a trial ends once it has lost the time of so much weight. */
+#define UCP_ADAPT_MAX_LOSS (16 * 1024 * 1024.0)
 
 /* A period that would never end is cut after so many transfers. */
 #define UCP_ADAPT_MAX_PERIOD 128
@@ -39,6 +43,12 @@
 static unsigned ucp_adapt_index(size_t size)
 {
     return ucs_min(63 - __builtin_clzl(size / UCP_ADAPT_MIN_SIZE), UCP_ADAPT_CLASSES - 1);
+}
+
+static size_t ucp_adapt_warm_up(size_t index)
+{
+    return ucs_min(ucs_max(UCP_ADAPT_MIN_SIZE << (index + 2), UCP_ADAPT_MIN_WARM_UP),
+                   UCP_ADAPT_MAX_WARM_UP);
 }
 
 void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model, ucp_adapt_clock_t clock)
@@ -54,8 +64,32 @@ void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model, ucp_adapt_cloc
     *adapt = (ucp_adapt_t){.clock = clock};
     for (unsigned i = 0; i < UCP_ADAPT_CLASSES; i++) {
         ucp_proto_t best = ucp_proto_lookup(&table, UCP_ADAPT_MIN_SIZE << i);
-        adapt->classes[i] = (ucp_adapt_class_t){.best = best, .current = best};
+        adapt->classes[i] =
+            (ucp_adapt_class_t){.best = best, .current = best, .cold_bytes = ucp_adapt_warm_up(i)};
     }
+}
+
+static ucp_adapt_rival_t *ucp_adapt_rival(ucp_adapt_class_t *class, ucp_proto_t way)
+{
+    return &class->rivals[way == UCP_PROTO_RNDV_BOTH ? 2 : way == UCP_PROTO_RNDV_GET];
+}
+
+static void ucp_adapt_end_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class, float cost)
+{
+    ucp_proto_t loser = class->current;
+
+    class->cold_bytes = 0;
+    if (cost < UCP_ADAPT_MARGIN * class->cost) {
+        loser = class->best;
+        class->best = class->current;
+        class->cost = cost;
+    } else {
+        class->current = class->best;
+        class->cold_bytes = ucp_adapt_warm_up(class - adapt->classes);
+    }
+    *ucp_adapt_rival(class, loser) =
+        (ucp_adapt_rival_t){class->loss_ns / UCP_ADAPT_BUDGET, class->cost};
+    class->sample_count = 0;
 }
 
 ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size)
@@ -66,6 +100,10 @@ ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size)
         adapt->timed = class;
         adapt->began_ns = adapt->clock();
     } else if (adapt->timed != class) {
+        /* While the sizes mix there are no samples, and a trial would never end. */
+        if (adapt->timed != NULL && adapt->timed->current != adapt->timed->best) {
+            ucp_adapt_end_trial(adapt, adapt->timed, INFINITY);
+        }
         adapt->timed = NULL;
         return class->best;
     }
@@ -76,11 +114,6 @@ void ucp_adapt_note_share(ucp_adapt_t *adapt, bool was_helped)
 {
     adapt->helped = adapt->helped << 1 | was_helped;
     adapt->shared_ns = adapt->clock();
-}
-
-static ucp_adapt_rival_t *ucp_adapt_rival(ucp_adapt_class_t *class, ucp_proto_t way)
-{
-    return &class->rivals[way == UCP_PROTO_RNDV_BOTH ? 2 : way == UCP_PROTO_RNDV_GET];
 }
 
 /* Messages would leave us waiting for a sender that is never there. */
@@ -133,13 +166,15 @@ static float ucp_adapt_collect(ucp_adapt_class_t *class, float sample)
 
 static void ucp_adapt_begin_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class)
 {
-    class->cold_bytes = UCP_ADAPT_WARM_UP;
+    size_t least = 0;
+
     if (class->current == UCP_PROTO_RNDV_MESSAGE) {
-        class->cold_bytes =
-            adapt->has_tried_ring ? UCP_ADAPT_RING_WARM_UP : UCP_ADAPT_FIRST_WARM_UP;
+        least = adapt->has_tried_ring ? UCP_ADAPT_RING_WARM_UP : UCP_ADAPT_FIRST_WARM_UP;
         adapt->has_tried_ring = true;
     }
-    class->loss_ns = class->tried_weight = 0;
+    class->cold_bytes = ucs_max(ucp_adapt_warm_up(class - adapt->classes), least);
+    class->loss_ns = class->cost * adapt->weight * UCP_ADAPT_MIN_LOSS;
+    class->stall_ns = 0;
     class->least = INFINITY;
 }
 
@@ -165,31 +200,23 @@ static void ucp_adapt_sample_best(ucp_adapt_t *adapt, ucp_adapt_class_t *class, 
 static void ucp_adapt_sample_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class, double time_ns)
 {
     float cost = time_ns / adapt->weight;
+    float loss_ns = ucs_max(time_ns - class->cost * adapt->weight, UCP_ADAPT_MIN_LOSS * time_ns);
 
+    /* The worst sample may be a stall that will not recur, so it counts no more than the best. */
+    class->loss_ns += ucs_min(loss_ns, class->stall_ns);
+    class->stall_ns = ucs_max(loss_ns, class->stall_ns);
     class->least = ucs_min(class->least, cost);
-    class->loss_ns += ucs_max(time_ns - class->cost * adapt->weight, UCP_ADAPT_MIN_LOSS * time_ns);
-    class->tried_weight += adapt->weight;
 
-    bool has_won = cost < UCP_ADAPT_CLEAR_WIN * class->cost;
-    bool has_lost = class->least > UCP_ADAPT_CLEAR_LOSS * class->cost;
-    if (!has_won &&
-        (class->cold_bytes >= 0 || (!has_lost && (cost = ucp_adapt_collect(class, cost)) == 0))) {
+    bool is_warm = class->cold_bytes < 0;
+    bool is_clear = cost < UCP_ADAPT_CLEAR_WIN * class->cost ||
+                    (is_warm && class->least > UCP_ADAPT_CLEAR_LOSS * class->cost);
+    if (class->loss_ns > UCP_ADAPT_MAX_LOSS * class->cost) {
+        cost = INFINITY;
+    } else if (!is_clear && (!is_warm || (cost = ucp_adapt_collect(class, cost)) == 0)) {
         return;
     }
-
-    ucp_proto_t loser = class->current;
-    if (cost < UCP_ADAPT_MARGIN * class->cost) {
-        loser = class->best;
-        class->best = class->current;
-        class->cost = cost;
-    }
-
-    /* A loss beyond the whole trial at its best pace was a stall, which the next will not have. */
-    float loss_ns = ucs_min(class->loss_ns, class->least * class->tried_weight);
-    *ucp_adapt_rival(class, loser) = (ucp_adapt_rival_t){loss_ns / UCP_ADAPT_BUDGET, class->cost};
-    class->cold_bytes = class->current == class->best ? 0 : UCP_ADAPT_WARM_UP;
-    class->current = class->best;
-    class->sample_count = 0;
+    class->loss_ns += ucs_min(class->stall_ns, class->least * (float)adapt->weight);
+    ucp_adapt_end_trial(adapt, class, cost);
 }
 
 void ucp_adapt_end(ucp_adapt_t *adapt, size_t size)

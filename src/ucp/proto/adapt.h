@@ -37,11 +37,12 @@ typedef struct {
     ucp_proto_t best : 8;
     ucp_proto_t current : 8; /* another one during a trial */
     uint8_t sample_count;
-    uint8_t run_granted, run_used;      /* these two are about our own sends */
-    float samples[UCP_ADAPT_SAMPLES];   /* ns for each unit of weight */
-    float cost;                         /* of the best, in the same unit; 0 until it is measured */
-    float loss_ns, tried_weight, least; /* of the trial so far; the last is a cost */
-    float cold_bytes;                   /* that the current way needs to warm the caches */
+    uint8_t run_granted, run_used;    /* these two are about our own sends */
+    float samples[UCP_ADAPT_SAMPLES]; /* ns for each unit of weight */
+    float cost;                       /* of the best, in the same unit; 0 until it is measured */
+    float loss_ns, stall_ns; /* of the trial so far: by all samples but the worst, and by that */
+    float least;             /* the cost of its best sample */
+    float cold_bytes;        /* that the current way needs to warm the caches */
     ucp_adapt_rival_t rivals[3];
 } ucp_adapt_class_t;
 

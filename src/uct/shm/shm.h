@@ -164,6 +164,8 @@ bool uct_shm_is_own_user(int socket);
 int uct_shm_send_fd(int socket, const void *data, size_t length, int fd);
 /* Leaves the packet queued if there is no descriptor for what it carries. *fd_p is -1 for none. */
 ssize_t uct_shm_receive_fd(int socket, void *data, size_t length, int *fd_p);
+/* Whether one of this length may be made, and takes no memory until it is touched. */
+bool uct_shm_segment_is_free(size_t length);
 int uct_shm_segment_create(size_t length);
 /* Refuses what could raise SIGBUS: a segment that is shorter, could shrink or needs huge pages. */
 void *uct_shm_segment_map(int fd, size_t length, void *address, int flags);

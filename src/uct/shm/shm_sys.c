@@ -143,11 +143,21 @@ static bool uct_shm_must_reserve(void)
     return mode == 2;
 }
 
-int uct_shm_segment_create(size_t length)
+static bool uct_shm_is_too_long(size_t length)
 {
     struct rlimit limit;
 
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && length > limit.rlim_cur) {
+    return getrlimit(RLIMIT_FSIZE, &limit) == 0 && length > limit.rlim_cur;
+}
+
+bool uct_shm_segment_is_free(size_t length)
+{
+    return !uct_shm_is_too_long(length) && !uct_shm_must_reserve();
+}
+
+int uct_shm_segment_create(size_t length)
+{
+    if (uct_shm_is_too_long(length)) {
         return uct_shm_close_failed(-1, EFBIG); /* trying would raise SIGXFSZ */
     }
     int fd = memfd_create("laneway", MFD_CLOEXEC | MFD_ALLOW_SEALING);

@@ -6,6 +6,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
 /* The first few peers get the configured ring and the rest the smallest, so that memory stays
  * small when every process of a large node talks to every other. */
 #define UCT_SHM_LARGE_RINGS 4
@@ -14,7 +18,7 @@
  * On AMD's CPUs a line is slow to write while the consumer's own cache holds it. A wide ring
  * outgrows that cache, and a gap behind each long record takes what the consumer's CPU reads ahead.
  * Together they make messages of 2 to 24 KiB twice as fast. A wide ring is used only up to the
- * usual size, until a long record gets there while the peers are few.
+ * usual size, until room for a long record is wanted there while the peers are few.
  */
 #define UCT_SHM_RING_SIZE      (256 * 1024U)
 #define UCT_SHM_WIDE_RING_SIZE (2 * 1024 * 1024U)
@@ -102,7 +106,9 @@ static size_t uct_shm_tx_choose_size(const uct_shm_iface_t *iface)
         return UCT_SHM_MIN_RING_SIZE;
     }
     if (iface->ring_size == UCS_SIZE_AUTO) {
-        return iface->has_core_groups ? UCT_SHM_WIDE_RING_SIZE : UCT_SHM_RING_SIZE;
+        size_t bytes = uct_shm_channel_bytes(UCT_SHM_WIDE_RING_SIZE);
+        return iface->has_core_groups && uct_shm_segment_is_free(bytes) ? UCT_SHM_WIDE_RING_SIZE
+                                                                        : UCT_SHM_RING_SIZE;
     }
     return ucs_roundup_pow2(ucs_min(iface->ring_size, UCT_SHM_MAX_RING_SIZE));
 }

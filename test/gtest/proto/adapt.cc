@@ -154,8 +154,7 @@ TEST_F(Adapt, StreamThatNeverPausesIsMeasuredToo)
 TEST_F(Adapt, ClearlyBetterWayTakesOverWithinAFewMessages)
 {
     us[RING] = 40;
-    run(6);
-    run(1);
+    run(8);
     EXPECT_NEAR(40e-6, ucp_adapt_time(&adapt, SIZE), 2e-6);
 }
 
@@ -179,7 +178,7 @@ TEST_F(Adapt, TrialsComeSoonerOnceTheCostHasChanged)
 
 TEST_F(Adapt, StallInATrialDoesNotPutOffTheNext)
 {
-    run(3);
+    run(7);
     us[RING] = 1e6;
     run(1);
     ASSERT_EQ(1, uses[RING]);
@@ -188,6 +187,42 @@ TEST_F(Adapt, StallInATrialDoesNotPutOffTheNext)
     us[RING] = 40;
     run(2000);
     EXPECT_GT(uses[RING], 500);
+}
+
+TEST_F(Adapt, StallsThatRecurAreEarnedBack)
+{
+    const size_t size = 32 << 10;
+    double total_us = 0;
+
+    us = {{GET, 10}, {BOTH, 5}};
+    for (int i = 0; i < 2000000; i++) {
+        us[RING] = i % 2 == 0 ? 5 : 10000;
+        total_us += run(1, 1, size);
+    }
+    EXPECT_LT(total_us / 2000000, 5 * 1.05);
+}
+
+TEST_F(Adapt, TrialEndsOnceSizesMix)
+{
+    run(7);
+    for (ucp_proto_t first : {RING, BOTH}) {
+        EXPECT_EQ(first, ucp_adapt_begin(&adapt, SIZE));
+        ucp_adapt_begin(&adapt, 4 * SIZE);
+        ucp_adapt_end(&adapt, SIZE);
+        ucp_adapt_end(&adapt, 4 * SIZE);
+    }
+}
+
+TEST_F(Adapt, FirstMessagesAfterAChangeDoNotCount)
+{
+    int streak = 0;
+
+    for (int i = 0; i < 100; i++) {
+        us = {{RING, 70}, {GET, 150}, {BOTH, streak < 3 ? 120 : 50}};
+        run(1);
+        streak = uses[BOTH] > 0 ? streak + 1 : 0;
+    }
+    EXPECT_NEAR(50e-6, ucp_adapt_time(&adapt, SIZE), 2e-6);
 }
 
 class Runs : public Adapt

@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <fcntl.h>
+#include <fstream>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -377,6 +378,44 @@ TEST_P(Killed, APeerFailsAFullConnectionAndWakesTheSleeper)
 }
 
 RUN_ON(Killed, SHM, TCP, RC_MLX5, RC_VERBS);
+
+using Rings = Pair;
+
+/* What this process has touched of its shared memory, in bytes. */
+static size_t shared_bytes()
+{
+    std::ifstream status("/proc/self/status");
+    size_t kib = 0;
+
+    for (std::string word; status >> word && word != "RssShmem:";) {
+    }
+    status >> kib;
+    return kib * KiB;
+}
+
+TEST_P(Rings, SmallMessagesKeepToTheStartAndLongOnesGoOnInOrder)
+{
+    const size_t before = shared_bytes();
+
+    for (size_t size : {8, 3000, 9}) {
+        for (size_t round = 0; round < 1000; round++) {
+            const size_t count = size < 64 ? 40 : 2;
+            for (size_t i = 0; i < count; i++) {
+                Bytes data = pattern(size, round + i);
+                check(uct_ep_am_short(ep, 0, 0, data.data(), size));
+            }
+            wait_until([&] { return b->inbox.size() == count; });
+            for (size_t i = 0; i < count; i++) {
+                ASSERT_EQ("",
+                          difference(pattern(size, round + i), slice(b->inbox[i].data, 8, size)));
+            }
+            b->inbox.clear();
+        }
+        EXPECT_TRUE(size != 8 || shared_bytes() < before + 768 * KiB);
+    }
+}
+
+RUN_ON(Rings, SHM);
 
 TEST_P(Forged, ABadHelloSegmentOrRecordCostsOnlyItsConnection)
 {
