@@ -81,7 +81,7 @@ def parse() -> tuple[list[str], Bed]:
     add("-f", dest="launches", type=positive, metavar="N",
         help=f"sets of fresh processes that share the rounds ({Bed.launches})")
     add("-m", dest="milliseconds", type=positive, metavar="N",
-        help="milliseconds in a turn (10; 4 for protocols; 1000 with --under)")
+        help="milliseconds in a turn (10; 16 for protocols; 1000 with --under)")
     add("-n", dest="calls", type=positive, metavar="N",
         help=f"calls whose instructions are averaged ({Bed.calls})")
     add("-c", dest="cpus", type=cpus, metavar="CPU,CPU", help="where the two sides run")

@@ -11,7 +11,7 @@ from .rounds import Contender, Result, Results, Times, race
 from .speed import TESTS
 
 CHOICE_TOLERANCE, ESTIMATE_TOLERANCE = 0.10, 0.25
-TURN_MS = 4
+TURN_MS = 16
 SIZES = [8, 100, 500, 2000, 4 * KIB, 7000, 10000, 16 * KIB, 25000, 40000, 64 * KIB, 100000, 170000,
          256 * KIB, 600000, MIB, 3000000, 16 * MIB]
 PATTERNS = ["tag_lat", "tag_bw", "tag_bw_multi"]

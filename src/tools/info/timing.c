@@ -106,6 +106,8 @@ static double timing_turn(timing_side_t *side, timing_way_t way, size_t size, un
 {
     /* Beside one small message, reading the clock would count. */
     const unsigned exchanges = size <= 8192 ? 8 : 1;
+    /* The first half warms the caches, which takes several messages if they fit. */
+    const size_t least = size <= (4 << 20) ? 10 : 4;
     double times[2048];
     size_t count = 0;
 
@@ -113,7 +115,7 @@ static double timing_turn(timing_side_t *side, timing_way_t way, size_t size, un
     side->way = way;
 
     ucs_time_t now_ns = ucs_time_now_ns(), end_ns = now_ns + length_ns;
-    while (count < 3 || (count < ucs_array_size(times) && now_ns < end_ns)) {
+    while (count < least || (count < ucs_array_size(times) && now_ns < end_ns)) {
         ucs_time_t began_ns = now_ns;
         for (unsigned exchange = 0; exchange < exchanges; exchange++) {
             for (unsigned i = 0; i <= quiet; i++) {
@@ -124,7 +126,7 @@ static double timing_turn(timing_side_t *side, timing_way_t way, size_t size, un
         now_ns = ucs_time_now_ns();
         times[count++] = 1e-9 * (now_ns - began_ns) / (exchanges * (quiet + 2));
     }
-    return timing_median(times, count);
+    return timing_median(times + count / 2, count - count / 2);
 }
 
 static double timing_probe(timing_side_t *side)

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-/* The share of all the time that the trials of one way may lose. */
-#define UCP_ADAPT_BUDGET 0.01
+/* The share of all the time that one way's trials may lose. Warming the best again doubles it. */
+#define UCP_ADAPT_BUDGET 0.005
 
 /* A cost that changes by this factor says that a process has moved. Trials then come sooner. */
 #define UCP_ADAPT_MOVE  1.3
