@@ -63,6 +63,14 @@ static void calibrate_shm(const timing_t *timing)
     calibrate_print_copies("SHM", copies, 0);
 }
 
+/* What three hops leave of a tiny rendezvous, for each side. */
+static double calibrate_rndv_overhead(const timing_t *timing)
+{
+    double hop = timing->ping_pong[TIMING_RING][0];
+
+    return ucs_max(timing->ping_pong[TIMING_HANDSHAKE][0] - 3 * hop, 0.0) / 2;
+}
+
 /* A get comes after one hop, and a put or a shared copy goes with three. */
 static void calibrate_cma(const timing_t *timing)
 {
@@ -80,7 +88,8 @@ static void calibrate_cma(const timing_t *timing)
             count++;
         }
     }
-    calibrate_print_time("CMA_OVERHEAD", (get[0] + put[0] + both[0] - 7 * hop) / 3);
+    calibrate_print_time("CMA_OVERHEAD", (get[0] + put[0] + both[0] - 7 * hop) / 3 -
+                                             2 * calibrate_rndv_overhead(timing));
     calibrate_print_copies("CMA", copies, CALIBRATE_KERNEL_MIN);
     printf("UCX_SHARED_COPY_SPEEDUP=%.2f\n", count > 0 ? speedups / count : 1);
 }
@@ -142,6 +151,7 @@ void info_print_calibration(void)
         fprintf(stderr, "ucx_info: %s\n", warning);
     }
     printf("UCX_BCOPY_BW=%.0fMBps\n", 1 + calibrate_copy_bandwidth() / (1 << 20));
+    calibrate_print_time("RNDV_OVERHEAD", calibrate_rndv_overhead(&timing));
     calibrate_shm(&timing);
     if ((error = info_try_cma()) == 0) {
         calibrate_cma(&timing);

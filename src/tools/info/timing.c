@@ -32,7 +32,7 @@
 
 /* The turns of a round: each way at each size, and then the stream. */
 enum {
-    TIMING_STREAM_TURN = TIMING_WAYS * TIMING_SIZES,
+    TIMING_STREAM_TURN = TIMING_HANDSHAKE * TIMING_SIZES + 1,
     TIMING_TURNS
 };
 
@@ -171,7 +171,7 @@ static timing_t timing_lead(timing_side_t *side)
 {
     ucs_time_t began_ns = ucs_time_now_ns(), cpu_ns = ucs_time_read_ns(CLOCK_THREAD_CPUTIME_ID);
     timing_log_t log = {.probes[0] = timing_probe(side)};
-    timing_t timing;
+    timing_t timing = {0};
 
     for (unsigned round = 0; round < TIMING_MAX_ROUNDS; round++) {
         if (round < TIMING_MIN_ROUNDS || ucs_time_now_ns() - began_ns < TIMING_TOTAL_NS) {
@@ -207,11 +207,9 @@ static void timing_connect(timing_side_t *side, timing_way_t way, int fd)
 {
     static const struct {
         const char *transports, *rndv_threshold, *scheme;
-    } ways[] = {[TIMING_RING] = {"mm", "inf", "auto"},
-                [TIMING_GET] = {"sm", "1", "get_zcopy"},
-                [TIMING_PUT] = {"sm", "1", "put_zcopy"},
-                [TIMING_BOTH] = {"sm", "1", "both"},
-                [TIMING_TCP] = {"tcp", "inf", "auto"}};
+    } ways[] = {[TIMING_RING] = {"mm", "inf", "auto"},   [TIMING_GET] = {"sm", "1", "get_zcopy"},
+                [TIMING_PUT] = {"sm", "1", "put_zcopy"}, [TIMING_BOTH] = {"sm", "1", "both"},
+                [TIMING_TCP] = {"tcp", "inf", "auto"},   [TIMING_HANDSHAKE] = {"mm", "1", "am"}};
     const char *const settings[][2] = {{"TLS", ways[way].transports},
                                        {"RNDV_THRESH", ways[way].rndv_threshold},
                                        {"RNDV_SCHEME", ways[way].scheme},

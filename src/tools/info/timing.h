@@ -10,7 +10,8 @@ typedef enum {
     TIMING_GET,  /* these three are a rendezvous by cma */
     TIMING_PUT,
     TIMING_BOTH,
-    TIMING_TCP, /* eagerly over loopback */
+    TIMING_TCP,       /* eagerly over loopback */
+    TIMING_HANDSHAKE, /* a rendezvous through shm, at the first size alone */
     TIMING_WAYS
 } timing_way_t;
 

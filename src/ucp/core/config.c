@@ -47,6 +47,8 @@ static const ucs_setting_t ucp_settings[] = {
     {"SHARED_COPY_SPEEDUP", "1.9",
      "How many times as fast as one side both sides are assumed to copy a message.",
      UCP_SETTING(DOUBLE, share_speedup), NULL},
+    {"RNDV_OVERHEAD", "50ns", "Assumed CPU time for each side to keep track of a rendezvous.",
+     UCP_SETTING(TIME, rndv_overhead), NULL},
     {"PROTOS", "all",
      "Protocols to use, as shell patterns such as egr/* for the names that ucx_info --explain\n"
      "shows. ^ in front turns the list into one of protocols to leave out.",

@@ -35,6 +35,7 @@ typedef struct {
     size_t copy_threshold;
     double copy_bandwidth;
     double share_speedup;
+    double rndv_overhead;
     ucs_config_allow_list_t protocols;
     int adapts;
     char *print_protocols;

@@ -61,7 +61,7 @@ void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model, ucp_adapt_cloc
     always.forbidden[UCP_OPERATION_SEND] = UCS_BIT(UCP_PROTO_RNDV_PUT);
     ucp_model_tabulate(&always, &key, UINT_MAX, &table);
 
-    *adapt = (ucp_adapt_t){.clock = clock};
+    *adapt = (ucp_adapt_t){.clock = clock, .hop_ns = 1e9 * ucp_model_hop_time(model)};
     for (unsigned i = 0; i < UCP_ADAPT_CLASSES; i++) {
         ucp_proto_t best = ucp_proto_lookup(&table, UCP_ADAPT_MIN_SIZE << i);
         adapt->classes[i] =
@@ -219,6 +219,32 @@ static void ucp_adapt_sample_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class,
     ucp_adapt_end_trial(adapt, class, cost);
 }
 
+static bool ucp_adapt_allows_runs(const ucp_adapt_t *adapt, size_t size)
+{
+    return size >= UCP_ADAPT_MIN_SIZE && size < UCP_ADAPT_RUN_LIMIT && adapt->expected == UINT8_MAX;
+}
+
+static void ucp_adapt_sample(ucp_adapt_t *adapt, ucp_adapt_class_t *class, size_t size,
+                             double time_ns)
+{
+    bool is_ring = class->current == UCP_PROTO_RNDV_MESSAGE;
+
+    /* Every byte warms the ring. A copy between buffers meets each of them once in a period. */
+    double bytes = adapt->weight - adapt->ended * UCP_ADAPT_FIXED_WEIGHT;
+    double one_pass = ucs_max(size, UCP_ADAPT_MIN_WARM_UP / 4);
+    class->cold_bytes -= is_ring ? bytes : ucs_min(bytes, one_pass);
+
+    /* In a run the data comes two hops sooner. */
+    if (is_ring && ucp_adapt_allows_runs(adapt, size)) {
+        time_ns -= ucs_min(2.0 * adapt->hop_ns, time_ns / 2);
+    }
+    if (class->current == class->best) {
+        ucp_adapt_sample_best(adapt, class, time_ns);
+    } else {
+        ucp_adapt_sample_trial(adapt, class, time_ns);
+    }
+}
+
 void ucp_adapt_end(ucp_adapt_t *adapt, size_t size)
 {
     ucp_adapt_class_t *class = adapt->timed;
@@ -235,13 +261,7 @@ void ucp_adapt_end(ucp_adapt_t *adapt, size_t size)
     uint64_t time_ns = now_ns - adapt->began_ns, own_ns = adapt->shared_ns - adapt->began_ns;
     if (class != NULL) {
         bool was_away = adapt->shared_ns != 0 && time_ns > 4 * own_ns;
-        time_ns = was_away ? own_ns : time_ns;
-        class->cold_bytes -= adapt->weight - adapt->ended * UCP_ADAPT_FIXED_WEIGHT;
-        if (class->current == class->best) {
-            ucp_adapt_sample_best(adapt, class, time_ns);
-        } else {
-            ucp_adapt_sample_trial(adapt, class, time_ns);
-        }
+        ucp_adapt_sample(adapt, class, size, was_away ? own_ns : time_ns);
     }
 
     /* What is still under way begins the next period. If the way changes, that is one outlier. */
@@ -261,12 +281,13 @@ double ucp_adapt_time(const ucp_adapt_t *adapt, size_t size)
 
 unsigned ucp_adapt_grant(const ucp_adapt_t *adapt, size_t size)
 {
-    if (size < UCP_ADAPT_MIN_SIZE || size >= UCP_ADAPT_RUN_LIMIT || adapt->expected != UINT8_MAX) {
+    if (!ucp_adapt_allows_runs(adapt, size)) {
         return 0;
     }
     const ucp_adapt_class_t *class = &adapt->classes[ucp_adapt_index(size)];
-    return class->best == UCP_PROTO_RNDV_MESSAGE && class->current == class->best ? UCP_ADAPT_RUN
-                                                                                  : 0;
+    return class->best == UCP_PROTO_RNDV_MESSAGE && class->current == class->best
+               ? ucs_max(UCP_ADAPT_RUN_BYTES / size, (size_t)UCP_ADAPT_RUN)
+               : 0;
 }
 
 void ucp_adapt_start_run(ucp_adapt_t *adapt, size_t size, unsigned granted)

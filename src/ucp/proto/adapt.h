@@ -19,13 +19,16 @@
 BEGIN_C_DECLS
 
 /* Sizes fall into classes that double from here. */
-#define UCP_ADAPT_MIN_SIZE (32 * 1024UL)
-#define UCP_ADAPT_CLASSES  10
+#define UCP_ADAPT_MIN_SIZE (16 * 1024UL)
+#define UCP_ADAPT_CLASSES  11
 #define UCP_ADAPT_SAMPLES  3
 
 /* From this size on, a handshake costs less than a message that arrives unexpected might. */
 #define UCP_ADAPT_RUN_LIMIT (256 * 1024UL)
+
+/* A run is so many sends, or so many bytes if that is more. */
 #define UCP_ADAPT_RUN       31
+#define UCP_ADAPT_RUN_BYTES (UCP_ADAPT_RUN * 64 * 1024UL)
 
 /* A way while it is not the best. */
 typedef struct {
@@ -55,6 +58,7 @@ typedef struct ucp_adapt {
     uint8_t helped;   /* a bit for each of the latest shared copies: the sender took a part */
     uint8_t expected; /* and for each of the latest announcements: its receive was posted */
     bool has_tried_ring;
+    float hop_ns; /* of a small message, by the model */
 
     /* The busy period. */
     ucp_adapt_class_t *timed; /* NULL if it mixes classes or ways */
@@ -81,7 +85,7 @@ void ucp_adapt_end(ucp_adapt_t *adapt, size_t size);
 /* The length of the run to grant now, or 0. */
 unsigned ucp_adapt_grant(const ucp_adapt_t *adapt, size_t size);
 
-/* The seconds from the match until the data is in place, or 0 if that has not been measured. */
+/* The seconds from an announcement's arrival until the data is in place, or 0 if not measured. */
 double ucp_adapt_time(const ucp_adapt_t *adapt, size_t size);
 
 /* The sender's side. */

@@ -10,9 +10,6 @@
 /* A request, and the callback that packs its data. */
 #define UCP_MODEL_PACK_TIME 20e-9
 
-/* Keeping track of a rendezvous, on each side. */
-#define UCP_MODEL_RNDV_TIME 50e-9
-
 /* Asking a device for a completion, and handling it. */
 #define UCP_MODEL_COMPLETION_TIME 100e-9
 
@@ -206,6 +203,17 @@ static void ucp_charge_messages(ucp_bill_t *bill, bool may_stripe)
     ucp_line_add(&bill->costs[UCP_STAGE_SENDER][UCP_PART_WIRE], ucp_crossing(bill, &all));
 }
 
+/*
+ * The ring cannot lose while it takes less than a call of the kernel. One size serves all patterns,
+ * or the first send of a burst would be timed with the eager ones that overtake its data.
+ */
+static size_t ucp_least_doubtful_size(const ucp_model_t *model)
+{
+    double size = model->bulk.overhead * model->ordered.bandwidth;
+
+    return size < 1.5 * UCP_ADAPT_MIN_SIZE ? UCP_ADAPT_MIN_SIZE : 2 * UCP_ADAPT_MIN_SIZE;
+}
+
 /* These return why the protocol is refused, or NULL. */
 static const char *ucp_charge_eager(ucp_bill_t *bill, ucp_proto_t proto)
 {
@@ -237,7 +245,7 @@ static const char *ucp_charge_eager(ucp_bill_t *bill, ucp_proto_t proto)
 
     /* A ring may be half as fast as we think. A rendezvous finds out, and can then grant runs. */
     if (bill->model->adapts && !is_scattered && bill->key.pattern != UCP_PATTERN_FAST &&
-        ucp_is_beyond(bill, UCP_ADAPT_MIN_SIZE - 1)) {
+        ucp_is_beyond(bill, ucp_least_doubtful_size(bill->model) - 1)) {
         ucp_charge_risk(bill, 0, 1 / bill->model->ordered.bandwidth);
     }
     bill->is_buffered = !is_sync;
@@ -309,8 +317,8 @@ static const char *ucp_charge_rndv(ucp_bill_t *bill, ucp_proto_t proto)
     bool is_put = proto == UCP_PROTO_RNDV_PUT;
 
     ucp_charge_hop(bill, UCP_STAGE_RECEIVER);
-    ucp_charge(bill, UCP_STAGE_SENDER, UCP_PART_SEND, UCP_MODEL_RNDV_TIME);
-    ucp_charge(bill, UCP_STAGE_RECEIVER, UCP_PART_RECEIVE, UCP_MODEL_RNDV_TIME);
+    ucp_charge(bill, UCP_STAGE_SENDER, UCP_PART_SEND, bill->model->rndv_overhead);
+    ucp_charge(bill, UCP_STAGE_RECEIVER, UCP_PART_RECEIVE, bill->model->rndv_overhead);
     ucp_charge_risk(bill, is_blocking ? UCP_MODEL_BLOCKED_DELAY : UCP_MODEL_RECEIVER_DELAY, 0);
 
     /* A sender that moves data is asked to. One that lends its buffer is told when it is free. */

@@ -224,8 +224,8 @@ ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_
         ep->adapt != NULL && ucp_proto_is_rndv(choice.proto) ? ucp_adapt_time(ep->adapt, size) : 0;
     if (time == 0) {
         time = ucs_linear_func_apply(choice.estimates[choice.proto].time, size);
-    } else if (ucp_adapt_grant(ep->adapt, size) == 0) {
-        time += 2 * route->model.ordered.overhead + route->model.ordered.latency; /* the RTS */
+    } else {
+        time += route->model.rndv_overhead + ucp_model_hop_time(&route->model); /* to announce it */
     }
     ucp_worker_unlock(ep->worker);
     attr->estimated_time = time;

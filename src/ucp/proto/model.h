@@ -110,6 +110,7 @@ typedef struct {
     bool is_irrevocable;   /* the peer's CPU would copy, and cannot be told to stop */
     bool adapts;           /* see adapt.h */
     double copy_bandwidth;
+    double rndv_overhead; /* of keeping track of a rendezvous, on each side */
 
     /* The rails can share a large transfer: by puts and gets, or without `bulk` by messages. */
     ucp_lane_model_t lanes[UCP_MAX_LANES];
@@ -125,6 +126,12 @@ typedef struct {
     ucp_scheme_t scheme;
     uint16_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;
+
+/* The seconds for a small message, from its send to the end of its handler. */
+static inline double ucp_model_hop_time(const ucp_model_t *model)
+{
+    return 2 * model->ordered.overhead + model->ordered.latency;
+}
 
 typedef enum {
     UCP_BUFFER_SCATTERED, /* an IOV or a generic datatype */

@@ -126,6 +126,7 @@ void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
     model->is_irrevocable =
         model->bulk.copies_by_cpu && !model->can_share_copy && !route->key.is_loopback;
     model->share_speedup = ucs_max(settings->share_speedup, 0.01);
+    model->rndv_overhead = ucs_min(ucs_max(settings->rndv_overhead, 0.0), 1.0);
     model->copy_bandwidth = uct_bandwidth_or(settings->copy_bandwidth, UCP_DEFAULT_COPY_BANDWIDTH);
     model->copy_threshold = settings->copy_threshold;
     model->zcopy_threshold = settings->zcopy_threshold;

@@ -27,7 +27,7 @@ static ucp_adapt_t *ucp_rndv_get_adapt(ucp_ep_h ep)
     return ep->adapt;
 }
 
-/* A stream hides its handshakes, and eager messages among them would be timed with them. */
+/* Not behind an announcement: an eager message would overtake its data, and be timed with it. */
 bool ucp_rndv_may_skip(const ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
@@ -35,7 +35,7 @@ bool ucp_rndv_may_skip(const ucp_request_t *request)
     return ep->adapt != NULL && ucp_rndv_adapts(request) &&
            request->send.operation == UCP_OPERATION_SEND &&
            ep->route->model.rndv_threshold == UCS_SIZE_AUTO &&
-           !(request->flags & (UCP_REQUEST_MULTI | UCP_REQUEST_AT_ONCE)) && ep->requests <= 1 &&
+           !(request->flags & UCP_REQUEST_AT_ONCE) && ep->requests <= 1 &&
            ucp_adapt_extend_run(ep->adapt, request->data.length) &&
            ucp_flow_affords(ep, UCP_FLOW_OVERHEAD + request->data.length);
 }

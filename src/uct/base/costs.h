@@ -26,7 +26,8 @@ static inline double uct_costs_nominal_bandwidth(const ucs_curve_t *times)
 
 /*
  * The defaults, from virtual machines with an AMD Milan and an Intel Ice Lake. On the Milan, the
- * ring's figures lie between those within a group of cores and those across two.
+ * ring's figures lie between those within a group of cores and those across two. Intel's call of
+ * cma lies between Ice Lake's 1 us and the 2.5 us of a Skylake whose kernel isolates page tables.
  */
 static inline const uct_costs_t *uct_shm_costs(void)
 {
@@ -40,7 +41,7 @@ static inline const uct_costs_t *uct_shm_costs(void)
 static inline const uct_costs_t *uct_cma_costs(void)
 {
     static const uct_costs_t costs[] = {
-        {1e-6, 0, 0, {3, {{512 << 10, 37.4e-6}, {2 << 20, 239e-6}, {16 << 20, 4.69e-3}}}},
+        {1.6e-6, 0, 0, {3, {{512 << 10, 37.4e-6}, {2 << 20, 239e-6}, {16 << 20, 4.69e-3}}}},
         {3.3e-6, 0, 0, {3, {{512 << 10, 55.1e-6}, {2 << 20, 240e-6}, {16 << 20, 4.43e-3}}}}};
 
     return &costs[ucs_cpu_has_core_groups()];

@@ -225,6 +225,28 @@ TEST_F(Adapt, FirstMessagesAfterAChangeDoNotCount)
     EXPECT_NEAR(50e-6, ucp_adapt_time(&adapt, SIZE), 2e-6);
 }
 
+TEST_F(Adapt, CopyIsJudgedOnceItHasMetEachBufferOfAStreamAFewTimes)
+{
+    const size_t size = 100000;
+    int streak = 0, shared = 0;
+
+    for (int burst = 0; burst < 2000; burst++) {
+        us = {{RING, 18}, {GET, 36}, {BOTH, streak < 3 ? 28 : 14}};
+        run(1, 40, size);
+        streak = uses[BOTH] > 0 ? streak + 1 : 0;
+        shared += uses[BOTH] > 0;
+    }
+    EXPECT_GT(shared, 1900);
+    EXPECT_NEAR(14e-6, ucp_adapt_time(&adapt, size), 1e-6);
+}
+
+TEST_F(Adapt, StreamOfSmallMessagesFindsTheRingWithinAFewBursts)
+{
+    us = {{RING, 2}, {GET, 5}, {BOTH, 4}};
+    run(8, 64, UCP_ADAPT_MIN_SIZE);
+    EXPECT_NEAR(2e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.1e-6);
+}
+
 class Runs : public Adapt
 {
 protected:
@@ -259,6 +281,29 @@ TEST_F(Runs, AreGrantedOnlyForMediumSizesThatTheRingCarriesBest)
     }
     EXPECT_GT(grants(MEDIUM), 950);
     EXPECT_EQ(0, grants(UCP_ADAPT_RUN_LIMIT));
+}
+
+TEST_F(Runs, OfSmallerMessagesHoldAsManyBytes)
+{
+    us = {{RING, 1}, {GET, 1000}, {BOTH, 1000}};
+    for (size_t size : {MEDIUM / 4, MEDIUM / 2, MEDIUM}) {
+        grants(size);
+        EXPECT_EQ(UCP_ADAPT_RUN * MEDIUM, announce(size) * size);
+    }
+}
+
+TEST_F(Runs, MakeTheRingWinWhereOnlyItsHandshakeLoses)
+{
+    us = {{RING, 1.03}, {GET, 10}, {BOTH, 1}}; /* and a hop takes 0.11 */
+    for (int i = 0; i < 20000; i++) {
+        announce(UCP_ADAPT_MIN_SIZE, false);
+    }
+    EXPECT_NEAR(1e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.05e-6);
+    for (int i = 0; i < 100; i++) {
+        grants(UCP_ADAPT_MIN_SIZE);
+    }
+    EXPECT_GT(grants(UCP_ADAPT_MIN_SIZE), 500);
+    EXPECT_NEAR(0.81e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.05e-6);
 }
 
 TEST_F(Runs, StopForAWhileAfterAnUnexpectedMessage)

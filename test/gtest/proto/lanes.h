@@ -18,6 +18,7 @@ inline ucp_model_t with_defaults(const ucp_lane_model_t &ordered)
     model.ordered = model.lanes[0] = ordered;
     model.copy_bandwidth = 10e9;
     model.share_speedup = 1.8;
+    model.rndv_overhead = 50e-9;
     model.max_rndv_rails = model.max_rma_rails = 2;
     model.copy_threshold = model.zcopy_threshold = model.rndv_threshold = UCS_SIZE_AUTO;
     return model;

@@ -184,15 +184,17 @@ TEST(Model, ThresholdsFollowTheLanes)
 {
     ucp_model_t far = byte_stream(), costly = nic(), slow_copy = nic(),
                 slow_kernel = shared_memory(), fast_kernel = shared_memory(),
-                poor_sharing = shared_memory();
+                poor_sharing = shared_memory(), slow_books = shared_memory();
     far.ordered.latency *= 10;
     costly.bulk.registration.c *= 4;
     slow_copy.copy_bandwidth /= 4;
     slow_kernel.bulk.overhead *= 4;
     fast_kernel.bulk.bandwidth *= 2;
     poor_sharing.share_speedup = 1.2;
+    slow_books.rndv_overhead *= 10;
 
     EXPECT_GT(rndv_start(far), rndv_start(byte_stream()));
+    EXPECT_GT(rndv_start(slow_books), rndv_start(shared_memory()));
     EXPECT_GT(zcopy_start(costly), zcopy_start(nic()));
     EXPECT_LT(zcopy_start(slow_copy), zcopy_start(nic()));
     EXPECT_LT(zcopy_start(nic_with_cache()) * 4, zcopy_start(nic()));
@@ -271,6 +273,19 @@ TEST(Model, SendThatCanBeMeasuredIsARendezvous)
     EXPECT_EQ(UCP_PROTO_FRAGMENTS, chosen(model, (32 << 10) - 1));
     EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, chosen(model, 32 << 10));
     EXPECT_EQ(UCP_PROTO_FRAGMENTS, chosen(model, 32 << 10, as(SEND, UCP_BUFFER_SCATTERED)));
+}
+
+TEST(Model, CheapKernelCallMakesAllPatternsMeasureSooner)
+{
+    ucp_model_t model = shared_memory();
+    model.bulk.overhead = model.lanes[1].overhead = 2e-6;
+    model.ordered.overhead = 45e-9;
+
+    EXPECT_GT(rndv_start(model), 18 << 10);
+    EXPECT_GT(rndv_start(model, as(SEND, UCP_PATTERN_STREAM)), 18 << 10);
+    model.adapts = true;
+    EXPECT_EQ(16 << 10, rndv_start(model));
+    EXPECT_EQ(16 << 10, rndv_start(model, as(SEND, UCP_PATTERN_STREAM)));
 }
 
 TEST(Model, StreamHidesLatency)

@@ -167,9 +167,7 @@ TEST_F(Protocols, ReceiverThatIsAlwaysReadyLetsARunOfSendsComeEagerly)
         {{"PROTO_ADAPT", "y"}, 0, 31},
         {{"PROTO_ADAPT", "n"}, 0, 0},
         {{"RNDV_THRESH", "16K"}, 0, 0},
-        {{"RNDV_SEND_NBR_THRESH", "0"},
-         UCP_OP_ATTR_FLAG_MULTI_SEND | UCP_OP_ATTR_FLAG_FAST_CMPL,
-         0}};
+        {{"PROTO_ADAPT", "y"}, UCP_OP_ATTR_FLAG_MULTI_SEND, 31}};
 
     for (const auto &[setting, flags, run] : cases) {
         Node &a = add_node(ring_first(setting)), &b = add_node(ring_first(setting));
@@ -182,6 +180,26 @@ TEST_F(Protocols, ReceiverThatIsAlwaysReadyLetsARunOfSendsComeEagerly)
         EXPECT_EQ(run, count_eager_sends(ep, b, 64 * KiB, flags)) << setting.first;
         EXPECT_EQ(0, count_eager_sends(ep, b, 64 * KiB, flags)) << setting.first;
     }
+}
+
+TEST_F(Protocols, RunDoesNotPassAnAnnouncementThatStillWaits)
+{
+    SKIP_ON_STOCK("does not measure");
+    Transport lanes = ring_first({"PROTO_ADAPT", "y"});
+    Node &a = add_node(lanes), &b = add_node(lanes);
+    ucp_ep_h ep = a.connect(b);
+    Bytes large = pattern(MiB, 1), medium = pattern(64 * KiB, 2);
+    Op first, second;
+
+    earn_run(ep, b, medium.size());
+    first.send(ep, large);
+    second.send(ep, medium);
+    settle();
+    EXPECT_FALSE(second.done());
+    Op().recv(b, large).finish();
+    Op().recv(b, medium).finish();
+    first.finish();
+    second.finish();
 }
 
 TEST_F(Protocols, RunThatLacksCreditHoldsUpNoLaterSend)
