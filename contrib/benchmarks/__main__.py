@@ -87,8 +87,10 @@ def parse() -> tuple[list[str], Bed]:
     add("-c", dest="cpus", type=cpus, metavar="CPU,CPU", help="where the two sides run")
     add("-o", dest="output", type=path, metavar="FOLDER",
         help="for programs, plots and profiles (build/bench)")
-    add("-v", dest="verbose", action="store_true", help="list instructions by function")
-    add("--calibrate", action="store_true", help="protocols: apply `ucx_info --calibrate` first")
+    add("-v", dest="verbose", action="store_true",
+        help="list instructions by function, and each calibration")
+    add("--calibrate", action="store_true",
+        help="protocols: `ucx_info --calibrate` before each set of processes")
     add("--under", choices=["perf", "callgrind"], help="profile rows of targets or sweep")
     options = vars(parser.parse_intermixed_args())
     parts, bed = options.pop("parts", ["targets"]), Bed(**options)

@@ -2,6 +2,8 @@
 
 import re
 import statistics
+from copy import deepcopy
+from dataclasses import replace
 from itertools import compress
 
 from . import plot
@@ -17,8 +19,9 @@ SIZES = [8, 100, 500, 2000, 4 * KIB, 7000, 10000, 16 * KIB, 25000, 40000, 64 * K
 PATTERNS = ["tag_lat", "tag_bw", "tag_bw_multi"]
 AUTOMATIC = "automatic"
 
+BySize = dict[int, Results]
+
 # Virtual CPUs move, and a calibration holds for one placement. A bare cache line tells them apart.
-CALIBRATIONS = 5
 PROBE, SAME_PLACEMENT = "probe", 1.5
 
 
@@ -42,13 +45,11 @@ def hop_ns(settings: Settings) -> float:
 
 
 def calibration(bed: Bed) -> Settings:
-    """The middle one of several, which is of the commoner placement."""
     command = ["env", *map("=".join, bed.laneway.environment("shm").items()),
                str(bed.laneway.folder.parent / "bin/ucx_info"), "--calibrate"]
-    runs = [dict(re.findall(r"^(UCX_\w+)=(\S+)", lib_sh(*command), re.MULTILINE))
-            for _ in range(min(CALIBRATIONS, bed.rounds))]
-    settings = sorted(runs, key=hop_ns)[len(runs) // 2]
-    print(f"\nCalibrated: `{' '.join(map('='.join, settings.items()))}`")
+    settings = dict(re.findall(r"^(UCX_\w+)=(\S+)", lib_sh(*command), re.MULTILINE))
+    if bed.verbose:
+        print(f"\nCalibrated: `{' '.join(map('='.join, settings.items()))}`")
     return settings
 
 
@@ -59,7 +60,36 @@ def as_calibrated(results: Results, probes: list[Result], settings: Settings) ->
     return {name: list(compress(turns, kept)) for name, turns in results.items()}
 
 
-def print_choices(table: Table, results: dict[int, Results]) -> None:
+def contenders(bed: Bed, transport: str, pattern: str, common: Settings) -> list[Contender]:
+    return [Contender(name, bed.pair("ucp", pattern),
+                      bed.laneway.environment(transport, BENCH_ESTIMATES="y", **common, **forcing))
+            for name, forcing in FORCINGS[transport].items()]
+
+
+def measure(bed: Bed, transport: str, pattern: str) -> tuple[BySize, BySize]:
+    """All the rounds, and those of them that estimates are judged by."""
+    sizes = bed.sizes or SIZES
+    if not bed.calibrate:
+        results = race(bed, contenders(bed, transport, pattern, {}), sizes, TURN_MS)
+        return results, results
+
+    # A shared host's speed drifts, so each set of processes follows a calibration of its own.
+    probe = Contender(PROBE, bed.pair("floor", "line_lat"), {"BENCH_LIBRARIES": ""}, 8)
+    results = {size: {name: [] for name in FORCINGS[transport]} for size in sizes}
+    judged = deepcopy(results)
+    for launch in range(min(bed.launches, bed.rounds)):
+        settings = calibration(bed)
+        share = replace(bed, launches=1, rounds=len(range(launch, bed.rounds, bed.launches)))
+        field = [*contenders(bed, transport, pattern, settings), probe]
+        for size, turns in race(share, field, sizes, TURN_MS).items():
+            probes = turns.pop(PROBE)
+            for name, kept in as_calibrated(turns, probes, settings).items():
+                results[size][name] += turns[name]
+                judged[size][name] += kept
+    return results, judged
+
+
+def print_choices(table: Table, results: BySize) -> None:
     for size, times in ((size, Times.of(result)) for size, result in results.items()):
         best = times.fastest([name for name in times.rounds if name != AUTOMATIC], AUTOMATIC)
         table.print([amount(size), duration(times.median(AUTOMATIC)),
@@ -68,7 +98,7 @@ def print_choices(table: Table, results: dict[int, Results]) -> None:
                      verdict(round(times.ratio(AUTOMATIC, best), 2) <= 1 + CHOICE_TOLERANCE)])
 
 
-def print_estimates(bed: Bed, transport: str, results: dict[int, Results]) -> plot.Panel:
+def print_estimates(bed: Bed, transport: str, results: BySize) -> plot.Panel:
     """ucp_ep_evaluate_perf speaks of one message, so it is compared with the ping-pong alone."""
     names = list(FORCINGS[transport])
     table = Table(f"Estimated time over measured time: {transport}",
@@ -99,26 +129,16 @@ def one_for_each(panel: plot.Panel, transport: str) -> list[plot.Panel]:
 
 def protocols(bed: Bed) -> None:
     overview, details = [], []
-    common = calibration(bed) if bed.calibrate else {}
     for transport, forcings in FORCINGS.items():
         for pattern in (pattern for pattern in PATTERNS if bed.selects(transport, pattern)):
             table = Table(f"Forced protocols' time over the automatic choice's: {transport}, "
                           + TESTS[pattern],
                           ["Size", *forcings, "Best", "Automatic over best", "Result"], 0)
-            contenders = [Contender(name, bed.pair("ucp", pattern), bed.laneway.environment(
-                transport, BENCH_ESTIMATES="y", **common, **forcing))
-                for name, forcing in forcings.items()]
-            if common:
-                contenders.append(
-                    Contender(PROBE, bed.pair("floor", "line_lat"), {"BENCH_LIBRARIES": ""}, 8))
             with table.failing_as("all"):
-                results = race(bed, contenders, bed.sizes or SIZES, TURN_MS)
-                probes = {size: each.pop(PROBE) for size, each in results.items() if common}
+                results, judged = measure(bed, transport, pattern)
                 print_choices(table, results)
-                for size, turns in probes.items():
-                    results[size] = as_calibrated(results[size], turns, common)
                 if pattern == "tag_lat":
-                    overview.append(print_estimates(bed, transport, results))
+                    overview.append(print_estimates(bed, transport, judged))
                     details += one_for_each(overview[-1], transport)
     for file, panels in ("protocols.svg", overview), ("estimates.svg", details):
         plot.draw(bed.output / file, "Measured and estimated time of each protocol", panels,
