@@ -231,8 +231,8 @@ static void ucp_adapt_sample(ucp_adapt_t *adapt, ucp_adapt_class_t *class, size_
 
     /* Every byte warms the ring. A copy between buffers meets each of them once in a period. */
     double bytes = adapt->weight - adapt->ended * UCP_ADAPT_FIXED_WEIGHT;
-    double one_pass = ucs_max(size, UCP_ADAPT_MIN_WARM_UP / 4);
-    class->cold_bytes -= is_ring ? bytes : ucs_min(bytes, one_pass);
+    size_t one_pass = ucs_max(size, UCP_ADAPT_MIN_WARM_UP / 4);
+    class->cold_bytes -= is_ring ? bytes : ucs_min(bytes, (double)one_pass);
 
     /* In a run the data comes two hops sooner. */
     if (is_ring && ucp_adapt_allows_runs(adapt, size)) {
