@@ -3,7 +3,6 @@
 import re
 import statistics
 from copy import deepcopy
-from dataclasses import replace
 from itertools import compress
 
 from . import plot
@@ -79,9 +78,8 @@ def measure(bed: Bed, transport: str, pattern: str) -> tuple[BySize, BySize]:
     judged = deepcopy(results)
     for launch in range(min(bed.launches, bed.rounds)):
         settings = calibration(bed)
-        share = replace(bed, launches=1, rounds=len(range(launch, bed.rounds, bed.launches)))
         field = [*contenders(bed, transport, pattern, settings), probe]
-        for size, turns in race(share, field, sizes, TURN_MS).items():
+        for size, turns in race(bed, field, sizes, TURN_MS, only=launch).items():
             probes = turns.pop(PROBE)
             for name, kept in as_calibrated(turns, probes, settings).items():
                 results[size][name] += turns[name]

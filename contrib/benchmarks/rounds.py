@@ -99,12 +99,13 @@ def run(contender: Contender) -> list[Result]:
 
 
 def race(bed: Bed, contenders: list[Contender], sizes: list[int], milliseconds: float = 10,
-         cold: bool = False) -> dict[int, Results]:
-    """Measures at each size. With `cold`, each round is the first turn of new processes."""
+         cold: bool = False, only: int | None = None) -> dict[int, Results]:
+    """Measures at each size. With `cold`, each round is the first turn of new processes. `only`
+    names the one set of processes to run, for its share of the rounds."""
     results: dict[int, Results] = {size: {c.name: [] for c in contenders} for size in sizes}
     launches = bed.rounds if cold else min(bed.launches, bed.rounds)
     turn_ms = 0 if cold else bed.milliseconds or milliseconds
-    for launch in range(launches):
+    for launch in range(launches) if only is None else [only]:
         with ExitStack() as stack:
             processes: dict[str, Process] = {}
 

@@ -30,7 +30,7 @@
 /* Probes that differ by less than this factor are of one placement. */
 #define TIMING_SAME_PLACE 1.4
 
-/* The turns of a round: each way at each size, and then the stream. */
+/* The turns of a round: each way at each of its sizes, and then the stream. */
 enum {
     TIMING_STREAM_TURN = TIMING_HANDSHAKE * TIMING_SIZES + 1,
     TIMING_TURNS
