@@ -5,8 +5,11 @@
  * The receiver of a rendezvous chooses, and times only from the match, so a late receive counts
  * for nothing. A sample is a busy period: from a start with none under way to the end of the last,
  * over the bytes of all. So the messages of a stream are not charged for waiting on each other.
- * The median of three samples is the cost of a way. Now and then another way is warmed up and
- * sampled, and what that trial loses is earned back many times over before its next.
+ * The median of three samples is the cost of a way, and a rest without a clock follows it.
+ *
+ * Now and then another way is warmed up and sampled, and what that trial loses is earned back many
+ * times over before its next. A way that wins takes over at once, and the loser gets an early
+ * trial.
  *
  * Where messages through the ring are the best way, the handshake is a pure loss. The receiver then
  * grants a run: so many sends that may go eagerly. The rendezvous after each run is a sample.
@@ -26,9 +29,14 @@ BEGIN_C_DECLS
 /* From this size on, a handshake costs less than a message that arrives unexpected might. */
 #define UCP_ADAPT_RUN_LIMIT (256 * 1024UL)
 
-/* A run is so many sends, or so many bytes if that is more. */
-#define UCP_ADAPT_RUN       31
+/* A run is up to so many sends, or so many bytes if that is more. */
+#define UCP_ADAPT_RUN       60
 #define UCP_ADAPT_RUN_BYTES (UCP_ADAPT_RUN * 64 * 1024UL)
+
+typedef struct {
+    float cost;   /* ns for each unit of weight */
+    float weight; /* the bytes of a period, and some for each of its messages */
+} ucp_adapt_sample_t;
 
 /* A way while it is not the best. */
 typedef struct {
@@ -40,28 +48,29 @@ typedef struct {
     ucp_proto_t best : 8;
     ucp_proto_t current : 8; /* another one during a trial */
     uint8_t sample_count;
-    uint8_t run_granted, run_used;    /* these two are about our own sends */
-    float samples[UCP_ADAPT_SAMPLES]; /* ns for each unit of weight */
-    float cost;                       /* of the best, in the same unit; 0 until it is measured */
+    uint8_t run_granted, run_used; /* these two are about our own sends */
+    ucp_adapt_sample_t samples[UCP_ADAPT_SAMPLES];
+    float cost;              /* of the best; 0 until it is measured */
+    float weight;            /* of all messages since that was, or since a trial ended */
     float loss_ns, stall_ns; /* of the trial so far: by all samples but the worst, and by that */
     float least;             /* the cost of its best sample */
     float cold_bytes;        /* that the current way needs to warm the caches */
     ucp_adapt_rival_t rivals[3];
 } ucp_adapt_class_t;
 
-/* In nanoseconds. It is read only where a period begins or ends, and after a shared copy. */
+/* In nanoseconds. It is read where a timed period begins or ends, and after its shared copies. */
 typedef uint64_t (*ucp_adapt_clock_t)(void);
 
 typedef struct ucp_adapt {
     ucp_adapt_clock_t clock;
     ucp_adapt_class_t classes[UCP_ADAPT_CLASSES];
-    uint8_t helped;   /* a bit for each of the latest shared copies: the sender took a part */
-    uint8_t expected; /* and for each of the latest announcements: its receive was posted */
-    bool has_tried_ring;
-    float hop_ns; /* of a small message, by the model */
+    uint8_t helped;    /* a bit for each of the latest shared copies: the sender took a part */
+    uint8_t expected;  /* and for each of the latest announcements: its receive was posted */
+    float fresh_bytes; /* that samples must yet send before the ring has all its pages */
+    float hop_ns;      /* of an announcement, by the model */
 
     /* The busy period. */
-    ucp_adapt_class_t *timed; /* NULL if it mixes classes or ways */
+    ucp_adapt_class_t *timed; /* NULL if that class rests, or if classes mix */
     uint32_t under_way;
     uint32_t ended;
     double weight;

@@ -225,7 +225,7 @@ ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_
     if (time == 0) {
         time = ucs_linear_func_apply(choice.estimates[choice.proto].time, size);
     } else {
-        time += route->model.rndv_overhead + ucp_model_hop_time(&route->model); /* to announce it */
+        time += ucp_model_hop_time(&route->model); /* to announce it */
     }
     ucp_worker_unlock(ep->worker);
     attr->estimated_time = time;

@@ -127,10 +127,10 @@ typedef struct {
     uint16_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;
 
-/* The seconds for a small message, from its send to the end of its handler. */
+/* The seconds for an announcement or its answer, from the send to the end of the handler. */
 static inline double ucp_model_hop_time(const ucp_model_t *model)
 {
-    return 2 * model->ordered.overhead + model->ordered.latency;
+    return 2 * model->ordered.overhead + model->ordered.latency + model->rndv_overhead;
 }
 
 typedef enum {

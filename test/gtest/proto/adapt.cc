@@ -19,7 +19,10 @@ protected:
     {
         ucp_model_t model = shared_memory();
         now_ns = 1;
-        ucp_adapt_init(&adapt, &model, [] { return now_ns; });
+        ucp_adapt_init(&adapt, &model, [] {
+            clock_reads++;
+            return now_ns;
+        });
     }
 
     /* Bursts of messages that all start at once and end together. Returns the mean time of one. */
@@ -50,7 +53,7 @@ protected:
     std::map<ucp_proto_t, double> us = {{RING, 200}, {GET, 150}, {BOTH, 80}};
     std::map<ucp_proto_t, int> uses;
     bool sender_helps = true;
-    static inline uint64_t now_ns;
+    static inline uint64_t now_ns, clock_reads;
     uint64_t away_ns = 0;
     std::mt19937 random{1};
 };
@@ -170,9 +173,11 @@ TEST_F(Adapt, TrialsComeSoonerOnceTheCostHasChanged)
 
     us[RING] = us[GET] = 2000;
     run(100);
+    messages_until_trial();
+    run(20);
     int while_steady = messages_until_trial();
+    run(20);
     us[BOTH] = 50;
-    run(3);
     EXPECT_LT(messages_until_trial(), while_steady / 3);
 }
 
@@ -247,6 +252,79 @@ TEST_F(Adapt, StreamOfSmallMessagesFindsTheRingWithinAFewBursts)
     EXPECT_NEAR(2e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.1e-6);
 }
 
+TEST_F(Adapt, MostMessagesOfMediumSizeReadNoClock)
+{
+    us = {{RING, 20}, {GET, 15}, {BOTH, 8}};
+    run(1000, 1, 64 << 10);
+    clock_reads = 0;
+    run(10000, 1, 64 << 10);
+    EXPECT_LT(clock_reads, 10000 / 2);
+
+    us[BOTH] = 7;
+    run(100, 1, 64 << 10);
+    EXPECT_NEAR(7e-6, ucp_adapt_time(&adapt, 64 << 10), 0.3e-6);
+}
+
+TEST_F(Adapt, WayThatLostWhileItWasColdSoonTakesOverAgain)
+{
+    us = {{RING, 140}, {GET, 300}, {BOTH, 180}};
+    run(7);
+    us = {{RING, 2000}, {GET, 300}, {BOTH, 90}};
+    run(2);
+    us[RING] = 140;
+    run(10);
+    ASSERT_NEAR(140e-6, ucp_adapt_time(&adapt, SIZE), 5e-6);
+    run(80);
+    EXPECT_NEAR(90e-6, ucp_adapt_time(&adapt, SIZE), 4e-6);
+}
+
+TEST_F(Adapt, SlowFirstMessageOfEachBurstCountsAsOneMessage)
+{
+    const size_t size = 64 << 10;
+    int shared = 0;
+
+    for (int burst = 0; burst < 2000; burst++) {
+        us = {{RING, 17}, {GET, 20}, {BOTH, 28}};
+        run(1, 1, size);
+        us[BOTH] = 13;
+        run(1, 63, size);
+        shared += uses[BOTH] > 0;
+    }
+    EXPECT_GT(shared, 1800);
+}
+
+/* A spell looks like a move, so it brings a trial on, and may be over before that is. */
+TEST_F(Adapt, NoisySpellsCostLittle)
+{
+    double taken_us = 0, least_us = 0;
+
+    for (int i = 0, spell = 0; i < 100000; i++) {
+        spell = spell > 0 ? spell - 1 : random() % 40 == 0 ? 10 : 0;
+        double noise = spell > 0 ? 2 : 1;
+        us = {{RING, 100 * noise}, {GET, 100 * noise}, {BOTH, 80 * noise}};
+        taken_us += run(1);
+        least_us += us[BOTH];
+    }
+    EXPECT_LT(taken_us, 1.07 * least_us);
+}
+
+TEST_F(Adapt, PageFaultsOfANewRingDoNotPutOffItsNextTrial)
+{
+    const size_t size = 40000;
+    size_t touched = 0;
+    int count = 0;
+
+    us = {{GET, 10}, {BOTH, 7}};
+    for (; count < 1000; count++) {
+        us[RING] = touched < (2 << 20) ? 60 : 8;
+        run(1, 1, size);
+        touched += uses[RING] * size;
+    }
+    us[RING] = 4;
+    run(5000, 1, size);
+    EXPECT_NEAR(4e-6, ucp_adapt_time(&adapt, size), 0.2e-6);
+}
+
 class Runs : public Adapt
 {
 protected:
@@ -287,14 +365,36 @@ TEST_F(Runs, OfSmallerMessagesHoldAsManyBytes)
 {
     us = {{RING, 1}, {GET, 1000}, {BOTH, 1000}};
     for (size_t size : {MEDIUM / 4, MEDIUM / 2, MEDIUM}) {
-        grants(size);
-        EXPECT_EQ(UCP_ADAPT_RUN * MEDIUM, announce(size) * size);
+        unsigned longest = 0;
+        for (int i = 0; i < 1000; i++) {
+            longest = std::max(longest, announce(size));
+        }
+        EXPECT_EQ(UCP_ADAPT_RUN * MEDIUM, longest * size);
+    }
+}
+
+/* Behind the announcement that ends a run, the rest of its burst is announced too. */
+TEST_F(Runs, DoNotFallInStepWithBurstsOfAnyLength)
+{
+    for (unsigned burst = 32; burst <= 2 * UCP_ADAPT_RUN; burst++) {
+        unsigned granted = 0;
+        int shared = 0;
+
+        for (int i = 0; i < 300; i++) {
+            unsigned announced = burst - granted % burst;
+            us = {{RING, announced == 1 ? 16 : 10}, {GET, 30}, {BOTH, 13}};
+            ucp_adapt_note_match(&adapt, MEDIUM, granted, true);
+            run(1, announced, MEDIUM);
+            granted = ucp_adapt_grant(&adapt, MEDIUM);
+            shared += uses[BOTH] > 0;
+        }
+        EXPECT_LT(shared, 60) << burst;
     }
 }
 
 TEST_F(Runs, MakeTheRingWinWhereOnlyItsHandshakeLoses)
 {
-    us = {{RING, 1.03}, {GET, 10}, {BOTH, 1}}; /* and a hop takes 0.11 */
+    us = {{RING, 1.13}, {GET, 10}, {BOTH, 1}}; /* and a hop takes 0.16 */
     for (int i = 0; i < 20000; i++) {
         announce(UCP_ADAPT_MIN_SIZE, false);
     }
@@ -310,12 +410,12 @@ TEST_F(Runs, StopForAWhileAfterAnUnexpectedMessage)
 {
     us = {{RING, 1}, {GET, 1000}, {BOTH, 1000}};
     grants(MEDIUM);
-    EXPECT_EQ(UCP_ADAPT_RUN, announce(MEDIUM));
+    EXPECT_GT(announce(MEDIUM), 0);
     EXPECT_EQ(0, announce(MEDIUM, false));
     for (int i = 0; i < 7; i++) {
         EXPECT_EQ(0, announce(MEDIUM));
     }
-    EXPECT_EQ(UCP_ADAPT_RUN, announce(MEDIUM));
+    EXPECT_GT(announce(MEDIUM), 0);
 }
 
 TEST_F(Runs, CountTowardsTheNextTrial)

@@ -164,10 +164,10 @@ TEST_F(Protocols, ReceiverThatIsAlwaysReadyLetsARunOfSendsComeEagerly)
 {
     SKIP_ON_STOCK("does not measure");
     const std::tuple<Settings::value_type, uint32_t, int> cases[] = {
-        {{"PROTO_ADAPT", "y"}, 0, 31},
+        {{"PROTO_ADAPT", "y"}, 0, 60},
         {{"PROTO_ADAPT", "n"}, 0, 0},
         {{"RNDV_THRESH", "16K"}, 0, 0},
-        {{"PROTO_ADAPT", "y"}, UCP_OP_ATTR_FLAG_MULTI_SEND, 31}};
+        {{"PROTO_ADAPT", "y"}, UCP_OP_ATTR_FLAG_MULTI_SEND, 60}};
 
     for (const auto &[setting, flags, run] : cases) {
         Node &a = add_node(ring_first(setting)), &b = add_node(ring_first(setting));
