@@ -4,7 +4,7 @@
 #include <tools/domains.h>
 
 #include <ucp/api/ucp.h>
-#include <uct/ib/base/wire.h>
+#include <uct/ib/base/address.h>
 #include <uct/tcp/tcp_wire.h>
 
 #include <arpa/inet.h>

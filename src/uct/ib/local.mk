@@ -6,6 +6,7 @@ moduleexecdir = $(libdir)/laneway
 moduleexec_LTLIBRARIES = src/uct/ib/libuct_ib.la
 
 src_uct_ib_libuct_ib_la_SOURCES = \
+    src/uct/ib/base/address.h \
     src/uct/ib/base/component.c \
     src/uct/ib/base/conn.c \
     src/uct/ib/base/conn.h \

@@ -1,53 +1,17 @@
 /*
- * All that RC interfaces tell each other, in little-endian order: addresses, and the datagrams that
- * make and end connections. An active message is a SEND of its bare bytes, with its id as the
- * immediate. See docs/wire.md.
+ * The datagrams that make and end the connections of RC interfaces, in little-endian order. An
+ * active message is a SEND of its bare bytes, with its id as the immediate. See docs/wire.md.
  */
 #ifndef UCT_IB_WIRE_H
 #define UCT_IB_WIRE_H
+
+#include <uct/ib/base/address.h>
 
 #include <assert.h>
 #include <infiniband/verbs.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
-
-#define UCT_IB_WIRE_VERSION 2
-
-/* A RoCE port has so many device addresses, the spare ones zeros. Any other port has one. */
-#define UCT_IB_ROCE_ADDRESSES 4
-
-typedef enum {
-    UCT_IB_LINK_INFINIBAND,
-    UCT_IB_LINK_INFINIBAND_GRH, /* the port takes only packets with a global route header */
-    UCT_IB_LINK_ROCE_V1,
-    UCT_IB_LINK_ROCE_V2
-} uct_ib_link_t;
-
-typedef struct __attribute__((packed)) {
-    uint8_t version;
-    uint8_t link;        /* uct_ib_link_t */
-    uint8_t subnet_bits; /* how much of the GID is the same throughout its subnet */
-    uint16_t lid;
-    uint16_t pkey;
-    uint8_t gid[16];
-} uct_ib_device_address_t;
-
-typedef struct __attribute__((packed)) {
-    uint32_t pid;
-    uint32_t pid_space; /* equal where the PID means the same; 0 if unknown */
-} uct_ib_process_t;
-
-typedef struct __attribute__((packed)) {
-    uint64_t id;
-    uint32_t mailbox_qpn;
-    uct_ib_process_t process;
-} uct_ib_iface_address_t;
-
-typedef struct __attribute__((packed)) {
-    uct_ib_device_address_t device;
-    uct_ib_iface_address_t iface;
-} uct_ib_address_t;
 
 /* One end of a connection. Its random first PSN tells it from an earlier QP of the same number. */
 typedef struct __attribute__((packed)) {
@@ -80,24 +44,6 @@ typedef struct __attribute__((packed)) {
 } uct_ib_letter_t;
 
 static_assert(sizeof(uct_ib_letter_t) == 114, "a new layout needs a new version");
-
-static inline bool uct_ib_is_roce(const uct_ib_device_address_t *address)
-{
-    return address->link >= UCT_IB_LINK_ROCE_V1;
-}
-
-static inline unsigned uct_ib_address_count(const uct_ib_device_address_t *first)
-{
-    return uct_ib_is_roce(first) ? UCT_IB_ROCE_ADDRESSES : 1;
-}
-
-/* Of this version, and not for multicast. */
-static inline bool uct_ib_address_is_sound(const uct_ib_device_address_t *address)
-{
-    return address->version == UCT_IB_WIRE_VERSION && address->link <= UCT_IB_LINK_ROCE_V2 &&
-           address->subnet_bits <= 128 && address->lid < 0xc000 && address->gid[0] != 0xff &&
-           (address->pkey & 0x7fff) != 0;
-}
 
 static inline bool uct_ib_end_is_sound(uct_ib_end_t end, bool is_needed)
 {
