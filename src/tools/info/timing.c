@@ -106,8 +106,8 @@ static double timing_turn(timing_side_t *side, timing_way_t way, size_t size, un
 {
     /* Beside one small message, reading the clock would count. */
     const unsigned exchanges = size <= 8192 ? 8 : 1;
-    /* The first half warms the caches, which takes several messages if they fit. */
-    const size_t least = size <= (4 << 20) ? 10 : 4;
+    /* The first half warms the caches. If the data fits, it settles there over some 20 passes. */
+    const size_t least = ucs_min(ucs_max((64UL << 20) / size, 4UL), 48UL) / exchanges;
     double times[2048];
     size_t count = 0;
 
