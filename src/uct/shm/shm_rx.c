@@ -339,7 +339,8 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_do_all(uct_shm_iface_t *iface)
 
 /*
  * The next record is likely as long as the last. If its further lines are polled with the header,
- * they come with it and not a miss later: 100 to 500 bytes arrive 1.3 times as fast.
+ * they come with it and not a miss later: 100 to 500 bytes arrive 1.3 times as fast. Call it before
+ * the poll, or the one that finds the header may have left them out.
  */
 UCS_INLINE void uct_shm_rx_foresee_body(const uct_shm_rx_t *rx)
 {
@@ -374,16 +375,16 @@ unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
         return uct_shm_iface_do_all(iface);
     }
     ucs_list_for_each (rx, &iface->polled, link) {
+        uct_shm_rx_foresee_body(rx);
         if (!uct_ring_is_empty(&rx->ring)) {
             uct_shm_rx_foresee_answer(rx);
             return uct_shm_iface_deliver(iface, &rx->link);
         }
-        uct_shm_rx_foresee_body(rx);
     }
 
     /*
-     * With a pause between polls, AMD's CPUs run on to the prefetches above while the poll that
-     * finds the message is still under way. Between groups that saves a quarter of the latency.
+     * With a pause between polls, AMD's CPUs run on to the prefetches for the answer while the poll
+     * that finds the message is under way. Between groups that saves a fifth of the latency.
      */
     if (iface->pauses) {
         ucs_cpu_relax();
