@@ -50,14 +50,16 @@ static void calibrate_shm(const timing_t *timing)
     double overhead = ucs_min(timing->stream, times[0] / 3);
     double copies[TIMING_SIZES], fragment = 0;
 
-    /* The first fragment is copied in and then out. The two copies of the others overlap. */
+    /* The first fragment is copied in and out. The others' copies overlap, and each is a call. */
     for (unsigned i = 0; i < TIMING_SIZES; i++) {
         if (timing_size(i) <= CALIBRATE_FRAGMENT) {
             copies[i] = fragment = (times[i] - times[0]) / 2;
         } else {
-            copies[i] = times[i] - times[0] - fragment;
+            double calls = overhead * (double)timing_size(i) / CALIBRATE_FRAGMENT;
+            copies[i] = times[i] - times[0] - fragment - calls;
         }
     }
+    printf("# An eager message of 16M through shm took %.0f us.\n", 1e6 * times[TIMING_SIZES - 1]);
     calibrate_print_time("SHM_OVERHEAD", overhead);
     calibrate_print_time("SHM_LATENCY", times[0] - 2 * overhead);
     calibrate_print_copies("SHM", copies, 0);

@@ -15,12 +15,23 @@ typedef enum {
     TIMING_WAYS
 } timing_way_t;
 
-#define TIMING_SIZES 20
+#define TIMING_SIZES 23
 
-/* 8 bytes, and then each power of two from 64 to 16M. */
+/*
+ * Powers of two, and more where the time bends: where a message outgrows one line of the ring,
+ * and where the buffers outgrow the last cache.
+ */
 static inline size_t timing_size(unsigned index)
 {
-    return index == 0 ? 8 : 32UL << index;
+    enum {
+        K = 1024,
+        M = K * K
+    };
+    static const int sizes[TIMING_SIZES] = {
+        8,      48,      64,      128,     256, 512,   K,     2 * K, 4 * K, 8 * K, 16 * K, 32 * K,
+        64 * K, 128 * K, 256 * K, 512 * K, M,   2 * M, 3 * M, 4 * M, 6 * M, 8 * M, 16 * M};
+
+    return sizes[index];
 }
 
 /* Seconds for one message. */

@@ -35,7 +35,7 @@ static const struct {
          "\"all\", or a comma-separated list of names that a leading ^ negates"},
     [UCS_SETTING_PORT_RANGE] = {sizeof(ucs_port_range_t), "<port> or <first>-<last>, up to 65535"},
     [UCS_SETTING_CURVE] = {sizeof(ucs_curve_t),
-                           "\"auto\", or up to 20 of <size>:<time> with commas, both rising"},
+                           "\"auto\", or up to 24 of <size>:<time> with commas, both rising"},
 };
 
 /* Each is 1024 times the one before. */

@@ -6,7 +6,7 @@
 
 #include <stddef.h>
 
-#define UCS_CURVE_MAX_POINTS 20
+#define UCS_CURVE_MAX_POINTS 24
 
 typedef struct {
     size_t size;
