@@ -119,11 +119,19 @@ struct uct_shm_ep {
     uint64_t *bell;             /* the consumer's, once it has sent it */
     uct_shm_rx_t *rx;           /* NULL until the peer sends */
     uint64_t peer_token;
+    uint32_t idle_position;  /* the ring's, when lines were last claimed for it */
     uint32_t timed_position; /* the ring's, when the distance was last measured */
     uint32_t seen_limit;     /* what the latest look at the consumer gave */
     uint8_t far_votes;       /* a bit for each of the latest measurements */
     bool has_short_laps;     /* a wide ring is not yet used whole */
 };
+
+/* What an empty poll goes on to do. */
+typedef enum {
+    UCT_SHM_IDLE_RETURN,
+    UCT_SHM_IDLE_PAUSE, /* with core groups: a message came in this period */
+    UCT_SHM_IDLE_CLAIM  /* without: there has been a send, on `latest` */
+} uct_shm_idle_t;
 
 struct uct_shm_iface {
     uct_base_iface_t super;
@@ -131,8 +139,9 @@ struct uct_shm_iface {
     uint64_t *bell; /* points to no_bell until one is needed */
     unsigned period_left;
     bool has_core_groups;
-    bool pauses; /* after an empty poll: it has core groups, and a message came in this period */
+    uct_shm_idle_t when_idle : 8;
     ucs_watch_t watch;
+    uct_shm_ep_t *latest;
 
     ucs_list_link_t greeting;
     ucs_list_link_t idle[UCT_SHM_BELL_BITS];
@@ -180,6 +189,8 @@ ucs_status_t uct_shm_am_short_iov(uct_ep_h ep, uint8_t id, const uct_iov_t *iov,
 ssize_t uct_shm_am_bcopy(uct_ep_h ep, uint8_t id, uct_pack_callback_t pack, void *arg,
                          unsigned flags);
 bool uct_shm_ep_can_send(uct_base_ep_t *ep);
+/* For an empty poll, and returns its 0. */
+unsigned uct_shm_tx_claim(uct_shm_iface_t *iface);
 void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep);
 
 /* shm_rx.c */

@@ -251,7 +251,7 @@ static void uct_shm_rx_age(uct_shm_iface_t *iface)
                       : UCT_SHM_ALWAYS_POLLED;
     uct_shm_rx_t *rx, *next;
 
-    iface->pauses = false;
+    iface->when_idle = UCT_SHM_IDLE_RETURN;
     ucs_list_for_each_safe (rx, next, &iface->polled, link) {
         rx->expected = 0;
         if (rx->state == UCT_SHM_RX_BUSY) {
@@ -320,7 +320,9 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_deliver(uct_shm_iface_t *iface, ucs
         if (delivered > 0) {
             uint32_t bytes = rx->ring.position - start;
             rx->expected = delivered == 1 && bytes <= UCT_SHM_FORESEEN_BYTES ? bytes : 0;
-            iface->pauses = iface->has_core_groups;
+            if (iface->has_core_groups) {
+                iface->when_idle = UCT_SHM_IDLE_PAUSE;
+            }
             if (ucs_unlikely(rx->state != UCT_SHM_RX_BUSY)) {
                 uct_shm_rx_make_busy(iface, rx);
             }
@@ -382,12 +384,17 @@ unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
         }
     }
 
+    if (iface->when_idle == UCT_SHM_IDLE_RETURN) {
+        return 0;
+    }
+    if (iface->when_idle == UCT_SHM_IDLE_CLAIM) {
+        return uct_shm_tx_claim(iface);
+    }
+
     /*
      * With a pause between polls, AMD's CPUs run on to the prefetches for the answer while the poll
      * that finds the message is under way. Between groups that saves a fifth of the latency.
      */
-    if (iface->pauses) {
-        ucs_cpu_relax();
-    }
+    ucs_cpu_relax();
     return 0;
 }
