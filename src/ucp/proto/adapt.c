@@ -303,8 +303,10 @@ static void ucp_adapt_sample(ucp_adapt_t *adapt, ucp_adapt_class_t *class, size_
     size_t one_pass = ucs_max(size, UCP_ADAPT_MIN_WARM_UP / 4);
     class->cold_bytes -= is_ring ? bytes : ucs_min(bytes, (double)one_pass);
 
-    /* In a run the data comes two hops sooner. */
-    if (is_ring && ucp_adapt_allows_runs(adapt, size)) {
+    /* The answer to a copy must go behind its DONE. In a run the data comes two hops sooner. */
+    if (!is_ring) {
+        time_ns += adapt->hop_ns;
+    } else if (ucp_adapt_allows_runs(adapt, size)) {
         time_ns -= ucs_min(2.0 * adapt->hop_ns, time_ns / 2);
     }
 
@@ -362,6 +364,7 @@ unsigned ucp_adapt_grant(const ucp_adapt_t *adapt, size_t size)
 
     /* Runs differ, or with some length of burst every sample would be its lone last message. */
     unsigned longest = ucs_max(UCP_ADAPT_RUN_BYTES / size, (size_t)UCP_ADAPT_RUN);
+    longest = ucs_min(longest, (unsigned)UINT8_MAX);
     return longest - class->sample_count * (longest / 8);
 }
 

@@ -22,8 +22,8 @@
 BEGIN_C_DECLS
 
 /* Sizes fall into classes that double from here. */
-#define UCP_ADAPT_MIN_SIZE (16 * 1024UL)
-#define UCP_ADAPT_CLASSES  11
+#define UCP_ADAPT_MIN_SIZE (8 * 1024UL)
+#define UCP_ADAPT_CLASSES  12
 #define UCP_ADAPT_SAMPLES  3
 
 /* From this size on, a handshake costs less than a message that arrives unexpected might. */

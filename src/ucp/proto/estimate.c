@@ -22,6 +22,9 @@
 /* A stream goes through many buffers, so its data is no hotter than one message this long. */
 #define UCP_MODEL_STREAM_BYTES (2UL << 20)
 
+/* From this size on, the ring is measured against a call of the kernel however dear that is. */
+#define UCP_MODEL_ALWAYS_IN_DOUBT (32 * 1024UL)
+
 /* The risks. How often an eager message finds no receive posted, and is copied once more: */
 #define UCP_MODEL_UNEXPECTED_SHARE 0.125
 
@@ -204,14 +207,19 @@ static void ucp_charge_messages(ucp_bill_t *bill, bool may_stripe)
 }
 
 /*
- * The ring cannot lose while it takes less than a call of the kernel. One size serves all patterns,
- * or the first send of a burst would be timed with the eager ones that overtake its data.
+ * The ring cannot lose while, at half the speed, it takes less than a call of the kernel. One size
+ * serves all patterns, or the first send of a burst would be timed with the eager ones that
+ * overtake its data.
  */
 static size_t ucp_least_doubtful_size(const ucp_model_t *model)
 {
-    double size = model->bulk.overhead * model->ordered.bandwidth;
+    double certain = model->bulk.overhead * model->ordered.bandwidth / 2;
+    size_t size = UCP_ADAPT_MIN_SIZE;
 
-    return size < 1.5 * UCP_ADAPT_MIN_SIZE ? UCP_ADAPT_MIN_SIZE : 2 * UCP_ADAPT_MIN_SIZE;
+    while (size < certain && size < UCP_MODEL_ALWAYS_IN_DOUBT) {
+        size *= 2;
+    }
+    return size;
 }
 
 /* These return why the protocol is refused, or NULL. */
@@ -243,8 +251,12 @@ static const char *ucp_charge_eager(ucp_bill_t *bill, ucp_proto_t proto)
                proto == UCP_PROTO_SHORT ? 0 : UCP_MODEL_PACK_TIME);
     ucp_charge_risk(bill, 0, UCP_MODEL_UNEXPECTED_SHARE / bill->model->copy_bandwidth);
 
-    /* A ring may be half as fast as we think. A rendezvous finds out, and can then grant runs. */
-    if (bill->model->adapts && !is_scattered && bill->key.pattern != UCP_PATTERN_FAST &&
+    /*
+     * A ring may be half as fast as we think. A rendezvous finds out, and can then grant runs. They
+     * would cost what fits in one message a tenth of its rate, since that needs no request.
+     */
+    if (bill->model->adapts && proto == UCP_PROTO_FRAGMENTS && !is_scattered &&
+        bill->key.pattern != UCP_PATTERN_FAST &&
         ucp_is_beyond(bill, ucp_least_doubtful_size(bill->model) - 1)) {
         ucp_charge_risk(bill, 0, 1 / bill->model->ordered.bandwidth);
     }

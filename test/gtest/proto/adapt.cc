@@ -7,6 +7,7 @@
 
 #include <map>
 #include <random>
+#include <set>
 
 constexpr size_t SIZE = 1 << 20;
 constexpr ucp_proto_t RING = UCP_PROTO_RNDV_MESSAGE, GET = UCP_PROTO_RNDV_GET,
@@ -252,6 +253,13 @@ TEST_F(Adapt, StreamOfSmallMessagesFindsTheRingWithinAFewBursts)
     EXPECT_NEAR(2e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.1e-6);
 }
 
+TEST_F(Adapt, CopyBetweenBuffersIsChargedForItsLastMessage)
+{
+    us = {{RING, 1.06}, {GET, 1}, {BOTH, 1}}; /* and a hop takes 0.16 */
+    run(20000, 1, UCP_ADAPT_MIN_SIZE);
+    EXPECT_GT(uses[RING], 15000);
+}
+
 TEST_F(Adapt, MostMessagesOfMediumSizeReadNoClock)
 {
     us = {{RING, 20}, {GET, 15}, {BOTH, 8}};
@@ -373,6 +381,25 @@ TEST_F(Runs, OfSmallerMessagesHoldAsManyBytes)
     }
 }
 
+TEST_F(Runs, OfTheSmallestMessagesDifferAndAreTakenWhole)
+{
+    std::set<unsigned> lengths;
+
+    us = {{RING, 1}, {GET, 1000}, {BOTH, 1000}};
+    grants(UCP_ADAPT_MIN_SIZE);
+    for (int i = 0; i < 1000; i++) {
+        unsigned granted = announce(UCP_ADAPT_MIN_SIZE), taken = 0;
+        ucp_adapt_start_run(&adapt, UCP_ADAPT_MIN_SIZE, granted);
+        while (ucp_adapt_extend_run(&adapt, UCP_ADAPT_MIN_SIZE)) {
+            taken++;
+        }
+        ASSERT_EQ(granted, taken);
+        lengths.insert(ucp_adapt_end_run(&adapt, UCP_ADAPT_MIN_SIZE));
+    }
+    lengths.erase(0);
+    EXPECT_GT(lengths.size(), 1);
+}
+
 /* Behind the announcement that ends a run, the rest of its burst is announced too. */
 TEST_F(Runs, DoNotFallInStepWithBurstsOfAnyLength)
 {
@@ -394,16 +421,16 @@ TEST_F(Runs, DoNotFallInStepWithBurstsOfAnyLength)
 
 TEST_F(Runs, MakeTheRingWinWhereOnlyItsHandshakeLoses)
 {
-    us = {{RING, 1.13}, {GET, 10}, {BOTH, 1}}; /* and a hop takes 0.16 */
+    us = {{RING, 1.29}, {GET, 10}, {BOTH, 1}}; /* and a hop takes 0.16 */
     for (int i = 0; i < 20000; i++) {
         announce(UCP_ADAPT_MIN_SIZE, false);
     }
-    EXPECT_NEAR(1e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.05e-6);
+    EXPECT_NEAR(1.16e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.05e-6);
     for (int i = 0; i < 100; i++) {
         grants(UCP_ADAPT_MIN_SIZE);
     }
     EXPECT_GT(grants(UCP_ADAPT_MIN_SIZE), 500);
-    EXPECT_NEAR(0.81e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.05e-6);
+    EXPECT_NEAR(0.97e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.05e-6);
 }
 
 TEST_F(Runs, StopForAWhileAfterAnUnexpectedMessage)

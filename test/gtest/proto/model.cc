@@ -278,7 +278,7 @@ TEST(Model, SendThatCanBeMeasuredIsARendezvous)
 TEST(Model, CheapKernelCallMakesAllPatternsMeasureSooner)
 {
     ucp_model_t model = shared_memory();
-    model.bulk.overhead = model.lanes[1].overhead = 2e-6;
+    model.bulk.overhead = model.lanes[1].overhead = 2.4e-6;
     model.ordered.overhead = 45e-9;
 
     EXPECT_GT(rndv_start(model), 18 << 10);
@@ -286,6 +286,13 @@ TEST(Model, CheapKernelCallMakesAllPatternsMeasureSooner)
     model.adapts = true;
     EXPECT_EQ(16 << 10, rndv_start(model));
     EXPECT_EQ(16 << 10, rndv_start(model, as(SEND, UCP_PATTERN_STREAM)));
+
+    /* But what fits in one message stays eager. */
+    const size_t fragmented = 9001;
+    model.ordered.am.max_copy = 9000 + sizeof(uint64_t);
+    model.bulk.overhead = model.lanes[1].overhead = 1.8e-6;
+    EXPECT_EQ(fragmented, rndv_start(model));
+    EXPECT_EQ(fragmented, rndv_start(model, as(SEND, UCP_PATTERN_STREAM)));
 }
 
 TEST(Model, StreamHidesLatency)
