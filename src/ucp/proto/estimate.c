@@ -347,8 +347,11 @@ static const char *ucp_charge_rndv(ucp_bill_t *bill, ucp_proto_t proto)
     if (!is_put && bill->key.pattern != UCP_PATTERN_SINGLE) {
         ucp_charge_hop(bill, UCP_STAGE_SENDER);
     }
-    if (proto == UCP_PROTO_RNDV_BOTH && !bill->model->can_share_copy) {
-        return "it needs shared memory and a copy that CPUs make";
+    if (proto == UCP_PROTO_RNDV_BOTH) {
+        if (!bill->model->can_share_copy) {
+            return "it needs shared memory and a copy that CPUs make";
+        }
+        ucp_charge_way(bill, &bill->model->ordered, 2); /* the word that both claim from */
     }
     if (bill->model->is_irrevocable) {
         return "without shared memory, a copy by the peer's CPU could not be called off";
