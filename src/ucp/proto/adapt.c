@@ -123,6 +123,13 @@ static void ucp_adapt_end_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class, fl
     }
 }
 
+static void ucp_adapt_drop_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class)
+{
+    if (class != NULL && class->current != class->best) {
+        ucp_adapt_end_trial(adapt, class, INFINITY);
+    }
+}
+
 static void ucp_adapt_begin_period(ucp_adapt_t *adapt, ucp_adapt_class_t *class)
 {
     bool rests = class->current == class->best && class->cost > 0 && class->weight < UCP_ADAPT_REST;
@@ -143,11 +150,9 @@ ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size)
         ucp_adapt_begin_period(adapt, class);
     } else if (adapt->timed != class) {
         /* While the sizes mix there are no samples, and a trial would never end. */
-        if (adapt->timed != NULL && adapt->timed->current != adapt->timed->best) {
-            ucp_adapt_end_trial(adapt, adapt->timed, INFINITY);
-        }
+        ucp_adapt_drop_trial(adapt, adapt->timed);
+        ucp_adapt_drop_trial(adapt, class);
         adapt->timed = NULL;
-        return class->best;
     }
     return class->current;
 }

@@ -94,7 +94,7 @@ void ucp_adapt_end(ucp_adapt_t *adapt, size_t size);
 /* The length of the run to grant now, or 0. */
 unsigned ucp_adapt_grant(const ucp_adapt_t *adapt, size_t size);
 
-/* The seconds from an announcement's arrival until the data is in place, or 0 if not measured. */
+/* The seconds from an announcement's arrival until an answer can go, or 0 if not measured. */
 double ucp_adapt_time(const ucp_adapt_t *adapt, size_t size);
 
 /* The sender's side. */

@@ -219,6 +219,16 @@ TEST_F(Adapt, TrialEndsOnceSizesMix)
     }
 }
 
+TEST_F(Adapt, TrialEndsBehindAnotherSizeToo)
+{
+    run(7);
+    ucp_adapt_begin(&adapt, 4 * SIZE);
+    ucp_adapt_begin(&adapt, SIZE);
+    ucp_adapt_end(&adapt, 4 * SIZE);
+    ucp_adapt_end(&adapt, SIZE);
+    EXPECT_EQ(BOTH, ucp_adapt_begin(&adapt, SIZE));
+}
+
 TEST_F(Adapt, FirstMessagesAfterAChangeDoNotCount)
 {
     int streak = 0;
