@@ -214,12 +214,9 @@ static void ucp_charge_messages(ucp_bill_t *bill, bool may_stripe)
 static size_t ucp_least_doubtful_size(const ucp_model_t *model)
 {
     double certain = model->bulk.overhead * model->ordered.bandwidth / 2;
-    size_t size = UCP_ADAPT_MIN_SIZE;
+    size_t size = ucs_roundup_pow2(ucs_min(certain, (double)UCP_MODEL_ALWAYS_IN_DOUBT));
 
-    while (size < certain && size < UCP_MODEL_ALWAYS_IN_DOUBT) {
-        size *= 2;
-    }
-    return size;
+    return ucs_max(size, UCP_ADAPT_MIN_SIZE);
 }
 
 /* These return why the protocol is refused, or NULL. */

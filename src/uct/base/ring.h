@@ -120,6 +120,14 @@ UCS_INLINE void *uct_ring_payload(const uct_ring_t *ring)
     return uct_ring_header(ring, ring->position) + 1;
 }
 
+/* Takes lines for writing. The two offsets count from the next record. */
+UCS_INLINE void uct_ring_claim(const uct_ring_t *ring, uint32_t from, uint32_t to)
+{
+    for (uint32_t at = from; at < to; at += UCT_RING_ALIGN) {
+        ucs_prefetch_for_write((char *)uct_ring_header(ring, ring->position) + at);
+    }
+}
+
 UCS_INLINE void uct_ring_copy_in(const uct_ring_t *ring, void *dest, const void *data,
                                  size_t length)
 {

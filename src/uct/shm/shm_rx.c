@@ -359,9 +359,7 @@ UCS_INLINE void uct_shm_rx_foresee_answer(uct_shm_rx_t *rx)
 
     rx->answered = tx->position;
     if (sent <= UCT_SHM_FORESEEN_BYTES) {
-        for (uint32_t at = 0; at < sent; at += UCT_RING_ALIGN) {
-            ucs_prefetch_for_write((char *)uct_ring_header(tx, tx->position) + at);
-        }
+        uct_ring_claim(tx, 0, sent);
     }
 }
 

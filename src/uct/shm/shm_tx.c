@@ -122,11 +122,8 @@ unsigned uct_shm_tx_claim(uct_shm_iface_t *iface)
     uct_shm_ep_t *ep = iface->latest;
     const uct_ring_t *ring = &ep->super.tx;
     uint32_t sent = ucs_min(ring->position - ep->idle_position, (uint32_t)UCT_RING_MAX_RECORD);
-    uint32_t end = ucs_min(sent, ring->limit - ring->position);
 
-    for (uint32_t at = UCT_RING_ALIGN; at < end; at += UCT_RING_ALIGN) {
-        ucs_prefetch_for_write((char *)uct_ring_header(ring, ring->position) + at);
-    }
+    uct_ring_claim(ring, UCT_RING_ALIGN, ucs_min(sent, ring->limit - ring->position));
     ep->idle_position = ring->position;
     iface->when_idle = UCT_SHM_IDLE_RETURN;
     return 0;
