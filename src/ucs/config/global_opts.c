@@ -8,6 +8,9 @@
 
 ucs_global_opts_t ucs_global_opts = {.log_component = {UCS_LOG_LEVEL_WARN, "UCX", NULL}};
 
+/* In the order of ucs_cpu_tuning_t. */
+static const char *const ucs_cpu_tuning_names[] = {"auto", "generic", "zen3", "zen4", NULL};
+
 static const ucs_setting_t ucs_global_fields[] = {
     {"LOG_LEVEL", "warn", "The least severe kind of message to log. \"info\" shows what is chosen.",
      UCS_SETTING_ENUM, offsetof(ucs_global_opts_t, log_component.log_level), ucs_log_level_names},
@@ -18,6 +21,10 @@ static const ucs_setting_t ucs_global_fields[] = {
      UCS_SETTING_STRING, offsetof(ucs_global_opts_t, log_file), NULL},
     {"WARN_UNUSED_ENV_VARS", "y", "Warn of variables whose names are misspelt.", UCS_SETTING_BOOL,
      offsetof(ucs_global_opts_t, warn_unused_env_vars), NULL},
+    {"CPU_TUNING", "auto",
+     "Whose default costs and shared-memory tunings to use: those of AMD's CPUs up to Zen 3\n"
+     "(zen3), of its later ones (zen4), or of all others (generic). auto follows this host's CPU.",
+     UCS_SETTING_ENUM, offsetof(ucs_global_opts_t, cpu_tuning), ucs_cpu_tuning_names},
     {0}};
 
 static const ucs_settings_table_t ucs_global_table = {.title = "UCS global",

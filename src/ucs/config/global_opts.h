@@ -14,7 +14,8 @@ typedef struct {
     char *log_file;                           /* UCX_LOG_FILE */
     char reserved[96];        /* zeros, where a program built against UCX expects more settings */
     int warn_unused_env_vars; /* UCX_WARN_UNUSED_ENV_VARS */
-    char reserved2[308];
+    char reserved2[304];
+    int cpu_tuning; /* UCX_CPU_TUNING; see ucs/arch/cpu.h */
 } ucs_global_opts_t;
 
 extern ucs_global_opts_t ucs_global_opts;

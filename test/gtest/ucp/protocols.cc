@@ -76,8 +76,10 @@ TEST_F(Protocols, FlagsAndOutstandingSendsChooseTheirOwnTables)
     /* With these costs rendezvous begins near 6K, for a stream near 24K, and if fast near 200K. */
     Transport far = with("cma", {{"SHM_LATENCY", "10us"},
                                  {"SHM_OVERHEAD", "45ns"},
+                                 {"SHM_COPY_TIMES", "512K:52us,2M:227us"},
                                  {"SHM_BW", "10GBps"},
                                  {"CMA_OVERHEAD", "1us"},
+                                 {"CMA_COPY_TIMES", "512K:37us,2M:239us"},
                                  {"CMA_BW", "100GBps"},
                                  {"RNDV_SEND_NBR_THRESH", "0"}});
     Node &a = add_node(far), &b = add_node(far);
