@@ -18,6 +18,8 @@ libuct_la_SOURCES = \
     src/uct/base/component.c \
     src/uct/base/direct.c \
     src/uct/base/direct.h \
+    src/uct/base/guard.c \
+    src/uct/base/guard.h \
     src/uct/base/md.c \
     src/uct/base/ring.h \
     src/uct/base/ring_am.h \

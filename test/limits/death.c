@@ -307,7 +307,7 @@ ssize_t trapped_writev(pid_t pid, const struct iovec *local, size_t count,
         nudge();
         if (has("slow")) {
             remote = &as_the_kernel_read_it;
-            usleep(500000);
+            sleep(3);
         } else {
             raise(has("stopped") ? SIGSTOP : SIGKILL);
         }

@@ -13,7 +13,7 @@
 #include <stdbool.h>
 
 /* Lets libucp see that the libuct it was loaded with is its own. Changes with these structs. */
-#define UCT_COMPONENT_MAGIC 0x3130746375574c00
+#define UCT_COMPONENT_MAGIC 0x3230746375574c00
 
 typedef struct uct_transport {
     const char *name;

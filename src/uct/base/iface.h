@@ -16,6 +16,7 @@
 
 #include <uct/base/component.h>
 #include <uct/base/costs.h>
+#include <uct/base/guard.h>
 
 #include <ucs/datastruct/hash.h>
 #include <ucs/sys/compiler.h>
@@ -32,9 +33,18 @@
 typedef struct {
     uint64_t word;
     char apart[56];
-    uint64_t is_writing;
-    struct iovec write; /* the kernel reads the write's target from here */
+    uct_guard_t guard;
 } uct_shared_t;
+
+/* Marks our own word as stopped, and returns once no write under its guard can land any more. */
+static inline void uct_shared_revoke(uct_shared_t *shared)
+{
+    /* Pairs with the fence in uct_cma_write_guarded(): one of us sees the other. */
+    __atomic_store_n(&shared->word, UCT_SHARED_WORD_STOPPED, __ATOMIC_RELAXED);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    while (!uct_guard_try_revoke(&shared->guard)) {
+    }
+}
 
 /* In uct_ep_params_t.field_mask: the parameters are the start of a uct_ep_keyed_params_t. */
 #define UCT_EP_PARAM_FIELD_KEY UCS_BIT(63)

@@ -67,21 +67,23 @@ static bool uct_cma_ep_has_peer(uct_cma_ep_t *ep, ucs_time_t now)
     return id == uct_base_ep_peer_id(&ep->super);
 }
 
-/* The peer zeroes the length to call it off, which holds even if we are stopped before the call. */
+/* Writes nothing once the peer has stopped its shared word. */
 static ssize_t uct_cma_write_guarded(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
                                      struct iovec remote)
 {
-    uct_shared_t *guard = ep->super.guard;
+    uct_shared_t *shared = ep->super.guard;
     ssize_t copied = 0;
 
-    /* Pairs with the fence in uct_shm_tx_revoke(), and both stores with its loads. */
-    guard->write = remote;
-    __atomic_store_n(&guard->is_writing, 1, __ATOMIC_RELEASE);
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    if (__atomic_load_n(&guard->word, __ATOMIC_RELAXED) != UCT_SHARED_WORD_STOPPED) {
-        copied = process_vm_writev(ep->pid, local, count, &guard->write, 1, 0);
+    /* This guard has no other writer, so it is ours to initialise. */
+    if (!uct_guard_init(&shared->guard) || !uct_guard_enter(&shared->guard, remote)) {
+        return 0;
     }
-    __atomic_store_n(&guard->is_writing, 0, __ATOMIC_RELEASE);
+    /* Pairs with the fence in uct_shared_revoke(). */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&shared->word, __ATOMIC_RELAXED) != UCT_SHARED_WORD_STOPPED) {
+        copied = process_vm_writev(ep->pid, local, count, &shared->guard.destination, 1, 0);
+    }
+    uct_guard_leave(&shared->guard);
     return copied;
 }
 

@@ -178,6 +178,7 @@ bool uct_shm_segment_is_free(size_t length);
 int uct_shm_segment_create(size_t length);
 /* Refuses what could raise SIGBUS: a segment that is shorter, could shrink or needs huge pages. */
 void *uct_shm_segment_map(int fd, size_t length, void *address, int flags);
+void *uct_shm_segment_map_part(int fd, size_t offset, size_t length, void *address, int flags);
 
 /* Wakes the other side of a channel if it sleeps. Call it after the store that it waits for. */
 void uct_shm_wake(uct_shm_waiter_t *waiter, int socket);

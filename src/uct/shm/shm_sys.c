@@ -171,6 +171,11 @@ int uct_shm_segment_create(size_t length)
 
 void *uct_shm_segment_map(int fd, size_t length, void *address, int flags)
 {
+    return uct_shm_segment_map_part(fd, 0, length, address, flags);
+}
+
+void *uct_shm_segment_map_part(int fd, size_t offset, size_t length, void *address, int flags)
+{
     struct stat info;
     struct statfs kind;
     int seals = fcntl(fd, F_GET_SEALS);
@@ -179,10 +184,10 @@ void *uct_shm_segment_map(int fd, size_t length, void *address, int flags)
         return NULL;
     }
     if (!(seals & F_SEAL_SHRINK) || (size_t)info.st_size < length ||
-        kind.f_type == HUGETLBFS_MAGIC) {
+        (size_t)info.st_size - length < offset || kind.f_type == HUGETLBFS_MAGIC) {
         errno = EINVAL;
         return NULL;
     }
-    address = mmap(address, length, PROT_READ | PROT_WRITE, MAP_SHARED | flags, fd, 0);
+    address = mmap(address, length, PROT_READ | PROT_WRITE, MAP_SHARED | flags, fd, offset);
     return address == MAP_FAILED ? NULL : address;
 }

@@ -2,7 +2,6 @@
 #include <uct/shm/shm.h>
 
 #include <errno.h>
-#include <poll.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -27,9 +26,6 @@
 /* A line comes from a core of the same group in about 30 ns, and from another in over 100. */
 #define UCT_SHM_FAR_NS       70
 #define UCT_SHM_TIMING_BYTES (128 * 1024U)
-
-/* Far longer than the kernel takes for one write of the peer's. */
-#define UCT_SHM_WRITE_WAIT_NS (2 * UCS_NSEC_PER_SEC)
 
 static uct_shm_iface_t *uct_shm_ep_iface(const uct_shm_ep_t *ep)
 {
@@ -202,31 +198,10 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
     return error;
 }
 
-/*
- * Calls off the peer's write if the kernel has yet to read where it goes, and else waits for it.
- * The wait has a limit, since a peer that is stopped on its way in or out cannot say that it is.
- */
-static void uct_shm_tx_revoke(uct_shm_ep_t *ep)
-{
-    uct_shared_t *shared = &ep->channel->shared;
-    struct pollfd peer = {.fd = ep->socket.fd, .events = POLLRDHUP};
-    ucs_time_t deadline = ucs_time_now_ns() + UCT_SHM_WRITE_WAIT_NS;
-
-    /* Pairs with the fence in uct_cma_write_guarded(): one of us sees the other. */
-    __atomic_store_n(&shared->word, UCT_SHARED_WORD_STOPPED, __ATOMIC_RELAXED);
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    while (__atomic_load_n(&shared->is_writing, __ATOMIC_ACQUIRE)) {
-        __atomic_store_n(&shared->write.iov_len, 0, __ATOMIC_SEQ_CST);
-        if (poll(&peer, 1, 1) > 0 || ucs_time_now_ns() > deadline) {
-            break;
-        }
-    }
-}
-
 void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
 {
     if (ep->channel != NULL) {
-        uct_shm_tx_revoke(ep);
+        uct_shared_revoke(&ep->channel->shared);
         uct_shm_disconnect(&iface->watch, ep->socket.fd);
         munmap(ep->channel, uct_shm_channel_bytes(ep->super.tx.mask + 1));
         ep->channel = NULL;
