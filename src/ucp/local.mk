@@ -54,6 +54,8 @@ libucp_la_SOURCES = \
     src/ucp/rma/atomic.c \
     src/ucp/rma/domain.c \
     src/ucp/rma/flush.c \
+    src/ucp/rma/kernel.c \
+    src/ucp/rma/kernel.h \
     src/ucp/rma/list.c \
     src/ucp/rma/mem.c \
     src/ucp/rma/mem.h \

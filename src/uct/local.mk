@@ -25,7 +25,14 @@ libuct_la_SOURCES = \
     src/uct/base/ring_am.h \
     src/uct/base/unsupported.c \
     src/uct/cma/cma.c \
+    src/uct/cma/cma.h \
+    src/uct/cma/region.c \
+    src/uct/cma/yama.c \
     src/uct/self/self.c \
+    src/uct/shm/arena.c \
+    src/uct/shm/arena.h \
+    src/uct/shm/segment.c \
+    src/uct/shm/segment.h \
     src/uct/shm/shm.h \
     src/uct/shm/shm_iface.c \
     src/uct/shm/shm_md.c \

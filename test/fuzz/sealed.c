@@ -103,7 +103,8 @@ static void use_key(unsigned flags)
     }
     if (rkey->length > 0 &&
         ucp_rkey_ptr(scene.rkey, rkey->address + rkey->length - 1, &local) == UCS_OK) {
-        CHECK(local >= rkey->mapped.handle && local < rkey->mapped.type);
+        const uct_mapping_t *mapping = rkey->mapped.handle;
+        CHECK(local >= mapping->start && local < mapping->end);
     }
     user_post(OP_FLUSH, LAYOUT_CONTIGUOUS, 0, 0);
     scene_settle();

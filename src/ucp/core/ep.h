@@ -73,6 +73,9 @@ typedef struct ucp_ep {
         bool has_refused;      /* one of the peer's operations, since its last flush */
         bool in_barrier;
         ucs_status_t error; /* of a put or atomic that has completed; for the next flush */
+
+        uint32_t last_put_message; /* by_message.issued after the latest put that was a message */
+        bool has_awaited_shutdown; /* see rma/kernel.c */
     } rma;
 
     ucp_flow_t flow[UCP_CHANNEL_COUNT];

@@ -27,6 +27,9 @@ ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_route_t *route,
     }
     for (ucp_lane_t lane = 0; lane < route->key.lane_count; lane++) {
         end = mempcpy(end, entries[lane], ucp_address_entry_size(entries[lane]));
+        if (route->ifaces[lane]->driver->iface_admit != NULL) {
+            route->ifaces[lane]->driver->iface_admit(ucp_address_entry_iface(entries[lane]));
+        }
     }
     ep->route = route;
     return UCS_OK;

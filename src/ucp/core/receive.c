@@ -19,10 +19,11 @@ static void ucp_ep_take(ucp_ep_h ep, ucp_request_t *request, ucp_payload_t piece
 {
     if (request == NULL) {
         ucp_stream_append(ep, piece);
-    } else if (ucs_unlikely(!ucp_rma_is_still_mapped(request))) {
-        ucp_request_note(request, UCS_ERR_INVALID_ADDR);
     } else if (request->holds.status == UCS_OK) {
-        ucp_request_note(request, ucp_data_unpack(&request->data, piece.bytes, piece.length));
+        ucp_request_note(request, ucp_rma_pin(request)
+                                      ? ucp_data_unpack(&request->data, piece.bytes, piece.length)
+                                      : UCS_ERR_INVALID_ADDR);
+        ucp_rma_unpin(request);
     }
 }
 
@@ -117,11 +118,17 @@ static void *ucp_ep_place_body(uct_base_ep_t *source, size_t *length)
     const ucp_arrival_t *rx = ucp_ep_arrival(ep, ucp_lane_of(ep, source));
     ucp_request_t *request = rx->request;
     if (request == NULL || request->holds.status != UCS_OK ||
-        !ucp_data_is_contiguous(&request->data) || !ucp_rma_is_still_mapped(request)) {
+        !ucp_data_is_contiguous(&request->data) || !ucp_rma_pin(request)) {
         return NULL;
     }
     *length = ucs_min(*length, rx->left);
     return ucp_data_here(&request->data);
+}
+
+static void ucp_ep_leave_place(uct_base_ep_t *source)
+{
+    ucp_ep_h ep = source->owner;
+    ucp_rma_unpin(ucp_ep_arrival(ep, ucp_lane_of(ep, source))->request);
 }
 
 static void ucp_ep_on_data(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
@@ -130,13 +137,19 @@ static void ucp_ep_on_data(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
     if (request == NULL) {
         return;
     }
-    if (head->data.length != request->data.length || request->data.offset != 0) {
+    if ((head->data.length & ~UCP_WIRE_DATA_LENT) != request->data.length ||
+        request->data.offset != 0) {
         ucp_ep_fail_protocol(ep, "data of another length than was asked for");
         return;
     }
 
-    ucp_request_stop_awaiting(request);
-    ucp_ep_receive(ep, request, head->data.length, payload);
+    if (head->data.length & UCP_WIRE_DATA_LENT) {
+        request->expects = UCS_BIT(UCP_WIRE_DONE);
+        ucp_request_hold(request);
+    } else {
+        ucp_request_stop_awaiting(request);
+    }
+    ucp_ep_receive(ep, request, request->data.length, payload);
     ucp_request_drop(request, UCS_OK);
 }
 
@@ -220,7 +233,7 @@ static UCS_F_NOINLINE void ucp_dispatch_side(ucp_ep_h ep, const ucp_dispatch_t *
 {
     const uint32_t kinds = UCS_BIT(UCP_WIRE_PUT) | UCS_BIT(UCP_WIRE_GET) | UCS_BIT(UCP_WIRE_DATA) |
                            UCS_BIT(UCP_WIRE_PART) | UCS_BIT(UCP_WIRE_RECORD) |
-                           UCS_BIT(UCP_WIRE_BODY);
+                           UCS_BIT(UCP_WIRE_BODY) | UCS_BIT(UCP_WIRE_DONE);
 
     if (ep->side_rx == NULL) {
         ep->side_rx = calloc(UCP_MAX_LANES, sizeof(*ep->side_rx));
@@ -266,6 +279,7 @@ void ucp_receive_set_handlers(ucp_worker_h worker, uct_base_iface_t *iface,
         uct_iface_set_am_handler(&iface->super, id, callback, &dispatch[id], 0);
     }
     iface->place_body = ucp_ep_place_body;
+    iface->leave_place = ucp_ep_leave_place;
 }
 
 ucp_recv_desc_t *ucp_desc_alloc(ucp_worker_h worker, size_t size, size_t alignment)

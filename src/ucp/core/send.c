@@ -302,10 +302,8 @@ ucs_status_t ucp_message_step(ucp_request_t *request)
     if (!ucp_wireup_is_ready(ep) || ucs_unlikely(ep->sending != NULL && ep->sending != request)) {
         return UCS_ERR_NO_RESOURCE;
     }
-    if (ucs_unlikely(prefix > limits->max_copy || !ucp_rma_is_still_mapped(request))) {
-        ucp_ep_fail(ep, UCS_ERR_EXCEEDS_LIMIT, "%s",
-                    prefix > limits->max_copy ? "a header is larger than the lane's messages"
-                                              : "memory was unmapped while a peer was reading it");
+    if (ucs_unlikely(prefix > limits->max_copy)) {
+        ucp_ep_fail(ep, UCS_ERR_EXCEEDS_LIMIT, "a header is larger than the lane's messages");
         return ep->status;
     }
 
@@ -318,7 +316,9 @@ ucs_status_t ucp_message_step(ucp_request_t *request)
         return ucp_message_send_fragments(request, false);
     }
     if (limits->max_zcopy > 0) {
-        return left == 0 || ucp_data_is_contiguous(&request->data)
+        /* A region is pinned only during this call, so the transport gets a copy of its data. */
+        return left == 0 || (ucp_data_is_contiguous(&request->data) &&
+                             !(request->flags & UCP_REQUEST_IN_REGION))
                    ? ucp_message_stream_whole(request)
                    : ucp_message_send_fragments(request, true);
     }

@@ -13,7 +13,7 @@
 
 #include <uct/base/iface.h>
 
-#define UCP_WIRE_VERSION 1
+#define UCP_WIRE_VERSION 2
 
 typedef enum {
     UCP_WIRE_HELLO,    /* hello, sender's address: the first message of whoever opens the lane */
@@ -128,6 +128,9 @@ typedef struct {
     uint64_t address;
     uint64_t value;
 } ucp_wire_signal_t;
+
+/* In the length of the answer to a get: the data counts only if the DONE behind it says so. */
+#define UCP_WIRE_DATA_LENT UCS_BIT(63)
 
 typedef struct {
     uint64_t request;

@@ -285,7 +285,8 @@ static const char *ucp_charge_one_sided(ucp_bill_t *bill, ucp_proto_t proto, ucp
     if (limit == 0) {
         return "no lane has this one-sided operation, with keys for any memory";
     }
-    if (bill->key.buffer == UCP_BUFFER_SCATTERED) {
+    if (bill->key.buffer == UCP_BUFFER_SCATTERED &&
+        !(proto == UCP_PROTO_RMA_ZCOPY && model->bulk.copies_by_cpu)) {
         return "it needs a contiguous buffer";
     }
     if (proto == UCP_PROTO_RMA_SHORT && ucp_is_beyond(bill, limit)) {
@@ -371,15 +372,16 @@ static const char *ucp_charge_rma(ucp_bill_t *bill, ucp_proto_t proto)
     bill->is_buffered = is_put;
 
     /*
-     * The target must turn to it, and copy. Unless it is a put that is soon out of the way in a
-     * ring, that wait should lose to any lane that can do without the target, however slow.
+     * The target must turn to it, and copy. It may not do so for a long time, or until the data has
+     * arrived, so that wait should lose to any lane that can do without the target, however slow.
      */
     const ucp_model_t *model = bill->model;
+    const ucp_lane_model_t *bulk = &model->bulk;
     ucp_charge_risk(bill, 0, 1 / model->copy_bandwidth);
-    if (model->bulk.bandwidth > 0 && (!is_put || !model->ordered.copies_by_cpu ||
-                                      ucp_is_beyond(bill, 2 * model->ordered.am.max_copy))) {
-        ucs_linear_func_t alone = ucp_crossing(bill, &model->bulk);
-        ucp_charge_risk(bill, UCP_MODEL_TARGET_DELAY + model->bulk.overhead + alone.c, alone.m);
+    if (bulk->bandwidth > 0) {
+        ucs_linear_func_t alone = ucp_crossing(bill, bulk);
+        double way = bulk->copies_by_cpu ? 2 * (bulk->latency + bulk->distance) : 0;
+        ucp_charge_risk(bill, UCP_MODEL_TARGET_DELAY + bulk->overhead + way + alone.c, alone.m);
     }
     return NULL;
 }

@@ -5,6 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
+
+#define UCP_MEM_PIN_POLL_US 20
 
 static unsigned ucp_mem_access(unsigned prot)
 {
@@ -66,9 +69,24 @@ static void ucp_mem_register(ucp_mem_h mem)
     }
 }
 
+static ucs_status_t ucp_mem_open_to_kernel(ucp_mem_h mem)
+{
+    for (unsigned i = 0; i < mem->context->md_count && mem->length > 0; i++) {
+        uct_md_h md = mem->context->mds[i];
+        if (md->ops->region_open != NULL) {
+            ucs_status_t status = md->ops->region_open(md, &mem->kernel_key);
+            mem->kernel_md = status == UCS_OK ? md : NULL;
+            return status;
+        }
+    }
+    return UCS_OK;
+}
+
 static void ucp_mem_free(ucp_mem_h mem)
 {
-    explicit_bzero(&mem->stamp, sizeof(mem->stamp));
+    if (mem->kernel_md != NULL) {
+        mem->kernel_md->ops->region_close(mem->kernel_md, &mem->kernel_key);
+    }
     for (unsigned i = 0; i < mem->context->md_count; i++) {
         if (mem->handles[i] != UCT_MEM_HANDLE_NULL && mem->context->mds[i] != mem->allocation.md) {
             uct_md_mem_dereg(mem->context->mds[i], mem->handles[i]);
@@ -131,12 +149,12 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     if ((flags & UCP_MEM_MAP_ALLOCATE) && mem->length > 0) {
         status = ucp_mem_allocate(mem, flags & UCP_MEM_MAP_FIXED);
     }
+    status = status ?: ucp_mem_open_to_kernel(mem);
     if (status == UCS_OK) {
         ucp_mem_register(mem);
         pthread_spin_lock(&context->regions_lock);
         mem->id = ucs_idtable_add(&context->regions, mem);
         pthread_spin_unlock(&context->regions_lock);
-        mem->stamp = ucp_mem_stamp(context->id, mem->id);
         status = mem->id != 0 ? UCS_OK : ucs_no_memory("a region");
     }
     if (status != UCS_OK) {
@@ -160,6 +178,9 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h mem)
         ucs_error("cannot unmap %p: it is not a mapping of this context", mem);
         return UCS_ERR_INVALID_PARAM;
     }
+    while (__atomic_load_n(&mem->pins, __ATOMIC_ACQUIRE) > 0) {
+        usleep(UCP_MEM_PIN_POLL_US);
+    }
     ucp_mem_free(mem);
     return UCS_OK;
 }
@@ -177,17 +198,21 @@ void ucp_mem_cleanup(ucp_context_h context)
     ucs_idtable_cleanup(&context->regions);
 }
 
-ucs_status_t ucp_mem_check(ucp_context_h context, uint64_t region, uint64_t address, uint64_t size,
-                           unsigned access)
+ucs_status_t ucp_mem_pin(ucp_context_h context, uint64_t region, uint64_t address, uint64_t size,
+                         unsigned access, ucp_mem_h *mem_p)
 {
     pthread_spin_lock(&context->regions_lock);
-    const ucp_mem_t *mem = ucs_idtable_find(&context->regions, region);
+    ucp_mem_h mem = ucs_idtable_find(&context->regions, region);
     ucs_status_t status =
         mem == NULL ? UCS_ERR_INVALID_ADDR
         : access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC && !mem->domain.by_cpu
             ? UCS_ERR_UNSUPPORTED
             : ucp_region_check(mem->address, mem->length, mem->access, address, size, access);
+    if (ucs_likely(status == UCS_OK)) {
+        __atomic_add_fetch(&mem->pins, 1, __ATOMIC_RELAXED);
+    }
     pthread_spin_unlock(&context->regions_lock);
+    *mem_p = status == UCS_OK ? mem : NULL;
     return status;
 }
 

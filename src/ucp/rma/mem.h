@@ -4,6 +4,8 @@
 
 #include <ucp/core/context.h>
 
+#include <uct/base/iface.h>
+
 typedef struct ucp_mem {
     ucp_context_h context;
     uint64_t id; /* in the context's regions */
@@ -11,7 +13,9 @@ typedef struct ucp_mem {
     size_t length;
     unsigned access; /* UCT_MD_MEM_ACCESS_* */
     ucp_atomic_domain_t domain;
-    uint64_t stamp; /* while it is mapped; a peer that copies by the kernel looks here first */
+    uint32_t pins; /* copies that threads of this process are making; an unmap waits for them */
+    uct_md_h kernel_md; /* through which peers have the kernel copy; or NULL */
+    uct_region_key_t kernel_key;
     uct_allocated_memory_t allocation; /* its address is NULL for the user's own memory */
     uct_mem_h handles[];               /* for each of the context's mds; NULL where there is none */
 } ucp_mem_t;
@@ -22,22 +26,30 @@ typedef struct ucp_rkey {
     uint64_t end; /* their sum, which saves a put three instructions */
     unsigned access;
     unsigned direct_access;   /* what loads and stores may do; 0 unless the region is mapped here */
+    const uint8_t *is_live;   /* see ucp_rkey_is_live() */
     uct_rkey_bundle_t mapped; /* its rkey turns a remote address into a local one */
     uct_component_h mapper;   /* or NULL */
     const struct ucp_route *put_route; /* whose ordered lane can put by `put_key`; or NULL */
     uct_rkey_t put_key;
     uint64_t region;
     uint64_t context_id;
-    uint64_t stamp_address;
+    uct_remote_region_t by_kernel;
     ucp_atomic_domain_t domain;
     uint32_t users;    /* the program, and each request that is aimed by it */
     uint32_t mds;      /* bits for the owner's mds that have a key here */
     uct_rkey_t keys[]; /* by the owner's md */
 } ucp_rkey_t;
 
-static inline uint64_t ucp_mem_stamp(uint64_t context_id, uint64_t region)
+/*
+ * Whether a region that is mapped here is a peer's allocation that has not been freed. A store that
+ * races with the freeing does no harm, but a load may give zeros, so ask again after a load. False
+ * for a region of this context, which must be pinned instead.
+ */
+UCS_INLINE bool ucp_rkey_is_live(const ucp_rkey_t *rkey)
 {
-    return (context_id + 2 * region) | 1;
+    /* Keeps the loads from the region ahead of this one; pairs with uct_arena_free(). */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return ucs_likely(__atomic_load_n(rkey->is_live, __ATOMIC_RELAXED));
 }
 
 /* Open MPI destroys keys before it flushes. ucp_rkey_destroy() undoes this, on any thread. */
@@ -74,9 +86,20 @@ UCS_INLINE ucs_status_t ucp_region_check(uint64_t start, uint64_t length, unsign
     return ucs_likely(rights & access) ? UCS_OK : UCS_ERR_REJECTED;
 }
 
-/* The same for one of our own regions, named by a peer. Any thread may ask. */
-ucs_status_t ucp_mem_check(ucp_context_h context, uint64_t region, uint64_t address, uint64_t size,
-                           unsigned access);
+/*
+ * The same for one of our own regions, on any thread. On success the region is pinned: an unmap
+ * waits until it is unpinned, so pin only for a copy. Otherwise *mem_p is NULL.
+ */
+ucs_status_t ucp_mem_pin(ucp_context_h context, uint64_t region, uint64_t address, uint64_t size,
+                         unsigned access, ucp_mem_h *mem_p);
+
+/* Takes NULL too. Pairs with the acquire in ucp_mem_unmap(). */
+UCS_INLINE void ucp_mem_unpin(ucp_mem_h mem)
+{
+    if (mem != NULL) {
+        __atomic_sub_fetch(&mem->pins, 1, __ATOMIC_RELEASE);
+    }
+}
 
 /* Unmaps what the user has left mapped. */
 void ucp_mem_cleanup(ucp_context_h context);

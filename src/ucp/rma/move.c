@@ -4,6 +4,7 @@
 #include <ucp/core/bulk.h>
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
+#include <ucp/rma/kernel.h>
 
 static ucs_status_t ucp_rma_copy_in_place(ucp_request_t *request)
 {
@@ -30,14 +31,44 @@ static ucs_status_t ucp_rma_copy_in_place(ucp_request_t *request)
     return UCS_OK;
 }
 
+void ucp_rma_refuse(ucp_request_t *request, ucs_status_t status)
+{
+    ucp_request_note(request, status);
+    if (ucp_rma_is_put(request)) {
+        ucp_rma_on_refusal(request->ep, status);
+    }
+}
+
+/* Whether a region that is mapped here can be used. One of our own is pinned in *mem_p. */
+static bool ucp_rma_enter_region(ucp_ep_h ep, const ucp_rkey_t *rkey, ucp_mem_h *mem_p)
+{
+    return rkey == NULL || ucp_rkey_is_live(rkey) ||
+           (rkey->mapped.handle == NULL &&
+            ucp_mem_pin(ep->worker->context, rkey->region, rkey->address, rkey->length,
+                        UCT_MD_MEM_ACCESS_LOCAL_READ, mem_p) == UCS_OK);
+}
+
 ucs_status_t ucp_rma_in_place(ucp_request_t *request)
 {
     const ucpx_signal_t *signal = &request->rma.signal;
-    ucs_status_t status = request->rma.rkey != NULL ? ucp_rma_copy_in_place(request) : UCS_OK;
+    const ucp_rkey_t *rkey = request->rma.rkey;
+    ucp_mem_h data_mem = NULL, signal_mem = NULL;
+    ucs_status_t status = UCS_OK;
 
-    if (status == UCS_OK && signal->rkey != NULL) {
+    bool is_mapped = ucp_rma_enter_region(request->ep, rkey, &data_mem) &&
+                     ucp_rma_enter_region(request->ep, signal->rkey, &signal_mem);
+    if (is_mapped && rkey != NULL) {
+        status = ucp_rma_copy_in_place(request);
+        is_mapped = data_mem != NULL || ucp_rma_is_put(request) || ucp_rkey_is_live(rkey);
+    }
+    if (is_mapped && status == UCS_OK && signal->rkey != NULL) {
         ucp_signal_raise((uint64_t *)(signal->remote_addr + signal->rkey->mapped.rkey),
                          signal->op == UCPX_SIGNAL_SET, signal->value);
+    }
+    ucp_mem_unpin(data_mem);
+    ucp_mem_unpin(signal_mem);
+    if (!is_mapped) {
+        ucp_rma_refuse(request, UCS_ERR_INVALID_ADDR);
     }
     return status;
 }
@@ -80,8 +111,12 @@ ucs_status_t ucp_rma_by_message(ucp_request_t *request)
         ucp_signal_write(&request->rma.signal, &request->out.head.signal);
         ucp_message_prepare(request, UCP_WIRE_SIGNAL, sizeof(ucp_wire_signal_t), true);
     } else if (ucp_rma_is_put(request)) {
+        request->ep->rma.last_put_message = request->ep->rma.by_message.issued;
         ucp_message_prepare(request, UCP_WIRE_PUT, sizeof(ucp_wire_access_t), true);
     } else if (ucp_rma_is_get(request)) {
+        if (ucp_rma_get_is_lent(request->ep, UCP_LANE_ORDERED, request->data.length)) {
+            ucp_rma_note_unsettled(request); /* the answer to a flush could pass its DONE */
+        }
         ucp_message_prepare(request, UCP_WIRE_GET, sizeof(ucp_wire_access_t), false);
     } else {
         ucp_message_prepare(request, UCP_WIRE_ATOMIC, sizeof(ucp_wire_atomic_t), false);
@@ -138,22 +173,6 @@ static bool ucp_rma_register(ucp_request_t *request)
 static ucs_status_t ucp_rma_zcopy_step(ucp_request_t *request)
 {
     return ucp_bulk_move(request, ucp_rma_is_put(request), request->data.length, &request->holds);
-}
-
-/* The kernel checks no key, so first see that the region is still mapped. */
-static bool ucp_rma_by_kernel(ucp_request_t *request)
-{
-    const ucp_rkey_t *rkey = request->rma.rkey;
-    uct_ep_h uct_ep = ucp_lane_get(request->ep, ucp_lanes_first(request->bulk.lanes));
-    uint64_t stamp = 0;
-    uct_iov_t iov = {.buffer = &stamp, .length = sizeof(stamp), .count = 1};
-
-    ucs_status_t status = uct_ep != NULL
-                              ? uct_ep_get_zcopy(uct_ep, &iov, 1, rkey->stamp_address, 0, NULL)
-                              : UCS_ERR_IO_ERROR;
-    request->ep->lost_lanes |= status == UCS_ERR_IO_ERROR ? request->bulk.lanes : 0;
-    return stamp == ucp_mem_stamp(rkey->context_id, rkey->region) && ucp_rma_register(request) &&
-           ucp_rma_zcopy_step(request) == UCS_OK;
 }
 
 static size_t ucp_rma_pack(void *dest, void *arg)
@@ -289,7 +308,7 @@ ucs_status_t ucp_rma_by_bulk(ucp_request_t *request, ucp_proto_t proto)
     bool has_signal = request->rma.signal.rkey != NULL;
 
     if (ep->route->model.lanes[ucp_lanes_first(lanes)].copies_by_cpu) {
-        return ucp_rma_by_kernel(request) ? UCS_OK : ucp_rma_by_message(request);
+        return ucp_kernel_copy(request) ? UCS_OK : ucp_rma_by_message(request);
     }
     if (ep->failover != NULL) {
         return ucp_rma_with_failover(request);

@@ -2,6 +2,7 @@
 #include <ucp/rma/rma.h>
 
 #include <ucp/core/send.h>
+#include <ucp/rma/kernel.h>
 
 /* Whether a put may skip the queue, given that the endpoint's short limit is open. */
 UCS_INLINE bool ucp_rma_may_skip_queue(ucp_ep_h ep, size_t length, uint64_t address,
@@ -41,9 +42,11 @@ UCS_INLINE bool ucp_rma_try_short_put(ucp_ep_h ep, const void *buffer, size_t le
 
     message.access = (ucp_wire_access_t){rkey->region, address, length, 0};
     ucs_copy_small(message.data, buffer, length);
-    bool is_sent = ucp_ep_try_short(ep, UCP_WIRE_PUT, &message, sizeof(message.access) + length);
-    ep->rma.by_message.issued += is_sent;
-    return is_sent;
+    if (!ucp_ep_try_short(ep, UCP_WIRE_PUT, &message, sizeof(message.access) + length)) {
+        return false;
+    }
+    ep->rma.last_put_message = ++ep->rma.by_message.issued;
+    return true;
 }
 
 /* The whole of a put or get on mapped memory, under the lock. */
@@ -61,9 +64,24 @@ UCS_INLINE bool ucp_rma_try_direct(ucp_ep_h ep, void *buffer, size_t count, uint
     }
     if (access == UCT_MD_MEM_ACCESS_REMOTE_PUT) {
         ucp_rma_copy(place, buffer, length);
-    } else {
-        ucp_rma_copy(buffer, place, length);
+        return true;
     }
+    ucp_rma_copy(buffer, place, length);
+    return ucp_rkey_is_live(rkey);
+}
+
+/* An operation that needs nothing of the peer does not wait behind messages that do. */
+static bool ucp_rma_try_at_once(ucp_request_t *request)
+{
+    const ucp_rkey_t *rkey = request->rma.rkey;
+
+    if (rkey == NULL || !ucp_rma_is_idle(request->ep)) {
+        return false;
+    }
+    if (rkey->mapper == NULL) {
+        return ucp_kernel_try_at_once(request);
+    }
+    ucp_request_note(request, ucp_rma_in_place(request));
     return true;
 }
 
@@ -103,6 +121,8 @@ ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t addre
     ucp_rma_aim(request, ep, rkey, address, request->data.length, access);
     if (signal != NULL) {
         ucp_signal_attach(request, signal);
+    } else if (ucp_rma_try_at_once(request)) {
+        return ucp_worker_leave(worker, ucp_request_return(request, param));
     }
     return ucp_worker_leave(worker, ucp_rma_submit(request, param));
 }
@@ -127,21 +147,38 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_otherwise(ucp_ep_h ep, void *buff
     return ucp_rma(ep, buffer, count, address, rkey, param, UCT_MD_MEM_ACCESS_REMOTE_GET, NULL);
 }
 
-/* Apart, so that its callers need no stack. */
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_rma_copy_and_return(void *dest, const void *source,
-                                                               size_t length)
+/* These two are apart, so that their callers need no stack. */
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_copy_any(void *dest, const void *source,
+                                                        size_t length)
 {
     ucp_rma_copy(dest, source, length);
     return NULL;
 }
 
-UCS_INLINE ucs_status_ptr_t ucp_rma_copy_directly(void *dest, const void *source, size_t length)
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_copy_any(void *dest, const void *source,
+                                                        size_t length, const ucp_rkey_t *rkey)
+{
+    ucp_rma_copy(dest, source, length);
+    return ucp_rkey_is_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
+}
+
+UCS_INLINE ucs_status_ptr_t ucp_put_copy(void *dest, const void *source, size_t length)
 {
     if (ucs_unlikely(length != sizeof(uint64_t))) {
-        return ucp_rma_copy_and_return(dest, source, length);
+        return ucp_put_copy_any(dest, source, length);
     }
     memcpy(dest, source, sizeof(uint64_t));
     return NULL;
+}
+
+UCS_INLINE ucs_status_ptr_t ucp_get_copy(void *dest, const void *source, size_t length,
+                                         const ucp_rkey_t *rkey)
+{
+    if (ucs_unlikely(length != sizeof(uint64_t))) {
+        return ucp_get_copy_any(dest, source, length, rkey);
+    }
+    memcpy(dest, source, sizeof(uint64_t));
+    return ucp_rkey_is_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
 }
 
 UCS_INLINE bool ucp_rma_is_within(const ucp_rkey_t *rkey, uint64_t address, size_t length)
@@ -153,7 +190,7 @@ UCS_INLINE bool ucp_rma_is_within(const ucp_rkey_t *rkey, uint64_t address, size
 UCS_INLINE bool ucp_rma_may_copy(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned access)
 {
     return (rkey->direct_access & access) && ucs_likely(!ep->worker->is_shared) &&
-           ucs_likely(ucp_rma_is_idle(ep));
+           ucs_likely(ucp_rma_is_idle(ep)) && ucp_rkey_is_live(rkey);
 }
 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,
@@ -166,7 +203,7 @@ ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint
     }
     if (length >= ep->quick_put_limit) {
         return ucp_rma_may_copy(ep, rkey, UCT_MD_MEM_ACCESS_REMOTE_PUT)
-                   ? ucp_rma_copy_directly((void *)(address + rkey->mapped.rkey), buffer, length)
+                   ? ucp_put_copy((void *)(address + rkey->mapped.rkey), buffer, length)
                    : ucp_put_otherwise(ep, buffer, count, address, rkey, param);
     }
     if (ucs_unlikely(rkey->put_route != ep->route || ep->rma.fences != ep->worker->fences)) {
@@ -198,6 +235,6 @@ ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t count, uint64_t a
 
     return ucp_rma_is_within(rkey, address, length) &&
                    ucp_rma_may_copy(ep, rkey, UCT_MD_MEM_ACCESS_REMOTE_GET)
-               ? ucp_rma_copy_directly(buffer, (void *)(address + rkey->mapped.rkey), length)
+               ? ucp_get_copy(buffer, (void *)(address + rkey->mapped.rkey), length, rkey)
                : ucp_get_otherwise(ep, buffer, count, address, rkey, param);
 }

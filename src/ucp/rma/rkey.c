@@ -18,7 +18,7 @@ typedef struct __attribute__((packed)) {
     uint64_t region;
     uint64_t address;
     uint64_t length;
-    uint64_t stamp_address;
+    uct_region_key_t kernel_key; /* zeros if there is none */
     ucp_atomic_domain_t domain;
 } ucp_packed_rkey_t;
 
@@ -59,7 +59,7 @@ ucs_status_t ucp_memh_pack(ucp_mem_h mem, const ucp_memh_pack_params_t *params, 
                                   .region = mem->id,
                                   .address = mem->address,
                                   .length = mem->length,
-                                  .stamp_address = (uintptr_t)&mem->stamp,
+                                  .kernel_key = mem->kernel_key,
                                   .domain = mem->domain};
     ucp_packed_md_key_t *entry = (ucp_packed_md_key_t *)(packed + 1);
     for (unsigned i = 0; i < context->md_count; i++) {
@@ -136,6 +136,9 @@ static void ucp_rkey_unpack_entries(ucp_context_h context, uct_md_h ordered,
 
     if (may_map && (bytes != NULL || !(ordered->attr.cap.flags & UCT_MD_FLAG_NEED_RKEY)) &&
         ucp_rkey_map(ordered->component, bytes, rkey)) {
+        static const uint8_t never = false;
+        const uct_mapping_t *mapping = rkey->mapped.handle;
+        rkey->is_live = mapping != NULL ? mapping->is_live : &never;
         rkey->mapper = ordered->component;
         rkey->direct_access =
             rkey->access & ~(rkey->domain.by_cpu ? 0 : UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
@@ -174,7 +177,7 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *buffer, ucp_rkey_h *rke
                          .access = packed->access,
                          .region = packed->region,
                          .context_id = packed->context_id,
-                         .stamp_address = packed->stamp_address,
+                         .by_kernel.key = packed->kernel_key,
                          .domain = packed->domain,
                          .users = 1};
     ucp_rkey_unpack_entries(ep->worker->context,

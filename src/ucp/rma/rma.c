@@ -5,6 +5,7 @@
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
 #include <ucp/proto/tables.h>
+#include <ucp/rma/kernel.h>
 #include <ucp/wireup/wireup.h>
 
 #include <ucs/debug/log.h>
@@ -85,11 +86,14 @@ static ucp_plan_t ucp_rma_plan_data(ucp_request_t *request)
         return (ucp_plan_t){.path = is_striped ? UCP_PATH_PARTS : UCP_PATH_MESSAGE};
     }
 
-    /* A copy by the kernel would pass the messages before it, and shared memory keeps its order. */
-    bool by_kernel = route->model.bulk.copies_by_cpu;
+    if (route->model.bulk.copies_by_cpu) {
+        bool by_kernel = ucp_kernel_choose(request);
+        return (ucp_plan_t){by_kernel ? UCP_PATH_KERNEL : UCP_PATH_MESSAGE, proto};
+    }
+
     ucp_lanes_t keyed = ucp_rma_keyed_rails(request);
     request->bulk.lanes = ucp_bulk_choose(request, keyed, false);
-    if (request->bulk.lanes == 0 || (by_kernel && !ucp_rma_is_confirmed(ep->rma.by_message)) ||
+    if (request->bulk.lanes == 0 ||
         (ep->failover != NULL && (request->flags & UCP_REQUEST_AT_ONCE))) {
         return (ucp_plan_t){.path = UCP_PATH_MESSAGE};
     }
@@ -102,7 +106,7 @@ static ucp_plan_t ucp_rma_plan_data(ucp_request_t *request)
         proto = request->data.length > route->model.lanes[lane].put.max_copy ? UCP_PROTO_RMA_ZCOPY
                                                                              : proto;
     }
-    return (ucp_plan_t){by_kernel ? UCP_PATH_KERNEL : UCP_PATH_DEVICE, proto};
+    return (ucp_plan_t){UCP_PATH_DEVICE, proto};
 }
 
 static ucp_plan_t ucp_rma_plan(ucp_request_t *request)

@@ -41,7 +41,8 @@ UCS_INLINE void *ucp_rma_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint
 {
     bool is_direct =
         rkey != NULL && (rkey->direct_access & access) && ucp_rma_is_idle(ep) &&
-        ucp_region_check(rkey->address, rkey->length, access, address, size, access) == UCS_OK;
+        ucp_region_check(rkey->address, rkey->length, access, address, size, access) == UCS_OK &&
+        ucp_rkey_is_live(rkey);
     return ucs_likely(is_direct) ? (void *)(address + rkey->mapped.rkey) : NULL;
 }
 
@@ -121,6 +122,9 @@ ucs_status_t ucp_rma_in_place(ucp_request_t *request);
 ucs_status_t ucp_rma_by_message(ucp_request_t *request);
 ucs_status_t ucp_rma_by_parts(ucp_request_t *request);
 ucs_status_t ucp_rma_by_bulk(ucp_request_t *request, ucp_proto_t proto);
+
+/* Fails an operation whose region is found unmapped here. The next flush reports a put's too. */
+void ucp_rma_refuse(ucp_request_t *request, ucs_status_t status);
 
 /* The rails that have a key to the request's region. Fills in bulk.keys. */
 ucp_lanes_t ucp_rma_keyed_rails(ucp_request_t *request);
@@ -203,13 +207,36 @@ void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
 void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_rma_on_flush(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 
-/* A peer's put or get may take several progress calls, and the user may unmap in between. */
-UCS_INLINE bool ucp_rma_is_still_mapped(const ucp_request_t *request)
+/*
+ * A peer's put may take several progress calls, and the user may unmap in between. So a request
+ * with UCP_REQUEST_IN_REGION is pinned for each piece. Returns false if the region has gone. For
+ * other requests these do nothing.
+ */
+bool ucp_rma_pin_region(ucp_request_t *request);
+
+UCS_INLINE bool ucp_rma_pin(ucp_request_t *request)
 {
-    return ucs_likely(!(request->flags & UCP_REQUEST_IN_REGION)) ||
-           ucp_mem_check(request->worker->context, request->rma.region,
-                         (uintptr_t)request->data.buffer, request->data.length,
-                         UCT_MD_MEM_ACCESS_LOCAL_READ) == UCS_OK;
+    return ucs_likely(!(request->flags & UCP_REQUEST_IN_REGION)) || ucp_rma_pin_region(request);
+}
+
+UCS_INLINE void ucp_rma_unpin(ucp_request_t *request)
+{
+    if (ucs_unlikely(request->flags & UCP_REQUEST_IN_REGION)) {
+        ucp_mem_unpin(request->memh);
+        request->memh = NULL;
+    }
+}
+
+/*
+ * Whether the answer to a get is sent straight from the region. The transport may then read it
+ * after an unmap, so a DONE follows the data, and says whether the region is still mapped.
+ */
+UCS_INLINE bool ucp_rma_get_is_lent(const ucp_ep_t *ep, ucp_lane_t lane, size_t length)
+{
+    const ucp_lane_limits_t *limits = &ep->route->model.ordered.am;
+
+    return lane != UCP_LANE_ORDERED ||
+           (limits->max_zcopy > 0 && ep->failover == NULL && length > limits->max_copy);
 }
 
 #endif

@@ -34,6 +34,14 @@ typedef struct uct_transport {
  */
 #define UCT_MD_MEM_FLAG_TRANSIENT UCS_BIT(30)
 
+/* What a peer needs in order to reach a region by the driver's ep_copy. Only the md reads it. */
+typedef struct {
+    uint64_t stamp_address;
+    uint64_t stamp; /* never 0 */
+    uint64_t door_name;
+    uint64_t door_token;
+} uct_region_key_t;
+
 /* An operation that is NULL is unsupported, except where it says otherwise. */
 struct uct_md_ops {
     void (*close)(uct_md_h md); /* NULL: free() */
@@ -51,6 +59,13 @@ struct uct_md_ops {
     /* Writes attr.rkey_packed_size bytes, at any alignment. */
     void (*mkey_pack)(uct_md_h md, uct_mem_h memh, void *buffer);
 
+    /*
+     * For an md whose peers copy with no key that the system checks. Once region_close returns, no
+     * ep_copy with that key writes any more, and none that has yet to finish reading succeeds.
+     */
+    ucs_status_t (*region_open)(uct_md_h md, uct_region_key_t *key);
+    void (*region_close)(uct_md_h md, const uct_region_key_t *key);
+
     /* Whether a device leads only to this host's containers or VMs. NULL: none does. */
     bool (*is_for_guests)(uct_md_h md, const char *device);
 };
@@ -62,6 +77,12 @@ struct uct_md {
     uint64_t atomic_flags; /* of a NIC: the UCT_IFACE_FLAG_ATOMIC_* of its interfaces */
     ucs_linear_func_t transient_reg_cost; /* for a buffer that is used again and again */
 };
+
+/* What the handle of an unpacked key points to, if the key has mapped a peer's memory. */
+typedef struct {
+    void *start, *end;
+    const uint8_t *is_live; /* the owner clears it before it frees the memory */
+} uct_mapping_t;
 
 struct uct_component {
     uint64_t magic;

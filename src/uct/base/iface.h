@@ -119,6 +119,12 @@ typedef struct {
     const uct_trailer_t *trailer;
 } uct_sgl_t;
 
+/* A peer's region. The epoch starts as 0, and is the transport's note of when it last checked. */
+typedef struct {
+    uct_region_key_t key;
+    uint64_t epoch;
+} uct_remote_region_t;
+
 typedef struct uct_base_iface uct_base_iface_t;
 
 /* A transport. Only the members marked optional may be NULL. */
@@ -183,6 +189,18 @@ typedef struct {
      * that no write under its guard lands any more.
      */
     uint64_t *(*ep_shared_word)(uct_base_ep_t *ep, bool own);
+
+    /*
+     * Optional, with the md's region_open. A put or get that is complete when it returns. Gives
+     * UCS_ERR_INVALID_ADDR if the region is closed, UCS_ERR_CONNECTION_RESET if the peer has gone,
+     * UCS_ERR_UNSUPPORTED if this copy must take another way, and UCS_ERR_IO_ERROR if all must.
+     */
+    ucs_status_t (*ep_copy)(uct_base_ep_t *ep, uct_remote_region_t *region,
+                            const struct iovec *local, size_t count, struct iovec remote,
+                            bool is_put);
+
+    /* Optional. Lets a reachable peer access our memory, before there is an endpoint to it. */
+    void (*iface_admit)(const void *iface_address);
 } uct_driver_t;
 
 struct uct_base_iface {
@@ -201,6 +219,9 @@ struct uct_base_iface {
      * place before it returns from progress, and passes them to the handler as usual.
      */
     void *(*place_body)(uct_base_ep_t *source, size_t *length);
+
+    /* If set, it is called for each place that was given: after the read, before anything else. */
+    void (*leave_place)(uct_base_ep_t *source);
 
     const uct_driver_t *driver;
     uct_md_h md;

@@ -80,9 +80,9 @@ ucs_status_t uct_rkey_ptr(uct_component_h component, uct_rkey_bundle_t *bundle,
         return UCS_ERR_UNSUPPORTED;
     }
 
-    /* A key that has mapped something holds the ends of that. */
+    const uct_mapping_t *mapping = bundle->handle;
     void *address = *address_p = (void *)(remote_address + bundle->rkey);
-    return bundle->handle == NULL || (address >= bundle->handle && address <= bundle->type)
+    return mapping == NULL || (address >= mapping->start && address <= mapping->end)
                ? UCS_OK
                : UCS_ERR_INVALID_ADDR;
 }

@@ -1,17 +1,12 @@
-/*
- * Puts and gets between processes of one host by the kernel's single copy (cross-memory attach).
- * The calling thread does the copy, so every operation is complete when it returns.
- */
-#include <uct/base/iface.h>
+/* The md, the interface and plain copies. See cma.h. */
+#include <uct/cma/cma.h>
 
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>
-#include <ucs/time/time.h>
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -42,49 +37,77 @@ typedef struct {
 } uct_cma_iface_t;
 
 typedef struct {
-    uct_base_ep_t super;
-    pid_t pid;
-    uint64_t id_address;
-    ucs_time_t trusted_until_ns;
-} uct_cma_ep_t;
-
-typedef struct {
     uct_costs_t costs;
 } uct_cma_settings_t;
 
-/* Whether the pid is still the peer's: a look at 8 bytes. If not, errno says why. */
-static bool uct_cma_ep_has_peer(uct_cma_ep_t *ep, ucs_time_t now)
+int uct_cma_ep_check_peer(uct_cma_ep_t *ep)
 {
     uint64_t id = 0;
     struct iovec local = {&id, sizeof(id)}, remote = {(void *)ep->id_address, sizeof(id)};
+    ucs_time_t now = ucs_time_now_ns();
 
     if (now < ep->trusted_until_ns) {
-        return true;
+        return 0;
     }
-    if (process_vm_readv(ep->pid, &local, 1, &remote, 1, 0) >= 0 || errno == EFAULT) {
-        errno = ESRCH;
+    if (process_vm_readv(ep->pid, &local, 1, &remote, 1, 0) < 0 && errno != EFAULT) {
+        return errno;
     }
-    return id == uct_base_ep_peer_id(&ep->super);
+    if (id != uct_base_ep_peer_id(&ep->super)) {
+        return ESRCH;
+    }
+    ep->trusted_until_ns = now + UCT_CMA_TRUST_NS;
+    return 0;
+}
+
+static int uct_cma_outcome(ssize_t copied, size_t length)
+{
+    return ucs_likely(copied == (ssize_t)length) ? 0 : copied < 0 ? errno : EFAULT;
+}
+
+int uct_cma_ep_read(uct_cma_ep_t *ep, const struct iovec *local, size_t count, struct iovec remote)
+{
+    return uct_cma_ep_check_peer(ep)
+               ?: uct_cma_outcome(process_vm_readv(ep->pid, local, count, &remote, 1, 0),
+                                  remote.iov_len);
+}
+
+int uct_cma_ep_write(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
+                     const struct iovec *remote, size_t length)
+{
+    return uct_cma_ep_check_peer(ep)
+               ?: uct_cma_outcome(process_vm_writev(ep->pid, local, count, remote, 1, 0), length);
+}
+
+/* The endpoint stays usable, and ucp has another way to move the data: hence not an error. */
+ucs_status_t uct_cma_ep_explain(const uct_cma_ep_t *ep, struct iovec remote, int error)
+{
+    ucs_diag("cannot copy %zu bytes at %p in process %d: %s%s", remote.iov_len, remote.iov_base,
+             ep->pid, strerror(error),
+             error == EPERM || error == ENOSYS ? "; allow process_vm_readv, or set UCX_TLS=^cma"
+                                               : "");
+    return error == ESRCH    ? UCS_ERR_CONNECTION_RESET
+           : error == EFAULT ? UCS_ERR_INVALID_ADDR
+                             : UCS_ERR_IO_ERROR;
 }
 
 /* Writes nothing once the peer has stopped its shared word. */
-static ssize_t uct_cma_write_guarded(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
-                                     struct iovec remote)
+static int uct_cma_write_guarded(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
+                                 struct iovec remote)
 {
     uct_shared_t *shared = ep->super.guard;
-    ssize_t copied = 0;
+    int error = EFAULT;
 
     /* This guard has no other writer, so it is ours to initialise. */
     if (!uct_guard_init(&shared->guard) || !uct_guard_enter(&shared->guard, remote)) {
-        return 0;
+        return ENOTSUP;
     }
     /* Pairs with the fence in uct_shared_revoke(). */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     if (__atomic_load_n(&shared->word, __ATOMIC_RELAXED) != UCT_SHARED_WORD_STOPPED) {
-        copied = process_vm_writev(ep->pid, local, count, &shared->guard.destination, 1, 0);
+        error = uct_cma_ep_write(ep, local, count, &shared->guard.destination, remote.iov_len);
     }
     uct_guard_leave(&shared->guard);
-    return copied;
+    return error;
 }
 
 static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t count,
@@ -105,26 +128,11 @@ static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t co
         return uct_base_ep_refuse("length", remote.iov_len, UCT_CMA_MAX_LENGTH);
     }
 
-    ucs_time_t now = ucs_time_now_ns();
-    ssize_t copied = !uct_cma_ep_has_peer(ep, now) ? -1
-                     : !is_put ? process_vm_readv(ep->pid, local, count, &remote, 1, 0)
-                     : ep->super.guard == NULL
-                         ? process_vm_writev(ep->pid, local, count, &remote, 1, 0)
-                         : uct_cma_write_guarded(ep, local, count, remote);
-    if (ucs_likely(copied == (ssize_t)remote.iov_len)) {
-        ep->trusted_until_ns = now + UCT_CMA_TRUST_NS;
-        return UCS_OK;
-    }
-
-    /* The endpoint stays usable, and ucp has another way to move the data: hence not an error. */
-    int error = copied < 0 ? errno : EFAULT;
-    ucs_diag("cannot copy %zu bytes at %p in process %d: %s%s", remote.iov_len, remote.iov_base,
-             ep->pid, strerror(error),
-             error == EPERM || error == ENOSYS ? "; allow process_vm_readv, or set UCX_TLS=^cma"
-                                               : "");
-    return error == ESRCH    ? UCS_ERR_CONNECTION_RESET
-           : error == EFAULT ? UCS_ERR_INVALID_ADDR
-                             : UCS_ERR_IO_ERROR;
+    int error = !is_put ? uct_cma_ep_read(ep, local, count, remote)
+                : ep->super.guard == NULL
+                    ? uct_cma_ep_write(ep, local, count, &remote, remote.iov_len)
+                    : uct_cma_write_guarded(ep, local, count, remote);
+    return ucs_likely(error == 0) ? UCS_OK : uct_cma_ep_explain(ep, remote, error);
 }
 
 static ucs_status_t uct_cma_put_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t count,
@@ -139,14 +147,33 @@ static ucs_status_t uct_cma_get_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t 
     return uct_cma_copy(ep, iov, count, address, false);
 }
 
-static ucs_status_t uct_cma_ep_claim(uct_base_ep_t *ep, const void *device_address,
+static void uct_cma_iface_admit(const void *iface_address)
+{
+    uct_cma_admit(((const uct_cma_iface_address_t *)iface_address)->pid);
+}
+
+static ucs_status_t uct_cma_ep_claim(uct_base_ep_t *base_ep, const void *device_address,
                                      const void *iface_address)
 {
     const uct_cma_iface_address_t *address = iface_address;
+    uct_cma_ep_t *ep = (uct_cma_ep_t *)base_ep;
 
-    ((uct_cma_ep_t *)ep)->pid = address->pid;
-    ((uct_cma_ep_t *)ep)->id_address = address->id_address;
+    ep->pid = address->pid;
+    ep->id_address = address->id_address;
+    ep->slot = uct_base_iface(base_ep->super.iface)->id >> 32; /* so that writers spread out */
+    uct_cma_admit(ep->pid);
     return UCS_OK;
+}
+
+static void uct_cma_ep_stop(uct_base_ep_t *base_ep)
+{
+    uct_cma_ep_t *ep = (uct_cma_ep_t *)base_ep;
+
+    if (ep->gate_view != NULL) {
+        uct_segment_detach(ep->gate_view);
+        ep->gate_view = NULL;
+        ep->gate = NULL;
+    }
 }
 
 static unsigned uct_cma_iface_progress(uct_iface_h iface)
@@ -190,6 +217,9 @@ static const uct_driver_t uct_cma_driver = {
     .iface_reach = uct_cma_iface_reach,
     .ep_size = sizeof(uct_cma_ep_t),
     .ep_claim = uct_cma_ep_claim,
+    .ep_stop = uct_cma_ep_stop,
+    .ep_copy = uct_cma_region_copy,
+    .iface_admit = uct_cma_iface_admit,
 };
 
 static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
@@ -207,10 +237,6 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
         return ucs_no_memory("an interface");
     }
 
-    /* Where Yama lets only ancestors attach, open up to the other processes of this user, as UCX
-     * does. Without Yama the call fails, and nothing needs opening. */
-    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
-
     uct_base_iface_init(&iface->super, &uct_cma_driver, md, worker, params);
     iface->device_address = (uct_cma_device_address_t){self.host, self.pid_ns, self.user};
 
@@ -227,11 +253,33 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
     return UCS_OK;
 }
 
+static void uct_cma_md_close(uct_md_h tl_md)
+{
+    uct_cma_md_t *md = (uct_cma_md_t *)tl_md;
+
+    uct_cma_door_close(&md->door);
+    uct_cma_gate_close(md);
+    pthread_mutex_destroy(&md->lock);
+    free(md);
+}
+
 static ucs_status_t uct_cma_md_open(uct_component_h component, const char *name,
                                     const void *settings, uct_md_h *md_p)
 {
-    static const uct_md_ops_t ops;
-    return uct_md_new(component, &ops, UCT_MD_FLAG_REG, md_p);
+    static const uct_md_ops_t ops = {.close = uct_cma_md_close,
+                                     .region_open = uct_cma_region_open,
+                                     .region_close = uct_cma_region_close};
+
+    uct_cma_md_t *md = calloc(1, sizeof(*md));
+    if (md == NULL) {
+        return ucs_no_memory("a memory domain");
+    }
+    uct_md_init(&md->super, component, &ops, UCT_MD_FLAG_REG);
+    pthread_mutex_init(&md->lock, NULL);
+    md->last_stamp = ucs_sys_random64();
+    md->door = (uct_cma_door_t){ucs_sys_random64(), ucs_sys_random64(), -1};
+    *md_p = &md->super;
+    return UCS_OK;
 }
 
 static const ucs_settings_table_t uct_cma_settings = {

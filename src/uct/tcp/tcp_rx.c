@@ -108,9 +108,13 @@ unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket
 {
     if (socket->body_left > 0 && iface->super.place_body != NULL) {
         size_t room = socket->body_left;
-        void *place = iface->super.place_body(&socket->ep->super, &room);
+        uct_base_ep_t *source = &socket->ep->super;
+        void *place = iface->super.place_body(source, &room);
         if (place != NULL && room > 0) {
             ssize_t got = uct_tcp_socket_read(socket, place, room);
+            if (iface->super.leave_place != NULL) {
+                iface->super.leave_place(source);
+            }
             if (got > 0) {
                 uct_tcp_socket_deliver_body(iface, socket, place, got);
             }

@@ -327,13 +327,21 @@ TEST(Model, NicNeverWaitsForTheTargetsProgress)
     }
 }
 
-TEST(Model, LargePutOrGetOnOneHostNeedsNoProgressEvenIfTheKernelIsSlow)
+TEST(Model, PutOrGetOnOneHostNeedsNoProgressEvenIfTheKernelIsSlow)
 {
     ucp_model_t model = shared_memory();
-    model.bulk.bandwidth /= 10;
-    EXPECT_EQ(UCP_PROTO_RMA_MESSAGE, chosen(model, 64, PUT));
-    EXPECT_EQ(UCP_PROTO_RMA_ZCOPY, chosen(model, 64 << 20, PUT));
-    EXPECT_EQ(UCP_PROTO_RMA_ZCOPY, chosen(model, 64 << 20, ucp_usual_key(UCP_OPERATION_GET)));
+    model.bulk.bandwidth /= 100;
+    model.bulk.overhead *= 100;
+    model.bulk.latency = 1e-3;
+    for (auto operation : {UCP_OPERATION_PUT, UCP_OPERATION_GET}) {
+        for (auto pattern : {UCP_PATTERN_SINGLE, UCP_PATTERN_STREAM, UCP_PATTERN_FAST}) {
+            for (auto buffer : {UCP_BUFFER_CONTIGUOUS, UCP_BUFFER_SCATTERED}) {
+                auto table = table_of(model, as(as(ucp_usual_key(operation), pattern), buffer));
+                EXPECT_EQ(UCP_PROTO_RMA_ZCOPY, table.ranges[0].proto);
+                EXPECT_EQ(SIZE_MAX, table.ranges[0].max);
+            }
+        }
+    }
 }
 
 TEST(Model, RegisteredBufferGoesZeroCopySooner)

@@ -1,0 +1,79 @@
+/*
+ * Puts and gets between processes of one host by the kernel's single copy (cross-memory attach).
+ * The calling thread does the copy, so every operation is complete when it returns.
+ */
+#ifndef UCT_CMA_H
+#define UCT_CMA_H
+
+#include <uct/base/iface.h>
+#include <uct/shm/segment.h>
+
+#include <ucs/time/time.h>
+
+typedef struct uct_cma_gate uct_cma_gate_t;
+
+/* A socket on which the async thread admits peers that Yama has turned away. */
+typedef struct {
+    uint64_t name;
+    uint64_t token;
+    int fd; /* -1 while it is closed */
+} uct_cma_door_t;
+
+/* The gate and the door are opened with the first region. */
+typedef struct {
+    struct uct_md super;
+    pthread_mutex_t lock;
+    uint64_t last_stamp;
+    uct_cma_gate_t *gate;
+    uct_segment_name_t gate_name;
+    uct_cma_door_t door;
+    bool has_warned;
+} uct_cma_md_t;
+
+typedef struct {
+    uct_base_ep_t super;
+    pid_t pid;
+    uint64_t id_address;
+    ucs_time_t trusted_until_ns;
+    uct_segment_view_t *gate_view; /* NULL until the peer's gate is mapped */
+    uct_cma_gate_t *gate;
+    unsigned slot; /* in the gate, that the latest write took */
+} uct_cma_ep_t;
+
+/* cma.c */
+
+/*
+ * One system call, once the process id is known to be the peer's. Logs nothing. Returns 0, or an
+ * errno: EFAULT for a short copy, and ESRCH if the peer has gone.
+ */
+int uct_cma_ep_read(uct_cma_ep_t *ep, const struct iovec *local, size_t count, struct iovec remote);
+int uct_cma_ep_write(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
+                     const struct iovec *remote, size_t length);
+
+/* Returns 0 if the process id is still the peer's, or an errno. */
+int uct_cma_ep_check_peer(uct_cma_ep_t *ep);
+
+/* Logs a failed copy, and returns its status. */
+ucs_status_t uct_cma_ep_explain(const uct_cma_ep_t *ep, struct iovec remote, int error);
+
+/* region.c */
+ucs_status_t uct_cma_region_open(uct_md_h md, uct_region_key_t *key);
+void uct_cma_region_close(uct_md_h md, const uct_region_key_t *key);
+void uct_cma_gate_close(uct_cma_md_t *md);
+ucs_status_t uct_cma_region_copy(uct_base_ep_t *ep, uct_remote_region_t *region,
+                                 const struct iovec *local, size_t count, struct iovec remote,
+                                 bool is_put);
+
+/* yama.c */
+
+/* Lets a peer attach to this process, and as few other processes as possible. */
+void uct_cma_admit(pid_t peer);
+
+/* A door that cannot be opened stays closed, and costs a line of log. */
+void uct_cma_door_open(uct_cma_door_t *door);
+void uct_cma_door_close(uct_cma_door_t *door);
+
+/* Asks a region's owner to admit this process, and waits for it. Returns whether it answered. */
+bool uct_cma_knock(const uct_region_key_t *key);
+
+#endif

@@ -1,0 +1,261 @@
+/*
+ * Puts and gets on a region that its owner may close at any moment. The kernel checks no key, and
+ * the owner's program takes no part, so the initiator makes the checks.
+ *
+ * An open region has a stamp in its owner's memory, which the initiator reads by cma. The owner's
+ * gate is a segment that initiators map. It counts the regions that have been closed, so a stamp is
+ * read again only when that count has moved. It also has a guard for each write that is under way.
+ *
+ *   the owner closes:   clear the stamp, raise the count, revoke the guards that name the stamp
+ *   an initiator puts:  enter a guard and name the stamp, check the count, write
+ *   an initiator gets:  check the count, read, check the count
+ */
+#include <uct/cma/cma.h>
+
+#include <ucs/arch/cpu.h>
+#include <ucs/debug/log.h>
+#include <ucs/sys/fork.h>
+#include <ucs/sys/sys.h>
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* How many threads can be writing to one context at once. */
+#define UCT_CMA_GATE_SLOTS 255
+
+/* As a result beside the errnos: the region has been closed. */
+#define UCT_CMA_CLOSED ESTALE
+
+typedef struct {
+    _Alignas(UCS_CACHE_LINE) uct_guard_t guard;
+    uint64_t stamp; /* of the region that the guard's latest write was for */
+} uct_cma_slot_t;
+
+struct uct_cma_gate {
+    uint64_t epoch; /* starts at 1, and rises whenever a region is closed */
+    uct_cma_slot_t slots[UCT_CMA_GATE_SLOTS];
+};
+
+typedef struct {
+    uint64_t value;
+    uct_segment_name_t gate; /* its id is 0 if there is none, and then peers cannot put by cma */
+} uct_cma_stamp_t;
+
+static uct_cma_gate_t *uct_cma_gate_map(int fd)
+{
+    uct_cma_gate_t *gate = mmap(NULL, sizeof(*gate), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (gate == MAP_FAILED) {
+        return NULL;
+    }
+
+    gate->epoch = 1;
+    for (unsigned i = 0; i < UCT_CMA_GATE_SLOTS; i++) {
+        if (!uct_guard_init(&gate->slots[i].guard)) {
+            munmap(gate, sizeof(*gate));
+            errno = ENOTSUP;
+            return NULL;
+        }
+    }
+    return gate;
+}
+
+static void uct_cma_gate_open(uct_cma_md_t *md)
+{
+    uct_segment_name_t name = {.fd = -1};
+
+    md->gate = uct_segment_create(sizeof(*md->gate), &name) ? uct_cma_gate_map(name.fd) : NULL;
+    if (md->gate != NULL) {
+        md->gate_name = name;
+        return;
+    }
+    ucs_log(md->has_warned ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
+            "puts from this host will need this process's progress, since it cannot make a shared "
+            "segment: %m%s",
+            ucs_errno_cure(errno));
+    md->has_warned = true;
+    ucs_fork_close(name.fd);
+}
+
+void uct_cma_gate_close(uct_cma_md_t *md)
+{
+    if (md->gate != NULL) {
+        munmap(md->gate, sizeof(*md->gate));
+        close(md->gate_name.fd);
+    }
+}
+
+ucs_status_t uct_cma_region_open(uct_md_h tl_md, uct_region_key_t *key)
+{
+    uct_cma_md_t *md = (uct_cma_md_t *)tl_md;
+
+    uct_cma_stamp_t *stamp = malloc(sizeof(*stamp));
+    if (stamp == NULL) {
+        return ucs_no_memory("a region");
+    }
+
+    pthread_mutex_lock(&md->lock);
+    if (md->gate == NULL) {
+        uct_cma_gate_open(md);
+    }
+    if (md->door.fd < 0) {
+        uct_cma_door_open(&md->door);
+    }
+    md->last_stamp += 2;
+    *stamp = (uct_cma_stamp_t){md->last_stamp | 1, md->gate_name};
+    *key = (uct_region_key_t){(uintptr_t)stamp, stamp->value, md->door.name, md->door.token};
+    pthread_mutex_unlock(&md->lock);
+    return UCS_OK;
+}
+
+void uct_cma_region_close(uct_md_h tl_md, const uct_region_key_t *key)
+{
+    uct_cma_md_t *md = (uct_cma_md_t *)tl_md;
+
+    explicit_bzero((void *)key->stamp_address, sizeof(uct_cma_stamp_t));
+    free((void *)key->stamp_address);
+
+    pthread_mutex_lock(&md->lock);
+    uct_cma_gate_t *gate = md->gate;
+    pthread_mutex_unlock(&md->lock);
+    if (gate == NULL) {
+        return;
+    }
+
+    /* The fence pairs with the one in uct_cma_region_write(): one of us sees the other. */
+    __atomic_add_fetch(&gate->epoch, 1, __ATOMIC_RELEASE);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    for (uct_cma_slot_t *slot = gate->slots; slot < gate->slots + UCT_CMA_GATE_SLOTS; slot++) {
+        while (__atomic_load_n(&slot->stamp, __ATOMIC_ACQUIRE) == key->stamp &&
+               !uct_guard_try_revoke(&slot->guard)) {
+        }
+    }
+}
+
+static int uct_cma_read_stamp(uct_cma_ep_t *ep, const uct_region_key_t *key, uct_cma_stamp_t *stamp)
+{
+    struct iovec local = {stamp, sizeof(*stamp)};
+    struct iovec remote = {(void *)key->stamp_address, sizeof(*stamp)};
+
+    int error = uct_cma_ep_read(ep, &local, 1, remote);
+    return error == EFAULT || (error == 0 && stamp->value != key->stamp) ? UCT_CMA_CLOSED : error;
+}
+
+/* The gate stays unmapped if the peer has none, or if we cannot open it now. */
+static int uct_cma_ep_attach(uct_cma_ep_t *ep, const uct_region_key_t *key)
+{
+    uct_cma_stamp_t stamp;
+    void *gate;
+
+    int error = uct_cma_read_stamp(ep, key, &stamp);
+    if (error == 0 && stamp.gate.id != 0) {
+        stamp.gate.pid = ep->pid; /* which may have inherited it */
+        ep->gate_view = uct_segment_attach(&stamp.gate, 0, sizeof(*ep->gate), &gate);
+        ep->gate = ep->gate_view != NULL ? gate : NULL;
+    }
+    return error;
+}
+
+/* Returns 0 if the region is open. Several threads may share the region, and its epoch. */
+static int uct_cma_region_check(uct_cma_ep_t *ep, uct_remote_region_t *region)
+{
+    uct_cma_stamp_t stamp;
+
+    /* Pairs with the release in uct_cma_region_close(), which follows the clearing of a stamp. */
+    uint64_t epoch = ep->gate != NULL ? __atomic_load_n(&ep->gate->epoch, __ATOMIC_ACQUIRE) : 0;
+    if (ucs_likely(epoch != 0 && epoch == __atomic_load_n(&region->epoch, __ATOMIC_RELAXED))) {
+        return 0;
+    }
+
+    int error = uct_cma_read_stamp(ep, &region->key, &stamp);
+    if (error == 0) {
+        __atomic_store_n(&region->epoch, epoch, __ATOMIC_RELAXED);
+    }
+    return error;
+}
+
+static uct_cma_slot_t *uct_cma_slot_enter(uct_cma_ep_t *ep, struct iovec destination)
+{
+    for (unsigned tries = 0; tries < UCT_CMA_GATE_SLOTS; tries++) {
+        uct_cma_slot_t *slot = &ep->gate->slots[ep->slot % UCT_CMA_GATE_SLOTS];
+        if (ucs_likely(uct_guard_enter(&slot->guard, destination))) {
+            return slot;
+        }
+        ep->slot++;
+    }
+    return NULL;
+}
+
+static int uct_cma_region_write(uct_cma_ep_t *ep, uct_remote_region_t *region,
+                                const struct iovec *local, size_t count, struct iovec remote)
+{
+    bool is_cancelled;
+    int error;
+
+    /* The owner may cancel the wrong write, when one follows another in a slot. That is redone. */
+    do {
+        uct_cma_slot_t *slot = ep->gate != NULL ? uct_cma_slot_enter(ep, remote) : NULL;
+        if (slot == NULL) {
+            return EAGAIN;
+        }
+        __atomic_store_n(&slot->stamp, region->key.stamp, __ATOMIC_RELEASE);
+        __atomic_thread_fence(__ATOMIC_SEQ_CST);
+
+        const struct iovec *destination = &slot->guard.destination;
+        error = uct_cma_region_check(ep, region)
+                    ?: uct_cma_ep_write(ep, local, count, destination, remote.iov_len);
+        is_cancelled =
+            error == EFAULT && __atomic_load_n(&destination->iov_len, __ATOMIC_ACQUIRE) == 0;
+        uct_guard_leave(&slot->guard);
+    } while (is_cancelled);
+    return error;
+}
+
+static int uct_cma_region_read(uct_cma_ep_t *ep, uct_remote_region_t *region,
+                               const struct iovec *local, size_t count, struct iovec remote)
+{
+    int error = uct_cma_region_check(ep, region) ?: uct_cma_ep_read(ep, local, count, remote);
+
+    /* If the copy has read what the owner wrote after closing, the second check sees the close. */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return error == 0 || error == EFAULT ? uct_cma_region_check(ep, region) ?: error : error;
+}
+
+static int uct_cma_region_try(uct_cma_ep_t *ep, uct_remote_region_t *region,
+                              const struct iovec *local, size_t count, struct iovec remote,
+                              bool is_put)
+{
+    int error = ucs_likely(ep->gate != NULL) ? 0 : uct_cma_ep_attach(ep, &region->key);
+
+    return error
+               ?: (is_put ? uct_cma_region_write : uct_cma_region_read)(ep, region, local, count,
+                                                                        remote);
+}
+
+ucs_status_t uct_cma_region_copy(uct_base_ep_t *base_ep, uct_remote_region_t *region,
+                                 const struct iovec *local, size_t count, struct iovec remote,
+                                 bool is_put)
+{
+    uct_cma_ep_t *ep = (uct_cma_ep_t *)base_ep;
+
+    int error = uct_cma_region_try(ep, region, local, count, remote, is_put);
+    if (ucs_likely(error == 0)) {
+        return UCS_OK;
+    }
+    if (error == EPERM && uct_cma_knock(&region->key)) {
+        error = uct_cma_region_try(ep, region, local, count, remote, is_put);
+    }
+
+    /* A peer that has gone has closed its regions too, and that is the better explanation. */
+    if (error == UCT_CMA_CLOSED) {
+        ep->trusted_until_ns = 0;
+        return uct_cma_ep_check_peer(ep) == ESRCH ? UCS_ERR_CONNECTION_RESET : UCS_ERR_INVALID_ADDR;
+    }
+    if (error == 0 || error == EAGAIN) {
+        return error == 0 ? UCS_OK : UCS_ERR_UNSUPPORTED;
+    }
+    ucs_status_t status = uct_cma_ep_explain(ep, remote, error);
+    return error == EFAULT || error == ENOMEM ? UCS_ERR_UNSUPPORTED : status;
+}

@@ -1,0 +1,234 @@
+/*
+ * Who may attach to this process. With ptrace_scope 1, Yama allows its ancestors, and one more
+ * process that it names, the tracer, along with all that descend from the tracer. We name the
+ * nearest ancestor that we share with our peers, which is usually the job's launcher.
+ *
+ * A peer is admitted when its address is first used here. One that puts or gets before that is
+ * denied, and knocks at the door that the region's key names. The async thread then admits it.
+ */
+#include <uct/cma/cma.h>
+
+#include <ucs/async/async_fwd.h>
+#include <ucs/debug/log.h>
+#include <ucs/sys/fork.h>
+#include <ucs/sys/socket.h>
+#include <ucs/sys/sys.h>
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define UCT_CMA_MAX_GENERATIONS 64
+
+/* The kernel gives the host's own PID namespace this inode number. */
+#define UCT_CMA_HOST_PID_NAMESPACE 0xeffffffcU
+
+/* The async thread answers at once, unless its process is stopped or starved. */
+#define UCT_CMA_KNOCK_TIMEOUT_MS 2000
+
+/* A process and those of its ancestors that have been looked up. */
+typedef struct {
+    pid_t pids[UCT_CMA_MAX_GENERATIONS];
+    unsigned count;
+    bool is_whole;
+} uct_cma_lineage_t;
+
+typedef struct {
+    uint64_t token;
+    int64_t pid;
+} uct_cma_knock_t;
+
+/* Guarded by uct_segment_lock(). */
+static struct {
+    pid_t self;  /* a forked child starts anew, since it inherits no tracer */
+    pid_t peers; /* the nearest process that all admitted peers are or descend from; or 0 */
+    bool has_warned;
+} uct_cma_yama;
+
+/* Returns 0 if there is none in this PID namespace, and -1 if /proc does not say. */
+static pid_t uct_cma_parent_of(pid_t pid)
+{
+    char stat[128];
+
+    if (pid == getpid()) {
+        return getppid();
+    }
+    /* The line is "pid (name) state parent ...", and the name may hold any character. */
+    const char *name_end =
+        ucs_sys_read_file(stat, sizeof(stat), "/proc/%d/stat", pid) > 0 ? strrchr(stat, ')') : NULL;
+    return name_end != NULL && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : -1;
+}
+
+/* Adds one generation, and returns it if the other lineage has it too. Otherwise returns 0. */
+static pid_t uct_cma_lineage_extend(uct_cma_lineage_t *lineage, const uct_cma_lineage_t *other)
+{
+    pid_t parent = lineage->is_whole ? 0 : uct_cma_parent_of(lineage->pids[lineage->count - 1]);
+
+    if (parent <= 0 || lineage->count == UCT_CMA_MAX_GENERATIONS) {
+        lineage->is_whole = true;
+        return 0;
+    }
+    lineage->pids[lineage->count++] = parent;
+    for (unsigned i = 0; i < other->count; i++) {
+        if (other->pids[i] == parent) {
+            return parent;
+        }
+    }
+    return 0;
+}
+
+/* The nearest process that both are or descend from, or 0. It climbs no further than it must. */
+static pid_t uct_cma_common_ancestor(pid_t first, pid_t second)
+{
+    uct_cma_lineage_t a = {{first}, 1, false}, b = {{second}, 1, false};
+    pid_t common = first == second ? first : 0;
+
+    while (common == 0 && !(a.is_whole && b.is_whole)) {
+        common = uct_cma_lineage_extend(&a, &b) ?: uct_cma_lineage_extend(&b, &a);
+    }
+    return common;
+}
+
+/* Everything descends from the host's init. A container's first process is often the launcher. */
+static bool uct_cma_may_be_tracer(pid_t pid)
+{
+    struct stat info;
+
+    return pid > 1 || (pid == 1 && stat("/proc/self/ns/pid", &info) == 0 &&
+                       info.st_ino != UCT_CMA_HOST_PID_NAMESPACE);
+}
+
+/* Returns false if only init would cover this peer along with the earlier ones. */
+static bool uct_cma_widen(pid_t peer)
+{
+    pid_t earlier = uct_cma_yama.peers;
+    pid_t peers = earlier != 0 ? uct_cma_common_ancestor(peer, earlier) : peer;
+
+    if (peers == 0 && earlier != 0 && uct_cma_parent_of(earlier) < 0) {
+        peers = peer; /* the earlier ones have ended, or have been orphaned */
+    }
+    if (!uct_cma_may_be_tracer(peers)) {
+        return false;
+    }
+
+    /* Where we share only init with the peers, as two services do, the peers alone are named. */
+    pid_t shared = uct_cma_common_ancestor(uct_cma_yama.self, peers);
+    uct_cma_yama.peers = peers;
+
+    /* Without Yama the call fails, and nothing needs allowing. */
+    prctl(PR_SET_PTRACER, (unsigned long)(uct_cma_may_be_tracer(shared) ? shared : peers), 0, 0, 0);
+    return true;
+}
+
+void uct_cma_admit(pid_t peer)
+{
+    pid_t self = getpid();
+    long scope = 0;
+
+    if (peer == self || peer <= 0) {
+        return;
+    }
+    uct_segment_lock();
+    if (uct_cma_yama.self != self) {
+        uct_cma_yama.self = self;
+        uct_cma_yama.peers = 0;
+    }
+    bool must_warn =
+        !uct_cma_widen(peer) && !uct_cma_yama.has_warned && uct_cma_parent_of(peer) >= 0 &&
+        ucs_sys_read_number(&scope, "/proc/sys/kernel/yama/ptrace_scope") == UCS_OK && scope == 1;
+    uct_cma_yama.has_warned |= must_warn;
+    uct_segment_unlock();
+
+    if (must_warn) {
+        ucs_warn("process %d is not let in for cma, since it shares no ancestor but init with the "
+                 "other peers; its data takes a slower way. Start the job from one parent",
+                 peer);
+    }
+}
+
+static socklen_t uct_cma_door_address(uint64_t name, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length = sprintf(address->sun_path + 1, "laneway-cma-%016" PRIx64, name);
+    return offsetof(struct sockaddr_un, sun_path) + 1 + length;
+}
+
+/* Anyone can send to the socket, but only the holders of a key know the token. */
+static void uct_cma_door_answer(int fd, ucs_event_set_types_t events, void *arg)
+{
+    const uct_cma_door_t *door = arg;
+    struct sockaddr_un from;
+    socklen_t length = sizeof(from);
+    uct_cma_knock_t knock;
+
+    if (recvfrom(fd, &knock, sizeof(knock), 0, (struct sockaddr *)&from, &length) ==
+            sizeof(knock) &&
+        knock.token == door->token) {
+        uct_cma_admit((pid_t)knock.pid);
+        sendto(fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&from, length);
+    }
+}
+
+void uct_cma_door_open(uct_cma_door_t *door)
+{
+    struct sockaddr_un address;
+    socklen_t length = uct_cma_door_address(door->name, &address);
+
+    int fd = ucs_socket_open(AF_UNIX, SOCK_DGRAM);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) < 0) {
+        ucs_diag("cannot listen for peers that cma turns away: %m%s", ucs_errno_cure(errno));
+    } else if (ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, fd, UCS_EVENT_SET_EVREAD,
+                                           uct_cma_door_answer, door, NULL) == UCS_OK) {
+        door->fd = fd;
+        return;
+    }
+    ucs_fork_close(fd);
+}
+
+void uct_cma_door_close(uct_cma_door_t *door)
+{
+    if (door->fd >= 0) {
+        ucs_async_remove_handler(door->fd, true);
+        ucs_fork_close(door->fd);
+    }
+}
+
+static bool uct_cma_await(int fd, short events, ucs_time_t deadline_ns)
+{
+    struct pollfd wanted = {.fd = fd, .events = events};
+
+    for (ucs_time_t now; (now = ucs_time_now_ns()) < deadline_ns;) {
+        if (poll(&wanted, 1, (int)((deadline_ns - now) / UCS_NSEC_PER_MSEC) + 1) > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool uct_cma_knock(const uct_region_key_t *key)
+{
+    const ucs_time_t deadline_ns = ucs_time_now_ns() + UCT_CMA_KNOCK_TIMEOUT_MS * UCS_NSEC_PER_MSEC;
+    const uct_cma_knock_t knock = {key->door_token, getpid()};
+    struct sockaddr_un address;
+    socklen_t length = uct_cma_door_address(key->door_name, &address);
+    bool is_sent = false;
+
+    /* Binding to the family alone has the kernel choose a name, to which the answer is sent. */
+    int fd = ucs_socket_open(AF_UNIX, SOCK_DGRAM);
+    if (fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(sa_family_t)) == 0 &&
+        connect(fd, (struct sockaddr *)&address, length) == 0) {
+        /* The door's queue is short, and a whole node may knock at once. */
+        do {
+            is_sent = send(fd, &knock, sizeof(knock), MSG_NOSIGNAL) >= 0;
+        } while (!is_sent && errno == EAGAIN && uct_cma_await(fd, POLLOUT, deadline_ns));
+    }
+    bool is_answered = is_sent && uct_cma_await(fd, POLLIN, deadline_ns);
+    ucs_fork_close(fd);
+    return is_answered;
+}
