@@ -20,6 +20,7 @@ test_model_libmlx5_model_la_SOURCES = \
     test/model/device/fabric.c \
     test/model/device/fabric.h \
     test/model/device/intercept.c \
+    test/model/device/landing.c \
     test/model/device/memory.c \
     test/model/device/memory.h \
     test/model/device/model.h \
@@ -49,6 +50,7 @@ test_model_test_model_SOURCES = \
     test/model/tests/failure.cc \
     test/model/tests/fixture.cc \
     test/model/tests/fixture.h \
+    test/model/tests/ordering.cc \
     test/model/tests/strictness.cc \
     test/model/tests/transfer.cc
 test_model_test_model_LDADD = -lgtest_main -lgtest -lmlx5 -libverbs -ldl

@@ -79,6 +79,18 @@ struct mlx5_model {
 
     /* While held, answers to this process's requests stay on the wire, and datagrams pass them. */
     void (*hold_answers)(bool hold);
+
+    /*
+     * Adaptive routing: some RDMA writes to this process, and always the first of a burst, are
+     * placed and acknowledged this much later. Writes and reads without a fence overtake them.
+     */
+    void (*reorder_writes)(unsigned microseconds);
+
+    /*
+     * A congested PCIe link: RDMA writes to this process through the device become visible this
+     * long after they are acknowledged, or when a read, an atomic or a send follows through it.
+     */
+    void (*show_writes_late)(int device, unsigned microseconds);
 };
 
 /* Returns NULL unless the process runs under test/model/with-model. */

@@ -57,6 +57,7 @@ bool model_adapter_pass(void)
 
     model_control_watch_clock();
     worked |= model_doorbells_watch();
+    worked |= model_landing_progress();
     worked |= model_fabric_deliver();
     worked |= model_requester_progress();
     model_fabric_wake_peers();
@@ -188,6 +189,7 @@ static void after_fork(void)
 static void after_fork_in_child(void)
 {
     model_fabric_forget();
+    model_landing_forget();
     model_objects_forget();
     model_counts_forget();
     num_contexts = 0;

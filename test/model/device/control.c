@@ -12,6 +12,7 @@ static struct {
     int opcode;
     uint8_t syndrome;
     int atomics;
+    uint64_t reorder_ns;
     unsigned outage_device;
     unsigned wqes_until_outage; /* 0 if none is to come */
     uint64_t outage_ns;         /* 0 for ever */
@@ -55,6 +56,8 @@ void model_control_read_settings(void)
 
     const unsigned device = model_setting("MLX5_MODEL_TROUBLED_DEVICE", 0) % MODEL_MAX_DEVICES;
     model_devices[device].delay_ns = model_setting("MLX5_MODEL_DELAY_US", 0) * 1000;
+    model_devices[device].late_ns = model_setting("MLX5_MODEL_LATE_US", 0) * 1000;
+    control.reorder_ns = model_setting("MLX5_MODEL_REORDER_US", 0) * 1000;
     control.outage_device = device;
     control.wqes_until_outage = model_setting("MLX5_MODEL_PORT_DOWN_WQE", 0);
     control.outage_ns = model_setting("MLX5_MODEL_PORT_DOWN_MS", 0) * 1000000;
@@ -64,6 +67,11 @@ enum ibv_atomic_cap model_control_atomics(void)
 {
     return control.atomics != MLX5_MODEL_ANY ? (uint64_t)control.atomics
                                              : model_setting("MLX5_MODEL_ATOMICS", IBV_ATOMIC_HCA);
+}
+
+uint64_t model_control_reorder_ns(void)
+{
+    return control.reorder_ns;
 }
 
 /* Called once for each RC send WQE, before it leaves. */
@@ -220,6 +228,25 @@ static void hold_answers(bool hold)
     model_unlock();
 }
 
+static void reorder_writes(unsigned microseconds)
+{
+    enter();
+    control.reorder_ns = microseconds * 1000ull;
+    model_unlock();
+}
+
+static void show_writes_late(int index, unsigned microseconds)
+{
+    enter();
+    for (int i = 0; i < MODEL_MAX_DEVICES; i++) {
+        if (is_meant(index, &model_devices[i])) {
+            model_landing_push_placed(&model_devices[i]);
+            model_devices[i].late_ns = microseconds * 1000ull;
+        }
+    }
+    model_unlock();
+}
+
 MODEL_EXPORT const struct mlx5_model mlx5_model_api = {
-    count,    fail_wqe,    lose_datagrams, hold_sends,  set_port,
-    set_link, fail_device, delay_sends,    set_atomics, hold_answers};
+    count,       fail_wqe,    lose_datagrams, hold_sends,   set_port,       set_link,
+    fail_device, delay_sends, set_atomics,    hold_answers, reorder_writes, show_writes_late};

@@ -265,7 +265,7 @@ void model_link_send(struct model_link *link, const struct model_packet *packet)
     link->must_wake = true;
 }
 
-static bool deliver(struct model_link *link)
+static bool deliver(struct model_link *link, uint64_t now_ns)
 {
     struct ring *ring = link->in;
     const uint32_t start = ring->consumed;
@@ -276,6 +276,9 @@ static bool deliver(struct model_link *link)
     }
     while (ring->consumed != end) {
         struct model_packet *packet = (void *)&ring->bytes[ring->consumed % RING_SIZE];
+        if (packet->due_ns > now_ns) {
+            break;
+        }
         if (link->responder != 0) {
             model_requester_take_answer(packet);
         } else if (!model_responder_serve(link, packet)) {
@@ -294,7 +297,7 @@ bool model_fabric_deliver(void)
     bool delivered = false;
 
     for (unsigned i = 0; i < fabric.num_links; i++) {
-        delivered |= fabric.links[i].rings != NULL && deliver(&fabric.links[i]);
+        delivered |= fabric.links[i].rings != NULL && deliver(&fabric.links[i], model_now_ns());
     }
     return delivered;
 }
@@ -343,7 +346,8 @@ void model_fabric_serve_sockets(void)
         }
 
         if (link->rings != NULL) {
-            deliver(link); /* what the peer sent before it died was already on the wire */
+            /* What the peer sent before it died was already on the wire. */
+            deliver(link, UINT64_MAX);
         }
         if (link->responder != 0) {
             model_requester_lose_node(link->responder);

@@ -48,6 +48,7 @@ struct model_packet {
     uint32_t key;          /* rkey or qkey */
     uint32_t immediate;    /* big-endian */
     uint64_t address;
+    uint64_t due_ns;        /* an answer stays on the wire until then */
     uint8_t target_gid[16]; /* if global */
     struct model_atomic atomic;
     uint8_t payload[];

@@ -146,6 +146,7 @@ int model_reg_mr(const struct model_command *command)
 
 void model_mr_free(struct model_object *object)
 {
+    model_landing_push_all(object->context->device);
     ((struct model_mr *)object)->pd->users--;
     model_object_free(object);
 }

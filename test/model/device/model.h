@@ -44,7 +44,8 @@ struct model_device {
     unsigned index;
     uint64_t guid;
     bool port_down, link_down;
-    uint64_t delay_ns;
+    uint64_t delay_ns; /* of the WQEs that are posted to it */
+    uint64_t late_ns;  /* from the placing of a write that it takes until that is visible */
     uint64_t counts[MLX5_MODEL_NUM_COUNTS];
 };
 
@@ -160,5 +161,12 @@ uint8_t model_control_fails_wqe(uint8_t opcode);
 void model_control_note_wqe(struct model_device *device);
 void model_control_watch_clock(void);
 enum ibv_atomic_cap model_control_atomics(void);
+uint64_t model_control_reorder_ns(void);
+
+/* landing.c; queues.h has the rest. */
+void model_landing_push_placed(const struct model_device *device);
+void model_landing_push_all(const struct model_device *device);
+bool model_landing_progress(void);
+void model_landing_forget(void);
 
 #endif

@@ -118,6 +118,7 @@ void model_qp_free(struct model_object *object)
 {
     struct model_qp *qp = (struct model_qp *)object;
 
+    model_landing_push_qp(qp);
     model_uar_detach(qp);
     use_parents(qp, -1);
     model_object_free(object);

@@ -108,6 +108,7 @@ void model_qp_enter_error(struct model_qp *qp)
         return;
     }
 
+    model_landing_push_qp(qp);
     qp->state = IBV_QPS_ERR;
     qp->busy = true; /* the next pass flushes its queues */
     if (qp->srq != NULL) {

@@ -105,6 +105,8 @@ struct model_qp {
     struct model_receive receive;
     uint32_t expected_psn, expected_offset;
     bool established;
+    uint64_t last_placed_ns; /* when the last write that took a detour is placed */
+    unsigned burst_packets;  /* of writes, since none was waiting to be placed */
 };
 
 static inline struct model_device *model_qp_device(const struct model_qp *qp)
@@ -139,6 +141,11 @@ struct model_fault model_receive_resolve(const struct model_qp *qp, uint32_t len
                                          struct model_pieces *pieces);
 void model_receive_fail(struct model_qp *qp, uint8_t syndrome);
 bool model_receive_flush(struct model_qp *qp);
+
+/* landing.c. A write returns the time before which the requester must not see it acknowledged. */
+uint64_t model_landing_write(struct model_qp *qp, uint8_t *target, const uint8_t *data,
+                             uint32_t size);
+void model_landing_push_qp(const struct model_qp *qp);
 
 /* qp.c and qp_state.c */
 void model_qp_free(struct model_object *object);

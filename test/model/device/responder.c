@@ -1,8 +1,8 @@
 /*
  * The responder: checks each arriving packet against its QP and keys, moves its data, and answers.
  *
- * Data is placed before the answer is sent, and the answer before the CQE. So a requester's
- * completion means that the data is there, and a receiver that exits on its CQE has answered.
+ * Data is placed before the answer arrives, though a write may show later (landing.c). The answer
+ * is sent before the CQE, so a receiver that exits on its CQE has answered.
  */
 #include "engine.h"
 
@@ -13,6 +13,7 @@ struct exchange {
     struct model_link *link;
     struct model_packet *request, *answer;
     struct model_qp *qp;
+    uint64_t due_ns; /* of the answer */
 };
 
 static struct model_qp *find_target(const struct model_packet *packet, enum ibv_qp_type type)
@@ -88,6 +89,7 @@ static void answer(struct exchange *exchange, enum model_packet_kind kind, uint8
     exchange->answer->kind = kind;
     exchange->answer->code = code;
     exchange->answer->size = size;
+    exchange->answer->due_ns = exchange->due_ns;
     model_link_send(exchange->link, exchange->answer);
 }
 
@@ -178,8 +180,12 @@ static void serve_data(struct exchange *exchange, struct model_pieces *pieces)
 
     const bool in_cqe =
         is_send && qp->scatters_receives && model_cq_can_hold(qp->recv_cq, request->length);
-    if (!in_cqe) {
-        model_pieces_write(pieces, request->offset, request->payload, request->size);
+    if (needs_receive) {
+        model_landing_push_qp(qp);
+        model_pieces_write(pieces, request->offset, request->payload, in_cqe ? 0 : request->size);
+    } else if (request->size != 0) {
+        exchange->due_ns = model_landing_write(qp, pieces->piece[0].start + request->offset,
+                                               request->payload, request->size);
     }
 
     qp->expected_offset = request->offset + request->size;
@@ -197,6 +203,9 @@ static bool serve_read(struct exchange *exchange, const struct model_pieces *pie
 {
     struct model_packet *request = exchange->request;
 
+    if (request->length != 0) {
+        model_landing_push_placed(model_qp_device(exchange->qp));
+    }
     do {
         uint32_t size = model_min(request->length - request->offset, MODEL_MAX_PAYLOAD);
         model_pieces_read(pieces, request->offset, exchange->answer->payload, size);
@@ -241,6 +250,7 @@ static bool serve_request(struct exchange *exchange)
     } else if (request->opcode == MLX5_OPCODE_RDMA_READ) {
         return serve_read(exchange, &pieces);
     } else if (model_is_atomic(request->opcode)) {
+        model_landing_push_qp(qp);
         model_atomic_execute(request, pieces.piece[0].start, exchange->answer->payload,
                              qp->object.context->atomics == IBV_ATOMIC_GLOB);
         expect_next_message(qp);
@@ -259,7 +269,7 @@ bool model_responder_serve(struct model_link *link, struct model_packet *packet)
     }
 
     struct exchange exchange = {link, packet, model_link_reserve(link),
-                                find_target(packet, IBV_QPT_RC)};
+                                find_target(packet, IBV_QPT_RC), 0};
     if (exchange.answer == NULL) {
         return false;
     }

@@ -5,6 +5,13 @@
 #define QKEY_USE_OWN     (1u << 31) /* in a WQE, this stands for the QP's key */
 #define NEXT_HEADER_IBA  0x1b
 
+/* The top three bits of a WQE's flags. Mode 1 concerns only WQEs that the model lacks. */
+enum {
+    FENCE_READS = 2,
+    FENCE_STRONG_ORDER = 3,
+    FENCE_SMALL_AND_READS = 4
+};
+
 /* Called for every QP on a page whose doorbell rang. */
 void model_requester_read_record(struct model_qp *qp)
 {
@@ -171,11 +178,12 @@ static bool must_wait_for_earlier(const struct model_qp *qp, const struct model_
 {
     const struct model_send_queue *sq = &qp->sq;
     const bool is_retrying = sq->timeouts != 0 || sq->rnr_naks != 0;
+    const unsigned fence = wqe->flags >> 5;
 
-    if (wqe->opcode == MLX5_OPCODE_NOP || is_retrying) {
+    if (wqe->opcode == MLX5_OPCODE_NOP || is_retrying || fence == FENCE_STRONG_ORDER) {
         return sq->oldest != sq->next;
     }
-    if (wqe->flags & MLX5_WQE_CTRL_FENCE) {
+    if (fence == FENCE_READS || fence == FENCE_SMALL_AND_READS) {
         return sq->reads != 0;
     }
     return model_is_fetch(wqe->opcode) && sq->reads >= model_round_up_pow2(qp->attr.max_rd_atomic);
