@@ -57,6 +57,7 @@ libucp_la_SOURCES = \
     src/ucp/rma/kernel.c \
     src/ucp/rma/kernel.h \
     src/ucp/rma/list.c \
+    src/ucp/rma/loopback.c \
     src/ucp/rma/mem.c \
     src/ucp/rma/mem.h \
     src/ucp/rma/move.c \

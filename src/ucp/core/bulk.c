@@ -148,6 +148,20 @@ ucs_status_t ucp_bulk_move(ucp_request_t *request, bool is_put, size_t end, uct_
     return UCS_OK;
 }
 
+ucs_status_t ucp_bulk_flush(ucp_request_t *request, ucp_lanes_t lanes, uct_completion_t *comp)
+{
+    ucp_for_each_lane (lane, lanes) {
+        uct_ep_h uct_ep = request->ep->lanes[lane];
+        ucs_status_t status =
+            uct_ep != NULL ? uct_ep_flush(uct_ep, UCT_FLUSH_FLAG_REMOTE, comp) : UCS_OK;
+        if (status < 0) {
+            return status;
+        }
+        comp->count += status == UCS_INPROGRESS;
+    }
+    return UCS_OK;
+}
+
 static void ucp_bulk_on_transferred(uct_completion_t *transfer)
 {
     ucp_request_t *request = ucs_container_of(transfer, ucp_request_t, bulk.transfer);

@@ -34,6 +34,12 @@ ucp_lanes_t ucp_bulk_target(ucp_request_t *request, const ucp_wire_buffer_t *buf
  */
 ucs_status_t ucp_bulk_move(ucp_request_t *request, bool is_put, size_t end, uct_completion_t *comp);
 
+/*
+ * Makes the completion also wait until what has been written on these lanes is visible at the
+ * target, so that another lane may tell of it. Never lacks a resource.
+ */
+ucs_status_t ucp_bulk_flush(ucp_request_t *request, ucp_lanes_t lanes, uct_completion_t *comp);
+
 /* Readies bulk.transfer. The sequel is a step, and finds the outcome in bulk.transfer.status. */
 void ucp_bulk_begin(ucp_request_t *request, ucp_step_t sequel);
 

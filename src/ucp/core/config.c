@@ -68,7 +68,8 @@ static const ucs_setting_t ucp_settings[] = {
      UCP_SETTING(UINT, max_rma_rails), NULL},
     {"ATOMIC_MODE", "guess",
      "Who does the atomics on memory that this process maps: this host's CPUs (cpu) or one of its\n"
-     "NICs (device). guess takes a NIC if one is in use and the job may span hosts.",
+     "NICs (device). guess takes a NIC if one is in use, the job may span hosts, and the\n"
+     "context asks only for 64-bit atomics. 32-bit ones are always done by the CPUs.",
      UCP_SETTING(ENUM, atomic_mode), ucp_atomic_modes},
     {"KEEPALIVE_INTERVAL", "4s",
      "Silence after which a connection is probed; inf for never. A dead RDMA peer or a silent\n"

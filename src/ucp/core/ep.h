@@ -32,8 +32,9 @@ typedef struct {
     uint32_t confirmed;
 } ucp_rma_count_t;
 
-/* In rma.device_lanes: a get or an atomic is unconfirmed, which a later operation could pass. */
-#define UCP_RMA_PASSABLE UCS_BIT(UCP_MAX_LANES)
+/* The low byte of rma.device_lanes has the lanes with an unconfirmed put or atomic. This gives the
+ * high byte: those with an unconfirmed get or atomic, which a later operation could pass. */
+#define UCP_RMA_PASSABLE(lanes) ((lanes) << UCP_MAX_LANES)
 
 /* A message whose body is still arriving. */
 typedef struct {
@@ -64,9 +65,10 @@ typedef struct ucp_ep {
 
     struct {
         ucp_rma_count_t by_message, by_device;
-        uint32_t waiting; /* queued, with no path chosen yet */
-        uint32_t fences;  /* the worker's count when all before it was known to be done */
-        uint32_t reads;   /* gets that have not completed, which lie within these bounds: */
+        uint32_t waiting;     /* queued, with no path chosen yet */
+        uint32_t fences;      /* the worker's count when all before it was known to be done */
+        uint32_t lane_fences; /* the same count, when a fence was last passed to a lane */
+        uint32_t reads;       /* gets that have not completed, which lie within these bounds: */
         uint64_t reads_start, reads_end;
         uint32_t unsettled;    /* those in by_device that only their own completion confirms */
         uint16_t device_lanes; /* of the others in by_device */

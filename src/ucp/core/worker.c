@@ -3,6 +3,7 @@
 
 #include <ucp/core/lane.h>
 #include <ucp/core/receive.h>
+#include <ucp/rma/rma.h>
 #include <ucp/wireup/sockaddr.h>
 #include <ucp/wireup/wireup.h>
 
@@ -167,6 +168,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_ep_destroy_all(worker);
     ucp_wakeup_cleanup(worker);
     ucp_sockaddr_cleanup(worker);
+    ucp_loopback_close(worker);
     for (unsigned i = 0; i < context->resource_count && worker->ifaces[i] != NULL; i++) {
         uct_iface_close(&worker->ifaces[i]->super);
     }

@@ -58,7 +58,8 @@ typedef struct ucp_worker {
     ucs_thread_mode_t thread_mode;
     char name[UCP_ENTITY_NAME_MAX];
     pthread_mutex_t lock;
-    void *scratch; /* room for the largest message of any lane */
+    struct ucp_loopback *loopback; /* NULL until needed; see rma/loopback.c */
+    void *scratch;                 /* room for the largest message of any lane */
 
     ucs_list_link_t eps;   /* those that have had work come first */
     ucs_hash_t eps_by_key; /* and by the peer's id */

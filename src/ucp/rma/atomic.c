@@ -77,9 +77,6 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
     ucp_data_init_bytes(&request->data, result, result != NULL ? atomic.access.length : 0);
     ucp_rma_aim(request, ep, rkey, atomic.access.address, atomic.access.length,
                 UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
-    if (request->holds.status == UCS_OK) {
-        ucp_request_note(request, ucp_domain_check(ep, rkey, atomic.op, atomic.access.length));
-    }
     if (!is_detached) {
         return ucp_worker_leave(worker, ucp_rma_submit(request, param));
     }

@@ -41,16 +41,22 @@ static unsigned ucp_domain_find_nic(ucp_context_h context)
 
 void ucp_domain_choose(ucp_context_h context, const ucp_params_t *params)
 {
-    ucp_atomic_mode_t mode = context->settings.atomic_mode;
+    const ucp_atomic_mode_t mode = context->settings.atomic_mode;
+    const uint64_t widths = context->params.features & (UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64);
+
+    /* A guess keeps all widths in one domain, and a NIC has only one: see ucp_atomic_fits_nic(). */
     bool wants_nic = mode == UCP_ATOMIC_MODE_DEVICE ||
-                     (mode == UCP_ATOMIC_MODE_GUESS && ucp_domain_may_span_hosts(params) &&
-                      (context->params.features & (UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64)));
+                     (mode == UCP_ATOMIC_MODE_GUESS && widths == UCP_FEATURE_AMO64 &&
+                      ucp_domain_may_span_hosts(params));
     unsigned md = wants_nic ? ucp_domain_find_nic(context) : UCP_NO_MD;
 
+    if (mode == UCP_ATOMIC_MODE_DEVICE && md == UCP_NO_MD && widths != 0) {
+        ucs_warn("UCX_ATOMIC_MODE is device, but no NIC with atomics is in use, so the CPU does "
+                 "them: check UCX_TLS and UCX_NET_DEVICES, or unset it");
+    }
     context->domain.md = md;
-    context->domain.by_cpu = md == UCP_NO_MD
-                                 ? mode != UCP_ATOMIC_MODE_DEVICE
-                                 : !!(context->mds[md]->atomic_flags & UCT_IFACE_FLAG_ATOMIC_CPU);
+    context->domain.by_cpu =
+        md == UCP_NO_MD || (context->mds[md]->atomic_flags & UCT_IFACE_FLAG_ATOMIC_CPU);
 }
 
 const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX])
@@ -63,7 +69,7 @@ const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX
             return text;
         }
     }
-    return context->domain.by_cpu ? "cpu" : "device, but no NIC with atomics is in use";
+    return "cpu";
 }
 
 /* The first that is alive, so that it is the ordered lane wherever that will do. */
@@ -82,38 +88,35 @@ ucp_lane_t ucp_domain_lane(const ucp_ep_t *ep, const ucp_rkey_t *rkey)
     return UCP_NO_LANE;
 }
 
-ucs_status_t ucp_domain_check(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned op, size_t size)
+ucs_status_t ucp_domain_posted(ucp_request_t *request, ucs_status_t status, uct_completion_t *comp)
 {
-    static const char *const names[] = {
-        [UCT_ATOMIC_OP_ADD] = "add",   [UCT_ATOMIC_OP_AND] = "and",
-        [UCT_ATOMIC_OP_OR] = "or",     [UCT_ATOMIC_OP_XOR] = "xor",
-        [UCT_ATOMIC_OP_SWAP] = "swap", [UCT_ATOMIC_OP_CSWAP] = "compare-swap"};
-    char lane[UCP_LANE_NAME_MAX];
-
-    if (rkey->domain.by_cpu || ep->route == NULL ||
-        (ep->route->key.atomic != UCP_NO_LANE && rkey->domain.md != UCP_NO_MD)) {
-        return UCS_OK;
+    if (status < 0) {
+        return status;
     }
-    ucs_error(
-        "a %zu-bit atomic %s cannot be done over %s: the target leaves its atomics to a NIC%s; "
-        "set UCX_ATOMIC_MODE=cpu there",
-        size * CHAR_BIT, names[op],
-        ucp_route_lane_name(ep->worker, ep->route, UCP_LANE_ORDERED, lane),
-        rkey->domain.md != UCP_NO_MD ? " that no lane reaches" : ", and has none");
-    return UCS_ERR_UNSUPPORTED;
+    comp->count += status == UCS_INPROGRESS;
+    return request->ep->failover != NULL ? ucp_bulk_flush(request, request->bulk.lanes, comp)
+                                         : UCS_OK;
 }
 
-/* The aligned 64-bit word round the operand, as the atomic would leave it. */
-static uint64_t ucp_domain_outcome(const ucp_request_t *request, uint64_t word, void *result)
+/* Posts an add or a compare-swap on the request's one lane. */
+static ucs_status_t ucp_domain_post(ucp_request_t *request, const ucp_wire_atomic_t *atomic,
+                                    void *result, uct_completion_t *comp)
 {
-    union {
-        uint64_t whole;
-        uint32_t halves[2];
-    } copy = {word};
+    ucp_lane_t lane = ucp_lanes_first(request->bulk.lanes);
+    uct_ep_h uct_ep = ucp_lane_get(request->ep, lane);
+    uint64_t address = request->bulk.address;
+    uct_rkey_t key = request->bulk.keys[lane];
 
-    ucp_atomic_apply(&request->out.head.atomic,
-                     (char *)&copy + request->bulk.address % sizeof(word), result);
-    return copy.whole;
+    if (uct_ep == NULL) {
+        return ucp_lane_error(request->ep, lane);
+    }
+    return ucp_domain_posted(
+        request,
+        atomic->op == UCT_ATOMIC_OP_CSWAP
+            ? uct_ep_atomic_cswap64(uct_ep, atomic->compare, atomic->value, address, key, result,
+                                    comp)
+            : uct_ep_atomic64_fetch(uct_ep, atomic->op, atomic->value, result, address, key, comp),
+        comp);
 }
 
 static ucs_status_t ucp_domain_check_step(ucp_request_t *request);
@@ -121,20 +124,14 @@ static ucs_status_t ucp_domain_check_step(ucp_request_t *request);
 /* An operation that the NIC lacks: guess the word, and compare-swap until the guess is right. */
 static ucs_status_t ucp_domain_swap_step(ucp_request_t *request)
 {
-    ucp_lane_t lane = ucp_lanes_first(request->bulk.lanes);
-    uct_ep_h uct_ep = ucp_lane_get(request->ep, lane);
-    uint64_t guess = request->rma.guess;
+    const ucp_wire_atomic_t swap = {
+        .op = UCT_ATOMIC_OP_CSWAP,
+        .compare = request->rma.guess,
+        .value = ucp_atomic_outcome(&request->out.head.atomic, request->rma.guess)};
 
     ucp_bulk_begin(request, ucp_domain_check_step);
-    ucs_status_t status =
-        uct_ep == NULL
-            ? ucp_lane_error(request->ep, lane)
-            : uct_ep_atomic_cswap64(uct_ep, guess, ucp_domain_outcome(request, guess, NULL),
-                                    ucs_align_down(request->bulk.address, sizeof(guess)),
-                                    request->bulk.keys[lane], &request->rma.old_word,
-                                    &request->bulk.transfer);
-    request->bulk.transfer.count += status == UCS_INPROGRESS;
-    return ucp_bulk_end(request, status == UCS_INPROGRESS ? UCS_OK : status);
+    return ucp_bulk_end(
+        request, ucp_domain_post(request, &swap, &request->rma.old_word, &request->bulk.transfer));
 }
 
 /* If it would change nothing in the word that was found, finding that was as good as doing it. */
@@ -145,47 +142,46 @@ static ucs_status_t ucp_domain_check_step(ucp_request_t *request)
     if (request->bulk.transfer.status != UCS_OK) {
         return request->bulk.transfer.status;
     }
-    if (found == request->rma.guess || found == ucp_domain_outcome(request, found, NULL)) {
-        ucp_domain_outcome(request, found, request->data.buffer);
-        return UCS_OK;
+    if (found != request->rma.guess &&
+        found != ucp_atomic_outcome(&request->out.head.atomic, found)) {
+        request->rma.guess = found;
+        return ucp_request_go_on(request, ucp_domain_swap_step);
     }
-    request->rma.guess = found;
-    return ucp_request_go_on(request, ucp_domain_swap_step);
+    if (request->data.length > 0) {
+        memcpy(request->data.buffer, &found, sizeof(found));
+    }
+    return UCS_OK;
 }
 
 static ucs_status_t ucp_domain_native_step(ucp_request_t *request)
 {
-    const ucp_wire_atomic_t *atomic = &request->out.head.atomic;
-    ucp_lane_t lane = ucp_lanes_first(request->bulk.lanes);
-    uct_ep_h uct_ep = ucp_lane_get(request->ep, lane);
-    void *result = request->data.buffer ?: &request->rma.old_word;
-
-    if (uct_ep == NULL) {
-        return ucp_lane_error(request->ep, lane);
-    }
-    return ucp_request_hold_if_posted(
-        request,
-        atomic->op == UCT_ATOMIC_OP_CSWAP
-            ? uct_ep_atomic_cswap64(uct_ep, atomic->compare, atomic->value, request->bulk.address,
-                                    request->bulk.keys[lane], result, &request->holds)
-            : uct_ep_atomic64_fetch(uct_ep, atomic->op, atomic->value, result,
-                                    request->bulk.address, request->bulk.keys[lane],
-                                    &request->holds));
+    return ucp_domain_post(request, &request->out.head.atomic,
+                           request->data.length > 0 ? request->data.buffer : &request->rma.old_word,
+                           &request->holds);
 }
 
 ucs_status_t ucp_domain_atomic(ucp_request_t *request)
 {
-    const ucp_wire_atomic_t *atomic = &request->out.head.atomic;
+    const ucpx_signal_t *signal = &request->rma.signal;
+    ucp_wire_atomic_t *atomic = &request->out.head.atomic;
     ucp_ep_h ep = request->ep;
     ucp_lane_t lane = ucp_lanes_first(request->bulk.lanes);
-    bool is_native = atomic->access.length == sizeof(uint64_t) &&
-                     (ucp_ep_iface(ep, lane)->attr.cap.atomic64.fop_flags & UCS_BIT(atomic->op));
 
-    ucp_rkey_for_lane(request->rma.rkey, ep->route, lane, &request->bulk.keys[lane]);
+    /* A write could land between the load and the store of an add, and be undone by it. */
+    if (signal->rkey != NULL) {
+        *atomic = (ucp_wire_atomic_t){
+            .access.length = sizeof(uint64_t), .op = UCT_ATOMIC_OP_SWAP, .value = signal->value};
+        request->bulk.address = signal->remote_addr;
+    }
+    ucp_rkey_for_lane(signal->rkey ?: request->rma.rkey, ep->route, lane,
+                      &request->bulk.keys[lane]);
+
+    bool is_native = ucp_ep_iface(ep, lane)->attr.cap.atomic64.fop_flags & UCS_BIT(atomic->op);
     if (is_native && ep->failover == NULL) {
-        ucp_rma_note_by_device(ep, UCS_BIT(lane) | UCP_RMA_PASSABLE);
+        ucp_rma_note_by_device(ep, UCS_BIT(lane) | UCP_RMA_PASSABLE(UCS_BIT(lane)));
     } else {
         ucp_rma_note_unsettled(request);
+        ep->rma.device_lanes |= ep->failover == NULL ? UCS_BIT(lane) : 0;
     }
     request->rma.guess = 0;
     return ucp_request_go_on(request, is_native ? ucp_domain_native_step : ucp_domain_swap_step);

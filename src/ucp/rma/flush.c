@@ -54,9 +54,11 @@ void ucp_rma_on_refusal(ucp_ep_h ep, ucs_status_t status)
 static ucs_status_t ucp_flush_lane(ucp_request_t *request, ucp_lane_t lane)
 {
     uct_ep_h uct_ep = request->ep->lanes[lane];
+    unsigned flags = request->ep->rma.device_lanes & UCS_BIT(lane) ? UCT_FLUSH_FLAG_REMOTE : 0;
+
     return uct_ep == NULL
                ? UCS_OK
-               : ucp_request_hold_if_posted(request, uct_ep_flush(uct_ep, 0, &request->holds));
+               : ucp_request_hold_if_posted(request, uct_ep_flush(uct_ep, flags, &request->holds));
 }
 
 /*
@@ -95,7 +97,7 @@ static ucs_status_t ucp_flush_step(ucp_request_t *request)
     request->flags |= UCP_REQUEST_CONFIRMS;
     request->rma.covers.by_message = ep->rma.by_message.issued;
     request->rma.covers.by_device = ep->rma.by_device.issued;
-    request->bulk.lanes = ep->rma.device_lanes;
+    request->bulk.lanes = ep->rma.device_lanes | ep->rma.device_lanes >> UCP_MAX_LANES;
     return ucp_request_go_on(request, ucp_flush_lanes_step);
 }
 

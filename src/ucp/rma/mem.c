@@ -203,11 +203,9 @@ ucs_status_t ucp_mem_pin(ucp_context_h context, uint64_t region, uint64_t addres
 {
     pthread_spin_lock(&context->regions_lock);
     ucp_mem_h mem = ucs_idtable_find(&context->regions, region);
-    ucs_status_t status =
-        mem == NULL ? UCS_ERR_INVALID_ADDR
-        : access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC && !mem->domain.by_cpu
-            ? UCS_ERR_UNSUPPORTED
-            : ucp_region_check(mem->address, mem->length, mem->access, address, size, access);
+    ucs_status_t status = mem == NULL ? UCS_ERR_INVALID_ADDR
+                                      : ucp_region_check(mem->address, mem->length, mem->access,
+                                                         address, size, access);
     if (ucs_likely(status == UCS_OK)) {
         __atomic_add_fetch(&mem->pins, 1, __ATOMIC_RELAXED);
     }

@@ -263,8 +263,12 @@ static ucs_status_t ucp_rma_signalled_zcopy_step(ucp_request_t *request)
 /* With failover, a transfer keeps its buffer until it is known to be done, and may be done anew. */
 static ucs_status_t ucp_rma_watched_step(ucp_request_t *request)
 {
-    return ucp_bulk_end(request, ucp_bulk_move(request, ucp_rma_is_put(request),
-                                               request->data.length, &request->bulk.transfer));
+    uct_completion_t *transfer = &request->bulk.transfer;
+    bool is_put = ucp_rma_is_put(request);
+
+    return ucp_bulk_end(request,
+                        ucp_bulk_move(request, is_put, request->data.length, transfer)
+                            ?: ucp_bulk_flush(request, is_put ? request->bulk.lanes : 0, transfer));
 }
 
 /* On the rails that are left; but a key that a NIC has refused would only cost another. */
@@ -324,7 +328,7 @@ ucs_status_t ucp_rma_by_bulk(ucp_request_t *request, ucp_proto_t proto)
         request->bulk.lanes = UCS_BIT(ucp_lanes_first(lanes));
     }
     ucp_rma_note_if_read(request);
-    ucp_rma_note_by_device(ep,
-                           request->bulk.lanes | (ucp_rma_is_get(request) ? UCP_RMA_PASSABLE : 0));
+    ucp_rma_note_by_device(ep, ucp_rma_is_get(request) ? UCP_RMA_PASSABLE(request->bulk.lanes)
+                                                       : request->bulk.lanes);
     return ucp_request_go_on(request, step);
 }

@@ -42,9 +42,14 @@ static bool ucp_rma_is_atomic(const ucp_request_t *request)
     return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC;
 }
 
+static bool ucp_rma_is_signal_alone(const ucp_request_t *request)
+{
+    return request->rma.rkey == NULL && request->rma.list == NULL;
+}
+
 static ucp_plan_t ucp_rma_plan_on(ucp_request_t *request, ucp_lane_t lane)
 {
-    request->bulk.lanes = lane != UCP_NO_LANE ? UCS_BIT(lane) : 0;
+    request->bulk.lanes = UCS_BIT(lane);
     return (ucp_plan_t){UCP_PATH_DEVICE, UCP_PROTO_RMA_ZCOPY};
 }
 
@@ -52,15 +57,15 @@ static ucp_plan_t ucp_rma_plan_on(ucp_request_t *request, ucp_lane_t lane)
 static ucp_plan_t ucp_rma_plan_update(ucp_request_t *request, const ucp_rkey_t *rkey)
 {
     ucp_ep_h ep = request->ep;
+    bool is_narrow = ucp_rma_is_atomic(request) && !ucp_atomic_fits_nic(&request->out.head.atomic);
+    bool is_in_reach = rkey->mapper != NULL && (is_narrow || rkey->domain.by_cpu);
 
-    if ((rkey->direct_access & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) &&
-        (!ucp_rma_has_signal(request) || ucp_rma_is_confirmed(ep->rma.by_message))) {
+    if (is_in_reach && (!ucp_rma_has_signal(request) || ucp_rma_is_confirmed(ep->rma.by_message))) {
         return (ucp_plan_t){.path = UCP_PATH_IN_PLACE};
     }
-    ucp_lane_t lane =
-        rkey->mapper != NULL && rkey->domain.by_cpu ? UCP_NO_LANE : ucp_domain_lane(ep, rkey);
-    return lane == UCP_NO_LANE && rkey->domain.by_cpu ? (ucp_plan_t){.path = UCP_PATH_MESSAGE}
-                                                      : ucp_rma_plan_on(request, lane);
+    ucp_lane_t lane = is_in_reach || is_narrow ? UCP_NO_LANE : ucp_domain_lane(ep, rkey);
+    return lane == UCP_NO_LANE ? (ucp_plan_t){.path = UCP_PATH_MESSAGE}
+                               : ucp_rma_plan_on(request, lane);
 }
 
 static ucp_select_key_t ucp_rma_key(const ucp_request_t *request)
@@ -129,7 +134,7 @@ static bool ucp_rma_can_fuse(const ucp_request_t *request, ucp_plan_t plan)
     const ucp_rkey_t *rkey = request->rma.signal.rkey;
     ucp_ep_h ep = request->ep;
 
-    if (request->rma.rkey == NULL && request->rma.list == NULL) {
+    if (ucp_rma_is_signal_alone(request)) {
         return true;
     }
     switch (plan.path) {
@@ -137,9 +142,11 @@ static bool ucp_rma_can_fuse(const ucp_request_t *request, ucp_plan_t plan)
         return (rkey->direct_access & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) &&
                ucp_rma_is_confirmed(ep->rma.by_message);
     case UCP_PATH_MESSAGE:
-        return rkey->domain.by_cpu;
+        return rkey->domain.by_cpu || ucp_domain_lane(ep, rkey) == UCP_NO_LANE;
     case UCP_PATH_DEVICE:
         return ep->failover == NULL &&
+               (request->rma.signal.op == UCPX_SIGNAL_ADD ||
+                ucp_domain_lane(ep, rkey) == UCP_NO_LANE) &&
                request->bulk.lanes == UCS_BIT(ucp_signal_lane(ep, &request->rma.signal));
     default:
         return false;
@@ -162,8 +169,8 @@ static bool ucp_rma_would_spoil_a_get(const ucp_ep_t *ep, const ucp_request_t *r
 }
 
 /*
- * Whether the path by itself keeps the operation behind all that is unconfirmed: messages are
- * served in order, and what follows puts on one lane of a NIC does not pass them.
+ * Whether the path can keep the operation behind all that is unconfirmed: messages are served in
+ * order, and on one lane of a NIC, messages, atomics and whatever is fenced stay behind puts.
  */
 static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_path_t path, bool is_fenced)
 {
@@ -185,14 +192,28 @@ static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_path_t path
            (ucp_rma_is_confirmed(ep->rma.by_message) || ends_in_message);
 }
 
+/* Adaptive routing lets a put or a get overtake earlier puts, unless the lane knows of the fence.
+ */
+static void ucp_rma_fence_lane(ucp_ep_h ep, const ucp_request_t *request)
+{
+    uct_ep_h uct_ep = ep->lanes[ucp_lanes_first(request->bulk.lanes)];
+
+    if (uct_ep != NULL && ep->rma.lane_fences != request->rma.fences &&
+        !ucp_rma_is_atomic(request) && !ucp_rma_is_signal_alone(request)) {
+        ep->rma.lane_fences = request->rma.fences;
+        uct_ep_fence(uct_ep, 0);
+    }
+}
+
 /* Whether the operation may go now. If it needs a flush first, this starts one. */
 static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, ucp_path_t path)
 {
     bool is_fenced = request->rma.fences != ep->rma.fences;
+    bool is_update = ucp_rma_is_atomic(request) || ucp_rma_has_signal(request);
 
     /* A NIC's atomic that takes several goes must not be passed by the next. */
     if (ep->rma.in_barrier || ucp_rma_would_spoil_a_get(ep, request) ||
-        (ucp_rma_is_atomic(request) && path == UCP_PATH_DEVICE && ep->rma.unsettled > 0)) {
+        (is_update && path == UCP_PATH_DEVICE && ep->rma.unsettled > 0)) {
         return false;
     }
     if (!is_fenced && !ucp_rma_is_strong(request)) {
@@ -206,6 +227,9 @@ static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, ucp_pa
 
     /* The reply to a get may go on reading the target's memory after later messages are served. */
     if (ucp_rma_is_kept_behind(request, path, is_fenced)) {
+        if (is_fenced && path == UCP_PATH_DEVICE) {
+            ucp_rma_fence_lane(ep, request);
+        }
         return !is_fenced || ep->rma.reads == 0 || ucp_rma_is_get(request);
     }
     if (!(request->flags & UCP_REQUEST_AT_ONCE)) {
@@ -236,13 +260,10 @@ static ucs_status_t ucp_rma_follow(ucp_request_t *request, ucp_plan_t plan)
     case UCP_PATH_PARTS:
         return ucp_rma_by_parts(request);
     default:
-        if (request->bulk.lanes == 0) {
-            ucs_error("endpoint %s has no lane to the NIC that does its peer's atomics",
-                      request->ep->name);
-            return UCS_ERR_UNREACHABLE;
-        }
-        return ucp_rma_is_atomic(request) ? ucp_domain_atomic(request)
-                                          : ucp_rma_by_bulk(request, plan.proto);
+        return ucp_rma_is_atomic(request) || (ucp_rma_is_signal_alone(request) &&
+                                              request->rma.signal.op == UCPX_SIGNAL_SET)
+                   ? ucp_domain_atomic(request)
+                   : ucp_rma_by_bulk(request, plan.proto);
     }
 }
 

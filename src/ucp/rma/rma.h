@@ -86,7 +86,14 @@ UCS_INLINE bool ucp_rma_is_get(const ucp_request_t *request)
     return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_GET;
 }
 
-/* Counts an operation that a flush of these lanes confirms. */
+/* NICs are given only 64-bit atomics. Doing a narrower one on the word round it would write its
+ * neighbour too, so those are the CPUs' in every domain. */
+UCS_INLINE bool ucp_atomic_fits_nic(const ucp_wire_atomic_t *atomic)
+{
+    return atomic->access.length == sizeof(uint64_t);
+}
+
+/* Counts an operation that a flush of these lanes confirms. See UCP_RMA_PASSABLE(). */
 UCS_INLINE void ucp_rma_note_by_device(ucp_ep_h ep, unsigned lanes)
 {
     ep->rma.by_device.issued++;
@@ -172,16 +179,34 @@ UCS_INLINE void ucp_signal_raise(uint64_t *word, bool is_set, uint64_t value)
 /* atomic.c: does an atomic, and stores the old value in `result` unless that is NULL. */
 void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *word, void *result);
 
+/* What a 64-bit atomic makes of a word. */
+static inline uint64_t ucp_atomic_outcome(const ucp_wire_atomic_t *atomic, uint64_t word)
+{
+    ucp_atomic_apply(atomic, &word, NULL);
+    return word;
+}
+
+/* loopback.c */
+
+/* At the target: does an atomic in the domain of its region, which is pinned, and gives the old
+ * value. */
+ucs_status_t ucp_domain_serve(ucp_worker_h worker, ucp_mem_h mem, const ucp_wire_atomic_t *atomic,
+                              uint64_t *result);
+void ucp_loopback_close(ucp_worker_h worker);
+
 /* domain.c */
 
 /* A lane that is alive and leads to the NIC of the key's domain, or UCP_NO_LANE. */
 ucp_lane_t ucp_domain_lane(const ucp_ep_t *ep, const ucp_rkey_t *rkey);
 
-/* Logs why, unless the endpoint can do this uct_atomic_op_t in the key's domain. */
-ucs_status_t ucp_domain_check(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned op, size_t size);
-
-/* The step of an atomic that the NIC does, on the request's one lane. */
+/* The step of an atomic, or of a SET signal alone, that the NIC does on the request's one lane. */
 ucs_status_t ucp_domain_atomic(ucp_request_t *request);
+
+/*
+ * Takes what the posting of an atomic on the request's one lane has returned, and counts it in the
+ * completion. With failover no flush covers the lane, so that also waits for it to be visible.
+ */
+ucs_status_t ucp_domain_posted(ucp_request_t *request, ucs_status_t status, uct_completion_t *comp);
 
 #define UCP_DOMAIN_TEXT_MAX 96
 const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX]);

@@ -24,12 +24,9 @@ static bool ucp_signal_is_valid(const ucpx_signal_t *signal)
 
 void ucp_signal_attach(ucp_request_t *request, const ucpx_signal_t *signal)
 {
-    unsigned op = signal->op == UCPX_SIGNAL_SET ? UCT_ATOMIC_OP_SWAP : UCT_ATOMIC_OP_ADD;
-
     ucs_status_t status = request->holds.status
                               ?: ucp_rma_check(signal->rkey, signal->remote_addr, sizeof(uint64_t),
-                                               UCT_MD_MEM_ACCESS_REMOTE_ATOMIC)
-                              ?: ucp_domain_check(request->ep, signal->rkey, op, sizeof(uint64_t));
+                                               UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
     ucp_request_note(request, status);
     if (status == UCS_OK) {
         request->rma.signal = *signal;
@@ -45,8 +42,7 @@ ucp_lane_t ucp_signal_lane(const ucp_ep_t *ep, const ucpx_signal_t *signal)
         return UCP_NO_LANE;
     }
     ucp_lane_t lane = ucp_domain_lane(ep, rkey);
-    lane = lane == UCP_NO_LANE && rkey->domain.by_cpu && ep->failover == NULL ? UCP_LANE_ORDERED
-                                                                              : lane;
+    lane = lane == UCP_NO_LANE && ep->failover == NULL ? UCP_LANE_ORDERED : lane;
     return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->put_sgl != NULL ? lane : UCP_NO_LANE;
 }
 
@@ -104,12 +100,11 @@ ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool i
             request, ucp_ep_iface(ep, lane)->put_sgl(uct_ep, sgl, &request->holds));
     }
 
-    bool by_device = ep->route->key.lanes[lane].peer_md == signal->rkey->domain.md &&
-                     (ucp_ep_iface(ep, lane)->attr.cap.flags & UCT_IFACE_FLAG_ATOMIC_DEVICE);
+    /* A SET in a NIC's domain takes several goes, and so never comes here. */
+    bool by_device = ucp_domain_lane(ep, signal->rkey) == lane;
     if (by_device) {
-        trailer =
-            (uct_trailer_t){signal->op == UCPX_SIGNAL_SET ? UCT_TRAILER_WRITE : UCT_TRAILER_ADD,
-                            .address = signal->remote_addr, .value = signal->value};
+        trailer = (uct_trailer_t){UCT_TRAILER_ADD, .address = signal->remote_addr,
+                                  .value = signal->value};
         ucp_rkey_for_lane(signal->rkey, ep->route, lane, &trailer.rkey);
     } else {
         ucp_signal_write(signal, &message);
@@ -120,9 +115,10 @@ ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool i
     ucs_status_t status = ucp_ep_iface(ep, lane)->put_sgl(uct_ep, &whole, &request->holds);
     if (status >= 0) {
         ep->rma.by_message.issued += !by_device;
-        ep->rma.device_lanes |= trailer.kind == UCT_TRAILER_ADD ? UCP_RMA_PASSABLE : 0;
+        ep->rma.device_lanes |=
+            by_device && ep->failover == NULL ? UCP_RMA_PASSABLE(UCS_BIT(lane)) : 0;
     }
-    return ucp_request_hold_if_posted(request, status);
+    return ucp_domain_posted(request, status, &request->holds);
 }
 
 /* The whole of it on mapped memory. A shared worker must be locked. */

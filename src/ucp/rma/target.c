@@ -96,10 +96,20 @@ static ucs_status_t ucp_rma_admit_signal(ucp_ep_h ep, const ucp_wire_signal_t *s
                : ucp_rma_admit(ep, &word, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC, mem_p);
 }
 
-static void ucp_rma_raise(const ucp_wire_signal_t *signal)
+static void ucp_rma_raise(ucp_ep_h ep, ucp_mem_h mem, const ucp_wire_signal_t *signal)
 {
-    ucp_signal_raise((uint64_t *)(signal->address & ~UCP_WIRE_SIGNAL_BITS),
-                     signal->address & UCP_WIRE_SIGNAL_SET, signal->value);
+    const ucp_wire_atomic_t atomic = {
+        .access = {signal->region, signal->address & ~UCP_WIRE_SIGNAL_BITS, sizeof(uint64_t), 0},
+        .op = signal->address & UCP_WIRE_SIGNAL_SET ? UCT_ATOMIC_OP_SWAP : UCT_ATOMIC_OP_ADD,
+        .value = signal->value};
+    uint64_t old;
+
+    if (ucs_likely(mem->domain.by_cpu)) {
+        ucp_signal_raise((uint64_t *)atomic.access.address, atomic.op == UCT_ATOMIC_OP_SWAP,
+                         atomic.value);
+    } else {
+        ucp_rma_answer(ep, 0, ucp_domain_serve(ep->worker, mem, &atomic, &old));
+    }
 }
 
 static void ucp_rma_on_signalled_put_done(void *handle, ucs_status_t status, void *ep)
@@ -110,7 +120,7 @@ static void ucp_rma_on_signalled_put_done(void *handle, ucs_status_t status, voi
     if (status != UCS_OK) {
         ucp_rma_answer(ep, 0, status);
     } else if (ucp_rma_admit_signal(ep, signal, &mem) == UCS_OK) {
-        ucp_rma_raise(signal);
+        ucp_rma_raise(ep, mem, signal);
         ucp_mem_unpin(mem);
     }
 }
@@ -124,7 +134,7 @@ void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t p
         status = ucp_rma_admit(ep, &head->access, UCT_MD_MEM_ACCESS_REMOTE_PUT, &data_mem);
     }
     if (ucp_rma_take_put(ep, head, payload, status, ucp_rma_on_signalled_put_done)) {
-        ucp_rma_raise(&head->signal);
+        ucp_rma_raise(ep, signal_mem, &head->signal);
     }
     ucp_mem_unpin(data_mem);
     ucp_mem_unpin(signal_mem);
@@ -212,9 +222,11 @@ void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t p
         head->atomic.op >= UCT_ATOMIC_OP_LAST) {
         ucp_ep_fail_protocol(ep, "a malformed atomic");
     } else if (ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC, &mem) == UCS_OK) {
-        ucp_atomic_apply(&head->atomic, (void *)access->address, &reply.result);
+        ucs_status_t status = ucp_domain_serve(ep->worker, mem, &head->atomic, &reply.result);
         ucp_mem_unpin(mem);
-        if (access->request != 0) {
+        if (ucs_unlikely(status != UCS_OK)) {
+            ucp_rma_answer(ep, access->request, status);
+        } else if (access->request != 0) {
             ucp_ep_reply(ep, UCP_WIRE_DATA, &reply, sizeof(reply.head) + access->length);
         }
     }

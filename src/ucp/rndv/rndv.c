@@ -183,17 +183,29 @@ static void ucp_rndv_post(ucp_request_t *request, ucp_step_t step)
     ucp_ep_post(request->ep, &request->ep->replies, request, step);
 }
 
+/* The DONE that follows stays behind the puts only on its own lane, which failover may change. */
+static ucs_status_t ucp_rndv_put(ucp_request_t *request, uct_completion_t *transfer)
+{
+    ucp_ep_h ep = request->ep;
+    ucp_lanes_t in_order = ep->failover == NULL ? UCS_BIT(UCP_LANE_ORDERED) : 0;
+
+    /* A get can be disowned afterwards, but a put must not begin. */
+    if (ucp_rndv_is_revoked(ep)) {
+        return ep->status;
+    }
+    return ucp_share_put(request, request->data.length, transfer)
+               ?: ucp_bulk_flush(request, request->bulk.lanes & ~in_order, transfer);
+}
+
 /* The receiver gets, or the sender puts. */
 static ucs_status_t ucp_rndv_transfer_step(ucp_request_t *request)
 {
     uct_completion_t *transfer = &request->bulk.transfer;
-    size_t length = request->data.length;
 
-    /* A get can be disowned afterwards, but a put must not begin. */
-    return ucp_bulk_end(
-        request, request->kind != UCP_REQUEST_SEND ? ucp_bulk_move(request, false, length, transfer)
-                 : ucp_rndv_is_revoked(request->ep) ? request->ep->status
-                                                    : ucp_share_put(request, length, transfer));
+    return ucp_bulk_end(request,
+                        request->kind == UCP_REQUEST_SEND
+                            ? ucp_rndv_put(request, transfer)
+                            : ucp_bulk_move(request, false, request->data.length, transfer));
 }
 
 static void ucp_rndv_transfer(ucp_request_t *request)

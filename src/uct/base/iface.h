@@ -87,11 +87,11 @@ typedef struct uct_base_ep {
     uct_shared_t *guard; /* while set, cma writes only until the peer has stopped this word */
 } uct_base_ep_t;
 
-/* An operation that takes effect after a list of puts, and shares its doorbell. */
+/* An operation that takes effect after a list of puts, and shares its doorbell. It cannot be
+ * a put, which adaptive routing could place before the others. */
 typedef struct {
     enum {
         UCT_TRAILER_ADD,    /* an atomic add of `value` to a 64-bit word */
-        UCT_TRAILER_WRITE,  /* a put of `value` */
         UCT_TRAILER_MESSAGE /* an active message of up to UCT_TRAILER_MAX_MESSAGE bytes, copied */
     } kind;
     uint64_t address;

@@ -18,6 +18,7 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/base/mailbox.h \
     src/uct/ib/base/md.c \
     src/uct/ib/base/md.h \
+    src/uct/ib/base/order.c \
     src/uct/ib/base/port.c \
     src/uct/ib/base/port.h \
     src/uct/ib/base/send.h \

@@ -69,33 +69,35 @@ protected:
                joined(printed([&](FILE *file) { ucp_context_print_info(b->context, file); }));
     }
 
-    /* Both widths, and a signal, fail inside the call with one line that says all. */
-    void expect_unsupported(ucp_ep_h from, const std::string &lane)
+    /* Every 64-bit operation and both signals, from an endpoint to b. */
+    void expect_every_update(ucp_ep_h from, unsigned kind = 0)
     {
-        Window window(*b, from, 8);
-        const ucpx_signal_t signal = {window.at(), window.key, 1, UCPX_SIGNAL_ADD, 0};
-        uint64_t operand = 1, reply = 0;
-        for (const char *what : {"32-bit atomic xor", "64-bit atomic swap", "64-bit atomic add"}) {
-            Op op;
-            Lines log = logged([&] {
-                if (strstr(what, "add") != nullptr) {
-                    op.put(from, Bytes(), 0, nullptr, &signal);
-                } else if (what[0] == '3') {
-                    op.atomic(from, UCP_ATOMIC_OP_XOR, 4, &operand, nullptr, window.at(),
-                              window.key);
-                } else {
-                    op.atomic(from, UCP_ATOMIC_OP_SWAP, 8, &operand, &reply, window.at(),
-                              window.key);
-                }
-            });
-            expect_status(UCS_ERR_UNSUPPORTED, op.status);
-            ASSERT_EQ(1U, log.size()) << joined(log);
-            for (const char *words : {what, lane.c_str(), "UCX_ATOMIC_MODE=cpu"}) {
-                EXPECT_EQ(1U, count_containing(log, words)) << log[0];
-            }
+        const struct {
+            ucp_atomic_op_t op;
+            uint64_t operand, before;
+        } steps[] = {{UCP_ATOMIC_OP_ADD, 6, 0},  {UCP_ATOMIC_OP_OR, 9, 6},
+                     {UCP_ATOMIC_OP_AND, 5, 15}, {UCP_ATOMIC_OP_XOR, 3, 5},
+                     {UCP_ATOMIC_OP_SWAP, 8, 6}, {UCP_ATOMIC_OP_CSWAP, 8, 8}};
+        Window window(*b, from, 16, kind);
+        window.write(0, Bytes(16));
+        for (const auto &step : steps) {
+            uint64_t reply = 20;
+            Op().atomic(from, step.op, 8, &step.operand, &reply, window.at(), window.key).finish();
+            EXPECT_EQ(step.before, reply);
         }
-        same(blank(8), window.read(0, 8));
-        round_trip(from, window, 8);
+        for (const auto &[op, after] : {std::pair{UCPX_SIGNAL_ADD, 23U}, {UCPX_SIGNAL_SET, 3U}}) {
+            const ucpx_signal_t signal = {window.at(), window.key, 3, op, 0};
+            const Bytes data = pattern(8, op);
+            Op().put(from, data, window.at(8), window.key, &signal).finish();
+            Op().flush(from).finish();
+            EXPECT_EQ(after, *window.word());
+            same(data, window.read(8, 8));
+        }
+    }
+
+    uint64_t nic_atomics() const
+    {
+        return count(MLX5_MODEL_FETCH_ADD) + count(MLX5_MODEL_COMPARE_SWAP);
     }
 
     std::array<Node *, 3> origins = {};
@@ -119,6 +121,7 @@ TEST_P(Domain, InDeviceModeEveryAddGoesThroughTheNic)
 
 TEST_P(Domain, GuessTakesTheNicOnlyIfTheJobMaySpanHosts)
 {
+    options.context.features &= ~UCP_FEATURE_AMO32;
     options.context.field_mask |=
         UCP_PARAM_FIELD_ESTIMATED_NUM_EPS | UCP_PARAM_FIELD_ESTIMATED_NUM_PPN;
     options.context.estimated_num_ppn = 3;
@@ -130,6 +133,12 @@ TEST_P(Domain, GuessTakesTheNicOnlyIfTheJobMaySpanHosts)
     }
 }
 
+TEST_P(Domain, GuessLeavesAllToTheCpusIfTheContextAsksForAWidthThatTheNicLacks)
+{
+    open_three("guess");
+    EXPECT_EQ(0, add_from_all());
+}
+
 TEST_P(Domain, CoherentNicLeavesPeersThatMapTheMemoryToTheirCpus)
 {
     model->set_atomics(COHERENT_ATOMICS);
@@ -137,29 +146,97 @@ TEST_P(Domain, CoherentNicLeavesPeersThatMapTheMemoryToTheirCpus)
     EXPECT_EQ(1, add_from_all());
 }
 
-TEST_P(Domain, NicWithoutAtomicsIsNotGuessedAndCannotBeInsistedOn)
+TEST_P(Domain, NicWithoutAtomicsLeavesThemToTheCpus)
 {
     model->set_atomics(NO_ATOMICS);
-    open_three("guess");
-    EXPECT_EQ(0, add_from_all());
-    remove_nodes();
-
-    open_three("device");
-    expect_unsupported(eps[0], "self");
-    expect_unsupported(eps[2], GetParam().name);
+    options.context.features &= ~UCP_FEATURE_AMO32;
+    for (const std::string mode : {"guess", "device"}) {
+        const Lines log = logged([&] { open_three(mode.c_str()); });
+        EXPECT_EQ(mode == "device" ? 2U : 0U, count_containing(log, "UCX_ATOMIC_MODE"));
+        EXPECT_EQ(0, add_from_all());
+        remove_nodes();
+    }
 }
 
-TEST_P(Domain, PeerThatMayNotUseTheNicIsRefusedAtOnce)
+TEST_P(Domain, TargetPassesTheUpdatesOfAPeerWithNoLaneToTheNicThroughIt)
 {
     const std::string all = "shm,tcp," + GetParam().name;
-    b = &add_node(GetParam().with({{"TLS", all.c_str()}, {"NET_DEVICES", "lo,mlx5_0:1"}}));
+    options.context.features &= ~UCP_FEATURE_AMO32;
+    b = &add_node(GetParam().with({{"TLS", all.c_str()}, {"NET_DEVICES", "lo,mlx5_0:1"}}), options);
     for (const char *name : {"shm", "tcp"}) {
-        expect_unsupported(add_node(transport(name)).connect(*b), name);
+        for (unsigned kind : KINDS) {
+            const uint64_t before = nic_atomics();
+            expect_every_update(add_node(transport(name)).connect(*b), kind);
+            EXPECT_GE(nic_atomics() - before, 8U);
+        }
+    }
+
+    origins = {&add_node(transport("shm")), &add_node(transport("tcp")), &add_node(GetParam())};
+    for (size_t i = 0; i < origins.size(); i++) {
+        eps[i] = origins[i]->connect(*b);
+    }
+    EXPECT_EQ(3, add_from_all());
+}
+
+TEST_P(Domain, UpdateThatTheTargetCannotPassThroughItsNicFailsAlone)
+{
+    const std::string all = "tcp," + GetParam().name;
+    b = &add_node(GetParam().with(
+        {{"TLS", all.c_str()}, {"NET_DEVICES", "lo,mlx5_0:1"}, {"ATOMIC_MODE", "device"}}));
+    ep = add_node(transport("tcp")).connect(*b);
+    {
+        Window window(*b, ep, 8);
+        uint64_t one = 1, reply = 0;
+        model->fail_wqe(1, WQE_FETCH_ADD, NO_ANSWER);
+        logged([&] {
+            expect_error(
+                Op().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &one, &reply, window.at(), window.key)
+                    .wait());
+        });
+        same(blank(8), window.read(0, 8));
+    }
+    expect_every_update(ep);
+}
+
+/* A plain write could fall between the load and the store of the NIC's add. */
+TEST_P(Domain, SetSignalIsAnAtomicOfTheNic)
+{
+    open_three("device");
+    expect_every_update(eps[2]);
+
+    Window window(*b, eps[2], 8);
+    const ucpx_signal_t signal = {window.at(), window.key, 7, UCPX_SIGNAL_SET, 0};
+    const uint64_t written = count(MLX5_MODEL_WRITE_BYTES), atomics = nic_atomics();
+    Op().put(eps[2], Bytes(), 0, nullptr, &signal).finish();
+    Op().flush(eps[2]).finish();
+    EXPECT_EQ(7U, *window.word());
+    EXPECT_EQ(written, count(MLX5_MODEL_WRITE_BYTES));
+    EXPECT_GT(nic_atomics(), atomics);
+}
+
+TEST_P(Domain, NarrowAtomicsNeverGoThroughTheNic)
+{
+    constexpr size_t ROUNDS = 170;
+    for (const char *mode : {"device", "guess"}) {
+        open_three(mode);
+        for (unsigned kind : KINDS) {
+            Window window(*b, nullptr, 8, kind);
+            const uint64_t before = nic_atomics();
+            const uint32_t one = 1;
+            window.write(0, Bytes(4));
+            from_all(window, ROUNDS, [&](Op &op, ucp_ep_h from, ucp_rkey_h key, size_t) {
+                op.atomic(from, UCP_ATOMIC_OP_ADD, 4, &one, nullptr, window.at(), key);
+            });
+            EXPECT_EQ(3 * ROUNDS, uint32_t(*window.word()));
+            same(blank(4), window.read(4, 4));
+            EXPECT_EQ(before, nic_atomics());
+        }
+        remove_nodes();
     }
 }
 
 /* Each origin has its own bits, so what it fetches of them shows whether an update was lost. */
-TEST_P(Domain, ContendedBitOperationsAndNarrowAddsLoseNothing)
+TEST_P(Domain, ContendedBitOperationsAndAddsLoseNothing)
 {
     constexpr ucp_atomic_op_t STEPS[] = {UCP_ATOMIC_OP_OR, UCP_ATOMIC_OP_AND, UCP_ATOMIC_OP_XOR,
                                          UCP_ATOMIC_OP_XOR, UCP_ATOMIC_OP_ADD};
@@ -174,17 +251,16 @@ TEST_P(Domain, ContendedBitOperationsAndNarrowAddsLoseNothing)
             const ucp_atomic_op_t step = STEPS[i / 3 % 5];
             const bool is_add = step == UCP_ATOMIC_OP_ADD;
             const uint64_t bit = 1U << i % 3;
-            const uint64_t operand = is_add ? 1 : step == UCP_ATOMIC_OP_AND ? ~bit : bit;
-            op.atomic(from, step, is_add ? 4 : width, &operand, &fetched[i],
-                      window.at(is_add ? 4 : 0), key);
+            const uint64_t operand = is_add ? 1 << 8 : step == UCP_ATOMIC_OP_AND ? ~bit : bit;
+            op.atomic(from, step, width, &operand, &fetched[i], window.at(), key);
         });
         for (size_t i = 0; i < fetched.size(); i++) {
             if (i / 3 % 5 < 4) {
                 ASSERT_EQ(i / 3 % 5 % 2, fetched[i] >> i % 3 & 1) << i;
             }
         }
-        EXPECT_EQ(3 * ROUNDS / 5 << 32, *window.word());
-        EXPECT_LT(count(MLX5_MODEL_SEND) - sends, 10U);
+        EXPECT_EQ(3 * ROUNDS / 5 << 8, *window.word());
+        EXPECT_EQ(width == 8, count(MLX5_MODEL_SEND) - sends < 10);
     }
 }
 

@@ -499,10 +499,12 @@ TEST_P(NicFailover, AtomicOfUnknownFateFailsAndIsNotReplayed)
         uint64_t one = 1, reply;
         const ucpx_signal_t signal = {window.at(), window.key, 1, UCPX_SIGNAL_ADD, 0};
         auto add = [&] {
+            const uint64_t next = *window.word() + 1;
             Op op;
-            return (kind == 2 ? op.put(ep, Bytes(), 0, nullptr, &signal)
-                              : op.atomic(ep, UCP_ATOMIC_OP_ADD, kind == 0 ? 8 : 4, &one, &reply,
-                                          window.at(), window.key))
+            return (kind == 2
+                        ? op.put(ep, Bytes(), 0, nullptr, &signal)
+                        : op.atomic(ep, kind == 0 ? UCP_ATOMIC_OP_ADD : UCP_ATOMIC_OP_SWAP, 8,
+                                    kind == 0 ? &one : &next, &reply, window.at(), window.key))
                 .wait();
         };
         ok(add());

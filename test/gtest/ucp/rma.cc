@@ -418,9 +418,6 @@ TEST_P(Rma, FencedOperationsHappenOneAfterAnother)
 /* Open MPI's MPI_Get_accumulate has no fence between the two. */
 TEST_P(Rma, PutNeverOvertakesAnEarlierGet)
 {
-    if (over_rdma()) {
-        GTEST_SKIP() << "this order is promised only within a host and over tcp";
-    }
     if (!over("self")) {
         SKIP_ON_STOCK("lets a put overtake a get");
     }

@@ -42,6 +42,7 @@ protected:
     void in_each_domain(const std::function<void()> &body)
     {
         for (const Settings *domain : {&BY_CPU, &BY_DEVICE}) {
+            is_nic_domain = domain == &BY_DEVICE;
             if (domain == &BY_CPU || over_rdma()) {
                 SCOPED_TRACE(domain->front().second);
                 open_with(*domain);
@@ -62,6 +63,8 @@ protected:
             delay(link_of(ep, 1));
         }
     }
+
+    bool is_nic_domain = false;
 };
 RUN_OVER(Signal, every_transport() + two_rails());
 
@@ -160,7 +163,7 @@ TEST_P(Signal, NeverComesBeforeItsData)
 {
     const bool is_full = over("shm") || over("tcp");
     const size_t total = is_full ? 1000000 : over_rdma() ? 2500 : 20000;
-    open();
+    open_with(over_rdma() ? BY_DEVICE : BY_CPU);
     delay_a_rail();
     Node &c = add_node(far_side().with(BY_CPU));
     Ring first(*b, ep, 0), second(a == b ? *a : c, a->connect(a == b ? *a : c), KINDS[1]);
@@ -384,7 +387,9 @@ TEST_P(FusedSignal, TakesOneFrameOrOneDoorbellOfOneQueue)
         };
         for (unsigned round = 2; round < 26; round++) {
             const Bytes sent = pattern(round % 3 == 0 ? 8 : round % 3 == 1 ? 2000 : 20000, round);
-            signal = round % 2 ? flag.signal() : flag.signal(round, UCPX_SIGNAL_SET);
+            /* In a NIC's domain a SET is compare-swaps of its own. */
+            signal =
+                round % 2 || is_nic_domain ? flag.signal() : flag.signal(round, UCPX_SIGNAL_SET);
             auto go = [&] {
                 Op().put(ep, sent, window.at(), window.key, &signal).finish();
                 flag.await(round);

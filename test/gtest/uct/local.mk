@@ -19,6 +19,7 @@ test_gtest_test_uct_SOURCES += \
     test/gtest/uct/rc.cc \
     test/gtest/uct/rc.h \
     test/gtest/uct/rc_faults.cc \
+    test/gtest/uct/rc_order.cc \
     test/gtest/uct/registration.cc \
     test/gtest/uct/sgl.cc \
     test/gtest/uct/verbs.cc

@@ -92,7 +92,7 @@ uct_trailer_t message_trailer(const Bytes &data)
     return {uct_trailer_t::UCT_TRAILER_MESSAGE, 0, 0, 0, ID, data.data(), data.size()};
 }
 
-constexpr auto ADD = uct_trailer_t::UCT_TRAILER_ADD, WRITE = uct_trailer_t::UCT_TRAILER_WRITE;
+constexpr auto ADD = uct_trailer_t::UCT_TRAILER_ADD;
 
 class Sgl : public Rc
 {
@@ -286,12 +286,10 @@ TEST_P(Sgl, ATrailerFollowsAnyListAnywhereInTheRing)
                                                    : sizes(counts[round % 5]));
             const size_t length = UCT_TRAILER_MAX_MESSAGE - round % 57;
             const Bytes message = pattern(length, length);
-            const uct_trailer_t trailers[] = {word_trailer(ADD, word, 1),
-                                              word_trailer(WRITE, word, round + 1),
-                                              message_trailer(message)};
+            const uct_trailer_t trailers[] = {word_trailer(ADD, word, 1), message_trailer(message)};
             Completion comp;
             ASSERT_EQ(copy ? UCS_OK : UCS_INPROGRESS,
-                      retry([&] { return list.put(ep, trailers[round % 3], copy, &comp); }));
+                      retry([&] { return list.put(ep, trailers[round % 2], copy, &comp); }));
             wait_until([&] { return seen == round + 1; });
             list.expect_arrived(list.lengths.size());
             wait_until([&] { return comp.calls == !copy; });

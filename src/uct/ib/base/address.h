@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define UCT_IB_WIRE_VERSION 2
+#define UCT_IB_WIRE_VERSION 3
 
 /* A RoCE port has so many device addresses, the spare ones zeros. Any other port has one. */
 #define UCT_IB_ROCE_ADDRESSES 4

@@ -37,13 +37,18 @@ typedef struct {
     uint16_t acked;     /* the end of the last one known to have succeeded */
     uint16_t finished;  /* or to have failed */
     uint16_t moderation;
-    bool fence; /* the next request waits for earlier reads */
+    uint16_t full_capacity; /* `capacity` is 0 while a fence waits for acknowledgements */
+    uint16_t read_back_end; /* of the last read-back; see order.c */
+    bool has_passed_read_back;
+    bool fence; /* the next request asks for strong order */
     bool is_due;
     uint16_t wanted; /* by a list of puts that did not fit */
     unsigned reads_left;
     unsigned buffers_left;
     ucs_list_link_t ops; /* oldest first */
     ucs_list_link_t due_link;
+    ucs_list_link_t read_backs; /* the ops of remote flushes whose read has yet to be posted */
+    ucs_list_link_t read_back_link;
 } uct_ib_sq_t;
 
 typedef struct {
@@ -56,8 +61,9 @@ typedef struct {
     /* Under the lock. */
     uct_ib_conn_state_t state;
     uct_ib_end_t remote;
-    uint8_t read_depth; /* constant once it is connected */
-    bool has_key;       /* it is in by_key */
+    uct_ib_flush_word_t flush_word; /* the peer's; this and the next are constant once connected */
+    uint8_t read_depth;
+    bool has_key; /* it is in by_key */
     bool peer_has_left;
     bool has_last_wqe;
     int send_error;      /* of the last letter */

@@ -40,6 +40,7 @@ static int uct_ib_handshake_send(uct_ib_iface_t *iface, const uct_ib_address_t *
                               .key = key,
                               .from = from,
                               .to = to,
+                              .flush_word = uct_ib_iface_flush_word(iface),
                               .segment_size = iface->settings.seg_size,
                               .kind = kind,
                               .mtu = iface->port.mtu,
@@ -71,6 +72,7 @@ void uct_ib_handshake_begin(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     } else if (conn->peer.iface.id != iface->super.id) {
         uct_ib_handshake_tell(iface, conn, UCT_IB_HELLO);
     } else if (uct_ib_conn_connect(iface, conn, conn->own, iface->port.mtu, iface->read_depth)) {
+        conn->flush_word = uct_ib_iface_flush_word(iface);
         uct_ib_conn_advance(iface, conn, UCT_IB_CONN_READY);
     }
 }
@@ -139,6 +141,7 @@ static void uct_ib_handshake_read_hello(uct_ib_iface_t *iface, uct_ib_conn_t *co
 {
     if (conn->state == UCT_IB_CONN_CONNECTING) {
         conn->peer_name = uct_ib_letter_sender_words(letter);
+        conn->flush_word = letter->flush_word;
         if (!uct_ib_conn_connect(iface, conn, letter->from, letter->mtu, letter->read_depth)) {
             uct_ib_handshake_say_goodbye(iface, conn);
             return;

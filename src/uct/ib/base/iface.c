@@ -136,9 +136,13 @@ static ucs_status_t uct_ib_iface_open_queues(uct_ib_iface_t *iface)
     /* Each receive completion stands for a buffer, so this CQ cannot overrun. */
     iface->num_receives = ucs_min(receives + 1, iface->recv_cq->cqe);
     iface->buffer_stride = ucs_align_up(iface->settings.seg_size, UCS_CACHE_LINE);
-    iface->receive_buffers = uct_ib_md_map(md, iface->num_receives * iface->buffer_stride);
+    iface->receive_buffers = uct_ib_md_map(md, iface->num_receives * iface->buffer_stride, 0);
     if (iface->receive_buffers == NULL) {
         return uct_ib_md_cannot(md, "register receive buffers");
+    }
+    iface->flush_word = uct_ib_md_map(md, sizeof(uint64_t), IBV_ACCESS_REMOTE_READ);
+    if (iface->flush_word == NULL) {
+        return uct_ib_md_cannot(md, "register a word for flushes");
     }
 
     uct_ib_iface_try_thread_domain(iface);
@@ -239,6 +243,7 @@ static void uct_ib_iface_cleanup(uct_base_iface_t *base)
         ibv_destroy_srq(iface->srq);
     }
     uct_ib_md_unmap(iface->receive_buffers);
+    uct_ib_md_unmap(iface->flush_word);
     if (iface->recv_cq != NULL) {
         ibv_destroy_cq(iface->recv_cq);
     }

@@ -15,6 +15,7 @@
 typedef struct {
     const char *prefix; /* of its settings */
     size_t iface_size;
+    bool has_strong_order; /* its requests obey uct_ib_sq_t.fence */
 
     /* Once the shared queues exist: sets qp_cap, the limits and the sending operations, and posts
      * the receive buffers. There is nothing to undo. */
@@ -61,7 +62,8 @@ typedef struct {
     int scarce_credits;    /* from this down, they are rationed */
     unsigned buffers_left; /* free, or yet to be registered */
     unsigned scarce_buffers;
-    ucs_list_link_t due; /* connections with completions to report */
+    ucs_list_link_t due;        /* connections with completions to report */
+    ucs_list_link_t read_backs; /* connections with a read-back to post */
     ucs_list_link_t free_buffers;
     ucs_pool_t plain_ops;
     struct uct_ib_chunk *chunks;
@@ -82,6 +84,7 @@ struct uct_ib_iface {
 
     /* Constant once the interface is open. */
     const uct_ib_datapath_t *datapath;
+    void (*post_read_back)(uct_ib_iface_t *iface, uct_ib_conn_t *conn); /* of one slot */
     uct_ib_md_t *md;
     uct_ib_settings_t settings;
     uct_ib_port_t port;
@@ -95,6 +98,7 @@ struct uct_ib_iface {
     struct ibv_cq *recv_cq;
     struct ibv_srq *srq;
     struct ibv_mr *receive_buffers;
+    struct ibv_mr *flush_word; /* peers read it, and our reads of theirs end in it; always 0 */
     unsigned num_receives;
     size_t buffer_stride;
     int wake_fd;  /* an eventfd, for news */
@@ -160,6 +164,11 @@ UCS_INLINE bool uct_ib_iface_has_news(const uct_ib_iface_t *iface)
 UCS_INLINE uct_ib_iface_t *uct_ib_ep_iface(const uct_ib_ep_t *ep)
 {
     return (uct_ib_iface_t *)ep->super.super.iface;
+}
+
+static inline uct_ib_flush_word_t uct_ib_iface_flush_word(const uct_ib_iface_t *iface)
+{
+    return (uct_ib_flush_word_t){(uintptr_t)iface->flush_word->addr, iface->flush_word->rkey};
 }
 
 static inline uct_ib_iface_address_t uct_ib_iface_address(const uct_ib_iface_t *iface)

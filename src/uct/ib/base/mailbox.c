@@ -72,8 +72,8 @@ ucs_status_t uct_ib_mailbox_init(uct_ib_mailbox_t *mailbox, uct_ib_md_t *md,
     mailbox->md = md;
     mailbox->port = port;
     mailbox->max_sends = ucs_min(UCT_IB_MAILBOX_SENDS, ucs_max(most / 4, 1));
-    mailbox->slots =
-        uct_ib_md_map(md, UCT_IB_MAILBOX_SLOTS * sizeof(uct_ib_slot_t) + UCT_IB_MAILBOX_OVERFLOW);
+    mailbox->slots = uct_ib_md_map(
+        md, UCT_IB_MAILBOX_SLOTS * sizeof(uct_ib_slot_t) + UCT_IB_MAILBOX_OVERFLOW, 0);
     if (mailbox->slots == NULL) {
         return uct_ib_md_cannot(md, "register buffers for datagrams");
     }

@@ -224,7 +224,7 @@ ucs_status_t uct_ib_rkey_unpack(const void *buffer, uct_rkey_bundle_t *bundle)
     return UCS_OK;
 }
 
-struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length)
+struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length, unsigned remote_access)
 {
     void *address = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (address == MAP_FAILED) {
@@ -233,8 +233,8 @@ struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length)
 
     /* On older kernels, copy-on-write after a fork would leave the pinned pages to the child. */
     madvise(address, length, MADV_DONTFORK);
-    struct ibv_mr *mr =
-        uct_ib_with_room(length, ibv_reg_mr(md->pd, address, length, IBV_ACCESS_LOCAL_WRITE));
+    struct ibv_mr *mr = uct_ib_with_room(
+        length, ibv_reg_mr(md->pd, address, length, IBV_ACCESS_LOCAL_WRITE | remote_access));
     if (mr == NULL) {
         int error = errno;
         munmap(address, length);

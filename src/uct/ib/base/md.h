@@ -62,8 +62,9 @@ void uct_ib_md_unlisten(uct_ib_md_t *md, uct_ib_listener_t *listener);
 /* The same for a CQ, SRQ or QP, whose size only the provider knows. */
 #define uct_ib_make_queue(call) uct_ib_with_room(256 * 1024UL, call)
 
-/* Maps and registers zeroed buffers for the device to fill and read. NULL leaves errno set. */
-struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length);
+/* Maps and registers zeroed buffers for the device to fill and read, and for peers to use with
+ * these IBV_ACCESS_REMOTE_* rights. NULL leaves errno set. */
+struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length, unsigned remote_access);
 void uct_ib_md_unmap(struct ibv_mr *mr);
 
 /* A channel whose descriptor does not block. NULL leaves errno set. */

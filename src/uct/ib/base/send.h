@@ -369,6 +369,19 @@ static ucs_status_t uct_ib_ep_check(uct_ep_h ep, unsigned flags, uct_completion_
     return uct_ib_put_zcopy(ep, NULL, 0, 0, 0, comp);
 }
 
+/* The device keeps this read within the read depth by itself. An empty one would push nothing. */
+static void uct_ib_post_read_back(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+{
+    const uct_ib_target_t target =
+        uct_ib_memory(IBV_WR_RDMA_READ, conn->flush_word.address, conn->flush_word.rkey);
+    const struct ibv_mr *sink = iface->flush_word;
+    uct_ib_draft_t draft;
+
+    uct_ib_draft_begin(&draft, conn, target);
+    uct_ib_draft_add_pointer(&draft, sink->addr, sink->length, sink->lkey);
+    uct_ib_draft_post(iface, conn, &draft, target, true);
+}
+
 /* ---- Lists of puts ---- */
 
 /* Counts the elements that are not empty into `slots`. */
@@ -410,7 +423,7 @@ static ucs_status_t uct_ib_check_trailer(uct_ep_h ep, const uct_trailer_t *trail
         *needs |= UCT_IB_NEED_BUFFER | UCT_IB_NEED_READ;
         return uct_ib_check_atomic(ep, trailer->address);
     }
-    if (ucs_unlikely(trailer->kind == UCT_TRAILER_MESSAGE && trailer->id >= UCT_AM_ID_MAX)) {
+    if (ucs_unlikely(trailer->id >= UCT_AM_ID_MAX)) {
         return uct_ib_refuse_id(trailer->id);
     }
     if (ucs_unlikely(length > UCT_TRAILER_MAX_MESSAGE)) {
@@ -425,13 +438,11 @@ UCS_INLINE uct_ib_target_t uct_ib_draft_trailer(uct_ib_draft_t *draft, const uct
 {
     const uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
     const bool is_add = trailer->kind == UCT_TRAILER_ADD;
-    const bool is_message = trailer->kind == UCT_TRAILER_MESSAGE;
-    const void *data = is_message ? trailer->message : &trailer->value;
+    const void *data = trailer->message;
     const size_t length = uct_ib_trailer_length(trailer);
     const uct_ib_target_t target =
-        is_message ? uct_ib_message(trailer->id)
-                   : uct_ib_memory(is_add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_RDMA_WRITE,
-                                   trailer->address, trailer->rkey);
+        is_add ? uct_ib_memory(IBV_WR_ATOMIC_FETCH_AND_ADD, trailer->address, trailer->rkey)
+               : uct_ib_message(trailer->id);
 
     uct_ib_draft_begin(draft, ep->ready, target);
     if (is_add) {
@@ -541,6 +552,7 @@ static void uct_ib_add_send_ops(uct_base_iface_t *iface)
 {
     uct_iface_ops_t *ops = &iface->super.ops;
 
+    ((uct_ib_iface_t *)iface)->post_read_back = uct_ib_post_read_back;
     iface->put_sgl = uct_ib_put_sgl;
     ops->ep_am_short = uct_ib_am_short;
     ops->ep_am_short_iov = uct_ib_am_short_iov;

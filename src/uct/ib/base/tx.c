@@ -1,4 +1,4 @@
-/* Send buffers, the reporting of completions, and flush and fence. See tx.h. */
+/* Send buffers, the reporting of completions, and the wait for room. See tx.h. */
 #include <uct/ib/base/tx.h>
 
 #include <ucs/debug/log.h>
@@ -32,7 +32,7 @@ static bool uct_ib_tx_add_buffers(uct_ib_iface_t *iface)
     const size_t stride = iface->buffer_stride + UCS_CACHE_LINE;
     uct_ib_chunk_t *chunk = malloc(sizeof(*chunk));
     const bool is_drawn = uct_ib_port_draw_memory(&iface->port);
-    struct ibv_mr *mr = chunk != NULL ? uct_ib_md_map(iface->md, count * stride) : NULL;
+    struct ibv_mr *mr = chunk != NULL ? uct_ib_md_map(iface->md, count * stride, 0) : NULL;
 
     uct_ib_port_release_memory(is_drawn);
     if (mr == NULL) {
@@ -62,6 +62,7 @@ ucs_status_t uct_ib_tx_init(uct_ib_iface_t *iface)
     tx->scarce_credits = tx->low_credits / 2;
     uct_ib_tx_limit_buffers(tx, iface->settings.tx_max_bufs);
     ucs_list_head_init(&tx->due);
+    ucs_list_head_init(&tx->read_backs);
     ucs_list_head_init(&tx->free_buffers);
     ucs_pool_init(&tx->plain_ops, sizeof(uct_ib_op_t), NULL, NULL);
     return uct_ib_tx_add_buffers(iface) ? UCS_OK
@@ -94,9 +95,11 @@ bool uct_ib_sq_init(const uct_ib_iface_t *iface, uct_ib_sq_t *sq, unsigned depth
     }
 
     sq->capacity = ucs_min(depth, 16384u) - largest; /* differences must fit 15 bits */
+    sq->full_capacity = sq->capacity;
     sq->moderation = ucs_min(iface->settings.tx_cq_moderation, sq->capacity / 2u);
     sq->buffers_left = UCT_IB_CONN_BUFFERS;
     ucs_list_head_init(&sq->ops);
+    ucs_list_head_init(&sq->read_backs);
     return true;
 }
 
@@ -132,6 +135,10 @@ static void uct_ib_sq_report(uct_ib_iface_t *iface, uct_ib_sq_t *sq)
         if (!uct_ib_op_has_succeeded(op, sq)) {
             break;
         }
+        if (op->needs & UCT_IB_BEFORE_READ_BACK) {
+            uct_ib_sq_await_read_back(iface, sq, op);
+            continue;
+        }
         if (op->unpack != NULL) {
             op->unpack(op->unpack_arg, op->buffer, op->length);
         }
@@ -148,10 +155,17 @@ void uct_ib_tx_report(uct_ib_iface_t *iface)
         uct_ib_conn_t *conn = ucs_list_extract_head(&iface->tx.due, uct_ib_conn_t, sq.due_link);
 
         conn->sq.is_due = false;
+        conn->sq.has_passed_read_back |= conn->sq.acked != conn->sq.read_back_end;
+        if (conn->sq.acked == conn->sq.posted) {
+            conn->sq.capacity = conn->sq.full_capacity;
+        }
         uct_ib_sq_report(iface, &conn->sq);
         if (ucs_unlikely(conn->ep == NULL) && conn->sq.acked == conn->sq.posted) {
             uct_ib_iface_release_conn(iface, conn);
         }
+    }
+    if (ucs_unlikely(!ucs_list_is_empty(&iface->tx.read_backs))) {
+        uct_ib_tx_post_read_backs(iface);
     }
 }
 
@@ -190,7 +204,7 @@ void uct_ib_sq_excuse_flushes(uct_ib_sq_t *sq)
     uct_ib_op_t *op;
 
     ucs_list_for_each (op, &sq->ops, link) {
-        if (op->needs == 0 && op->end == sq->finished) {
+        if ((op->needs & ~UCT_IB_REMOTE_FLUSH) == 0 && op->end == sq->finished) {
             op->end = sq->acked;
         }
     }
@@ -215,12 +229,17 @@ void uct_ib_sq_cancel(uct_ib_iface_t *iface, uct_ib_sq_t *sq, ucs_status_t statu
     if (status != UCS_ERR_CANCELED) {
         uct_ib_sq_report(iface, sq);
     }
+    uct_ib_sq_recall_read_backs(sq);
     ucs_list_for_each (op, &sq->ops, link) {
+        /* A peer may leave as soon as it has seen a put. Its device has taken that, so a flush that
+         * lacks only its read-back has lost nothing. */
+        const bool is_excused = (op->needs & UCT_IB_IN_READ_BACK) && status != UCS_ERR_CANCELED;
         uct_completion_t *comp = op->comp;
+        op->needs &= ~UCT_IB_REMOTE_FLUSH;
         op->comp = NULL;
         op->unpack = NULL;
         if (comp != NULL) {
-            uct_completion_finish(comp, status);
+            uct_completion_finish(comp, is_excused ? UCS_OK : status);
         }
     }
 }
@@ -290,36 +309,4 @@ bool uct_ib_ep_can_send(uct_base_ep_t *base_ep)
         return true;
     }
     return uct_ib_ep_find_room(ep, UCT_IB_NEED_BUFFER | UCT_IB_NEED_READ, ep->conn->sq.wanted ?: 1);
-}
-
-ucs_status_t uct_ib_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *comp)
-{
-    uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_ep->iface;
-    uct_ib_conn_t *conn = ((uct_ib_ep_t *)tl_ep)->ready;
-
-    if (conn == NULL || (conn->sq.acked == conn->sq.posted && ucs_list_is_empty(&conn->sq.ops))) {
-        return UCS_OK;
-    }
-
-    uct_ib_sq_signal_tail(iface, conn);
-    if (comp != NULL) {
-        uct_ib_op_t *op = uct_ib_tx_take_op(iface, 0, comp);
-        if (op == NULL) {
-            return UCS_ERR_NO_MEMORY;
-        }
-        uct_ib_sq_add_op(&conn->sq, op);
-    }
-    return UCS_INPROGRESS;
-}
-
-/* RC keeps everything in order, except that a request may overtake a read or an atomic. */
-ucs_status_t uct_ib_ep_fence(uct_ep_h tl_ep, unsigned flags)
-{
-    uct_ib_conn_t *conn = ((uct_ib_ep_t *)tl_ep)->ready;
-
-    if (conn != NULL && conn->sq.reads_left < conn->read_depth) {
-        conn->sq.fence = true;
-        conn->sq.quiet_end = conn->sq.posted;
-    }
-    return UCS_OK;
 }

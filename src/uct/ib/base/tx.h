@@ -31,6 +31,13 @@ enum {
     UCT_IB_NEED_CALLERS_MEMORY = UCS_BIT(2) /* never short, but must be noted */
 };
 
+/* In place of needs, the op of a remote flush has its stage. See order.c. */
+enum {
+    UCT_IB_BEFORE_READ_BACK = UCS_BIT(3),
+    UCT_IB_IN_READ_BACK = UCS_BIT(4),
+    UCT_IB_REMOTE_FLUSH = UCT_IB_BEFORE_READ_BACK | UCT_IB_IN_READ_BACK
+};
+
 typedef struct {
     ucs_list_link_t link;
     uint16_t end; /* it is over when the queue is acknowledged this far */
@@ -81,6 +88,15 @@ ucs_status_t uct_ib_ep_await_peer(uct_base_ep_t *ep);
 bool uct_ib_ep_can_send(uct_base_ep_t *ep);
 ucs_status_t uct_ib_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
 ucs_status_t uct_ib_ep_fence(uct_ep_h ep, unsigned flags);
+
+/* Takes the op of a remote flush, whose writes have been acknowledged, out of the queue's ops. */
+void uct_ib_sq_await_read_back(uct_ib_iface_t *iface, uct_ib_sq_t *sq, uct_ib_op_t *op);
+
+/* Puts such ops back, tied to the last request posted. */
+void uct_ib_sq_recall_read_backs(uct_ib_sq_t *sq);
+
+/* Posts the reads that such ops wait for, as far as there is room. */
+void uct_ib_tx_post_read_backs(uct_ib_iface_t *iface);
 
 ucs_status_t uct_ib_ep_make_room(uct_ib_ep_t *ep, unsigned needs) UCS_COLD;
 

@@ -19,6 +19,12 @@ typedef struct __attribute__((packed)) {
     uint32_t psn;
 } uct_ib_end_t;
 
+/* Eight bytes of an interface that its peers may read. See order.c. */
+typedef struct __attribute__((packed)) {
+    uint64_t address;
+    uint32_t rkey;
+} uct_ib_flush_word_t;
+
 typedef enum {
     UCT_IB_HELLO,   /* asks for an answer */
     UCT_IB_CONFIRM, /* the same, from an end that needs none */
@@ -36,6 +42,7 @@ typedef struct __attribute__((packed)) {
     uint64_t key;
     uct_ib_end_t from;
     uct_ib_end_t to; /* what the sender's QP is connected to, if anything yet */
+    uct_ib_flush_word_t flush_word;
     uint32_t segment_size;
     uint8_t kind;       /* uct_ib_letter_kind_t */
     uint8_t mtu;        /* enum ibv_mtu */
@@ -43,7 +50,7 @@ typedef struct __attribute__((packed)) {
     char host[32];      /* for messages about the sender; ends with a NUL unless it is full */
 } uct_ib_letter_t;
 
-static_assert(sizeof(uct_ib_letter_t) == 114, "a new layout needs a new version");
+static_assert(sizeof(uct_ib_letter_t) == 126, "a new layout needs a new version");
 
 static inline bool uct_ib_end_is_sound(uct_ib_end_t end, bool is_needed)
 {

@@ -165,6 +165,7 @@ static ucs_status_t uct_mlx5_iface_init(uct_ib_iface_t *ib, const uct_ib_setting
 static const uct_ib_datapath_t uct_mlx5_datapath = {
     .prefix = UCT_MLX5_PREFIX,
     .iface_size = sizeof(uct_mlx5_iface_t),
+    .has_strong_order = true,
     .iface_init = uct_mlx5_iface_init,
     .progress = uct_mlx5_iface_progress,
     .conn_size = sizeof(uct_mlx5_conn_t),

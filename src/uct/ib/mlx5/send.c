@@ -27,7 +27,7 @@ UCS_INLINE uct_mlx5_wqe_t uct_mlx5_begin(uct_ib_conn_t *conn)
 UCS_INLINE void uct_mlx5_post(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const uct_mlx5_wqe_t *wqe,
                               uint8_t opcode, uint8_t id, bool signal, bool is_alone)
 {
-    uint8_t flags = conn->sq.fence * MLX5_WQE_CTRL_FENCE;
+    uint8_t flags = conn->sq.fence * UCT_MLX5_STRONG_ORDER;
 
     if (uct_ib_sq_charge(iface, &conn->sq, uct_mlx5_wqe_blocks(wqe), signal)) {
         flags |= MLX5_WQE_CTRL_CQ_UPDATE;
@@ -97,7 +97,7 @@ UCS_INLINE void uct_ib_batch_add(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct
         uct_mlx5_wqe_begin_inline(&wqe, length);
         uct_mlx5_wqe_add_bytes(&wqe, data, length);
     }
-    uct_mlx5_wqe_finish(&wqe, MLX5_OPCODE_RDMA_WRITE, conn->sq.fence * MLX5_WQE_CTRL_FENCE, 0);
+    uct_mlx5_wqe_finish(&wqe, MLX5_OPCODE_RDMA_WRITE, conn->sq.fence * UCT_MLX5_STRONG_ORDER, 0);
     uct_ib_sq_take(iface, &conn->sq, uct_mlx5_wqe_blocks(&wqe));
     batch->count++;
 }

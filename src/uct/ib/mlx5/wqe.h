@@ -18,6 +18,10 @@
 #define UCT_MLX5_BLOCK   ((size_t)MLX5_SEND_WQE_BB)
 #define UCT_MLX5_SEGMENT ((size_t)16)
 
+/* A fence mode, in the flags of a control segment: the WQE takes effect after all earlier writes.
+ * MLX5_WQE_CTRL_FENCE waits only for reads and atomics. */
+#define UCT_MLX5_STRONG_ORDER (3 << 5)
+
 /* The bytes that can go inline in a WQE of `size` bytes, behind so many segments. */
 #define UCT_MLX5_INLINE_ROOM(size, segments)                                                       \
     ((size) - (segments)*UCT_MLX5_SEGMENT - sizeof(struct mlx5_wqe_inl_data_seg))

@@ -56,7 +56,6 @@ UCS_INLINE void uct_verbs_charge(uct_ib_iface_t *iface, uct_ib_sq_t *sq, struct 
 {
     uct_verbs_send_id_t id = {.wr_id = 0};
 
-    wr->send_flags |= sq->fence ? IBV_SEND_FENCE : 0;
     wr->send_flags |= uct_ib_sq_charge(iface, sq, 1, signal) ? IBV_SEND_SIGNALED : 0;
     id.end = sq->posted;
     id.opcode = wr->opcode;
@@ -133,8 +132,7 @@ UCS_INLINE void uct_ib_batch_add(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct
                                  uct_ib_target_t target, const void *data, uint32_t length,
                                  const uint32_t *lkey)
 {
-    const unsigned flags =
-        (conn->sq.fence ? IBV_SEND_FENCE : 0) | (lkey == NULL ? IBV_SEND_INLINE : 0);
+    const unsigned flags = lkey == NULL ? IBV_SEND_INLINE : 0;
     const int n = batch->count++;
     uct_verbs_send_id_t id = {.wr_id = 0};
 
