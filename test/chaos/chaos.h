@@ -11,6 +11,7 @@
 #define TEST_CHAOS_H
 
 #include "../clients/client.h"
+#include "dice.h"
 
 #include <stdbool.h>
 #include <sys/types.h>
@@ -173,8 +174,6 @@ extern uint8_t pattern[PATTERN_SIZE];
 extern int bells[RANKS]; /* an eventfd for each rank, which says that the ledger has news */
 extern int patience_s;
 
-unsigned roll(unsigned sides);
-void seed_dice(uint64_t seed);
 void ring_bells(void);
 
 /* plan.c */
