@@ -1,6 +1,7 @@
 /* Peers that die, stop, fork or are cut off. */
-#include "pair.h"
+#include "regions.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -278,7 +279,8 @@ static void greeting_is_late(void)
 }
 
 /* These take the place of the C library's, to hold up a copy at the worst moment. */
-static bool is_trapped;
+bool is_trapped;
+int (*before_cma_read)(const struct iovec *remote);
 
 ssize_t trapped_readv(pid_t pid, const struct iovec *local, size_t count,
                       const struct iovec *remote, size_t remote_count,
@@ -293,6 +295,9 @@ ssize_t trapped_readv(pid_t pid, const struct iovec *local, size_t count,
     if (is_trapped && is_parent) {
         is_trapped = false;
         await_nudge();
+    }
+    if (before_cma_read != NULL && (errno = before_cma_read(remote)) != 0) {
+        return -1;
     }
     return syscall(SYS_process_vm_readv, pid, local, count, remote, remote_count, flags);
 }

@@ -72,6 +72,7 @@ ucs_status_t finish(void *request);
 /* Messages of all sizes in both directions, checked. */
 void exchange(void);
 
+extern const client_case_t region_cases[], yama_cases[];
 extern const client_case_t death_cases[], shortage_cases[], input_cases[];
 
 #endif

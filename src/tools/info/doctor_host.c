@@ -93,7 +93,7 @@ int info_try_cma(void)
     int status = 0;
     pid_t child;
 
-    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+    prctl(PR_SET_PTRACER, (unsigned long)getpid(), 0, 0, 0);
     child = fork();
     if (child == 0) {
         _exit(process_vm_readv(getppid(), &iov, 1, &iov, 1, 0) == 1 ? 0 : errno);

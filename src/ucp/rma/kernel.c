@@ -189,12 +189,21 @@ bool ucp_kernel_copy(ucp_request_t *request)
     }
 }
 
+/* With no fence in between, atomics and signals that are unconfirmed may be passed. */
+static bool ucp_kernel_may_skip_queue(const ucp_ep_t *ep)
+{
+    return ucp_rma_is_idle(ep) ||
+           (ep->rma.waiting == 0 && ep->rma.reads == 0 && ep->rma.fences == ep->worker->fences &&
+            !ucp_kernel_would_pass_a_put(ep));
+}
+
 bool ucp_kernel_try_at_once(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
     ucp_operation_t operation = ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET;
 
     return ep->state != UCP_EP_CONNECTING && ucp_kernel_is_available(request) &&
+           ucp_kernel_may_skip_queue(ep) &&
            ucp_ep_select(ep, ucp_request_key(request, operation), request->data.length) ==
                UCP_PROTO_RMA_ZCOPY &&
            ucp_kernel_copy(request);

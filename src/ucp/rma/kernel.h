@@ -10,7 +10,7 @@ bool ucp_kernel_choose(ucp_request_t *request);
 /* Does the whole put or get, or notes its error. Returns false if it must go as a message. */
 bool ucp_kernel_copy(ucp_request_t *request);
 
-/* The same for one that has been aimed on an idle endpoint, if this is its protocol. */
+/* The same for one that has just been aimed, if this is its protocol and it need not wait. */
 bool ucp_kernel_try_at_once(ucp_request_t *request);
 
 #endif

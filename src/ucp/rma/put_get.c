@@ -75,11 +75,11 @@ static bool ucp_rma_try_at_once(ucp_request_t *request)
 {
     const ucp_rkey_t *rkey = request->rma.rkey;
 
+    if (rkey != NULL && rkey->mapper == NULL) {
+        return ucp_kernel_try_at_once(request);
+    }
     if (rkey == NULL || !ucp_rma_is_idle(request->ep)) {
         return false;
-    }
-    if (rkey->mapper == NULL) {
-        return ucp_kernel_try_at_once(request);
     }
     ucp_request_note(request, ucp_rma_in_place(request));
     return true;

@@ -149,7 +149,8 @@ static ucs_status_t uct_cma_get_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t 
 
 static void uct_cma_iface_admit(const void *iface_address)
 {
-    uct_cma_admit(((const uct_cma_iface_address_t *)iface_address)->pid);
+    const uct_cma_iface_address_t *address = iface_address;
+    uct_cma_admit(address->pid, address->id);
 }
 
 static ucs_status_t uct_cma_ep_claim(uct_base_ep_t *base_ep, const void *device_address,
@@ -161,7 +162,7 @@ static ucs_status_t uct_cma_ep_claim(uct_base_ep_t *base_ep, const void *device_
     ep->pid = address->pid;
     ep->id_address = address->id_address;
     ep->slot = uct_base_iface(base_ep->super.iface)->id >> 32; /* so that writers spread out */
-    uct_cma_admit(ep->pid);
+    uct_cma_admit(address->pid, address->id);
     return UCS_OK;
 }
 

@@ -66,8 +66,8 @@ ucs_status_t uct_cma_region_copy(uct_base_ep_t *ep, uct_remote_region_t *region,
 
 /* yama.c */
 
-/* Lets a peer attach to this process, and as few other processes as possible. */
-void uct_cma_admit(pid_t peer);
+/* Lets a peer attach to this process, and as few others as possible. The id is 0 if unknown. */
+void uct_cma_admit(pid_t peer, uint64_t iface_id);
 
 /* A door that cannot be opened stays closed, and costs a line of log. */
 void uct_cma_door_open(uct_cma_door_t *door);

@@ -26,6 +26,9 @@
 
 #define UCT_CMA_MAX_GENERATIONS 64
 
+/* Admitting a peer reads /proc, which would be most of the cost of a further endpoint to it. */
+#define UCT_CMA_ADMITTED_CACHE 256
+
 /* The kernel gives the host's own PID namespace this inode number. */
 #define UCT_CMA_HOST_PID_NAMESPACE 0xeffffffcU
 
@@ -49,6 +52,7 @@ static struct {
     pid_t self;  /* a forked child starts anew, since it inherits no tracer */
     pid_t peers; /* the nearest process that all admitted peers are or descend from; or 0 */
     bool has_warned;
+    uint64_t admitted[UCT_CMA_ADMITTED_CACHE]; /* ids of interfaces, at their remainders */
 } uct_cma_yama;
 
 /* Returns 0 if there is none in this PID namespace, and -1 if /proc does not say. */
@@ -126,8 +130,9 @@ static bool uct_cma_widen(pid_t peer)
     return true;
 }
 
-void uct_cma_admit(pid_t peer)
+void uct_cma_admit(pid_t peer, uint64_t iface_id)
 {
+    uint64_t *cached = &uct_cma_yama.admitted[iface_id % UCT_CMA_ADMITTED_CACHE];
     pid_t self = getpid();
     long scope = 0;
 
@@ -136,12 +141,15 @@ void uct_cma_admit(pid_t peer)
     }
     uct_segment_lock();
     if (uct_cma_yama.self != self) {
+        memset(&uct_cma_yama, 0, sizeof(uct_cma_yama));
         uct_cma_yama.self = self;
-        uct_cma_yama.peers = 0;
     }
-    bool must_warn =
-        !uct_cma_widen(peer) && !uct_cma_yama.has_warned && uct_cma_parent_of(peer) >= 0 &&
-        ucs_sys_read_number(&scope, "/proc/sys/kernel/yama/ptrace_scope") == UCS_OK && scope == 1;
+    bool is_new = iface_id == 0 || *cached != iface_id;
+    *cached = iface_id;
+    bool must_warn = is_new && !uct_cma_widen(peer) && !uct_cma_yama.has_warned &&
+                     uct_cma_parent_of(peer) >= 0 &&
+                     ucs_sys_read_number(&scope, "/proc/sys/kernel/yama/ptrace_scope") == UCS_OK &&
+                     scope == 1;
     uct_cma_yama.has_warned |= must_warn;
     uct_segment_unlock();
 
@@ -170,7 +178,7 @@ static void uct_cma_door_answer(int fd, ucs_event_set_types_t events, void *arg)
     if (recvfrom(fd, &knock, sizeof(knock), 0, (struct sockaddr *)&from, &length) ==
             sizeof(knock) &&
         knock.token == door->token) {
-        uct_cma_admit((pid_t)knock.pid);
+        uct_cma_admit((pid_t)knock.pid, 0);
         sendto(fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&from, length);
     }
 }

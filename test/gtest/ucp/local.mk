@@ -27,6 +27,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/process.cc \
     test/gtest/ucp/protocols.cc \
     test/gtest/ucp/rails.cc \
+    test/gtest/ucp/region.cc \
     test/gtest/ucp/registration.cc \
     test/gtest/ucp/request.cc \
     test/gtest/ucp/rma.cc \
