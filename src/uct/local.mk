@@ -23,6 +23,7 @@ libuct_la_SOURCES = \
     src/uct/base/md.c \
     src/uct/base/ring.h \
     src/uct/base/ring_am.h \
+    src/uct/base/ring_laps.h \
     src/uct/base/unsupported.c \
     src/uct/cma/cma.c \
     src/uct/cma/cma.h \
@@ -34,11 +35,17 @@ libuct_la_SOURCES = \
     src/uct/shm/segment.c \
     src/uct/shm/segment.h \
     src/uct/shm/shm.h \
+    src/uct/shm/shm_accept.c \
     src/uct/shm/shm_iface.c \
+    src/uct/shm/shm_inbox.c \
     src/uct/shm/shm_md.c \
+    src/uct/shm/shm_process.c \
+    src/uct/shm/shm_process.h \
+    src/uct/shm/shm_room.c \
     src/uct/shm/shm_rx.c \
     src/uct/shm/shm_sys.c \
-    src/uct/shm/shm_tx.c
+    src/uct/shm/shm_tx.c \
+    src/uct/shm/shm_wire.h
 include src/uct/tcp/local.mk
 libuct_la_LIBADD  = libuct_base.la libucs_private.la libucs.la -ldl
 libuct_la_LDFLAGS = $(library_ldflags) -Wl,--version-script=$(srcdir)/src/uct/libuct.map

@@ -9,8 +9,8 @@ CFLAGS   = -std=gnu11 -pthread $(OPTIMIZE) -gline-tables-only -fno-omit-frame-po
 LDLIBS   = -lmlx5 -libverbs -lnuma -ldl
 
 # See confine.c and rc.c.
-wrapped = connect listen open dlopen getifaddrs freeifaddrs process_vm_readv process_vm_writev \
-          uct_ib_mailbox_collect
+wrapped = bind connect listen sendto open stat dlopen getifaddrs freeifaddrs \
+          process_vm_readv process_vm_writev uct_ib_mailbox_collect
 
 # config.c holds file.c.
 unused  = src/tools/% src/ucs/compat/% src/ucs/config/file.c

@@ -11,6 +11,7 @@
 #include <net/if.h>
 #include <netinet/in.h>
 #include <sanitizer/asan_interface.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -18,6 +19,10 @@
 
 int __real_listen(int fd, int backlog);
 int __real_connect(int fd, const struct sockaddr *address, socklen_t length);
+int __real_bind(int fd, const struct sockaddr *address, socklen_t length);
+ssize_t __real_sendto(int fd, const void *data, size_t size, int flags,
+                      const struct sockaddr *address, socklen_t length);
+int __real_stat(const char *path, struct stat *info);
 int __real_open(const char *path, int flags, ...);
 typeof(process_vm_readv) __real_process_vm_readv, __real_process_vm_writev;
 
@@ -38,6 +43,14 @@ int __wrap_listen(int fd, int backlog)
     return __real_listen(fd, backlog);
 }
 
+/* A Unix datagram socket listens as soon as it has a name. */
+int __wrap_bind(int fd, const struct sockaddr *address, socklen_t length)
+{
+    CHECK(fd < MAX_DESCRIPTORS);
+    has_listened[fd] = address->sa_family == AF_UNIX;
+    return __real_bind(fd, address, length);
+}
+
 static bool listens_at(int fd, const struct sockaddr *address, socklen_t length)
 {
     struct sockaddr_storage own = {0};
@@ -47,7 +60,18 @@ static bool listens_at(int fd, const struct sockaddr *address, socklen_t length)
     return has_listened[fd] && getsockname(fd, (struct sockaddr *)&own, &own_length) == 0 &&
            (own.ss_family == AF_UNIX ? own_length == length : own_length <= length) &&
            memcmp(&own, address, own_length) == 0 &&
-           getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &size) == 0 && is_listening;
+           getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &size) == 0 &&
+           (is_listening || own.ss_family == AF_UNIX);
+}
+
+static bool is_own(const struct sockaddr *address, socklen_t length)
+{
+    for (int listener = 0; listener < MAX_DESCRIPTORS; listener++) {
+        if (listens_at(listener, address, length)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 int __wrap_connect(int fd, const struct sockaddr *address, socklen_t length)
@@ -55,20 +79,35 @@ int __wrap_connect(int fd, const struct sockaddr *address, socklen_t length)
     /* Closed connections would otherwise hold on to every port. */
     const struct linger reset = {.l_onoff = 1};
 
-    for (int listener = 0; listener < MAX_DESCRIPTORS; listener++) {
-        if (listens_at(listener, address, length)) {
-            setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
-            return __real_connect(fd, address, length);
-        }
+    if (!is_own(address, length)) {
+        return refuse(ECONNREFUSED);
     }
-    return refuse(ECONNREFUSED);
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+    return __real_connect(fd, address, length);
+}
+
+ssize_t __wrap_sendto(int fd, const void *data, size_t size, int flags,
+                      const struct sockaddr *address, socklen_t length)
+{
+    return is_own(address, length) ? __real_sendto(fd, data, size, flags, address, length)
+                                   : refuse(ECONNREFUSED);
+}
+
+static bool is_of_other_process(const char *path)
+{
+    return strncmp(path, "/proc/", 6) == 0 && isdigit(path[6]) &&
+           strtoul(path + 6, NULL, 10) != (unsigned long)getpid();
+}
+
+int __wrap_stat(const char *path, struct stat *info)
+{
+    return is_of_other_process(path) ? refuse(ENOENT) : __real_stat(path, info);
 }
 
 /* No target creates a file this way. */
 int __wrap_open(const char *path, int flags, ...)
 {
-    if (strncmp(path, "/proc/", 6) == 0 && isdigit(path[6]) &&
-        strtoul(path + 6, NULL, 10) != (unsigned long)getpid()) {
+    if (is_of_other_process(path)) {
         return refuse(ENOENT);
     }
     return flags & O_CREAT ? refuse(EACCES) : __real_open(path, flags);

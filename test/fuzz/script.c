@@ -14,7 +14,6 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sched.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 typedef struct {
@@ -28,9 +27,7 @@ typedef struct {
 static struct {
     uct_ep_h lanes[2]; /* the peer's */
     uint32_t records;
-    int dialled[2];  /* the sockets that stand in for them, or -1 */
-    uct_ring_t ring; /* and what came with the first, on shm */
-    uct_shm_channel_t *channel;
+    int dialled[2]; /* the sockets that stand in for them on tcp, or -1 */
 } peer;
 
 static step_kind_t kind_of(const step_t *step)
@@ -47,10 +44,6 @@ static void hang_up(unsigned path)
 {
     ucs_fork_close(peer.dialled[path]);
     peer.dialled[path] = -1;
-    if (peer.channel != NULL) {
-        munmap(peer.channel, uct_shm_channel_bytes(UCT_SHM_MIN_RING_SIZE));
-        peer.channel = NULL;
-    }
 }
 
 static void tcp_drain(void)
@@ -115,8 +108,8 @@ static void shm_drain(void)
 
     while (uct_ring_peek(ring, &record)) {
         CHECK(record.length <= UCT_RING_MAX_PAYLOAD);
-        if (record.id == UCT_RING_TURN) {
-            uct_ring_release_turn(ring);
+        if (record.id == UCT_RING_JUMP) {
+            uct_ring_follow_jump(ring, &record);
         } else {
             uct_ring_release(ring, &record);
         }
@@ -126,7 +119,7 @@ static void shm_drain(void)
 /* It heeds no tail, and so may overwrite what has not been read. */
 static void shm_write(const step_t *step, uint8_t id, input_t bytes)
 {
-    uct_ring_t *ring = peer.channel != NULL ? &peer.ring : &((uct_ring_ep_t *)peer.lanes[0])->tx;
+    uct_ring_t *ring = &((uct_ring_ep_t *)peer.lanes[0])->tx;
     const bool is_raw = kind_of(step) == STEP_RAW;
     uint32_t header = is_raw ? take_number(&bytes, sizeof(header)) : 0;
 
@@ -143,29 +136,21 @@ static void shm_poke(const step_t *step, input_t bytes)
     head[step->argument % (sizeof(uct_shm_channel_t) / sizeof(*head))] = take_number(&bytes, 4);
 }
 
+/* Offers a second slot, with a spoilt copy of the hello. The argument may spoil the offer too. */
 static void shm_dial(const step_t *step, input_t bits)
 {
     const uct_shm_ep_t *ep = (uct_shm_ep_t *)peer.lanes[0];
-    const uct_base_ep_t *base = &ep->super.super;
-    const uct_shm_iface_t *iface = (uct_shm_iface_t *)base->super.iface;
-    const size_t size = UCT_SHM_MIN_RING_SIZE;
-    uct_shm_hello_t hello = {.magic = UCT_SHM_MAGIC,
-                             .from_id = iface->super.id,
-                             .key = uct_base_ep_key(base),
-                             .ring_size = size,
-                             .to_token = ep->peer_token,
-                             .from_token = iface->token};
-    int segment = uct_shm_segment_create(uct_shm_channel_bytes(size));
+    uct_shm_inbox_t *inbox = ep->tx->inbox;
+    uct_shm_hello_t hello = ep->channel->hello;
+    const int slot = uct_shm_inbox_take_slot(inbox);
 
-    hang_up(0);
-    peer.dialled[0] = uct_shm_connect(uct_base_ep_peer_id(base));
-    peer.channel = uct_shm_segment_map(segment, uct_shm_channel_bytes(size), NULL, 0);
-    CHECK(peer.dialled[0] >= 0 && peer.channel != NULL);
-    uct_ring_init(&peer.ring, peer.channel->records, size, &peer.channel->tail);
-    flip(&hello, sizeof(hello), bits);
-    uct_shm_send_fd(peer.dialled[0], &hello, sizeof(hello) - step->argument % sizeof(hello),
-                    segment);
-    close(segment);
+    CHECK(slot >= 0);
+    flip(&hello, offsetof(uct_shm_hello_t, from.process), bits); /* it names no other process */
+    hello.from.process = ((uct_shm_iface_t *)ep->super.super.super.iface)->member.address.process;
+    CHECK(pwrite(ep->address.inbox.fd, &hello, sizeof(hello),
+                 uct_shm_slot_offset(inbox->max_ring_size, slot)) == sizeof(hello));
+    uct_shm_inbox_offer(inbox, slot);
+    inbox->slots[slot].next ^= step->argument / 16;
 }
 
 /* The word's low half counts the chunks that are taken. */

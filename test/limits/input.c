@@ -13,14 +13,15 @@ enum {
     PEER_DESCRIPTORS = 100
 };
 
-/* The only shm socket, while the parent has no worker. */
-static socklen_t find_shm_socket(struct sockaddr_un *address)
+/* One of the peer's two shm sockets. The parent has no worker yet. */
+static socklen_t find_shm_socket(struct sockaddr_un *address, unsigned skipped)
 {
     FILE *sockets = fopen("/proc/net/unix", "re");
     char line[256], *name = NULL;
 
     while (name == NULL && sockets != NULL && fgets(line, sizeof(line), sockets) != NULL) {
         name = strstr(line, "@laneway-shm-");
+        name = name != NULL && skipped-- > 0 ? NULL : name;
     }
     EXPECT(name != NULL && fclose(sockets) == 0);
     size_t length = name != NULL ? strcspn(name, "\n") : 0;
@@ -28,17 +29,18 @@ static socklen_t find_shm_socket(struct sockaddr_un *address)
     return offsetof(struct sockaddr_un, sun_path) + length;
 }
 
-/* On the "shm" socket, the "listener", or else the tcp port, which is the first of its range. */
-static int call_peer(void)
+/* On a "shm" socket, the "listener", or else the tcp port, which is the first of its range. */
+static int call_peer(unsigned turn)
 {
     struct sockaddr_in ip = {.sin_family = AF_INET,
                              .sin_port = htons(has("listener") ? LISTENER_PORT : 14000),
                              .sin_addr = {htonl(INADDR_LOOPBACK)}};
     struct sockaddr_un local = {.sun_family = AF_UNIX};
 
-    int fd = has("shm") ? socket(AF_UNIX, SOCK_SEQPACKET, 0) : socket(AF_INET, SOCK_STREAM, 0);
-    EXPECT_EQ(has("shm") ? connect(fd, (struct sockaddr *)&local, find_shm_socket(&local))
-                         : connect(fd, (struct sockaddr *)&ip, sizeof(ip)),
+    int fd = has("shm") ? socket(AF_UNIX, SOCK_DGRAM, 0) : socket(AF_INET, SOCK_STREAM, 0);
+    EXPECT_EQ(has("shm")
+                  ? connect(fd, (struct sockaddr *)&local, find_shm_socket(&local, turn / 4 % 2))
+                  : connect(fd, (struct sockaddr *)&ip, sizeof(ip)),
               0);
     return fd;
 }
@@ -54,7 +56,7 @@ static void misbehave(int fd, unsigned turn)
         mempcpy(bytes, has("listener") ? "LWs1" : "LWtp", 4);
     }
     if (turn % 4 > 0) {
-        send(fd, bytes, sizes[turn % 4], MSG_NOSIGNAL);
+        send(fd, bytes, sizes[turn % 4], MSG_NOSIGNAL | MSG_DONTWAIT);
     }
 }
 
@@ -70,7 +72,7 @@ static void strangers_call(void)
     } else {
         await_nudge();
         for (unsigned i = 0; i < CALLS; i++) {
-            misbehave(calls[i] = call_peer(), i);
+            misbehave(calls[i] = call_peer(i), i);
         }
         EXPECT_EQ(open_worker(), UCS_OK);
         nudge();
@@ -80,7 +82,7 @@ static void strangers_call(void)
     dial();
     exchange();
     for (unsigned i = 0; is_parent && i < CALLS; i++) {
-        EXPECT(read(calls[i], &byte, 1) <= 0);
+        EXPECT(recv(calls[i], &byte, 1, has("shm") ? MSG_DONTWAIT : 0) <= 0);
     }
     meet();
     exchange();

@@ -72,7 +72,13 @@ ucs_status_t finish(void *request);
 /* Messages of all sizes in both directions, checked. */
 void exchange(void);
 
-extern const client_case_t region_cases[], yama_cases[];
+/* Sets a soft limit. */
+void limit(int resource, unsigned long value);
+unsigned count_descriptors(void);
+/* Leaves so many descriptors, or with the option "memory" so many times 64 KiB. */
+void ration(unsigned spare);
+
+extern const client_case_t crowd_cases[], region_cases[], yama_cases[];
 extern const client_case_t death_cases[], shortage_cases[], input_cases[];
 
 #endif

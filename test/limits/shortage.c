@@ -24,7 +24,7 @@ static void deny(int call, int error)
     EXPECT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), 0);
 }
 
-static void limit(int resource, rlim_t value)
+void limit(int resource, unsigned long value)
 {
     struct rlimit limits;
 
@@ -123,7 +123,7 @@ static void too_much_is_refused(void)
     use_allocated_memory();
 }
 
-static unsigned count_descriptors(void)
+unsigned count_descriptors(void)
 {
     DIR *folder = opendir("/proc/self/fd");
     unsigned count = 0;
@@ -135,8 +135,7 @@ static unsigned count_descriptors(void)
     return count;
 }
 
-/* Leaves so many descriptors, or with the option "memory" so many times 64 KiB. */
-static void ration(unsigned spare)
+void ration(unsigned spare)
 {
     char text[64] = "";
     int taken[spare + 1];

@@ -13,18 +13,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-typedef struct {
-    void *address;
-    size_t length;
-    bool is_withheld;
-} ucs_fork_entry_t;
-
 static struct {
     pthread_mutex_t lock;
-    ucs_fork_entry_t *entries; /* indexed by descriptor */
+    bool *is_withheld; /* indexed by descriptor */
     int capacity;
     int count;
-} ucs_fork = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    ucs_list_link_t mappings;
+} ucs_fork = {.lock = PTHREAD_MUTEX_INITIALIZER,
+              .mappings = UCS_LIST_INITIALIZER(&ucs_fork.mappings, &ucs_fork.mappings)};
 
 void ucs_fork_lock(void)
 {
@@ -38,10 +34,10 @@ void ucs_fork_unlock(void)
 
 static void ucs_fork_forget(int fd)
 {
-    ucs_fork.entries[fd] = (ucs_fork_entry_t){0};
+    ucs_fork.is_withheld[fd] = false;
     if (--ucs_fork.count == 0) {
-        free(ucs_fork.entries);
-        ucs_fork.entries = NULL;
+        free(ucs_fork.is_withheld);
+        ucs_fork.is_withheld = NULL;
         ucs_fork.capacity = 0;
     }
 }
@@ -49,14 +45,15 @@ static void ucs_fork_forget(int fd)
 /* The numbers stay taken, since the child may yet destroy the objects that hold them. */
 static void ucs_fork_in_child(void)
 {
+    ucs_fork_mapping_t *mapping;
+
+    ucs_list_for_each (mapping, &ucs_fork.mappings, link) {
+        (void)mmap(mapping->address, mapping->length, PROT_READ | PROT_WRITE,
+                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+    }
     for (int fd = 0; fd < ucs_fork.capacity; fd++) {
-        const ucs_fork_entry_t entry = ucs_fork.entries[fd];
-        if (!entry.is_withheld) {
+        if (!ucs_fork.is_withheld[fd]) {
             continue;
-        }
-        if (entry.length > 0) {
-            (void)mmap(entry.address, entry.length, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
         }
         close(fd);
         int inert = epoll_create1(EPOLL_CLOEXEC);
@@ -69,19 +66,26 @@ static void ucs_fork_in_child(void)
     ucs_fork_unlock();
 }
 
-static void ucs_fork_watch(void)
+static void ucs_fork_set_handlers(void)
 {
     pthread_atfork(ucs_fork_lock, ucs_fork_unlock, ucs_fork_in_child);
+}
+
+static void ucs_fork_watch(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, ucs_fork_set_handlers);
 }
 
 static bool ucs_fork_make_room(int fd)
 {
     int capacity = ucs_align_up(fd + 1, 64);
 
-    ucs_fork_entry_t *entries = realloc(ucs_fork.entries, capacity * sizeof(*entries));
+    bool *entries = realloc(ucs_fork.is_withheld, capacity * sizeof(*entries));
     if (entries != NULL) {
         memset(entries + ucs_fork.capacity, 0, (capacity - ucs_fork.capacity) * sizeof(*entries));
-        ucs_fork.entries = entries;
+        ucs_fork.is_withheld = entries;
         ucs_fork.capacity = capacity;
     }
     return entries != NULL;
@@ -89,15 +93,13 @@ static bool ucs_fork_make_room(int fd)
 
 int ucs_fork_withhold(int fd)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-
     if (fd < 0) {
         return fd;
     }
-    pthread_once(&once, ucs_fork_watch);
+    ucs_fork_watch();
     ucs_fork_lock();
     if (fd < ucs_fork.capacity || ucs_fork_make_room(fd)) {
-        ucs_fork.entries[fd].is_withheld = true;
+        ucs_fork.is_withheld[fd] = true;
         ucs_fork.count++;
     } else {
         close(fd);
@@ -108,11 +110,27 @@ int ucs_fork_withhold(int fd)
     return fd;
 }
 
-void ucs_fork_withhold_memory(int fd, void *address, size_t length)
+void ucs_fork_withhold_mapping(ucs_fork_mapping_t *mapping, void *address, size_t length)
 {
+    *mapping = (ucs_fork_mapping_t){.address = address, .length = length};
+    ucs_fork_watch();
     ucs_fork_lock();
-    ucs_fork.entries[fd] = (ucs_fork_entry_t){address, length, true};
+    ucs_list_add_tail(&ucs_fork.mappings, &mapping->link);
     ucs_fork_unlock();
+}
+
+void ucs_fork_unmap(ucs_fork_mapping_t *mapping)
+{
+    int error = errno;
+
+    if (mapping->address != NULL) {
+        ucs_fork_lock();
+        ucs_list_del(&mapping->link);
+        ucs_fork_unlock();
+        munmap(mapping->address, mapping->length);
+        mapping->address = NULL;
+    }
+    errno = error;
 }
 
 void ucs_fork_close(int fd)
@@ -121,7 +139,7 @@ void ucs_fork_close(int fd)
 
     if (fd >= 0) {
         ucs_fork_lock();
-        if (fd < ucs_fork.capacity && ucs_fork.entries[fd].is_withheld) {
+        if (fd < ucs_fork.capacity && ucs_fork.is_withheld[fd]) {
             ucs_fork_forget(fd);
         }
         close(fd);

@@ -5,8 +5,8 @@
  * A record starts on a cache line with one header word, stored last, so a small message costs one
  * line. The header holds the record's position as a stamp, which tells it from earlier laps.
  * A record never wraps: it runs on into slack behind the ring, and the next one starts where it
- * would have if it had. Positions count bytes, modulo 2^32. The producer may cut a lap short with a
- * turn, so that the rest of the ring takes no memory until it is wanted.
+ * would have if it had. Positions count bytes, modulo 2^32. The producer may jump over a part of
+ * the ring, which then takes no memory; see ring_laps.h.
  */
 #ifndef UCT_RING_H
 #define UCT_RING_H
@@ -44,8 +44,8 @@
 /* A record from this length on may have a gap behind it, which nobody writes. */
 #define UCT_RING_GAP_FROM (9 * UCT_RING_ALIGN)
 
-/* The id of a record that says only that the next one begins a new lap. */
-#define UCT_RING_TURN 0xff
+/* The id of a record whose payload is only the position of the next one. */
+#define UCT_RING_JUMP 0xff
 
 /* One side's private view. */
 typedef struct {
@@ -85,11 +85,6 @@ UCS_INLINE uint8_t uct_ring_gap(const uct_ring_t *ring, uint32_t length)
     return length < UCT_RING_GAP_FROM ? 0 : ring->gap;
 }
 
-UCS_INLINE uint32_t uct_ring_next_lap(const uct_ring_t *ring)
-{
-    return (ring->position | ring->mask) + 1;
-}
-
 UCS_INLINE bool uct_ring_is_stamped(uint64_t header, uint32_t position)
 {
     return (uint32_t)header == position + 1;
@@ -101,11 +96,17 @@ UCS_INLINE bool uct_ring_fits(const uct_ring_t *ring, uint32_t length)
     return uct_ring_record_size(length, uct_ring_gap(ring, length)) <= ring->limit - ring->position;
 }
 
-/* Looks at the consumer's index, which costs a cache miss. */
-static inline void uct_ring_look(uct_ring_t *ring)
+/* The consumer's position. Reading it costs a cache miss. */
+static inline uint32_t uct_ring_tail(const uct_ring_t *ring)
 {
     /* Pairs with uct_ring_release(): the consumer has finished with what we will overwrite. */
-    ring->limit = __atomic_load_n(ring->tail, __ATOMIC_ACQUIRE) + ring->mask + 1;
+    return __atomic_load_n(ring->tail, __ATOMIC_ACQUIRE);
+}
+
+/* Learns how much room there is, for a producer that uses the whole ring and never jumps. */
+static inline void uct_ring_look(uct_ring_t *ring)
+{
+    ring->limit = uct_ring_tail(ring) + ring->mask + 1;
 }
 
 /* Forgets any free space beyond so many bytes, until the next look. */
@@ -188,24 +189,11 @@ UCS_INLINE void uct_ring_publish(uct_ring_t *ring, uint8_t id, uint32_t length)
     }
 }
 
-/* Whether a record would end beyond the ring's first `lap` bytes. */
-static inline bool uct_ring_overruns(const uct_ring_t *ring, uint32_t length, uint32_t lap)
+/* Takes one line, which must be free. */
+static inline void uct_ring_jump(uct_ring_t *ring, uint32_t target)
 {
-    return (ring->position & ring->mask) +
-               uct_ring_record_size(length, uct_ring_gap(ring, length)) >
-           lap;
-}
-
-/* Call it after each look, to use only those bytes. */
-static inline void uct_ring_keep_to_lap(uct_ring_t *ring, uint32_t length, uint32_t lap)
-{
-    uint32_t next_lap = uct_ring_next_lap(ring);
-
-    if (uct_ring_overruns(ring, length, lap) &&
-        next_lap - ring->position <= ring->limit - ring->position) {
-        uct_ring_publish_up_to(ring, UCT_RING_TURN, next_lap);
-    }
-    uct_ring_cap_room(ring, lap - (ring->position & ring->mask));
+    memcpy(uct_ring_payload(ring), &target, sizeof(target));
+    uct_ring_publish_up_to(ring, sizeof(target) << 8 | UCT_RING_JUMP, target);
 }
 
 /* The length is the producer's word: check it against UCT_RING_MAX_PAYLOAD. */
@@ -234,10 +222,13 @@ UCS_INLINE void uct_ring_release(uct_ring_t *ring, const uct_ring_record_t *reco
     __atomic_store_n(ring->tail, ring->position, __ATOMIC_RELEASE);
 }
 
-/* The same for a turn. */
-UCS_INLINE void uct_ring_release_turn(uct_ring_t *ring)
+/* The same for a jump. */
+UCS_INLINE void uct_ring_follow_jump(uct_ring_t *ring, const uct_ring_record_t *record)
 {
-    ring->position = uct_ring_next_lap(ring);
+    uint32_t target;
+
+    memcpy(&target, record->data, sizeof(target));
+    ring->position = target / UCT_RING_ALIGN * UCT_RING_ALIGN;
     __atomic_store_n(ring->tail, ring->position, __ATOMIC_RELEASE);
 }
 

@@ -116,8 +116,8 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
 
     while (uct_ring_peek(ring, &record) && ucs_likely(ep->status == UCS_OK)) {
         if (ucs_unlikely(record.length > UCT_RING_MAX_PAYLOAD || record.id >= UCT_AM_ID_MAX)) {
-            if (record.id == UCT_RING_TURN) {
-                uct_ring_release_turn(ring);
+            if (record.id == UCT_RING_JUMP) {
+                uct_ring_follow_jump(ring, &record);
                 return count + 1;
             }
             uct_base_ep_fail(ep, UCS_ERR_IO_ERROR,

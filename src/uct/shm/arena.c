@@ -57,9 +57,7 @@ static bool uct_arena_is_ours(const uct_arena_t *arena)
 static void *uct_arena_map(const uct_arena_t *arena, size_t offset, size_t length, void *address,
                            int flags)
 {
-    if (!uct_shm_segment_is_free(0) &&
-        TEMP_FAILURE_RETRY(fallocate(arena->name.fd, 0, offset, length)) < 0) {
-        errno = errno == ENOSPC ? ENOMEM : errno;
+    if (uct_shm_must_reserve() && !uct_shm_segment_reserve(arena->name.fd, offset, length)) {
         return NULL;
     }
     return uct_shm_segment_map_part(arena->name.fd, offset, length, address, flags);

@@ -1,129 +1,91 @@
 /*
  * Shared memory between processes of one user on one host.
  *
- * Each direction of a connection is a channel: a ring in a memfd that the producer makes at its
- * first send, and hands over a Unix socket to the consumer's listener. The socket then carries only
- * wake-ups, and its end tells either side that the other has gone. No name outlives the processes,
- * and a producer that dies holds up nobody else.
+ * Each interface has an inbox: a sparse memfd with slots, which it keeps open. Each direction of a
+ * connection is a channel, a ring in one slot of the consumer's inbox. The producer sets it up at
+ * its first send, with no help from the consumer. So a channel costs no descriptor, what is written
+ * to it outlives the producer, and a producer that dies holds up nobody else. No name outlives the
+ * processes. shm_process.h tells how a peer gets at an inbox, and how its death is noticed.
  *
  * A consumer polls its busy rings directly. Once it has more than a few, it asks the producers of
- * quiet ones to ring its bell, a word that all of them share, and stops polling those.
+ * quiet ones to ring its bell, a word in the inbox, and stops polling those. The bell also tells it
+ * of channels that open and close. Where memory cannot tell, because the other side is asleep or is
+ * the producer, it gets a signal: an empty datagram to its interface's socket.
  */
 #ifndef UCT_SHM_H
 #define UCT_SHM_H
 
 #include <uct/base/ring_am.h>
+#include <uct/base/ring_laps.h>
+#include <uct/shm/shm_process.h>
 
-#include <ucs/async/lobby.h>
+#include <ucs/async/watch.h>
 #include <ucs/sys/fork.h>
 #include <ucs/sys/socket.h>
 #include <ucs/sys/sys.h>
+#include <ucs/time/time.h>
 
-#define UCT_SHM_MAGIC         0x32306d6873574cUL /* "LWshm02" */
-#define UCT_SHM_MIN_RING_SIZE (32 * 1024UL)
-#define UCT_SHM_MAX_RING_SIZE (64 * 1024 * 1024UL)
-#define UCT_SHM_BELL_BITS     64
+#include <sys/un.h>
 
-/*
- * The async thread may wait a millisecond or two for a core that its process spins on. So when a
- * ring is likely to come (to a new interface, or in answer to ours), progress looks for it too.
- */
-#define UCT_SHM_EXPECTANT_NS (5 * UCS_NSEC_PER_MSEC)
+/* Under a limit on the size of files, an inbox has smaller rings and then fewer slots. */
+#define UCT_SHM_ENOUGH_SLOTS    1024
+#define UCT_SHM_MIN_INBOX_BYTES (16 * 1024 * 1024UL)
 
-/* CPUs fetch cache lines in pairs, so words with different writers lie two lines apart. */
-#define UCT_SHM_APART _Alignas(2 * UCS_CACHE_LINE)
-
-enum {
-    UCT_SHM_MAY_SLEEP = UCS_BIT(0), /* the other side must fence, then look at `asleep` */
-    UCT_SHM_WANTS_BELL = UCS_BIT(1) /* consumer only: it is about to stop polling this ring */
-};
-
-/* What one side asks of the other. While it asks nothing, the line stays in both caches. */
-typedef struct {
-    uint32_t wishes;
-    uint32_t asleep; /* whoever clears it writes a byte to the socket */
-} uct_shm_waiter_t;
-
-typedef struct {
-    UCT_SHM_APART uint32_t tail;
-    UCT_SHM_APART uct_shm_waiter_t consumer;
-    uint32_t bell_bit;
-    UCT_SHM_APART uct_shm_waiter_t producer;
-    UCT_SHM_APART uct_shared_t shared;
-    UCT_SHM_APART char records[];
-} uct_shm_channel_t;
-
-_Static_assert(sizeof(uct_shm_channel_t) == 512, "both sides must agree on the layout");
-
-/* The first packet on a socket. The channel's memfd comes with it. */
-typedef struct {
-    uint64_t magic;
-    uint64_t from_id;
-    uint64_t key;
-    uint64_t ring_size;
-    uint64_t to_token;
-    uint64_t from_token;
-} uct_shm_hello_t;
-
-/* The id names the listener, which anyone can list. So it takes a second number to get in. */
-typedef struct __attribute__((packed)) {
-    uint64_t id;
-    uint64_t token;
-} uct_shm_iface_address_t;
-
-/* The listeners are in the abstract socket namespace, which is part of the network namespace. */
-typedef struct {
-    uint64_t host;
-    uint64_t net_namespace;
-    uint64_t user;
-} uct_shm_device_address_t;
+/* A line comes from a core of the same group in about 30 ns, and from another in over 100. */
+#define UCT_SHM_FAR_NS 70
 
 typedef struct uct_shm_iface uct_shm_iface_t;
 typedef struct uct_shm_ep uct_shm_ep_t;
 
-/* A socket in the interface's watch. */
-typedef struct uct_shm_socket {
-    void (*on_event)(uct_shm_iface_t *iface, struct uct_shm_socket *socket);
-    int fd;
-} uct_shm_socket_t;
-
 typedef enum {
-    UCT_SHM_RX_GREETING, /* accepted, with no hello yet; to BUSY or REFUSED */
-    UCT_SHM_RX_REFUSED,  /* shut down, and closed at its next event */
-    UCT_SHM_RX_BUSY,     /* polled, and had traffic in this period; to QUIET */
-    UCT_SHM_RX_QUIET,    /* polled; to BUSY or LEAVING */
-    UCT_SHM_RX_LEAVING,  /* polled, and the producer is asked to ring; to BUSY or IDLE */
-    UCT_SHM_RX_IDLE      /* not polled; to BUSY */
+    UCT_SHM_RX_BUSY,    /* polled, and had traffic in this period; to QUIET */
+    UCT_SHM_RX_QUIET,   /* polled; to BUSY or LEAVING */
+    UCT_SHM_RX_LEAVING, /* polled, and the producer is asked to ring; to BUSY or IDLE */
+    UCT_SHM_RX_IDLE     /* not polled; to BUSY */
 } uct_shm_rx_state_t;
 
-/* The consumer's end of a channel. */
+/* The consumer's end of a channel. It outlives its endpoint until the producer has left too. */
 typedef struct {
-    ucs_list_link_t link; /* in the interface's list for its state */
+    ucs_list_link_t link; /* in one of the interface's lists: polled, idle or abandoned */
     uct_ring_t ring;
     uct_shm_ep_t *ep;
     uct_shm_channel_t *channel;
     uct_shm_rx_state_t state;
     uint32_t expected; /* bytes of the ring that the next message is likely to take */
     uint32_t answered; /* our own ring's position when the latest message came */
-    uint8_t bell_bit;
-    bool bell_sent;
-    bool is_put_off; /* there was no descriptor for the ring in its hello */
-    uct_shm_socket_t socket;
-    ucs_guest_t guest; /* until it is attached */
+    uint32_t settled;  /* the ring's position when the producer's debt was last lowered */
+    unsigned slot;
+    uct_shm_peer_t *peer;
+    ucs_fork_mapping_t mapping;
 } uct_shm_rx_t;
+
+/* The producer's end of a channel, but for what every send needs, which is in the endpoint. */
+typedef struct {
+    uct_shm_ep_t *ep;
+    uct_shm_inbox_t *inbox; /* the consumer's */
+    unsigned slot;
+    uct_ring_laps_t laps;
+    uint32_t full_home_bytes; /* what the home may grow to */
+    uint32_t overflow_bytes;  /* how much of the ring behind the home may have pages */
+    ucs_list_link_t link;     /* in the interface's `overflowed`, while that is not 0 */
+    uint32_t stuck_tail;      /* where the consumer was last found to stand still */
+    uint32_t seen_tail;       /* what the latest look at the consumer gave */
+    uint32_t timed_position;  /* the ring's, when the distance was last measured */
+    uint8_t far_votes;        /* a bit for each of the latest measurements */
+    ucs_fork_mapping_t inbox_mapping;
+    ucs_fork_mapping_t mapping;
+} uct_shm_tx_t;
 
 struct uct_shm_ep {
     uct_ring_ep_t super;
     uct_shm_channel_t *channel; /* the one that we produce into, or NULL */
-    uct_shm_socket_t socket;    /* valid with the channel */
-    uint64_t *bell;             /* the consumer's, once it has sent it */
+    uct_shm_tx_t *tx;           /* valid with the channel */
     uct_shm_rx_t *rx;           /* NULL until the peer sends */
-    uint64_t peer_token;
-    uint32_t idle_position;  /* the ring's, when lines were last claimed for it */
-    uint32_t timed_position; /* the ring's, when the distance was last measured */
-    uint32_t seen_limit;     /* what the latest look at the consumer gave */
-    uint8_t far_votes;       /* a bit for each of the latest measurements */
-    bool has_short_laps;     /* a wide ring is not yet used whole */
+    uct_shm_peer_t *peer;       /* NULL until either side sends */
+    ucs_list_link_t link;       /* in the interface's `used`, with a peer */
+    uint32_t idle_position;     /* the ring's, when lines were last claimed for it */
+    bool is_put_off;            /* the channel could not be opened; the next review tries again */
+    uct_shm_iface_address_t address;
 };
 
 /* What an empty poll goes on to do. */
@@ -136,52 +98,119 @@ typedef enum {
 struct uct_shm_iface {
     uct_base_iface_t super;
     ucs_list_link_t polled;
-    uint64_t *bell; /* points to no_bell until one is needed */
+    uct_shm_inbox_t *inbox;
     unsigned period_left;
     bool has_core_groups;
     uct_shm_idle_t when_idle : 8;
-    ucs_watch_t watch;
+    ucs_watch_t watch; /* of the socket */
     uct_shm_ep_t *latest;
 
-    ucs_list_link_t greeting;
-    ucs_list_link_t idle[UCT_SHM_BELL_BITS];
-    uint64_t no_bell;
-    int bell_fd;
-    unsigned next_bell_bit;
+    ucs_list_link_t used;
+    ucs_list_link_t idle[UCT_SHM_BELL_GROUPS];
+    ucs_list_link_t abandoned;  /* channels that we have left, and their producers have not */
+    ucs_list_link_t overflowed; /* our own channels, with pages in their overflow */
+    size_t overflow_bytes;      /* the sum over those */
     unsigned periods;
-    ucs_time_t expectant_until; /* progress looks at the sockets unasked; or 0 */
     unsigned tx_count;
     size_t ring_size; /* may be UCS_SIZE_AUTO */
+    int64_t far_ns;   /* a cache miss that takes longer has gone to another group of cores */
     bool may_sleep;
-    uct_shm_socket_t listener;
-    ucs_lobby_t lobby;
-    uint64_t token;
+    bool uses_bell;
+    bool must_reserve; /* the kernel does not overcommit */
+    bool is_short;     /* of descriptors or memory, and has said so */
+    bool is_retrying;  /* something has been put off since the latest review began */
+
+    /* Peers can write to the inbox, so we keep our own copies of its figures. */
+    uint32_t max_ring_size;
+    uint32_t slot_count;
+    unsigned offers; /* the oldest slot that is offered and not yet attached: its index + 1, or 0 */
+    ucs_fork_mapping_t inbox_mapping;
+
+    int socket;
+    uct_shm_member_t member;
     uct_shm_device_address_t device_address;
 };
 
-static inline size_t uct_shm_channel_bytes(size_t ring_size)
+/* Who has sent a request. */
+typedef struct {
+    struct sockaddr_un name;
+    socklen_t name_length;
+    bool is_own_user;
+} uct_shm_caller_t;
+
+static inline uct_shm_iface_t *uct_shm_ep_iface(const uct_shm_ep_t *ep)
 {
-    return sizeof(uct_shm_channel_t) + UCT_RING_BYTES(ring_size);
+    return (uct_shm_iface_t *)ep->super.super.super.iface;
 }
 
-/* shm_sys.c: system calls. Each returns -1 or NULL with errno set, and logs nothing. */
-int uct_shm_listen(uct_shm_iface_t *iface);
-int uct_shm_connect(uint64_t id);
-/* Tells the peer even if a child that has yet to exec holds the socket. */
-void uct_shm_disconnect(ucs_watch_t *watch, int socket);
-bool uct_shm_is_own_user(int socket);
-int uct_shm_send_fd(int socket, const void *data, size_t length, int fd);
-/* Leaves the packet queued if there is no descriptor for what it carries. *fd_p is -1 for none. */
-ssize_t uct_shm_receive_fd(int socket, void *data, size_t length, int *fd_p);
-/* Whether one of this length may be made, and takes no memory until it is touched. */
-bool uct_shm_segment_is_free(size_t length);
+/* Keeps the endpoint from opening its channel until the next review, if that will get to it. */
+static inline void uct_shm_ep_put_off(uct_shm_ep_t *ep)
+{
+    ep->is_put_off = ep->peer != NULL;
+}
+
+static inline void uct_shm_ring_bell(uct_shm_inbox_t *inbox, uint64_t bits)
+{
+    /* Pairs with the exchange in uct_shm_iface_answer_bell(). */
+    __atomic_fetch_or(&inbox->bell, bits, __ATOMIC_RELEASE);
+}
+
+static inline bool uct_shm_slot_has(const uct_shm_inbox_t *inbox, unsigned slot, unsigned state)
+{
+    /* Pairs with uct_shm_slot_leave(): whoever has left has finished with the channel. */
+    return __atomic_load_n(&inbox->slots[slot].state, __ATOMIC_ACQUIRE) & state;
+}
+
+static inline void uct_shm_slot_leave(uct_shm_inbox_t *inbox, unsigned slot, unsigned state)
+{
+    __atomic_fetch_or(&inbox->slots[slot].state, state, __ATOMIC_RELEASE);
+}
+
+/* shm_sys.c: system calls. Each returns -1, NULL or false with errno set, and logs nothing. */
+int uct_shm_open_socket(uint64_t id);
+int uct_shm_open_server(uint64_t id);
+/* Both are true if the socket of this id is readable now, or has gone. */
+bool uct_shm_signal(int socket, uint64_t id);
+bool uct_shm_signal_from_new_socket(uint64_t id);
+bool uct_shm_socket_has_gone(int socket, uint64_t id);
+/* Returns the descriptor, withheld from children. errno is EAGAIN if no answer came in time. */
+int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_ns);
+/* Takes one datagram, and is false if that is no request. */
+bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_caller_t *caller);
+void uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t error, int fd);
+/* Where the kernel does not overcommit, a page that cannot be had at first touch is SIGBUS. */
+bool uct_shm_must_reserve(void);
+size_t uct_shm_segment_max_length(void);
+/* The first reserves no pages. The second reserves them all if it must. */
+int uct_shm_segment_create_sparse(size_t length);
 int uct_shm_segment_create(size_t length);
+bool uct_shm_segment_reserve(int fd, size_t offset, size_t length);
 /* Refuses what could raise SIGBUS: a segment that is shorter, could shrink or needs huge pages. */
 void *uct_shm_segment_map(int fd, size_t length, void *address, int flags);
 void *uct_shm_segment_map_part(int fd, size_t offset, size_t length, void *address, int flags);
+/* The same for a part of an inbox, which is withheld from children and gets pages only by use. */
+void *uct_shm_segment_map_lazily(int fd, size_t offset, size_t length, ucs_fork_mapping_t *mapping);
 
-/* Wakes the other side of a channel if it sleeps. Call it after the store that it waits for. */
-void uct_shm_wake(uct_shm_waiter_t *waiter, int socket);
+/* shm_inbox.c. The consumer calls these: */
+bool uct_shm_inbox_create(uct_shm_iface_t *iface);
+void uct_shm_inbox_destroy(uct_shm_iface_t *iface);
+/* Returns the oldest slot that is offered, or -1. It stays so until it is dropped. */
+int uct_shm_inbox_next_offer(uct_shm_iface_t *iface);
+void uct_shm_inbox_drop_offer(uct_shm_iface_t *iface);
+bool uct_shm_inbox_read_hello(const uct_shm_iface_t *iface, unsigned slot, uct_shm_hello_t *hello);
+void uct_shm_inbox_free_slot(uct_shm_iface_t *iface, unsigned slot);
+/* And producers these. With no slot free, errno is EAGAIN if one soon will be, and else EMLINK. */
+int uct_shm_inbox_take_slot(uct_shm_inbox_t *inbox);
+void uct_shm_inbox_give_back_slot(uct_shm_inbox_t *inbox, unsigned slot);
+void uct_shm_inbox_offer(uct_shm_inbox_t *inbox, unsigned slot);
+
+/* shm_room.c. Returns the size of the ring for a new channel, and sets the sizes of its home. */
+uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t max_ring_size);
+/* Makes room for a record if it can. With may_wait, it waits briefly for a consumer that moves. */
+bool uct_shm_room_find(uct_shm_ep_t *ep, uint32_t length, bool may_wait);
+/* Gives back pages of overflow that has been read, if there are too many. */
+void uct_shm_room_trim(uct_shm_iface_t *iface);
+void uct_shm_room_forget(uct_shm_iface_t *iface, uct_shm_tx_t *tx);
 
 /* shm_tx.c */
 ucs_status_t uct_shm_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,
@@ -190,19 +219,44 @@ ucs_status_t uct_shm_am_short_iov(uct_ep_h ep, uint8_t id, const uct_iov_t *iov,
 ssize_t uct_shm_am_bcopy(uct_ep_h ep, uint8_t id, uct_pack_callback_t pack, void *arg,
                          unsigned flags);
 bool uct_shm_ep_can_send(uct_base_ep_t *ep);
+/* Tells the consumer of a new record, in the ways that it has wished for. */
+ucs_status_t uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes);
 /* For an empty poll, and returns its 0. */
 unsigned uct_shm_tx_claim(uct_shm_iface_t *iface);
+bool uct_shm_tx_is_abandoned(const uct_shm_tx_t *tx);
 void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep);
 
 /* shm_rx.c */
 unsigned uct_shm_iface_progress(uct_iface_h iface);
-void uct_shm_rx_accept(uct_shm_iface_t *iface, uct_shm_socket_t *listener);
+void uct_shm_rx_make_busy(uct_shm_iface_t *iface, uct_shm_rx_t *rx);
+/* Delivers all that is in the ring. Only within progress. */
+void uct_shm_rx_drain(uct_shm_iface_t *iface, uct_shm_rx_t *rx);
+/* Lets the producers of the inbox borrow up to so many bytes again, of those that this one owes. */
+void uct_shm_rx_lower_debt(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t most);
+
+/* shm_accept.c. A signal does not say what has happened, so a review looks at every connection. */
+void uct_shm_iface_review(uct_shm_iface_t *iface);
+/* Attaches the channels that are offered. Only within progress. */
+void uct_shm_rx_accept(uct_shm_iface_t *iface);
 void uct_shm_rx_close(uct_shm_iface_t *iface, uct_shm_rx_t *rx);
+/* For an interface that closes, and has no endpoints left. */
+void uct_shm_rx_cleanup(uct_shm_iface_t *iface);
 
 /* The peer has gone: delivers all that it sent, then fails the endpoint. Only within progress. */
 void uct_shm_ep_lose(uct_shm_ep_t *ep, ucs_status_t status, const char *cause);
 
 /* shm_iface.c */
 extern const uct_transport_t uct_shm_transport;
+
+/* Gives the endpoint the peer process of its address, unless it has it. False without memory. */
+bool uct_shm_ep_use(uct_shm_ep_t *ep);
+/* Has the peer's death noticed. If that cannot be done now, each review tries again. */
+void uct_shm_iface_watch_peer(uct_shm_iface_t *iface, uct_shm_peer_t *peer);
+void uct_shm_iface_signal(uct_shm_iface_t *iface, uint64_t peer_id);
+/* Signals a peer if it sleeps for this reason. Call it after the store that the peer waits for. */
+void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asleep,
+                        uint32_t reason);
+/* Has a review follow soon. A shortage, which is any error but EAGAIN, is logged once. */
+void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *what_waits);
 
 #endif

@@ -1,4 +1,4 @@
-/* Opening and closing a shm interface, its addresses, and going to sleep on it. */
+/* Opening and closing a shm interface, its addresses, going to sleep on it, and waking peers. */
 #include <uct/shm/shm.h>
 
 #include <uct/base/direct.h>
@@ -8,7 +8,6 @@
 #include <errno.h>
 #include <linux/membarrier.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -24,11 +23,69 @@ static const ucs_settings_table_t uct_shm_settings = {
     .size = sizeof(uct_shm_settings_t),
     .fields = (const ucs_setting_t[]){
         {"RING_SIZE", "auto",
-         "Size of the ring to each of the first four peers, rounded up to a power of two between\n"
-         "32K and 64M. Later peers get 32K. auto is 256K, and on AMD's CPUs 2M once it is busy.",
+         "How much of the ring to each of the first four peers is in steady use, rounded up to a\n"
+         "power of two between 32K and 64M. Later peers get 32K. auto is 256K, and on AMD's CPUs\n"
+         "2M once it is busy. Every ring grows beyond that while its receiver is not reading.",
          UCS_SETTING_SIZE, offsetof(uct_shm_settings_t, ring_size), NULL},
         UCT_COST_SETTINGS("", uct_shm_settings_t),
         {0}}};
+
+void uct_shm_iface_signal(uct_shm_iface_t *iface, uint64_t peer_id)
+{
+    if (!uct_shm_signal(iface->socket, peer_id) && !uct_shm_process_is_inherited(&iface->member) &&
+        !uct_shm_signal_from_new_socket(peer_id) &&
+        !uct_shm_process_signal_later(&iface->member, peer_id)) {
+        ucs_error("no memory to wake a peer on this host");
+    }
+}
+
+void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asleep, uint32_t reason)
+{
+    /* Orders our store before the load of `asleep`. The sleeper fences between its store to
+     * `asleep` and its last look at what it waits for, so one of us sees the other. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    if ((__atomic_load_n(asleep, __ATOMIC_RELAXED) & reason) &&
+        __atomic_exchange_n(asleep, 0, __ATOMIC_RELAXED)) {
+        uct_shm_iface_signal(iface, peer_id);
+    }
+}
+
+static void uct_shm_iface_review_later(uct_shm_iface_t *iface)
+{
+    if (!uct_shm_process_signal_later(&iface->member, iface->super.id)) {
+        uct_shm_ring_bell(iface->inbox, UCT_SHM_BELL_CLOSED); /* at the next progress call, then */
+    }
+}
+
+void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *what_waits)
+{
+    if (error != EAGAIN && !iface->is_short) {
+        ucs_error("%s has to wait: %s%s", what_waits, strerror(error), ucs_errno_cure(error));
+        iface->is_short = true;
+    }
+    iface->is_retrying = true;
+    uct_shm_iface_review_later(iface);
+}
+
+void uct_shm_iface_watch_peer(uct_shm_iface_t *iface, uct_shm_peer_t *peer)
+{
+    if (!uct_shm_peer_watch(peer)) {
+        uct_shm_iface_retry_later(iface, errno, "watching for the end of a peer on this host");
+    }
+}
+
+bool uct_shm_ep_use(uct_shm_ep_t *ep)
+{
+    uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
+
+    if (ep->peer == NULL) {
+        ep->peer = uct_shm_peer_get(&iface->member, &ep->address.process);
+        if (ep->peer != NULL) {
+            ucs_list_add_tail(&iface->used, &ep->link);
+        }
+    }
+    return ep->peer != NULL;
+}
 
 static void uct_shm_ep_stop(uct_base_ep_t *base_ep)
 {
@@ -39,6 +96,11 @@ static void uct_shm_ep_stop(uct_base_ep_t *base_ep)
     if (ep->rx != NULL) {
         uct_shm_rx_close(iface, ep->rx);
         ep->rx = NULL;
+    }
+    if (ep->peer != NULL) {
+        ucs_list_del(&ep->link);
+        uct_shm_peer_put(ep->peer);
+        ep->peer = NULL;
     }
 }
 
@@ -53,20 +115,26 @@ static ucs_status_t uct_shm_iface_event_fd_get(uct_iface_h tl_iface, int *fd_p)
 {
     uct_shm_iface_t *iface = (uct_shm_iface_t *)tl_iface;
 
-    if (!iface->may_sleep && !ucs_list_is_empty(&iface->super.eps)) {
+    if (!iface->may_sleep && !ucs_list_is_empty(&iface->used)) {
         uct_shm_ep_t *ep;
-        ucs_list_for_each (ep, &iface->super.eps, super.super.link) {
+        ucs_list_for_each (ep, &iface->used, link) {
             if (ep->channel != NULL) {
-                __atomic_store_n(&ep->channel->producer.wishes, UCT_SHM_MAY_SLEEP,
-                                 __ATOMIC_RELAXED);
+                __atomic_fetch_or(&ep->channel->producer_wishes, UCT_SHM_MAY_SLEEP,
+                                  __ATOMIC_RELAXED);
             }
             if (ep->rx != NULL) {
-                __atomic_fetch_or(&ep->rx->channel->consumer.wishes, UCT_SHM_MAY_SLEEP,
+                __atomic_fetch_or(&ep->rx->channel->consumer_wishes, UCT_SHM_MAY_SLEEP,
                                   __ATOMIC_RELAXED);
             }
         }
-        /* Stands in for the fence of any peer that has just read the old wishes. */
-        syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0, 0);
+
+        /*
+         * Stands in for the fence of any peer that has just read the old wishes. A kernel with
+         * nohz_full refuses it. We then wake up once more, when that peer's store is long visible.
+         */
+        if (syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0, 0) != 0) {
+            uct_shm_iface_review_later(iface);
+        }
     }
     iface->may_sleep = true;
     *fd_p = iface->watch.fd;
@@ -87,18 +155,22 @@ static ucs_status_t uct_shm_iface_event_arm(uct_iface_h tl_iface, unsigned event
         return UCS_ERR_BUSY;
     }
 
-    ucs_list_for_each (ep, &iface->super.eps, super.super.link) {
-        if (ep->rx != NULL && for_receive) {
-            __atomic_store_n(&ep->rx->channel->consumer.asleep, 1, __ATOMIC_RELAXED);
-        }
-        if (ep->channel != NULL && ep->super.super.needs_attention) {
-            __atomic_store_n(&ep->channel->producer.asleep, 1, __ATOMIC_RELAXED);
+    __atomic_store_n(&iface->inbox->asleep,
+                     UCT_SHM_AWAITS_NEWS | (for_receive ? UCT_SHM_AWAITS_RECORDS : 0),
+                     __ATOMIC_RELAXED);
+    ucs_list_for_each (ep, &iface->super.attention, super.super.attention_link) {
+        if (ep->channel != NULL) {
+            __atomic_store_n(&ep->channel->producer_asleep, UCT_SHM_AWAITS_ROOM, __ATOMIC_RELAXED);
         }
     }
 
-    /* Pairs with the fence in uct_shm_wake(). The base looks for room after we return. */
+    /* Pairs with the fence in uct_shm_iface_wake(). The base looks for room after we return. */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    ucs_list_for_each (ep, &iface->super.eps, super.super.link) {
+    if (__atomic_load_n(&iface->inbox->bell, __ATOMIC_RELAXED) &
+        (UCT_SHM_BELL_OFFERED | UCT_SHM_BELL_CLOSED)) {
+        return UCS_ERR_BUSY;
+    }
+    ucs_list_for_each (ep, &iface->used, link) {
         if (ep->rx != NULL && for_receive && !uct_ring_is_empty(&ep->rx->ring)) {
             return UCS_ERR_BUSY;
         }
@@ -114,14 +186,14 @@ static ucs_status_t uct_shm_iface_get_device_address(uct_iface_h iface, uct_devi
 
 static ucs_status_t uct_shm_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
 {
-    ((uct_shm_iface_address_t *)address)->token = ((uct_shm_iface_t *)iface)->token;
+    *(uct_shm_iface_address_t *)address = ((uct_shm_iface_t *)iface)->member.address;
     return UCS_OK;
 }
 
 static ucs_status_t uct_shm_ep_claim(uct_base_ep_t *ep, const void *device_address,
                                      const void *iface_address)
 {
-    ((uct_shm_ep_t *)ep)->peer_token = ((const uct_shm_iface_address_t *)iface_address)->token;
+    ((uct_shm_ep_t *)ep)->address = *(const uct_shm_iface_address_t *)iface_address;
     return UCS_OK;
 }
 
@@ -135,17 +207,11 @@ static uct_reach_t uct_shm_iface_reach(const uct_base_iface_t *iface, const void
 static void uct_shm_iface_cleanup(uct_base_iface_t *base)
 {
     uct_shm_iface_t *iface = (uct_shm_iface_t *)base;
-    uct_shm_rx_t *rx, *next;
 
-    ucs_list_for_each_safe (rx, next, &iface->greeting, link) {
-        uct_shm_rx_close(iface, rx);
-    }
-    ucs_fork_close(iface->bell_fd);
-    if (iface->bell != &iface->no_bell) {
-        munmap(iface->bell, sizeof(*iface->bell));
-    }
-    ucs_lobby_close(&iface->lobby);
-    ucs_fork_close(iface->listener.fd);
+    uct_shm_rx_cleanup(iface);
+    uct_shm_process_leave(&iface->member);
+    uct_shm_inbox_destroy(iface);
+    ucs_watch_close(&iface->watch, iface->socket);
     ucs_watch_cleanup(&iface->watch);
 }
 
@@ -174,12 +240,21 @@ static ucs_status_t uct_shm_iface_listen(uct_shm_iface_t *iface)
         return status;
     }
 
-    iface->listener = (uct_shm_socket_t){uct_shm_rx_accept, uct_shm_listen(iface)};
-    if (iface->listener.fd < 0) {
+    iface->socket = uct_shm_open_socket(iface->super.id);
+    if (iface->socket >= 0 &&
+        ucs_watch_set(&iface->watch, EPOLL_CTL_ADD, iface->socket, EPOLLIN, NULL) == UCS_OK &&
+        uct_shm_inbox_create(iface)) {
+        status = uct_shm_process_join(&iface->member);
+        if (status == UCS_OK) {
+            return UCS_OK;
+        }
+        uct_shm_inbox_destroy(iface);
+    } else {
         status = ucs_status_from_errno(errno);
         ucs_error("cannot listen for peers on this host: %m%s", ucs_errno_cure(errno));
-        ucs_watch_cleanup(&iface->watch);
     }
+    ucs_fork_close(iface->socket);
+    ucs_watch_cleanup(&iface->watch);
     return status;
 }
 
@@ -208,17 +283,19 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     uct_base_iface_set_costs(&iface->super, uct_costs_or(&settings->costs, uct_shm_costs()));
 
     iface->device_address = (uct_shm_device_address_t){self.host, self.network, self.user};
-    iface->token = ucs_sys_random64();
+    iface->member.address.id = iface->super.id;
+    iface->member.address.token = ucs_sys_random64();
     iface->ring_size = settings->ring_size;
     iface->has_core_groups = ucs_cpu_has_core_groups();
-    iface->bell = &iface->no_bell;
-    iface->bell_fd = -1;
+    iface->far_ns = UCT_SHM_FAR_NS;
+    iface->must_reserve = uct_shm_must_reserve();
     iface->period_left = 1;
-    iface->expectant_until = ucs_time_now_ns() + UCT_SHM_EXPECTANT_NS;
     ucs_list_head_init(&iface->polled);
-    ucs_list_head_init(&iface->greeting);
-    for (unsigned bit = 0; bit < UCT_SHM_BELL_BITS; bit++) {
-        ucs_list_head_init(&iface->idle[bit]);
+    ucs_list_head_init(&iface->used);
+    ucs_list_head_init(&iface->abandoned);
+    ucs_list_head_init(&iface->overflowed);
+    for (unsigned group = 0; group < UCT_SHM_BELL_GROUPS; group++) {
+        ucs_list_head_init(&iface->idle[group]);
     }
 
     status = uct_shm_iface_listen(iface);

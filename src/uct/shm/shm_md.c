@@ -106,7 +106,7 @@ static ucs_status_t uct_shm_md_open(uct_component_h component, const char *name,
                                      .mkey_pack = uct_shm_mkey_pack};
 
     /* Better now than at the first send, when it is too late to choose another transport. */
-    int fd = uct_shm_segment_create(uct_shm_channel_bytes(UCT_SHM_MIN_RING_SIZE));
+    int fd = uct_shm_segment_create_sparse(UCT_SHM_MIN_INBOX_BYTES);
     if (fd < 0 && (errno == EPERM || errno == EACCES || errno == ENOSYS || errno == EFBIG)) {
         ucs_warn("shared memory is left out, since there is no memfd to be had: %m%s",
                  errno == EFBIG ? ucs_errno_cure(errno) : "; allow memfd_create");

@@ -1,23 +1,21 @@
 /* The sockets and segments of the shm transport, as plain system calls. */
 #include <uct/shm/shm.h>
 
-#include <ucs/debug/log.h>
-#include <ucs/sys/socket.h>
-
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
+#include <poll.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 typedef union {
     struct cmsghdr header;
-    char bytes[CMSG_SPACE(sizeof(int))];
+    char bytes[CMSG_SPACE(sizeof(struct ucred))];
 } uct_shm_control_t;
 
 static int uct_shm_close_failed(int fd, int error)
@@ -34,108 +32,174 @@ static socklen_t uct_shm_name(uint64_t id, struct sockaddr_un *name)
            sprintf(name->sun_path + 1, "laneway-shm-%016" PRIx64, id);
 }
 
-int uct_shm_listen(uct_shm_iface_t *iface)
-{
-    struct sockaddr_un name;
-    socklen_t length = uct_shm_name(iface->super.id, &name);
-
-    int fd = ucs_socket_open(AF_UNIX, SOCK_SEQPACKET);
-    int error = ucs_lobby_open(&iface->lobby, &iface->watch, &iface->listener, fd, &name, length);
-    return error == 0 ? fd : uct_shm_close_failed(fd, error);
-}
-
-int uct_shm_connect(uint64_t id)
+int uct_shm_open_socket(uint64_t id)
 {
     struct sockaddr_un name;
     socklen_t length = uct_shm_name(id, &name);
 
-    int fd = ucs_socket_open(AF_UNIX, SOCK_SEQPACKET);
-    if (fd < 0 || connect(fd, (struct sockaddr *)&name, length) < 0) {
+    int fd = ucs_socket_open(AF_UNIX, SOCK_DGRAM);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&name, length) < 0) {
         return uct_shm_close_failed(fd, errno);
     }
-    return uct_shm_is_own_user(fd) ? fd : uct_shm_close_failed(fd, EACCES);
+    return fd;
 }
 
-void uct_shm_disconnect(ucs_watch_t *watch, int socket)
+/* Abstract sockets have no permissions, so the server has the kernel say who sent each request. */
+int uct_shm_open_server(uint64_t id)
 {
-    shutdown(socket, SHUT_RDWR);
-    ucs_watch_close(watch, socket);
+    int fd = uct_shm_open_socket(id), yes = 1;
+
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &yes, sizeof(yes)) < 0) {
+        return uct_shm_close_failed(fd, errno);
+    }
+    return fd;
 }
 
-/* Abstract sockets have no permissions, so both sides ask who the other is. */
-bool uct_shm_is_own_user(int socket)
+/* Returns 0 or an errno. */
+static int uct_shm_send_empty(int socket, uint64_t id)
 {
-    struct ucred peer;
-    socklen_t length = sizeof(peer);
+    struct sockaddr_un name;
+    socklen_t length = uct_shm_name(id, &name);
 
-    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) {
-        ucs_error("cannot learn the user of a peer on this host: %m");
+    return sendto(socket, "", 0, MSG_NOSIGNAL, (struct sockaddr *)&name, length) < 0 ? errno : 0;
+}
+
+/* EAGAIN proves nothing here: our socket's buffer may be full of signals that others leave unread.
+ */
+bool uct_shm_signal(int socket, uint64_t id)
+{
+    int error = uct_shm_send_empty(socket, id);
+
+    return error == 0 || error == ECONNREFUSED;
+}
+
+/* From a new socket, EAGAIN means that the receiver's queue is full, which is as good as a signal.
+ */
+bool uct_shm_signal_from_new_socket(uint64_t id)
+{
+    /* It is not withheld: a child's copy does no harm, and the caller may hold the fork lock. */
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0) {
         return false;
     }
-    return peer.uid == geteuid();
+
+    int error = uct_shm_send_empty(fd, id);
+    close(fd);
+    return error == 0 || error == ECONNREFUSED || error == EAGAIN;
 }
 
-int uct_shm_send_fd(int socket, const void *data, size_t length, int fd)
+bool uct_shm_socket_has_gone(int socket, uint64_t id)
 {
-    uct_shm_control_t control = {.bytes = {0}};
-    struct iovec iov = {(void *)data, length};
+    return uct_shm_send_empty(socket, id) == ECONNREFUSED;
+}
+
+/* Returns false, with EAGAIN, at the deadline. */
+static bool uct_shm_await(int socket, short events, ucs_time_t deadline_ns)
+{
+    for (ucs_time_t now = ucs_time_now_ns(); now < deadline_ns; now = ucs_time_now_ns()) {
+        int wait_ms = (deadline_ns - now) / UCS_NSEC_PER_MSEC + 1;
+        if (poll(&(struct pollfd){.fd = socket, .events = events}, 1, wait_ms) > 0) {
+            return true;
+        }
+    }
+    errno = EAGAIN;
+    return false;
+}
+
+static int uct_shm_receive_answer(int socket)
+{
+    uct_shm_control_t control;
+    int32_t error = EPROTO;
+    struct iovec iov = {&error, sizeof(error)};
     struct msghdr message = {.msg_iov = &iov,
                              .msg_iovlen = 1,
                              .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+    int fd;
+
+    if (recvmsg(socket, &message, MSG_CMSG_CLOEXEC) < 0) {
+        return -1;
+    }
+
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (header == NULL || header->cmsg_type != SCM_RIGHTS) {
+        errno = error != 0 ? error : EMFILE; /* the kernel drops what it has no descriptor for */
+        return -1;
+    }
+    memcpy(&fd, CMSG_DATA(header), sizeof(fd));
+    return ucs_fork_withhold(fd);
+}
+
+/* Each request has a socket of its own. Once that is closed, a late answer is never in flight. */
+int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_ns)
+{
+    const sa_family_t any_name = AF_UNIX;
+    ucs_time_t deadline_ns = ucs_time_now_ns() + wait_ns;
+    struct sockaddr_un name;
+    socklen_t length = uct_shm_name(id, &name);
+    int socket = ucs_socket_open(AF_UNIX, SOCK_DGRAM), fd = -1;
+
+    if (socket < 0 || bind(socket, (const struct sockaddr *)&any_name, sizeof(any_name)) < 0 ||
+        connect(socket, (struct sockaddr *)&name, length) < 0) {
+        return uct_shm_close_failed(socket, errno);
+    }
+
+    ssize_t sent;
+    do {
+        sent = send(socket, request, sizeof(*request), MSG_NOSIGNAL);
+    } while (sent < 0 && errno == EAGAIN && uct_shm_await(socket, POLLOUT, deadline_ns));
+    if (sent >= 0 && uct_shm_await(socket, POLLIN, deadline_ns)) {
+        fd = uct_shm_receive_answer(socket);
+    }
+    ucs_fork_close(socket);
+    return fd;
+}
+
+bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_caller_t *caller)
+{
+    /* The credentials fill this, so the kernel drops any descriptors that a stranger sends. */
+    uct_shm_control_t control;
+    struct iovec iov = {request, sizeof(*request)};
+    struct msghdr message = {.msg_name = &caller->name,
+                             .msg_namelen = sizeof(caller->name),
+                             .msg_iov = &iov,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
                              .msg_controllen = sizeof(control)};
+    struct ucred sender;
+
+    if (recvmsg(socket, &message, MSG_CMSG_CLOEXEC) != sizeof(*request) ||
+        request->magic != UCT_SHM_MAGIC || CMSG_FIRSTHDR(&message) == NULL ||
+        control.header.cmsg_type != SCM_CREDENTIALS) {
+        return false;
+    }
+
+    /* The kernel gives the sender's real user. */
+    memcpy(&sender, CMSG_DATA(&control.header), sizeof(sender));
+    caller->name_length = message.msg_namelen;
+    caller->is_own_user = sender.uid == geteuid() || sender.uid == getuid();
+    return true;
+}
+
+void uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t error, int fd)
+{
+    uct_shm_control_t control = {.bytes = {0}};
+    struct iovec iov = {&error, sizeof(error)};
+    struct msghdr message = {.msg_name = (void *)&caller->name,
+                             .msg_namelen = caller->name_length,
+                             .msg_iov = &iov,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = fd >= 0 ? CMSG_SPACE(sizeof(fd)) : 0};
 
     control.header.cmsg_len = CMSG_LEN(sizeof(fd));
     control.header.cmsg_level = SOL_SOCKET;
     control.header.cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(&control.header), &fd, sizeof(fd));
-    return sendmsg(socket, &message, MSG_NOSIGNAL) < 0 ? -1 : 0;
+    sendmsg(socket, &message, MSG_NOSIGNAL);
 }
 
-ssize_t uct_shm_receive_fd(int socket, void *data, size_t length, int *fd_p)
-{
-    uct_shm_control_t control;
-    struct iovec iov = {data, length};
-    struct msghdr message = {.msg_iov = &iov,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = CMSG_LEN(sizeof(int))};
-
-    /* Peek first: a real read would throw away a descriptor that it cannot install. */
-    *fd_p = -1;
-    ssize_t received = recvmsg(socket, &message, MSG_PEEK | MSG_CMSG_CLOEXEC);
-    if (received <= 0) {
-        return received;
-    }
-
-    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-    if (header != NULL && header->cmsg_type == SCM_RIGHTS) {
-        memcpy(fd_p, CMSG_DATA(header), sizeof(*fd_p));
-    } else if (message.msg_flags & MSG_CTRUNC) {
-        errno = EMFILE;
-        return -1;
-    }
-
-    /* A peer that has just left makes one read fail, with the packet still there. */
-    if (recv(socket, NULL, 0, 0) < 0) {
-        recv(socket, NULL, 0, 0);
-    }
-    return received;
-}
-
-void uct_shm_wake(uct_shm_waiter_t *waiter, int socket)
-{
-    /* Orders our store to the ring before the load of `asleep`. The sleeper fences between its
-     * store to `asleep` and its last look at the ring, so one of us sees the other. */
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    if (__atomic_load_n(&waiter->asleep, __ATOMIC_RELAXED) &&
-        __atomic_exchange_n(&waiter->asleep, 0, __ATOMIC_RELAXED)) {
-        /* If it fails, the socket is full of wake-ups or the peer is gone. */
-        send(socket, "", 1, MSG_NOSIGNAL);
-    }
-}
-
-/* Where the kernel does not overcommit, a page that cannot be had at first touch is SIGBUS. */
-static bool uct_shm_must_reserve(void)
+bool uct_shm_must_reserve(void)
 {
     long mode = 0;
 
@@ -143,30 +207,59 @@ static bool uct_shm_must_reserve(void)
     return mode == 2;
 }
 
-static bool uct_shm_is_too_long(size_t length)
+size_t uct_shm_segment_max_length(void)
 {
     struct rlimit limit;
 
-    return getrlimit(RLIMIT_FSIZE, &limit) == 0 && length > limit.rlim_cur;
+    return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : SIZE_MAX;
 }
 
-bool uct_shm_segment_is_free(size_t length)
+int uct_shm_segment_create_sparse(size_t length)
 {
-    return !uct_shm_is_too_long(length) && !uct_shm_must_reserve();
-}
-
-int uct_shm_segment_create(size_t length)
-{
-    if (uct_shm_is_too_long(length)) {
+    if (length > uct_shm_segment_max_length()) {
         return uct_shm_close_failed(-1, EFBIG); /* trying would raise SIGXFSZ */
     }
     int fd = memfd_create("laneway", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd < 0 || ftruncate(fd, length) < 0 || fchmod(fd, S_IRUSR | S_IWUSR) < 0 ||
-        (uct_shm_must_reserve() && TEMP_FAILURE_RETRY(fallocate(fd, 0, 0, length)) < 0) ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) < 0) {
-        return uct_shm_close_failed(fd, errno == ENOSPC ? ENOMEM : errno);
+        return uct_shm_close_failed(fd, errno);
     }
     return fd;
+}
+
+bool uct_shm_segment_reserve(int fd, size_t offset, size_t length)
+{
+    bool is_reserved = TEMP_FAILURE_RETRY(fallocate(fd, 0, offset, length)) == 0;
+
+    errno = errno == ENOSPC ? ENOMEM : errno;
+    return is_reserved;
+}
+
+int uct_shm_segment_create(size_t length)
+{
+    int fd = uct_shm_segment_create_sparse(length);
+
+    if (fd >= 0 && uct_shm_must_reserve() && !uct_shm_segment_reserve(fd, 0, length)) {
+        return uct_shm_close_failed(fd, errno);
+    }
+    return fd;
+}
+
+static bool uct_shm_segment_is_safe(int fd, size_t offset, size_t length)
+{
+    struct stat info;
+    struct statfs kind;
+    int seals = fcntl(fd, F_GET_SEALS);
+
+    if (seals < 0 || fstat(fd, &info) < 0 || fstatfs(fd, &kind) < 0) {
+        return false;
+    }
+    if (!(seals & F_SEAL_SHRINK) || (size_t)info.st_size < length ||
+        (size_t)info.st_size - length < offset || kind.f_type == HUGETLBFS_MAGIC) {
+        errno = EINVAL;
+        return false;
+    }
+    return true;
 }
 
 void *uct_shm_segment_map(int fd, size_t length, void *address, int flags)
@@ -176,18 +269,31 @@ void *uct_shm_segment_map(int fd, size_t length, void *address, int flags)
 
 void *uct_shm_segment_map_part(int fd, size_t offset, size_t length, void *address, int flags)
 {
-    struct stat info;
-    struct statfs kind;
-    int seals = fcntl(fd, F_GET_SEALS);
-
-    if (seals < 0 || fstat(fd, &info) < 0 || fstatfs(fd, &kind) < 0) {
-        return NULL;
-    }
-    if (!(seals & F_SEAL_SHRINK) || (size_t)info.st_size < length ||
-        (size_t)info.st_size - length < offset || kind.f_type == HUGETLBFS_MAGIC) {
-        errno = EINVAL;
+    if (!uct_shm_segment_is_safe(fd, offset, length)) {
         return NULL;
     }
     address = mmap(address, length, PROT_READ | PROT_WRITE, MAP_SHARED | flags, fd, offset);
     return address == MAP_FAILED ? NULL : address;
+}
+
+/* Nothing else is to give it pages: not mlockall(MCL_FUTURE), huge pages or a core dump. */
+void *uct_shm_segment_map_lazily(int fd, size_t offset, size_t length, ucs_fork_mapping_t *mapping)
+{
+    if (!uct_shm_segment_is_safe(fd, offset, length)) {
+        return NULL;
+    }
+
+    void *address = mmap(NULL, length, PROT_NONE, MAP_SHARED, fd, offset);
+    if (address == MAP_FAILED) {
+        errno = errno == EAGAIN ? ENOMEM : errno; /* too much is locked */
+        return NULL;
+    }
+    ucs_fork_withhold_mapping(mapping, address, length);
+    munlock(address, length);
+    madvise(address, length, MADV_NOHUGEPAGE);
+    madvise(address, length, MADV_DONTDUMP);
+    if (mprotect(address, length, PROT_READ | PROT_WRITE) < 0) {
+        ucs_fork_unmap(mapping);
+    }
+    return mapping->address;
 }

@@ -2,88 +2,20 @@
 #include <uct/shm/shm.h>
 
 #include <errno.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include <stdlib.h>
 
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-
-/* The first few peers get the configured ring and the rest the smallest, so that memory stays
- * small when every process of a large node talks to every other. */
-#define UCT_SHM_LARGE_RINGS 4
-
-/*
- * On AMD's CPUs a line is slow to write while the consumer's own cache holds it. A wide ring
- * outgrows that cache, and a gap behind each long record takes what the consumer's CPU reads ahead.
- * Together they make messages of 2 to 24 KiB twice as fast. A wide ring is used only up to the
- * usual size, until room for a long record is wanted there while the peers are few.
- */
-#define UCT_SHM_RING_SIZE      (256 * 1024U)
-#define UCT_SHM_WIDE_RING_SIZE (2 * 1024 * 1024U)
-#define UCT_SHM_GAP_LINES      16
-
-/* A line comes from a core of the same group in about 30 ns, and from another in over 100. */
-#define UCT_SHM_FAR_NS       70
-#define UCT_SHM_TIMING_BYTES (128 * 1024U)
-
-static uct_shm_iface_t *uct_shm_ep_iface(const uct_shm_ep_t *ep)
+static void uct_shm_tx_wake(uct_shm_ep_t *ep, uint32_t reason)
 {
-    return (uct_shm_iface_t *)ep->super.super.super.iface;
+    uct_shm_iface_wake(uct_shm_ep_iface(ep), ep->address.id, &ep->tx->inbox->asleep, reason);
 }
 
-/* Takes in wake-ups and the bell. Returns false if the consumer has closed its end. */
-static bool uct_shm_tx_read_socket(uct_shm_ep_t *ep)
-{
-    ssize_t length;
-    char byte;
-    int fd;
-
-    while ((length = uct_shm_receive_fd(ep->socket.fd, &byte, 1, &fd)) > 0) {
-        if (fd >= 0) {
-            if (ep->bell == NULL) {
-                ep->bell = uct_shm_segment_map(fd, sizeof(*ep->bell), NULL, 0);
-            }
-            close(fd);
-        }
-    }
-    if (length < 0 && errno == EMFILE) {
-        return recv(ep->socket.fd, NULL, 0, 0) == 0; /* we can do without the bell */
-    }
-    return length < 0 && ucs_socket_must_wait();
-}
-
-static void uct_shm_tx_on_event(uct_shm_iface_t *iface, uct_shm_socket_t *socket)
-{
-    uct_shm_ep_t *ep = ucs_container_of(socket, uct_shm_ep_t, socket);
-
-    if (!uct_shm_tx_read_socket(ep)) {
-        uct_shm_ep_lose(ep, UCS_ERR_CONNECTION_RESET, "has closed the connection or died");
-    }
-}
-
-static void uct_shm_tx_ring_bell(uct_shm_ep_t *ep)
-{
-    if (ep->bell == NULL) {
-        uct_shm_tx_read_socket(ep); /* it was sent before the wish was made */
-    }
-    if (ep->bell == NULL) {
-        send(ep->socket.fd, "", 1, MSG_NOSIGNAL); /* slower, but it says the same */
-        return;
-    }
-
-    /* Pairs with the exchange in uct_shm_rx_answer_bell(). */
-    unsigned bit = __atomic_load_n(&ep->channel->bell_bit, __ATOMIC_RELAXED) % UCT_SHM_BELL_BITS;
-    __atomic_fetch_or(ep->bell, UCS_BIT(bit), __ATOMIC_RELEASE);
-}
-
-static UCS_F_NOINLINE ucs_status_t uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes)
+UCS_F_NOINLINE ucs_status_t uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes)
 {
     if (wishes & UCT_SHM_WANTS_BELL) {
-        uct_shm_tx_ring_bell(ep);
+        uct_shm_ring_bell(ep->tx->inbox, UCS_BIT(ep->tx->slot % UCT_SHM_BELL_GROUPS));
     }
     if (wishes & UCT_SHM_MAY_SLEEP) {
-        uct_shm_wake(&ep->channel->consumer, ep->socket.fd);
+        uct_shm_tx_wake(ep, UCT_SHM_AWAITS_RECORDS);
     }
     return UCS_OK;
 }
@@ -92,7 +24,7 @@ UCS_INLINE ucs_status_t uct_shm_tx_notify(uct_ring_ep_t *ring_ep)
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
 
-    uint32_t wishes = __atomic_load_n(&ep->channel->consumer.wishes, __ATOMIC_RELAXED);
+    uint32_t wishes = __atomic_load_n(&ep->channel->consumer_wishes, __ATOMIC_RELAXED);
     return ucs_likely(wishes == 0) ? UCS_OK : uct_shm_tx_grant(ep, wishes);
 }
 
@@ -125,138 +57,136 @@ unsigned uct_shm_tx_claim(uct_shm_iface_t *iface)
     return 0;
 }
 
-static size_t uct_shm_tx_choose_size(const uct_shm_iface_t *iface)
+bool uct_shm_tx_is_abandoned(const uct_shm_tx_t *tx)
 {
-    if (iface->tx_count >= UCT_SHM_LARGE_RINGS || iface->ring_size <= UCT_SHM_MIN_RING_SIZE) {
-        return UCT_SHM_MIN_RING_SIZE;
-    }
-    if (iface->ring_size == UCS_SIZE_AUTO) {
-        size_t bytes = uct_shm_channel_bytes(UCT_SHM_WIDE_RING_SIZE);
-        return iface->has_core_groups && uct_shm_segment_is_free(bytes) ? UCT_SHM_WIDE_RING_SIZE
-                                                                        : UCT_SHM_RING_SIZE;
-    }
-    return ucs_roundup_pow2(ucs_min(iface->ring_size, UCT_SHM_MAX_RING_SIZE));
+    return __atomic_load_n(&tx->inbox->is_closed, __ATOMIC_SEQ_CST) ||
+           uct_shm_slot_has(tx->inbox, tx->slot, UCT_SHM_SLOT_CONSUMER_LEFT);
 }
 
-/* Makes the ring and sends it down a connected socket. Returns 0 or an errno. */
-static int uct_shm_tx_send_ring(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
+static void uct_shm_tx_free(uct_shm_tx_t *tx)
 {
-    size_t size = uct_shm_tx_choose_size(iface);
-    size_t bytes = uct_shm_channel_bytes(size);
-    uct_shm_hello_t hello = {UCT_SHM_MAGIC, iface->super.id, uct_base_ep_key(&ep->super.super),
-                             size,          ep->peer_token,  iface->token};
+    ucs_fork_unmap(&tx->mapping);
+    ucs_fork_unmap(&tx->inbox_mapping);
+    free(tx);
+}
 
-    int fd = uct_shm_segment_create(bytes);
-    if (fd < 0) {
+/* Maps the slot's channel, with less overflow if address space is short. Returns 0 or an errno. */
+static int uct_shm_tx_map_channel(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd,
+                                  uint32_t max_ring_size)
+{
+    size_t offset = uct_shm_slot_offset(max_ring_size, tx->slot);
+    uct_shm_ep_t *ep = tx->ep;
+    uct_shm_channel_t *channel;
+    uint32_t size, most = max_ring_size;
+
+    do {
+        size = uct_shm_room_plan(iface, tx, most);
+        channel = uct_shm_segment_map_lazily(fd, offset, uct_shm_channel_bytes(size), &tx->mapping);
+        most = size / 2;
+    } while (channel == NULL && errno == ENOMEM && most >= UCT_SHM_MIN_RING_SIZE);
+    if (channel == NULL ||
+        (iface->must_reserve &&
+         !uct_shm_segment_reserve(fd, offset, sizeof(*channel) + tx->laps.home_bytes))) {
         return errno;
     }
 
-    int error = 0;
-    uct_shm_channel_t *channel = uct_shm_segment_map(fd, bytes, NULL, 0);
-    if (channel == NULL) {
-        error = errno;
-    } else {
-        channel->consumer.wishes = UCT_SHM_MAY_SLEEP; /* until it has seen the ring, and says not */
-        channel->producer.wishes = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
-        if (uct_shm_send_fd(ep->socket.fd, &hello, sizeof(hello), fd) == 0) {
-            ep->channel = channel;
-            ucs_fork_withhold_memory(ep->socket.fd, channel, bytes);
-            uct_ring_init(&ep->super.tx, channel->records, size, &channel->tail);
-            if (size == UCT_SHM_WIDE_RING_SIZE && iface->ring_size == UCS_SIZE_AUTO) {
-                ep->has_short_laps = true;
-                ep->super.tx.limit = UCT_SHM_RING_SIZE;
-            }
-            iface->tx_count++;
-        } else {
-            error = errno;
-            munmap(channel, bytes);
-        }
+    channel->hello =
+        (uct_shm_hello_t){uct_base_ep_key(&ep->super.super), size, iface->member.address};
+    channel->consumer_wishes = UCT_SHM_MAY_SLEEP; /* until it has seen the ring, and says not */
+    channel->producer_wishes = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
+    uct_ring_init(&ep->super.tx, channel->records, size, &channel->tail);
+    uct_ring_cap_room(&ep->super.tx, 0);
+    ep->channel = channel;
+    ep->tx = tx;
+    return 0;
+}
+
+/* Makes a channel in the inbox that the descriptor leads to. Returns 0 or an errno. */
+static int uct_shm_tx_make_channel(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd)
+{
+    uct_shm_inbox_t *inbox =
+        uct_shm_segment_map_lazily(fd, 0, UCT_SHM_INBOX_HEAD_BYTES, &tx->inbox_mapping);
+    if (inbox == NULL) {
+        return errno;
     }
-    close(fd);
+
+    uint32_t max_ring_size = __atomic_load_n(&inbox->max_ring_size, __ATOMIC_RELAXED);
+    if (inbox->magic != UCT_SHM_MAGIC ||
+        !uct_shm_is_ring_size(max_ring_size, UCT_SHM_MAX_RING_SIZE)) {
+        return EPROTO;
+    }
+    if (inbox->token != tx->ep->address.token ||
+        __atomic_load_n(&inbox->is_closed, __ATOMIC_RELAXED)) {
+        return ECONNREFUSED;
+    }
+
+    int slot = uct_shm_inbox_take_slot(inbox);
+    if (slot < 0) {
+        return errno;
+    }
+    tx->inbox = inbox;
+    tx->slot = slot;
+
+    int error = uct_shm_tx_map_channel(iface, tx, fd, max_ring_size);
+    if (error != 0) {
+        uct_shm_inbox_give_back_slot(inbox, slot);
+    }
     return error;
 }
 
-/* Returns 0 or an errno. The consumer has no part in it: the kernel's backlog takes the socket. */
+/* Returns 0 or an errno. The consumer's program has no part in it. */
 static int uct_shm_tx_open(uct_shm_ep_t *ep)
 {
     uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
 
-    ep->socket = (uct_shm_socket_t){uct_shm_tx_on_event,
-                                    uct_shm_connect(uct_base_ep_peer_id(&ep->super.super))};
-    if (ep->socket.fd < 0) {
-        return errno;
+    if (uct_shm_process_is_inherited(&iface->member)) {
+        return EBADF;
     }
 
-    int error = ucs_watch_set(&iface->watch, EPOLL_CTL_ADD, ep->socket.fd, EPOLLIN, &ep->socket)
-                    ? errno
-                    : uct_shm_tx_send_ring(iface, ep);
-    if (error != 0) {
-        uct_shm_disconnect(&iface->watch, ep->socket.fd);
-    } else if (ep->rx == NULL) {
-        iface->expectant_until = ucs_time_now_ns() + UCT_SHM_EXPECTANT_NS;
+    uct_shm_tx_t *tx = uct_shm_ep_use(ep) ? calloc(1, sizeof(*tx)) : NULL;
+    if (tx == NULL) {
+        return ENOMEM;
     }
-    return error;
+    tx->ep = ep;
+
+    int fd = uct_shm_peer_open_inbox(ep->peer, &ep->address);
+    int error = fd < 0 ? errno : uct_shm_tx_make_channel(iface, tx, fd);
+    ucs_fork_close(fd);
+    if (ep->tx != tx) {
+        uct_shm_tx_free(tx);
+        return error != 0 ? error : EIO;
+    }
+
+    iface->tx_count++;
+    uct_shm_inbox_offer(tx->inbox, tx->slot);
+    uct_shm_tx_wake(ep, UCT_SHM_AWAITS_NEWS);
+    uct_shm_iface_watch_peer(iface, ep->peer);
+
+    /* A consumer that has closed before it could see the offer will send no signal. */
+    if (uct_shm_tx_is_abandoned(tx)) {
+        uct_shm_iface_signal(iface, iface->super.id);
+    }
+    return 0;
 }
 
 void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
 {
-    if (ep->channel != NULL) {
-        uct_shared_revoke(&ep->channel->shared);
-        uct_shm_disconnect(&iface->watch, ep->socket.fd);
-        munmap(ep->channel, uct_shm_channel_bytes(ep->super.tx.mask + 1));
-        ep->channel = NULL;
-        iface->when_idle = UCT_SHM_IDLE_RETURN; /* it may be the latest */
-        iface->tx_count--;
-    }
-    if (ep->bell != NULL) {
-        munmap(ep->bell, sizeof(*ep->bell));
-    }
-}
+    uct_shm_tx_t *tx = ep->tx;
 
-/*
- * Looks at the consumer's index. If that has moved, the look was a miss in its cache, whose time
- * tells how far away it is. Topology would not: processes move, and so do virtual CPUs.
- */
-static void uct_shm_tx_look(uct_shm_ep_t *ep)
-{
-    uct_ring_t *ring = &ep->super.tx;
-
-    if (!uct_shm_ep_iface(ep)->has_core_groups ||
-        ring->position - ep->timed_position < UCT_SHM_TIMING_BYTES) {
-        uct_ring_look(ring);
+    if (ep->channel == NULL) {
         return;
     }
 
-    ucs_time_t before = ucs_time_now_ns(), start = ucs_time_now_ns();
-    uct_ring_look(ring);
-    int64_t miss_ns = (int64_t)((ucs_time_now_ns() - start) - (start - before));
-    if (ring->limit != ep->seen_limit) {
-        ep->timed_position = ring->position;
-        ep->far_votes = ep->far_votes << 1 | (miss_ns > UCT_SHM_FAR_NS);
-        ring->is_far = __builtin_popcount(ep->far_votes & 0x1f) >= 3;
-
-        /* What comes through memory is better read ahead. */
-        ring->gap = ring->is_far || ring->mask < UCT_SHM_RING_SIZE ? 0 : UCT_SHM_GAP_LINES;
-    }
-}
-
-static bool uct_shm_tx_fits_now(uct_shm_ep_t *ep, uint32_t length)
-{
-    uct_ring_t *ring = &ep->super.tx;
-
-    uct_shm_tx_look(ep);
-    ep->seen_limit = ring->limit;
-    if (ep->has_short_laps && uct_ring_overruns(ring, length, UCT_SHM_RING_SIZE) &&
-        length >= UCT_RING_GAP_FROM && uct_shm_ep_iface(ep)->tx_count <= UCT_SHM_LARGE_RINGS) {
-        /* Far cheaper than a fault on each page, which is what an old kernel is left with. */
-        madvise(ep->channel, uct_shm_channel_bytes(ring->mask + 1), MADV_POPULATE_WRITE);
-        ep->has_short_laps = false;
-    }
-    if (ep->has_short_laps) {
-        uct_ring_keep_to_lap(ring, length, UCT_SHM_RING_SIZE);
-    }
-    uct_ring_cap_room(ring, UCT_SHM_RING_SIZE); /* so a move is soon noticed */
-    return uct_ring_fits(ring, length);
+    uct_shared_revoke(&ep->channel->shared);
+    uct_shm_slot_leave(tx->inbox, tx->slot, UCT_SHM_SLOT_PRODUCER_LEFT);
+    uct_shm_ring_bell(tx->inbox, UCT_SHM_BELL_CLOSED);
+    uct_shm_tx_wake(ep, UCT_SHM_AWAITS_NEWS);
+    uct_shm_room_forget(iface, tx);
+    uct_shm_tx_free(tx);
+    ep->channel = NULL;
+    ep->tx = NULL;
+    iface->when_idle = UCT_SHM_IDLE_RETURN; /* it may be the latest */
+    iface->tx_count--;
 }
 
 /* A failure to open is left to progress, which can first deliver what the peer has sent. */
@@ -264,10 +194,44 @@ static UCS_F_NOINLINE ucs_status_t uct_shm_tx_make_room(uct_ring_ep_t *ring_ep, 
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
 
-    if ((ep->channel != NULL || uct_shm_tx_open(ep) == 0) && uct_shm_tx_fits_now(ep, length)) {
+    if ((ep->channel != NULL || (!ep->is_put_off && uct_shm_tx_open(ep) == 0)) &&
+        uct_shm_room_find(ep, length, true)) {
         return UCS_OK;
     }
     return uct_base_ep_starve(&ring_ep->super);
+}
+
+static bool uct_shm_is_shortage(int error)
+{
+    return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
+}
+
+static const char *uct_shm_tx_cure(int error)
+{
+    return error == EACCES   ? "; it is another user's, so set UCX_TLS=^sm"
+           : error == EMLINK ? "; it has all the rings that it can take, which ulimit -f may limit"
+           : error == EBADF  ? "; a forked child cannot use its parent's worker"
+                             : ucs_errno_cure(error);
+}
+
+/* A shortage does not fail an endpoint that the peer has sent on: its messages would be lost. */
+static void uct_shm_tx_handle_failed_open(uct_shm_ep_t *ep, int error)
+{
+    uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
+
+    uct_shm_rx_accept(iface);
+    if (error == ECONNREFUSED) {
+        uct_shm_ep_lose(ep, UCS_ERR_UNREACHABLE,
+                        "is unreachable: its worker has been destroyed, or its process has ended");
+    } else if (error == EAGAIN ||
+               (uct_shm_is_shortage(error) && (ep->rx != NULL || iface->offers != 0))) {
+        uct_shm_ep_put_off(ep);
+        uct_shm_iface_retry_later(iface, error, "a send to a peer on this host");
+    } else {
+        uct_base_ep_fail(&ep->super.super, ucs_status_from_errno(error),
+                         "cannot open a ring to a peer: %s%s", strerror(error),
+                         uct_shm_tx_cure(error));
+    }
 }
 
 bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
@@ -275,25 +239,16 @@ bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
     uct_shm_ep_t *ep = (uct_shm_ep_t *)base_ep;
 
     if (ep->channel != NULL) {
-        return uct_shm_tx_fits_now(ep, UCT_RING_MAX_PAYLOAD);
+        return uct_ring_fits(&ep->super.tx, UCT_RING_MAX_PAYLOAD) ||
+               uct_shm_room_find(ep, UCT_RING_MAX_PAYLOAD, false);
     }
-    if (!uct_shm_ep_iface(ep)->super.in_progress) {
-        return true; /* worth a try */
+    if (ep->is_put_off || !uct_shm_ep_iface(ep)->super.in_progress) {
+        return !ep->is_put_off; /* outside of progress, it is worth a try */
     }
 
     int error = uct_shm_tx_open(ep);
-    if (error == ECONNRESET || error == EPIPE) {
-        error = uct_shm_tx_open(ep); /* we may have been stopped for too long before the hello */
-    }
-    if (error == ECONNREFUSED || error == ECONNRESET || error == EPIPE) {
-        uct_shm_ep_lose(ep, ep->rx != NULL ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNREACHABLE,
-                        "is unreachable: its worker has been destroyed, or its process has ended");
-    } else if (error != 0 && error != EAGAIN && error != ETOOMANYREFS) {
-        /* Those two pass as consumers take in the sockets and rings that wait for them. */
-        uct_base_ep_fail(base_ep, ucs_status_from_errno(error),
-                         "cannot open a ring to a peer: %s%s", strerror(error),
-                         error == EACCES ? "; it is another user's, so set UCX_TLS=^sm"
-                                         : ucs_errno_cure(error));
+    if (error != 0) {
+        uct_shm_tx_handle_failed_open(ep, error);
     }
     return error == 0;
 }

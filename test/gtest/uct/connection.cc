@@ -1,11 +1,6 @@
 /* Connections: naming them by key, crossing, closing, and peers that go away. */
 #include "harness.h"
 
-#include <fcntl.h>
-#include <fstream>
-#include <sys/mman.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 namespace
@@ -78,48 +73,6 @@ protected:
     }
 
     std::optional<Child> child;
-};
-
-/* Plays the producer of a ring to b by hand. The layouts are those of shm.h. */
-class Forged : public Pair
-{
-protected:
-    struct Offer {
-        uint64_t magic = 0x32306d6873574c, from_id = 1, key = KEY, ring_size = 32768;
-        uint64_t to_token = 0, from_token = 1;
-        uint64_t record = uint64_t{8 << 8 | ID} << 32 | 1;
-        uint64_t segment_size = 65536, seals = F_SEAL_SHRINK;
-    };
-
-    /* Returns whether the record was delivered. Otherwise the connection has been ended. */
-    bool is_taken(const std::function<void(Offer &)> &spoil)
-    {
-        Offer offer;
-        memcpy(&offer.to_token, &b->address.iface[8], sizeof(offer.to_token));
-        spoil(offer);
-
-        int segment = memfd_create("forged", MFD_ALLOW_SEALING);
-        require(ftruncate(segment, offer.segment_size) == 0 &&
-                    pwrite(segment, &offer.record, 8, 512) == 8 &&
-                    fcntl(segment, F_ADD_SEALS, offer.seals) == 0,
-                "a segment can be made");
-
-        sockaddr_un name{AF_UNIX, {}};
-        socklen_t length = 3 + snprintf(name.sun_path + 1, 64, "laneway-shm-%016lx", b->base()->id);
-        alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-        iovec hello{&offer, offsetof(Offer, record)};
-        msghdr message{nullptr, 0, &hello, 1, control, sizeof(control), 0};
-        cmsghdr *header = new (control) cmsghdr{CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
-        memcpy(CMSG_DATA(header), &segment, sizeof(segment));
-
-        int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-        require(connect(fd, (sockaddr *)&name, length) == 0 && sendmsg(fd, &message, 0) > 0,
-                "the interface listens");
-        logged([&] { wait_until([&] { return !b->inbox.empty() || is_readable(fd, 0); }); });
-        close(fd);
-        close(segment);
-        return !std::exchange(b->inbox, {}).empty();
-    }
 };
 } // namespace
 
@@ -378,77 +331,3 @@ TEST_P(Killed, APeerFailsAFullConnectionAndWakesTheSleeper)
 }
 
 RUN_ON(Killed, SHM, TCP, RC_MLX5, RC_VERBS);
-
-using Rings = Pair;
-
-/* What this process has touched of its shared memory, in bytes. */
-static size_t shared_bytes()
-{
-    std::ifstream status("/proc/self/status");
-    size_t kib = 0;
-
-    for (std::string word; status >> word && word != "RssShmem:";) {
-    }
-    status >> kib;
-    return kib * KiB;
-}
-
-TEST_P(Rings, SmallMessagesKeepToTheStartAndLongOnesGoOnInOrder)
-{
-    const size_t before = shared_bytes();
-
-    for (size_t size : {8, 3000, 9}) {
-        for (size_t round = 0; round < 1000; round++) {
-            const size_t count = size < 64 ? 40 : 2;
-            for (size_t i = 0; i < count; i++) {
-                Bytes data = pattern(size, round + i);
-                check(uct_ep_am_short(ep, 0, 0, data.data(), size));
-            }
-            wait_until([&] { return b->inbox.size() == count; });
-            for (size_t i = 0; i < count; i++) {
-                ASSERT_EQ("",
-                          difference(pattern(size, round + i), slice(b->inbox[i].data, 8, size)));
-            }
-            b->inbox.clear();
-        }
-        EXPECT_TRUE(size != 8 || shared_bytes() < before + 768 * KiB);
-    }
-}
-
-RUN_ON(Rings, SHM);
-
-TEST_P(Forged, ABadHelloSegmentOrRecordCostsOnlyItsConnection)
-{
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.magic++; }));
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.to_token++; }));
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.ring_size++; }));
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.ring_size = 1UL << 63; }));
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.segment_size = offer.ring_size; }));
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.seals = 0; }));
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.record |= 1UL << 55; }));
-    EXPECT_FALSE(is_taken([](Offer &offer) { offer.record += uint64_t{UCT_AM_ID_MAX} << 32; }));
-    EXPECT_TRUE(is_taken([](Offer &) {}));
-    send_numbered(ep, 0, 1);
-    expect_numbered(*b, 1);
-}
-
-TEST_P(Forged, AnotherUserIsRefusedThoughItHasTheToken)
-{
-    if (geteuid() != 0 || seteuid(1234) != 0) {
-        GTEST_SKIP() << "only root can play another user";
-    }
-    try_send(ep, numbered(0)); /* refuses a listener that is root's */
-    wait_until([&] { return !a->failures.empty(); });
-    require(seteuid(0) == 0, "root can be had back");
-    EXPECT_EQ(1U, count_containing({uct_base_ep(ep)->reason}, "another user"));
-
-    b->is_stalled = true;
-    send_numbered(a->connect(b->address), 0, 1);
-    b->is_stalled = false;
-    require(seteuid(1234) == 0, "the listener can turn into another user");
-    wait_until([&] { return a->failures.size() == 2; });
-    require(seteuid(0) == 0, "root can be had back");
-    EXPECT_TRUE(b->inbox.empty());
-}
-
-RUN_ON(Forged, SHM);

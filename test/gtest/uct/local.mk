@@ -12,6 +12,9 @@ test_gtest_test_uct_SOURCES = \
     test/gtest/uct/parts.cc \
     test/gtest/uct/ring_shim.c \
     test/gtest/uct/ring_shim.h \
+    test/gtest/uct/shm.cc \
+    test/gtest/uct/shm_shim.c \
+    test/gtest/uct/shm_shim.h \
     test/gtest/uct/tcp.cc
 if HAVE_RDMA
 test_gtest_test_uct_SOURCES += \

@@ -95,7 +95,7 @@ TEST(Ring, RecordsOfEverySizeSurviveWrappingAndOverflow)
     }
 }
 
-TEST(Ring, ShortLapsLeaveTheRestUntouchedUntilTheyEnd)
+TEST(Ring, TheOverflowIsUntouchedUntilItIsWanted)
 {
     auto record = [](size_t n) { return pattern(n * 1237 % (test_ring_max_payload + 1), n); };
     std::mt19937 random(1);
@@ -104,20 +104,44 @@ TEST(Ring, ShortLapsLeaveTheRestUntouchedUntilTheyEnd)
         TestRing ring(start, 4 * RING_SIZE);
         size_t put = 0, taken = 0;
 
-        for (uint32_t lap : {RING_SIZE, 0U}) {
+        for (bool may_overflow : {false, true}) {
             for (int step = 0; step < 2000; step++) {
-                test_ring_shape(ring.ring.get(), lap, random() % 2 * 16);
+                test_ring_shape(ring.ring.get(), RING_SIZE, may_overflow, random() % 2 * 16);
                 for (int n = random() % 20; n > 0 && ring.put(record(put)); n--) {
                     put++;
                 }
                 for (int n = random() % 20; n > 0 && taken < put; n--, taken++) {
                     ASSERT_EQ("", difference(record(taken), ring.take().value())) << taken;
                 }
-                /* An empty ring takes anything, though the consumer has yet to see a turn. */
+                /* An empty ring takes anything, though the consumer has yet to see a jump. */
                 ASSERT_TRUE(taken < put || ring.put(record(put++)));
             }
-            EXPECT_EQ(lap != 0, test_ring_is_untouched(ring.ring.get(), RING_SIZE + LINE));
+            EXPECT_EQ(!may_overflow, test_ring_is_untouched(ring.ring.get(), RING_SIZE));
         }
+    }
+}
+
+TEST(Ring, NearlyAllOfItCanBeFilledWhereverTheConsumerStops)
+{
+    constexpr uint32_t SIZE = 8 * RING_SIZE, RECORD = 1024;
+    std::mt19937 random(1);
+    TestRing ring(0U - 40 * SIZE, SIZE);
+    size_t put = 0, taken = 0;
+
+    test_ring_shape(ring.ring.get(), RING_SIZE, true, 0);
+    for (int round = 0; round < 300; round++) {
+        for (int step = random() % 20; step >= 0; step--) {
+            for (size_t keep = random() % (step % 2 ? 40 : 250); taken + keep < put; taken++) {
+                ASSERT_EQ("", difference(pattern(RECORD - 8, taken), ring.take().value()));
+            }
+            for (int n = random() % 40; n > 0 && ring.put(pattern(RECORD - 8, put)); n--) {
+                put++;
+            }
+        }
+        while (ring.put(pattern(RECORD - 8, put))) {
+            put++;
+        }
+        ASSERT_GE((put - taken) * RECORD, SIZE - RING_SIZE - 4 * RECORD) << round;
     }
 }
 

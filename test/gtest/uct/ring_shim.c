@@ -1,14 +1,15 @@
 /* See ring_shim.h. */
 #include "ring_shim.h"
 
-#include <uct/base/ring.h>
+#include <uct/base/ring_laps.h>
 
 #include <stdlib.h>
 
 struct test_ring {
     uct_ring_t producer;
     uct_ring_t consumer;
-    uint32_t lap; /* or 0 */
+    uct_ring_laps_t laps; /* zeros if the producer never jumps */
+    bool may_overflow;
     uint32_t tail;
     uint64_t records[];
 };
@@ -28,9 +29,10 @@ test_ring_t *test_ring_new(uint32_t size, uint32_t position)
     return ring;
 }
 
-void test_ring_shape(test_ring_t *ring, uint32_t lap, uint8_t gap)
+void test_ring_shape(test_ring_t *ring, uint32_t home, bool may_overflow, uint8_t gap)
 {
-    ring->lap = lap;
+    ring->laps.home_bytes = home;
+    ring->may_overflow = may_overflow;
     ring->producer.gap = gap;
     uct_ring_cap_room(&ring->producer, 0);
 }
@@ -46,16 +48,33 @@ uint32_t test_ring_position(const test_ring_t *ring)
     return ring->producer.position;
 }
 
+static void test_ring_make_room(test_ring_t *ring, uint32_t length)
+{
+    uct_ring_t *producer = &ring->producer;
+    uint32_t need = uct_ring_record_size(length, uct_ring_gap(producer, length));
+
+    if (ring->laps.home_bytes == 0) {
+        uct_ring_look(producer);
+        return;
+    }
+
+    uct_ring_room_t room = uct_ring_room_at_home(producer, &ring->laps, ring->tail, need);
+    if (room.bytes == 0 && ring->may_overflow) {
+        room = uct_ring_room_anywhere(producer, &ring->laps, ring->tail, need);
+        room.bytes = ucs_min(room.bytes, need);
+    }
+    if (room.bytes > 0) {
+        uct_ring_enter_room(producer, &ring->laps, room);
+    }
+}
+
 bool test_ring_put(test_ring_t *ring, uint8_t id, const uint8_t *data, uint32_t length)
 {
     uct_ring_t *producer = &ring->producer;
     uint64_t word;
 
     if (!uct_ring_fits(producer, length)) {
-        uct_ring_look(producer);
-        if (ring->lap != 0) {
-            uct_ring_keep_to_lap(producer, length, ring->lap);
-        }
+        test_ring_make_room(ring, length);
     }
     if (!uct_ring_fits(producer, length)) {
         return false;
@@ -74,8 +93,8 @@ bool test_ring_take(test_ring_t *ring, uint8_t *id, uint8_t *data, uint32_t *len
 {
     uct_ring_record_t record;
 
-    if (uct_ring_peek(&ring->consumer, &record) && record.id == UCT_RING_TURN) {
-        uct_ring_release_turn(&ring->consumer);
+    while (uct_ring_peek(&ring->consumer, &record) && record.id == UCT_RING_JUMP) {
+        uct_ring_follow_jump(&ring->consumer, &record);
     }
     if (!uct_ring_peek(&ring->consumer, &record)) {
         return false;

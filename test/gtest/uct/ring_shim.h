@@ -12,8 +12,8 @@ extern const uint32_t test_ring_max_payload;
 test_ring_t *test_ring_new(uint32_t size, uint32_t position);
 uint32_t test_ring_position(const test_ring_t *ring);
 
-/* From now on the producer keeps to the first `lap` bytes, unless that is 0, and leaves gaps. */
-void test_ring_shape(test_ring_t *ring, uint32_t lap, uint8_t gap);
+/* From now on the producer prefers the first `home` bytes, or keeps to them, and leaves gaps. */
+void test_ring_shape(test_ring_t *ring, uint32_t home, bool may_overflow, uint8_t gap);
 bool test_ring_is_untouched(const test_ring_t *ring, uint32_t from);
 
 /* Each returns false if the ring is full, or empty. */

@@ -1,0 +1,108 @@
+/*
+ * Where a producer puts its next records in a ring that is much larger than it usually needs.
+ * It keeps to the start of the ring, its home, and jumps to the next lap at the end of that. The
+ * rest is overflow, which takes memory only once the consumer has fallen behind.
+ *
+ *     0                               home                                         size
+ *     | this lap |  | unread, last lap |  overflow ...                               |
+ *          position  tail              last_lap_bytes
+ *
+ * If the producer catches up with the unread records of the last lap, it can jump over them. So
+ * nearly all of the ring can be filled, wherever the consumer has stopped.
+ */
+#ifndef UCT_RING_LAPS_H
+#define UCT_RING_LAPS_H
+
+#include <uct/base/ring.h>
+
+/* The producer's. */
+typedef struct {
+    uint32_t home_bytes;     /* enough for three of the largest records; it may grow */
+    uint32_t last_lap_bytes; /* the offset behind the jump that ended the last lap */
+} uct_ring_laps_t;
+
+/* Free space. One more line is free behind it, so that a jump always fits. */
+typedef struct {
+    uint32_t position;
+    uint32_t bytes; /* 0 if there is no room for the record that was asked for */
+} uct_ring_room_t;
+
+static inline bool uct_ring_in_same_lap(const uct_ring_t *ring, uint32_t a, uint32_t b)
+{
+    return (a ^ b) <= ring->mask;
+}
+
+static inline uint32_t uct_ring_next_lap(const uct_ring_t *ring)
+{
+    return (ring->position | ring->mask) + 1;
+}
+
+/* The room from a position to an offset in its lap, if `need` bytes fit there. */
+static inline uct_ring_room_t uct_ring_room_up_to(const uct_ring_t *ring, uint32_t position,
+                                                  uint32_t end, uint32_t need)
+{
+    uint32_t taken = (position & ring->mask) + UCT_RING_ALIGN;
+
+    return (uct_ring_room_t){position, taken + need <= end ? end - taken : 0};
+}
+
+/* The offset at which the free space in front of the producer ends. */
+static inline uint32_t uct_ring_free_end(const uct_ring_t *ring, const uct_ring_laps_t *laps,
+                                         uint32_t tail)
+{
+    bool has_unread_in_front = !uct_ring_in_same_lap(ring, ring->position, tail) &&
+                               (ring->position & ring->mask) < laps->last_lap_bytes;
+
+    return has_unread_in_front ? tail & ring->mask : ring->mask + 1;
+}
+
+/* Finds room within the home. A producer in the overflow returns once little there is unread. */
+static inline uct_ring_room_t uct_ring_room_at_home(const uct_ring_t *ring,
+                                                    const uct_ring_laps_t *laps, uint32_t tail,
+                                                    uint32_t need)
+{
+    uint32_t end = ucs_min(uct_ring_free_end(ring, laps, tail), laps->home_bytes);
+    uct_ring_room_t room = uct_ring_room_up_to(ring, ring->position, end, need);
+
+    if (room.bytes == 0 && uct_ring_in_same_lap(ring, ring->position, tail) &&
+        ring->position - tail <= laps->home_bytes) {
+        end = ucs_min(tail & ring->mask, laps->home_bytes);
+        room = uct_ring_room_up_to(ring, uct_ring_next_lap(ring), end, need);
+    }
+    return room;
+}
+
+/* Finds room anywhere: straight ahead, behind the records of the last lap, or in the next lap. */
+static inline uct_ring_room_t uct_ring_room_anywhere(const uct_ring_t *ring,
+                                                     const uct_ring_laps_t *laps, uint32_t tail,
+                                                     uint32_t need)
+{
+    uint32_t size = ring->mask + 1, end = uct_ring_free_end(ring, laps, tail);
+    uct_ring_room_t room = uct_ring_room_up_to(ring, ring->position, end, need);
+
+    if (room.bytes == 0 && end < size && laps->last_lap_bytes < size) {
+        uint32_t target = (ring->position & ~ring->mask) + laps->last_lap_bytes;
+        room = uct_ring_room_up_to(ring, target, size, need);
+    } else if (room.bytes == 0 && uct_ring_in_same_lap(ring, ring->position, tail)) {
+        room = uct_ring_room_up_to(ring, uct_ring_next_lap(ring), tail & ring->mask, need);
+    }
+    return room;
+}
+
+/* Makes the room the ring's known free space. Returns whether it has published a jump for that. */
+static inline bool uct_ring_enter_room(uct_ring_t *ring, uct_ring_laps_t *laps,
+                                       uct_ring_room_t room)
+{
+    bool must_jump = room.position != ring->position;
+
+    if (!uct_ring_in_same_lap(ring, ring->position, room.position)) {
+        laps->last_lap_bytes = (ring->position & ring->mask) + UCT_RING_ALIGN;
+    }
+    if (must_jump) {
+        uct_ring_jump(ring, room.position);
+    }
+    ring->limit = room.position + room.bytes;
+    return must_jump;
+}
+
+#endif

@@ -1,0 +1,196 @@
+/* The life of the consumer's end of a channel: accepting it, closing it, and losing the peer. */
+#include <uct/shm/shm.h>
+
+#include <ucs/debug/log.h>
+
+#include <errno.h>
+#include <stdlib.h>
+
+static bool uct_shm_rx_is_deserted(const uct_shm_iface_t *iface, const uct_shm_rx_t *rx)
+{
+    return uct_shm_slot_has(iface->inbox, rx->slot, UCT_SHM_SLOT_PRODUCER_LEFT) ||
+           uct_shm_peer_is_dead(rx->peer);
+}
+
+static void uct_shm_rx_free(uct_shm_rx_t *rx)
+{
+    ucs_list_del(&rx->link);
+    ucs_fork_unmap(&rx->mapping);
+    if (rx->peer != NULL) {
+        uct_shm_peer_put(rx->peer);
+    }
+    free(rx);
+}
+
+/* Frees a channel that we have left, if the producer has too. Returns whether it did. */
+static bool uct_shm_rx_reap(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
+{
+    bool is_deserted = uct_shm_rx_is_deserted(iface, rx);
+
+    uct_shm_rx_lower_debt(iface, rx, UINT32_MAX);
+    if (is_deserted) {
+        uct_shm_inbox_free_slot(iface, rx->slot);
+        uct_shm_rx_free(rx);
+    }
+    return is_deserted;
+}
+
+static void uct_shm_rx_tell_of_leaving(uct_shm_iface_t *iface, unsigned slot, uint64_t peer_id)
+{
+    uct_shm_slot_leave(iface->inbox, slot, UCT_SHM_SLOT_CONSUMER_LEFT);
+    uct_shm_iface_signal(iface, peer_id);
+}
+
+void uct_shm_rx_close(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
+{
+    if (!uct_shm_rx_reap(iface, rx)) {
+        uct_shm_rx_tell_of_leaving(iface, rx->slot, rx->ep->address.id);
+        ucs_list_del(&rx->link);
+        ucs_list_add_tail(&iface->abandoned, &rx->link);
+        rx->ep = NULL;
+    }
+}
+
+void uct_shm_rx_cleanup(uct_shm_iface_t *iface)
+{
+    uct_shm_rx_t *rx, *next;
+    uct_shm_hello_t hello;
+
+    /* Either we see a producer's offer below, or it sees this after it has made the offer. */
+    __atomic_store_n(&iface->inbox->is_closed, 1, __ATOMIC_SEQ_CST);
+    for (int slot; (slot = uct_shm_inbox_next_offer(iface)) >= 0; uct_shm_inbox_drop_offer(iface)) {
+        if (uct_shm_inbox_read_hello(iface, slot, &hello)) {
+            uct_shm_iface_signal(iface, hello.from.id);
+        }
+    }
+    ucs_list_for_each_safe (rx, next, &iface->abandoned, link) {
+        uct_shm_rx_free(rx);
+    }
+}
+
+/* Returns false, with errno set, if memory is short. */
+static bool uct_shm_rx_attach(uct_shm_iface_t *iface, unsigned slot, const uct_shm_hello_t *hello)
+{
+    uct_shm_rx_t *rx = calloc(1, sizeof(*rx));
+    if (rx == NULL) {
+        return false;
+    }
+
+    ucs_list_head_init(&rx->link);
+    rx->channel = uct_shm_segment_map_lazily(iface->member.address.inbox.fd,
+                                             uct_shm_slot_offset(iface->max_ring_size, slot),
+                                             uct_shm_channel_bytes(hello->ring_size), &rx->mapping);
+    if (rx->channel != NULL) {
+        rx->peer = uct_shm_peer_get(&iface->member, &hello->from.process);
+    }
+    if (rx->peer != NULL) {
+        rx->ep = (uct_shm_ep_t *)uct_base_ep_get(&iface->super, hello->from.id, hello->key);
+    }
+    if (rx->ep != NULL) {
+        rx->ep->address = hello->from;
+    }
+    if (rx->ep == NULL || !uct_shm_ep_use(rx->ep)) {
+        uct_shm_rx_free(rx);
+        errno = ENOMEM;
+        return false;
+    }
+
+    uct_ring_init(&rx->ring, rx->channel->records, hello->ring_size, &rx->channel->tail);
+    rx->ep->rx = rx;
+    rx->slot = slot;
+    rx->state = UCT_SHM_RX_IDLE;
+    uct_shm_rx_make_busy(iface, rx);
+    uct_shm_iface_watch_peer(iface, rx->peer);
+    if (uct_shm_rx_is_deserted(iface, rx)) {
+        uct_shm_ring_bell(iface->inbox, UCT_SHM_BELL_CLOSED); /* that news may have come first */
+    }
+    return true;
+}
+
+static void uct_shm_ep_drain_and_fail(uct_shm_ep_t *ep, ucs_status_t status, const char *cause)
+{
+    if (ep->rx != NULL) {
+        uct_shm_rx_drain(uct_shm_ep_iface(ep), ep->rx);
+        status = UCS_ERR_CONNECTION_RESET;
+    }
+    uct_base_ep_fail(&ep->super.super, status, "the peer on this host %s", cause);
+}
+
+/* Returns false, with errno set, if the offer has to wait. */
+static bool uct_shm_rx_answer_offer(uct_shm_iface_t *iface, unsigned slot)
+{
+    uct_shm_hello_t hello;
+
+    if (!uct_shm_inbox_read_hello(iface, slot, &hello)) {
+        return false;
+    }
+    if (!uct_shm_is_ring_size(hello.ring_size, iface->max_ring_size)) {
+        ucs_diag("refused a shared memory connection with a ring of %u bytes", hello.ring_size);
+        uct_shm_rx_tell_of_leaving(iface, slot, hello.from.id);
+        return true;
+    }
+
+    /* A peer uses a key again only after it has closed the connection that had it. */
+    uct_shm_ep_t *old = (uct_shm_ep_t *)uct_base_ep_find(&iface->super, hello.from.id, hello.key);
+    if (old != NULL && old->rx != NULL) {
+        uct_shm_ep_drain_and_fail(old, UCS_ERR_CONNECTION_RESET, "has closed the connection");
+    }
+    return uct_shm_rx_attach(iface, slot, &hello);
+}
+
+void uct_shm_rx_accept(uct_shm_iface_t *iface)
+{
+    for (int slot; (slot = uct_shm_inbox_next_offer(iface)) >= 0; uct_shm_inbox_drop_offer(iface)) {
+        if (!uct_shm_rx_answer_offer(iface, slot)) {
+            uct_shm_iface_retry_later(iface, errno, "a peer on this host");
+            return;
+        }
+    }
+}
+
+void uct_shm_ep_lose(uct_shm_ep_t *ep, ucs_status_t status, const char *cause)
+{
+    uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
+
+    /* Its ring may still be on the way in. If that has to wait, so does the failure. */
+    if (ep->rx == NULL) {
+        uct_shm_rx_accept(iface);
+    }
+    if (ep->rx == NULL && iface->offers != 0) {
+        uct_shm_ep_put_off(ep);
+    } else {
+        uct_shm_ep_drain_and_fail(ep, status, cause);
+    }
+}
+
+static bool uct_shm_ep_is_deserted(const uct_shm_iface_t *iface, const uct_shm_ep_t *ep)
+{
+    return (ep->rx != NULL && uct_shm_rx_is_deserted(iface, ep->rx)) ||
+           (ep->tx != NULL && (uct_shm_tx_is_abandoned(ep->tx) || uct_shm_peer_is_dead(ep->peer)));
+}
+
+void uct_shm_iface_review(uct_shm_iface_t *iface)
+{
+    uct_shm_rx_t *rx, *next;
+    uct_shm_ep_t *ep;
+
+    iface->is_short &= iface->is_retrying;
+    iface->is_retrying = false;
+    uct_shm_rx_accept(iface);
+    ucs_list_for_each (ep, &iface->used, link) {
+        ep->is_put_off = false;
+        if (ep->super.super.status != UCS_OK) {
+            continue;
+        }
+        if (uct_shm_ep_is_deserted(iface, ep)) {
+            uct_shm_ep_lose(ep, UCS_ERR_CONNECTION_RESET, "has closed the connection or died");
+        } else if (ep->rx != NULL || ep->tx != NULL) {
+            uct_shm_iface_watch_peer(iface, ep->peer);
+        }
+    }
+    ucs_list_for_each_safe (rx, next, &iface->abandoned, link) {
+        if (!uct_shm_rx_reap(iface, rx)) {
+            uct_shm_iface_watch_peer(iface, rx->peer);
+        }
+    }
+}

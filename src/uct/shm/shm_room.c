@@ -1,0 +1,267 @@
+/*
+ * How much of its ring a producer uses. It keeps to the home (see ring_laps.h) while the consumer
+ * keeps up. Otherwise it goes on in the overflow, so that sends complete while the consumer is
+ * busy.
+ *
+ * Two limits keep the memory of a large node small. All producers to one inbox together may have
+ * only so much unread in their overflow, and a producer keeps only so many pages that have been
+ * read.
+ */
+#include <uct/shm/shm.h>
+
+#include <sys/mman.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+/* The first few peers get the configured home, and the rest the smallest. */
+#define UCT_SHM_LARGE_HOMES 4
+#define UCT_SHM_HOME_BYTES  (256 * 1024U)
+
+/*
+ * On AMD's CPUs a line is slow to write while the consumer's own cache holds it. A wide home
+ * outgrows that cache, and a gap behind each long record takes what the consumer's CPU reads ahead.
+ * Together they make messages of 2 to 24 KiB twice as fast. A home starts with the usual size, and
+ * becomes wide when room for a long record is wanted at its end while the peers are few.
+ */
+#define UCT_SHM_WIDE_HOME_BYTES (2 * 1024 * 1024U)
+#define UCT_SHM_GAP_LINES       16
+#define UCT_SHM_TIMING_BYTES    (128 * 1024U)
+
+/* UCX buffers 256 messages of up to 8,256 bytes for a receiver, from all of its senders together.
+ */
+#define UCT_SHM_RING_SIZE   (4 * 1024 * 1024U)
+#define UCT_SHM_LENT_BYTES  (8 * 1024 * 1024)
+#define UCT_SHM_LOAN_BYTES  (32 * 1024U)
+#define UCT_SHM_SPARE_BYTES (8 * 1024 * 1024U)
+
+/* A consumer that is reading moves its position every microsecond or two. */
+#define UCT_SHM_LOOK_EVERY_NS 500
+#define UCT_SHM_STUCK_NS      5000
+#define UCT_SHM_PACE_NS       50000
+
+uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t max_ring_size)
+{
+    size_t home = UCT_SHM_MIN_RING_SIZE, full_home = home;
+
+    if (iface->tx_count < UCT_SHM_LARGE_HOMES && iface->ring_size == UCS_SIZE_AUTO) {
+        home = UCT_SHM_HOME_BYTES;
+        full_home = iface->has_core_groups && !iface->must_reserve ? UCT_SHM_WIDE_HOME_BYTES : home;
+    } else if (iface->tx_count < UCT_SHM_LARGE_HOMES && iface->ring_size > home) {
+        home = full_home = ucs_roundup_pow2(ucs_min(iface->ring_size, UCT_SHM_MAX_RING_SIZE / 2));
+    }
+
+    /* Up to a home's worth can lie unused, where the producer has jumped over it. */
+    size_t size = ucs_min(ucs_max(4 * full_home, (size_t)UCT_SHM_RING_SIZE), (size_t)max_ring_size);
+    tx->laps.home_bytes = ucs_min(home, size);
+    tx->full_home_bytes = ucs_min(full_home, size);
+    tx->stuck_tail = 1; /* no position is odd */
+    return size;
+}
+
+/* Applies the advice to the pages that hold any of the ring's bytes between two offsets. */
+static bool uct_shm_room_advise(const uct_ring_t *ring, uint32_t from, uint32_t to, int advice)
+{
+    char *start = ring->records + from;
+    size_t into_page = (uintptr_t)start % ucs_sys_page_size();
+
+    return from >= to || madvise(start - into_page, to - from + into_page, advice) == 0;
+}
+
+/* Frees the pages that lie wholly between two offsets. */
+static void uct_shm_room_free_pages(const uct_ring_t *ring, uint32_t from, uint32_t to)
+{
+    size_t page = ucs_sys_page_size();
+
+    if (from + 2 * page <= to) {
+        uct_shm_room_advise(ring, from + page - 1, to - (uintptr_t)(ring->records + to) % page,
+                            MADV_REMOVE);
+    }
+}
+
+void uct_shm_room_forget(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
+{
+    if (tx->overflow_bytes > 0) {
+        iface->overflow_bytes -= tx->overflow_bytes;
+        tx->overflow_bytes = 0;
+        ucs_list_del(&tx->link);
+    }
+}
+
+/* The ring must be empty. The page that the consumer polls is kept, for the jump back home. */
+static void uct_shm_room_free_overflow(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
+{
+    uct_ring_t *ring = &tx->ep->super.tx;
+    uint32_t home = tx->laps.home_bytes, offset = ring->position & ring->mask;
+
+    uct_shm_room_free_pages(ring, home, offset);
+    uct_shm_room_free_pages(ring, ucs_max(home, offset + UCT_RING_ALIGN),
+                            UCT_RING_BYTES(ring->mask + 1));
+    uct_ring_cap_room(ring, 0);
+    uct_shm_room_forget(iface, tx);
+}
+
+void uct_shm_room_trim(uct_shm_iface_t *iface)
+{
+    uct_shm_tx_t *tx, *next;
+
+    ucs_list_for_each_safe (tx, next, &iface->overflowed, link) {
+        if (iface->overflow_bytes <= UCT_SHM_SPARE_BYTES) {
+            return;
+        }
+        if (uct_ring_tail(&tx->ep->super.tx) == tx->ep->super.tx.position) {
+            uct_shm_room_free_overflow(iface, tx);
+        }
+    }
+}
+
+/*
+ * Reads the consumer's position. If that has moved, the read was a miss in our cache, whose time
+ * tells how far away the consumer is. Topology would not: processes move, and so do virtual CPUs.
+ */
+static uint32_t uct_shm_room_look(const uct_shm_iface_t *iface, uct_shm_tx_t *tx)
+{
+    uct_ring_t *ring = &tx->ep->super.tx;
+
+    if (!iface->has_core_groups || ring->position - tx->timed_position < UCT_SHM_TIMING_BYTES) {
+        return tx->seen_tail = uct_ring_tail(ring);
+    }
+
+    ucs_time_t before = ucs_time_now_ns(), start = ucs_time_now_ns();
+    uint32_t tail = uct_ring_tail(ring);
+    int64_t miss_ns = (int64_t)((ucs_time_now_ns() - start) - (start - before));
+    if (tail != tx->seen_tail) {
+        tx->timed_position = ring->position;
+        tx->far_votes = tx->far_votes << 1 | (miss_ns > iface->far_ns);
+        ring->is_far = __builtin_popcount(tx->far_votes & 0x1f) >= 3;
+
+        /* What comes through memory is better read ahead. */
+        bool has_gaps = !ring->is_far && tx->full_home_bytes > UCT_SHM_HOME_BYTES;
+        ring->gap = has_gaps ? UCT_SHM_GAP_LINES : 0;
+    }
+    return tx->seen_tail = tail;
+}
+
+static void uct_shm_room_widen_home(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
+{
+    /* Far cheaper than a fault on each page, which is what an old kernel is left with. */
+    uct_shm_room_advise(&tx->ep->super.tx, tx->laps.home_bytes, tx->full_home_bytes,
+                        MADV_POPULATE_WRITE);
+    tx->laps.home_bytes = tx->full_home_bytes;
+}
+
+/*
+ * A producer that is merely faster than its consumer gains nothing from the overflow, and would
+ * lose the use of the caches. So it waits a moment for room at home, as long as the consumer moves.
+ */
+static uct_ring_room_t uct_shm_room_keep_pace(uct_shm_tx_t *tx)
+{
+    const uct_ring_t *ring = &tx->ep->super.tx;
+    uint32_t most = uct_ring_record_size(UCT_RING_MAX_PAYLOAD, ring->gap);
+    ucs_time_t start = ucs_time_now_ns(), now = start, moved_at = start;
+    uct_ring_room_t room = {0};
+
+    while (room.bytes == 0 && tx->seen_tail != tx->stuck_tail && now - start < UCT_SHM_PACE_NS) {
+        for (ucs_time_t until = now + UCT_SHM_LOOK_EVERY_NS; now < until; now = ucs_time_now_ns()) {
+            ucs_cpu_relax();
+        }
+
+        uint32_t tail = uct_ring_tail(ring);
+        if (tail != tx->seen_tail) {
+            tx->seen_tail = tail;
+            moved_at = now;
+            room = uct_ring_room_at_home(ring, &tx->laps, tail, most);
+        } else if (now - moved_at > UCT_SHM_STUCK_NS) {
+            tx->stuck_tail = tail;
+        }
+    }
+    return room;
+}
+
+/* Gets pages for the room and the line behind it. Fails only where a fault could raise SIGBUS. */
+static bool uct_shm_room_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct_ring_room_t room)
+{
+    const uct_ring_t *ring = &tx->ep->super.tx;
+    uint32_t start = room.position & ring->mask, end = start + room.bytes + UCT_RING_ALIGN;
+    uint32_t used_end = tx->laps.home_bytes + tx->overflow_bytes;
+
+    if ((end > used_end || iface->must_reserve) &&
+        !uct_shm_room_advise(ring, start, end, MADV_POPULATE_WRITE) && iface->must_reserve) {
+        return false;
+    }
+    if (end > used_end) {
+        if (tx->overflow_bytes == 0) {
+            ucs_list_add_tail(&iface->overflowed, &tx->link);
+        }
+        tx->overflow_bytes += end - used_end;
+        iface->overflow_bytes += end - used_end;
+    }
+    return true;
+}
+
+/* Takes a piece of overflow, and counts it against the inbox until the consumer has read as much.
+ */
+static uct_ring_room_t uct_shm_room_borrow(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t need)
+{
+    uct_ring_room_t room =
+        uct_ring_room_anywhere(&tx->ep->super.tx, &tx->laps, tx->seen_tail, need);
+
+    room.bytes = ucs_min(room.bytes, UCT_SHM_LOAN_BYTES) & UCT_SHM_DEBT;
+    if (room.bytes == 0 ||
+        __atomic_load_n(&tx->inbox->lent, __ATOMIC_RELAXED) >= UCT_SHM_LENT_BYTES) {
+        return (uct_ring_room_t){0};
+    }
+
+    uct_shm_room_trim(iface);
+    if (!uct_shm_room_populate(iface, tx, room)) {
+        return (uct_ring_room_t){0};
+    }
+    __atomic_fetch_add(&tx->inbox->lent, room.bytes, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&tx->ep->channel->producer_wishes, room.bytes, __ATOMIC_RELAXED);
+    return room;
+}
+
+/* Whether the next overflow lies so far into the ring that the sends look like a stream. */
+static bool uct_shm_room_is_streaming(const uct_shm_tx_t *tx, uint32_t need)
+{
+    const uct_ring_t *ring = &tx->ep->super.tx;
+    uct_ring_room_t room = uct_ring_room_anywhere(ring, &tx->laps, tx->seen_tail, need);
+
+    return room.bytes > 0 &&
+           (room.position & ring->mask) + UCT_SHM_LOAN_BYTES >= UCT_SHM_HOME_BYTES;
+}
+
+bool uct_shm_room_find(uct_shm_ep_t *ep, uint32_t length, bool may_wait)
+{
+    uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
+    uct_ring_t *ring = &ep->super.tx;
+    uct_shm_tx_t *tx = ep->tx;
+
+    uint32_t tail = uct_shm_room_look(iface, tx);
+    uint32_t need = uct_ring_record_size(length, uct_ring_gap(ring, length));
+    if (tx->laps.home_bytes < tx->full_home_bytes && length >= UCT_RING_GAP_FROM &&
+        iface->tx_count <= UCT_SHM_LARGE_HOMES &&
+        uct_ring_room_up_to(ring, ring->position, tx->laps.home_bytes, need).bytes == 0) {
+        uct_shm_room_widen_home(iface, tx);
+    }
+
+    uct_ring_room_t room = uct_ring_room_at_home(ring, &tx->laps, tail, need);
+    if (room.bytes == 0 && may_wait && uct_shm_room_is_streaming(tx, need)) {
+        room = uct_shm_room_keep_pace(tx);
+    }
+    if (room.bytes == 0) {
+        room = uct_shm_room_borrow(iface, tx, need);
+    }
+    if (room.bytes == 0) {
+        return false;
+    }
+
+    /* No record may follow a jump for a long time, and the consumer must not be left behind it. */
+    if (uct_ring_enter_room(ring, &tx->laps, room)) {
+        uct_shm_tx_grant(ep, __atomic_load_n(&ep->channel->consumer_wishes, __ATOMIC_RELAXED));
+    }
+    uct_ring_cap_room(ring,
+                      UCT_SHM_HOME_BYTES); /* so that a move to another core is soon noticed */
+    return true;
+}
