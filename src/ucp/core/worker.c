@@ -165,6 +165,9 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_context_h context = worker->context;
 
     worker->in_progress = worker->is_dying = true;
+    for (unsigned i = 0; i < context->resource_count && worker->ifaces[i] != NULL; i++) {
+        worker->ifaces[i]->is_closing = true;
+    }
     ucp_ep_destroy_all(worker);
     ucp_wakeup_cleanup(worker);
     ucp_sockaddr_cleanup(worker);

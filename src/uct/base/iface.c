@@ -96,6 +96,7 @@ static void uct_base_iface_close(uct_iface_h tl_iface)
 
     uct_base_iface_progress_disable(tl_iface, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
     uct_base_iface_enter(iface);
+    iface->is_closing = true;
     while (!ucs_list_is_empty(&iface->eps)) {
         uct_base_ep_free(ucs_list_head(&iface->eps, uct_base_ep_t, link));
     }

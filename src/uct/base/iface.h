@@ -207,6 +207,7 @@ struct uct_base_iface {
     uct_iface_t super;
     uct_base_ep_t *source; /* during a handler, the endpoint that the message came in on */
     bool in_progress;
+    bool is_closing; /* its endpoints are going because it is, so their sends get no later chance */
     ucs_list_link_t attention; /* endpoints that are starved, failed or destroyed */
     struct {
         uct_am_callback_t cb;

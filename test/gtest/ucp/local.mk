@@ -23,6 +23,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/main.cc \
     test/gtest/ucp/message.cc \
     test/gtest/ucp/mishap.cc \
+    test/gtest/ucp/nic_delivery.cc \
     test/gtest/ucp/nic_order.cc \
     test/gtest/ucp/process.cc \
     test/gtest/ucp/protocols.cc \

@@ -381,6 +381,7 @@ TEST_P(RcFaults, ALetterWithAnyFieldOutOfRangeCostsNothing)
         [](Letter &l) { l.to.psn = 1; },
         [](Letter &l) { l.kind = UCT_IB_CONFIRM; },
         [](Letter &l) { l.kind = UCT_IB_OTHER_SEGMENT_SIZE + 1; },
+        [](Letter &l) { l.note = UCT_IB_WAIT + 1; },
         [](Letter &l) { l.segment_size = 0; },
         [](Letter &l) { l.mtu = 0; },
         [](Letter &l) { l.mtu = IBV_MTU_4096 + 1; },

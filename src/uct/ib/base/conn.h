@@ -98,6 +98,9 @@ typedef struct {
     ucs_hash_t by_key;       /* by the peer's id and the key, until DRAINING */
     ucs_list_link_t waiting; /* for something that the timer resends or gives up on */
     ucs_list_link_t news;    /* in the order of their stamps */
+    ucs_list_link_t spilled; /* messages that are older than all in the receive CQ */
+    size_t num_spilled;
+    ucs_time_t linger_start; /* when closing first had to wait, or a peer last asked it to; or 0 */
     uint64_t last_stamp;
     bool is_closing; /* written only by the worker */
     bool must_sweep; /* it is time for the worker to probe the silent ones */
@@ -168,5 +171,8 @@ void uct_ib_handshake_stop(uct_ib_iface_t *iface);
 /* With the lock. */
 void uct_ib_handshake_begin(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 void uct_ib_handshake_say_goodbye(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+
+/* Does nothing unless the connection is READY or DRAINING. */
+void uct_ib_handshake_send_note(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_note_t note);
 
 #endif

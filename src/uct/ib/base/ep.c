@@ -189,19 +189,59 @@ static bool uct_ib_iface_await_sends(uct_ib_iface_t *iface, ucs_time_t deadline)
     return ucs_time_now_ns() < deadline;
 }
 
-/* Returns whether the connection stays, because sends are still on their way. */
+static void uct_ib_conn_ask_for_room(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_note_t note)
+{
+    pthread_mutex_lock(&iface->conns.lock);
+    uct_ib_handshake_send_note(iface, conn, note);
+    pthread_mutex_unlock(&iface->conns.lock);
+}
+
+/* One pause of an interface that is closing. Returns false once no peer has asked for more time
+ * within the linger time. */
+static bool uct_ib_iface_linger(uct_ib_iface_t *iface)
+{
+    pthread_mutex_lock(&iface->conns.lock);
+    const ucs_time_t now = ucs_time_now_ns();
+    iface->conns.linger_start = iface->conns.linger_start ?: now;
+    const bool may_wait =
+        now - iface->conns.linger_start < ucs_time_from_sec(iface->settings.linger);
+    pthread_mutex_unlock(&iface->conns.lock);
+
+    if (may_wait) {
+        nanosleep(&(struct timespec){.tv_nsec = 100 * UCS_NSEC_PER_USEC}, NULL);
+    }
+    return may_wait;
+}
+
+/*
+ * Returns whether the connection stays, because sends are still on their way. It cannot stay while
+ * it reaches the caller's memory, and stays only at a risk if the peer does. An interface that is
+ * closing must wait in any case, and so does that here.
+ */
 static bool uct_ib_conn_drain(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 {
     const ucs_time_t deadline = ucs_time_now_ns() + UCT_IB_STOP_PATIENCE_NS;
+    const bool may_hurry_peer =
+        iface->super.is_closing || !uct_ib_sq_holds_callers_memory(&conn->sq);
+    ucs_time_t note_time = ucs_time_now_ns() + UCT_IB_TICK_NS;
 
     while (conn->sq.acked != conn->sq.posted &&
            uct_ib_conn_state(iface, conn) == UCT_IB_CONN_READY) {
         uct_ib_sq_signal_tail(iface, conn);
+        if (may_hurry_peer && ucs_time_now_ns() >= note_time) {
+            uct_ib_conn_ask_for_room(iface, conn, UCT_IB_LEAVING);
+            note_time = ucs_time_now_ns() + UCT_IB_TICK_NS;
+        }
         if (uct_ib_iface_await_sends(iface, deadline)) {
             continue;
         }
-        if (uct_ib_sq_holds_callers_memory(&conn->sq) ||
-            (conn->shuts_peer_out && !uct_ib_conn_revoke_access(conn))) {
+
+        const bool holds_memory = uct_ib_sq_holds_callers_memory(&conn->sq);
+        if (iface->super.is_closing && (holds_memory || conn->shuts_peer_out) &&
+            uct_ib_iface_linger(iface)) {
+            continue;
+        }
+        if (holds_memory || (conn->shuts_peer_out && !uct_ib_conn_revoke_access(conn))) {
             return false;
         }
 
@@ -254,7 +294,8 @@ void uct_ib_ep_stop(uct_base_ep_t *base_ep)
 {
     uct_ib_ep_t *ep = (uct_ib_ep_t *)base_ep;
     uct_ib_iface_t *iface = uct_ib_ep_iface(ep);
-    uct_ib_conn_t *conn = uct_ib_ep_conn_to_stop(iface, ep);
+    const bool is_inherited = uct_ib_md_is_inherited(iface->md);
+    uct_ib_conn_t *conn = is_inherited ? ep->conn : uct_ib_ep_conn_to_stop(iface, ep);
 
     if (conn == NULL) {
         return;
@@ -263,6 +304,10 @@ void uct_ib_ep_stop(uct_base_ep_t *base_ep)
     ep->conn = ep->ready = NULL;
     conn->ep = NULL;
     conn->is_adopted = true;
+    if (is_inherited) {
+        uct_ib_sq_cancel(iface, &conn->sq, UCS_ERR_CANCELED);
+        return;
+    }
     if (!uct_ib_conn_drain(iface, conn)) {
         uct_ib_iface_release_conn(iface, conn);
         uct_ib_conn_await_flush(iface, conn, base_ep->status);
@@ -319,7 +364,9 @@ static void uct_ib_iface_sweep(uct_ib_iface_t *iface)
 
     ucs_list_head_init(&probed);
     ucs_list_for_each_safe (conn, next, &iface->open_list, open_link) {
-        if (!conn->was_heard && conn->ep != NULL && uct_ib_sq_probe(iface, conn)) {
+        if (!conn->was_heard && conn->ep != NULL && conn->sq.signalled != conn->sq.acked) {
+            uct_ib_conn_ask_for_room(iface, conn, UCT_IB_STALLED);
+        } else if (!conn->was_heard && conn->ep != NULL && uct_ib_sq_probe(iface, conn)) {
             ucs_list_del(&conn->open_link);
             ucs_list_add_tail(&probed, &conn->open_link);
         }
@@ -351,8 +398,13 @@ unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
 {
     uct_ib_conn_state_t state;
     uct_ib_conn_t *conn;
+    ucs_list_link_t spilled;
 
+    ucs_list_head_init(&spilled);
     pthread_mutex_lock(&iface->conns.lock);
+    ucs_list_splice_tail(&spilled, &iface->conns.spilled);
+    ucs_list_head_init(&iface->conns.spilled);
+    iface->conns.num_spilled = 0;
     __atomic_store_n(&iface->has_news, false, __ATOMIC_RELAXED);
     const uint64_t stamp = iface->conns.last_stamp;
     const bool must_sweep = iface->conns.must_sweep;
@@ -360,7 +412,8 @@ unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
     pthread_mutex_unlock(&iface->conns.lock);
 
     /* Whatever arrived or succeeded before that news is in the CQs now, and goes first. */
-    unsigned count = iface->datapath->poll_receives(iface, iface->num_receives);
+    unsigned count = uct_ib_spill_deliver(iface, &spilled);
+    count += iface->datapath->poll_receives(iface, iface->num_receives);
     count += iface->datapath->poll_sends(iface);
     uct_ib_tx_report(iface);
 
@@ -395,7 +448,6 @@ static bool uct_ib_iface_is_draining(uct_ib_iface_t *iface)
 
 void uct_ib_iface_close_conns(uct_ib_iface_t *iface)
 {
-    const ucs_time_t deadline = ucs_time_now_ns() + ucs_time_from_sec(iface->settings.linger);
     uct_ib_conn_t *conn, *next;
 
     pthread_mutex_lock(&iface->conns.lock);
@@ -403,10 +455,9 @@ void uct_ib_iface_close_conns(uct_ib_iface_t *iface)
     pthread_mutex_unlock(&iface->conns.lock);
 
     /* Messages are still taken, and dropped: their sender may be in this same wait. */
-    while (uct_ib_iface_is_draining(iface) && ucs_time_now_ns() < deadline) {
-        if (uct_ib_iface_attend(iface) == 0) {
-            nanosleep(&(struct timespec){.tv_nsec = 100 * UCS_NSEC_PER_USEC}, NULL);
-        }
+    uct_ib_iface_begin_receiving(iface);
+    while (uct_ib_iface_is_draining(iface) && uct_ib_iface_linger(iface)) {
+        uct_ib_iface_attend(iface);
     }
 
     uct_ib_handshake_stop(iface);

@@ -23,6 +23,9 @@
 #define UCT_IB_MIN_RESEND_NS (20 * UCS_NSEC_PER_MSEC)
 #define UCT_IB_MAX_RESEND_NS UCS_NSEC_PER_SEC
 
+/* Several notes must fit into the time that closing waits for an answer to one. */
+#define UCT_IB_MAX_NOTE_NS (250 * UCS_NSEC_PER_MSEC)
+
 /* So that a burst of resends does not overflow the very mailbox that lost the letters. */
 #define UCT_IB_RESENDS_PER_TICK 64
 
@@ -32,7 +35,8 @@ static bool uct_ib_end_equals(uct_ib_end_t a, uct_ib_end_t b)
 }
 
 static int uct_ib_handshake_send(uct_ib_iface_t *iface, const uct_ib_address_t *peer, uint64_t key,
-                                 uct_ib_letter_kind_t kind, uct_ib_end_t from, uct_ib_end_t to)
+                                 uct_ib_letter_kind_t kind, uct_ib_note_t note, uct_ib_end_t from,
+                                 uct_ib_end_t to)
 {
     const uct_ib_device_address_t *own = uct_ib_port_source(&iface->port, &peer->device);
     uct_ib_letter_t letter = {.sender = {*own, uct_ib_iface_address(iface)},
@@ -43,6 +47,7 @@ static int uct_ib_handshake_send(uct_ib_iface_t *iface, const uct_ib_address_t *
                               .flush_word = uct_ib_iface_flush_word(iface),
                               .segment_size = iface->settings.seg_size,
                               .kind = kind,
+                              .note = note,
                               .mtu = iface->port.mtu,
                               .read_depth = iface->read_depth};
 
@@ -53,14 +58,15 @@ static int uct_ib_handshake_send(uct_ib_iface_t *iface, const uct_ib_address_t *
 static void uct_ib_handshake_tell(uct_ib_iface_t *iface, uct_ib_conn_t *conn,
                                   uct_ib_letter_kind_t kind)
 {
-    conn->send_error =
-        uct_ib_handshake_send(iface, &conn->peer, conn->key, kind, conn->own, conn->remote);
+    conn->send_error = uct_ib_handshake_send(iface, &conn->peer, conn->key, kind, UCT_IB_NO_NOTE,
+                                             conn->own, conn->remote);
 }
 
 static void uct_ib_handshake_refuse(uct_ib_iface_t *iface, const uct_ib_letter_t *letter,
                                     uct_ib_letter_kind_t kind)
 {
-    uct_ib_handshake_send(iface, &letter->sender, letter->key, kind, letter->to, letter->from);
+    uct_ib_handshake_send(iface, &letter->sender, letter->key, kind, UCT_IB_NO_NOTE, letter->to,
+                          letter->from);
 }
 
 void uct_ib_handshake_begin(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
@@ -81,6 +87,15 @@ void uct_ib_handshake_say_goodbye(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 {
     if (!conn->peer_has_left && conn->peer.iface.id != iface->super.id) {
         uct_ib_handshake_tell(iface, conn, conn->status == UCS_OK ? UCT_IB_CLOSED : UCT_IB_FAILED);
+    }
+}
+
+void uct_ib_handshake_send_note(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_note_t note)
+{
+    if ((conn->state == UCT_IB_CONN_READY || conn->state == UCT_IB_CONN_DRAINING) &&
+        conn->peer.iface.id != iface->super.id) {
+        uct_ib_handshake_send(iface, &conn->peer, conn->key, UCT_IB_CONFIRM, note, conn->own,
+                              conn->remote);
     }
 }
 
@@ -160,6 +175,26 @@ static void uct_ib_handshake_read_hello(uct_ib_iface_t *iface, uct_ib_conn_t *co
     }
 }
 
+static void uct_ib_handshake_read_note(uct_ib_iface_t *iface, uct_ib_conn_t *conn,
+                                       uct_ib_note_t note)
+{
+    if (note == UCT_IB_WAIT && iface->conns.linger_start != 0) {
+        iface->conns.linger_start = ucs_time_now_ns();
+    } else if (note == UCT_IB_STALLED || note == UCT_IB_LEAVING) {
+        const ucs_status_t status = iface->conns.is_closing
+                                        ? UCS_ERR_CANCELED
+                                        : uct_ib_spill(iface, note == UCT_IB_LEAVING);
+
+        /* A sender in this process may be closing inside the very handler that it would wait for.
+         */
+        const bool is_own =
+            memcmp(&conn->peer.iface.process, &iface->process, sizeof(iface->process)) == 0;
+        if (note == UCT_IB_LEAVING && (status == UCS_OK || (status == UCS_ERR_BUSY && !is_own))) {
+            uct_ib_handshake_send_note(iface, conn, UCT_IB_WAIT);
+        }
+    }
+}
+
 static void uct_ib_handshake_accept(uct_ib_iface_t *iface, const uct_ib_letter_t *letter)
 {
     uct_ib_conn_t *conn = uct_ib_conn_create(iface, &letter->sender, letter->key);
@@ -200,6 +235,7 @@ static void uct_ib_handshake_read(void *arg, const void *bytes, size_t length)
         uct_ib_handshake_refuse(iface, letter, UCT_IB_OTHER_SEGMENT_SIZE);
     } else if (conn != NULL) {
         uct_ib_handshake_read_hello(iface, conn, letter);
+        uct_ib_handshake_read_note(iface, conn, letter->note);
     } else if (letter->to.qpn != 0 || iface->conns.is_closing || iface->conns.is_broken) {
         uct_ib_handshake_refuse(iface, letter, UCT_IB_CLOSED);
     } else {
@@ -237,6 +273,7 @@ static void uct_ib_handshake_nudge(uct_ib_iface_t *iface, uct_ib_conn_t *conn, u
     const double timeout = iface->settings.connect_timeout;
 
     if (conn->state == UCT_IB_CONN_DRAINING) {
+        uct_ib_handshake_send_note(iface, conn, UCT_IB_LEAVING);
         uct_ib_iface_wake(iface); /* the worker may be asleep, and not armed for sends */
     } else if (conn->state == UCT_IB_CONN_ENDED) {
         uct_ib_conn_announce(iface, conn);
@@ -301,7 +338,9 @@ static void uct_ib_handshake_on_tick(int fd, ucs_event_set_types_t events, void 
         if (now >= conn->next_time && budget > 0) {
             ucs_time_t waited = now - conn->since;
             ucs_time_t pause = ucs_max(waited / 2, UCT_IB_MIN_RESEND_NS);
-            conn->next_time = now + ucs_min(pause, UCT_IB_MAX_RESEND_NS);
+            conn->next_time =
+                now + ucs_min(pause, conn->state == UCT_IB_CONN_DRAINING ? UCT_IB_MAX_NOTE_NS
+                                                                         : UCT_IB_MAX_RESEND_NS);
             uct_ib_handshake_nudge(iface, conn, waited);
             budget--;
         }

@@ -39,10 +39,14 @@ static ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events
     }
 
     /* A failure wakes the worker whatever it waits for. */
+    const bool is_in_handler = iface->is_receiving;
     bool armed =
-        !uct_ib_iface_has_news(iface) &&
+        uct_ib_iface_begin_receiving(iface) &&
         datapath->arm(iface, iface->send_cq, !(events & UCT_EVENT_SEND_COMP)) &&
         datapath->arm(iface, iface->recv_cq, !(events & (UCT_EVENT_RECV | UCT_EVENT_RECV_SIG)));
+    if (!is_in_handler) {
+        uct_ib_iface_end_receiving(iface);
+    }
     return armed ? UCS_OK : UCS_ERR_BUSY;
 }
 
@@ -203,6 +207,7 @@ static ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapa
     ucs_list_head_init(&conns->all);
     ucs_list_head_init(&conns->waiting);
     ucs_list_head_init(&conns->news);
+    ucs_list_head_init(&conns->spilled);
     pthread_mutex_init(&conns->lock, NULL);
 
     ucs_identity_t self;
@@ -228,11 +233,10 @@ static void uct_ib_close_fd(int fd)
     }
 }
 
-static void uct_ib_iface_cleanup(uct_base_iface_t *base)
+static void uct_ib_iface_close_queues(uct_ib_iface_t *iface)
 {
-    uct_ib_iface_t *iface = (uct_ib_iface_t *)base;
-
     uct_ib_iface_close_conns(iface);
+    uct_ib_spill_cleanup(iface);
     uct_ib_mailbox_cleanup(&iface->conns.mailbox);
     uct_ib_tx_cleanup(iface);
     if (iface->thread_domain != NULL) {
@@ -253,13 +257,24 @@ static void uct_ib_iface_cleanup(uct_base_iface_t *base)
     if (iface->channel != NULL) {
         ibv_destroy_comp_channel(iface->channel);
     }
+    ucs_hash_cleanup(&iface->conns.by_key);
+    ucs_hash_cleanup(&iface->conns.by_qpn);
+    pthread_mutex_destroy(&iface->conns.lock);
+}
+
+/* A forked child leaves the queues to its parent, and also what the async thread shares, which the
+ * fork may have caught half changed. */
+static void uct_ib_iface_cleanup(uct_base_iface_t *base)
+{
+    uct_ib_iface_t *iface = (uct_ib_iface_t *)base;
+
+    if (!uct_ib_md_is_inherited(iface->md)) {
+        uct_ib_iface_close_queues(iface);
+    }
     uct_ib_close_fd(iface->conns.timer_fd);
     uct_ib_close_fd(iface->event_fd);
     uct_ib_close_fd(iface->wake_fd);
     ucs_hash_cleanup(&iface->open);
-    ucs_hash_cleanup(&iface->conns.by_key);
-    ucs_hash_cleanup(&iface->conns.by_qpn);
-    pthread_mutex_destroy(&iface->conns.lock);
 }
 
 static const uct_driver_t uct_ib_driver = {

@@ -41,6 +41,10 @@ typedef struct {
     /* Delivers up to max messages, and gives their buffers back to the device. */
     unsigned (*poll_receives)(uct_ib_iface_t *iface, unsigned max);
 
+    /* On the async thread: offers up to a queueful of messages to uct_ib_spill_add(), and gives the
+     * buffers of those that it takes back to the device. Stops at a failed completion. */
+    unsigned (*spill_receives)(uct_ib_iface_t *iface);
+
     /* Counts an event that was read from the channel. May be NULL. */
     void (*note_event)(uct_ib_iface_t *iface, struct ibv_cq *cq);
 
@@ -76,6 +80,7 @@ struct uct_ib_iface {
 
     /* Work for uct_ib_iface_attend(). Either thread sets it; the lock orders the rest. */
     bool has_news;
+    bool is_receiving; /* the worker is at the receive queues; see spill.c */
     uint32_t last_qpn; /* with last_conn, the last that was found in `open` */
     uct_ib_conn_t *last_conn;
     ucs_hash_t open;
@@ -117,6 +122,22 @@ ucs_status_t uct_ib_iface_open(const uct_ib_datapath_t *datapath, uct_md_h md, u
 /* Any thread: sets has_news, and wakes a worker that sleeps. */
 void uct_ib_iface_wake(uct_ib_iface_t *iface);
 
+/* ---- spill.c ---- */
+
+/*
+ * On the async thread, under the lock. UCS_OK means that there is room now, and UCS_ERR_BUSY that
+ * the worker is receiving, perhaps in a long handler.
+ */
+ucs_status_t uct_ib_spill(uct_ib_iface_t *iface, bool is_for_leaver);
+
+/* Keeps a copy of a message. False if there is no memory. */
+bool uct_ib_spill_add(uct_ib_iface_t *iface, uint32_t qpn, uint32_t id, const void *data,
+                      size_t length);
+
+/* Delivers and frees a list that has been taken from conns.spilled. */
+unsigned uct_ib_spill_deliver(uct_ib_iface_t *iface, ucs_list_link_t *spilled);
+void uct_ib_spill_cleanup(uct_ib_iface_t *iface);
+
 /* ---- ep.c ---- */
 
 /* For the uct_driver_t. */
@@ -147,6 +168,12 @@ UCS_INLINE uct_ib_conn_t *uct_ib_iface_find_conn(uct_ib_iface_t *iface, uint32_t
     return ucs_likely(qpn == iface->last_qpn) ? iface->last_conn : uct_ib_iface_look_up(iface, qpn);
 }
 
+/* For a receive. NULL if the QP is not ours. */
+UCS_INLINE uct_ib_conn_t *uct_ib_iface_find_sender(uct_ib_iface_t *iface, uint32_t qpn)
+{
+    return uct_ib_iface_find_conn(iface, qpn) ?: uct_ib_iface_meet(iface, qpn);
+}
+
 /* Hands a message to its endpoint, if there still is one. */
 UCS_INLINE void uct_ib_iface_deliver(uct_ib_iface_t *iface, const uct_ib_conn_t *conn, unsigned id,
                                      void *data, size_t length)
@@ -159,6 +186,20 @@ UCS_INLINE void uct_ib_iface_deliver(uct_ib_iface_t *iface, const uct_ib_conn_t 
 UCS_INLINE bool uct_ib_iface_has_news(const uct_ib_iface_t *iface)
 {
     return __atomic_load_n(&iface->has_news, __ATOMIC_RELAXED);
+}
+
+/* Keeps the async thread from the receive queues. After false, it may be at them already, and only
+ * uct_ib_iface_attend() may be called. */
+UCS_INLINE bool uct_ib_iface_begin_receiving(uct_ib_iface_t *iface)
+{
+    __atomic_store_n(&iface->is_receiving, true, __ATOMIC_RELAXED);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    return !uct_ib_iface_has_news(iface);
+}
+
+UCS_INLINE void uct_ib_iface_end_receiving(uct_ib_iface_t *iface)
+{
+    __atomic_store_n(&iface->is_receiving, false, __ATOMIC_RELEASE);
 }
 
 UCS_INLINE uct_ib_iface_t *uct_ib_ep_iface(const uct_ib_ep_t *ep)

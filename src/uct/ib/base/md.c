@@ -12,10 +12,26 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
 
 /* Found once and kept, since callers count the devices first and list them later. */
 static struct ibv_device **uct_ib_devices;
 static int uct_ib_num_devices;
+
+/*
+ * Before Linux 5.12, a fork makes pinned pages copy-on-write, and the parent's next store moves it
+ * off the pages that the device uses. libibverbs then has to keep them from children. It takes
+ * the kernel for old wherever it cannot ask by netlink, so go by the version.
+ */
+static void uct_ib_prepare_for_forks(void)
+{
+    struct utsname system;
+
+    if (uname(&system) == 0 && strverscmp(system.release, "5.12") < 0 && ibv_fork_init() != 0) {
+        ucs_warn("a fork could corrupt RDMA transfers on this kernel, since memory was registered "
+                 "before Laneway could prevent that: set RDMAV_FORK_SAFE=1");
+    }
+}
 
 /* A shortage may pass, so each count tries again. A thread that has counted none lists none. */
 unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max)
@@ -98,10 +114,14 @@ static unsigned uct_ib_md_access(const uct_ib_md_t *md, unsigned flags)
 
 static int uct_ib_md_pin(ucs_regcache_t *cache, ucs_region_t *region)
 {
-    struct ibv_mr *mr =
-        ibv_reg_mr(ucs_container_of(cache, uct_ib_md_t, cache)->pd, (void *)region->range.start,
-                   region->range.end - region->range.start, region->access);
+    const uct_ib_md_t *md = ucs_container_of(cache, uct_ib_md_t, cache);
 
+    if (uct_ib_md_is_inherited(md)) {
+        return EACCES;
+    }
+
+    struct ibv_mr *mr = ibv_reg_mr(md->pd, (void *)region->range.start,
+                                   region->range.end - region->range.start, region->access);
     if (mr == NULL) {
         return errno ?: EIO;
     }
@@ -112,9 +132,11 @@ static int uct_ib_md_pin(ucs_regcache_t *cache, ucs_region_t *region)
 
 static void uct_ib_md_unpin(ucs_regcache_t *cache, ucs_region_t *region)
 {
-    errno = ibv_dereg_mr(region->handle);
+    const uct_ib_md_t *md = ucs_container_of(cache, uct_ib_md_t, cache);
+
+    errno = uct_ib_md_is_inherited(md) ? 0 : ibv_dereg_mr(region->handle);
     if (errno != 0) {
-        uct_ib_md_cannot(ucs_container_of(cache, uct_ib_md_t, cache), "deregister memory");
+        uct_ib_md_cannot(md, "deregister memory");
     }
 }
 
@@ -342,6 +364,10 @@ static void uct_ib_md_close(uct_md_h tl_md)
     uct_ib_md_t *md = (uct_ib_md_t *)tl_md;
 
     ucs_regcache_cleanup(&md->cache);
+    if (uct_ib_md_is_inherited(md)) {
+        free(md);
+        return;
+    }
     if (md->is_watched) {
         ucs_async_remove_handler(md->context->async_fd, 1);
     }
@@ -427,6 +453,9 @@ ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const v
         return UCS_ERR_NO_DEVICE;
     }
 
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, uct_ib_prepare_for_forks);
+
     uct_ib_md_t *md = calloc(1, sizeof(*md));
     if (md == NULL) {
         return ucs_no_memory("a memory domain");
@@ -434,6 +463,7 @@ ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const v
 
     uct_md_init(&md->super, component, &ops,
                 UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_MEMH | UCT_MD_FLAG_NEED_RKEY);
+    md->pid = getpid();
     pthread_mutex_init(&md->doorbell_lock, NULL);
     pthread_mutex_init(&md->listeners_lock, NULL);
     ucs_list_head_init(&md->listeners);

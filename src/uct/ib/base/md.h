@@ -9,6 +9,7 @@
 
 #include <infiniband/verbs.h>
 #include <pthread.h>
+#include <unistd.h>
 
 /* Hears the device's asynchronous events, on the async thread. */
 typedef struct uct_ib_listener {
@@ -19,6 +20,7 @@ typedef struct uct_ib_listener {
 typedef struct {
     struct uct_md super;
     const char *name;
+    pid_t pid; /* of the process that opened it */
     struct ibv_context *context;
     struct ibv_pd *pd;
     struct ibv_device_attr limits;
@@ -75,6 +77,13 @@ uct_ib_words_t uct_ib_explain(int error);
 
 /* Logs "DEVICE: cannot WHAT: CAUSE" from errno, and returns the status. */
 ucs_status_t uct_ib_md_cannot(const uct_ib_md_t *md, const char *what);
+
+/* Whether this is a forked child. It shares the kernel's objects with its parent, so any verb would
+ * act on the parent's, and it lacks our buffers. */
+static inline bool uct_ib_md_is_inherited(const uct_ib_md_t *md)
+{
+    return md->pid != getpid();
+}
 
 static inline bool uct_ib_md_has_atomics(const uct_ib_md_t *md)
 {

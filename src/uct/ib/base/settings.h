@@ -77,7 +77,8 @@ extern const char *const uct_ib_mtu_names[];
     UCT_IB_SETTING("CONNECT_TIMEOUT", connect_timeout, TIME, "10s",                                \
         "How long a peer may take to answer a request for a connection."),                         \
     UCT_IB_SETTING("LINGER", linger, TIME, "2s",                                                   \
-        "How long closing an interface waits for peers to take what was sent to them.")
+        "How long closing an interface waits for peers that neither take what was sent to\n"       \
+        "them nor ask for more time.")
 /* clang-format on */
 
 /* Logs the first value that is out of range. */

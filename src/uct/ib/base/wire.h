@@ -36,6 +36,14 @@ typedef enum {
     UCT_IB_OTHER_SEGMENT_SIZE
 } uct_ib_letter_kind_t;
 
+/* What a CONFIRM says about sends that the receiver has no buffer for. See spill.c. */
+typedef enum {
+    UCT_IB_NO_NOTE,
+    UCT_IB_STALLED, /* ours have stood still for a while: make room */
+    UCT_IB_LEAVING, /* the same, and our endpoint has gone, so they are the last */
+    UCT_IB_WAIT     /* the answer: room has been made, or will be when a handler returns */
+} uct_ib_note_t;
+
 typedef struct __attribute__((packed)) {
     uct_ib_address_t sender; /* and so the version comes first */
     uint64_t receiver_id;
@@ -45,12 +53,13 @@ typedef struct __attribute__((packed)) {
     uct_ib_flush_word_t flush_word;
     uint32_t segment_size;
     uint8_t kind;       /* uct_ib_letter_kind_t */
+    uint8_t note;       /* uct_ib_note_t */
     uint8_t mtu;        /* enum ibv_mtu */
     uint8_t read_depth; /* reads and atomics that may be in flight, in each direction */
     char host[32];      /* for messages about the sender; ends with a NUL unless it is full */
 } uct_ib_letter_t;
 
-static_assert(sizeof(uct_ib_letter_t) == 126, "a new layout needs a new version");
+static_assert(sizeof(uct_ib_letter_t) == 127, "a new layout needs a new version");
 
 static inline bool uct_ib_end_is_sound(uct_ib_end_t end, bool is_needed)
 {
@@ -73,7 +82,7 @@ static inline bool uct_ib_letter_parse(uct_ib_letter_t *letter, const void *byte
     return letter->receiver_id == own_id && sender.id != own_id && sender.id != 0 &&
            sender.mailbox_qpn != 0 && sender.mailbox_qpn < 0xffffff &&
            sender.process.pid <= INT32_MAX && uct_ib_address_is_sound(&letter->sender.device) &&
-           letter->kind <= UCT_IB_OTHER_SEGMENT_SIZE &&
+           letter->kind <= UCT_IB_OTHER_SEGMENT_SIZE && letter->note <= UCT_IB_WAIT &&
            uct_ib_end_is_sound(letter->from, letter->kind < UCT_IB_CLOSED) &&
            uct_ib_end_is_sound(letter->to, letter->kind == UCT_IB_CONFIRM) &&
            letter->segment_size > 0 && letter->mtu >= IBV_MTU_256 && letter->mtu <= IBV_MTU_4096 &&

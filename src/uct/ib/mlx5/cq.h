@@ -1,4 +1,4 @@
-/* Reads a completion queue straight from its ring, on the worker's thread. */
+/* Reads a completion queue straight from its ring, on the worker's thread, or in a spill. */
 #ifndef UCT_MLX5_CQ_H
 #define UCT_MLX5_CQ_H
 
@@ -43,11 +43,13 @@ UCS_INLINE struct mlx5_cqe64 *uct_mlx5_cq_take(uct_mlx5_cq_t *cq)
     /* The owner bit before the rest of the CQE, and before the data that it announces. */
     ucs_fence_from_device();
     cq->consumed++;
-    cq->next += cq->stride;
-    if (ucs_unlikely(cq->next == cq->end)) {
-        cq->next = cq->first;
+    char *next = cq->next + cq->stride;
+    if (ucs_unlikely(next == cq->end)) {
+        next = cq->first;
         cq->owner ^= MLX5_CQE_OWNER_MASK;
     }
+    __atomic_store_n(&cq->next, next,
+                     __ATOMIC_RELAXED); /* an idle worker may peek during a spill */
     return cqe;
 }
 

@@ -174,6 +174,7 @@ static const uct_ib_datapath_t uct_mlx5_datapath = {
     .post_nop = uct_mlx5_post_nop,
     .poll_sends = uct_mlx5_poll_sends,
     .poll_receives = uct_mlx5_poll_receives,
+    .spill_receives = uct_mlx5_spill_receives,
     .note_event = uct_mlx5_note_event,
     .arm = uct_mlx5_arm,
 };

@@ -40,5 +40,6 @@ void uct_mlx5_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_probe
 unsigned uct_mlx5_iface_progress(uct_iface_h iface);
 unsigned uct_mlx5_poll_sends(uct_ib_iface_t *iface);
 unsigned uct_mlx5_poll_receives(uct_ib_iface_t *iface, unsigned max);
+unsigned uct_mlx5_spill_receives(uct_ib_iface_t *iface);
 
 #endif

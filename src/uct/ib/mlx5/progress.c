@@ -77,9 +77,7 @@ UCS_INLINE unsigned uct_mlx5_receive(uct_mlx5_iface_t *iface, unsigned max)
 
     for (; count < max && uct_mlx5_cq_is_ready(&iface->recv_cq); count++) {
         struct mlx5_cqe64 *cqe = uct_mlx5_cq_take(&iface->recv_cq);
-        const uint32_t qpn = uct_mlx5_cqe_qpn(cqe);
-        uct_ib_conn_t *conn =
-            uct_ib_iface_find_conn(&iface->super, qpn) ?: uct_ib_iface_meet(&iface->super, qpn);
+        uct_ib_conn_t *conn = uct_ib_iface_find_sender(&iface->super, uct_mlx5_cqe_qpn(cqe));
         const uint16_t index = be16toh(cqe->wqe_counter);
 
         if (ucs_likely(mlx5dv_get_cqe_opcode(cqe) == MLX5_CQE_RESP_SEND_IMM)) {
@@ -103,19 +101,48 @@ unsigned uct_mlx5_poll_receives(uct_ib_iface_t *iface, unsigned max)
     return uct_mlx5_receive((uct_mlx5_iface_t *)iface, max);
 }
 
+unsigned uct_mlx5_spill_receives(uct_ib_iface_t *ib)
+{
+    uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)ib;
+    unsigned count = 0;
+
+    /* The device gets the buffers back only at the end, so this takes a queueful at most. */
+    for (; uct_mlx5_cq_is_ready(&iface->recv_cq); count++) {
+        uct_mlx5_cq_t ahead = iface->recv_cq;
+        struct mlx5_cqe64 *cqe = uct_mlx5_cq_take(&ahead);
+        const uint16_t index = be16toh(cqe->wqe_counter);
+
+        if (mlx5dv_get_cqe_opcode(cqe) != MLX5_CQE_RESP_SEND_IMM ||
+            !uct_ib_spill_add(ib, uct_mlx5_cqe_qpn(cqe), cqe->imm_inval_pkey,
+                              uct_mlx5_cqe_data(cqe, uct_mlx5_srq_buffer(&iface->srq, index)),
+                              be32toh(cqe->byte_cnt))) {
+            break;
+        }
+        uct_mlx5_cq_take(&iface->recv_cq);
+        uct_mlx5_srq_append(&iface->srq, index);
+    }
+    uct_mlx5_cq_release(&iface->recv_cq);
+    uct_mlx5_srq_post(&iface->srq);
+    return count;
+}
+
 static UCS_F_NOINLINE unsigned uct_mlx5_iface_work(uct_mlx5_iface_t *iface)
 {
     uct_ib_iface_t *ib = &iface->super;
+    unsigned count = 0;
 
     uct_base_iface_enter(&ib->super);
-    unsigned count = uct_mlx5_receive(iface, ib->settings.rx_max_poll);
-    if (uct_mlx5_cq_is_ready(&iface->send_cq)) {
-        count += uct_mlx5_poll_sends(ib);
-        uct_ib_tx_report(ib);
+    if (ucs_likely(uct_ib_iface_begin_receiving(ib))) {
+        count = uct_mlx5_receive(iface, ib->settings.rx_max_poll);
+        if (uct_mlx5_cq_is_ready(&iface->send_cq)) {
+            count += uct_mlx5_poll_sends(ib);
+            uct_ib_tx_report(ib);
+        }
     }
     if (ucs_unlikely(uct_ib_iface_has_news(ib))) {
         count += uct_ib_iface_attend(ib);
     }
+    uct_ib_iface_end_receiving(ib);
     return uct_base_iface_leave(&ib->super, count);
 }
 

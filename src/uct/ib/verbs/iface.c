@@ -98,6 +98,7 @@ static const uct_ib_datapath_t uct_verbs_datapath = {
     .post_nop = uct_verbs_post_nop,
     .poll_sends = uct_verbs_poll_sends,
     .poll_receives = uct_verbs_poll_receives,
+    .spill_receives = uct_verbs_spill_receives,
     .arm = uct_verbs_arm,
 };
 

@@ -123,13 +123,17 @@ ucs_status_t uct_verbs_fill_receives(uct_ib_iface_t *iface)
     return status;
 }
 
+UCS_INLINE bool uct_verbs_is_message(const struct ibv_wc *wc)
+{
+    return wc->status == IBV_WC_SUCCESS && wc->opcode == IBV_WC_RECV &&
+           (wc->wc_flags & IBV_WC_WITH_IMM);
+}
+
 UCS_INLINE void uct_verbs_take_receive(uct_ib_iface_t *iface, const struct ibv_wc *wc)
 {
-    uct_ib_conn_t *conn =
-        uct_ib_iface_find_conn(iface, wc->qp_num) ?: uct_ib_iface_meet(iface, wc->qp_num);
+    uct_ib_conn_t *conn = uct_ib_iface_find_sender(iface, wc->qp_num);
 
-    if (ucs_likely(wc->status == IBV_WC_SUCCESS && wc->opcode == IBV_WC_RECV &&
-                   (wc->wc_flags & IBV_WC_WITH_IMM))) {
+    if (ucs_likely(uct_verbs_is_message(wc))) {
         uct_ib_iface_deliver(iface, conn, le32toh(wc->imm_data), uct_verbs_buffer(iface, wc->wr_id),
                              wc->byte_len);
     } else if (conn != NULL) {
@@ -157,16 +161,39 @@ unsigned uct_verbs_poll_receives(uct_ib_iface_t *iface, unsigned max)
     return total;
 }
 
+unsigned uct_verbs_spill_receives(uct_ib_iface_t *iface)
+{
+    uct_verbs_held_t *held = uct_verbs_held(iface, iface->recv_cq);
+    const struct ibv_wc *wc = &held->wc;
+    unsigned count = 0;
+
+    for (; count < iface->num_receives; count++) {
+        held->is_held = held->is_held || ibv_poll_cq(iface->recv_cq, 1, &held->wc) > 0;
+        if (!held->is_held || !uct_verbs_is_message(wc) ||
+            !uct_ib_spill_add(iface, wc->qp_num, le32toh(wc->imm_data),
+                              uct_verbs_buffer(iface, wc->wr_id), wc->byte_len)) {
+            break;
+        }
+        held->is_held = false;
+        uct_verbs_post_receives(iface, wc, 1);
+    }
+    return count;
+}
+
 unsigned uct_verbs_iface_progress(uct_iface_h tl_iface)
 {
     uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_iface;
+    unsigned count = 0;
 
     uct_base_iface_enter(&iface->super);
-    unsigned count = uct_verbs_poll_receives(iface, iface->settings.rx_max_poll);
-    count += uct_verbs_poll_sends(iface);
-    uct_ib_tx_report(iface);
+    if (ucs_likely(uct_ib_iface_begin_receiving(iface))) {
+        count = uct_verbs_poll_receives(iface, iface->settings.rx_max_poll);
+        count += uct_verbs_poll_sends(iface);
+        uct_ib_tx_report(iface);
+    }
     if (ucs_unlikely(uct_ib_iface_has_news(iface))) {
         count += uct_ib_iface_attend(iface);
     }
+    uct_ib_iface_end_receiving(iface);
     return uct_base_iface_leave(&iface->super, count);
 }

@@ -46,6 +46,7 @@ void uct_verbs_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_prob
 unsigned uct_verbs_iface_progress(uct_iface_h iface);
 unsigned uct_verbs_poll_sends(uct_ib_iface_t *iface);
 unsigned uct_verbs_poll_receives(uct_ib_iface_t *iface, unsigned max);
+unsigned uct_verbs_spill_receives(uct_ib_iface_t *iface);
 bool uct_verbs_arm(uct_ib_iface_t *iface, struct ibv_cq *cq, bool errors_only);
 const char *uct_verbs_operation_words(uint64_t wr_id);
 
