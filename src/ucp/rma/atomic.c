@@ -47,7 +47,7 @@ UCS_INLINE bool ucp_atomic_try_direct(ucp_ep_h ep, const ucp_wire_atomic_t *atom
     if (word != NULL) {
         ucp_atomic_do(atomic, word, result);
     }
-    return word != NULL;
+    return word != NULL && (result == NULL || ucp_rkey_is_still_live(rkey));
 }
 
 static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,

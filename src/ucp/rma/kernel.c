@@ -182,6 +182,7 @@ bool ucp_kernel_copy(ucp_request_t *request)
         }
         ucp_request_note(request, status);
         ep->rma.error = ep->rma.error ?: ucp_rma_is_put(request) ? status : UCS_OK;
+        ucp_ep_note_work(ep);
         return true;
     default:
         ep->lost_lanes |= status == UCS_ERR_IO_ERROR ? UCS_BIT(ep->route->key.bulk) : 0;

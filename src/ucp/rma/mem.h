@@ -41,15 +41,20 @@ typedef struct ucp_rkey {
 } ucp_rkey_t;
 
 /*
- * Whether a region that is mapped here is a peer's allocation that has not been freed. A store that
- * races with the freeing does no harm, but a load may give zeros, so ask again after a load. False
- * for a region of this context, which must be pinned instead.
+ * Whether a region that is mapped here is a peer's allocation that has not been freed. False for a
+ * region of this context, which must be pinned instead.
  */
 UCS_INLINE bool ucp_rkey_is_live(const ucp_rkey_t *rkey)
 {
-    /* Keeps the loads from the region ahead of this one; pairs with uct_arena_free(). */
-    __atomic_thread_fence(__ATOMIC_ACQUIRE);
     return ucs_likely(__atomic_load_n(rkey->is_live, __ATOMIC_RELAXED));
+}
+
+/* A store that races with the freeing does no harm, but a load may give zeros: so ask after it. */
+UCS_INLINE bool ucp_rkey_is_still_live(const ucp_rkey_t *rkey)
+{
+    /* Keeps the loads from the region ahead of the flag's; pairs with uct_arena_free(). */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return ucp_rkey_is_live(rkey);
 }
 
 /* Open MPI destroys keys before it flushes. ucp_rkey_destroy() undoes this, on any thread. */

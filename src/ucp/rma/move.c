@@ -36,6 +36,7 @@ void ucp_rma_refuse(ucp_request_t *request, ucs_status_t status)
     ucp_request_note(request, status);
     if (ucp_rma_is_put(request)) {
         ucp_rma_on_refusal(request->ep, status);
+        ucp_ep_note_work(request->ep);
     }
 }
 
@@ -59,7 +60,7 @@ ucs_status_t ucp_rma_in_place(ucp_request_t *request)
                      ucp_rma_enter_region(request->ep, signal->rkey, &signal_mem);
     if (is_mapped && rkey != NULL) {
         status = ucp_rma_copy_in_place(request);
-        is_mapped = data_mem != NULL || ucp_rma_is_put(request) || ucp_rkey_is_live(rkey);
+        is_mapped = data_mem != NULL || ucp_rma_is_put(request) || ucp_rkey_is_still_live(rkey);
     }
     if (is_mapped && status == UCS_OK && signal->rkey != NULL) {
         ucp_signal_raise((uint64_t *)(signal->remote_addr + signal->rkey->mapped.rkey),

@@ -67,7 +67,7 @@ UCS_INLINE bool ucp_rma_try_direct(ucp_ep_h ep, void *buffer, size_t count, uint
         return true;
     }
     ucp_rma_copy(buffer, place, length);
-    return ucp_rkey_is_live(rkey);
+    return ucp_rkey_is_still_live(rkey);
 }
 
 /* An operation that needs nothing of the peer does not wait behind messages that do. */
@@ -159,7 +159,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_copy_any(void *dest, const void *
                                                         size_t length, const ucp_rkey_t *rkey)
 {
     ucp_rma_copy(dest, source, length);
-    return ucp_rkey_is_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
+    return ucp_rkey_is_still_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
 }
 
 UCS_INLINE ucs_status_ptr_t ucp_put_copy(void *dest, const void *source, size_t length)
@@ -178,7 +178,7 @@ UCS_INLINE ucs_status_ptr_t ucp_get_copy(void *dest, const void *source, size_t 
         return ucp_get_copy_any(dest, source, length, rkey);
     }
     memcpy(dest, source, sizeof(uint64_t));
-    return ucp_rkey_is_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
+    return ucp_rkey_is_still_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
 }
 
 UCS_INLINE bool ucp_rma_is_within(const ucp_rkey_t *rkey, uint64_t address, size_t length)

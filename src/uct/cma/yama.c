@@ -49,8 +49,8 @@ typedef struct {
 
 /* Guarded by uct_segment_lock(). */
 static struct {
-    pid_t self;  /* a forked child starts anew, since it inherits no tracer */
-    pid_t peers; /* the nearest process that all admitted peers are or descend from; or 0 */
+    pid_t self;   /* a forked child starts anew, since it inherits no tracer */
+    pid_t tracer; /* or 0 */
     bool has_warned;
     uint64_t admitted[UCT_CMA_ADMITTED_CACHE]; /* ids of interfaces, at their remainders */
 } uct_cma_yama;
@@ -111,11 +111,11 @@ static bool uct_cma_may_be_tracer(pid_t pid)
 /* Returns false if only init would cover this peer along with the earlier ones. */
 static bool uct_cma_widen(pid_t peer)
 {
-    pid_t earlier = uct_cma_yama.peers;
+    pid_t earlier = uct_cma_yama.tracer;
     pid_t peers = earlier != 0 ? uct_cma_common_ancestor(peer, earlier) : peer;
 
-    if (peers == 0 && earlier != 0 && uct_cma_parent_of(earlier) < 0) {
-        peers = peer; /* the earlier ones have ended, or have been orphaned */
+    if (peers == 0 && uct_cma_parent_of(earlier) < 0) {
+        peers = peer; /* the tracer has ended, and Yama has forgotten it */
     }
     if (!uct_cma_may_be_tracer(peers)) {
         return false;
@@ -123,10 +123,10 @@ static bool uct_cma_widen(pid_t peer)
 
     /* Where we share only init with the peers, as two services do, the peers alone are named. */
     pid_t shared = uct_cma_common_ancestor(uct_cma_yama.self, peers);
-    uct_cma_yama.peers = peers;
+    uct_cma_yama.tracer = uct_cma_may_be_tracer(shared) ? shared : peers;
 
     /* Without Yama the call fails, and nothing needs allowing. */
-    prctl(PR_SET_PTRACER, (unsigned long)(uct_cma_may_be_tracer(shared) ? shared : peers), 0, 0, 0);
+    prctl(PR_SET_PTRACER, (unsigned long)uct_cma_yama.tracer, 0, 0, 0);
     return true;
 }
 
