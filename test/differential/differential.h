@@ -119,6 +119,7 @@ typedef struct {
 typedef struct {
     bed_t bed;
     int ranks;
+    bool sleeps;         /* ranks wait on their workers' descriptors */
     bool handles_errors; /* endpoints have UCP_ERR_HANDLING_MODE_PEER */
     bool has_listeners;  /* they are made from socket addresses, not from the workers' */
     process_t processes[MAX_RANKS];

@@ -448,10 +448,29 @@ static size_t share_offset(int who)
     return offsetof(window_t, heap) + who * share_size();
 }
 
+/*
+ * Orders earlier accesses before later ones. UCX's fence and worker flush miss an atomic that is
+ * still queued, which a put by cma would then pass.
+ */
+static void order(link_t *link, op_kind_t kind)
+{
+    for (unsigned i = 0; i < link->unordered.count; i++) {
+        const op_kind_t earlier = link->unordered.items[i]->kind;
+        if ((earlier == OP_ATOMIC || earlier == OP_FETCH) && kind != OP_FLUSH &&
+            program->bed != BED_TCP) {
+            wait_all(link->from);
+        }
+    }
+    link->unordered.count = 0;
+    op_t *op = emit(kind, link->from, kind == OP_FLUSH ? link->to : link->from, 0);
+    if (kind != OP_FENCE) {
+        wait_now(op);
+    }
+}
+
 static void flush(link_t *link)
 {
-    wait_now(emit(one_in(3) ? OP_WORKER_FLUSH : OP_FLUSH, link->from, link->to, 0));
-    link->unordered.count = 0;
+    order(link, one_in(3) ? OP_WORKER_FLUSH : OP_FLUSH);
 }
 
 static void step_order(link_t *link)
@@ -459,8 +478,7 @@ static void step_order(link_t *link)
     if (one_in(3)) {
         flush(link);
     } else {
-        emit(OP_FENCE, link->from, link->from, 0);
-        link->unordered.count = 0;
+        order(link, OP_FENCE);
     }
 }
 
@@ -797,6 +815,7 @@ void generate(unsigned seed, bed_t bed)
     seed_dice(seed);
     program->bed = bed;
     program->ranks = live_count = 2 + roll(MAX_RANKS - 1);
+    program->sleeps = one_in(3);
     program->handles_errors = bed == BED_TCP && one_in(2);
     program->has_listeners = program->handles_errors && one_in(2);
     flood_bytes = flood_bytes_left = one_in(5) ? 200 << 20 : roll_size(8 << 20);

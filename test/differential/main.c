@@ -150,7 +150,8 @@ static bool ranks_finish(int patience_s)
         last_move = sum != last_sum ? time(NULL) : last_move;
         last_sum = sum;
         if (time(NULL) > last_move + patience_s || time(NULL) > start + 120) {
-            fprintf(stderr, "the program %s\n", time(NULL) > start + 120 ? "crawls" : "hangs");
+            fprintf(stderr, "the program, whose ranks %s, %s\n", program->sleeps ? "sleep" : "poll",
+                    time(NULL) > start + 120 ? "crawls" : "hangs");
             return false;
         }
     }

@@ -2,15 +2,21 @@
 #include "differential.h"
 
 #include <arpa/inet.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #define CALL(call) require_ok(call, #call)
 
-#define PROGRESS_UNTIL(condition)                                                                  \
+/* The second is for conditions that only progress can change, so that a rank may sleep meanwhile.
+ */
+#define PROGRESS_UNTIL(condition) TURN_UNTIL(condition, false)
+#define AWAIT_EVENT(condition)    TURN_UNTIL(condition, program->sleeps)
+
+#define TURN_UNTIL(condition, may_sleep)                                                           \
     for (unsigned idle = 0; !(condition);) {                                                       \
-        idle = progress() ? 0 : rest(idle);                                                        \
+        idle = turn(idle, may_sleep);                                                              \
     }
 
 enum {
@@ -23,6 +29,7 @@ static process_t *self;
 static ucp_context_h context;
 static size_t request_size;
 static ucp_worker_h worker;
+static struct pollfd wakeup = {.events = POLLIN};
 static ucp_listener_h listener;
 static ucp_conn_request_h conn_requests[MAX_RANKS];
 static ucp_mem_h mappings[WINDOWS];
@@ -55,6 +62,16 @@ static bool progress(void)
     }
     stores++;
     return ucp_worker_progress(worker) > 0;
+}
+
+/* One turn of a wait. Returns the new count of idle turns. */
+static unsigned turn(unsigned idle, bool may_sleep)
+{
+    if (may_sleep && idle > 0 && ucp_worker_arm(worker) == UCS_OK) {
+        poll(&wakeup, 1, -1);
+        idle = 0;
+    }
+    return progress() ? 0 : rest(idle);
 }
 
 static void on_done(void *request, ucs_status_t status, void *arg)
@@ -156,7 +173,8 @@ static void init(void)
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                                  .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM |
                                              UCP_FEATURE_RMA | UCP_FEATURE_AMO32 |
-                                             UCP_FEATURE_AMO64};
+                                             UCP_FEATURE_AMO64 |
+                                             (program->sleeps ? UCP_FEATURE_WAKEUP : 0)};
     const ucp_worker_params_t worker_params = {.field_mask = UCP_WORKER_PARAM_FIELD_CLIENT_ID,
                                                .client_id = rank};
     ucp_context_attr_t attr = {.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE};
@@ -168,6 +186,9 @@ static void init(void)
     request_size = attr.request_size;
     CALL(ucp_worker_create(context, &worker_params, &worker));
     client_prove_libraries(rank);
+    if (program->sleeps) {
+        CALL(ucp_worker_get_efd(worker, &wakeup.fd));
+    }
     for (unsigned id = AM_COPIED; id <= AM_PERSISTENT; id++) {
         const ucp_am_handler_param_t handler = {
             .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
@@ -200,7 +221,7 @@ static void connect_to(int peer, bool accepts)
         params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
         params.address = (const ucp_address_t *)other->address;
     } else if (accepts) {
-        PROGRESS_UNTIL(conn_requests[peer] != NULL);
+        AWAIT_EVENT(conn_requests[peer] != NULL);
         params.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST;
         params.conn_request = conn_requests[peer];
         conn_requests[peer] = NULL;
@@ -289,7 +310,7 @@ static void *receive_active(op_t *op, void *data, size_t count, ucp_request_para
 {
     const op_t *send = op->partner;
 
-    PROGRESS_UNTIL(send->arrival.has_happened);
+    AWAIT_EVENT(send->arrival.has_happened);
     REQUIRE(send->arrival.length == op->size, "the message has %zu bytes", send->arrival.length);
     if (send->arrival.attributes & UCP_AM_RECV_ATTR_FLAG_RNDV) {
         op->result = send->is_buffered; /* Programs count on its being eager, as it is on UCX. */
@@ -372,7 +393,7 @@ static void *start(op_t *op)
 /* The buffer is spoilt at once, so that a library that still reads it sends wrong data. */
 static void finish(op_t *op)
 {
-    PROGRESS_UNTIL(op->status != UCS_INPROGRESS);
+    AWAIT_EVENT(op->status != UCS_INPROGRESS);
     REQUIRE(op->status == op->expected || op->is_racy, "op %td gave '%s'", op - self->ops,
             ucs_status_string(op->status));
     if (op->own_request != NULL) {
@@ -404,8 +425,8 @@ static void execute(op_t *op)
         break;
     case OP_PROBE:
     case OP_PROBE_REMOVE:
-        PROGRESS_UNTIL((op->message = ucp_tag_probe_nb(worker, op->tag, op->mask,
-                                                       op->kind == OP_PROBE_REMOVE, &info)));
+        AWAIT_EVENT((op->message = ucp_tag_probe_nb(worker, op->tag, op->mask,
+                                                    op->kind == OP_PROBE_REMOVE, &info)));
         op->result = hash_info(&info);
         break;
     case OP_FENCE:
