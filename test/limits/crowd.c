@@ -2,6 +2,7 @@
  * looks. */
 #include "pair.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,6 +10,7 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 enum {
@@ -231,6 +233,10 @@ static void send_and_leave(void)
         EXPECT_EQ(finish(ucp_ep_flush_nbx(ep, &plain)), UCS_OK);
     } else if (has("close")) {
         EXPECT_EQ(finish(ucp_ep_close_nbx(ep, &plain)), UCS_OK);
+    } else if (has("force")) {
+        const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                           .flags = UCP_EP_CLOSE_FLAG_FORCE};
+        EXPECT_EQ(finish(ucp_ep_close_nbx(ep, &force)), UCS_OK);
     } else if (has("destroy")) {
         close_worker();
     }
@@ -249,6 +255,9 @@ static void sender_leaves(void)
         EXPECT_EQ(ucp_worker_get_address(worker, &peer_address, &size), UCS_OK);
         send_and_leave();
     } else if (!is_parent) {
+        if (has("old-kernel")) {
+            deny(SYS_madvise, EINVAL);
+        }
         await_nudge();
         send_and_leave();
         _exit(0);

@@ -72,6 +72,8 @@ ucs_status_t finish(void *request);
 /* Messages of all sizes in both directions, checked. */
 void exchange(void);
 
+/* From now on, this thread's calls of that number fail. */
+void deny(int call, int error);
 /* Sets a soft limit. */
 void limit(int resource, unsigned long value);
 unsigned count_descriptors(void);

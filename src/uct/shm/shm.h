@@ -112,8 +112,9 @@ struct uct_shm_iface {
     size_t overflow_bytes;      /* the sum over those */
     unsigned periods;
     unsigned tx_count;
-    size_t ring_size; /* may be UCS_SIZE_AUTO */
-    int64_t far_ns;   /* a cache miss that takes longer has gone to another group of cores */
+    uint32_t sleep_count; /* in units of UCT_SHM_ONE_SLEEP */
+    size_t ring_size;     /* may be UCS_SIZE_AUTO */
+    int64_t far_ns;       /* a cache miss that takes longer has gone to another group of cores */
     bool may_sleep;
     bool uses_bell;
     bool must_reserve; /* the kernel does not overcommit */
@@ -177,7 +178,7 @@ bool uct_shm_socket_has_gone(int socket, uint64_t id);
 int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_ns);
 /* Takes one datagram, and is false if that is no request. */
 bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_caller_t *caller);
-void uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t error, int fd);
+bool uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t error, int fd);
 /* Where the kernel does not overcommit, a page that cannot be had at first touch is SIGBUS. */
 bool uct_shm_must_reserve(void);
 size_t uct_shm_segment_max_length(void);
@@ -252,7 +253,8 @@ extern const uct_transport_t uct_shm_transport;
 bool uct_shm_ep_use(uct_shm_ep_t *ep);
 /* Has the peer's death noticed. If that cannot be done now, each review tries again. */
 void uct_shm_iface_watch_peer(uct_shm_iface_t *iface, uct_shm_peer_t *peer);
-void uct_shm_iface_signal(uct_shm_iface_t *iface, uint64_t peer_id);
+/* Returns false if the signal had to be left to the async thread. */
+bool uct_shm_iface_signal(uct_shm_iface_t *iface, uint64_t peer_id);
 /* Signals a peer if it sleeps for this reason. Call it after the store that the peer waits for. */
 void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asleep,
                         uint32_t reason);

@@ -30,13 +30,16 @@ static const ucs_settings_table_t uct_shm_settings = {
         UCT_COST_SETTINGS("", uct_shm_settings_t),
         {0}}};
 
-void uct_shm_iface_signal(uct_shm_iface_t *iface, uint64_t peer_id)
+bool uct_shm_iface_signal(uct_shm_iface_t *iface, uint64_t peer_id)
 {
-    if (!uct_shm_signal(iface->socket, peer_id) && !uct_shm_process_is_inherited(&iface->member) &&
-        !uct_shm_signal_from_new_socket(peer_id) &&
-        !uct_shm_process_signal_later(&iface->member, peer_id)) {
+    if (uct_shm_signal(iface->socket, peer_id) || uct_shm_process_is_inherited(&iface->member) ||
+        uct_shm_signal_from_new_socket(peer_id)) {
+        return true;
+    }
+    if (!uct_shm_process_signal_later(&iface->member, peer_id)) {
         ucs_error("no memory to wake a peer on this host");
     }
+    return false;
 }
 
 void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asleep, uint32_t reason)
@@ -44,9 +47,11 @@ void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asle
     /* Orders our store before the load of `asleep`. The sleeper fences between its store to
      * `asleep` and its last look at what it waits for, so one of us sees the other. */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    if ((__atomic_load_n(asleep, __ATOMIC_RELAXED) & reason) &&
-        __atomic_exchange_n(asleep, 0, __ATOMIC_RELAXED)) {
-        uct_shm_iface_signal(iface, peer_id);
+    uint32_t sleep = __atomic_load_n(asleep, __ATOMIC_RELAXED);
+
+    /* The signal comes first. If we were stopped in between, other senders would not send one. */
+    if ((sleep & reason) && uct_shm_iface_signal(iface, peer_id)) {
+        __atomic_compare_exchange_n(asleep, &sleep, 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     }
 }
 
@@ -60,7 +65,10 @@ static void uct_shm_iface_review_later(uct_shm_iface_t *iface)
 void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *what_waits)
 {
     if (error != EAGAIN && !iface->is_short) {
-        ucs_error("%s has to wait: %s%s", what_waits, strerror(error), ucs_errno_cure(error));
+        ucs_error("%s has to wait: %s%s", what_waits, strerror(error),
+                  error == ETOOMANYREFS
+                      ? "; this user's processes have more descriptors in flight than ulimit -n"
+                      : ucs_errno_cure(error));
         iface->is_short = true;
     }
     iface->is_retrying = true;
@@ -155,12 +163,14 @@ static ucs_status_t uct_shm_iface_event_arm(uct_iface_h tl_iface, unsigned event
         return UCS_ERR_BUSY;
     }
 
+    uint32_t sleep = iface->sleep_count += UCT_SHM_ONE_SLEEP;
     __atomic_store_n(&iface->inbox->asleep,
-                     UCT_SHM_AWAITS_NEWS | (for_receive ? UCT_SHM_AWAITS_RECORDS : 0),
+                     sleep | UCT_SHM_AWAITS_NEWS | (for_receive ? UCT_SHM_AWAITS_RECORDS : 0),
                      __ATOMIC_RELAXED);
     ucs_list_for_each (ep, &iface->super.attention, super.super.attention_link) {
         if (ep->channel != NULL) {
-            __atomic_store_n(&ep->channel->producer_asleep, UCT_SHM_AWAITS_ROOM, __ATOMIC_RELAXED);
+            __atomic_store_n(&ep->channel->producer_asleep, sleep | UCT_SHM_AWAITS_ROOM,
+                             __ATOMIC_RELAXED);
         }
     }
 

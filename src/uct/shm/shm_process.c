@@ -131,7 +131,10 @@ static void uct_shm_process_on_request(int fd, ucs_event_set_types_t events, voi
     ucs_fork_lock();
     int file = uct_shm_process_find_file(arg, &request);
     if (caller.is_own_user) {
-        uct_shm_send_answer(fd, &caller, file >= 0 ? 0 : ECONNREFUSED, file);
+        if (!uct_shm_send_answer(fd, &caller, file >= 0 ? 0 : ECONNREFUSED, file) &&
+            errno == ETOOMANYREFS) {
+            uct_shm_send_answer(fd, &caller, ETOOMANYREFS, -1);
+        }
     } else if (file >= 0 && request.token != 0) {
         uct_shm_send_answer(fd, &caller, EACCES, -1);
     }

@@ -9,6 +9,7 @@
  */
 #include <uct/shm/shm.h>
 
+#include <errno.h>
 #include <sys/mman.h>
 
 #ifndef MADV_POPULATE_WRITE
@@ -179,6 +180,14 @@ static uct_ring_room_t uct_shm_room_keep_pace(uct_shm_tx_t *tx)
     return room;
 }
 
+/* Before Linux 5.14, locking is the way to get pages that says so if there are none. */
+static bool uct_shm_room_reserve(const uct_ring_t *ring, uint32_t from, uint32_t to)
+{
+    return uct_shm_room_advise(ring, from, to, MADV_POPULATE_WRITE) ||
+           (errno == EINVAL && mlock(ring->records + from, to - from) == 0 &&
+            munlock(ring->records + from, to - from) == 0);
+}
+
 /* Gets pages for the room and the line behind it. Fails only where a fault could raise SIGBUS. */
 static bool uct_shm_room_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct_ring_room_t room)
 {
@@ -186,11 +195,11 @@ static bool uct_shm_room_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct_
     uint32_t start = room.position & ring->mask, end = start + room.bytes + UCT_RING_ALIGN;
     uint32_t used_end = tx->laps.home_bytes + tx->overflow_bytes;
 
-    if ((end > used_end || iface->must_reserve) &&
-        !uct_shm_room_advise(ring, start, end, MADV_POPULATE_WRITE) && iface->must_reserve) {
+    if (iface->must_reserve && !uct_shm_room_reserve(ring, start, end)) {
         return false;
     }
     if (end > used_end) {
+        uct_shm_room_advise(ring, start, end, MADV_POPULATE_WRITE);
         if (tx->overflow_bytes == 0) {
             ucs_list_add_tail(&iface->overflowed, &tx->link);
         }
@@ -208,7 +217,7 @@ static uct_ring_room_t uct_shm_room_borrow(uct_shm_iface_t *iface, uct_shm_tx_t 
         uct_ring_room_anywhere(&tx->ep->super.tx, &tx->laps, tx->seen_tail, need);
 
     room.bytes = ucs_min(room.bytes, UCT_SHM_LOAN_BYTES) & UCT_SHM_DEBT;
-    if (room.bytes == 0 ||
+    if (room.bytes == 0 || uct_shm_tx_is_abandoned(tx) ||
         __atomic_load_n(&tx->inbox->lent, __ATOMIC_RELAXED) >= UCT_SHM_LENT_BYTES) {
         return (uct_ring_room_t){0};
     }

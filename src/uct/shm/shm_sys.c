@@ -181,7 +181,7 @@ bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_cal
     return true;
 }
 
-void uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t error, int fd)
+bool uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t error, int fd)
 {
     uct_shm_control_t control = {.bytes = {0}};
     struct iovec iov = {&error, sizeof(error)};
@@ -196,7 +196,7 @@ void uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t err
     control.header.cmsg_level = SOL_SOCKET;
     control.header.cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(&control.header), &fd, sizeof(fd));
-    sendmsg(socket, &message, MSG_NOSIGNAL);
+    return sendmsg(socket, &message, MSG_NOSIGNAL) >= 0;
 }
 
 bool uct_shm_must_reserve(void)

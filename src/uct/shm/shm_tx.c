@@ -223,7 +223,7 @@ static void uct_shm_tx_handle_failed_open(uct_shm_ep_t *ep, int error)
     if (error == ECONNREFUSED) {
         uct_shm_ep_lose(ep, UCS_ERR_UNREACHABLE,
                         "is unreachable: its worker has been destroyed, or its process has ended");
-    } else if (error == EAGAIN ||
+    } else if (error == EAGAIN || error == ETOOMANYREFS ||
                (uct_shm_is_shortage(error) && (ep->rx != NULL || iface->offers != 0))) {
         uct_shm_ep_put_off(ep);
         uct_shm_iface_retry_later(iface, error, "a send to a peer on this host");

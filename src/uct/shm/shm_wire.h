@@ -52,11 +52,15 @@ typedef struct {
 #define UCT_SHM_WANTS_BELL 0x2U /* consumer only: I am about to stop polling this ring */
 #define UCT_SHM_DEBT       (~(UCT_RING_ALIGN - 1U)) /* producer only: my part of the inbox's `lent` */
 
-/* Why a sleeper wants a signal. Whoever clears its `asleep` word sends one. */
+/*
+ * An `asleep` word says why a sleeper wants a signal, and counts its sleeps. Whoever has sent one
+ * clears the word, unless a new sleep has begun.
+ */
 enum {
     UCT_SHM_AWAITS_RECORDS = UCS_BIT(0),
     UCT_SHM_AWAITS_NEWS = UCS_BIT(1), /* of channels that open and close */
-    UCT_SHM_AWAITS_ROOM = UCS_BIT(2)
+    UCT_SHM_AWAITS_ROOM = UCS_BIT(2),
+    UCT_SHM_ONE_SLEEP = UCS_BIT(3)
 };
 
 /* Written by the producer before it offers the channel. */

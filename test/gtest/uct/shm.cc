@@ -101,16 +101,16 @@ private:
 };
 
 /* For good, but only for the calling thread. */
-void deny(unsigned call, unsigned error)
+void filter(unsigned call, unsigned verdict)
 {
     sock_filter program[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
                              BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
-                             BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
+                             BPF_STMT(BPF_RET | BPF_K, verdict),
                              BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-    sock_fprog filter{std::size(program), program};
+    sock_fprog whole{std::size(program), program};
 
     require(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-                prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0,
+                prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &whole) == 0,
             "a system call can be denied");
 }
 
@@ -228,6 +228,10 @@ TEST_P(Rings, OverflowThatHasBeenReadIsGivenBack)
 
 TEST_P(Rings, LockingAllMemoryDoesNotFillThem)
 {
+    rlimit lockable{};
+    if (getrlimit(RLIMIT_MEMLOCK, &lockable) != 0 || lockable.rlim_cur < 8 * MiB) {
+        GTEST_SKIP() << "ulimit -l is too small";
+    }
     Child child([&](const Channel &) {
         Node from(SHM), to(SHM);
         uct_ep_h there = from.connect(to.address);
@@ -333,7 +337,7 @@ TEST_P(Signals, OneThatTheKernelRefusesIsSentWithNoFurtherCall)
         uct_ep_h there = node.connect(b->address);
         send_numbered(there, 0, 1);
         channel.receive();
-        deny(SYS_sendto, ENOBUFS);
+        filter(SYS_sendto, SECCOMP_RET_ERRNO | ENOBUFS);
         check(try_send(there, numbered(1)));
         return pause() == 0;
     });
@@ -344,6 +348,22 @@ TEST_P(Signals, OneThatTheKernelRefusesIsSentWithNoFurtherCall)
     expect_numbered(*b, 2);
 }
 
+TEST_P(Signals, ASenderThatDiesWhileItSendsOneHoldsUpNoOther)
+{
+    send_numbered(ep, 0, 1);
+    expect_numbered(*b, 1);
+    b->arm(UCT_EVENT_RECV);
+    Child child([&](const Channel &) {
+        Node node(SHM);
+        prctl(PR_SET_DUMPABLE, 0);
+        filter(SYS_sendto, SECCOMP_RET_KILL_PROCESS);
+        return try_send(node.connect(b->address), numbered(0)) == UCS_OK;
+    });
+    EXPECT_FALSE(child.succeeded());
+    check(try_send(ep, numbered(0)));
+    EXPECT_TRUE(is_readable(b->event_fd(), 0));
+}
+
 /* A peer may have sent without a fence, just as the interface began to sleep for the first time. */
 TEST_P(Signals, WithoutMembarrierTheFirstSleepIsShort)
 {
@@ -352,7 +372,7 @@ TEST_P(Signals, WithoutMembarrierTheFirstSleepIsShort)
         Node from(SHM), to(SHM);
         send_numbered(from.connect(to.address), 0, 1);
         expect_numbered(to, 1);
-        deny(SYS_membarrier, EINVAL);
+        filter(SYS_membarrier, SECCOMP_RET_ERRNO | EINVAL);
         return is_readable(to.event_fd(), deadline_s() / 2);
     });
     EXPECT_TRUE(child.succeeded());
