@@ -26,6 +26,7 @@ libucs_private_la_CFLAGS  = $(AM_CFLAGS) -fvisibility=hidden -DUCS_CONFIG_DIR='"
 libucs_private_la_LIBADD  = -ldl
 libucs_private_la_SOURCES = \
     src/ucs/arch/cpu.h \
+    src/ucs/async/alarm.c src/ucs/async/alarm.h \
     src/ucs/async/lobby.c src/ucs/async/lobby.h \
     src/ucs/async/watch.c src/ucs/async/watch.h \
     src/ucs/config/file.c src/ucs/config/file.h \

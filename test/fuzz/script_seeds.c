@@ -211,7 +211,7 @@ static void generate_below_ucp(void)
     add_step(STEP_POKE, 0, "\1\0\0", 4, 0);
     add_step(STEP_RECORD | STEP_OTHER, UCP_WIRE_HELLO, "", 0, 8);
     end_seed();
-    for (unsigned type = UCT_TCP_FRAME_BODY - 1; type <= UCT_TCP_FRAME_MOVED; type++) {
+    for (unsigned type = UCT_TCP_FRAME_BODY - 1; type <= UCT_TCP_FRAME_ASK_ACK; type++) {
         uct_tcp_frame_t frame = uct_tcp_frame(type, 0);
         add_step(STEP_RAW, 0, &frame, 4, 0);
         add_step(STEP_RAW, 0, "", 0, 4);

@@ -275,8 +275,8 @@ static void start_peer(int count, char **arguments)
 
 static const client_case_t *find_case(const char *name)
 {
-    const client_case_t *tables[] = {crowd_cases, region_cases,   yama_cases,
-                                     death_cases, shortage_cases, input_cases};
+    const client_case_t *tables[] = {crowd_cases,    region_cases, yama_cases,   death_cases,
+                                     shortage_cases, input_cases,  leaving_cases};
 
     for (unsigned i = 0; i < COUNT_OF(tables); i++) {
         for (const client_case_t *each = tables[i]; each->name != NULL; each++) {

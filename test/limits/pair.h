@@ -81,6 +81,6 @@ unsigned count_descriptors(void);
 void ration(unsigned spare);
 
 extern const client_case_t crowd_cases[], region_cases[], yama_cases[];
-extern const client_case_t death_cases[], shortage_cases[], input_cases[];
+extern const client_case_t death_cases[], shortage_cases[], input_cases[], leaving_cases[];
 
 #endif

@@ -1,7 +1,10 @@
 /*
- * A listening socket in a watch, and its guests: the connections that have yet to say who they
+ * A listening tcp socket in a watch, and its guests: the connections that have yet to say who they
  * are. Anyone may connect, so guests are few and do not stay long. One that is turned out is only
  * shut down, and its owner finds that it has ended. The owner of the watch serialises all calls.
+ *
+ * A host ignores tcp connects while the listen backlog is full, and so looks dead. So the async
+ * thread accepts whatever would fill more than half of it, and keeps that for the owner.
  */
 #ifndef UCS_LOBBY_H
 #define UCS_LOBBY_H
@@ -20,14 +23,14 @@
 
 typedef struct {
     int fd; /* the owner's, to close after ucs_lobby_close() */
-    int timer;
-    bool is_timed;
+    ucs_watch_timer_t timer;
     bool is_shut;    /* the socket is not watched until the timer fires */
     bool is_stalled; /* by a shortage, and has said so */
     ucs_watch_t *watch;
     void *tag;
     ucs_time_t patience_ns;
-    ucs_list_link_t guests; /* oldest first */
+    ucs_list_link_t guests;   /* oldest first */
+    ucs_list_link_t overflow; /* what the async thread has accepted, under the alarm lock */
 } ucs_lobby_t;
 
 /* Zeroed, it is in no lobby. */
@@ -46,11 +49,9 @@ int ucs_lobby_open(ucs_lobby_t *lobby, ucs_watch_t *watch, void *tag, int fd, co
                    socklen_t length);
 void ucs_lobby_close(ucs_lobby_t *lobby);
 
-/* Returns a socket like those of ucs_socket_open(), or -1 if there is none for now. */
+/* Returns a socket like those of ucs_socket_open(), or -1 if there is none for now. A shortage is
+ * reported once, and the event comes again soon. */
 int ucs_lobby_accept(ucs_lobby_t *lobby, void *peer, socklen_t length);
-
-/* Reports a shortage once, and has the lobby's event come again soon. Peers wait meanwhile. */
-void ucs_lobby_stall(ucs_lobby_t *lobby, int error);
 
 /* Enter between two accepts. Leaving twice does no harm. */
 void ucs_guest_enter(ucs_guest_t *guest, ucs_lobby_t *lobby, int fd);

@@ -7,6 +7,8 @@
 
 #include <errno.h>
 
+#define UCS_WATCH_RETRY_NS (10 * UCS_NSEC_PER_MSEC)
+
 static void ucs_watch_on_event(int fd, ucs_event_set_types_t events, void *arg)
 {
     ucs_watch_raise(arg);
@@ -15,6 +17,7 @@ static void ucs_watch_on_event(int fd, ucs_event_set_types_t events, void *arg)
 ucs_status_t ucs_watch_init(ucs_watch_t *watch)
 {
     *watch = (ucs_watch_t){.fd = ucs_fork_withhold(epoll_create1(EPOLL_CLOEXEC))};
+    ucs_list_head_init(&watch->expired);
     if (watch->fd < 0) {
         ucs_error("cannot create an epoll descriptor: %m%s", ucs_errno_cure(errno));
         return ucs_status_from_errno(errno);
@@ -75,4 +78,56 @@ unsigned ucs_watch_collect(ucs_watch_t *watch, struct epoll_event *events, unsig
         ucs_watch_raise(watch);
     }
     return count < 0 ? 0 : count;
+}
+
+/* While any timer of a watch has expired, the ready descriptor is in its set with the first's tag.
+ */
+static ucs_time_t ucs_watch_timer_expire(ucs_alarm_t *alarm)
+{
+    ucs_watch_timer_t *timer = ucs_container_of(alarm, ucs_watch_timer_t, alarm);
+    ucs_watch_t *watch = timer->watch;
+
+    if (ucs_list_is_empty(&watch->expired) &&
+        ucs_watch_set(watch, EPOLL_CTL_ADD, ucs_alarm_ready_fd(), EPOLLIN, timer->tag) != UCS_OK) {
+        return UCS_WATCH_RETRY_NS;
+    }
+    timer->has_expired = true;
+    ucs_list_add_tail(&watch->expired, &timer->link);
+    return 0;
+}
+
+ucs_status_t ucs_watch_timer_init(ucs_watch_timer_t *timer, ucs_watch_t *watch, void *tag)
+{
+    *timer = (ucs_watch_timer_t){.watch = watch, .tag = tag};
+    return ucs_alarm_init(&timer->alarm, ucs_watch_timer_expire);
+}
+
+void ucs_watch_timer_cleanup(ucs_watch_timer_t *timer)
+{
+    ucs_watch_timer_set(timer, 0);
+    ucs_alarm_cleanup(&timer->alarm);
+}
+
+void ucs_watch_timer_set(ucs_watch_timer_t *timer, ucs_time_t delay_ns)
+{
+    ucs_watch_t *watch = timer->watch;
+
+    if (delay_ns == 0 && !timer->is_set) {
+        return;
+    }
+    timer->is_set = delay_ns > 0;
+
+    ucs_alarm_lock();
+    if (timer->has_expired) {
+        timer->has_expired = false;
+        ucs_list_del(&timer->link);
+        if (ucs_list_is_empty(&watch->expired)) {
+            epoll_ctl(watch->fd, EPOLL_CTL_DEL, ucs_alarm_ready_fd(), NULL);
+        } else {
+            ucs_watch_set(watch, EPOLL_CTL_MOD, ucs_alarm_ready_fd(), EPOLLIN,
+                          ucs_list_head(&watch->expired, ucs_watch_timer_t, link)->tag);
+        }
+    }
+    ucs_alarm_set(&timer->alarm, delay_ns);
+    ucs_alarm_unlock();
 }

@@ -6,7 +6,7 @@
 #ifndef UCS_WATCH_H
 #define UCS_WATCH_H
 
-#include <ucs/type/status.h>
+#include <ucs/async/alarm.h>
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -16,7 +16,18 @@ typedef struct {
     bool raised;  /* set by the async thread; carries no data, so it needs no ordering */
     bool enabled; /* the async thread is watching */
     int fd;       /* an epoll descriptor, readable while events wait: a sleeper can poll it */
+    ucs_list_link_t expired; /* its timers that have expired, under the alarm lock */
 } ucs_watch_t;
+
+/* Like a timerfd in the set, but with no descriptor: its event stays until it is set again. */
+typedef struct {
+    ucs_alarm_t alarm;
+    ucs_watch_t *watch;
+    void *tag;
+    bool is_set;      /* running or expired */
+    bool has_expired; /* under the alarm lock, as is the link */
+    ucs_list_link_t link;
+} ucs_watch_timer_t;
 
 /* Starts enabled. Logs a failure. */
 ucs_status_t ucs_watch_init(ucs_watch_t *watch);
@@ -36,6 +47,13 @@ void ucs_watch_close(ucs_watch_t *watch, int fd);
  * any, so whatever the owner leaves unhandled comes back at its next look.
  */
 unsigned ucs_watch_collect(ucs_watch_t *watch, struct epoll_event *events, unsigned max);
+
+/* Logs a failure, and leaves its cause in errno. */
+ucs_status_t ucs_watch_timer_init(ucs_watch_timer_t *timer, ucs_watch_t *watch, void *tag);
+void ucs_watch_timer_cleanup(ucs_watch_timer_t *timer);
+
+/* A delay of 0 stops it. */
+void ucs_watch_timer_set(ucs_watch_timer_t *timer, ucs_time_t delay_ns);
 
 static inline bool ucs_watch_is_raised(const ucs_watch_t *watch)
 {

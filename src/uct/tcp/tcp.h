@@ -12,6 +12,7 @@
 
 #include <net/if.h>
 #include <netinet/in.h>
+#include <pthread.h>
 
 #define UCT_TCP_MAX_IOV      16
 #define UCT_TCP_MAX_BUSY     4 /* beyond this, one epoll call is cheaper than a read of each */
@@ -47,6 +48,7 @@ typedef struct {
 
 typedef struct uct_tcp_ep uct_tcp_ep_t;
 typedef struct uct_tcp_queue uct_tcp_queue_t;
+typedef struct uct_tcp_flush uct_tcp_flush_t;
 
 /* A socket goes down this list, perhaps skipping states. PAUSED may return to OPEN. */
 typedef enum {
@@ -54,7 +56,7 @@ typedef enum {
     UCT_TCP_SOCKET_PARKED,    /* its key is held by an earlier connection that has yet to end */
     UCT_TCP_SOCKET_OPEN,      /* an endpoint's */
     UCT_TCP_SOCKET_PAUSED,    /* an endpoint's, but not read, since the other socket comes first */
-    UCT_TCP_SOCKET_LINGERING, /* given up, and kept open until what was sent has left */
+    UCT_TCP_SOCKET_LINGERING, /* given up, and kept open until its output is acknowledged */
     UCT_TCP_SOCKET_CLOSED     /* freed once no list of events can name it */
 } uct_tcp_socket_state_t;
 
@@ -62,12 +64,14 @@ typedef struct {
     int fd;
     uct_tcp_socket_state_t state;
     uct_tcp_ep_t *ep;
-    uint32_t events;  /* what epoll watches it for; 0 if it is not in the set */
-    unsigned streak;  /* visits that found work since it turned busy, or since an arm */
-    unsigned misses;  /* visits since the last that did */
-    bool is_busy;     /* visited by every progress call */
-    bool connecting;  /* has not taken its first byte */
-    bool brings_long; /* what comes next is likely to have a body */
+    uct_tcp_ep_t *moved_ep; /* while LINGERING, the endpoint whose left_behind this is */
+    bool is_abandoned;      /* while LINGERING: the program has given up sends that found no room */
+    uint32_t events;        /* what epoll watches it for; 0 if it is not in the set */
+    unsigned streak;        /* visits that found work since it turned busy, or since an arm */
+    unsigned misses;        /* visits since the last that did */
+    bool is_busy;           /* visited by every progress call */
+    bool connecting;        /* has not taken its first byte; changed under tx_lock */
+    bool brings_long;       /* what comes next is likely to have a body */
     uint64_t body_left;
     char *stash; /* the start of an incoming frame, or what a lingering socket has yet to send */
     size_t stash_length;
@@ -92,6 +96,7 @@ typedef enum {
     UCT_TCP_MERGE_PEER_MOVED /* to NONE when we follow */
 } uct_tcp_merge_t;
 
+/* While it has a queue, the async thread uses tx, error and written, under tx_lock. */
 struct uct_tcp_ep {
     uct_base_ep_t super;
     uct_tcp_socket_t *tx;   /* NULL until the first send or greeting */
@@ -106,6 +111,18 @@ struct uct_tcp_ep {
     ucs_list_link_t due_link;
     uct_tcp_sockaddr_t peer;
     uint16_t peer_probe_s;
+
+    /* These are positions: see tcp_queue.h. */
+    uint64_t written;      /* by either thread, to our kernel */
+    uint64_t acknowledged; /* by the peer's kernel, when we last looked */
+    uint64_t flush_end;    /* what the latest flush waits for */
+    uint64_t asked_at;     /* the end of the latest ASK_ACK */
+
+    uct_tcp_socket_t *left_behind; /* our own socket of a crossing, while it lingers */
+    bool has_lost_output;          /* that socket has ended with bytes unacknowledged */
+    bool is_flushing;
+    ucs_list_link_t flushes; /* while is_flushing; oldest first */
+    ucs_list_link_t flushing_link;
 };
 
 typedef struct {
@@ -114,8 +131,19 @@ typedef struct {
     int64_t countdown; /* progress calls until epoll is asked unprompted */
     unsigned busy_count;
     ucs_watch_t watch;
-    ucs_list_link_t due; /* endpoints with held bytes or finished sends */
-    bool armed;          /* someone may be asleep, so nothing is held */
+    ucs_list_link_t due;      /* endpoints with held bytes or finished sends */
+    ucs_list_link_t flushing; /* endpoints that wait for an acknowledgement */
+    bool armed;               /* someone may be asleep, so nothing is held */
+    unsigned burst_sends;     /* recent sends that closely followed another */
+    ucs_time_t written_ns;    /* when the worker last wrote to a socket */
+
+    /* The async thread only tries this lock, so its holder may take any other. */
+    pthread_mutex_t tx_lock;
+    ucs_list_link_t queues;   /* those in use, under tx_lock */
+    ucs_time_t send_alarm_ns; /* the alarm's present period, or 0; under tx_lock */
+    ucs_alarm_t send_alarm;
+    ucs_watch_timer_t flush_timer; /* its tag is the interface */
+    ucs_time_t asked_ns;           /* when the latest ASK_ACK was sent */
 
     uct_tcp_socket_t *busy[UCT_TCP_MAX_BUSY]; /* with gaps */
     unsigned interval;                        /* what countdown starts from */
@@ -123,7 +151,7 @@ typedef struct {
     char *buffer; /* UCT_TCP_RX_BYTES, which every socket reads into */
     uct_tcp_queue_t *spares[UCT_TCP_SPARE_QUEUES];
     unsigned spare_count;
-    ucs_list_link_t sockets; /* changed under ucs_fork_lock(), for the async thread reads it */
+    ucs_list_link_t sockets; /* changed under the alarm lock, for the async thread reads it */
     ucs_list_link_t closed;
     bool has_parked; /* some socket may be parked */
     bool may_unpark; /* and a key has come free since */
@@ -131,7 +159,7 @@ typedef struct {
     ucs_lobby_t lobby;
     uint16_t port;
     uint16_t probe_s;
-    int silence_timer;
+    ucs_alarm_t silence_alarm;
     bool is_dead_end; /* no route of the device leads off its subnet */
     uct_tcp_device_t device;
     uct_tcp_settings_t settings;
@@ -175,23 +203,35 @@ ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface);
 unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface);
 unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
 unsigned uct_tcp_iface_unpark(uct_tcp_iface_t *iface);
-void uct_tcp_socket_connected(uct_tcp_socket_t *socket);
 void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error);
 ucs_status_t uct_tcp_ep_claim(uct_base_ep_t *ep, const void *device_address,
                               const void *iface_address);
 ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting);
 void uct_tcp_ep_merge(uct_tcp_ep_t *ep);
-void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length);
+void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length,
+                           bool is_abandoned);
 
 /* tcp_silence.c */
-ucs_status_t uct_tcp_iface_mind_silence(uct_tcp_iface_t *iface);
-void uct_tcp_iface_unmind_silence(uct_tcp_iface_t *iface);
+ucs_time_t uct_tcp_iface_look_for_silence(ucs_alarm_t *alarm);
 void uct_tcp_socket_enlist(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool is_open);
 
 /* tcp_rx.c */
 unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
 
-/* tcp_tx.c */
+/* tcp_queue.c; the rest is in tcp_queue.h */
+ucs_time_t uct_tcp_iface_send_in_background(ucs_alarm_t *alarm);
+
+/* tcp_flush.c */
+ucs_status_t uct_tcp_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
+unsigned uct_tcp_iface_complete_flushes(uct_tcp_iface_t *iface);
+void uct_tcp_iface_arm_for_flushes(uct_tcp_iface_t *iface);
+void uct_tcp_ep_take_flushes(uct_tcp_ep_t *ep, ucs_list_link_t *list);
+unsigned uct_tcp_finish_flushes(ucs_list_link_t *list);
+
+/* tcp_tx.c. The first three need tx_lock. */
+void uct_tcp_ep_catch_up(uct_tcp_ep_t *ep);
+ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep);
+ucs_status_t uct_tcp_ep_send_word(uct_tcp_ep_t *ep, uct_tcp_frame_t frame);
 ucs_status_t uct_tcp_ep_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,
                                  unsigned length);
 ucs_status_t uct_tcp_ep_am_short_iov(uct_ep_h ep, uint8_t id, const uct_iov_t *iov, size_t count);
@@ -202,7 +242,6 @@ ucs_status_t uct_tcp_ep_am_zcopy(uct_ep_h ep, uint8_t id, const void *header,
                                  unsigned flags, uct_completion_t *comp);
 ucs_status_t uct_tcp_ep_send(uct_ep_h ep, uint8_t id, const void *header, size_t header_length,
                              const void *body, size_t body_length, uct_completion_t *comp);
-ucs_status_t uct_tcp_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
 ucs_status_t uct_tcp_ep_connect(uct_base_ep_t *ep);
 bool uct_tcp_ep_can_send(uct_base_ep_t *ep);
 void uct_tcp_ep_stop(uct_base_ep_t *ep);

@@ -7,6 +7,30 @@
 #include <netinet/tcp.h>
 #include <string.h>
 
+/* With the kernel's overhead, the receive buffer becomes twice this. */
+#define UCT_TCP_RECEIVE_ROOM (3 * 1024 * 1024)
+
+/* Two ticks of the slowest usual clock, which is the least that the kernel accepts. */
+#define UCT_TCP_MAX_ACK_DELAY_US 8000
+#ifndef TCP_DELACK_MAX_US
+#define TCP_DELACK_MAX_US 46 /* since Linux 6.15 */
+#endif
+
+/*
+ * Lets our kernel acknowledge, while the program is busy, as much as the peer's send buffer would
+ * hold by default: 4 MiB. The peer can then flush that much, or leave, without waiting for us.
+ * Raising the low-water mark for a moment is the one way to a large buffer that needs no privilege
+ * and leaves the kernel's tuning on. Memory is used only for what has arrived.
+ */
+static int uct_tcp_widen_receive_buffer(int fd)
+{
+    const int usual_mark = 1;
+
+    ucs_socket_set(fd, SOL_SOCKET, SO_RCVLOWAT, UCT_TCP_RECEIVE_ROOM);
+    ucs_socket_set(fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, 0); /* which older kernels have just set */
+    return setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &usual_mark, sizeof(usual_mark));
+}
+
 /* An accepted socket inherits these options from the listener. */
 static int uct_tcp_open_socket(const uct_tcp_iface_t *iface, int family)
 {
@@ -23,7 +47,11 @@ static int uct_tcp_open_socket(const uct_tcp_iface_t *iface, int family)
     }
     if (settings->rcvbuf != UCS_SIZE_AUTO) {
         ucs_socket_set(fd, SOL_SOCKET, SO_RCVBUF, settings->rcvbuf);
+    } else if (uct_tcp_widen_receive_buffer(fd) != 0) {
+        ucs_fork_close(fd);
+        return -1;
     }
+    setsockopt(fd, IPPROTO_TCP, TCP_DELACK_MAX_US, &(int){UCT_TCP_MAX_ACK_DELAY_US}, sizeof(int));
     if (iface->device.address.is_loopback) {
         /* There is no congestion to model, and BBR's trying adds 6% to a small message's time. */
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof("reno") - 1);
@@ -261,29 +289,27 @@ ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
     return ep->super.status;
 }
 
-/* Left on, the timer would also end the connection to a peer that is only slow to read. */
-void uct_tcp_socket_connected(uct_tcp_socket_t *socket)
-{
-    socket->connecting = false;
-    ucs_socket_set(socket->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
-}
-
 /* Drops the spare socket of a crossing, if the time has come. */
 void uct_tcp_ep_merge(uct_tcp_ep_t *ep)
 {
     const uct_tcp_frame_t moved = uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0);
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
+    pthread_mutex_lock(&iface->tx_lock);
+    uct_tcp_ep_catch_up(ep);
     if (ep->merge == UCT_TCP_MERGE_PEER_MOVED) {
         uct_tcp_socket_retire(iface, ep->rx, NULL, 0);
         ep->rx = ep->tx;
         uct_tcp_socket_set_state(ep->rx, ep, UCT_TCP_SOCKET_OPEN);
         ep->merge = UCT_TCP_MERGE_NONE;
     } else if (ep->rx != ep->tx && !ep->blocked) { /* so we are between two frames */
+        ep->left_behind = ep->tx;
+        ep->left_behind->moved_ep = ep;
         uct_tcp_socket_retire(iface, ep->tx, &moved, sizeof(moved));
         ep->tx = ep->rx;
         ep->merge = UCT_TCP_MERGE_NONE;
     }
+    pthread_mutex_unlock(&iface->tx_lock);
 }
 
 static bool uct_tcp_peer_has_left(int error)
@@ -308,15 +334,20 @@ static void uct_tcp_iface_greet_all(uct_tcp_iface_t *iface)
 void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
 {
     uct_tcp_ep_t *ep = socket->ep;
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
+    /* The kernel tells the cause only once, perhaps to a write of the async thread. */
+    pthread_mutex_lock(&iface->tx_lock);
+    uct_tcp_ep_catch_up(ep);
     ep->blocked = true;
     if (__atomic_load_n(&socket->has_timed_out, __ATOMIC_RELAXED)) {
         ep->error = ETIMEDOUT;
     } else if (ep->error == 0) {
         ep->error = error;
     }
+    pthread_mutex_unlock(&iface->tx_lock);
     if (ep->may_cross) {
-        uct_tcp_iface_greet_all(uct_tcp_ep_iface(ep));
+        uct_tcp_iface_greet_all(iface);
     }
 
     bool has_left = uct_tcp_peer_has_left(ep->error);
@@ -337,13 +368,19 @@ void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
 }
 
 /* Gives up the endpoint's sockets, and lets in a connection that was waiting for its key. */
-void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length)
+void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length,
+                           bool is_abandoned)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
     if (ep->tx == NULL) {
         return;
     }
+    if (ep->left_behind != NULL) {
+        ep->left_behind->moved_ep = NULL;
+        ep->left_behind->is_abandoned = is_abandoned;
+    }
+    ep->tx->is_abandoned = ep->rx->is_abandoned = is_abandoned;
     uct_tcp_socket_retire(iface, ep->tx, last_bytes, length);
     if (ep->rx != ep->tx) {
         uct_tcp_socket_retire(iface, ep->rx, NULL, 0);

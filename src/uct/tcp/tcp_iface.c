@@ -64,9 +64,14 @@ static unsigned uct_tcp_iface_poll(uct_tcp_iface_t *iface)
 
     unsigned ready = ucs_watch_collect(&iface->watch, events, UCT_TCP_MAX_EVENTS);
     for (unsigned i = 0; i < ready; i++) {
-        uct_tcp_socket_t *socket = events[i].data.ptr;
-        count += socket != NULL ? uct_tcp_iface_visit(iface, socket, events[i].events)
-                                : uct_tcp_iface_accept(iface);
+        void *tag = events[i].data.ptr;
+        if (tag == NULL) {
+            count += uct_tcp_iface_accept(iface);
+        } else if (tag == iface) {
+            ucs_watch_timer_set(&iface->flush_timer, 0); /* it was only to wake a sleeper */
+        } else {
+            count += uct_tcp_iface_visit(iface, tag, events[i].events);
+        }
     }
 
     if (iface->busy_count == UCT_TCP_MAX_BUSY) {
@@ -108,6 +113,9 @@ static __attribute__((noinline)) unsigned uct_tcp_iface_work(uct_tcp_iface_t *if
         uct_tcp_iface_send_held(iface);
         count += uct_tcp_iface_complete(iface);
     }
+    if (!ucs_list_is_empty(&iface->flushing)) {
+        count += uct_tcp_iface_complete_flushes(iface);
+    }
     uct_tcp_iface_free_closed(iface);
     count = uct_base_iface_leave(&iface->super, count);
 
@@ -122,6 +130,7 @@ static unsigned uct_tcp_iface_progress(uct_iface_h tl_iface)
 
     bool is_quiet = --iface->countdown > 0 && iface->busy_count == 0 &&
                     !ucs_watch_is_raised(&iface->watch) && ucs_list_is_empty(&iface->due) &&
+                    ucs_list_is_empty(&iface->flushing) &&
                     ucs_list_is_empty(&iface->super.attention);
     unsigned count = ucs_likely(is_quiet) ? 0 : uct_tcp_iface_work(iface);
     iface->round++;
@@ -149,6 +158,7 @@ static ucs_status_t uct_tcp_iface_event_arm(uct_iface_h tl_iface, unsigned event
             uct_tcp_socket_watch(iface, socket);
         }
     }
+    uct_tcp_iface_arm_for_flushes(iface);
     iface->armed = true;
     ucs_watch_raise(&iface->watch); /* the sleeper may well wake before the async thread */
     return UCS_OK;
@@ -167,6 +177,25 @@ static ucs_status_t uct_tcp_iface_get_address(uct_iface_h iface, uct_iface_addr_
     return UCS_OK;
 }
 
+static ucs_status_t uct_tcp_iface_init_timers(uct_tcp_iface_t *iface)
+{
+    ucs_status_t status = ucs_alarm_init(&iface->silence_alarm, uct_tcp_iface_look_for_silence);
+
+    /* Only the first can fail: it opens what all alarms share. */
+    if (status == UCS_OK) {
+        ucs_alarm_init(&iface->send_alarm, uct_tcp_iface_send_in_background);
+        ucs_watch_timer_init(&iface->flush_timer, &iface->watch, iface);
+    }
+    return status;
+}
+
+static void uct_tcp_iface_cleanup_timers(uct_tcp_iface_t *iface)
+{
+    ucs_watch_timer_cleanup(&iface->flush_timer);
+    ucs_alarm_cleanup(&iface->send_alarm);
+    ucs_alarm_cleanup(&iface->silence_alarm);
+}
+
 static void uct_tcp_iface_cleanup(uct_base_iface_t *base)
 {
     uct_tcp_iface_t *iface = (uct_tcp_iface_t *)base;
@@ -175,7 +204,7 @@ static void uct_tcp_iface_cleanup(uct_base_iface_t *base)
     uct_tcp_iface_close_sockets(iface);
     ucs_lobby_close(&iface->lobby);
     ucs_fork_close(iface->lobby.fd);
-    uct_tcp_iface_unmind_silence(iface);
+    uct_tcp_iface_cleanup_timers(iface);
     ucs_watch_cleanup(&iface->watch);
     while (iface->spare_count > 0) {
         free(iface->spares[--iface->spare_count]);
@@ -236,9 +265,9 @@ static ucs_status_t uct_tcp_iface_start(uct_tcp_iface_t *iface)
     if (status != UCS_OK) {
         return status;
     }
-    status = uct_tcp_iface_mind_silence(iface);
+    status = uct_tcp_iface_init_timers(iface);
     if (status == UCS_OK && (status = uct_tcp_iface_listen(iface)) != UCS_OK) {
-        uct_tcp_iface_unmind_silence(iface);
+        uct_tcp_iface_cleanup_timers(iface);
     }
     if (status != UCS_OK) {
         ucs_watch_cleanup(&iface->watch);
@@ -267,7 +296,10 @@ static ucs_status_t uct_tcp_iface_open(uct_md_h md, uct_worker_h worker,
     iface->settings = *(const uct_tcp_settings_t *)settings;
     iface->round = 1; /* a new endpoint has 0 */
     iface->countdown = INT64_MAX;
+    iface->tx_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     ucs_list_head_init(&iface->due);
+    ucs_list_head_init(&iface->flushing);
+    ucs_list_head_init(&iface->queues);
     ucs_list_head_init(&iface->sockets);
     ucs_list_head_init(&iface->closed);
     uct_tcp_iface_survey(iface);
@@ -290,13 +322,15 @@ static const ucs_setting_t uct_tcp_fields[] = {
      UCS_SETTING_PORT_RANGE, offsetof(uct_tcp_settings_t, ports), NULL},
     {"SNDBUF", "auto", "Size of a socket's send buffer. With auto the kernel tunes it.",
      UCS_SETTING_SIZE, offsetof(uct_tcp_settings_t, sndbuf), NULL},
-    {"RCVBUF", "auto", "Size of a socket's receive buffer. With auto the kernel tunes it.",
+    {"RCVBUF", "auto",
+     "Size of a socket's receive buffer. With auto it starts at 6M, and the\n"
+     "kernel tunes it.",
      UCS_SETTING_SIZE, offsetof(uct_tcp_settings_t, rcvbuf), NULL},
     {"NODELAY", "y", "Keep the kernel from delaying small segments.", UCS_SETTING_BOOL,
      offsetof(uct_tcp_settings_t, nodelay), NULL},
     {"BATCH", "y",
-     "Let small sends that closely follow another wait, as incomplete requests,\n"
-     "and leave together at the next progress call.",
+     "Gather the small sends of a long burst. They leave together at the next\n"
+     "progress call, or within a millisecond without one.",
      UCS_SETTING_BOOL, offsetof(uct_tcp_settings_t, batch), NULL},
     {"CONNECT_TIMEOUT", "10s", "How long a peer's host has to answer a connect, or to greet.",
      UCS_SETTING_TIME, offsetof(uct_tcp_settings_t, connect_timeout), NULL},

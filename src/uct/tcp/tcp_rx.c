@@ -5,6 +5,7 @@
 #include <uct/tcp/tcp.h>
 
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <string.h>
 
 /* Enough for the header of a long message. What comes with it of the body is copied twice. */
@@ -47,6 +48,8 @@ static void uct_tcp_socket_take_frame(uct_tcp_iface_t *iface, uct_tcp_socket_t *
     } else if (frame == uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0) && socket != ep->tx &&
                iface->super.id < peer_id) {
         ep->merge = UCT_TCP_MERGE_PEER_MOVED;
+    } else if (frame == uct_tcp_frame(UCT_TCP_FRAME_ASK_ACK, 0) && socket == ep->rx) {
+        ucs_socket_set(socket->fd, IPPROTO_TCP, TCP_QUICKACK, 1);
     } else if (socket != ep->rx) {
         /* Only a later end would send here. So the peer's has closed, and rx has its last bytes. */
         uct_tcp_socket_ended(socket, ECONNRESET);

@@ -8,14 +8,8 @@
  */
 #include <uct/tcp/tcp.h>
 
-#include <ucs/async/async_fwd.h>
-#include <ucs/debug/log.h>
-
-#include <errno.h>
 #include <linux/tcp.h>
 #include <sys/ioctl.h>
-#include <sys/timerfd.h>
-#include <unistd.h>
 
 /* There are two looks to an interval. They are counted, not timed: we may be stopped ourselves. */
 #define UCT_TCP_SILENT_LOOKS 7
@@ -52,17 +46,17 @@ static bool uct_tcp_socket_is_silent(uct_tcp_socket_t *socket, unsigned own_prob
     return socket->silent_looks * own_probe_s >= UCT_TCP_SILENT_LOOKS * probe_s;
 }
 
-static void uct_tcp_iface_look_for_silence(int timer, ucs_event_set_types_t events, void *arg)
+static ucs_time_t uct_tcp_iface_look_period_ns(const uct_tcp_iface_t *iface)
+{
+    return iface->probe_s * UCS_NSEC_PER_SEC / 2;
+}
+
+ucs_time_t uct_tcp_iface_look_for_silence(ucs_alarm_t *alarm)
 {
     const struct linger drop_output = {.l_onoff = 1};
-    uct_tcp_iface_t *iface = arg;
+    uct_tcp_iface_t *iface = ucs_container_of(alarm, uct_tcp_iface_t, silence_alarm);
     uct_tcp_socket_t *socket;
-    uint64_t periods;
 
-    if (read(timer, &periods, sizeof(periods)) < 0) {
-        return;
-    }
-    ucs_fork_lock();
     ucs_list_for_each (socket, &iface->sockets, link) {
         /* The reader finds the end, behind whatever has arrived. */
         if (uct_tcp_socket_is_silent(socket, iface->probe_s)) {
@@ -71,49 +65,22 @@ static void uct_tcp_iface_look_for_silence(int timer, ucs_event_set_types_t even
             shutdown(socket->fd, SHUT_RDWR);
         }
     }
-    ucs_fork_unlock();
+    return uct_tcp_iface_look_period_ns(iface);
 }
 
-ucs_status_t uct_tcp_iface_mind_silence(uct_tcp_iface_t *iface)
-{
-    int timer = ucs_fork_withhold(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
-    if (timer < 0) {
-        ucs_error("cannot create a timer: %m%s", ucs_errno_cure(errno));
-        return ucs_status_from_errno(errno);
-    }
-
-    ucs_status_t status =
-        ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, timer, UCS_EVENT_SET_EVREAD,
-                                    uct_tcp_iface_look_for_silence, iface, NULL);
-    if (status != UCS_OK) {
-        ucs_fork_close(timer);
-    }
-    iface->silence_timer = timer;
-    return status;
-}
-
-void uct_tcp_iface_unmind_silence(uct_tcp_iface_t *iface)
-{
-    ucs_async_remove_handler(iface->silence_timer, 1);
-    ucs_fork_close(iface->silence_timer);
-}
-
-/* The timer runs only while there are sockets. */
+/* The alarm is set only while there are sockets. */
 void uct_tcp_socket_enlist(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool is_open)
 {
     bool was_empty = ucs_list_is_empty(&iface->sockets);
 
-    ucs_fork_lock();
+    ucs_alarm_lock();
     if (is_open) {
         ucs_list_add_tail(&iface->sockets, &socket->link);
     } else {
         ucs_list_del(&socket->link);
     }
-    ucs_fork_unlock();
-
     if (was_empty != ucs_list_is_empty(&iface->sockets)) {
-        ucs_time_t ns = is_open ? iface->probe_s * UCS_NSEC_PER_SEC / 2 : 0;
-        struct timespec period = {ns / UCS_NSEC_PER_SEC, ns % UCS_NSEC_PER_SEC};
-        timerfd_settime(iface->silence_timer, 0, &(struct itimerspec){period, period}, NULL);
+        ucs_alarm_set(&iface->silence_alarm, is_open ? uct_tcp_iface_look_period_ns(iface) : 0);
     }
+    ucs_alarm_unlock();
 }

@@ -11,7 +11,6 @@
 
 #include <errno.h>
 #include <linux/sockios.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -19,7 +18,12 @@
 #define UCT_TCP_STEADY_STREAK 8
 #define UCT_TCP_YIELD_MISSES  64   /* a busy socket then gives way to another */
 #define UCT_TCP_IDLE_MISSES   4096 /* about a millisecond of spinning */
-#define UCT_TCP_LINGER_NS     (500 * UCS_NSEC_PER_MSEC)
+
+/* How long a closing interface waits for a live peer that takes nothing. */
+#define UCT_TCP_SHORT_PATIENCE_S 3
+#define UCT_TCP_LONG_PATIENCE_S  120
+#define UCT_TCP_FIRST_PAUSE_NS   (50 * UCS_NSEC_PER_USEC)
+#define UCT_TCP_MAX_PAUSE_NS     (20 * UCS_NSEC_PER_MSEC)
 
 /* Takes over fd, even if it fails. The caller goes on to uct_tcp_socket_watch(). */
 uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_tcp_sockaddr_t *peer)
@@ -150,8 +154,26 @@ bool uct_tcp_socket_stash(uct_tcp_socket_t *socket, const void *data, size_t len
     return socket->stash_length == length;
 }
 
+/* The bytes of a lingering socket that the peer's kernel has yet to acknowledge. */
+static size_t uct_tcp_socket_output(const uct_tcp_socket_t *socket)
+{
+    int bytes = 0;
+
+    /* The FIN counts as one, and matters to no one who gets a reset instead. */
+    ioctl(socket->fd, SIOCOUTQ, &bytes);
+    return socket->stash_length + (bytes > 1 ? bytes : 0);
+}
+
 void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
+    uct_tcp_ep_t *moved_ep = socket->moved_ep;
+
+    /* Nothing that follows such a gap can be delivered, so have the peer end the connection. */
+    if (moved_ep != NULL) {
+        moved_ep->left_behind = NULL;
+        moved_ep->has_lost_output = true;
+        shutdown(moved_ep->rx->fd, SHUT_WR);
+    }
     uct_tcp_socket_make_idle(iface, socket);
     ucs_guest_leave(&socket->guest);
     uct_tcp_socket_enlist(iface, socket, false);
@@ -185,15 +207,6 @@ static bool uct_tcp_socket_discard_input(uct_tcp_iface_t *iface, uct_tcp_socket_
     return true;
 }
 
-/* Loopback loses nothing, so there it need not wait for an acknowledgement, which may be late. */
-static bool uct_tcp_socket_has_output(const uct_tcp_iface_t *iface, const uct_tcp_socket_t *socket)
-{
-    int bytes = 0;
-
-    ioctl(socket->fd, iface->device.address.is_loopback ? SIOCOUTQNSD : SIOCOUTQ, &bytes);
-    return bytes > 1; /* the FIN counts as one, and matters to no one who gets a reset instead */
-}
-
 /*
  * Input for a closed socket, early or late, makes the kernel reset the connection and drop its
  * output. So a socket stays open, and reads, until it has no output left or no input can come.
@@ -216,7 +229,12 @@ void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
     }
     if (socket->stash_length == 0) {
         shutdown(socket->fd, SHUT_WR);
-        if (!may_get_input || !uct_tcp_socket_has_output(iface, socket)) {
+        bool is_acknowledged = uct_tcp_socket_output(socket) == 0;
+        if (is_acknowledged && socket->moved_ep != NULL) {
+            socket->moved_ep->left_behind = NULL;
+            socket->moved_ep = NULL;
+        }
+        if (is_acknowledged || !may_get_input) {
             uct_tcp_socket_close(iface, socket);
         }
     }
@@ -236,23 +254,61 @@ void uct_tcp_socket_retire(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, con
     uct_tcp_socket_watch(iface, socket);
 }
 
-/* After a short wait the kernel is left to it, which does well unless the peer sends again. */
+/* Gives up on a socket whose peer has taken nothing for so long. Returns the output that is left.
+ */
+static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket,
+                                           ucs_time_t stalled_ns)
+{
+    ucs_time_t patience_s =
+        socket->is_abandoned ? UCT_TCP_SHORT_PATIENCE_S : UCT_TCP_LONG_PATIENCE_S;
+
+    uct_tcp_socket_linger(iface, socket);
+    if (socket->state == UCT_TCP_SOCKET_CLOSED) {
+        return 0;
+    }
+    if (stalled_ns < patience_s * UCS_NSEC_PER_SEC) {
+        return uct_tcp_socket_output(socket);
+    }
+    ucs_log(socket->is_abandoned ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
+            "closing the tcp connection to %s, which has not taken all that was sent",
+            uct_tcp_sockaddr_name(&socket->peer).text);
+    uct_tcp_socket_close(iface, socket);
+    return 0;
+}
+
+/*
+ * The process may end next, so this waits until the peers' kernels have all the output. The wait
+ * is long only for a peer that is busy with its receive buffer full, and it has an end, since that
+ * peer may be waiting for us to exit. The kernel then goes on alone, unless the peer sends again.
+ */
 void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface)
 {
-    const ucs_time_t deadline = ucs_time_now_ns() + UCT_TCP_LINGER_NS;
+    ucs_time_t advanced_ns = ucs_time_now_ns(), pause_ns = UCT_TCP_FIRST_PAUSE_NS;
+    size_t least_output = SIZE_MAX;
+    bool has_warned = false;
     uct_tcp_socket_t *socket, *next;
 
-    for (int pause_ms = 0; !ucs_list_is_empty(&iface->sockets); pause_ms = 1) {
-        poll(NULL, 0, pause_ms);
-        bool is_late = ucs_time_now_ns() > deadline;
+    for (;; pause_ns = ucs_min(pause_ns + pause_ns / 4, UCT_TCP_MAX_PAUSE_NS)) {
+        const ucs_time_t stalled_ns = ucs_time_now_ns() - advanced_ns;
+        size_t output = 0;
         ucs_list_for_each_safe (socket, next, &iface->sockets, link) {
-            uct_tcp_socket_linger(iface, socket);
-            if (is_late && socket->state != UCT_TCP_SOCKET_CLOSED) {
-                ucs_diag("closing the tcp connection to %s, which has not taken all that was sent",
-                         uct_tcp_sockaddr_name(&socket->peer).text);
-                uct_tcp_socket_close(iface, socket);
-            }
+            output += uct_tcp_socket_wait_to_close(iface, socket, stalled_ns);
         }
+        if (ucs_list_is_empty(&iface->sockets)) {
+            break;
+        }
+
+        if (output < least_output) {
+            least_output = output;
+            advanced_ns += stalled_ns;
+        } else if (stalled_ns > 2 * UCT_TCP_SHORT_PATIENCE_S * UCS_NSEC_PER_SEC && !has_warned) {
+            has_warned = true;
+            socket = ucs_list_head(&iface->sockets, uct_tcp_socket_t, link);
+            ucs_warn("closing waits for the tcp peer at %s to take the last %zu bytes that were "
+                     "sent; its program has to call progress",
+                     uct_tcp_sockaddr_name(&socket->peer).text, uct_tcp_socket_output(socket));
+        }
+        nanosleep(&(struct timespec){.tv_nsec = (long)pause_ns}, NULL);
     }
     uct_tcp_iface_free_closed(iface);
 }

@@ -1,96 +1,43 @@
 /*
  * Sending. Every send is appended to the endpoint's queue, which is then written at once, or held
- * so that a burst leaves in one system call. A queue is a run of copied frames, and perhaps the
- * caller's buffers of one last send. While the kernel has not taken all of that, the endpoint is
- * blocked and takes no more.
+ * so that a burst leaves in one system call. What is held leaves at the next progress call, or
+ * else from the async thread. While the kernel has not taken all that it was offered, the endpoint
+ * is blocked and takes no more.
  */
-#include <uct/tcp/tcp.h>
+#include <uct/tcp/tcp_queue.h>
 
-#include <errno.h>
-#include <netinet/tcp.h>
-#include <stdlib.h>
-#include <string.h>
+#define UCT_TCP_MAX_HELD   (17 * 1024) /* above this, a copy costs more than a batch saves */
+#define UCT_TCP_MAX_COPIED 2048        /* and above this, more than gathering in the kernel */
 
-#define UCT_TCP_BATCH_BYTES (56 * 1024) /* with one more small frame, a segment of full size */
-#define UCT_TCP_BATCH_SENDS 512
-#define UCT_TCP_MAX_HELD    (17 * 1024) /* above this, a copy costs more than a batch saves */
-#define UCT_TCP_MAX_COPIED  2048        /* and above this, more than gathering in the kernel */
+/*
+ * A held send needs a progress call to complete, which a program that sends only a few may not
+ * expect. So holding begins only after this many sends have each followed another within the gap,
+ * and the count starts again after a pause.
+ */
+#define UCT_TCP_BURST_SENDS    128
+#define UCT_TCP_BURST_GAP_NS   (50 * UCS_NSEC_PER_USEC)
+#define UCT_TCP_BURST_PAUSE_NS (50 * UCS_NSEC_PER_MSEC)
 
-#define UCT_TCP_PACED_BODY   (1024 * 1024)
-#define UCT_TCP_PACED_UNSENT (64 * 1024)
-
-struct uct_tcp_queue {
-    /* The first is the copied run, and the last may be padding. Those before `first` are sent. */
-    struct iovec iov[1 + UCT_TCP_MAX_IOV + 1];
-    unsigned first;
-    unsigned count;
-    bool is_owed; /* the copied run holds a send that was reported complete */
-    unsigned comp_count;
-    unsigned comps_sent; /* so many of them are for sends that the kernel has */
-    uct_completion_t *comps[UCT_TCP_BATCH_SENDS];
-    char bytes[UCT_TCP_BATCH_BYTES + UCT_TCP_MAX_MESSAGE + 2 * sizeof(uct_tcp_frame_t)];
-};
-
-static void uct_tcp_queue_rewind(uct_tcp_queue_t *queue)
+/* Brings the endpoint's state into line with what either thread has written of its queue. */
+void uct_tcp_ep_catch_up(uct_tcp_ep_t *ep)
 {
-    queue->iov[0] = (struct iovec){queue->bytes, 0};
-    queue->first = 0;
-    queue->count = 1;
-    queue->is_owed = false;
-}
+    const uct_tcp_queue_t *queue = ep->queue;
 
-UCS_INLINE char *uct_tcp_queue_end(uct_tcp_queue_t *queue)
-{
-    return queue->bytes + queue->iov[0].iov_len;
-}
-
-/* Appends a frame word and room for `length` bytes, which it returns. The padding is zeros. */
-UCS_INLINE char *uct_tcp_queue_append(uct_tcp_queue_t *queue, uct_tcp_frame_t frame, size_t length)
-{
-    char *start = uct_tcp_queue_end(queue);
-    size_t size = uct_tcp_frame_size(length);
-
-    memset(start + size - UCT_TCP_ALIGN, 0, UCT_TCP_ALIGN);
-    queue->iov[0].iov_len += size;
-    return mempcpy(start, &frame, sizeof(frame));
-}
-
-UCS_INLINE void uct_tcp_queue_refer(uct_tcp_queue_t *queue, const void *buffer, size_t length)
-{
-    if (length > 0) {
-        queue->iov[queue->count++] = (struct iovec){(void *)buffer, length};
+    if (queue == NULL) {
+        return;
     }
-}
-
-static void uct_tcp_queue_advance(uct_tcp_queue_t *queue, size_t sent)
-{
-    for (; queue->first < queue->count; queue->first++) {
-        struct iovec *iov = &queue->iov[queue->first];
-        if (sent < iov->iov_len) {
-            *iov = (struct iovec){(char *)iov->iov_base + sent, iov->iov_len - sent};
-            if (queue->first > 0 && queue->comp_count > queue->comps_sent) {
-                queue->comps_sent = queue->comp_count - 1;
-            }
-            return;
-        }
-        sent -= iov->iov_len;
+    if (ucs_unlikely(ep->tx->connecting) && ep->written > 0) {
+        ep->tx->connecting = false;
     }
-    queue->comps_sent = queue->comp_count;
-    uct_tcp_queue_rewind(queue);
-}
-
-static void uct_tcp_queue_release(uct_tcp_iface_t *iface, uct_tcp_queue_t *queue)
-{
-    if (iface->spare_count < UCT_TCP_SPARE_QUEUES) {
-        iface->spares[iface->spare_count++] = queue;
-    } else {
-        free(queue);
+    if (ucs_unlikely(queue->error != 0) && ep->error == 0) {
+        /* The reader finds the end, and reports it behind whatever has arrived. */
+        ep->error = queue->error;
+        shutdown(ep->tx->fd, SHUT_RDWR);
     }
-}
-
-UCS_INLINE bool uct_tcp_queue_has_bytes(const uct_tcp_queue_t *queue)
-{
-    return queue->iov[0].iov_len > 0;
+    if (ucs_unlikely(ep->blocked != (queue->is_stuck || ep->error != 0))) {
+        ep->blocked = !ep->blocked;
+        uct_tcp_socket_watch(uct_tcp_ep_iface(ep), ep->tx);
+    }
 }
 
 /* Gives back a queue that is empty, or sees that progress comes for what it can do. */
@@ -103,103 +50,132 @@ static void uct_tcp_ep_settle(uct_tcp_ep_t *ep)
     if (ep->is_due) {
         return;
     }
-    if (queue->comps_sent > 0 || (has_bytes && !ep->blocked)) {
+    uct_tcp_ep_catch_up(ep);
+    if ((queue->comp_count > 0 && queue->comps[0].end <= ep->written) ||
+        (has_bytes && !ep->blocked)) {
         ep->is_due = true;
         ucs_list_add_tail(&iface->due, &ep->due_link);
     } else if (!has_bytes) {
+        uct_tcp_queue_detach(queue);
         uct_tcp_queue_release(iface, queue);
-        ep->queue = NULL;
-    }
-}
-
-/*
- * Over loopback the megabytes that the kernel would queue fall out of the cache before they are
- * read. Keeping it short of unsent data makes 16 MiB messages a quarter faster. Smaller ones keep
- * the deep queue, which lets them complete while the receiver is busy.
- */
-static void uct_tcp_socket_pace(uct_tcp_socket_t *socket, bool is_paced)
-{
-    if (ucs_unlikely(socket->is_paced != is_paced)) {
-        int limit = is_paced ? UCT_TCP_PACED_UNSENT : 0; /* 0 is the system's default */
-        socket->is_paced = is_paced;
-        setsockopt(socket->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &limit, sizeof(limit));
     }
 }
 
 /* Offers the whole queue to the kernel. Returns whether it took any. */
 static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
 {
-    uct_tcp_queue_t *queue = ep->queue;
-    struct msghdr message = {.msg_iov = &queue->iov[queue->first],
-                             .msg_iovlen = queue->count - queue->first};
-    const struct iovec *iov = message.msg_iov;
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
-    if (ucs_unlikely(ep->tx->connecting)) {
-        ucs_socket_refresh(ep->tx->fd, &ep->peer.any, sizeof(ep->peer));
-    }
-    uct_tcp_socket_pace(ep->tx, queue->count > 1 && queue->iov[1].iov_len > UCT_TCP_PACED_BODY &&
-                                    uct_tcp_ep_iface(ep)->device.address.is_loopback);
-    ssize_t sent = message.msg_iovlen == 1
-                       ? send(ep->tx->fd, iov->iov_base, iov->iov_len, MSG_NOSIGNAL)
-                       : sendmsg(ep->tx->fd, &message, MSG_NOSIGNAL);
-    if (ucs_likely(sent > 0)) {
-        uct_tcp_queue_advance(queue, sent);
-        if (ucs_unlikely(ep->tx->connecting)) {
-            uct_tcp_socket_connected(ep->tx);
+    bool has_written = uct_tcp_queue_write(ep->queue);
+    uct_tcp_ep_catch_up(ep);
+    if (has_written) {
+        ucs_time_t now_ns = ucs_time_now_ns();
+        if (now_ns - iface->written_ns > UCT_TCP_BURST_PAUSE_NS) {
+            iface->burst_sends = 0;
         }
-    } else if (!ucs_socket_must_wait()) {
-        /* The reader finds the end, and reports it behind whatever has arrived. */
-        ep->error = errno;
-        shutdown(ep->tx->fd, SHUT_RDWR);
+        iface->written_ns = now_ns;
     }
-
-    if (ucs_unlikely(ep->blocked != uct_tcp_queue_has_bytes(queue))) {
-        ep->blocked = !ep->blocked;
-        uct_tcp_socket_watch(uct_tcp_ep_iface(ep), ep->tx);
-    }
-    return sent > 0;
+    return has_written;
 }
 
 /* Tries a blocked endpoint again. */
 unsigned uct_tcp_ep_resume(uct_tcp_ep_t *ep)
 {
-    if (ep->error != 0 || !uct_tcp_ep_write(ep)) {
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
+
+    if (ep->error != 0) {
         return 0;
     }
+    pthread_mutex_lock(&iface->tx_lock);
+    ep->queue->is_attended = true;
+    bool has_advanced = uct_tcp_ep_write(ep) || !ep->blocked;
     uct_tcp_ep_settle(ep);
-    return 1;
+    pthread_mutex_unlock(&iface->tx_lock);
+    return has_advanced;
 }
 
-bool uct_tcp_ep_can_send(uct_base_ep_t *base_ep)
+bool uct_tcp_ep_can_send(uct_base_ep_t *ep)
 {
-    uct_tcp_ep_t *ep = (uct_tcp_ep_t *)base_ep;
+    return !((uct_tcp_ep_t *)ep)->blocked;
+}
 
-    return !ep->blocked && (ep->queue == NULL || ep->queue->comp_count < UCT_TCP_BATCH_SENDS);
+/* Writes what is held. UCS_OK means that the kernel has everything. */
+ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep)
+{
+    if (ep->queue != NULL) {
+        if (!ep->queue->is_stuck) {
+            uct_tcp_ep_write(ep);
+        }
+        uct_tcp_ep_catch_up(ep);
+        uct_tcp_ep_settle(ep);
+    }
+
+    /* A connection that has ended may well have delivered everything first. */
+    if (ep->queue != NULL && uct_tcp_queue_has_bytes(ep->queue)) {
+        ep->queue->has_refused = true;
+        return uct_base_ep_starve(&ep->super);
+    }
+    return UCS_OK;
 }
 
 static ucs_status_t uct_tcp_ep_take_queue(uct_tcp_ep_t *ep)
 {
-    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
+    uct_tcp_greeting_t greeting;
 
-    uct_tcp_queue_t *queue =
-        iface->spare_count > 0 ? iface->spares[--iface->spare_count] : malloc(sizeof(*queue));
-    if (ucs_unlikely(queue == NULL)) {
-        return uct_base_ep_fail(&ep->super, UCS_ERR_NO_MEMORY, "no memory for a tcp send queue");
-    }
-
-    ep->queue = queue;
-    queue->comp_count = queue->comps_sent = 0;
-    uct_tcp_queue_rewind(queue);
     if (ucs_likely(ep->tx != NULL)) {
-        return UCS_OK;
+        return uct_tcp_queue_take(ep);
     }
-    queue->iov[0].iov_len = sizeof(uct_tcp_greeting_t);
-    return uct_tcp_ep_dial(ep, (uct_tcp_greeting_t *)queue->bytes);
+    if (uct_tcp_ep_dial(ep, &greeting) != UCS_OK || uct_tcp_queue_take(ep) != UCS_OK) {
+        return ep->super.status;
+    }
+    memcpy(ep->queue->bytes, &greeting, sizeof(greeting));
+    ep->queue->iov[0].iov_len = sizeof(greeting);
+    return UCS_OK;
 }
 
-/* How every send starts. After UCS_OK the queue has room for any one of them. */
-UCS_INLINE ucs_status_t uct_tcp_ep_reserve(uct_tcp_ep_t *ep, uint8_t id, size_t length)
+/* Sends that can wait for a completion gather behind the greeting, and leave along with it. */
+static bool uct_tcp_ep_may_await_connect(const uct_tcp_ep_t *ep)
 {
+    return ep->error == 0 && ep->tx->connecting && ep->queue->count == 1 &&
+           ep->queue->iov[0].iov_len < UCT_TCP_BATCH_BYTES;
+}
+
+static UCS_F_NOINLINE ucs_status_t uct_tcp_ep_check_room(uct_tcp_ep_t *ep, bool has_comp)
+{
+    uct_tcp_ep_catch_up(ep);
+    if (!ep->blocked || (has_comp && uct_tcp_ep_may_await_connect(ep))) {
+        return UCS_OK;
+    }
+    if (ep->queue != NULL) {
+        ep->queue->has_refused = true;
+    }
+    return uct_base_ep_starve(&ep->super);
+}
+
+/* After UCS_OK the queue has room for any one send. The caller holds tx_lock. */
+UCS_INLINE ucs_status_t uct_tcp_ep_make_room(uct_tcp_ep_t *ep, bool has_comp)
+{
+    uct_tcp_queue_t *queue = ep->queue;
+
+    if (ucs_unlikely(ep->blocked || (queue != NULL && queue->is_stuck))) {
+        ucs_status_t status = uct_tcp_ep_check_room(ep, has_comp);
+        if (status != UCS_OK) {
+            return status;
+        }
+    }
+    if (queue == NULL) {
+        return uct_tcp_ep_take_queue(ep);
+    }
+    return ucs_likely(queue->comp_count < queue->comp_capacity) ? UCS_OK
+                                                                : uct_tcp_queue_grow(queue);
+}
+
+/* How every send starts. After UCS_OK it holds tx_lock, which uct_tcp_ep_submit() drops. */
+UCS_INLINE ucs_status_t uct_tcp_ep_reserve(uct_tcp_ep_t *ep, uint8_t id, size_t length,
+                                           bool has_comp)
+{
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
+
     if (ucs_unlikely(id >= UCT_AM_ID_MAX)) {
         return uct_base_ep_refuse("active message id", id, UCT_AM_ID_MAX - 1);
     }
@@ -209,32 +185,49 @@ UCS_INLINE ucs_status_t uct_tcp_ep_reserve(uct_tcp_ep_t *ep, uint8_t id, size_t 
     if (ucs_unlikely(ep->super.gate != UCS_OK)) {
         return ep->super.gate;
     }
-    if (ucs_unlikely(!uct_tcp_ep_can_send(&ep->super))) {
-        return uct_base_ep_starve(&ep->super);
+
+    pthread_mutex_lock(&iface->tx_lock);
+    ucs_status_t status = uct_tcp_ep_make_room(ep, has_comp);
+    if (ucs_unlikely(status != UCS_OK)) {
+        pthread_mutex_unlock(&iface->tx_lock);
     }
-    return ep->queue != NULL ? UCS_OK : uct_tcp_ep_take_queue(ep);
+    return status;
 }
 
-/* How every send ends. UCS_OK means that the kernel has it, and that no completion is before it. */
-static ucs_status_t uct_tcp_ep_submit(uct_tcp_ep_t *ep, uct_completion_t *comp, bool hold)
+/* Writes or holds what has been appended. UCS_OK means that no completion is needed for it. */
+static ucs_status_t uct_tcp_ep_dispatch(uct_tcp_ep_t *ep, uct_completion_t *comp, bool hold)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
     uct_tcp_queue_t *queue = ep->queue;
+    const uint64_t end = uct_tcp_queue_end_position(queue);
 
-    if (comp != NULL) {
-        queue->comps[queue->comp_count++] = comp;
-    }
     if (!hold || queue->iov[0].iov_len >= UCT_TCP_BATCH_BYTES) {
         uct_tcp_ep_write(ep);
         uct_tcp_socket_touch(iface, ep->blocked ? ep->tx : ep->rx);
     }
 
-    bool is_done = !uct_tcp_queue_has_bytes(queue) && (comp == NULL || queue->comp_count == 1);
-    if (is_done && comp != NULL) {
-        queue->comp_count = queue->comps_sent = 0;
+    /* A callback cannot wait for a completion, and progress writes the queue before it returns. */
+    bool has_bytes = uct_tcp_queue_has_bytes(queue);
+    bool is_done = !has_bytes || (!ep->blocked && iface->super.in_progress);
+    if (comp != NULL && (!is_done || queue->comp_count > 0)) {
+        queue->comps[queue->comp_count++] = (uct_tcp_comp_t){comp, end};
+        is_done = false;
+    }
+    if (has_bytes) {
+        queue->is_owed |= is_done;
+        uct_tcp_queue_set_alarm(iface, !ep->blocked || !iface->super.in_progress);
     }
     uct_tcp_ep_settle(ep);
     return is_done ? UCS_OK : UCS_INPROGRESS;
+}
+
+/* How every send ends. */
+UCS_INLINE ucs_status_t uct_tcp_ep_submit(uct_tcp_ep_t *ep, uct_completion_t *comp, bool hold)
+{
+    ucs_status_t status = uct_tcp_ep_dispatch(ep, comp, hold);
+
+    pthread_mutex_unlock(&uct_tcp_ep_iface(ep)->tx_lock);
+    return status;
 }
 
 /* For a send that is complete as far as its caller can tell. */
@@ -245,16 +238,52 @@ static ucs_status_t uct_tcp_ep_submit_copied(uct_tcp_ep_t *ep)
     return UCS_OK;
 }
 
+/* Sends a frame with no bytes, unless the connection has ended. Nothing is stuck in the queue. */
+ucs_status_t uct_tcp_ep_send_word(uct_tcp_ep_t *ep, uct_tcp_frame_t frame)
+{
+    if (ep->error == 0 && uct_tcp_ep_make_room(ep, false) == UCS_OK) {
+        uct_tcp_queue_append(ep->queue, frame, 0);
+        uct_tcp_ep_dispatch(ep, NULL, false);
+    }
+    return ep->super.status;
+}
+
 /* The greeting goes by itself. A socket that has taken it is connected. */
 ucs_status_t uct_tcp_ep_connect(uct_base_ep_t *base_ep)
 {
     uct_tcp_ep_t *ep = (uct_tcp_ep_t *)base_ep;
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
+    pthread_mutex_lock(&iface->tx_lock);
     if (base_ep->status == UCS_OK && ep->tx == NULL && uct_tcp_ep_take_queue(ep) == UCS_OK) {
-        uct_tcp_ep_submit(ep, NULL, false);
+        uct_tcp_ep_dispatch(ep, NULL, false);
     }
+    pthread_mutex_unlock(&iface->tx_lock);
     return base_ep->status == UCS_OK && ep->tx->connecting ? uct_base_ep_starve(base_ep)
                                                            : base_ep->status;
+}
+
+/* Notes a send, and says whether it is part of a burst that is worth gathering. */
+UCS_INLINE bool uct_tcp_ep_is_in_burst(uct_tcp_ep_t *ep)
+{
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
+    bool follows_another = ep->round == iface->round;
+
+    ep->round = iface->round;
+    if (!follows_another || !iface->settings.batch || iface->armed) {
+        return false;
+    }
+    if (uct_tcp_queue_has_bytes(ep->queue)) {
+        return !ep->tx->connecting;
+    }
+    if (ucs_time_now_ns() - iface->written_ns > UCT_TCP_BURST_GAP_NS) {
+        return false;
+    }
+    if (iface->burst_sends < UCT_TCP_BURST_SENDS) {
+        iface->burst_sends++;
+        return false;
+    }
+    return true;
 }
 
 UCS_INLINE void uct_tcp_queue_copy(uct_tcp_queue_t *queue, uint8_t id, const void *header,
@@ -275,18 +304,15 @@ UCS_INLINE ucs_status_t uct_tcp_ep_send_message(uct_tcp_ep_t *ep, uint8_t id, co
                                                 size_t count, size_t length, uct_completion_t *comp)
 {
     static const char padding[UCT_TCP_ALIGN];
-    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
-    ucs_status_t status = uct_tcp_ep_reserve(ep, id, length);
+    ucs_status_t status = uct_tcp_ep_reserve(ep, id, length, comp != NULL);
     if (ucs_unlikely(status != UCS_OK)) {
         return status;
     }
 
     uct_tcp_queue_t *queue = ep->queue;
-    bool hold = ep->round == iface->round && length <= UCT_TCP_MAX_HELD && comp != NULL &&
-                iface->settings.batch && !iface->armed;
-    ep->round = iface->round;
-    if (hold || length <= UCT_TCP_MAX_COPIED) {
+    bool hold = uct_tcp_ep_is_in_burst(ep) && length <= UCT_TCP_MAX_HELD && comp != NULL;
+    if (hold || length <= UCT_TCP_MAX_COPIED || ep->tx->connecting) {
         uct_tcp_queue_copy(queue, id, header, header_length, iov, count, length);
         return uct_tcp_ep_submit(ep, comp, hold);
     }
@@ -308,7 +334,7 @@ static ucs_status_t uct_tcp_ep_send_copied(uct_tcp_ep_t *ep, uint8_t id, const v
 {
     size_t length = header_length + uct_iov_total_length(iov, count);
 
-    ucs_status_t status = uct_tcp_ep_reserve(ep, id, length);
+    ucs_status_t status = uct_tcp_ep_reserve(ep, id, length, false);
     if (status != UCS_OK) {
         return status;
     }
@@ -334,7 +360,7 @@ ssize_t uct_tcp_ep_am_bcopy(uct_ep_h tl_ep, uint8_t id, uct_pack_callback_t pack
 {
     uct_tcp_ep_t *ep = (uct_tcp_ep_t *)tl_ep;
 
-    ucs_status_t status = uct_tcp_ep_reserve(ep, id, 0);
+    ucs_status_t status = uct_tcp_ep_reserve(ep, id, 0, false);
     if (status != UCS_OK) {
         return status;
     }
@@ -342,7 +368,7 @@ ssize_t uct_tcp_ep_am_bcopy(uct_ep_h tl_ep, uint8_t id, uct_pack_callback_t pack
     char *start = uct_tcp_queue_end(ep->queue);
     size_t length = pack(start + sizeof(uct_tcp_frame_t), arg);
     if (length > UCT_TCP_MAX_MESSAGE) {
-        uct_tcp_ep_settle(ep);
+        uct_tcp_ep_submit(ep, NULL, false);
         return uct_base_ep_refuse("packed length", length, UCT_TCP_MAX_MESSAGE);
     }
 
@@ -378,7 +404,7 @@ ucs_status_t uct_tcp_ep_send(uct_ep_h tl_ep, uint8_t id, const void *header, siz
                                        header_length + body_length, comp);
     }
 
-    ucs_status_t status = uct_tcp_ep_reserve(ep, id, header_length);
+    ucs_status_t status = uct_tcp_ep_reserve(ep, id, header_length, comp != NULL);
     if (status != UCS_OK) {
         return status;
     }
@@ -389,41 +415,45 @@ ucs_status_t uct_tcp_ep_send(uct_ep_h tl_ep, uint8_t id, const void *header, siz
     return uct_tcp_ep_submit(ep, comp, false);
 }
 
-/* Complete when the kernel has everything, and the completions of earlier sends have run. */
-ucs_status_t uct_tcp_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *comp)
-{
-    uct_tcp_ep_t *ep = (uct_tcp_ep_t *)tl_ep;
-    uct_tcp_queue_t *queue = ep->queue;
-
-    if (queue == NULL) {
-        return UCS_OK;
-    }
-    if (!uct_tcp_ep_can_send(&ep->super)) {
-        return uct_base_ep_starve(&ep->super);
-    }
-
-    /* The endpoint is due, so the next progress call will see to it. */
-    if (comp != NULL) {
-        queue->comps[queue->comp_count++] = comp;
-        if (!uct_tcp_queue_has_bytes(queue)) {
-            queue->comps_sent = queue->comp_count;
-        }
-    }
-    return UCS_INPROGRESS;
-}
-
 void uct_tcp_iface_send_held(uct_tcp_iface_t *iface)
 {
     uct_tcp_ep_t *ep;
 
+    if (ucs_list_is_empty(&iface->due)) {
+        return;
+    }
+    pthread_mutex_lock(&iface->tx_lock);
     ucs_list_for_each (ep, &iface->due, due_link) {
-        if (uct_tcp_queue_has_bytes(ep->queue) && !ep->blocked && ep->super.status == UCS_OK) {
+        if (!ep->blocked && ep->super.status == UCS_OK) {
             uct_tcp_ep_write(ep);
         }
     }
+    pthread_mutex_unlock(&iface->tx_lock);
 }
 
 /* Runs the completions that are due now. Those that the callbacks cause wait for the next call. */
+static size_t uct_tcp_ep_complete(uct_tcp_ep_t *ep)
+{
+    uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
+    uct_tcp_queue_t *queue = ep->queue;
+    size_t count = 0;
+
+    pthread_mutex_lock(&iface->tx_lock);
+    const uint64_t written = ep->written;
+    pthread_mutex_unlock(&iface->tx_lock);
+    for (; count < queue->comp_count && queue->comps[count].end <= written; count++) {
+        uct_completion_finish(queue->comps[count].comp, UCS_OK);
+    }
+    queue->comp_count -= count;
+    memmove(queue->comps, queue->comps + count, queue->comp_count * sizeof(*queue->comps));
+
+    pthread_mutex_lock(&iface->tx_lock);
+    ep->is_due = false;
+    uct_tcp_ep_settle(ep);
+    pthread_mutex_unlock(&iface->tx_lock);
+    return count;
+}
+
 unsigned uct_tcp_iface_complete(uct_tcp_iface_t *iface)
 {
     UCS_LIST_HEAD(due);
@@ -432,21 +462,35 @@ unsigned uct_tcp_iface_complete(uct_tcp_iface_t *iface)
     ucs_list_splice_tail(&due, &iface->due);
     ucs_list_head_init(&iface->due);
     while (!ucs_list_is_empty(&due)) {
-        uct_tcp_ep_t *ep = ucs_list_extract_head(&due, uct_tcp_ep_t, due_link);
-        uct_tcp_queue_t *queue = ep->queue;
-        unsigned count = queue->comps_sent;
+        total += uct_tcp_ep_complete(ucs_list_extract_head(&due, uct_tcp_ep_t, due_link));
+    }
 
-        for (unsigned i = 0; i < count; i++) {
-            uct_completion_finish(queue->comps[i], UCS_OK);
-        }
-        queue->comp_count -= count;
-        queue->comps_sent -= count;
-        memmove(queue->comps, queue->comps + count, queue->comp_count * sizeof(queue->comps[0]));
-        ep->is_due = false;
-        uct_tcp_ep_settle(ep);
-        total += count;
+    /* A program that waits for each send in turn gains nothing from holding. */
+    if (total == 1) {
+        iface->burst_sends = 0;
     }
     return total;
+}
+
+/* Takes the endpoint's queue and sockets from it. What is held is written first. */
+static void uct_tcp_ep_shut_down(uct_tcp_ep_t *ep)
+{
+    uct_tcp_queue_t *queue = ep->queue;
+    bool is_abandoned = ep->super.status != UCS_ERR_CANCELED;
+    struct iovec owed = {0};
+
+    if (queue != NULL) {
+        uct_tcp_queue_write(queue);
+        if (queue->is_owed && queue->first == 0) {
+            owed = queue->iov[0];
+        }
+        is_abandoned |= queue->has_refused || (uct_tcp_queue_has_bytes(queue) && !queue->is_owed);
+        uct_tcp_queue_detach(queue);
+    }
+    if (ep->is_due) {
+        ucs_list_del(&ep->due_link);
+    }
+    uct_tcp_ep_disconnect(ep, owed.iov_base, owed.iov_len, is_abandoned);
 }
 
 void uct_tcp_ep_stop(uct_base_ep_t *base_ep)
@@ -455,23 +499,22 @@ void uct_tcp_ep_stop(uct_base_ep_t *base_ep)
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
     uct_tcp_queue_t *queue = ep->queue;
     const ucs_status_t status = base_ep->status;
-    struct iovec owed = {0};
+    UCS_LIST_HEAD(flushes);
 
-    if (queue != NULL && queue->is_owed && queue->first == 0) {
-        owed = queue->iov[0];
-    }
-    if (ep->is_due) {
-        ucs_list_del(&ep->due_link);
-    }
-    uct_tcp_ep_disconnect(ep, owed.iov_base, owed.iov_len);
+    uct_tcp_ep_take_flushes(ep, &flushes);
+    pthread_mutex_lock(&iface->tx_lock);
+    uct_tcp_ep_shut_down(ep);
+    const uint64_t written = ep->written;
+    pthread_mutex_unlock(&iface->tx_lock);
     uct_tcp_iface_free_closed(iface);
 
     /* Last, since a callback may destroy the endpoint. */
     if (queue != NULL) {
-        ep->queue = NULL;
-        for (unsigned i = 0; i < queue->comp_count; i++) {
-            uct_completion_finish(queue->comps[i], i < queue->comps_sent ? UCS_OK : status);
+        for (size_t i = 0; i < queue->comp_count; i++) {
+            uct_completion_finish(queue->comps[i].comp,
+                                  queue->comps[i].end <= written ? UCS_OK : status);
         }
         uct_tcp_queue_release(iface, queue);
     }
+    uct_tcp_finish_flushes(&flushes);
 }

@@ -18,7 +18,7 @@
 #include <assert.h>
 
 #define UCT_TCP_MAGIC   0x7074574c /* "LWtp" */
-#define UCT_TCP_VERSION 2
+#define UCT_TCP_VERSION 3
 
 #define UCT_TCP_ALIGN       8
 #define UCT_TCP_MAX_MESSAGE (32 * 1024UL)
@@ -52,7 +52,8 @@ typedef struct {
 enum {
     UCT_TCP_FRAME_BODY = UCT_AM_ID_MAX, /* the rest of a long message, without padding */
     UCT_TCP_FRAME_INVITE,
-    UCT_TCP_FRAME_MOVED
+    UCT_TCP_FRAME_MOVED,
+    UCT_TCP_FRAME_ASK_ACK /* has the receiver's kernel acknowledge now; no frame answers it */
 };
 
 typedef uint64_t uct_tcp_frame_t;

@@ -15,7 +15,8 @@ test_gtest_test_uct_SOURCES = \
     test/gtest/uct/shm.cc \
     test/gtest/uct/shm_shim.c \
     test/gtest/uct/shm_shim.h \
-    test/gtest/uct/tcp.cc
+    test/gtest/uct/tcp.cc \
+    test/gtest/uct/tcp_flush.cc
 if HAVE_RDMA
 test_gtest_test_uct_SOURCES += \
     test/gtest/uct/mlx5.cc \

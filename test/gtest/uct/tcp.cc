@@ -179,10 +179,32 @@ protected:
     /* Sends 8 bytes with a completion of its own. */
     ucs_status_t post(uct_ep_h on)
     {
-        return ep_send(on, pattern(8, comps.size()), {}, &comps.emplace_back());
+        return ep_send(on, payloads.emplace_back(pattern(8, payloads.size())), {},
+                       &comps.emplace_back());
+    }
+
+    /* Sends until one is held. Returns how many have left before it. */
+    size_t start_holding()
+    {
+        for (size_t count = 0; count < 100000; count++) {
+            if (post(ep) == UCS_INPROGRESS) {
+                return count;
+            }
+        }
+        give_up("no burst is gathered", {});
+    }
+
+    /* Waits for all that post() has sent, in order. */
+    void expect_posted()
+    {
+        wait_until([&] { return b->inbox.size() == comps.size(); });
+        for (size_t n = 0; n < comps.size(); n++) {
+            EXPECT_BYTES(payloads[n], b->inbox[n].data);
+        }
     }
 
     std::deque<Completion> comps;
+    std::deque<Bytes> payloads;
 };
 } // namespace
 
@@ -238,46 +260,133 @@ TEST_P(Tcp, ABodyMayExceed4GiB)
     munmap(body, size);
 }
 
-TEST_P(Tcp, TheFirstOfABurstLeavesAtOnceAndTheRestTogether)
+TEST_P(Tcp, OnlyALongBurstIsGathered)
 {
     connect_now();
+    EXPECT_GT(start_holding(), 100U);
+    EXPECT_EQ(UCS_ERR_BUSY, uct_iface_event_arm(a->iface, UCT_EVENT_RECV));
     sends = 0;
-    EXPECT_EQ(UCS_OK, post(ep));
-    for (int i = 0; i < 63; i++) {
+    for (int i = 0; i < 1000; i++) {
         EXPECT_EQ(UCS_INPROGRESS, post(ep));
     }
-    EXPECT_EQ(1U, sends);
     EXPECT_EQ(0U, comps.back().calls);
-    EXPECT_EQ(UCS_ERR_BUSY, uct_iface_event_arm(a->iface, UCT_EVENT_RECV));
-
     EXPECT_GT(uct_worker_progress(a->worker), 0U);
-    EXPECT_EQ(2U, sends);
-    for (size_t i = 0; i < comps.size(); i++) {
-        EXPECT_EQ(i > 0, comps[i].calls);
+    EXPECT_EQ(1U, comps.back().calls);
+    EXPECT_LT(sends, 500U); /* a thread that loses its core for a while starts a new burst */
+    expect_posted();
+
+    usleep(60000);
+    EXPECT_GT(start_holding(), 100U);
+    flush(ep);
+}
+
+TEST_P(Tcp, SendsThatAreSpacedOrAwaitedAreNotGathered)
+{
+    connect_now();
+    for (int i = 0; i < 300; i++) {
+        EXPECT_EQ(UCS_OK, post(ep));
+        usleep(100);
     }
+
+    unsigned held = 0;
+    for (int i = 0; i < 2000; i++) {
+        if (post(ep) == UCS_INPROGRESS) {
+            held++;
+            uct_worker_progress(a->worker);
+        }
+    }
+    EXPECT_LT(held, 20U);
+    expect_posted();
+}
+
+TEST_P(Tcp, ABurstOfAnyLengthLeavesWithNoFurtherCall)
+{
+    connect_now();
+    for (int length : {0, 1, 600, 20000}) {
+        a->is_stalled = true;
+        start_holding();
+        for (int i = 0; i < length; i++) {
+            ASSERT_EQ(UCS_INPROGRESS, post(ep));
+        }
+        expect_posted();
+        a->is_stalled = false;
+        wait_until([&] { return comps.back().calls == 1; });
+    }
+}
+
+TEST_P(Tcp, TheRestOfASendLeavesWithNoFurtherCall)
+{
+    const Bytes body = pattern(MiB, 1);
+    open({{"SNDBUF", "64k"}, {"RCVBUF", "64k"}});
+    Assembler assembler(*b, 0);
+
+    ASSERT_EQ(UCS_INPROGRESS, ep_send(ep, {}, body, &comps.emplace_back()));
     a->is_stalled = true;
-    wait_until([&] { return b->inbox.size() == 64; });
-    EXPECT_EQ(UCS_OK, post(ep));
+    wait_until([&] { return assembler.total == body.size(); });
+    EXPECT_BYTES(body, assembler.messages[0]);
+    EXPECT_EQ(0U, comps[0].calls);
+
+    check(try_send(ep, numbered(0)));
+    a->is_stalled = false;
+    wait_until([&] { return comps[0].calls == 1 && assembler.messages.size() == 2; });
+}
+
+/* A full backlog makes the kernel repeat the connect, a second later. */
+TEST_P(Tcp, SendsBehindAConnectLeaveWithNoFurtherCall)
+{
+    Socket listener, filler;
+    const uint16_t port = listener.listen(0);
+    filler.connect(port);
+    require(is_readable(listener.fd, deadline_s()), "the backlog is full");
+
+    uct_ep_h slow = a->connect({a->address.device, bytes_of(uct_tcp_iface_address_t{1, port, 0})});
+    Bytes expected;
+    for (int i = 0; i < 5; i++) {
+        ASSERT_EQ(UCS_INPROGRESS, post(slow));
+        expected = expected + frame(payloads.back());
+    }
+    close(accept(listener.fd, nullptr, nullptr));
+    require(is_readable(listener.fd, deadline_s()), "the connect is repeated");
+
+    const Socket theirs{accept(listener.fd, nullptr, nullptr)};
+    Bytes got(sizeof(uct_tcp_greeting_t) + expected.size());
+    require(is_readable(theirs.fd, deadline_s()), "the sends leave");
+    ASSERT_EQ((ssize_t)got.size(), read(theirs.fd, got.data(), got.size()));
+    EXPECT_BYTES(expected, slice(got, sizeof(uct_tcp_greeting_t), expected.size()));
+    wait_until([&] { return comps.back().calls == 1; });
+    EXPECT_EQ(UCS_OK, comps.back().status);
+}
+
+TEST_P(Tcp, TheAsyncThreadRestsOnceEverythingHasLeft)
+{
+    connect_now();
+    a->is_stalled = true;
+    start_holding();
+    expect_posted();
+    wait_until([&] {
+        ucs_alarm_lock();
+        const bool is_set = inside(*a)->send_alarm.due_ns != 0;
+        ucs_alarm_unlock();
+        return !is_set;
+    });
+    a->destroy(ep);
 }
 
 TEST_P(Tcp, ABurstIsBoundedAndKeepsItsOrder)
 {
-    for (bool is_small : {true, false}) {
-        auto message = [&](size_t n) { return is_small ? pattern(8, n) : numbered(n); };
-        size_t count = 0;
-        connect_now();
-        sends = 0;
-        while (ep_send(ep, message(count), {}, &comps.emplace_back()) != UCS_ERR_NO_RESOURCE) {
-            ASSERT_LT(++count, 10000U);
-        }
-        EXPECT_EQ(is_small, sends == 1);
-        EXPECT_LT(sends, count / 8);
-        wait_until([&] { return b->inbox.size() == count; });
-        for (size_t n = 0; n < count; n++) {
-            EXPECT_BYTES(message(n), b->inbox[n].data);
-        }
-        b->inbox.clear();
+    size_t count = 0;
+    std::vector<Bytes> messages;
+    for (size_t n = 0; n < 4000; n++) {
+        messages.push_back(numbered(n));
     }
+
+    open({{"SNDBUF", "1M"}, {"RCVBUF", "1M"}});
+    connect_now();
+    while (ep_send(ep, messages[count], {}, &comps.emplace_back()) != UCS_ERR_NO_RESOURCE) {
+        ASSERT_LT(++count, messages.size());
+    }
+    expect_numbered(*b, count);
+    flush(ep);
 }
 
 TEST_P(Tcp, NothingIsHeldIfBatchingIsOffOrSomeoneMaySleep)
@@ -288,8 +397,8 @@ TEST_P(Tcp, NothingIsHeldIfBatchingIsOffOrSomeoneMaySleep)
         if (is_armed) {
             a->arm(UCT_EVENT_SEND_COMP);
         }
-        for (int i = 0; i < 3; i++) {
-            EXPECT_EQ(UCS_OK, post(ep));
+        for (int i = 0; i < 1000; i++) {
+            ASSERT_EQ(UCS_OK, post(ep));
         }
     }
 }
@@ -297,37 +406,50 @@ TEST_P(Tcp, NothingIsHeldIfBatchingIsOffOrSomeoneMaySleep)
 TEST_P(Tcp, ASendWithoutCompletionTakesTheHeldOnesAlong)
 {
     connect_now();
-    post(ep);
-    ASSERT_EQ(UCS_INPROGRESS, post(ep));
+    const size_t before = start_holding() + 1;
+    sends = 0;
     check(try_send(ep, numbered(0)));
+    EXPECT_EQ(1U, sends);
     a->is_stalled = true;
-    wait_until([&] { return b->inbox.size() == 3; });
-    EXPECT_BYTES(numbered(0), b->inbox[2].data);
+    wait_until([&] { return b->inbox.size() == before + 1; });
+    EXPECT_BYTES(numbered(0), b->inbox[before].data);
     EXPECT_EQ(0U, comps.back().calls);
     a->destroy(ep);
     EXPECT_EQ(1U, comps.back().calls);
     EXPECT_EQ(UCS_OK, comps.back().status);
 }
 
-TEST_P(Tcp, SendsByCallbacksLeaveBeforeProgressReturns)
+TEST_P(Tcp, DestroyingAnEndpointSendsWhatIsHeld)
 {
+    connect_now();
+    start_holding();
+    a->destroy(ep);
+    EXPECT_EQ(1U, comps.back().calls);
+    EXPECT_EQ(UCS_OK, comps.back().status);
+    expect_posted();
+}
+
+TEST_P(Tcp, SendsByCallbacksCompleteAtOnceAndLeaveBeforeProgressReturns)
+{
+    constexpr unsigned COUNT = 5000;
     b->on_message = [&](const Message &message) {
-        post(message.source);
-        post(message.source);
-        comps.back().then = [this, source = message.source] { post(source); };
-        b->is_stalled = true;
+        sends = 0;
+        for (unsigned i = 0; i < COUNT; i++) {
+            ASSERT_EQ(UCS_OK, post(message.source));
+        }
     };
     send_numbered(ep, 0, 1);
-    wait_until([&] { return a->inbox.size() == 3; });
-    b->is_stalled = false;
-    wait_until([&] { return comps.back().calls == 1; });
+    wait_until([&] { return !b->inbox.empty(); });
+    EXPECT_LT(sends, COUNT);
+    EXPECT_TRUE(ucs_list_is_empty(&inside(*b)->queues));
+    b->is_stalled = true;
+    wait_until([&] { return a->inbox.size() == COUNT; });
 }
 
 TEST_P(Tcp, AFlushCompletesBehindHeldSends)
 {
     connect_now();
-    post(ep);
-    post(ep);
+    start_holding();
     flush(ep);
     EXPECT_EQ(1U, comps.back().calls);
 }
@@ -335,15 +457,14 @@ TEST_P(Tcp, AFlushCompletesBehindHeldSends)
 TEST_P(Tcp, ACompletionMayDestroyItsEndpoint)
 {
     connect_now();
-    for (int i = 0; i < 3; i++) {
-        post(ep);
-    }
-    comps[1].then = [&] {
+    const size_t held = start_holding();
+    post(ep);
+    comps[held].then = [&] {
         post(ep);
         a->destroy(ep);
     };
-    wait_until([&] { return comps.size() == 4 && comps[3].calls > 0; });
-    EXPECT_EQ(1U, comps[2].calls);
+    wait_until([&] { return comps.size() == held + 3 && comps.back().calls > 0; });
+    EXPECT_EQ(1U, comps[held + 1].calls);
 }
 
 TEST_P(Tcp, AnUnfinishedSendCompletesOnceWithTheFailure)
@@ -379,12 +500,12 @@ TEST_P(Tcp, ClosingLosesNothingThoughThePeerKeepsSending)
     wait_until([&] { return ucs_list_is_empty(&inside(*a)->sockets); });
 }
 
-TEST_P(Tcp, ClosingAnInterfaceDoesNotWaitLongForThePeer)
+TEST_P(Tcp, ClosingAnInterfaceWithSendsGivenUpDoesNotWaitLongForThePeer)
 {
     size_t count = send_until_full(ep, 0);
     double start = now_s();
     a.reset();
-    EXPECT_LT(now_s() - start, deadline_s() / 4);
+    EXPECT_LT(now_s() - start, deadline_s() / 2);
 
     /* The last was never flushed, and the kernel had only a part of it. */
     wait_until([&] { return !b->inbox.empty() && ucs_list_is_empty(&b->base()->eps); });
@@ -598,6 +719,51 @@ TEST_P(Tcp, TheConnectTimeoutSparesAPeerThatIsSlowToRead)
     EXPECT_LT(count, 200U);
     usleep(700000);
     expect_numbered(*b, count);
+}
+
+/* Its host would ignore the connects beyond the backlog, and they would time out. */
+TEST_P(Tcp, ABusyPeerIsReachedByMoreConnectsThanItsBacklogHolds)
+{
+    constexpr size_t COUNT = 60;
+    ASSERT_EQ(0, listen(inside(*b)->lobby.fd, 20));
+    b->is_stalled = true;
+    for (size_t n = 0; n < COUNT; n++) {
+        uct_ep_h each = a->connect(b->address);
+        send_numbered(each, n, n + 1);
+        flush(each);
+    }
+    EXPECT_TRUE(a->failures.empty());
+    b->is_stalled = false;
+    b->sleep_until([&] { return b->inbox.size() == COUNT; });
+}
+
+TEST_P(Tcp, ManyPeersThatAreAboutToGreetAreAllSpared)
+{
+    Socket sockets[3 * UCS_LOBBY_GUESTS];
+    const size_t count = std::size(sockets);
+    const double start = now_s();
+
+    for (size_t n = 0; n < count; n++) {
+        sockets[n].connect(inside(*b)->port);
+        sockets[n].write(slice(bytes_of(greeting(n)), 0, 1));
+    }
+    wait_until([&] { return inside(*b)->lobby.is_shut; });
+    progress(1000);
+    if (now_s() > start + 1) {
+        GTEST_SKIP() << "this machine is so slow that a real peer would have connected anew";
+    }
+    for (size_t n = 0; n < count; n++) {
+        const Bytes whole = bytes_of(greeting(n)) + frame(numbered(0));
+        sockets[n].write(slice(whole, 1, whole.size() - 1));
+    }
+    wait_until([&] { return b->inbox.size() == count; });
+}
+
+TEST_P(Tcp, AnInterfaceTakesTwoDescriptors)
+{
+    const size_t before = open_descriptors();
+    const Node third(TCP);
+    EXPECT_EQ(before + 2, open_descriptors());
 }
 
 TEST_P(Tcp, WithoutDescriptorsAcceptingWaitsQuietly)
