@@ -118,7 +118,11 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
         if (ucs_unlikely(record.length > UCT_RING_MAX_PAYLOAD || record.id >= UCT_AM_ID_MAX)) {
             if (record.id == UCT_RING_JUMP) {
                 uct_ring_follow_jump(ring, &record);
-                return count + 1;
+                if (count++ > 0) {
+                    break;
+                }
+                start = ring->position; /* the batch begins behind the jump */
+                continue;
             }
             uct_base_ep_fail(ep, UCS_ERR_IO_ERROR,
                              "the peer put a record of id %u and %u bytes in its ring", record.id,
