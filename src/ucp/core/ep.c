@@ -15,6 +15,8 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
+#define UCP_EP_SELF_ROUNDS 4096
+
 ucp_ep_h ucp_ep_new(ucp_worker_h worker)
 {
     ucp_ep_h ep = calloc(1, sizeof(*ep));
@@ -196,10 +198,33 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
     return count;
 }
 
+/* A lane to our own worker may still hold sends that have completed, and would take them along. */
+static void ucp_ep_deliver_to_self(ucp_worker_h worker, ucp_ep_h ep)
+{
+    uct_ep_h lane = ep != NULL && ep->state == UCP_EP_READY ? ep->lanes[UCP_LANE_ORDERED] : NULL;
+
+    if (lane == NULL || worker->in_progress ||
+        uct_base_ep_peer_id(uct_base_ep(lane)) != uct_base_iface(lane->iface)->id) {
+        return;
+    }
+
+    /* The limit is for handlers that keep sending. */
+    worker->in_progress = true;
+    for (unsigned left = UCP_EP_SELF_ROUNDS;
+         left > 0 && uct_ep_flush(lane, 0, NULL) == UCS_ERR_NO_RESOURCE; left--) {
+        uct_iface_progress(lane->iface);
+    }
+    worker->in_progress = false;
+}
+
 static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_force)
 {
     ep->holder = UCP_EP_CLOSED;
     ep->on_error = NULL;
+    if (by_force) {
+        ucp_ep_deliver_to_self(ep->worker, ep);
+        ucp_ep_deliver_to_self(ep->worker, ep->twin);
+    }
     ucp_stream_discard(ep);
 
     if (by_force || (ep->state == UCP_EP_CONNECTING && ucs_list_is_empty(&ep->sends))) {
