@@ -11,6 +11,7 @@
 #include <net/if.h>
 #include <netinet/in.h>
 #include <sanitizer/asan_interface.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -24,6 +25,7 @@ ssize_t __real_sendto(int fd, const void *data, size_t size, int flags,
                       const struct sockaddr *address, socklen_t length);
 int __real_stat(const char *path, struct stat *info);
 int __real_open(const char *path, int flags, ...);
+int __real_prctl(int option, ...);
 typeof(process_vm_readv) __real_process_vm_readv, __real_process_vm_writev;
 
 void (*during_read)(void);
@@ -142,6 +144,12 @@ int __wrap_getifaddrs(struct ifaddrs **list)
 
 void __wrap_freeifaddrs(struct ifaddrs *list)
 {
+}
+
+/* An address names a process, which must not become able to attach. */
+int __wrap_prctl(int option, unsigned long a, unsigned long b, unsigned long c, unsigned long d)
+{
+    return option == PR_SET_PTRACER ? refuse(EINVAL) : __real_prctl(option, a, b, c, d);
 }
 
 /* ASan does not see the kernel's copy. */

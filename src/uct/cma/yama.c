@@ -8,15 +8,14 @@
  */
 #include <uct/cma/cma.h>
 
+#include <uct/shm/shm.h>
+
 #include <ucs/async/async_fwd.h>
 #include <ucs/debug/log.h>
 #include <ucs/sys/fork.h>
 #include <ucs/sys/socket.h>
 #include <ucs/sys/sys.h>
 
-#include <inttypes.h>
-#include <poll.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -33,7 +32,7 @@
 #define UCT_CMA_HOST_PID_NAMESPACE 0xeffffffcU
 
 /* The async thread answers at once, unless its process is stopped or starved. */
-#define UCT_CMA_KNOCK_TIMEOUT_MS 2000
+#define UCT_CMA_KNOCK_TIMEOUT_NS (2 * UCS_NSEC_PER_SEC)
 
 /* A process and those of its ancestors that have been looked up. */
 typedef struct {
@@ -160,13 +159,6 @@ void uct_cma_admit(pid_t peer, uint64_t iface_id)
     }
 }
 
-static socklen_t uct_cma_door_address(uint64_t name, struct sockaddr_un *address)
-{
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    int length = sprintf(address->sun_path + 1, "laneway-cma-%016" PRIx64, name);
-    return offsetof(struct sockaddr_un, sun_path) + 1 + length;
-}
-
 /* Anyone can send to the socket, but only the holders of a key know the token. */
 static void uct_cma_door_answer(int fd, ucs_event_set_types_t events, void *arg)
 {
@@ -185,11 +177,8 @@ static void uct_cma_door_answer(int fd, ucs_event_set_types_t events, void *arg)
 
 void uct_cma_door_open(uct_cma_door_t *door)
 {
-    struct sockaddr_un address;
-    socklen_t length = uct_cma_door_address(door->name, &address);
-
-    int fd = ucs_socket_open(AF_UNIX, SOCK_DGRAM);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) < 0) {
+    int fd = uct_shm_open_socket(door->name);
+    if (fd < 0) {
         ucs_diag("cannot listen for peers that cma turns away: %m%s", ucs_errno_cure(errno));
     } else if (ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, fd, UCS_EVENT_SET_EVREAD,
                                            uct_cma_door_answer, door, NULL) == UCS_OK) {
@@ -207,36 +196,11 @@ void uct_cma_door_close(uct_cma_door_t *door)
     }
 }
 
-static bool uct_cma_await(int fd, short events, ucs_time_t deadline_ns)
-{
-    struct pollfd wanted = {.fd = fd, .events = events};
-
-    for (ucs_time_t now; (now = ucs_time_now_ns()) < deadline_ns;) {
-        if (poll(&wanted, 1, (int)((deadline_ns - now) / UCS_NSEC_PER_MSEC) + 1) > 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
 bool uct_cma_knock(const uct_region_key_t *key)
 {
-    const ucs_time_t deadline_ns = ucs_time_now_ns() + UCT_CMA_KNOCK_TIMEOUT_MS * UCS_NSEC_PER_MSEC;
     const uct_cma_knock_t knock = {key->door_token, getpid()};
-    struct sockaddr_un address;
-    socklen_t length = uct_cma_door_address(key->door_name, &address);
-    bool is_sent = false;
 
-    /* Binding to the family alone has the kernel choose a name, to which the answer is sent. */
-    int fd = ucs_socket_open(AF_UNIX, SOCK_DGRAM);
-    if (fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(sa_family_t)) == 0 &&
-        connect(fd, (struct sockaddr *)&address, length) == 0) {
-        /* The door's queue is short, and a whole node may knock at once. */
-        do {
-            is_sent = send(fd, &knock, sizeof(knock), MSG_NOSIGNAL) >= 0;
-        } while (!is_sent && errno == EAGAIN && uct_cma_await(fd, POLLOUT, deadline_ns));
-    }
-    bool is_answered = is_sent && uct_cma_await(fd, POLLIN, deadline_ns);
-    ucs_fork_close(fd);
-    return is_answered;
+    int socket = uct_shm_call(key->door_name, &knock, sizeof(knock), UCT_CMA_KNOCK_TIMEOUT_NS);
+    ucs_fork_close(socket);
+    return socket >= 0;
 }

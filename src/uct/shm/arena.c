@@ -7,7 +7,6 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 /* Each window is as large as all that is allocated, within these bounds. So a peer needs few
@@ -53,7 +52,6 @@ static bool uct_arena_is_ours(const uct_arena_t *arena)
     return arena != NULL && arena->name.pid == getpid();
 }
 
-/* Where the kernel does not overcommit, a page that cannot be had at first touch is SIGBUS. */
 static void *uct_arena_map(const uct_arena_t *arena, size_t offset, size_t length, void *address,
                            int flags)
 {
@@ -110,11 +108,10 @@ static uct_arena_t *uct_arena_with_room(size_t length, size_t most)
 
 static uct_arena_window_t *uct_arena_add_window(size_t block_length)
 {
-    struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
     size_t wanted = uct_arena_is_ours(uct_arena_newest) ? uct_arena_newest->allocated : 0;
 
-    getrlimit(RLIMIT_FSIZE, &limit);
-    size_t most = ucs_align_down(ucs_min(limit.rlim_cur, (rlim_t)INT64_MAX), ucs_sys_page_size());
+    size_t most = ucs_align_down(ucs_min(uct_shm_segment_max_length(), (size_t)INT64_MAX),
+                                 ucs_sys_page_size());
     size_t least = block_length + 2 * uct_arena_flags_length(block_length);
     if (least > most) {
         errno = EFBIG; /* trying would raise SIGXFSZ */

@@ -43,7 +43,7 @@ bool uct_segment_create(size_t length, uct_segment_name_t *name)
 {
     struct stat info;
 
-    int fd = uct_shm_segment_create(length);
+    int fd = length > 0 ? uct_shm_segment_create(length) : uct_shm_segment_create_sparse(0);
     if (fd < 0 || fstat(fd, &info) < 0) {
         ucs_fork_close(fd);
         return false;

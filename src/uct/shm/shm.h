@@ -174,6 +174,8 @@ int uct_shm_open_server(uint64_t id);
 bool uct_shm_signal(int socket, uint64_t id);
 bool uct_shm_signal_from_new_socket(uint64_t id);
 bool uct_shm_socket_has_gone(int socket, uint64_t id);
+/* Sends a datagram. Returns the socket on which the answer lies, for ucs_fork_close(). */
+int uct_shm_call(uint64_t id, const void *request, size_t size, ucs_time_t wait_ns);
 /* Returns the descriptor, withheld from children. errno is EAGAIN if no answer came in time. */
 int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_ns);
 /* Takes one datagram, and is false if that is no request. */

@@ -131,13 +131,13 @@ static int uct_shm_receive_answer(int socket)
 }
 
 /* Each request has a socket of its own. Once that is closed, a late answer is never in flight. */
-int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_ns)
+int uct_shm_call(uint64_t id, const void *request, size_t size, ucs_time_t wait_ns)
 {
     const sa_family_t any_name = AF_UNIX;
     ucs_time_t deadline_ns = ucs_time_now_ns() + wait_ns;
     struct sockaddr_un name;
     socklen_t length = uct_shm_name(id, &name);
-    int socket = ucs_socket_open(AF_UNIX, SOCK_DGRAM), fd = -1;
+    int socket = ucs_socket_open(AF_UNIX, SOCK_DGRAM);
 
     if (socket < 0 || bind(socket, (const struct sockaddr *)&any_name, sizeof(any_name)) < 0 ||
         connect(socket, (struct sockaddr *)&name, length) < 0) {
@@ -146,11 +146,18 @@ int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_n
 
     ssize_t sent;
     do {
-        sent = send(socket, request, sizeof(*request), MSG_NOSIGNAL);
+        sent = send(socket, request, size, MSG_NOSIGNAL);
     } while (sent < 0 && errno == EAGAIN && uct_shm_await(socket, POLLOUT, deadline_ns));
-    if (sent >= 0 && uct_shm_await(socket, POLLIN, deadline_ns)) {
-        fd = uct_shm_receive_answer(socket);
-    }
+    return sent >= 0 && uct_shm_await(socket, POLLIN, deadline_ns)
+               ? socket
+               : uct_shm_close_failed(socket, errno);
+}
+
+int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_ns)
+{
+    int socket = uct_shm_call(id, request, sizeof(*request), wait_ns);
+    int fd = socket >= 0 ? uct_shm_receive_answer(socket) : -1;
+
     ucs_fork_close(socket);
     return fd;
 }
