@@ -79,6 +79,8 @@ libucp_la_SOURCES = \
     src/ucp/tag/tag.h \
     src/ucp/wireup/address.c \
     src/ucp/wireup/address.h \
+    src/ucp/wireup/fallback.c \
+    src/ucp/wireup/fallback.h \
     src/ucp/wireup/listener.c \
     src/ucp/wireup/route.c \
     src/ucp/wireup/route.h \

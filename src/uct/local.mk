@@ -21,6 +21,8 @@ libuct_la_SOURCES = \
     src/uct/base/guard.c \
     src/uct/base/guard.h \
     src/uct/base/md.c \
+    src/uct/base/module.c \
+    src/uct/base/module.h \
     src/uct/base/ring.h \
     src/uct/base/ring_am.h \
     src/uct/base/ring_laps.h \

@@ -376,7 +376,6 @@ MAKER(ibv_create_srq, 0, ENOMEM)
 MAKER(ibv_create_qp, 0, ENOMEM)
 MAKER(ibv_create_ah, 0, ENOMEM)
 MAKER(ibv_modify_qp, ENOMEM, ENOMEM)
-MAKER(mlx5dv_init_obj, ENOMEM, ENOMEM)
 /* clang-format on */
 
 STAND_IN(free)

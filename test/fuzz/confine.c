@@ -24,6 +24,7 @@ int __real_bind(int fd, const struct sockaddr *address, socklen_t length);
 ssize_t __real_sendto(int fd, const void *data, size_t size, int flags,
                       const struct sockaddr *address, socklen_t length);
 int __real_stat(const char *path, struct stat *info);
+void *__real_dlopen(const char *path, int flags);
 int __real_open(const char *path, int flags, ...);
 int __real_prctl(int option, ...);
 typeof(process_vm_readv) __real_process_vm_readv, __real_process_vm_writev;
@@ -118,7 +119,7 @@ int __wrap_open(const char *path, int flags, ...)
 /* The RDMA module would find this machine's adapters. */
 void *__wrap_dlopen(const char *path, int flags)
 {
-    return NULL;
+    return strstr(path, "libmlx5") != NULL ? __real_dlopen(path, flags) : NULL;
 }
 
 /* The only network devices are lo0 to lo3, on loopback, so that two workers can have two paths. */

@@ -4,11 +4,12 @@
 #include <tools/domains.h>
 
 #include <ucp/api/ucp.h>
+#include <ucs/sys/rdma.h>
+#include <uct/base/component.h>
 #include <uct/ib/base/address.h>
 #include <uct/tcp/tcp_wire.h>
 
 #include <arpa/inet.h>
-#include <glob.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <stdlib.h>
@@ -110,51 +111,38 @@ static bool doctor_visit_domain(const tools_domain_t *domain, void *arg)
     return false;
 }
 
-/* A port that the kernel has and no transport offers. Beside a good one it may just be a spare. */
-static void doctor_check_port(const char *path, const char *name, bool is_spare)
-{
-    char state[32] = "unknown";
+typedef struct {
+    const char *offered;
+    bool has_rdma;
+} doctor_ports_t;
 
-    ucs_sys_read_file(state, sizeof(state), "%s/state", path);
-    doctor_find(is_spare ? DOCTOR_WARNING : DOCTOR_PROBLEM, "%s cannot be used; its state is %s",
-                name, state + strspn(state, "0123456789: "));
-    if (strstr(state, "DOWN") != NULL) {
-        doctor_cure("check its cable and its switch port; on Ethernet, ip link set DEVICE up");
-    } else if (strstr(state, "INIT") != NULL || strstr(state, "ARMED") != NULL) {
+/* Reports a port that no transport offers. Beside a good one it may just be a spare. */
+static void doctor_check_port(const ucs_rdma_port_t *port, void *arg)
+{
+    const doctor_ports_t *ports = arg;
+    const doctor_level_t level = ports->has_rdma ? DOCTOR_WARNING : DOCTOR_PROBLEM;
+    char word[sizeof(port->name) + 2];
+    uct_port_fault_t fault;
+
+    snprintf(word, sizeof(word), " %s ", port->name);
+    if (strstr(ports->offered, word) != NULL) {
+        return;
+    }
+    if (port->may_be_active && uct_explain_port(port->name, &fault)) {
+        doctor_find(level, "%s cannot be used; its state is %s, but %s", port->name, port->state,
+                    fault.cause);
+        doctor_cure("%s", fault.cure);
+        return;
+    }
+
+    doctor_find(level, "%s cannot be used; its state is %s", port->name, port->state);
+    if (strstr(port->state, "INIT") != NULL || strstr(port->state, "ARMED") != NULL) {
         doctor_cure("start a subnet manager, such as opensm");
+    } else if (port->may_be_active) {
+        doctor_cure("mend what the check of the network has found");
     } else {
-        doctor_cure(
-            "if ibv_devinfo fails, install rdma-core's providers and make /dev/infiniband "
-            "accessible; else give the port an IP address, or build Laneway with rdma-core");
+        doctor_cure("check its cable and its switch port; on Ethernet, ip link set DEVICE up");
     }
-}
-
-/* Returns whether there are any. SYSFS_PATH moves them, as it does for rdma-core. */
-static bool doctor_check_ports(const char *offered, bool has_rdma)
-{
-    char pattern[PATH_MAX];
-    int prefix = snprintf(pattern, sizeof(pattern), "%.2000s/class/infiniband/",
-                          getenv("SYSFS_PATH") ?: "/sys");
-    glob_t ports;
-
-    snprintf(pattern + prefix, sizeof(pattern) - prefix, "*/ports/*");
-    if (glob(pattern, 0, NULL, &ports) != 0) {
-        return false;
-    }
-    for (size_t i = 0; i < ports.gl_pathc; i++) {
-        const char *path = ports.gl_pathv[i];
-        char name[128];
-        int length = snprintf(name, sizeof(name), " %.*s:%.8s ",
-                              (int)ucs_min(strcspn(path + prefix, "/"), 64ul), path + prefix,
-                              basename(path));
-
-        if (strstr(offered, name) == NULL) {
-            name[length - 1] = '\0';
-            doctor_check_port(path, name + 1, has_rdma);
-        }
-    }
-    globfree(&ports);
-    return true;
 }
 
 /* One that has an address is meant to work. */
@@ -200,7 +188,8 @@ bool doctor_check_network(void)
     }
     doctor_begin("ports", NULL);
     doctor_check_links();
-    network.has_rdma |= doctor_check_ports(offered, network.has_rdma);
+    network.has_rdma |=
+        ucs_rdma_for_each_port(doctor_check_port, &(doctor_ports_t){offered, network.has_rdma}) > 0;
     free(offered);
     free(network.chosen);
     return network.has_rdma;

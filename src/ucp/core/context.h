@@ -108,6 +108,9 @@ ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config);
 ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *config);
 void ucp_resources_close(ucp_context_h context);
 
+/* Whether UCX_TLS and UCX_NET_DEVICES would let an RDMA port, as DEVICE:PORT, be used. */
+bool ucp_resources_allow_rdma_port(ucp_context_h context, const char *port);
+
 /* A field of a parameter struct, or the fallback if its bit is not in the mask. */
 #define UCP_PARAM(params, bit, field, fallback)                                                    \
     ((params)->field_mask & (bit) ? (params)->field : (fallback))

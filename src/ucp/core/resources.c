@@ -1,6 +1,8 @@
 /* Which transports and devices a context uses: UCX_TLS and the device lists. */
 #include <ucp/core/context.h>
 
+#include <ucp/wireup/fallback.h>
+
 #include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 
@@ -154,6 +156,20 @@ static bool ucp_device_is_allowed(ucp_search_t *search, uct_md_h md,
     }
     return (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW_ALL || !is_listed) &&
            (md->ops->is_for_guests == NULL || !md->ops->is_for_guests(md, desc->dev_name));
+}
+
+bool ucp_resources_allow_rdma_port(ucp_context_h context, const char *port)
+{
+    const ucs_config_allow_list_t *list = &context->settings.devices[UCT_DEVICE_TYPE_NET];
+    bool is_listed = false;
+
+    for (unsigned i = 0; i < list->array.count; i++) {
+        is_listed |= ucp_entry_names_device(list->array.names[i], port);
+    }
+    return (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW_ALL ||
+            is_listed == (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW)) &&
+           (ucp_transport_is_allowed(&context->settings.transports, "rc_mlx5") ||
+            ucp_transport_is_allowed(&context->settings.transports, "rc_verbs"));
 }
 
 /* An md lists its best transport first. A second on the same device would only cost locked memory
@@ -351,6 +367,9 @@ static ucs_status_t ucp_resources_search(ucp_search_t *search)
     }
     if (status == UCS_OK) {
         status = ucp_resources_check_devices(search, UCT_DEVICE_TYPE_NET, "NET_DEVICES");
+        if (status != UCS_OK || search->context->resource_count == 0) {
+            ucp_fallback_check_ports(search->context);
+        }
     }
     if (status == UCS_OK) {
         status = ucp_resources_check_devices(search, UCT_DEVICE_TYPE_SHM, "SHM_DEVICES");

@@ -1,6 +1,7 @@
 #include <ucp/wireup/route.h>
 
 #include <ucp/core/worker.h>
+#include <ucp/wireup/fallback.h>
 
 #include <ucs/debug/log.h>
 
@@ -217,7 +218,8 @@ static void ucp_route_log(ucp_worker_h worker, const ucp_route_t *route)
              lists[1]);
 }
 
-static const ucp_route_t *ucp_route_get(ucp_worker_h worker, const ucp_route_key_t *key)
+static const ucp_route_t *ucp_route_get(ucp_worker_h worker, const ucp_peer_address_t *peer,
+                                        const ucp_route_key_t *key)
 {
     ucp_route_t *route;
     for (route = worker->routes; route != NULL; route = route->next) {
@@ -238,6 +240,7 @@ static const ucp_route_t *ucp_route_get(ucp_worker_h worker, const ucp_route_key
         route->ifaces[lane] = worker->ifaces[key->lanes[lane].resource];
     }
     ucp_route_log(worker, route);
+    ucp_fallback_check_route(worker, peer, route);
     ucp_route_build(worker, route);
     return route;
 }
@@ -288,6 +291,6 @@ ucs_status_t ucp_route_select(ucp_worker_h worker, const ucp_peer_address_t *pee
         ucp_lane_select(&selection, UCP_ROLE_ATOMICS, UCS_BIT(key->atomic)); /* a spare */
     }
 
-    *route_p = ucp_route_get(worker, key);
+    *route_p = ucp_route_get(worker, peer, key);
     return *route_p != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
 }

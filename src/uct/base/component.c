@@ -1,12 +1,11 @@
 /* The public calls that find components, read their settings, and open what they offer. */
 #include <uct/base/config.h>
 #include <uct/base/iface.h>
+#include <uct/base/module.h>
 
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>
 
-#include <dlfcn.h>
-#include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,52 +13,16 @@
 extern struct uct_component uct_self_component, uct_shm_component, uct_cma_component,
     uct_tcp_component;
 
-/*
- * The RDMA transports are a module beside this library, so that it loads where rdma-core is
- * missing. The module stays loaded, since its components are handed out without a reference count.
- */
-static uct_component_h uct_module_load(void)
-{
-    /* Where it is installed, and where libtool builds it. */
-    static const char *const places[] = {"laneway", "../src/uct/ib/.libs"};
-    char path[PATH_MAX];
-    Dl_info info;
-
-    const char *slash = dladdr(places, &info) ? strrchr(info.dli_fname, '/') : NULL;
-    for (size_t i = 0; slash != NULL && i < ucs_array_size(places); i++) {
-        snprintf(path, sizeof(path), "%.*s/%s/libuct_ib.so", (int)(slash - info.dli_fname),
-                 info.dli_fname, places[i]);
-        void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-        uct_component_h component = module != NULL ? dlsym(module, UCT_MODULE_SYMBOL) : NULL;
-        if (component != NULL && component->magic == UCT_COMPONENT_MAGIC) {
-            return component;
-        }
-
-        /* dlerror() sets errno. Its text lasts until the next dlsym(), which logging may cause. */
-        char why[512];
-        errno = 0;
-        snprintf(why, sizeof(why), "%s",
-                 (component == NULL ? dlerror() : NULL) ?: "it belongs to another release");
-        ucs_log(ucs_errno_is_shortage(errno) ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DEBUG,
-                "no RDMA transports from %s: %s%s", path, why, ucs_errno_cure(errno));
-        if (ucs_errno_is_shortage(errno)) {
-            break;
-        }
-    }
-    return NULL;
-}
-
 ucs_status_t uct_query_components(uct_component_h **components_p, unsigned *count_p)
 {
-    uct_component_h module = uct_module_load();
     uct_component_h all[] = {&uct_self_component, &uct_shm_component, &uct_cma_component,
-                             &uct_tcp_component, module};
+                             &uct_tcp_component, uct_module_component()};
     *components_p = malloc(sizeof(all));
     if (*components_p == NULL) {
         return ucs_no_memory("the list of components");
     }
     memcpy(*components_p, all, sizeof(all));
-    *count_p = ucs_array_size(all) - (module == NULL);
+    *count_p = ucs_array_size(all);
     return UCS_OK;
 }
 

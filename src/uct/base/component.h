@@ -13,7 +13,7 @@
 #include <stdbool.h>
 
 /* Lets libucp see that the libuct it was loaded with is its own. Changes with these structs. */
-#define UCT_COMPONENT_MAGIC 0x3230746375574c00
+#define UCT_COMPONENT_MAGIC 0x3330746375574c00
 
 typedef struct uct_transport {
     const char *name;
@@ -84,6 +84,12 @@ typedef struct {
     const uint8_t *is_live; /* the owner clears it before it frees the memory */
 } uct_mapping_t;
 
+/* Why no transport can use an RDMA port, and what to do about it. */
+typedef struct {
+    char cause[384];
+    const char *cure;
+} uct_port_fault_t;
+
 struct uct_component {
     uint64_t magic;
     const char *name;
@@ -99,7 +105,28 @@ struct uct_component {
     /* A packed key comes from a peer, at any alignment. NULL: there is nothing to do. */
     ucs_status_t (*rkey_unpack)(const void *buffer, uct_rkey_bundle_t *bundle);
     void (*rkey_release)(const uct_rkey_bundle_t *bundle);
+
+    /* Takes an RDMA port of the kernel's, as DEVICE:PORT. Returns false if a transport can use it.
+     * NULL in all but the component of the RDMA module. */
+    bool (*explain_port)(const char *port, uct_port_fault_t *fault);
 };
+
+/* Asks the component that has explain_port. */
+static inline bool uct_explain_port(const char *port, uct_port_fault_t *fault)
+{
+    uct_component_h *components;
+    bool has_fault = false;
+    unsigned count;
+
+    if (uct_query_components(&components, &count) == UCS_OK) {
+        for (unsigned i = 0; i < count; i++) {
+            has_fault |=
+                components[i]->explain_port != NULL && components[i]->explain_port(port, fault);
+        }
+        uct_release_component_list(components);
+    }
+    return has_fault;
+}
 
 /*
  * Fills in an md for host memory with the given UCT_MD_FLAG_* flags. With UCT_MD_FLAG_RKEY_PTR an

@@ -33,6 +33,8 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/mlx5/doorbell.c \
     src/uct/ib/mlx5/doorbell.h \
     src/uct/ib/mlx5/iface.c \
+    src/uct/ib/mlx5/library.c \
+    src/uct/ib/mlx5/library.h \
     src/uct/ib/mlx5/mlx5.h \
     src/uct/ib/mlx5/progress.c \
     src/uct/ib/mlx5/send.c \
@@ -43,7 +45,7 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/verbs/send.c \
     src/uct/ib/verbs/verbs.h
 src_uct_ib_libuct_ib_la_LIBADD  = libuct_base.la libucs_regcache.la libucs_private.la libucs.la \
-    libucm.la -lmlx5 -libverbs
+    libucm.la -libverbs -ldl
 src_uct_ib_libuct_ib_la_LDFLAGS = -module -avoid-version -Wl,--no-undefined \
     -Wl,-rpath,'$$ORIGIN/..' -Wl,--version-script=$(srcdir)/src/uct/ib/libuct_ib.map
 EXTRA_src_uct_ib_libuct_ib_la_DEPENDENCIES = src/uct/ib/libuct_ib.map src/uct/ib/libucm.so.0

@@ -41,6 +41,7 @@ unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max)
 
     if (list == NULL || !has_failed) {
         pthread_mutex_lock(&lock);
+        uct_ib_load_drivers();
         uct_ib_devices = uct_ib_devices ?: ibv_get_device_list(&uct_ib_num_devices);
         has_failed = uct_ib_devices == NULL;
         if (has_failed && ucs_errno_is_shortage(errno)) {
@@ -57,6 +58,19 @@ unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max)
                  ibv_get_device_name(uct_ib_devices[i]));
     }
     return uct_ib_num_devices;
+}
+
+struct ibv_device *uct_ib_find_device(const char *name, size_t length)
+{
+    const unsigned count = uct_ib_md_list(NULL, 0);
+
+    for (unsigned i = 0; i < count; i++) {
+        const char *each = ibv_get_device_name(uct_ib_devices[i]);
+        if (strlen(each) == length && memcmp(each, name, length) == 0) {
+            return uct_ib_devices[i];
+        }
+    }
+    return NULL;
 }
 
 /* The limit on locked memory, if it may have caused this error. */
@@ -442,13 +456,9 @@ ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const v
                                      .mem_reg = uct_ib_md_mem_reg,
                                      .mem_dereg = uct_ib_md_mem_dereg,
                                      .mkey_pack = uct_ib_md_mkey_pack};
-    unsigned count = uct_ib_md_list(NULL, 0);
-    unsigned index = 0;
+    struct ibv_device *device = uct_ib_find_device(name, strlen(name));
 
-    while (index < count && strcmp(ibv_get_device_name(uct_ib_devices[index]), name) != 0) {
-        index++;
-    }
-    if (index == count) {
+    if (device == NULL) {
         ucs_error("there is no RDMA device '%s'", name);
         return UCS_ERR_NO_DEVICE;
     }
@@ -467,7 +477,7 @@ ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const v
     pthread_mutex_init(&md->doorbell_lock, NULL);
     pthread_mutex_init(&md->listeners_lock, NULL);
     ucs_list_head_init(&md->listeners);
-    ucs_status_t status = uct_ib_md_open_device(md, uct_ib_devices[index]);
+    ucs_status_t status = uct_ib_md_open_device(md, device);
     if (status != UCS_OK) {
         uct_ib_md_close(&md->super);
         return status;

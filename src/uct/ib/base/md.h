@@ -42,6 +42,12 @@ typedef struct {
     char text[128];
 } uct_ib_words_t;
 
+/* component.c: loads what must come before the list of devices. */
+void uct_ib_load_drivers(void);
+
+/* Takes the first `length` characters of the name. NULL if rdma-core does not list the device. */
+struct ibv_device *uct_ib_find_device(const char *name, size_t length);
+
 unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max);
 ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const void *settings,
                             uct_md_h *md_p);
@@ -83,6 +89,13 @@ ucs_status_t uct_ib_md_cannot(const uct_ib_md_t *md, const char *what);
 static inline bool uct_ib_md_is_inherited(const uct_ib_md_t *md)
 {
     return md->pid != getpid();
+}
+
+/* iWARP has no UD for the handshake, and EFA and usNIC have no RC. */
+static inline bool uct_ib_md_has_rc(const uct_ib_md_t *md)
+{
+    return md->context->device->transport_type == IBV_TRANSPORT_IB && md->limits.max_srq > 0 &&
+           md->limits.max_qp_rd_atom > 0 && md->limits.max_sge > 1;
 }
 
 static inline bool uct_ib_md_has_atomics(const uct_ib_md_t *md)

@@ -229,6 +229,16 @@ static void uct_ib_port_name(char *name, const uct_ib_md_t *md, unsigned number)
     snprintf(name, UCT_DEVICE_NAME_MAX, "%s:%u", md->name, number);
 }
 
+bool uct_ib_port_is_usable(uct_ib_md_t *md, unsigned number)
+{
+    struct ibv_gid_entry gids[UCT_IB_ROCE_ADDRESSES];
+    struct ibv_port_attr attr;
+
+    return uct_ib_port_has_read(md, "a port's state", ibv_query_port(md->context, number, &attr)) &&
+           attr.state == IBV_PORT_ACTIVE &&
+           uct_ib_port_find_gids(md, number, &attr, UCS_UINT_AUTO, gids) > 0;
+}
+
 ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_resource_desc_t **list,
                               unsigned *count)
 {
@@ -236,13 +246,8 @@ ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_res
 
     for (unsigned number = 1; status == UCS_OK && number <= md->limits.phys_port_cnt; number++) {
         char name[UCT_DEVICE_NAME_MAX];
-        struct ibv_port_attr attr;
-        struct ibv_gid_entry gids[UCT_IB_ROCE_ADDRESSES];
 
-        if (uct_ib_port_has_read(md, "a port's state",
-                                 ibv_query_port(md->context, number, &attr)) &&
-            attr.state == IBV_PORT_ACTIVE &&
-            uct_ib_port_find_gids(md, number, &attr, UCS_UINT_AUTO, gids) > 0) {
+        if (uct_ib_port_is_usable(md, number)) {
             uct_ib_port_name(name, md, number);
             status =
                 uct_resource_add(list, count, transport, name, UCT_DEVICE_TYPE_NET, md->sys_device);

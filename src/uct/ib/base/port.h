@@ -24,6 +24,9 @@ typedef struct {
     double latency;
 } uct_ib_port_t;
 
+/* Whether the port is active and has a GID. */
+bool uct_ib_port_is_usable(uct_ib_md_t *md, unsigned number);
+
 /* Appends the ports that are active and have an address, as devices of the transport. */
 ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_resource_desc_t **list,
                               unsigned *count);

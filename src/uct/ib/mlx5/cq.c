@@ -1,10 +1,13 @@
 /* The rare parts of a completion queue, on the worker's thread: setting up, arming, errors. */
 #include <uct/ib/mlx5/cq.h>
 
+#include <uct/ib/mlx5/library.h>
+
 int uct_mlx5_cq_init(uct_mlx5_cq_t *cq, struct ibv_cq *verbs_cq)
 {
     struct mlx5dv_cq layout = {0};
-    int error = mlx5dv_init_obj(&(struct mlx5dv_obj){.cq = {verbs_cq, &layout}}, MLX5DV_OBJ_CQ);
+    int error =
+        uct_mlx5_library_init_obj(&(struct mlx5dv_obj){.cq = {verbs_cq, &layout}}, MLX5DV_OBJ_CQ);
 
     if (error != 0) {
         return error;

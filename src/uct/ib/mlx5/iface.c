@@ -35,7 +35,8 @@ static int uct_mlx5_conn_init(uct_ib_iface_t *ib_iface, uct_ib_conn_t *ib_conn)
     uct_mlx5_conn_t *conn = (uct_mlx5_conn_t *)ib_conn;
     struct mlx5dv_qp layout = {0};
 
-    int error = mlx5dv_init_obj(&(struct mlx5dv_obj){.qp = {ib_conn->qp, &layout}}, MLX5DV_OBJ_QP);
+    int error = uct_mlx5_library_init_obj(&(struct mlx5dv_obj){.qp = {ib_conn->qp, &layout}},
+                                          MLX5DV_OBJ_QP);
     if (error != 0) {
         return error;
     }
@@ -181,7 +182,7 @@ static const uct_ib_datapath_t uct_mlx5_datapath = {
 
 static bool uct_mlx5_drives(uct_md_h md)
 {
-    return mlx5dv_is_supported(((uct_ib_md_t *)md)->context->device);
+    return uct_mlx5_library_drives(((uct_ib_md_t *)md)->context->device);
 }
 
 static ucs_status_t uct_mlx5_iface_open(uct_md_h md, uct_worker_h worker,

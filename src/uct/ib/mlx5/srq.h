@@ -6,6 +6,8 @@
 #ifndef UCT_MLX5_SRQ_H
 #define UCT_MLX5_SRQ_H
 
+#include <uct/ib/mlx5/library.h>
+
 #include <ucs/arch/cpu.h>
 
 #include <errno.h>
@@ -51,7 +53,8 @@ static inline int uct_mlx5_srq_init(uct_mlx5_srq_t *srq, struct ibv_srq *verbs_s
                                     const struct ibv_mr *mr, uint32_t buffer_stride)
 {
     struct mlx5dv_srq layout = {0};
-    int error = mlx5dv_init_obj(&(struct mlx5dv_obj){.srq = {verbs_srq, &layout}}, MLX5DV_OBJ_SRQ);
+    int error = uct_mlx5_library_init_obj(&(struct mlx5dv_obj){.srq = {verbs_srq, &layout}},
+                                          MLX5DV_OBJ_SRQ);
 
     if (error != 0 || layout.head != 0) {
         return error ?: EINVAL;

@@ -102,18 +102,11 @@ static const uct_ib_datapath_t uct_verbs_datapath = {
     .arm = uct_verbs_arm,
 };
 
-/* iWARP has no UD for the handshake, and EFA and usNIC have no RC. */
-static bool uct_verbs_drives(const uct_ib_md_t *md)
-{
-    return md->context->device->transport_type == IBV_TRANSPORT_IB && md->limits.max_srq > 0 &&
-           md->limits.max_qp_rd_atom > 0 && md->limits.max_sge > 1;
-}
-
 static ucs_status_t uct_verbs_iface_open(uct_md_h md, uct_worker_h worker,
                                          const uct_iface_params_t *params, const void *settings,
                                          uct_iface_h *iface_p)
 {
-    if (!uct_verbs_drives((uct_ib_md_t *)md)) {
+    if (!uct_ib_md_has_rc((uct_ib_md_t *)md)) {
         ucs_error("%s lacks RC, UD, gets or shared receive queues", ((uct_ib_md_t *)md)->name);
         return UCS_ERR_NO_DEVICE;
     }
@@ -125,7 +118,7 @@ static ucs_status_t uct_verbs_list_devices(uct_md_h tl_md, uct_tl_resource_desc_
 {
     uct_ib_md_t *md = (uct_ib_md_t *)tl_md;
 
-    return uct_verbs_drives(md) ? uct_ib_port_list(md, UCT_VERBS_NAME, list, count) : UCS_OK;
+    return uct_ib_md_has_rc(md) ? uct_ib_port_list(md, UCT_VERBS_NAME, list, count) : UCS_OK;
 }
 
 static const ucs_settings_table_t uct_verbs_settings = {

@@ -1,0 +1,16 @@
+/* The RDMA ports that the kernel has, whether or not rdma-core can use them. Any thread may ask. */
+#ifndef UCS_SYS_RDMA_H
+#define UCS_SYS_RDMA_H
+
+#include <stdbool.h>
+
+typedef struct {
+    char name[80];  /* DEVICE:PORT */
+    char state[32]; /* such as ACTIVE, INIT or DOWN; "unknown" if it cannot be read */
+    bool may_be_active;
+} ucs_rdma_port_t;
+
+/* Returns how many there are. SYSFS_PATH moves them, as it does for rdma-core. */
+unsigned ucs_rdma_for_each_port(void (*visit)(const ucs_rdma_port_t *port, void *arg), void *arg);
+
+#endif
