@@ -50,6 +50,19 @@ UCS_INLINE bool ucp_atomic_try_direct(ucp_ep_h ep, const ucp_wire_atomic_t *atom
     return word != NULL && (result == NULL || ucp_rkey_is_still_live(rkey));
 }
 
+/* The same on a region of this context. */
+static bool ucp_atomic_try_own(ucp_ep_h ep, const ucp_wire_atomic_t *atomic, void *result,
+                               ucp_rkey_h rkey)
+{
+    ucp_mem_h own = ucp_rma_direct_own(ep, rkey, atomic->access.address, atomic->access.length,
+                                       UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+    if (own != NULL) {
+        ucp_atomic_do(atomic, (void *)atomic->access.address, result);
+        ucp_mem_unpin(own);
+    }
+    return own != NULL;
+}
+
 static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
                                                                ucp_wire_atomic_t atomic,
                                                                void *result, ucp_rkey_h rkey,
@@ -61,7 +74,8 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
     ucp_worker_h worker = ep->worker;
 
     ucp_worker_lock(worker);
-    if (worker->is_shared && ucp_atomic_try_direct(ep, &atomic, result, rkey, param)) {
+    if ((worker->is_shared && ucp_atomic_try_direct(ep, &atomic, result, rkey, param)) ||
+        (ucp_request_is_optional(param) && ucp_atomic_try_own(ep, &atomic, result, rkey))) {
         return ucp_worker_leave(worker, ucp_request_none(param));
     }
 

@@ -203,7 +203,8 @@ bool ucp_kernel_try_at_once(ucp_request_t *request)
     ucp_ep_h ep = request->ep;
     ucp_operation_t operation = ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET;
 
-    return ep->state != UCP_EP_CONNECTING && ucp_kernel_is_available(request) &&
+    return request->rma.rkey != NULL && request->rma.rkey->mapper == NULL &&
+           ep->state != UCP_EP_CONNECTING && ucp_kernel_is_available(request) &&
            ucp_kernel_may_skip_queue(ep) &&
            ucp_ep_select(ep, ucp_request_key(request, operation), request->data.length) ==
                UCP_PROTO_RMA_ZCOPY &&

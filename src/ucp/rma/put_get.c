@@ -56,33 +56,19 @@ UCS_INLINE bool ucp_rma_try_direct(ucp_ep_h ep, void *buffer, size_t count, uint
 {
     ucp_datatype_t datatype = ucp_param_datatype(param);
     size_t length = ucp_dt_contiguous_length(datatype, count);
-    bool is_plain = ucp_dt_is_contiguous(datatype) && ucp_request_is_optional(param);
+    bool is_put = access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
 
-    void *place = is_plain ? ucp_rma_direct(ep, rkey, address, length, access) : NULL;
+    if (!ucp_dt_is_contiguous(datatype) || !ucp_request_is_optional(param)) {
+        return false;
+    }
+    ucp_mem_h own = ucp_rma_direct_own(ep, rkey, address, length, access);
+    void *place = own != NULL ? (void *)address : ucp_rma_direct(ep, rkey, address, length, access);
     if (place == NULL) {
         return false;
     }
-    if (access == UCT_MD_MEM_ACCESS_REMOTE_PUT) {
-        ucp_rma_copy(place, buffer, length);
-        return true;
-    }
-    ucp_rma_copy(buffer, place, length);
-    return ucp_rkey_is_still_live(rkey);
-}
-
-/* An operation that needs nothing of the peer does not wait behind messages that do. */
-static bool ucp_rma_try_at_once(ucp_request_t *request)
-{
-    const ucp_rkey_t *rkey = request->rma.rkey;
-
-    if (rkey != NULL && rkey->mapper == NULL) {
-        return ucp_kernel_try_at_once(request);
-    }
-    if (rkey == NULL || !ucp_rma_is_idle(request->ep)) {
-        return false;
-    }
-    ucp_request_note(request, ucp_rma_in_place(request));
-    return true;
+    ucp_rma_copy(is_put ? place : buffer, is_put ? buffer : place, length);
+    ucp_mem_unpin(own);
+    return is_put || own != NULL || ucp_rkey_is_still_live(rkey);
 }
 
 UCS_INLINE bool ucp_rma_try_short(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,
@@ -103,9 +89,9 @@ ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t addre
     ucp_worker_h worker = ep->worker;
 
     ucp_worker_lock(worker);
-    if (worker->is_shared && signal == NULL &&
-        (ucp_rma_try_direct(ep, buffer, count, address, rkey, param, access) ||
-         (is_put && ucp_rma_try_short(ep, buffer, count, address, rkey, param)))) {
+    if (signal == NULL && (ucp_rma_try_direct(ep, buffer, count, address, rkey, param, access) ||
+                           (worker->is_shared && is_put &&
+                            ucp_rma_try_short(ep, buffer, count, address, rkey, param)))) {
         return ucp_worker_leave(worker, ucp_request_none(param));
     }
 
@@ -121,7 +107,7 @@ ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t addre
     ucp_rma_aim(request, ep, rkey, address, request->data.length, access);
     if (signal != NULL) {
         ucp_signal_attach(request, signal);
-    } else if (ucp_rma_try_at_once(request)) {
+    } else if (ucp_kernel_try_at_once(request)) {
         return ucp_worker_leave(worker, ucp_request_return(request, param));
     }
     return ucp_worker_leave(worker, ucp_rma_submit(request, param));

@@ -46,6 +46,19 @@ UCS_INLINE void *ucp_rma_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint
     return ucs_likely(is_direct) ? (void *)(address + rkey->mapped.rkey) : NULL;
 }
 
+/* The same for a region of this context, at its own address. Returns it pinned, or NULL. */
+UCS_INLINE ucp_mem_h ucp_rma_direct_own(const ucp_ep_t *ep, const ucp_rkey_t *rkey,
+                                        uint64_t address, size_t size, unsigned access)
+{
+    ucp_mem_h mem = NULL;
+
+    if (rkey != NULL && (rkey->direct_access & access) && rkey->mapped.handle == NULL &&
+        ucp_rma_is_idle(ep)) {
+        ucp_mem_pin(ep->worker->context, rkey->region, address, size, access, &mem);
+    }
+    return mem;
+}
+
 /* Whether a lane has a key to the region, or needs none. */
 UCS_INLINE bool ucp_rkey_for_lane(const ucp_rkey_t *rkey, const ucp_route_t *route, ucp_lane_t lane,
                                   uct_rkey_t *key_p)
