@@ -3,6 +3,7 @@
 
 #include <ucp/core/bulk.h>
 #include <ucp/core/lane.h>
+#include <ucp/rma/kernel.h>
 
 #include <ucs/debug/log.h>
 
@@ -164,7 +165,11 @@ static void ucp_list_put_singly(ucp_request_t *request, const ucp_dt_local_sgl_t
             ucp_data_init_bytes(&child->data, local->buffers[i], local->lengths[i]);
             ucp_rma_aim(child, request->ep, remote->rkeys[i], remote->remote_addrs[i],
                         local->lengths[i], UCT_MD_MEM_ACCESS_REMOTE_PUT);
-            ucp_rma_post(child);
+            if (ucp_kernel_try_at_once(child)) {
+                ucp_request_drop(child, UCS_OK);
+            } else {
+                ucp_rma_post(child);
+            }
         }
     }
     request->rma.signal.flags = UCPX_SIGNAL_FLAG_STRONG;

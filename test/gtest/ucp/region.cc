@@ -142,6 +142,10 @@ TEST_P(BusyTarget, NeitherAnAtomicNorAFullRingHoldsThemUp)
     } while (sends.back().done() && sends.size() < 10000);
     Op().get(ep, got, window.at(), window.key).finish();
     same(sent, got);
+    PutList list;
+    list.add(filler.data(), 8, window.at(), window.key);
+    Op().put_list(ep, list).finish();
+    same(Bytes(8), window.read(0, 8));
 
     b->paused = false;
     logged([&] {
