@@ -320,6 +320,18 @@ ssize_t trapped_writev(pid_t pid, const struct iovec *local, size_t count,
     return syscall(SYS_process_vm_writev, pid, local, count, remote, remote_count, flags);
 }
 
+void release_trapped_writer(void)
+{
+    peer_may_die = !has("slow") && !has("stopped");
+    if (has("stopped")) {
+        waitpid(peer, NULL, WUNTRACED);
+        kill(peer, SIGCONT);
+    }
+    if (!peer_may_die) {
+        await_nudge();
+    }
+}
+
 /* The sender's write is "slow", or the sender is "stopped" on its way to it, or dies there.
  * With "put" the sender is to write all of it. */
 static void receiver_aborts(void)
@@ -346,14 +358,7 @@ static void receiver_aborts(void)
     EXPECT(finish(receive) != UCS_OK);
     client_fill(buffer, MiB, 5);
 
-    peer_may_die = !has("slow") && !has("stopped");
-    if (has("stopped")) {
-        waitpid(peer, NULL, WUNTRACED);
-        kill(peer, SIGCONT);
-    }
-    if (!peer_may_die) {
-        await_nudge();
-    }
+    release_trapped_writer();
     EXPECT_PAYLOAD(buffer, MiB, 5);
 }
 

@@ -83,21 +83,12 @@ static void unmap_during_cma_put(void)
         ucs_status_t status = put_and_flush(&region, client_payload(MiB, 4), MiB);
         EXPECT_EQ(status, has("stopped") ? UCS_ERR_INVALID_ADDR : UCS_OK);
         nudge();
-        await_nudge();
         return;
     }
 
     await_nudge();
     unmap_and_reuse(&region);
-    peer_may_die = !has("slow") && !has("stopped");
-    if (has("stopped")) {
-        waitpid(peer, NULL, WUNTRACED);
-        kill(peer, SIGCONT);
-    }
-    if (!peer_may_die) {
-        await_nudge();
-        nudge();
-    }
+    release_trapped_writer();
     EXPECT_PAYLOAD(region.base, MiB, 5);
 }
 
@@ -225,7 +216,7 @@ static void *start_write(const region_t *region)
  */
 static void unmap_in_another_thread(void)
 {
-    pthread_t thread;
+    pthread_t thread = 0;
 
     connect_pair();
     region_t region = share_region(MiB, 0);
@@ -243,7 +234,7 @@ static void unmap_in_another_thread(void)
             trap.start = region.base;
             trap.size = MiB;
         } else {
-            signal(SIGSEGV, on_write_fault);
+            sigaction(SIGSEGV, &(struct sigaction){.sa_handler = on_write_fault}, NULL);
             mprotect(trap.start, trap.size, PROT_READ);
         }
         EXPECT_EQ(pthread_create(&thread, NULL, unmap_when_trapped, &region), 0);

@@ -24,6 +24,9 @@ ucs_status_t put_and_flush(const region_t *region, const void *data, size_t size
 /* In death.c. The peer's next write nudges, and is then "slow", "stopped" or killed. */
 extern bool is_trapped;
 
+/* In the parent: lets that writer go on, and waits for its next nudge unless it is dead. */
+void release_trapped_writer(void);
+
 /* In death.c. If set, it runs before each read, and may fail that by returning an errno. */
 extern int (*before_cma_read)(const struct iovec *remote);
 
