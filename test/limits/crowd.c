@@ -136,7 +136,14 @@ static void run_rank(unsigned rank)
     arrive();
     await_arrivals(2 * rank_count + 2, false);
     receive_from_all();
-    EXPECT(count_descriptors() <= before + rank_count - 1);
+    if (has("tcp")) {
+        /* Every pair has connected twice, and each end drops one of the two sockets. */
+        while (count_descriptors() > before + worker_count * (rank_count * worker_count - 1)) {
+            nap(true);
+        }
+    } else {
+        EXPECT(count_descriptors() <= before + rank_count - 1);
+    }
     arrive();
     await_arrivals(3 * rank_count + 2, true);
 }
