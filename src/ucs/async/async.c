@@ -17,10 +17,12 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-#define UCS_ASYNC_BATCH 16
+#define UCS_ASYNC_BATCH    16
+#define UCS_ASYNC_SLICE_NS (100 * UCS_NSEC_PER_USEC) /* the least that the kernel allows */
 
 _Static_assert(POLLIN == EPOLLIN && POLLOUT == EPOLLOUT && POLLERR == EPOLLERR &&
                    POLLHUP == EPOLLHUP,
@@ -153,11 +155,33 @@ static bool ucs_async_thread_is_self(void)
     return ucs_async.thread.is_running && pthread_equal(ucs_async.thread.id, pthread_self());
 }
 
+/*
+ * Since Linux 6.12, a thread that asks for short time slices gets a core as soon as it wakes, and
+ * does not wait for a computing thread's slice to end. Its share of the CPU stays the same.
+ */
+static void ucs_async_thread_ask_for_short_slices(void)
+{
+    /* The first version of struct sched_attr, which older C libraries do not declare. */
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime_ns, deadline_ns, period_ns;
+    } attr = {0};
+
+    if (syscall(SYS_sched_getattr, 0, &attr, sizeof(attr), 0) == 0 && attr.policy == SCHED_OTHER) {
+        attr.runtime_ns = UCS_ASYNC_SLICE_NS;
+        syscall(SYS_sched_setattr, 0, &attr, 0);
+    }
+}
+
 static void *ucs_async_thread_main(void *unused)
 {
     struct epoll_event ready[UCS_ASYNC_BATCH];
 
     pthread_setname_np(pthread_self(), "async");
+    ucs_async_thread_ask_for_short_slices();
     pthread_mutex_lock(&ucs_async.lock);
     while (ucs_async_thread_is_self() && ucs_async.num_threaded > 0) {
         int epoll_fd = ucs_async.thread.epoll_fd;
