@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -233,7 +234,8 @@ static void handshake_goes_silent(void)
     }
 }
 
-/* The peer is stopped with its window full. With "mutual", ours is full too, and we are busy. */
+/* The peer is stopped with its window full. With "mutual", ours is full too, and we are busy.
+ * With "mute", its sockets send no probes. */
 static void peer_is_stopped(void)
 {
     pid_t stopped = getpid();
@@ -245,6 +247,9 @@ static void peer_is_stopped(void)
         nudge();
     } else {
         put = has("mutual") ? post_put() : NULL;
+        for (int fd = 0; has("mute") && fd < 100; fd++) {
+            setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){0}, sizeof(int));
+        }
         if (fork() == 0) {
             kill(stopped, SIGSTOP);
             await_nudge();

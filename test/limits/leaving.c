@@ -38,9 +38,9 @@ static void receive_all(unsigned count, size_t size)
 
 /*
  * The peer sends, and then does a "flush", a "close" or neither before it ends. With "destroy" it
- * destroys its worker first. The parent is busy, and writes before it reads. It stays busy until
- * the peer has gone, or for a second if its receive buffer is "narrow". With "fresh" it has not
- * accepted the connection, and its write makes another.
+ * destroys its worker first, and with "exit" it runs the exit handlers. The parent is busy, and
+ * writes before it reads. It stays busy until the peer has gone, or for a second if its receive
+ * buffer is "narrow". With "fresh" it has not accepted the connection, and its write makes another.
  */
 static void sender_leaves(void)
 {
@@ -71,6 +71,9 @@ static void sender_leaves(void)
                   UCS_OK);
         if (has("destroy")) {
             close_worker();
+        }
+        if (has("exit")) {
+            exit(0);
         }
         _exit(0);
     }

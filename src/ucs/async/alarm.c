@@ -33,6 +33,11 @@ void ucs_alarm_lock(void)
     pthread_mutex_lock(&ucs_alarms.lock);
 }
 
+bool ucs_alarm_trylock(void)
+{
+    return pthread_mutex_trylock(&ucs_alarms.lock) == 0;
+}
+
 void ucs_alarm_unlock(void)
 {
     pthread_mutex_unlock(&ucs_alarms.lock);
@@ -71,13 +76,16 @@ void ucs_alarm_set(ucs_alarm_t *alarm, ucs_time_t delay_ns)
     }
 }
 
-static void ucs_alarms_run(ucs_time_t until_ns)
+/* The timer is edge-triggered and never read: setting it again clears it. */
+static void ucs_alarms_on_timer(int fd, ucs_event_set_types_t events, void *arg)
 {
     ucs_time_t earliest_ns = UCS_TIME_INFINITY;
     ucs_alarm_t *alarm, *next;
 
+    ucs_alarm_lock();
+    const ucs_time_t now_ns = ucs_time_now_ns();
     ucs_list_for_each_safe (alarm, next, &ucs_alarms.set, link) {
-        if (alarm->due_ns <= until_ns) {
+        if (alarm->due_ns <= now_ns) {
             ucs_time_t delay_ns = alarm->cb(alarm);
             if (delay_ns == 0) {
                 ucs_alarm_set(alarm, 0);
@@ -91,27 +99,7 @@ static void ucs_alarms_run(ucs_time_t until_ns)
     if (earliest_ns != UCS_TIME_INFINITY) {
         ucs_alarms_wake_by(earliest_ns);
     }
-}
-
-/* The timer is edge-triggered and never read: setting it again clears it. */
-static void ucs_alarms_on_timer(int fd, ucs_event_set_types_t events, void *arg)
-{
-    ucs_alarm_lock();
-    ucs_alarms_run(ucs_time_now_ns());
     ucs_alarm_unlock();
-}
-
-/* The wait is bounded, since a signal handler may call exit() while its thread has the lock. */
-static __attribute__((destructor)) void ucs_alarms_at_exit(void)
-{
-    struct timespec limit;
-
-    clock_gettime(CLOCK_REALTIME, &limit);
-    limit.tv_sec++;
-    if (pthread_mutex_timedlock(&ucs_alarms.lock, &limit) == 0) {
-        ucs_alarms_run(UCS_TIME_INFINITY);
-        ucs_alarm_unlock();
-    }
 }
 
 static void ucs_alarms_close(void)

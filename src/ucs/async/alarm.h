@@ -4,7 +4,6 @@
  *
  * Callbacks run under the alarm lock, which fork() waits for. They may take ucs_fork_lock(), and
  * may try other locks but not wait for them. In the child of a fork, inherited alarms do nothing.
- * An alarm that is still set when the process calls exit() runs one last time.
  */
 #ifndef UCS_ALARM_H
 #define UCS_ALARM_H
@@ -12,6 +11,8 @@
 #include <ucs/datastruct/list.h>
 #include <ucs/time/time.h>
 #include <ucs/type/status.h>
+
+#include <stdbool.h>
 
 typedef struct ucs_alarm ucs_alarm_t;
 
@@ -36,6 +37,7 @@ void ucs_alarm_set(ucs_alarm_t *alarm, ucs_time_t delay_ns);
 
 /* The lock also guards whatever an owner shares with its callback. It is not recursive. */
 void ucs_alarm_lock(void);
+bool ucs_alarm_trylock(void);
 void ucs_alarm_unlock(void);
 
 /* A descriptor that is always readable. A callback wakes a sleeper by adding it to an epoll set. */

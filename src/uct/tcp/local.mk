@@ -2,6 +2,7 @@ libuct_la_SOURCES += \
     src/uct/tcp/tcp.h \
     src/uct/tcp/tcp_connect.c \
     src/uct/tcp/tcp_device.c \
+    src/uct/tcp/tcp_exit.c \
     src/uct/tcp/tcp_flush.c \
     src/uct/tcp/tcp_iface.c \
     src/uct/tcp/tcp_queue.c \

@@ -19,6 +19,11 @@
 #define UCT_TCP_SPARE_QUEUES 16
 #define UCT_TCP_RX_BYTES     (3 * UCT_TCP_MAX_MESSAGE) /* a partial frame and a full segment */
 
+/* How long we wait to close for a live peer that takes nothing: see uct_tcp_iface_close_sockets().
+ */
+#define UCT_TCP_SHORT_PATIENCE_S 3
+#define UCT_TCP_LONG_PATIENCE_S  120
+
 typedef struct {
     ucs_port_range_t ports;
     size_t sndbuf;
@@ -45,6 +50,13 @@ typedef union {
 typedef struct {
     char text[INET6_ADDRSTRLEN + sizeof(" port 65535")];
 } uct_tcp_name_t;
+
+/* A wait, with no event to end it, for output to be acknowledged. */
+typedef struct {
+    size_t least_output;
+    ucs_time_t advanced_ns;
+    ucs_time_t pause_ns;
+} uct_tcp_wait_t;
 
 typedef struct uct_tcp_ep uct_tcp_ep_t;
 typedef struct uct_tcp_queue uct_tcp_queue_t;
@@ -85,6 +97,9 @@ typedef struct {
     /* tcp_silence.c has the counts to itself. The others are atomic. */
     uint32_t segments_heard;
     unsigned silent_looks;
+    uint64_t traffic;     /* changes with each probe of ours and each segment of data */
+    int peer_probes_seen; /* behind the present full window; -1 if they have proved too rare */
+    bool was_unanswered;  /* a probe of ours, at the last look */
     uint16_t peer_probe_s;
     bool has_timed_out;
 } uct_tcp_socket_t;
@@ -156,6 +171,7 @@ typedef struct {
     bool has_parked; /* some socket may be parked */
     bool may_unpark; /* and a key has come free since */
 
+    ucs_list_link_t link; /* in the list of tcp_exit.c */
     ucs_lobby_t lobby;
     uint16_t port;
     uint16_t probe_s;
@@ -197,6 +213,12 @@ void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
 void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
 void uct_tcp_iface_free_closed(uct_tcp_iface_t *iface);
 void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface);
+uct_tcp_wait_t uct_tcp_wait_start(void);
+/* Sleeps a little longer each time. Returns for how long the output has not shrunk. */
+ucs_time_t uct_tcp_wait_pause(uct_tcp_wait_t *wait, size_t output);
+
+/* tcp_exit.c */
+void uct_tcp_iface_enlist(uct_tcp_iface_t *iface, bool is_open);
 
 /* tcp_connect.c */
 ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface);

@@ -200,6 +200,8 @@ static void uct_tcp_iface_cleanup(uct_base_iface_t *base)
 {
     uct_tcp_iface_t *iface = (uct_tcp_iface_t *)base;
 
+    uct_tcp_iface_enlist(iface, false);
+
     /* Our last bytes go first, since closing the listener resets its backlog. */
     uct_tcp_iface_close_sockets(iface);
     ucs_lobby_close(&iface->lobby);
@@ -309,6 +311,7 @@ static ucs_status_t uct_tcp_iface_open(uct_md_h md, uct_worker_h worker,
     ucs_status_t status =
         iface->buffer != NULL ? uct_tcp_iface_start(iface) : ucs_no_memory("an interface");
     if (status == UCS_OK) {
+        uct_tcp_iface_enlist(iface, true);
         *iface_p = &iface->super.super;
         return UCS_OK;
     }

@@ -14,12 +14,37 @@
 /* There are two looks to an interval. They are counted, not timed: we may be stopped ourselves. */
 #define UCT_TCP_SILENT_LOOKS 7
 
+/* One segment that we did not ask for may be only a late answer. */
+#define UCT_TCP_PROOF_PROBES 2
+
 static bool uct_tcp_socket_has_input(const uct_tcp_socket_t *socket)
 {
     int bytes = 0;
 
     ioctl(socket->fd, FIONREAD, &bytes);
     return bytes > 0;
+}
+
+/*
+ * A proxy that ends tcp connections need not probe us as the peer would. So silence behind a full
+ * window counts only if the other end has been seen to probe, or once our own probe is unanswered.
+ */
+static bool uct_tcp_socket_should_have_heard(uct_tcp_socket_t *socket, const struct tcp_info *info,
+                                             bool is_overdue)
+{
+    const uint64_t traffic =
+        ((uint64_t)info->tcpi_data_segs_in + info->tcpi_data_segs_out) << 8 | info->tcpi_backoff;
+    const bool is_unanswered = socket->was_unanswered && info->tcpi_probes > 0;
+
+    if (info->tcpi_segs_in != socket->segments_heard && traffic == socket->traffic &&
+        socket->peer_probes_seen >= 0 && socket->peer_probes_seen < UCT_TCP_PROOF_PROBES) {
+        socket->peer_probes_seen++;
+    } else if (is_overdue && socket->peer_probes_seen < UCT_TCP_PROOF_PROBES) {
+        socket->peer_probes_seen = -1;
+    }
+    socket->traffic = traffic;
+    socket->was_unanswered = info->tcpi_probes > 0;
+    return is_unanswered || socket->peer_probes_seen == UCT_TCP_PROOF_PROBES;
 }
 
 static bool uct_tcp_socket_is_silent(uct_tcp_socket_t *socket, unsigned own_probe_s)
@@ -35,15 +60,23 @@ static bool uct_tcp_socket_is_silent(uct_tcp_socket_t *socket, unsigned own_prob
 
     /* Behind a full window our own probes grow rare, so the peer's are all that we hear. It sends
      * none if our window is full too. */
-    if (info.tcpi_unacked == 0 && info.tcpi_notsent_bytes > 0) {
+    const bool is_window_full = info.tcpi_unacked == 0 && info.tcpi_notsent_bytes > 0;
+    if (is_window_full) {
         unsigned peer_probe_s = __atomic_load_n(&socket->peer_probe_s, __ATOMIC_RELAXED);
         is_excused |= peer_probe_s == 0 || uct_tcp_socket_has_input(socket);
         probe_s = ucs_max(probe_s, peer_probe_s);
     }
 
-    socket->segments_heard = info.tcpi_segs_in;
     socket->silent_looks = is_excused ? 0 : socket->silent_looks + 1;
-    return socket->silent_looks * own_probe_s >= UCT_TCP_SILENT_LOOKS * probe_s;
+    bool is_silent = socket->silent_looks * own_probe_s >= UCT_TCP_SILENT_LOOKS * probe_s;
+    if (is_window_full) {
+        is_silent &= uct_tcp_socket_should_have_heard(socket, &info, is_silent);
+    }
+    if (!is_window_full || uct_tcp_socket_has_input(socket)) {
+        socket->peer_probes_seen = 0; /* what comes may then be probes of our own full window */
+    }
+    socket->segments_heard = info.tcpi_segs_in;
+    return is_silent;
 }
 
 static ucs_time_t uct_tcp_iface_look_period_ns(const uct_tcp_iface_t *iface)

@@ -19,11 +19,8 @@
 #define UCT_TCP_YIELD_MISSES  64   /* a busy socket then gives way to another */
 #define UCT_TCP_IDLE_MISSES   4096 /* about a millisecond of spinning */
 
-/* How long a closing interface waits for a live peer that takes nothing. */
-#define UCT_TCP_SHORT_PATIENCE_S 3
-#define UCT_TCP_LONG_PATIENCE_S  120
-#define UCT_TCP_FIRST_PAUSE_NS   (50 * UCS_NSEC_PER_USEC)
-#define UCT_TCP_MAX_PAUSE_NS     (20 * UCS_NSEC_PER_MSEC)
+#define UCT_TCP_FIRST_PAUSE_NS (50 * UCS_NSEC_PER_USEC)
+#define UCT_TCP_MAX_PAUSE_NS   (20 * UCS_NSEC_PER_MSEC)
 
 /* Takes over fd, even if it fails. The caller goes on to uct_tcp_socket_watch(). */
 uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_tcp_sockaddr_t *peer)
@@ -254,6 +251,24 @@ void uct_tcp_socket_retire(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, con
     uct_tcp_socket_watch(iface, socket);
 }
 
+uct_tcp_wait_t uct_tcp_wait_start(void)
+{
+    return (uct_tcp_wait_t){.least_output = SIZE_MAX,
+                            .advanced_ns = ucs_time_now_ns(),
+                            .pause_ns = UCT_TCP_FIRST_PAUSE_NS};
+}
+
+ucs_time_t uct_tcp_wait_pause(uct_tcp_wait_t *wait, size_t output)
+{
+    if (output < wait->least_output) {
+        wait->least_output = output;
+        wait->advanced_ns = ucs_time_now_ns();
+    }
+    nanosleep(&(struct timespec){.tv_nsec = (long)wait->pause_ns}, NULL);
+    wait->pause_ns = ucs_min(wait->pause_ns + wait->pause_ns / 4, UCT_TCP_MAX_PAUSE_NS);
+    return ucs_time_now_ns() - wait->advanced_ns;
+}
+
 /* Gives up on a socket whose peer has taken nothing for so long. Returns the output that is left.
  */
 static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket,
@@ -283,13 +298,11 @@ static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socke
  */
 void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface)
 {
-    ucs_time_t advanced_ns = ucs_time_now_ns(), pause_ns = UCT_TCP_FIRST_PAUSE_NS;
-    size_t least_output = SIZE_MAX;
-    bool has_warned = false;
+    uct_tcp_wait_t wait = uct_tcp_wait_start();
     uct_tcp_socket_t *socket, *next;
+    bool has_warned = false;
 
-    for (;; pause_ns = ucs_min(pause_ns + pause_ns / 4, UCT_TCP_MAX_PAUSE_NS)) {
-        const ucs_time_t stalled_ns = ucs_time_now_ns() - advanced_ns;
+    for (ucs_time_t stalled_ns = 0;;) {
         size_t output = 0;
         ucs_list_for_each_safe (socket, next, &iface->sockets, link) {
             output += uct_tcp_socket_wait_to_close(iface, socket, stalled_ns);
@@ -298,17 +311,14 @@ void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface)
             break;
         }
 
-        if (output < least_output) {
-            least_output = output;
-            advanced_ns += stalled_ns;
-        } else if (stalled_ns > 2 * UCT_TCP_SHORT_PATIENCE_S * UCS_NSEC_PER_SEC && !has_warned) {
+        if (stalled_ns > UCT_TCP_SHORT_PATIENCE_S * UCS_NSEC_PER_SEC && !has_warned) {
             has_warned = true;
             socket = ucs_list_head(&iface->sockets, uct_tcp_socket_t, link);
             ucs_warn("closing waits for the tcp peer at %s to take the last %zu bytes that were "
                      "sent; its program has to call progress",
                      uct_tcp_sockaddr_name(&socket->peer).text, uct_tcp_socket_output(socket));
         }
-        nanosleep(&(struct timespec){.tv_nsec = (long)pause_ns}, NULL);
+        stalled_ns = uct_tcp_wait_pause(&wait, output);
     }
     uct_tcp_iface_free_closed(iface);
 }
