@@ -121,8 +121,7 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
                 if (count++ > 0) {
                     break;
                 }
-                start = ring->position; /* the batch begins behind the jump */
-                continue;
+                continue; /* so that a call that finds a record delivers one */
             }
             uct_base_ep_fail(ep, UCS_ERR_IO_ERROR,
                              "the peer put a record of id %u and %u bytes in its ring", record.id,

@@ -21,9 +21,11 @@ void uct_shm_rx_lower_debt(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t mo
 }
 
 /* Does what the producer has wished for, after a batch of its records has been read. */
-static UCS_F_NOINLINE void uct_shm_rx_grant(uct_shm_iface_t *iface, uct_shm_rx_t *rx,
-                                            uint32_t wishes)
+static UCS_F_NOINLINE void uct_shm_rx_grant(uct_shm_rx_t *rx)
 {
+    uct_shm_iface_t *iface = uct_shm_ep_iface(rx->ep);
+    uint32_t wishes = __atomic_load_n(&rx->channel->producer_wishes, __ATOMIC_RELAXED);
+
     if (wishes & UCT_SHM_DEBT) {
         /* What a jump has passed over was never written, so no more than a batch counts. */
         uint32_t read = ucs_min(rx->ring.position - rx->settled,
@@ -40,11 +42,9 @@ static UCS_F_NOINLINE void uct_shm_rx_grant(uct_shm_iface_t *iface, uct_shm_rx_t
 UCS_INLINE unsigned uct_shm_rx_poll(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
     unsigned count = uct_ring_am_poll(&iface->super, &rx->ep->super.super, &rx->ring);
-    if (count > 0) {
-        uint32_t wishes = __atomic_load_n(&rx->channel->producer_wishes, __ATOMIC_RELAXED);
-        if (ucs_unlikely(wishes != 0)) {
-            uct_shm_rx_grant(iface, rx, wishes);
-        }
+    if (count > 0 &&
+        ucs_unlikely(__atomic_load_n(&rx->channel->producer_wishes, __ATOMIC_RELAXED) != 0)) {
+        uct_shm_rx_grant(rx);
     }
     return count;
 }

@@ -2,6 +2,8 @@
  */
 #include "harness.h"
 
+#include "../common/memory.h"
+
 extern "C" {
 #include "shm_shim.h"
 
@@ -9,8 +11,6 @@ extern "C" {
 }
 
 #include <fstream>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -99,20 +99,6 @@ private:
     int resource;
     rlimit old{};
 };
-
-/* For good, but only for the calling thread. */
-void filter(unsigned call, unsigned verdict)
-{
-    sock_filter program[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                             BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
-                             BPF_STMT(BPF_RET | BPF_K, verdict),
-                             BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-    sock_fprog whole{std::size(program), program};
-
-    require(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-                prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &whole) == 0,
-            "a system call can be denied");
-}
 
 class Faulty : public Pair
 {
@@ -337,7 +323,7 @@ TEST_P(Signals, OneThatTheKernelRefusesIsSentWithNoFurtherCall)
         uct_ep_h there = node.connect(b->address);
         send_numbered(there, 0, 1);
         channel.receive();
-        filter(SYS_sendto, SECCOMP_RET_ERRNO | ENOBUFS);
+        filter_system_call(SYS_sendto, SECCOMP_RET_ERRNO | ENOBUFS);
         check(try_send(there, numbered(1)));
         return pause() == 0;
     });
@@ -356,7 +342,7 @@ TEST_P(Signals, ASenderThatDiesWhileItSendsOneHoldsUpNoOther)
     Child child([&](const Channel &) {
         Node node(SHM);
         prctl(PR_SET_DUMPABLE, 0);
-        filter(SYS_sendto, SECCOMP_RET_KILL_PROCESS);
+        filter_system_call(SYS_sendto, SECCOMP_RET_KILL_PROCESS);
         return try_send(node.connect(b->address), numbered(0)) == UCS_OK;
     });
     EXPECT_FALSE(child.succeeded());
@@ -372,7 +358,7 @@ TEST_P(Signals, WithoutMembarrierTheFirstSleepIsShort)
         Node from(SHM), to(SHM);
         send_numbered(from.connect(to.address), 0, 1);
         expect_numbered(to, 1);
-        filter(SYS_membarrier, SECCOMP_RET_ERRNO | EINVAL);
+        filter_system_call(SYS_membarrier, SECCOMP_RET_ERRNO | EINVAL);
         return is_readable(to.event_fd(), deadline_s() / 2);
     });
     EXPECT_TRUE(child.succeeded());
