@@ -43,9 +43,9 @@ libucp_la_SOURCES = \
     src/ucp/core/worker.h \
     src/ucp/dt/dt.c \
     src/ucp/dt/dt.h \
-    src/ucp/flow/backlog.c \
+    src/ucp/flow/budget.c \
+    src/ucp/flow/credit.c \
     src/ucp/flow/flow.h \
-    src/ucp/flow/throttle.c \
     src/ucp/proto/explain.c \
     src/ucp/proto/message.c \
     src/ucp/proto/message.h \
@@ -53,6 +53,7 @@ libucp_la_SOURCES = \
     src/ucp/proto/tables.h \
     src/ucp/rma/atomic.c \
     src/ucp/rma/domain.c \
+    src/ucp/rma/fence.c \
     src/ucp/rma/flush.c \
     src/ucp/rma/kernel.c \
     src/ucp/rma/kernel.h \
@@ -77,6 +78,8 @@ libucp_la_SOURCES = \
     src/ucp/tag/match.h \
     src/ucp/tag/tag.c \
     src/ucp/tag/tag.h \
+    src/ucp/tag/unexpected.c \
+    src/ucp/tag/unexpected.h \
     src/ucp/wireup/address.c \
     src/ucp/wireup/address.h \
     src/ucp/wireup/fallback.c \

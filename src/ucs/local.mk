@@ -41,6 +41,7 @@ libucs_private_la_SOURCES = \
     src/ucs/debug/log.h \
     src/ucs/sys/compiler.h \
     src/ucs/sys/fork.c src/ucs/sys/fork.h \
+    src/ucs/sys/memory_limit.c \
     src/ucs/sys/rdma.c src/ucs/sys/rdma.h \
     src/ucs/sys/socket.c src/ucs/sys/socket.h \
     src/ucs/sys/sys.c src/ucs/sys/sys.h \

@@ -157,28 +157,23 @@ static void generate_one_sided(void)
 
 static void generate_flow(void)
 {
-    for (uint64_t is_taken = 0; is_taken < 2; is_taken++) {
-        for (unsigned i = 0; i < 12; i++) {
-            post(OP_TAG_SEND, LAYOUT_CONTIGUOUS, 15000, i);
-        }
-        post(OP_FLUSH, LAYOUT_CONTIGUOUS, 0, 0);
-        post(OP_CANCEL, LAYOUT_CONTIGUOUS, 0, 20);
-        post(OP_STREAM_SEND, LAYOUT_CONTIGUOUS, HUGE_SIZE, 0);
-        SAY(UCP_WIRE_CREDIT, ucp_wire_credit_t, 0, 0, UCP_CHANNEL_TAG, true, true);
-        say(UCP_WIRE_ASK, (uint64_t[]){16, 1, UINT64_MAX}, 24, 0);
-        SAY(UCP_WIRE_VERDICT, uint64_t, 0, is_taken);
-        SAY(UCP_WIRE_CREDIT, ucp_wire_credit_t, 0, HUGE_SIZE, is_taken, false, false);
-        end_seed();
-
-        SAY(UCP_WIRE_WANT, ucp_wire_want_t, 0, UCP_CHANNEL_STREAM, UCS_BIT(30));
-        SAY(UCP_WIRE_WANT, ucp_wire_want_t, 0, UCP_CHANNEL_TAG, UCS_BIT(30));
-        post(is_taken ? OP_TAG_PROBE : OP_TAG_RECV, LAYOUT_CONTIGUOUS, 100, 2);
-        SAY(UCP_WIRE_ANSWER, ucp_wire_answer_t, 0, true, UINT64_MAX);
-        SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, 0, .tag = 2 * is_taken,
-            .rts = {7, 9000, peer_buffer(UCP_RNDV_MESSAGE)});
-        SAY(UCP_WIRE_ANSWER, ucp_wire_answer_t, 0, false, 0);
-        end_seed();
+    SAY(UCP_WIRE_WINDOW, uint64_t, 0, 0);
+    for (unsigned i = 0; i < 12; i++) {
+        post(OP_TAG_SEND, LAYOUT_CONTIGUOUS, 15000, i);
     }
+    post(OP_FLUSH, LAYOUT_CONTIGUOUS, 0, 0);
+    post(OP_CANCEL, LAYOUT_CONTIGUOUS, 0, 20);
+    post(OP_STREAM_SEND, LAYOUT_CONTIGUOUS, HUGE_SIZE, 0);
+    SAY(UCP_WIRE_WINDOW, uint64_t, 0, UINT64_MAX);
+    end_seed();
+
+    for (unsigned i = 0; i < 20; i++) {
+        SAY(UCP_WIRE_TAG, uint64_t, 8000, 2);
+        if (i >= 10) {
+            post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, 8000, 2);
+        }
+    }
+    end_seed();
 }
 
 /* With the key that is in use and with the next, before the old connection is cut and after. */

@@ -348,9 +348,13 @@ static ucp_context_h context_new(const char *transports, const char *devices, un
 {
     static const char *const schemes[] = {"auto", "get_zcopy", "put_zcopy", "both"};
     const char *const settings[][2] = {
-        {"TLS", transports},    {"NET_DEVICES", devices},
-        {"RNDV_THRESH", "16k"}, {"RNDV_SCHEME", schemes[variant & VARIANT_SCHEME]},
-        {"MAX_RMA_RAILS", "2"}, {"UNEXPECTED_BUDGET", variant & VARIANT_NO_BUDGET ? "0" : "4M"}};
+        {"TLS", transports},
+        {"NET_DEVICES", devices},
+        {"RNDV_THRESH", "16k"},
+        {"RNDV_SCHEME", schemes[variant & VARIANT_SCHEME]},
+        {"MAX_RMA_RAILS", "2"},
+        {"UNEXPECTED_BUDGET", variant & VARIANT_NO_BUDGET ? "0" : "4M"},
+        {"UNEXPECTED_LIMIT", variant & VARIANT_NO_BUDGET ? "64K" : "512M"}};
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                                  .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM |
                                              UCP_FEATURE_RMA | UCP_FEATURE_AMO32 |

@@ -84,8 +84,7 @@ ucs_status_t side_connect(side_t *side, const void *address);
 /* Progress that does not wait for the async thread to notice a socket. */
 unsigned side_progress(const side_t *side);
 
-/* Until neither worker has anything to do, or for a while: one that was told a false credit in an
- * address asks for more without end. */
+/* Until neither worker has anything to do, or for a while. */
 void scene_settle(void);
 
 /* Odd arguments make a tag of 1, and even ones a tag of 0; with 2 added, a receive takes any. */

@@ -76,9 +76,14 @@ static const ucs_setting_t ucp_settings[] = {
      "link is noticed within about four times as long.",
      UCP_SETTING(TIME, keepalive_interval), NULL},
     {"UNEXPECTED_BUDGET", "64M",
-     "Memory that a worker may use for tagged messages and stream data that no receive has been\n"
-     "posted for, bookkeeping included. Beyond it, senders wait.",
+     "Memory for tagged messages and stream data that no receive has matched, beyond which a\n"
+     "worker slows senders to the pace at which its program takes them. A worker that is waiting\n"
+     "for something else keeps more.",
      UCP_SETTING(SIZE, unexpected_budget), NULL},
+    {"UNEXPECTED_LIMIT", "auto",
+     "Memory for such messages beyond which a worker stops senders until it has received some.\n"
+     "auto is half of what the process may use, by the host's memory, its cgroup and its ulimits.",
+     UCP_SETTING(SIZE, unexpected_limit), NULL},
     {0}};
 
 const ucs_settings_table_t ucp_settings_table = {

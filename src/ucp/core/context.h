@@ -44,6 +44,7 @@ typedef struct {
     ucp_atomic_mode_t atomic_mode;
     double keepalive_interval;
     size_t unexpected_budget;
+    size_t unexpected_limit;
 } ucp_settings_t;
 
 /* A ucp_config_modify() for a transport, kept until the transport's settings are read. */

@@ -10,18 +10,21 @@
 /* Descriptors of up to this size, with their data, come from the worker's pool. That never shrinks,
  * so it serves only while the worker keeps little. */
 #define UCP_SMALL_DESC_SIZE   192
-#define UCP_SMALL_DESCS_UP_TO (1024 * 1024UL)
+#define UCP_SMALL_DESCS_UP_TO (32 * 1024UL)
 
 enum {
     UCP_DESC_POOLED = UCS_BIT(0),
     UCP_DESC_RTS = UCS_BIT(1),        /* the data is a ucp_wire_rts_t and what came behind it */
     UCP_DESC_IN_HANDLER = UCS_BIT(2), /* an active message's, whose handler has not returned */
-    UCP_DESC_BUDGETED = UCS_BIT(3),   /* counts in the worker's flow.kept */
+    UCP_DESC_BUDGETED = UCS_BIT(3),   /* counts in the worker's budget */
     UCP_DESC_CONSUMED = UCS_BIT(4)    /* received or released inside that handler */
 };
 
 typedef struct ucp_recv_desc {
-    ucs_list_link_t link;
+    union {
+        ucs_list_link_t link;
+        uint32_t slot; /* while it is among the unexpected tagged messages */
+    };
     ucp_ep_h ep;   /* where it came from, if that matters; else NULL */
     size_t length; /* of the user's data */
     union {
@@ -29,10 +32,12 @@ typedef struct ucp_recv_desc {
         ucp_wire_am_t am;
         size_t consumed; /* of a stream's */
     };
-    struct ucp_match_node *nodes;
-    uint32_t flags;
+    uint16_t flags;
+    uint16_t slice;   /* the budget's count of slices when it arrived */
     uint32_t padding; /* between the start of the allocation and this struct */
     _Alignas(16) char data[];
 } ucp_recv_desc_t;
+
+_Static_assert(sizeof(ucp_recv_desc_t) == 48, "with 8 bytes of data it takes 64 from malloc");
 
 #endif

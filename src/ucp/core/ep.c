@@ -29,6 +29,7 @@ ucp_ep_h ucp_ep_new(ucp_worker_h worker)
     ucs_list_head_init(&ep->sends);
     ucs_list_head_init(&ep->replies);
     ucs_list_head_init(&ep->awaiting);
+    ucs_list_head_init(&ep->flow.paused_link);
     ucs_list_head_init(&ep->stream.data);
     ucs_list_head_init(&ep->stream.receives);
     ucs_list_head_init(&ep->stream.readable_link);
@@ -118,11 +119,8 @@ static void ucp_ep_abort(ucp_ep_h ep)
     ep->state = UCP_EP_ABORTED;
     ucp_sockaddr_abort(ep);
     ucp_wireup_close_lanes(ep);
-    ucp_throttle_abort(ep);
+    ucp_budget_forget(ep);
     ucp_ep_abort_sends(ep);
-    if (ep->backlog != NULL) {
-        ucp_backlog_abort(ep);
-    }
     ucp_ep_abort_receive(ep);
     ucp_stream_abort(ep, ep->status);
 
@@ -170,14 +168,11 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
     }
     unsigned count = ucp_ep_run_queue(ep, &ep->replies);
     count += ucp_ep_run_queue(ep, &ep->sends);
-    if (ep->backlog != NULL) {
-        count += ucp_backlog_attend(ep);
-    }
 
     /* After any advance, look again: it may be what the other queue was waiting for. */
     ep->is_stalled = count == 0 && ep->is_busy;
-    if (ep->throttle != NULL && ep->state == UCP_EP_READY) {
-        count += ucp_throttle_attend(ep);
+    if (ucp_budget_has_paused(ep)) {
+        count += ucp_budget_attend(ep);
     }
     ucp_ep_wind_down(ep);
     if (ep->state == UCP_EP_FAILED) {
@@ -299,7 +294,7 @@ void ucp_ep_destroy_all(ucp_worker_h worker)
         ucp_request_drop(ucs_list_extract_head(&worker->deferred, ucp_request_t, link), UCS_OK);
     }
 
-    ucp_match_release_unexpected(&worker->matcher, &worker->held_descs);
+    ucp_unexpected_release(&worker->matcher.unexpected, &worker->held_descs);
     while (!ucs_list_is_empty(&worker->held_descs)) {
         ucp_desc_free(worker, ucs_list_extract_head(&worker->held_descs, ucp_recv_desc_t, link));
     }

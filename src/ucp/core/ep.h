@@ -44,20 +44,23 @@ typedef struct {
     size_t staged;
 } ucp_arrival_t;
 
-/* The two directions of a channel; see flow.h. */
+/* Flow control in both directions; see flow.h. An "end" is a total of the costs of messages. */
 typedef struct {
-    size_t credit;    /* that we may spend without a thought */
-    size_t reserve;   /* and that we spend only after asking for more */
-    size_t allowance; /* that the peer has left */
-    size_t promised;  /* what we last counted of that, beyond the least */
-    bool is_asking;
-    bool is_refused; /* and has nothing new to tell */
-    bool has_news;   /* which the question that is under way does not cover */
+    size_t credit;       /* that the fast paths may spend */
+    uint64_t credit_end; /* what we will have sent when that is gone */
+    uint64_t window_end; /* as the peer last advertised it */
+
+    size_t allowance;            /* that may arrive before we renew the peer's window */
+    uint64_t allowance_end;      /* what we will have received by then */
+    uint64_t granted_end;        /* of the last open window that we advertised */
+    size_t excess;               /* what the peer has added to our backlog beyond the budget */
+    ucs_list_link_t paused_link; /* linked to itself unless the peer's window is closed */
 } ucp_flow_t;
 
 typedef struct ucp_ep {
     size_t short_limit; /* the route's while a send may skip the queue, else 0 */
     size_t quick_send_limit, quick_put_limit; /* the same, for calls that take no lock */
+    uint32_t message_fences; /* the worker's count of fences when the last message was let go */
     ucp_worker_h worker;
     const ucp_route_t *route;
     struct ucp_failover *failover; /* NULL unless messages go as records */
@@ -68,7 +71,7 @@ typedef struct ucp_ep {
         uint32_t waiting;     /* queued, with no path chosen yet */
         uint32_t fences;      /* the worker's count when all before it was known to be done */
         uint32_t lane_fences; /* the same count, when a fence was last passed to a lane */
-        uint32_t reads;       /* gets that have not completed, which lie within these bounds: */
+        uint32_t reads;       /* incomplete gets and fetches; the gets lie within these bounds: */
         uint64_t reads_start, reads_end;
         uint32_t unsettled;    /* those in by_device that only their own completion confirms */
         uint16_t device_lanes; /* of the others in by_device */
@@ -80,16 +83,14 @@ typedef struct ucp_ep {
         bool has_awaited_shutdown; /* see rma/kernel.c */
     } rma;
 
-    ucp_flow_t flow[UCP_CHANNEL_COUNT];
-    struct ucp_backlog *backlog;   /* while tagged sends wait for credit */
-    struct ucp_throttle *throttle; /* once the peer has had to wait */
+    ucp_flow_t flow;
 
     ucp_ep_state_t state : 8;
     ucp_ep_holder_t holder : 8;
     ucs_status_t status;
-    bool is_busy;    /* on the worker's list, for progress to attend to */
-    bool is_stalled; /* and only because a queue waits for an event */
-    bool has_had_work;
+    bool is_busy;        /* on the worker's list, for progress to attend to */
+    bool is_stalled;     /* and only because a queue waits for an event */
+    bool may_need_flush; /* see ucp_ep_note_work() */
     bool reports_resets; /* the user wants to know when the connection ends */
     bool said_bye, heard_bye;
     bool is_lent_closed; /* shown as a reply endpoint after its close, and pinned for good */
@@ -170,14 +171,26 @@ UCS_INLINE void ucp_ep_schedule(ucp_ep_h ep)
     }
 }
 
-/* Moves it among the endpoints that a flush of the worker looks at. */
+/*
+ * Moves the endpoint to the front part of the worker's list, which is all that a flush of the
+ * worker looks at. The fast paths do not call this, so they are open only for that part.
+ */
 UCS_INLINE void ucp_ep_note_work(ucp_ep_h ep)
 {
-    if (ucs_unlikely(!ep->has_had_work)) {
-        ep->has_had_work = true;
+    if (ucs_unlikely(!ep->may_need_flush)) {
+        ep->may_need_flush = true;
         ucs_list_del(&ep->link);
         ucs_list_add_head(&ep->worker->eps, &ep->link);
     }
+}
+
+/* Undoes ucp_ep_note_work(), for an endpoint that has nothing to flush. */
+UCS_INLINE void ucp_ep_note_idle(ucp_ep_h ep)
+{
+    ep->may_need_flush = false;
+    ucp_ep_set_clear(ep, false);
+    ucs_list_del(&ep->link);
+    ucs_list_add_tail(&ep->worker->eps, &ep->link);
 }
 
 /* An endpoint that the user does not own may have been waiting for this, to say bye or be freed. */

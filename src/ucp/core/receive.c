@@ -202,11 +202,7 @@ static const struct {
     [UCP_WIRE_SIGNAL] = {ucp_rma_on_signal, sizeof(ucp_wire_signal_t)},
     [UCP_WIRE_RECORD] = {ucp_failover_on_record, sizeof(ucp_wire_record_t)},
     [UCP_WIRE_CANCEL] = {ucp_tag_on_cancel, sizeof(uint64_t)},
-    [UCP_WIRE_WANT] = {ucp_flow_on_want, sizeof(ucp_wire_want_t)},
-    [UCP_WIRE_CREDIT] = {ucp_flow_on_credit, sizeof(ucp_wire_credit_t)},
-    [UCP_WIRE_ASK] = {ucp_flow_on_ask, sizeof(uint64_t)},
-    [UCP_WIRE_ANSWER] = {ucp_flow_on_answer, sizeof(ucp_wire_answer_t)},
-    [UCP_WIRE_VERDICT] = {ucp_flow_on_verdict, sizeof(uint64_t)},
+    [UCP_WIRE_WINDOW] = {ucp_flow_on_window, sizeof(uint64_t)},
     [UCP_WIRE_BODY] = {ucp_ep_on_body, 0},
 };
 
@@ -286,7 +282,7 @@ ucp_recv_desc_t *ucp_desc_alloc(ucp_worker_h worker, size_t size, size_t alignme
 {
     size_t slack = alignment > _Alignof(ucp_recv_desc_t) ? alignment : 0;
     size_t total = sizeof(ucp_recv_desc_t) + slack + size;
-    bool is_small = total <= UCP_SMALL_DESC_SIZE && worker->flow.kept < UCP_SMALL_DESCS_UP_TO;
+    bool is_small = total <= UCP_SMALL_DESC_SIZE && worker->budget.kept < UCP_SMALL_DESCS_UP_TO;
 
     char *start = size > PTRDIFF_MAX / 2 ? NULL
                   : is_small             ? ucs_pool_get(&worker->small_descs)
@@ -330,7 +326,7 @@ void ucp_desc_free(ucp_worker_h worker, ucp_recv_desc_t *desc)
 
     ucp_desc_unpin(desc);
     if (desc->flags & UCP_DESC_BUDGETED) {
-        ucp_flow_release(worker, desc);
+        ucp_budget_release(worker, desc);
     }
     if (desc->flags & UCP_DESC_POOLED) {
         ucs_pool_put(&worker->small_descs, start);

@@ -76,6 +76,7 @@ struct ucp_request {
     ucp_data_t data;
     ucp_mem_h memh; /* the user's for the buffer, or NULL */
     ucp_tag_recv_info_t info;
+    uint64_t padding; /* see the assertion below */
 
     union {
         ucp_match_entry_t posted;
@@ -94,10 +95,10 @@ struct ucp_request {
             /* The message that it sends next. */
             struct {
                 ucp_wire_head_t head;
-                size_t cost;           /* in credit, of a tagged message that has a protocol */
-                ucp_recv_desc_t *held; /* its place in the backlog, or NULL */
+                size_t cost; /* that a tagged message has spent of the window */
                 const void *extra;
                 uint32_t extra_length;
+                uint32_t fences; /* the worker's count when the user's send was posted */
                 uint8_t id;
                 uint8_t head_length;
                 ucp_lane_t lane;
@@ -119,7 +120,7 @@ struct ucp_request {
             union {
                 ucp_send_state_t send;
                 struct {
-                    size_t length; /* of all; the data ends with the piece that has credit */
+                    size_t length; /* of all; the data ends with the piece that is being sent */
                     bool has_piece;
                 } stream_send;
                 struct {

@@ -39,8 +39,8 @@ unsigned ucp_ep_run_queue(ucp_ep_h ep, ucs_list_link_t *queue)
         }
     }
 
-    bool is_clear =
-        ep->state == UCP_EP_READY && ucs_list_is_empty(&ep->sends) && ep->failover == NULL;
+    bool is_clear = ep->state == UCP_EP_READY && ucs_list_is_empty(&ep->sends) &&
+                    ep->failover == NULL && ep->may_need_flush;
     ucp_ep_set_clear(ep, is_clear);
     return count;
 }
@@ -91,6 +91,7 @@ ucs_status_ptr_t ucp_ep_submit(ucp_ep_h ep, ucp_request_t *request, ucp_step_t s
         ucp_wireup_greet(ep);
         ucp_ep_run_queue(ep, &ep->sends);
     }
+    ucp_ep_note_work(ep);
     request->flags |= UCP_REQUEST_AT_ONCE;
     ucp_request_attach(request, ep);
     bool may_try = ep->state == UCP_EP_READY && ucs_list_is_empty(&ep->sends);
@@ -341,8 +342,11 @@ ucs_status_t ucp_message_step(ucp_request_t *request)
 
 void ucp_ep_reply(ucp_ep_h ep, ucp_wire_id_t id, const void *head, size_t length)
 {
-    if (ep->state != UCP_EP_READY ||
-        (ucs_list_is_empty(&ep->replies) && ucp_ep_try_short(ep, id, head, length))) {
+    if (ep->state != UCP_EP_READY) {
+        return;
+    }
+    ucp_ep_note_work(ep);
+    if (ucs_list_is_empty(&ep->replies) && ucp_ep_try_short(ep, id, head, length)) {
         return;
     }
 

@@ -1,5 +1,6 @@
 /* Sleeping until there is work: one epoll descriptor over the interfaces' own and a signal. */
 #include <ucp/core/ep.h>
+#include <ucp/flow/flow.h>
 
 #include <ucs/arch/cpu.h>
 #include <ucs/debug/log.h>
@@ -118,6 +119,7 @@ ucs_status_t ucp_worker_arm(ucp_worker_h worker)
     }
 
     ucp_worker_lock(worker);
+    ucp_budget_note_sleep(worker);
     if (eventfd_read(worker->signal_fd, &signals) == 0 || ucp_wakeup_has_work(worker)) {
         status = UCS_ERR_BUSY;
     }

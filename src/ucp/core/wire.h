@@ -36,11 +36,7 @@ typedef enum {
     UCP_WIRE_SIGNAL,   /* signal, data: a put, and then an update of a word */
     UCP_WIRE_RECORD,   /* record, any other message: see failover.h */
     UCP_WIRE_CANCEL,   /* request id of an RTS; answered by DONE unless that has been matched */
-    UCP_WIRE_WANT,     /* want; answered by CREDIT. These five are explained in flow.h */
-    UCP_WIRE_CREDIT,   /* credit */
-    UCP_WIRE_ASK,      /* length, pairs of a tag and a mask */
-    UCP_WIRE_ANSWER,   /* answer */
-    UCP_WIRE_VERDICT,  /* one word: whether the offer is taken */
+    UCP_WIRE_WINDOW,   /* one word: the total cost at which to stop sending; see flow.h */
     UCP_WIRE_BODY = UCT_AM_ID_BODY
 } ucp_wire_id_t;
 
@@ -154,30 +150,6 @@ typedef struct {
     int64_t status;
 } ucp_wire_done_t;
 
-/* What has credit of its own. */
-typedef enum {
-    UCP_CHANNEL_TAG,
-    UCP_CHANNEL_STREAM,
-    UCP_CHANNEL_COUNT
-} ucp_channel_t;
-
-typedef struct {
-    uint64_t channel;
-    uint64_t need; /* the credit that the sender is waiting for, or 0 */
-} ucp_wire_want_t;
-
-typedef struct {
-    uint64_t bytes;
-    uint32_t channel;
-    uint16_t is_answer;    /* to a WANT */
-    uint16_t is_throttled; /* the need is not met; more comes unasked when it can be */
-} ucp_wire_credit_t;
-
-typedef struct {
-    uint64_t is_found;
-    uint64_t mask;
-} ucp_wire_answer_t;
-
 /* A tag or an active message's head, and what follows it in the other two forms. */
 typedef struct {
     union {
@@ -206,9 +178,6 @@ typedef union {
     ucp_wire_part_t part;
     ucp_wire_record_t record;
     ucp_wire_done_t done;
-    ucp_wire_want_t want;
-    ucp_wire_credit_t credit;
-    ucp_wire_answer_t answer;
 } ucp_wire_head_t;
 
 _Static_assert(sizeof(ucp_wire_head_t) == 56, "heads are whole words, with no hidden padding");

@@ -3,6 +3,7 @@
 
 #include <ucp/core/lane.h>
 #include <ucp/core/receive.h>
+#include <ucp/flow/flow.h>
 #include <ucp/rma/rma.h>
 #include <ucp/wireup/sockaddr.h>
 #include <ucp/wireup/wireup.h>
@@ -46,15 +47,16 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
         snprintf(worker->name, sizeof(worker->name), "%.20s:%d", ucs_sys_host_name(), getpid());
     }
 
-    ucs_list_link_t *lists[] = {
-        &worker->busy_eps,     &worker->deferred,         &worker->held_descs,    &worker->eps,
-        &worker->open_sockets, &worker->readable_streams, &worker->flow.throttled};
+    ucs_list_link_t *lists[] = {&worker->busy_eps,     &worker->deferred,
+                                &worker->held_descs,   &worker->eps,
+                                &worker->open_sockets, &worker->readable_streams};
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_head_init(lists[i]);
     }
     ucs_hash_init(&worker->eps_by_key);
     ucs_hash_init(&worker->peers_by_id);
     ucp_match_init(&worker->matcher);
+    ucp_budget_init(worker);
     ucs_pool_init(&worker->small_descs, UCP_SMALL_DESC_SIZE, NULL, NULL);
     ucs_pool_init(&worker->requests, sizeof(ucp_request_t) + context->params.request_size,
                   context->params.request_init != NULL ? ucp_worker_init_request : NULL, context);

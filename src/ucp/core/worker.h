@@ -14,12 +14,24 @@
 /* An ordered lane must take messages of this size. */
 #define UCP_MIN_COPY 256
 
-#define UCP_FLOW_MAX_PROBES 64
-
+/* The memory for messages that no receive has matched; see flow.h. Sizes are in bytes. */
 typedef struct {
-    ucp_tag_t tag;
-    ucp_tag_t mask;
-} ucp_flow_key_t;
+    size_t kept;
+    size_t size;   /* UCX_UNEXPECTED_BUDGET */
+    size_t limit;  /* UCX_UNEXPECTED_LIMIT */
+    size_t window; /* that each sender is given */
+
+    /* A message's age is how many slices of the budget have been kept after it. */
+    size_t slice;
+    size_t slice_used;
+    uint16_t slices; /* wraps */
+
+    bool has_warned;
+    bool is_draining;       /* the program is taking messages from the backlog */
+    uint64_t deadline_ns;   /* and must take the next by then; 0 until progress has set it */
+    size_t taken;           /* from the backlog, and not yet used to let a sender resume */
+    ucs_list_link_t paused; /* endpoints, in the order of pausing */
+} ucp_budget_t;
 
 typedef struct ucp_worker {
     uct_worker_h uct;
@@ -36,15 +48,7 @@ typedef struct ucp_worker {
     ucs_list_link_t held_descs; /* received, and in the user's hands */
     ucs_idtable_t awaiting;     /* of requests */
     uint32_t fences;
-
-    /* See flow.h. */
-    struct {
-        ucs_list_link_t throttled;
-        size_t kept;     /* bytes of the budget that are in use */
-        size_t promised; /* and that senders may yet use, beyond the least */
-        unsigned probe_count;
-        ucp_flow_key_t probes[UCP_FLOW_MAX_PROBES]; /* that have found nothing, oldest first */
-    } flow;
+    ucp_budget_t budget;
 
     struct ucp_am_handler *am_handlers;
     unsigned am_handler_count;
@@ -61,7 +65,7 @@ typedef struct ucp_worker {
     struct ucp_loopback *loopback; /* NULL until needed; see rma/loopback.c */
     void *scratch;                 /* room for the largest message of any lane */
 
-    ucs_list_link_t eps;   /* those that have had work come first */
+    ucs_list_link_t eps;   /* those that may need a flush come first */
     ucs_hash_t eps_by_key; /* and by the peer's id */
     ucs_hash_t peers_by_id;
     struct ucp_peer *peers;

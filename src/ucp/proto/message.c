@@ -1,6 +1,7 @@
 #include <ucp/proto/message.h>
 
 #include <ucp/proto/tables.h>
+#include <ucp/rma/rma.h>
 #include <ucp/rndv/rndv.h>
 #include <ucp/wireup/wireup.h>
 
@@ -28,7 +29,7 @@ static UCS_F_NOINLINE ucp_proto_t ucp_message_choose_rndv(const ucp_request_t *r
     return ucp_model_choose(&model, &key, request->data.length, &choice);
 }
 
-ucp_proto_t ucp_message_choose(const ucp_request_t *request)
+static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
 {
     if (request->send.flags & UCP_AM_SEND_FLAG_EAGER) {
         return UCP_PROTO_FRAGMENTS;
@@ -47,7 +48,7 @@ ucp_proto_t ucp_message_choose(const ucp_request_t *request)
 
 /* The eager protocols differ only in the transport's calls, which ucp_message_step() picks by the
  * same limits as the model. */
-ucs_status_t ucp_message_launch(ucp_request_t *request)
+static ucs_status_t ucp_message_launch(ucp_request_t *request)
 {
     ucp_proto_t proto = request->send.proto;
     size_t room = request->ep->route->model.ordered.am.max_copy - UCP_WIRE_SINGLE_SIZE;
@@ -76,7 +77,7 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
     ucp_ep_h ep = request->ep;
     bool is_at_once = request->flags & UCP_REQUEST_AT_ONCE;
 
-    if (!ucp_wireup_is_ready(ep)) {
+    if (!ucp_wireup_is_ready(ep) || !ucp_fence_lets_message_go(request)) {
         return UCS_ERR_NO_RESOURCE;
     }
     request->send.proto = ucp_message_choose(request);
@@ -88,16 +89,18 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
         if (ucp_proto_is_rndv(request->send.proto) && ucp_rndv_may_skip(request)) {
             request->send.proto = UCP_PROTO_FRAGMENTS;
         }
-        request->out.cost =
+        size_t cost =
             UCP_FLOW_OVERHEAD + (ucp_proto_is_rndv(request->send.proto) ? 0 : request->data.length);
-        if (ucs_unlikely(!ucp_flow_spend(ep, UCP_CHANNEL_TAG, request->out.cost))) {
-            return is_at_once ? ucp_flow_starve(ep, request->out.cost) : ucp_backlog_add(request);
+        ucs_status_t status = ucp_flow_spend(request, cost);
+        if (ucs_unlikely(status != UCS_OK)) {
+            return status;
         }
+        request->out.cost = cost;
     }
 
     ucs_status_t status = ucp_request_go_on(request, ucp_message_launch);
     if (ucs_unlikely(is_at_once) && status != UCS_OK) {
-        ucp_flow_refund(ep, UCP_CHANNEL_TAG, request->out.cost);
+        ucp_flow_refund(ep, request->out.cost);
     }
     return status;
 }
@@ -110,10 +113,8 @@ void ucp_message_cancel(ucp_request_t *request)
     if (ucp_ep_has_failed(ep)) {
         return;
     }
-    if (request->out.held != NULL) {
-        ucp_backlog_cancel(request);
-    } else if ((request->flags & UCP_REQUEST_QUEUED) && !request->out.is_started) {
-        ucp_flow_refund(ep, UCP_CHANNEL_TAG, request->out.cost);
+    if ((request->flags & UCP_REQUEST_QUEUED) && !request->out.is_started) {
+        ucp_flow_refund(ep, request->out.cost);
         if (request->expects != 0) {
             ucp_request_stop_awaiting(request);
             ucp_request_drop(request, UCS_OK);
@@ -159,7 +160,7 @@ ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, con
     request->send.flags = message->flags;
     request->flags |= UCP_REQUEST_UNMATCHED;
     request->out.cost = 0;
-    request->out.held = NULL;
+    request->out.fences = worker->fences;
     request->out.head.word = message->word;
     ucp_message_prepare(request, message->id, UCP_WIRE_SINGLE_SIZE, true);
     if (message->header_length > 0) {
@@ -171,10 +172,11 @@ ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, con
 static bool ucp_message_try_short(ucp_ep_h ep, ucp_wire_id_t id, uint64_t word, const void *buffer,
                                   size_t length)
 {
-    size_t *credit = &ep->flow[UCP_CHANNEL_TAG].credit;
+    size_t *credit = &ep->flow.credit;
 
     ucp_worker_lock(ep->worker);
-    bool is_sent = length < ep->short_limit && *credit >= ucp_message_cost(id, length) &&
+    bool is_sent = length < ep->short_limit && ep->message_fences == ep->worker->fences &&
+                   *credit >= ucp_message_cost(id, length) &&
                    uct_ep_am_short(ep->lanes[UCP_LANE_ORDERED], id, word, buffer, length) == UCS_OK;
     *credit -= is_sent ? ucp_message_cost(id, length) : 0;
     ucp_worker_unlock(ep->worker);
@@ -198,7 +200,6 @@ ucs_status_ptr_t ucp_message_send_plain(ucp_ep_h ep, const void *buffer, size_t 
 
 ucs_status_ptr_t ucp_message_send_refused(const ucp_plain_send_t *call, ucp_wire_id_t id)
 {
-    call->ep->flow[UCP_CHANNEL_TAG].credit +=
-        ucp_message_cost(id, ucp_param_plain_length(call->param, call->count));
+    call->ep->flow.credit += ucp_message_cost(id, ucp_param_plain_length(call->param, call->count));
     return ucp_message_send_plain(call->ep, call->buffer, call->count, call->word, call->param, id);
 }

@@ -46,24 +46,20 @@ UCS_INLINE ucs_status_ptr_t ucp_message_send_quickly(ucp_ep_h ep, const void *bu
     size_t length = ucp_param_plain_length(param, count), credit;
 
     if (ucs_unlikely(length >= ep->quick_send_limit) ||
-        ucs_unlikely(__builtin_sub_overflow(ep->flow[UCP_CHANNEL_TAG].credit,
-                                            ucp_message_cost(id, length), &credit))) {
+        ucs_unlikely(ep->message_fences != ep->worker->fences) ||
+        ucs_unlikely(
+            __builtin_sub_overflow(ep->flow.credit, ucp_message_cost(id, length), &credit))) {
         return ucp_message_send_plain(ep, buffer, count, word, param, id);
     }
 
     ucp_plain_send_t call = {ep, buffer, count, word, param};
     UCP_SPILL(call);
-    ep->flow[UCP_CHANNEL_TAG].credit = credit;
+    ep->flow.credit = credit;
     return ucs_likely(uct_ep_am_short(ep->lanes[UCP_LANE_ORDERED], id, word, buffer, length) ==
                       UCS_OK)
                ? NULL
                : ucp_message_send_refused(&call, id);
 }
-
-ucp_proto_t ucp_message_choose(const ucp_request_t *request);
-
-/* The step that sends by send.proto, once any credit has been spent. */
-ucs_status_t ucp_message_launch(ucp_request_t *request);
 
 /* Ends a send that has not left. For an announcement that has, it asks the receiver. */
 void ucp_message_cancel(ucp_request_t *request);

@@ -1,11 +1,13 @@
-/* Flush and fence: finding out that what was issued is done. */
+/* Flush: finding out that what was issued is done. */
 #include <ucp/rma/rma.h>
 
 #include <ucp/core/failover.h>
 #include <ucp/core/send.h>
-#include <ucp/flow/flow.h>
 
 #include <ucs/debug/log.h>
+
+/* A flush of the worker leaves the fast paths of this many idle endpoints open: the newest. */
+#define UCP_FLUSH_KEPT_OPEN 8
 
 /* The counts wrap, and a program may issue billions between flushes: so measure from the newest. */
 static void ucp_rma_confirm(ucp_rma_count_t *count, uint32_t covered)
@@ -77,8 +79,7 @@ static ucs_status_t ucp_flush_lanes_step(ucp_request_t *request)
         ucp_request_note(request, status);
         request->bulk.lanes &= ~UCS_BIT(lane);
     }
-    if (!ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_failover_is_acknowledged(ep) ||
-        ucp_flow_expects_credit(ep)) {
+    if (!ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_failover_is_acknowledged(ep)) {
         return ucp_request_go_on(request, ucp_echo_step);
     }
     return ep->failover == NULL ? ucp_flush_lane(request, UCP_LANE_ORDERED) : UCS_OK;
@@ -90,9 +91,6 @@ static ucs_status_t ucp_flush_step(ucp_request_t *request)
 
     if (ep->rma.unsettled > 0) {
         return UCS_ERR_NO_RESOURCE;
-    }
-    if (ep->backlog != NULL && request->kind == UCP_REQUEST_FLUSH) {
-        ucp_backlog_await(request, ucp_flush_lanes_step);
     }
     request->flags |= UCP_REQUEST_CONFIRMS;
     request->rma.covers.by_message = ep->rma.by_message.issued;
@@ -108,8 +106,7 @@ static ucs_status_t ucp_flush_step(ucp_request_t *request)
 static bool ucp_flush_has_stakes(const ucp_ep_t *ep)
 {
     return !ucp_rma_is_confirmed(ep->rma.by_message) || !ucp_rma_is_confirmed(ep->rma.by_device) ||
-           !ucs_list_is_empty(&ep->sends) || ep->backlog != NULL || ep->rma.error != UCS_OK ||
-           ep->rma.waiting > 1;
+           !ucs_list_is_empty(&ep->sends) || ep->rma.error != UCS_OK || ep->rma.waiting > 1;
 }
 
 void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict)
@@ -152,13 +149,34 @@ static bool ucp_flush_is_needless(const ucp_ep_t *ep)
 {
     uct_ep_h lane = ep->lanes[UCP_LANE_ORDERED];
 
-    if (ep->holder == UCP_EP_CLOSED && ucp_ep_has_failed(ep)) {
-        return true; /* its close has given up what was outstanding, or has told of it */
+    if (ep->holder >= UCP_EP_CLOSED && (ep->said_bye || ucp_ep_has_failed(ep))) {
+        return true; /* its close has flushed or given up what was outstanding */
     }
-    return !ucp_flush_has_stakes(ep) && !ucp_flow_expects_credit(ep) &&
-           ep->state != UCP_EP_CONNECTING &&
+    return !ucp_flush_has_stakes(ep) && ep->state != UCP_EP_CONNECTING &&
            (ep->failover != NULL ? ucp_failover_is_acknowledged(ep)
                                  : lane == NULL || uct_ep_flush(lane, 0, NULL) == UCS_OK);
+}
+
+/* An idle endpoint is looked at once, so a flush costs the same however many of them there are. */
+static void ucp_flush_endpoints(ucp_worker_h worker, ucp_request_t *request)
+{
+    unsigned idle_count = 0;
+    ucp_ep_h ep, next;
+
+    ucs_list_for_each_safe (ep, next, &worker->eps, link) {
+        if (!ep->may_need_flush) {
+            break;
+        }
+        if (!ucp_flush_is_needless(ep)) {
+            ucp_request_t *child = ucp_request_get_child(request);
+            if (child != NULL) {
+                ucp_flush_start(ep, child, false);
+                ucp_request_drop(child, UCS_OK);
+            }
+        } else if (++idle_count > UCP_FLUSH_KEPT_OPEN && ucs_list_is_empty(&ep->replies)) {
+            ucp_ep_note_idle(ep);
+        }
+    }
 }
 
 static ucs_status_ptr_t ucp_flush(ucp_worker_h worker, ucp_ep_h only,
@@ -173,20 +191,10 @@ static ucs_status_ptr_t ucp_flush(ucp_worker_h worker, ucp_ep_h only,
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
     }
 
-    if (only != NULL && (ucp_ep_has_failed(only) || !ucp_flush_is_needless(only))) {
-        ucp_flush_start(only, request, only->reports_resets);
-    }
-
-    ucp_ep_h ep;
-    ucs_list_for_each (ep, &worker->eps, link) {
-        if (only != NULL || !ep->has_had_work) {
-            break;
-        }
-        ucp_request_t *child = ucp_flush_is_needless(ep) ? NULL : ucp_request_get_child(request);
-        if (child != NULL) {
-            ucp_flush_start(ep, child, false);
-            ucp_request_drop(child, UCS_OK);
-        }
+    if (only == NULL) {
+        ucp_flush_endpoints(worker, request);
+    } else if (ucp_ep_has_failed(only) || !ucp_flush_is_needless(only)) {
+        ucp_flush_start(only, request, only->reports_resets || only->holder >= UCP_EP_CLOSED);
     }
     return ucp_worker_leave(worker, ucp_request_return(request, param));
 }
@@ -199,14 +207,4 @@ ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_param_t *param)
 {
     return ucp_flush(worker, NULL, param);
-}
-
-ucs_status_t ucp_worker_fence(ucp_worker_h worker)
-{
-    /* Orders the operations that are loads and stores; the count does so for the others. */
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    ucp_worker_lock(worker);
-    worker->fences++;
-    ucp_worker_unlock(worker);
-    return UCS_OK;
 }

@@ -79,11 +79,19 @@ static void ucp_rma_note_if_read(ucp_request_t *request)
     ucp_ep_h ep = request->ep;
     uint64_t start = request->bulk.address, end = start + request->data.length;
 
+    if (ucp_rma_is_put(request) || request->data.length == 0) {
+        return;
+    }
+    request->flags |= UCP_REQUEST_READS;
+    if (ep->rma.reads++ == 0) {
+        ep->rma.reads_start = UINT64_MAX;
+        ep->rma.reads_end = 0;
+    }
+
+    /* The target does an atomic as soon as it arrives, so no later write can spoil its result. */
     if (ucp_rma_is_get(request)) {
-        bool is_first = ep->rma.reads++ == 0;
-        request->flags |= UCP_REQUEST_READS;
-        ep->rma.reads_start = is_first ? start : ucs_min(start, ep->rma.reads_start);
-        ep->rma.reads_end = is_first ? end : ucs_max(end, ep->rma.reads_end);
+        ep->rma.reads_start = ucs_min(start, ep->rma.reads_start);
+        ep->rma.reads_end = ucs_max(end, ep->rma.reads_end);
     }
 }
 

@@ -224,6 +224,17 @@ ucs_status_t ucp_domain_posted(ucp_request_t *request, ucs_status_t status, uct_
 #define UCP_DOMAIN_TEXT_MAX 96
 const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX]);
 
+/* fence.c */
+
+bool ucp_fence_check_message(ucp_request_t *request);
+
+/* Whether a tagged, active or stream send at the head of the queue has no fence to wait for. */
+UCS_INLINE bool ucp_fence_lets_message_go(ucp_request_t *request)
+{
+    return ucs_likely(request->out.fences == request->ep->message_fences) ||
+           ucp_fence_check_message(request);
+}
+
 /* flush.c */
 
 /* With is_strict, a failed endpoint is an error even if nothing was at stake. */

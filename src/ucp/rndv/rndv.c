@@ -3,7 +3,6 @@
 #include <ucp/core/bulk.h>
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
-#include <ucp/flow/flow.h>
 #include <ucp/proto/adapt.h>
 #include <ucp/rndv/share.h>
 
@@ -36,8 +35,7 @@ bool ucp_rndv_may_skip(const ucp_request_t *request)
            request->send.operation == UCP_OPERATION_SEND &&
            ep->route->model.rndv_threshold == UCS_SIZE_AUTO &&
            !(request->flags & UCP_REQUEST_AT_ONCE) && ep->requests <= 1 &&
-           ucp_adapt_extend_run(ep->adapt, request->data.length) &&
-           ucp_flow_affords(ep, UCP_FLOW_OVERHEAD + request->data.length);
+           ucp_adapt_extend_run(ep->adapt, request->data.length);
 }
 
 /*
@@ -79,14 +77,13 @@ static ucs_status_t ucp_rndv_rts_step(ucp_request_t *request)
     return status == UCS_OK ? ucp_request_go_on(request, ucp_message_step) : status;
 }
 
-/* A message that was accepted and then held back must go, even if no protocol fits it now. */
 static ucp_rndv_scheme_t ucp_rndv_scheme_of(ucp_proto_t proto)
 {
-    return proto == UCP_PROTO_RNDV_GET                           ? UCP_RNDV_GET
-           : proto == UCP_PROTO_RNDV_PUT                         ? UCP_RNDV_PUT
-           : proto == UCP_PROTO_RNDV_BOTH                        ? UCP_RNDV_BOTH
-           : ucp_proto_is_rndv(proto) || proto == UCP_PROTO_NONE ? UCP_RNDV_MESSAGE
-                                                                 : UCP_RNDV_INLINE;
+    return proto == UCP_PROTO_RNDV_GET    ? UCP_RNDV_GET
+           : proto == UCP_PROTO_RNDV_PUT  ? UCP_RNDV_PUT
+           : proto == UCP_PROTO_RNDV_BOTH ? UCP_RNDV_BOTH
+           : ucp_proto_is_rndv(proto)     ? UCP_RNDV_MESSAGE
+                                          : UCP_RNDV_INLINE;
 }
 
 /* A receiver that adapts takes BOTH as an offer of that, of GET and of MESSAGE. */

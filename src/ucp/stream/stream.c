@@ -2,23 +2,29 @@
 
 #include <ucp/core/send.h>
 #include <ucp/flow/flow.h>
+#include <ucp/rma/rma.h>
 #include <ucp/wireup/wireup.h>
 
-/* Sends the data as one message for each piece that there is credit for. */
+/* A message may overrun the receiver's window, so a long send goes as messages of this size. */
+#define UCP_STREAM_MAX_PIECE (1024 * 1024UL)
+
 static ucs_status_t ucp_stream_send_step(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
     ucp_data_t *data = &request->data;
     bool is_at_once = request->flags & UCP_REQUEST_AT_ONCE;
-    ucs_status_t status = ucp_wireup_is_ready(ep) ? UCS_OK : UCS_ERR_NO_RESOURCE;
+    ucs_status_t status = ucp_wireup_is_ready(ep) && ucp_fence_lets_message_go(request)
+                              ? UCS_OK
+                              : UCS_ERR_NO_RESOURCE;
 
     while (status == UCS_OK &&
            (request->stream_send.has_piece || data->length < request->stream_send.length)) {
         if (!request->stream_send.has_piece) {
-            size_t piece = ucp_flow_spend_on_stream(ep, request->stream_send.length - data->length,
-                                                    is_at_once);
-            if (piece == 0) {
-                return UCS_ERR_NO_RESOURCE;
+            size_t left = request->stream_send.length - data->length;
+            size_t piece = ucs_min(left, UCP_STREAM_MAX_PIECE);
+            status = ucp_flow_spend(request, UCP_FLOW_OVERHEAD + piece);
+            if (status != UCS_OK) {
+                return status;
             }
             data->offset = data->length;
             data->length += request->out.head.word = piece;
@@ -28,7 +34,7 @@ static ucs_status_t ucp_stream_send_step(ucp_request_t *request)
         request->stream_send.has_piece = status != UCS_OK;
     }
     if (is_at_once && request->stream_send.has_piece) {
-        ucp_flow_refund(ep, UCP_CHANNEL_STREAM, UCP_FLOW_OVERHEAD + data->length);
+        ucp_flow_refund(ep, UCP_FLOW_OVERHEAD + data->length);
     }
     return status;
 }
@@ -47,6 +53,7 @@ ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t cou
     ucp_request_note(request, ucp_data_init(&request->data, buffer, count, param, true));
     request->stream_send.length = request->data.length;
     request->stream_send.has_piece = false;
+    request->out.fences = worker->fences;
     request->data.length = 0;
     return ucp_worker_leave(worker, request->stream_send.length == 0
                                         ? ucp_request_return(request, param)
@@ -57,9 +64,6 @@ void ucp_stream_note_readable(ucp_ep_h ep)
 {
     ucs_list_link_t *link = &ep->stream.readable_link;
 
-    if (ep->stream.bytes == 0) {
-        ucp_throttle_note_reader(ep);
-    }
     if (ep->stream.bytes == 0 || ep->holder != UCP_EP_OWNED) {
         ucs_list_del(link);
         ucs_list_head_init(link);
@@ -184,7 +188,7 @@ void ucp_stream_append(ucp_ep_h ep, ucp_payload_t piece)
             return;
         }
         ucp_desc_unpin(desc);
-        ucp_flow_keep(ep->worker, desc);
+        ucp_budget_keep(ep, desc);
         desc->consumed = 0;
         memcpy(desc->data, piece.bytes + share, desc->length);
         ucs_list_add_tail(&ep->stream.data, &desc->link);
@@ -195,7 +199,7 @@ void ucp_stream_append(ucp_ep_h ep, ucp_payload_t piece)
 
 void ucp_stream_on_message(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
-    if (ucp_flow_admit(ep, UCP_CHANNEL_STREAM, head->word)) {
+    if (ucp_flow_admit(ep, head->word)) {
         ucp_ep_receive(ep, NULL, head->word, payload);
     }
 }
@@ -241,7 +245,6 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
         ucp_request_hold(request);
         request->flags |= UCP_REQUEST_POSTED;
         ucs_list_add_tail(&ep->stream.receives, &request->link);
-        ucp_throttle_note_reader(ep);
 
         /* Only a connection can tell that the peer is gone, and will never send. */
         if (ep->state == UCP_EP_UNUSED) {

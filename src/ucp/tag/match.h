@@ -1,64 +1,58 @@
 /*
- * Tag matching: posted receives and unexpected messages, each in one list, oldest first.
+ * Tag matching: the posted receives, in a list, oldest first. unexpected.h has the other half.
  *
- * Most matches are at the head of a list, and cost a compare. When a search has to go far, the list
- * gets an index until it is next empty: a hash table keyed by a mask and the tag under that mask.
- * Programs use a handful of masks, so a search is then a handful of lookups.
+ * Most matches are at the head of the list, and cost a compare. When a search has to go far, the
+ * list gets an index until it is next empty: a hash table keyed by a mask and the tag under that
+ * mask. Programs use a handful of masks, so a search is then a handful of lookups.
  */
 #ifndef UCP_MATCH_H
 #define UCP_MATCH_H
 
-#include <ucp/core/desc.h>
+#include <ucp/tag/unexpected.h>
 
 #include <ucs/datastruct/hash.h>
-#include <ucs/datastruct/pool.h>
 
-/* Beyond this many masks, searches are linear. */
-#define UCP_MATCH_MAX_MASKS 16
+/* Walking this many entries costs about as much as a lookup. */
+#define UCP_MATCH_SHORT_WALK 8U
+
+/* So many masks are indexed, and the full mask besides. Any further mask is searched linearly. */
+#define UCP_MATCH_MAX_MASKS 32
 
 typedef struct {
     ucs_list_link_t link;
     ucp_tag_t tag;
     ucp_tag_t mask;
-    uint64_t sequence; /* these two only while there is an index */
+    uint64_t sequence; /* these three are set only while there is an index */
+    bool is_hashed;    /* otherwise the node's link is on the list of others */
     ucs_hash_node_t node;
 } ucp_match_entry_t;
 
 typedef struct {
     ucs_list_link_t list;
     unsigned mask_count; /* 0 while there is no index */
-    bool is_linear;      /* an index was tried, and is not to be tried again until it empties */
-    bool has_senders;    /* the index also finds an announcement by its endpoint and request */
-    ucp_tag_t masks[UCP_MATCH_MAX_MASKS];
+    uint64_t next_sequence;
     ucs_hash_t index;
-} ucp_match_list_t;
+    ucs_list_link_t others; /* the receives whose masks the index has no room for */
+    ucp_tag_t masks[UCP_MATCH_MAX_MASKS + 1];
+} ucp_posted_t;
 
 typedef struct {
-    ucp_match_list_t posted;
-    ucp_match_list_t unexpected;
-    uint64_t next_sequence;
-    ucs_pool_t nodes; /* an unexpected message has one for each mask of the index */
+    ucp_unexpected_t unexpected;
+    ucp_posted_t posted;
 } ucp_matcher_t;
 
 void ucp_match_init(ucp_matcher_t *matcher);
 void ucp_match_cleanup(ucp_matcher_t *matcher);
 
-/* Moves every unexpected message to another list. */
-void ucp_match_release_unexpected(ucp_matcher_t *matcher, ucs_list_link_t *list);
-
 void ucp_match_index_posted(ucp_matcher_t *matcher, ucp_match_entry_t *entry);
 void ucp_match_remove_posted(ucp_matcher_t *matcher, ucp_match_entry_t *entry);
 ucp_match_entry_t *ucp_match_search_posted(ucp_matcher_t *matcher, ucp_tag_t tag);
 
-void ucp_match_add_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc);
-void ucp_match_remove_unexpected(ucp_matcher_t *matcher, ucp_recv_desc_t *desc);
-ucp_recv_desc_t *ucp_match_search_unexpected(ucp_matcher_t *matcher, ucp_tag_t tag, ucp_tag_t mask);
-
-/* The memory that the index of unexpected messages takes for its masks beyond the first. */
-size_t ucp_match_further_bytes(const ucp_matcher_t *matcher);
-
-/* The unexpected announcement of a sender's request, or NULL. */
-ucp_recv_desc_t *ucp_match_find_announced(ucp_matcher_t *matcher, ucp_ep_h ep, uint64_t request);
+/* Whether a new mask gets an index, beside so many others. */
+UCS_INLINE bool ucp_match_may_index(unsigned indexed_count, ucp_tag_t mask)
+{
+    return indexed_count < UCP_MATCH_MAX_MASKS || mask == UINT64_MAX;
+}
 
 UCS_INLINE bool ucp_tags_match(ucp_tag_t a, ucp_tag_t b, ucp_tag_t mask)
 {
@@ -68,7 +62,7 @@ UCS_INLINE bool ucp_tags_match(ucp_tag_t a, ucp_tag_t b, ucp_tag_t mask)
 /* Whether a new receive can match nothing, and needs no index: ucp_match_append() then posts it. */
 UCS_INLINE bool ucp_match_is_plain(const ucp_matcher_t *matcher)
 {
-    return ucs_list_is_empty(&matcher->unexpected.list) && matcher->posted.mask_count == 0;
+    return matcher->unexpected.count == 0 && matcher->posted.mask_count == 0;
 }
 
 UCS_INLINE void ucp_match_append(ucp_matcher_t *matcher, ucp_match_entry_t *entry, ucp_tag_t tag,
@@ -91,8 +85,8 @@ UCS_INLINE void ucp_match_post(ucp_matcher_t *matcher, ucp_match_entry_t *entry,
 /* The oldest receive, if this tag matches it and leaving its list is all that removes it. */
 UCS_INLINE ucp_match_entry_t *ucp_match_peek_posted(ucp_matcher_t *matcher, ucp_tag_t tag)
 {
-    ucp_match_list_t *posted = &matcher->posted;
-    if (ucs_list_is_empty(&posted->list) || posted->mask_count > 0 || posted->is_linear) {
+    ucp_posted_t *posted = &matcher->posted;
+    if (ucs_list_is_empty(&posted->list) || posted->mask_count > 0) {
         return NULL;
     }
 
@@ -118,15 +112,6 @@ UCS_INLINE ucp_match_entry_t *ucp_match_take_posted(ucp_matcher_t *matcher, ucp_
         ucp_match_remove_posted(matcher, entry);
     }
     return entry;
-}
-
-/* The oldest unexpected message that a receive would match, or NULL. It stays where it is. */
-UCS_INLINE ucp_recv_desc_t *ucp_match_find_unexpected(ucp_matcher_t *matcher, ucp_tag_t tag,
-                                                      ucp_tag_t mask)
-{
-    return ucs_list_is_empty(&matcher->unexpected.list)
-               ? NULL
-               : ucp_match_search_unexpected(matcher, tag, mask);
 }
 
 #endif

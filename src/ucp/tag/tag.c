@@ -49,6 +49,14 @@ UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_worker_h worker, ucp_tag_t tag
     return request;
 }
 
+static void ucp_tag_add_unexpected(ucp_ep_h ep, ucp_recv_desc_t *desc)
+{
+    if (ucs_unlikely(!ucp_unexpected_add(&ep->worker->matcher.unexpected, desc))) {
+        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to keep a message");
+        ucp_desc_free(ep->worker, desc);
+    }
+}
+
 static UCS_F_NOINLINE void ucp_tag_keep(ucp_ep_h ep, ucp_tag_t tag, const void *data, size_t length)
 {
     ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, length, 1);
@@ -56,8 +64,8 @@ static UCS_F_NOINLINE void ucp_tag_keep(ucp_ep_h ep, ucp_tag_t tag, const void *
         ucp_desc_unpin(desc);
         desc->tag = tag;
         ucs_copy_small(desc->data, data, length);
-        ucp_flow_keep(ep->worker, desc);
-        ucp_match_add_unexpected(&ep->worker->matcher, desc);
+        ucp_budget_keep(ep, desc);
+        ucp_tag_add_unexpected(ep, desc);
     }
 }
 
@@ -75,6 +83,12 @@ static UCS_F_NOINLINE ucs_status_t ucp_tag_deliver(ucp_ep_h ep, ucp_tag_t tag, c
     return UCS_OK;
 }
 
+static UCS_F_NOINLINE ucs_status_t ucp_tag_admit_and_deliver(ucp_ep_h ep, ucp_tag_t tag,
+                                                             const void *data, size_t length)
+{
+    return ucp_flow_admit(ep, length) ? ucp_tag_deliver(ep, tag, data, length) : UCS_OK;
+}
+
 static UCS_F_NOINLINE ucs_status_t ucp_tag_call_back(ucp_request_t *request)
 {
     ucp_request_announce(request, UCS_OK);
@@ -89,11 +103,14 @@ ucs_status_t ucp_tag_on_single(void *arg, void *data, size_t length, unsigned fl
     ucp_tag_t tag;
 
     length -= sizeof(tag);
-    if (ucs_unlikely(ep == NULL) || !ucp_flow_admit(ep, UCP_CHANNEL_TAG, length)) {
+    if (ucs_unlikely(ep == NULL)) {
         return UCS_OK;
     }
     memcpy(&tag, data, sizeof(tag));
     data = (ucp_tag_t *)data + 1;
+    if (!ucp_flow_try_admit(ep, length)) {
+        return ucp_tag_admit_and_deliver(ep, tag, data, length);
+    }
 
     ucp_match_entry_t *entry = ucp_match_peek_posted(&dispatch->worker->matcher, tag);
     if (ucs_unlikely(entry == NULL || length > UCS_COPY_SMALL_MAX)) {
@@ -118,9 +135,7 @@ ucs_status_t ucp_tag_on_single(void *arg, void *data, size_t length, unsigned fl
 
 void ucp_tag_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
-    if (ucp_flow_admit(ep, UCP_CHANNEL_TAG, payload.length)) {
-        ucp_tag_deliver(ep, head->message.tag, payload.bytes, payload.length);
-    }
+    ucp_tag_admit_and_deliver(ep, head->message.tag, payload.bytes, payload.length);
 }
 
 /* A long message that found no receive is matched anew once it is whole. Nothing later from its
@@ -128,12 +143,13 @@ void ucp_tag_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t
 static void ucp_tag_on_assembled(void *handle, ucs_status_t status, void *arg)
 {
     ucp_recv_desc_t *desc = arg;
-    ucp_worker_h worker = desc->ep->worker;
+    ucp_ep_h ep = desc->ep;
+    ucp_worker_h worker = ep->worker;
     ucp_request_t *request = status == UCS_OK ? ucp_tag_take_posted(worker, desc->tag) : NULL;
 
     ucp_desc_unpin(desc);
     if (status == UCS_OK && request == NULL) {
-        ucp_match_add_unexpected(&worker->matcher, desc);
+        ucp_tag_add_unexpected(ep, desc);
         return;
     }
     if (request != NULL) {
@@ -147,7 +163,7 @@ void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
 {
     const ucp_wire_message_t *message = &head->message;
 
-    if (!ucp_flow_admit_long(ep, message->length)) {
+    if (!ucp_flow_admit(ep, message->length)) {
         return;
     }
 
@@ -162,7 +178,7 @@ void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
     ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, message->length, 1);
     if (desc != NULL) {
         desc->tag = message->tag;
-        ucp_flow_keep(ep->worker, desc);
+        ucp_budget_keep(ep, desc);
         ucp_desc_assemble(desc, payload, ucp_tag_on_assembled);
     }
 }
@@ -171,9 +187,7 @@ void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
 {
     const ucp_wire_message_t *message = &head->message;
 
-    if (!ucp_rndv_check(ep, &message->rts, payload.length) ||
-        (ep->throttle != NULL && ucp_throttle_take_offer(ep, message, payload)) ||
-        !ucp_flow_admit_long(ep, payload.length)) {
+    if (!ucp_rndv_check(ep, &message->rts, payload.length) || !ucp_flow_admit(ep, payload.length)) {
         return;
     }
 
@@ -189,28 +203,18 @@ void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
     ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, payload);
     if (desc != NULL) {
         desc->tag = message->tag;
-        ucp_flow_keep(ep->worker, desc);
-        ucp_match_add_unexpected(&ep->worker->matcher, desc);
+        ucp_budget_keep(ep, desc);
+        ucp_tag_add_unexpected(ep, desc);
     }
-}
-
-void ucp_tag_deliver_offer(ucp_worker_h worker, ucp_recv_desc_t *offer)
-{
-    ucp_request_t *request = ucp_tag_take_posted(worker, offer->tag);
-
-    ucp_tag_accept(request, offer->tag, offer->length);
-    ucp_rndv_receive_kept(request, offer);
-    ucp_desc_free(worker, offer);
-    ucp_request_drop(request, UCS_OK);
 }
 
 void ucp_tag_on_cancel(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
-    ucp_matcher_t *matcher = &ep->worker->matcher;
-    ucp_recv_desc_t *desc = ucp_match_find_announced(matcher, ep, head->word);
+    ucp_unexpected_t *unexpected = &ep->worker->matcher.unexpected;
+    ucp_recv_desc_t *desc = ucp_unexpected_find_rts(unexpected, ep, head->word);
 
     if (desc != NULL) {
-        ucp_match_remove_unexpected(matcher, desc);
+        ucp_unexpected_remove(unexpected, desc);
         ucp_desc_free(ep->worker, desc);
         ucp_ep_reply_done(ep, head->word, UCS_ERR_CANCELED);
     }
@@ -242,7 +246,7 @@ static ucs_status_ptr_t ucp_tag_receive_kept(ucp_request_t *request, ucp_recv_de
     }
 
     if (is_unexpected) {
-        ucp_match_remove_unexpected(&worker->matcher, desc);
+        ucp_unexpected_remove(&worker->matcher.unexpected, desc);
     } else {
         ucs_list_del(&desc->link);
     }
@@ -268,7 +272,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_h worker, void
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
     }
 
-    ucp_recv_desc_t *desc = ucp_match_find_unexpected(&worker->matcher, tag, mask);
+    ucp_recv_desc_t *desc = ucp_unexpected_find(&worker->matcher.unexpected, tag, mask);
     if (desc != NULL || ucs_unlikely(request->holds.status != UCS_OK ||
                                      (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))) {
         return ucp_worker_leave(worker, ucp_tag_receive_kept(request, desc, true, param));
@@ -276,13 +280,10 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_h worker, void
 
     request->flags |= UCP_REQUEST_POSTED;
     ucp_match_post(&worker->matcher, &request->posted, tag, mask);
-    if (ucp_flow_is_throttling(worker)) {
-        ucp_throttle_note_receive(worker);
-    }
     return ucp_worker_leave(worker, request + 1);
 }
 
-/* Plain bytes, with no message waiting and nobody to tell, are posted with no call. */
+/* Plain bytes, with no message waiting, are posted with no call. */
 ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
                                   ucp_tag_t mask, const ucp_request_param_t *param)
 {
@@ -292,7 +293,7 @@ ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t coun
 
     if (ucs_unlikely(worker->is_shared || (param->op_attr_mask & rare) ||
                      !ucp_dt_is_contiguous(datatype) || !ucp_match_is_plain(matcher) ||
-                     ucp_flow_is_throttling(worker) || !ucp_request_is_at_hand(worker, param))) {
+                     !ucp_request_is_at_hand(worker, param))) {
         return ucp_tag_receive(worker, buffer, count, tag, mask, param);
     }
 
@@ -308,15 +309,11 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
                                    ucp_tag_recv_info_t *info)
 {
     ucp_worker_lock(worker);
-    ucp_recv_desc_t *desc = ucp_match_find_unexpected(&worker->matcher, tag, mask);
-    if (desc != NULL && remove) {
-        ucp_match_remove_unexpected(&worker->matcher, desc);
-    } else if (desc == NULL && ucp_flow_is_throttling(worker)) {
-        desc = ucp_throttle_probe(worker, (ucp_flow_key_t){tag, mask}, remove);
-    }
+    ucp_recv_desc_t *desc = ucp_unexpected_find(&worker->matcher.unexpected, tag, mask);
     if (desc != NULL) {
         *info = (ucp_tag_recv_info_t){desc->tag, desc->length};
         if (remove) {
+            ucp_unexpected_remove(&worker->matcher.unexpected, desc);
             ucs_list_add_tail(&worker->held_descs, &desc->link);
         }
     }

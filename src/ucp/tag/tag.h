@@ -10,7 +10,4 @@ void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
 void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_tag_on_cancel(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 
-/* Gives an announcement to the oldest receive that matches, which there is, and frees it. */
-void ucp_tag_deliver_offer(ucp_worker_h worker, ucp_recv_desc_t *offer);
-
 #endif

@@ -1,6 +1,6 @@
 #include <ucp/wireup/address.h>
 
-#include <ucp/flow/flow.h>
+#include <ucp/core/worker.h>
 
 #include <ucs/debug/log.h>
 
@@ -55,7 +55,7 @@ ucp_address_head_t *ucp_address_pack(ucp_worker_h worker, uint64_t host_id)
     *head = (ucp_address_head_t){.worker_id = worker->id,
                                  .context_id = context->id,
                                  .host_id = host_id,
-                                 .credit = ucp_flow_first_credit(context),
+                                 .window = worker->budget.window,
                                  .atomic_md = context->domain.md,
                                  .count = context->resource_count};
     ucp_address_entry_t *entry = (ucp_address_entry_t *)(head + 1);

@@ -3,6 +3,7 @@
 #include <ucp/core/failover.h>
 #include <ucp/core/lane.h>
 #include <ucp/core/send.h>
+#include <ucp/flow/flow.h>
 #include <ucp/stream/stream.h>
 #include <ucp/wireup/sockaddr.h>
 
@@ -72,10 +73,7 @@ static ucs_status_t ucp_wireup_bind_to(ucp_ep_h ep, const ucp_peer_address_t *pe
         return status;
     }
 
-    for (ucp_channel_t channel = 0; channel < UCP_CHANNEL_COUNT; channel++) {
-        ep->flow[channel].credit = peer->head->credit;
-        ep->flow[channel].allowance = ep->worker->address.head->credit;
-    }
+    ucp_flow_init(&ep->flow, peer->head->window, ep->worker->budget.window);
     ep->peer_context = peer->head->context_id;
     ep->state = UCP_EP_UNUSED;
     ucs_hash_add(&ep->worker->eps_by_key, &ep->node, peer->head->worker_id, key);

@@ -6,11 +6,7 @@
 
 static ucs_list_link_t *ucs_hash_bucket(const ucs_hash_t *hash, uint64_t key0, uint64_t key1)
 {
-    /* Tags differ in any few bits, high or low, so every bit must reach the low ones. */
-    const uint64_t golden = 0x9e3779b97f4a7c15;
-    unsigned __int128 product = (unsigned __int128)(key0 * golden ^ key1) * golden;
-    uint64_t folded = (uint64_t)(product >> 64) ^ (uint64_t)product;
-    return &hash->buckets[(folded * golden >> 32) & hash->mask];
+    return &hash->buckets[ucs_hash_words(key0, key1) & hash->mask];
 }
 
 static void ucs_hash_link(ucs_hash_t *hash, ucs_hash_node_t *node)

@@ -23,6 +23,15 @@ typedef struct {
     ucs_list_link_t first_bucket;
 } ucs_hash_t;
 
+/* Tags differ in any few bits, high or low, so every bit of the words reaches all of the result. */
+static inline uint32_t ucs_hash_words(uint64_t word0, uint64_t word1)
+{
+    const uint64_t golden = 0x9e3779b97f4a7c15;
+    unsigned __int128 product = (unsigned __int128)(word0 * golden ^ word1) * golden;
+    uint64_t folded = (uint64_t)(product >> 64) ^ (uint64_t)product;
+    return folded * golden >> 32;
+}
+
 void ucs_hash_init(ucs_hash_t *hash);
 
 /* Forgets the nodes, which belong to the caller. The table is then empty, and can be used. */

@@ -30,6 +30,9 @@ uint64_t ucs_sys_random64(void);
 const char *ucs_sys_host_name(void);
 size_t ucs_sys_page_size(void);
 
+/* The bytes that this process may use: the least of the host's, its cgroups' and its ulimits'. */
+size_t ucs_sys_usable_memory(void);
+
 /*
  * Reads at most size - 1 bytes of a file, drops trailing white space and adds a NUL. Returns the
  * length, or -1 with errno set. Logs nothing.

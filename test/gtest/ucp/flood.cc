@@ -1,4 +1,4 @@
-/* The budget for unexpected data, and cancelling sends. */
+/* The budget and the limit for unexpected data, and cancelling sends. */
 #include "harness.h"
 
 #include <list>
@@ -19,21 +19,33 @@ protected:
         Unopened::SetUp();
     }
 
-    void open_with(size_t budget)
+    void open_with(size_t budget, const char *limit = "auto")
     {
-        ScopedEnv setting("UCX_UNEXPECTED_BUDGET", std::to_string(budget).c_str());
+        ScopedEnv budget_setting("UCX_UNEXPECTED_BUDGET", std::to_string(budget).c_str());
+        ScopedEnv limit_setting("UCX_UNEXPECTED_LIMIT", limit);
         open();
     }
 
-    /* Sends numbers, from 0 on, until well past the budget. Returns how many have completed. */
-    size_t flood(ucp_tag_t tag = TAG)
+    /* Sends numbers, from 0 on, until well past BUDGET. */
+    void flood(ucp_tag_t tag = TAG)
     {
         while (numbers.size() < BUDGET / 32) {
             numbers.push_back(numbers.size());
             sends.emplace_back().send(ep, {&numbers.back(), sizeof(uint64_t), 0}, tag);
         }
-        until([&] { return sends[BUDGET / 1024].done(); });
-        settle();
+    }
+
+    /* Floods a receiver whose limit is BUDGET. Returns how many sends have completed. */
+    size_t flood_to_limit(ucp_tag_t tag = TAG)
+    {
+        open_with(BUDGET, "256K");
+        warnings = logged([&] {
+            flood(tag);
+            until([&] { return sends[BUDGET / 128].done(); });
+            for (size_t before = 0; before < completed(); settle()) {
+                before = completed();
+            }
+        });
         return completed();
     }
 
@@ -69,203 +81,153 @@ protected:
 
     std::deque<uint64_t> numbers;
     std::deque<Op> sends;
+    Lines warnings;
 };
 
-TEST_P(Flood, SendersWaitAndThenEverythingArrivesInOrder)
-{
-    open_with(BUDGET);
-    size_t completed = flood();
-    EXPECT_LE(completed * 64, BUDGET);
-    drain();
-}
-
-TEST_P(Flood, AReceiveForALaterMessageCompletes)
+TEST_P(Flood, EverySendCompletesThoughNothingIsReceived)
 {
     open_with(BUDGET);
     flood();
-    for (size_t size : few_sizes()) {
-        Bytes sent = pattern(size, size), got = blank(size);
-        Op before, after;
-        before.recv(*b, got, 1);
-        settle();
-        Op().send(ep, sent, 1).finish();
-        before.finish();
-        same(sent, got);
+    finish_all(sends);
+    drain();
+}
 
-        got = blank(size);
-        after.send_sync(ep, sent, 2);
-        settle();
-        Op().recv(*b, got, 2).finish();
-        after.finish();
+TEST_P(Flood, NothingIsHeldUpBehindAFlood)
+{
+    open_with(BUDGET);
+    ucp_ep_h back = over("self") ? ep : b->connect(*a);
+    Window window(*b, ep, 64);
+    Bytes stream = pattern(8 * BUDGET, 1), sent = pattern(64, 2), got = blank(64);
+    Op stream_send, send;
+
+    /* The receiver takes a little first, so that it starts to slow the sender down. */
+    flood(5);
+    finish_all(sends);
+    expect_number(0, 5);
+    stream_send.stream_send(ep, stream);
+    send.send(ep, sent, 1);
+    Op().put(ep, sent, window.at(), window.key).finish();
+    Op().flush(ep).finish();
+    same(sent, window.read(0, 64));
+    Op().recv_probed(*b, got, probe(*b, 1, true)).finish();
+    same(sent, got);
+
+    got = blank(stream.size());
+    Op().flags(UCP_STREAM_RECV_FLAG_WAITALL).stream_recv(back, got).finish();
+    same(stream, got);
+    stream_send.finish();
+    send.finish();
+}
+
+/* The receiver takes a message between any two of its progress calls, so no clock has a say. */
+TEST_P(Flood, ASenderIsSlowedToThePaceOfItsReceiver)
+{
+    constexpr size_t SIZE = 1000, COUNT = 30000;
+    open_with(BUDGET, "64M");
+    const Bytes sent = pattern(SIZE, 1);
+    Bytes got = blank(SIZE);
+    size_t posted = 0, received = 0, most_ahead = 0;
+
+    for (; received < scaled(COUNT) / 2; received++) {
+        for (int i = 0; i < 8 && (sends.empty() || sends.back().done()); i++, posted++) {
+            sends.emplace_back().send(ep, sent);
+        }
+        progress();
+        Op().recv(*b, got).finish();
+        most_ahead = std::max(most_ahead, posted - received);
+    }
+    EXPECT_LT(most_ahead * SIZE, 5 * BUDGET);
+    for (; received < posted; received++) {
+        Op().recv(*b, got).finish();
+    }
+    same(sent, got);
+    finish_all(sends);
+}
+
+TEST_P(Flood, TheLimitStopsSendersWithOneWarningAndLosesNothing)
+{
+    size_t completed = flood_to_limit();
+    EXPECT_LE(completed * 88, BUDGET + BUDGET / 16);
+    ASSERT_EQ(1U, warnings.size());
+    EXPECT_EQ(1U, count_containing(warnings, "UCX_UNEXPECTED_LIMIT"));
+    EXPECT_TRUE(logged([&] { drain(); }).empty());
+}
+
+TEST_P(Flood, ExpectedMessagesOfOtherEndpointsGoOnAtTheLimit)
+{
+    flood_to_limit(5);
+    ucp_ep_h other = a->connect(*b);
+    Bytes sent = pattern(3000, 1), got = blank(sent.size());
+    for (int i = 0; i < 20; i++) {
+        Op recv;
+        recv.recv(*b, got);
+        Op().send(other, sent).finish();
+        recv.finish();
         same(sent, got);
     }
     EXPECT_FALSE(sends.back().done());
     drain();
 }
 
-TEST_P(Flood, ALaterMessageIsFoundBehindThousandsOfOtherReceives)
-{
-    open_with(BUDGET);
-    flood();
-    std::deque<Op> idle;
-    for (ucp_tag_t tag = 100; tag < 5100; tag++) {
-        idle.emplace_back().recv(*b, {nullptr, 0, 0}, tag);
-    }
-    Bytes sent = pattern(8, 1), got = blank(8);
-    Op send;
-    send.send(ep, sent, 1);
-    Op().recv(*b, got, 1).finish();
-    send.finish();
-    same(sent, got);
-    for (Op &op : idle) {
-        ucp_request_cancel(b->worker, op.request);
-        op.finish(UCS_ERR_CANCELED);
-    }
-    drain();
-}
-
-TEST_P(Flood, AProbeFindsALaterMessage)
-{
-    open_with(BUDGET);
-    flood();
-    Bytes first = pattern(100, 1), second = pattern(200, 2), got = blank(200);
-    Op one, two;
-    one.send(ep, first, 1);
-    two.send(ep, second, 1);
-
-    ucp_tag_recv_info_t info;
-    until([&] { return ucp_tag_probe_nb(b->worker, 1, EXACT, 0, &info) != nullptr; });
-    EXPECT_EQ(first.size(), info.length);
-    Op().recv(*b, got, 1).finish();
-    same(first, slice(got, 0, first.size()));
-    Op().recv_probed(*b, got, probe(*b, 1, true)).finish();
-    same(second, got);
-    one.finish();
-    two.finish();
-    drain();
-}
-
-TEST_P(Flood, OtherOperationsGoOnAndAFlushWaits)
-{
-    open_with(BUDGET);
-    Window window(*b, ep, 64);
-    flood();
-    Op flush;
-    flush.flush(ep);
-    Bytes sent = pattern(64, 1), got = blank(64);
-    Op().stream_send(ep, sent).finish();
-    Op().flags(UCP_STREAM_RECV_FLAG_WAITALL)
-        .stream_recv(over("self") ? ep : b->connect(*a), got)
-        .finish();
-    same(sent, got);
-    Op().get(ep, got, window.at(), window.key).finish();
-    same(blank(64), got);
-    EXPECT_FALSE(flush.done());
-    drain();
-    flush.finish();
-}
-
 TEST_P(Flood, AForcedCloseEndsTheSendsThatWait)
 {
-    open_with(BUDGET);
-    size_t completed = flood();
+    size_t completed = flood_to_limit();
     Op().flags(UCP_EP_CLOSE_FLAG_FORCE).close(*a, ep).finish();
     for (size_t i = 0; i < sends.size(); i++) {
         sends[i].finish(i < completed ? UCS_OK : UCS_ERR_CANCELED);
     }
 }
 
-TEST_P(Flood, AStreamWaitsForItsReader)
+TEST_P(Flood, AStreamWaitsForItsReaderAtTheLimit)
 {
-    open_with(BUDGET);
+    open_with(BUDGET, "256K");
     ucp_ep_h back = over("self") ? ep : b->connect(*a);
-    Bytes sent = pattern(8 * BUDGET + 3, 1), got = blank(sent.size());
+    Bytes sent = pattern(4 * MiB + 3, 1), got = blank(sent.size());
     Op send;
-    send.stream_send(ep, sent);
-    for (int i = 0; i < 20; i++) {
-        settle();
-    }
-    EXPECT_FALSE(send.done());
 
-    for (size_t at = 0; at < got.size();) {
-        Op recv;
-        at += recv.stream_recv(back, {&got[at], got.size() - at, 0}).finish().info.length;
-        EXPECT_LE(recv.info.length, BUDGET);
-    }
+    logged([&] {
+        send.stream_send(ep, sent);
+        for (int i = 0; i < 20; i++) {
+            settle();
+        }
+        EXPECT_FALSE(send.done());
+        for (size_t at = 0; at < got.size();) {
+            at += Op().stream_recv(back, {&got[at], got.size() - at, 0}).finish().info.length;
+        }
+    });
     send.finish();
     same(sent, got);
 }
 
-TEST_P(Flood, AnEagerMessageLargerThanTheBudgetWaitsForItsReceive)
+/* No credit has to come back, however many peers the receiver expects or has heard from. */
+TEST_P(Flood, ASenderOfALargeJobNeedsNoRoundTrip)
 {
-    ScopedEnv eager("UCX_RNDV_THRESH", "inf");
-    open_with(BUDGET);
-    Bytes fits = pattern(BUDGET / 2, 1), too_large = pattern(2 * BUDGET, 2),
-          got = blank(2 * BUDGET);
-    Op().send(ep, fits, 1).finish();
-    Op send;
-    send.send(ep, too_large, 2);
-    settle();
-    EXPECT_FALSE(send.done());
-    Op().recv(*b, got, 2).finish();
-    same(too_large, got);
-    send.finish();
-    Op().recv(*b, got, 1).finish();
-    same(fits, slice(got, 0, fits.size()));
-}
+    options.context.field_mask |= UCP_PARAM_FIELD_ESTIMATED_NUM_EPS;
+    options.context.estimated_num_eps = 4096;
+    open();
+    if (over("self") || over_rdma()) {
+        GTEST_SKIP() << "the sender's progress is needed anyway";
+    }
+    Bytes sent = pattern(8, 1), got = blank(8);
 
-TEST_P(Flood, SendersThatAskAtOnceShareTheBudget)
-{
-    ScopedEnv eager("UCX_RNDV_THRESH", "inf");
-    open_with(BUDGET);
-    const std::vector<ucp_ep_h> eps = connect_more(12);
-    Bytes sent = pattern(BUDGET / 4, 1), got = blank(sent.size());
-
-    /* The second round would find no room if what was spent in the first were still promised. */
-    for (int round = 0; round < 2; round++, sends.clear()) {
-        for (ucp_ep_h each : eps) {
+    for (ucp_ep_h each : connect_more(20)) {
+        a->paused = true;
+        for (int i = 0; i < 1000; i++) {
             sends.emplace_back().send(each, sent);
-        }
-        until([&] { return completed() > 0; });
-        for (int i = 0; i < 10; i++) {
-            settle();
-        }
-        EXPECT_LE(completed() * sent.size(), BUDGET);
-        for (size_t i = 0; i < eps.size(); i++) {
             Op().recv(*b, got).finish();
-            same(sent, got);
         }
+        a->paused = false;
         finish_all(sends);
+        sends.clear();
     }
-}
-
-TEST_P(Flood, WhatIdleSendersMayStillSendIsLeftRoomFor)
-{
-    constexpr size_t COST = 192 + sizeof(uint64_t);
-    open_with(BUDGET);
-    const std::vector<ucp_ep_h> idle = connect_more(12);
-    flood();
-    for (size_t before = 0; before < completed(); settle()) {
-        before = completed();
-    }
-    for (ucp_ep_h each : idle) {
-        for (int i = 0; i < 40; i++) {
-            sends.emplace_back().send(each, {&numbers[0], sizeof(uint64_t), 0});
-        }
-    }
-    settle();
-    EXPECT_LE(completed() * COST, BUDGET);
-    uint64_t got;
-    for (size_t i = 0; i < sends.size(); i++) {
-        Op().recv(*b, {&got, sizeof(got), 0}).finish();
-    }
-    finish_all(sends);
+    same(sent, got);
 }
 
 /* Whatever the timing, each receive gets the oldest message that no older receive takes. */
 TEST_P(Flood, MatchingOrderHoldsUnderAnyBudget)
 {
     const ucp_tag_t masks[] = {EXACT, 1, 6, ANY};
+    const int variants = 50; /* of each mask, in bits that no tag has: more than are indexed */
     std::mt19937 random(7);
 
     for (size_t budget : {size_t{0}, 16 * KiB}) {
@@ -292,6 +254,7 @@ TEST_P(Flood, MatchingOrderHoldsUnderAnyBudget)
                     ucp_tag_t tag =
                         tags[*std::next(unmatched.begin(), random() % unmatched.size())];
                     ucp_tag_t mask = masks[random() % 16 == 0 ? 3 : random() % 3];
+                    mask ^= (random() % variants) << 8;
                     auto oldest = std::find_if(unmatched.begin(), unmatched.end(), [&](size_t i) {
                         return ((tags[i] ^ tag) & mask) == 0;
                     });
@@ -316,18 +279,25 @@ TEST_P(Flood, MatchingOrderHoldsUnderAnyBudget)
     }
 }
 
-TEST_P(Flood, WaitingWorkersSleepAndAreWokenByAReceive)
+TEST_P(Flood, AReceiverThatSleepsLetsItsSendersGoOn)
 {
     options.context.features |= UCP_FEATURE_WAKEUP;
     open_with(BUDGET);
     flood();
-    Bytes sent = pattern(8, 1), got = blank(8);
+    finish_all(sends);
+    expect_number(0);
+    Bytes bulk = pattern(1000, 2), sent = pattern(8, 1), got = blank(8);
     Op send, recv;
+    for (size_t i = 0; i < 2000; i++) {
+        sends.emplace_back().send(ep, bulk, 2);
+    }
     send.send(ep, sent, 1);
-    until(
-        [&] { return ucp_worker_arm(a->worker) == UCS_OK && ucp_worker_arm(b->worker) == UCS_OK; });
 
     recv.recv(*b, got, 1);
+    until([&] {
+        return recv.done() ||
+               (ucp_worker_arm(a->worker) == UCS_OK && ucp_worker_arm(b->worker) == UCS_OK);
+    });
     for (double end = now_s() + deadline_s(); !recv.done() || !send.done();) {
         require(now_s() < end, "a worker is woken for each step");
         for (Node *node : {a, b}) {
@@ -343,13 +313,12 @@ TEST_P(Flood, WaitingWorkersSleepAndAreWokenByAReceive)
     recv.finish();
     send.finish();
     same(sent, got);
-    drain();
+    finish_all(sends);
 }
 
 TEST_P(Flood, CancelledSendsThatWaitNeverArrive)
 {
-    open_with(BUDGET);
-    size_t completed = flood();
+    size_t completed = flood_to_limit();
     for (size_t i = completed; i < sends.size(); i += 2) {
         ucp_request_cancel(a->worker, sends[i].request);
     }
@@ -392,18 +361,19 @@ TEST_P(Flood, ACancelThatRacesAReceiveLosesNothing)
     size_t outcomes[2] = {};
 
     flood(5);
+    finish_all(sends);
     for (size_t round = 0; round < scaled(800); round++) {
         Bytes sent = pattern(random() % 2 == 0 ? 8 : 50000, round), got = blank(sent.size());
         Op send, recv;
         send.send_sync(ep, sent);
-        recv.recv(*b, got);
+        ucp_request_cancel(a->worker, send.request);
         for (unsigned steps = random() % (1U << random() % 10); steps > 0; steps--) {
             ucp_worker_progress((random() % 2 == 0 ? a : b)->worker);
         }
         if (round % 16 == 0) {
-            until([&] { return recv.done(); }); /* a device may outlast any number of steps */
+            until([&] { return send.done(); }); /* a device may outlast any number of steps */
         }
-        ucp_request_cancel(a->worker, send.request);
+        recv.recv(*b, got);
         ucs_status_t status = send.wait();
         outcomes[status == UCS_OK]++;
         if (status != UCS_OK) {
@@ -416,59 +386,115 @@ TEST_P(Flood, ACancelThatRacesAReceiveLosesNothing)
     }
     EXPECT_GT(outcomes[0], 0U);
     EXPECT_GT(outcomes[1], 0U);
+    sends.clear();
     drain();
+}
+
+TEST_P(Flood, AWorkerFlushCoversAnEndpointThatItHadFoundIdle)
+{
+    open();
+    const std::vector<ucp_ep_h> eps = connect_more(12);
+    std::deque<Window> windows;
+    for (ucp_ep_h each : eps) {
+        windows.emplace_back(*b, each, 8);
+    }
+    for (int round = 0; round < 3; round++) {
+        const Bytes sent = pattern(8, round);
+        Op().flush(*a).finish();
+        Op().flush(*a).finish();
+        for (size_t i = 0; i < eps.size(); i++) {
+            sends.emplace_back().put(eps[i], sent, windows[i].at(), windows[i].key);
+        }
+        Op().flush(*a).finish();
+        for (const Window &window : windows) {
+            same(sent, window.read(0, 8));
+        }
+        finish_all(sends);
+        sends.clear();
+    }
 }
 
 RUN_OVER(Flood, every_transport());
 
-class Budget : public Flood
+using Budget = Flood;
+
+/* A probe that finds nothing builds an index for its mask. */
+TEST_P(Budget, AWaitingMessageTakesUnderAHundredBytes)
 {
-protected:
-    /* The sender stops at its first incomplete send, so what the heap gains is the receiver's.
-     * A probe that finds nothing builds an index for its mask. */
-    void fill(size_t least_count, unsigned masks)
-    {
-        if (mallinfo2().uordblks == 0) {
-            GTEST_SKIP() << "the allocator keeps no statistics";
-        }
-        open();
-        transfer(ep, *b);
-        size_t before = mallinfo2().uordblks + mallinfo2().hblkhd;
-        const ucp_request_param_t param = {};
-        uint64_t count = 0;
-        ucs_status_ptr_t stuck = nullptr;
-        ucp_tag_recv_info_t info;
-
-        for (; stuck == nullptr && count < 64 * MiB / 16; count++) {
-            stuck = ucp_tag_send_nbx(ep, &count, sizeof(count), TAG, &param);
-            for (int i = 0; stuck != nullptr && i < 100000; i++) {
-                progress();
-                if (ucp_request_check_status(stuck) == UCS_OK) {
-                    ucp_request_free(stuck);
-                    stuck = nullptr;
-                }
-            }
-            for (unsigned i = 0; count == 10000 && i < masks; i++) {
-                EXPECT_EQ(nullptr, ucp_tag_probe_nb(b->worker, 1, EXACT >> i, 0, &info));
-            }
-        }
-        ASSERT_NE(nullptr, stuck);
-        EXPECT_GT(count, least_count);
-        EXPECT_LE(mallinfo2().uordblks + mallinfo2().hblkhd - before, 64 * MiB);
-
-        ucp_request_cancel(a->worker, stuck);
-        expect_status(UCS_ERR_CANCELED, wait_for(stuck));
+    auto heap = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+    if (heap() == 0) {
+        GTEST_SKIP() << "the allocator keeps no statistics";
     }
-};
+    open();
+    transfer(ep, *b);
+    const size_t before = heap();
+    const ucp_request_param_t param = {};
+    ucp_tag_recv_info_t info;
 
-TEST_P(Budget, BookkeepingCountsTowardsTheDefault)
-{
-    fill(250000, 1);
+    for (uint64_t count = 1; count <= 1000000; count++) {
+        ok(wait_for(ucp_tag_send_nbx(ep, &count, sizeof(count), count, &param)));
+        if (count % 50000 == 0) {
+            probe(*b, count);
+            EXPECT_EQ(nullptr, ucp_tag_probe_nb(b->worker, 0, EXACT, 0, &info));
+            ASSERT_LT(heap() - before, 100 * count);
+        }
+    }
 }
 
-TEST_P(Budget, SoDoesTheIndexOfEachMask)
+/* Ten times the messages may take ten times as long, and not a hundred. */
+TEST_P(Budget, MatchingNewestFirstIsLinearUnderManyMasks)
 {
-    fill(80000, 4);
+    open();
+    const ucp_request_param_t param = {};
+    auto mask_of = [](size_t i) { return EXACT >> i % 17; };
+
+    auto cost_s = [&](size_t count, bool is_expected) {
+        std::vector<uint64_t> got(count);
+        std::vector<void *> receives;
+        const double start_s = thread_cpu_s();
+        for (bool receives_now : {is_expected, !is_expected}) {
+            for (uint64_t n = 0, i = count - 1; n < count; n++, i--) {
+                if (receives_now) {
+                    receives.push_back(
+                        ucp_tag_recv_nbx(b->worker, &got[i], 8, i, mask_of(i), &param));
+                } else {
+                    ok(wait_for(ucp_tag_send_nbx(ep, &n, 8, n, &param)));
+                }
+            }
+            if (!is_expected && !receives_now) {
+                probe(*b, count - 1);
+            }
+        }
+        for (void *receive : receives) {
+            ok(wait_for(receive));
+        }
+        const double spent_s = thread_cpu_s() - start_s;
+        for (size_t i = 0; i < count; i++) {
+            require(got[i] == i, "each receive gets its own message");
+        }
+        return spent_s;
+    };
+    for (bool is_expected : {false, true}) {
+        const double few_s = cost_s(5000, is_expected);
+        EXPECT_LT(cost_s(50000, is_expected), 30 * few_s + 0.2);
+    }
+}
+
+TEST_P(Budget, AnIdleFlushCostsTheSameWithManyEndpoints)
+{
+    open();
+    const ucp_request_param_t param = {};
+
+    auto cost_s = [&](size_t more) {
+        connect_more(more);
+        const double start_s = thread_cpu_s();
+        for (int i = 0; i < 100000; i++) {
+            ok(wait_for(ucp_worker_flush_nbx(a->worker, &param)));
+        }
+        return thread_cpu_s() - start_s;
+    };
+    const double few_s = cost_s(10);
+    EXPECT_LT(cost_s(400), 4 * few_s + 0.02);
 }
 
 /* Two endpoints take turns, and a few sends stay, so a cancel must find just its own. */

@@ -12,6 +12,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/domain.cc \
     test/gtest/ucp/endpoint.cc \
     test/gtest/ucp/failover.cc \
+    test/gtest/ucp/fence.cc \
     test/gtest/ucp/flood.cc \
     test/gtest/ucp/harness.cc \
     test/gtest/ucp/harness.h \

@@ -175,9 +175,6 @@ TEST_F(Protocols, ReceiverThatIsAlwaysReadyLetsARunOfSendsComeEagerly)
         Node &a = add_node(ring_first(setting)), &b = add_node(ring_first(setting));
         ucp_ep_h ep = a.connect(b);
 
-        /* The first credit cuts a run short, and the sender then asks for more. */
-        earn_run(ep, b, 128 * KiB);
-        EXPECT_EQ(std::min(run, 3), count_eager_sends(ep, b, 128 * KiB, flags)) << setting.first;
         earn_run(ep, b, 64 * KiB);
         EXPECT_EQ(run, count_eager_sends(ep, b, 64 * KiB, flags)) << setting.first;
         EXPECT_EQ(0, count_eager_sends(ep, b, 64 * KiB, flags)) << setting.first;
@@ -202,24 +199,6 @@ TEST_F(Protocols, RunDoesNotPassAnAnnouncementThatStillWaits)
     Op().recv(b, medium).finish();
     first.finish();
     second.finish();
-}
-
-TEST_F(Protocols, RunThatLacksCreditHoldsUpNoLaterSend)
-{
-    SKIP_ON_STOCK("does not measure");
-    Transport tight = ring_first({"UNEXPECTED_BUDGET", "64K"});
-    Node &a = add_node(tight), &b = add_node(tight);
-    ucp_ep_h ep = a.connect(b);
-    Bytes data = pattern(64 * KiB, 1), word = pattern(8, 2);
-    Op large, small;
-
-    earn_run(ep, b, data.size());
-    large.send(ep, data);
-    EXPECT_TRUE(small.send(ep, word).done());
-    Op().recv(b, data).finish();
-    Op().recv(b, word).finish();
-    large.finish();
-    small.finish();
 }
 
 /* A sender on its own thread takes part in the copies, and so every scheme gets its trials. */

@@ -1,0 +1,214 @@
+/* The receiver's side of flow control: renewing windows, and pausing senders. See flow.h. */
+#include <ucp/flow/flow.h>
+
+#include <ucp/core/send.h>
+#include <ucp/rndv/rndv.h>
+
+#include <ucs/debug/log.h>
+#include <ucs/time/time.h>
+
+/* A paused sender may overrun the limit by its window, so that is a small part of the limit. */
+#define UCP_BUDGET_WINDOWS_IN_LIMIT 128
+#define UCP_BUDGET_MIN_WINDOW       4096UL
+#define UCP_BUDGET_MAX_WINDOW       (1UL << 30)
+
+/* The budget is divided into slices. A sender is paused when it has added one beyond the budget. */
+#define UCP_BUDGET_SLICES    64
+#define UCP_BUDGET_MIN_SLICE 1024UL
+
+/*
+ * A program that calls progress for this long without taking from the backlog is waiting for
+ * something else. A posted receive makes that likelier, and shortens the time.
+ */
+#define UCP_BUDGET_PATIENCE_NS        (10 * UCS_NSEC_PER_MSEC)
+#define UCP_BUDGET_POSTED_PATIENCE_NS (1 * UCS_NSEC_PER_MSEC)
+
+void ucp_budget_init(ucp_worker_h worker)
+{
+    const ucp_settings_t *settings = &worker->context->settings;
+    ucp_budget_t *budget = &worker->budget;
+
+    budget->limit = settings->unexpected_limit != UCS_SIZE_AUTO ? settings->unexpected_limit
+                                                                : ucs_sys_usable_memory() / 2;
+    budget->size = ucs_min(settings->unexpected_budget, budget->limit);
+    budget->slice = ucs_max(budget->size / UCP_BUDGET_SLICES, UCP_BUDGET_MIN_SLICE);
+    budget->window =
+        ucs_min(ucs_max(budget->limit / UCP_BUDGET_WINDOWS_IN_LIMIT, UCP_BUDGET_MIN_WINDOW),
+                UCP_BUDGET_MAX_WINDOW);
+    ucs_list_head_init(&budget->paused);
+}
+
+static uint64_t ucp_flow_received(const ucp_flow_t *flow)
+{
+    return flow->allowance_end - flow->allowance;
+}
+
+/* The window is renewed again when half of it has been used. */
+static void ucp_flow_open_window(ucp_ep_h ep)
+{
+    ucp_flow_t *flow = &ep->flow;
+    uint64_t received = ucp_flow_received(flow);
+    size_t window = ep->worker->budget.window;
+
+    flow->allowance = window / 2;
+    flow->allowance_end = received + flow->allowance;
+    flow->granted_end = received + window;
+    ucp_ep_reply(ep, UCP_WIRE_WINDOW, &flow->granted_end, sizeof(flow->granted_end));
+}
+
+bool ucp_flow_admit_and_renew(ucp_ep_h ep, size_t length)
+{
+    ucp_flow_t *flow = &ep->flow;
+    uint64_t received = ucp_flow_received(flow);
+
+    if (received >= flow->granted_end || length > PTRDIFF_MAX) {
+        ucp_ep_fail_protocol(ep, "a message beyond its flow control window");
+        return false;
+    }
+    flow->allowance = 0;
+    flow->allowance_end = received + length + UCP_FLOW_OVERHEAD;
+    if (!ucp_budget_has_paused(ep)) {
+        ucp_flow_open_window(ep);
+    }
+    return !ucp_ep_has_failed(ep);
+}
+
+static size_t ucp_budget_cost(const ucp_recv_desc_t *desc)
+{
+    if (!(desc->flags & UCP_DESC_RTS)) {
+        return UCP_FLOW_OVERHEAD + desc->length;
+    }
+    bool has_data = ucp_rndv_kept(desc)->buffer.scheme == UCP_RNDV_INLINE;
+    return UCP_FLOW_OVERHEAD + sizeof(ucp_wire_rts_t) + (has_data ? desc->length : 0);
+}
+
+static bool ucp_budget_is_over_limit(ucp_worker_h worker)
+{
+    return worker->budget.kept + worker->matcher.unexpected.index_bytes > worker->budget.limit;
+}
+
+/* Progress looks after all paused senders through the endpoint that has waited longest. */
+static void ucp_budget_schedule(ucp_worker_h worker)
+{
+    if (ucs_unlikely(!ucs_list_is_empty(&worker->budget.paused))) {
+        ucp_ep_schedule(ucs_list_head(&worker->budget.paused, ucp_ep_t, flow.paused_link));
+        ucp_wakeup_sleeper(worker);
+    }
+}
+
+static void ucp_budget_pause(ucp_ep_h ep)
+{
+    ucp_budget_t *budget = &ep->worker->budget;
+    const uint64_t closed = 0;
+
+    if (ucs_list_is_empty(&budget->paused)) {
+        budget->taken = 0;
+    }
+    ucs_list_add_tail(&budget->paused, &ep->flow.paused_link);
+    ucp_ep_reply(ep, UCP_WIRE_WINDOW, &closed, sizeof(closed));
+    ucp_budget_schedule(ep->worker);
+}
+
+void ucp_budget_keep(ucp_ep_h ep, ucp_recv_desc_t *desc)
+{
+    ucp_worker_h worker = ep->worker;
+    ucp_budget_t *budget = &worker->budget;
+    size_t cost = ucp_budget_cost(desc);
+
+    desc->flags |= UCP_DESC_BUDGETED;
+    desc->slice = budget->slices;
+    budget->kept += cost;
+    budget->slice_used += cost;
+    if (ucs_unlikely(budget->slice_used >= budget->slice)) {
+        budget->slices += budget->slice_used / budget->slice;
+        budget->slice_used %= budget->slice;
+    }
+
+    bool is_pacing = budget->kept > budget->size && budget->is_draining;
+    ep->flow.excess = is_pacing ? ep->flow.excess + cost : 0;
+    bool is_over_limit = ucp_budget_is_over_limit(worker);
+    if (ucs_unlikely(is_over_limit) && !budget->has_warned) {
+        budget->has_warned = true;
+        ucs_warn("worker %s holds %zu bytes of messages that no receive has matched, so senders "
+                 "wait until it receives some; raise UCX_UNEXPECTED_LIMIT to hold more",
+                 worker->name, budget->kept);
+    }
+    if ((is_over_limit || ep->flow.excess >= budget->slice) && !ucp_budget_has_paused(ep)) {
+        ucp_budget_pause(ep);
+    }
+}
+
+void ucp_budget_release(ucp_worker_h worker, const ucp_recv_desc_t *desc)
+{
+    ucp_budget_t *budget = &worker->budget;
+    size_t cost = ucp_budget_cost(desc);
+
+    /*
+     * A program may take small messages that arrive a moment early, such as a barrier's, while it
+     * leaves the backlog alone. So only a message that half a budget of others has followed counts.
+     */
+    if ((uint16_t)(budget->slices - desc->slice) >= UCP_BUDGET_SLICES / 2) {
+        budget->is_draining = true;
+        budget->taken += cost;
+        budget->deadline_ns = 0;
+    }
+    budget->kept -= cost;
+    ucp_budget_schedule(worker);
+}
+
+void ucp_budget_forget(ucp_ep_h ep)
+{
+    if (ucp_budget_has_paused(ep)) {
+        ucs_list_del(&ep->flow.paused_link);
+        ucs_list_head_init(&ep->flow.paused_link);
+        ucp_budget_schedule(ep->worker);
+    }
+}
+
+/* The clock starts in progress, so the time that the program computes after a receive is free. */
+static void ucp_budget_check_patience(ucp_worker_h worker)
+{
+    ucp_budget_t *budget = &worker->budget;
+    ucs_time_t now = ucs_time_now_ns();
+
+    if (budget->deadline_ns == 0) {
+        budget->deadline_ns =
+            now + (ucs_list_is_empty(&worker->matcher.posted.list) ? UCP_BUDGET_PATIENCE_NS
+                                                                   : UCP_BUDGET_POSTED_PATIENCE_NS);
+    } else if (now >= budget->deadline_ns) {
+        budget->is_draining = false;
+    }
+}
+
+unsigned ucp_budget_attend(ucp_ep_h ep)
+{
+    ucp_worker_h worker = ep->worker;
+    ucp_budget_t *budget = &worker->budget;
+    unsigned count = 0;
+
+    if (ucp_budget_is_over_limit(worker)) {
+        return 0; /* the next message that is taken schedules an endpoint again */
+    }
+    ucp_budget_check_patience(worker);
+    for (; !ucs_list_is_empty(&budget->paused); count++) {
+        ucp_ep_h oldest = ucs_list_head(&budget->paused, ucp_ep_t, flow.paused_link);
+
+        /* The program must take twice what a sender has added, so the backlog shrinks. */
+        if (budget->kept > budget->size && budget->is_draining) {
+            if (budget->taken < 2 * oldest->flow.excess) {
+                ucp_ep_schedule(oldest);
+                break;
+            }
+            budget->taken -= 2 * oldest->flow.excess;
+        }
+        oldest->flow.excess = 0;
+        ucp_budget_forget(oldest);
+        ucp_flow_open_window(oldest);
+    }
+    return count;
+}
+
+void ucp_budget_note_sleep(ucp_worker_h worker)
+{
+    worker->budget.is_draining = false;
+}

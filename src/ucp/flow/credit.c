@@ -1,0 +1,72 @@
+/* The sender's side of flow control: spending the window that the receiver has advertised. */
+#include <ucp/flow/flow.h>
+
+/* The fast paths get this much of the window at a time. */
+#define UCP_FLOW_MAX_CREDIT (1024 * 1024UL)
+
+static uint64_t ucp_flow_sent(const ucp_flow_t *flow)
+{
+    return flow->credit_end - flow->credit;
+}
+
+static void ucp_flow_set_credit(ucp_flow_t *flow, uint64_t sent, size_t most)
+{
+    flow->credit = flow->window_end > sent ? ucs_min(flow->window_end - sent, most) : 0;
+    flow->credit_end = sent + flow->credit;
+}
+
+void ucp_flow_init(ucp_flow_t *flow, size_t peer_window, size_t own_window)
+{
+    *flow = (ucp_flow_t){.window_end = peer_window,
+                         .allowance = own_window / 2,
+                         .allowance_end = own_window / 2,
+                         .granted_end = own_window};
+    ucs_list_head_init(&flow->paused_link);
+    ucp_flow_set_credit(flow, 0, UCP_FLOW_MAX_CREDIT);
+}
+
+/*
+ * A program whose sends all complete at once need never call progress, and would not hear that the
+ * window has closed. So this send leaves now, but completes only in the next progress call.
+ */
+static ucs_status_t ucp_flow_ask_for_progress(ucp_request_t *request)
+{
+    if ((request->flags & UCP_REQUEST_AT_ONCE) || request->worker->in_progress) {
+        return UCS_OK;
+    }
+    ucp_request_t *child = ucp_request_get_child(request);
+    if (child == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    ucp_request_return_later(child);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_flow_spend(ucp_request_t *request, size_t cost)
+{
+    ucp_flow_t *flow = &request->ep->flow;
+    uint64_t sent = ucp_flow_sent(flow);
+
+    if (ucs_likely(cost <= flow->credit)) {
+        flow->credit -= cost;
+        return UCS_OK;
+    }
+    ucs_status_t status =
+        sent < flow->window_end ? ucp_flow_ask_for_progress(request) : UCS_ERR_NO_RESOURCE;
+    if (status == UCS_OK) {
+        ucp_flow_set_credit(flow, sent + cost, UCP_FLOW_MAX_CREDIT);
+    }
+    return status;
+}
+
+void ucp_flow_refund(ucp_ep_h ep, size_t cost)
+{
+    ucp_flow_set_credit(&ep->flow, ucp_flow_sent(&ep->flow) - cost, ep->flow.credit);
+}
+
+void ucp_flow_on_window(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ep->flow.window_end = head->word;
+    ucp_flow_set_credit(&ep->flow, ucp_flow_sent(&ep->flow), UCP_FLOW_MAX_CREDIT);
+    ucp_ep_schedule(ep);
+}
