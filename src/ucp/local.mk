@@ -5,6 +5,7 @@ noinst_LTLIBRARIES += libucp_model.la
 libucp_model_la_SOURCES = \
     src/ucp/proto/adapt.c \
     src/ucp/proto/adapt.h \
+    src/ucp/proto/eager_sizes.h \
     src/ucp/proto/estimate.c \
     src/ucp/proto/model.c \
     src/ucp/proto/model.h \
@@ -27,6 +28,7 @@ libucp_la_SOURCES = \
     src/ucp/core/ep.h \
     src/ucp/core/failover.c \
     src/ucp/core/failover.h \
+    src/ucp/core/inherit.c \
     src/ucp/core/lane.c \
     src/ucp/core/lane.h \
     src/ucp/core/receive.c \

@@ -120,6 +120,9 @@ static void generate_rendezvous(ucp_rndv_scheme_t scheme)
     SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 2, .rts = rts);
     post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, HUGE_SIZE, 2);
     end_seed();
+    SAY(UCP_WIRE_TAG_BUFFERED_RTS, ucp_wire_message_t, filler, .tag = 2, .rts = rts);
+    post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, HUGE_SIZE, 2);
+    end_seed();
     SAY(UCP_WIRE_RTR, ucp_wire_rtr_t, 0, ID(0), 7, peer_buffer(scheme));
     SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, ID(scheme == UCP_RNDV_PARTS ? 5 : 0), UCS_OK);
     end_seed();

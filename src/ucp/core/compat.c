@@ -120,6 +120,9 @@ ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params)
     }
 
     ucp_worker_lock(ep->worker);
+    if (ep->holder >= UCP_EP_CLOSED) {
+        return ucp_worker_leave(ep->worker, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
+    }
     ucp_wireup_set_user_fields(ep, params);
     return ucp_worker_leave(ep->worker, NULL);
 }

@@ -17,13 +17,16 @@ enum {
     UCP_DESC_RTS = UCS_BIT(1),        /* the data is a ucp_wire_rts_t and what came behind it */
     UCP_DESC_IN_HANDLER = UCS_BIT(2), /* an active message's, whose handler has not returned */
     UCP_DESC_BUDGETED = UCS_BIT(3),   /* counts in the worker's budget */
-    UCP_DESC_CONSUMED = UCS_BIT(4)    /* received or released inside that handler */
+    UCP_DESC_CONSUMED = UCS_BIT(4), /* received or released inside that handler, or while filling */
+    UCP_DESC_FILLING = UCS_BIT(5),  /* a tagged message whose data is being fetched */
+    UCP_DESC_LOST = UCS_BIT(6)      /* and that has failed */
 };
 
 typedef struct ucp_recv_desc {
     union {
         ucs_list_link_t link;
-        uint32_t slot; /* while it is among the unexpected tagged messages */
+        uint32_t slot;               /* while it is among the unexpected tagged messages */
+        struct ucp_request *receive; /* that has matched it while it is filling */
     };
     ucp_ep_h ep;   /* where it came from, if that matters; else NULL */
     size_t length; /* of the user's data */

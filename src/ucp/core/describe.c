@@ -143,11 +143,11 @@ ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr)
 {
     const uint64_t sockaddrs = UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR;
 
+    ucp_worker_lock(ep->worker);
     if ((attr->field_mask & sockaddrs) && ep->sockaddrs == NULL) {
+        ucp_worker_unlock(ep->worker);
         return UCS_ERR_NOT_CONNECTED;
     }
-
-    ucp_worker_lock(ep->worker);
     if (attr->field_mask & UCP_EP_ATTR_FIELD_NAME) {
         ucp_name_entity(attr->name, ep->name[0] != '\0' ? ep->name : NULL, ep);
     }

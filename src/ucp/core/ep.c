@@ -1,4 +1,4 @@
-/* The end of an endpoint's life: failing, closing and being freed. */
+/* The end of an endpoint's life: failing, closing and retiring. */
 #include <ucp/core/ep.h>
 
 #include <ucp/core/failover.h>
@@ -17,15 +17,31 @@
 
 #define UCP_EP_SELF_ROUNDS 4096
 
+/* A retired endpoint's memory is used again only when so many others have retired after it. */
+#define UCP_EP_QUARANTINE 64
+
+static ucp_ep_h ucp_ep_alloc(ucp_worker_h worker)
+{
+    if (worker->retired_count > UCP_EP_QUARANTINE) {
+        ucp_ep_h ep = ucs_list_head(&worker->retired_eps, ucp_ep_t, link);
+        if (!ep->is_busy && ep->requests == 0 && ep->pins == 0) {
+            ucs_list_del(&ep->link);
+            worker->retired_count--;
+            return ep;
+        }
+    }
+    return malloc(sizeof(ucp_ep_t));
+}
+
 ucp_ep_h ucp_ep_new(ucp_worker_h worker)
 {
-    ucp_ep_h ep = calloc(1, sizeof(*ep));
+    ucp_ep_h ep = ucp_ep_alloc(worker);
     if (ep == NULL) {
         ucs_error("no memory for an endpoint");
         return NULL;
     }
 
-    ep->worker = worker;
+    *ep = (ucp_ep_t){.worker = worker};
     ucs_list_head_init(&ep->sends);
     ucs_list_head_init(&ep->replies);
     ucs_list_head_init(&ep->awaiting);
@@ -37,21 +53,35 @@ ucp_ep_h ucp_ep_new(ucp_worker_h worker)
     return ep;
 }
 
-static void ucp_ep_free(ucp_ep_h ep)
+void ucp_ep_free_connection(ucp_ep_h ep)
 {
-    ucp_wireup_forget(ep);
-    ucp_stream_discard(ep);
-    ucs_list_del(&ep->link);
-    if (ep->is_busy) {
-        ucs_list_del(&ep->busy_link);
-    }
     ucp_failover_free(ep);
     free(ep->adapt);
     free(ep->side_rx);
+    ep->failover = NULL;
+    ep->adapt = NULL;
+    ep->side_rx = NULL;
+}
+
+/*
+ * One thread may close an endpoint, as from an error handler, while another is waiting for the
+ * worker's lock in a call on it. So the struct stays, as a failed endpoint, and that call fails.
+ */
+static void ucp_ep_retire(ucp_ep_h ep)
+{
+    ucp_wireup_forget(ep);
+    ucp_stream_discard(ep);
+    ucp_ep_free_connection(ep);
     free(ep->peer_entries);
     free(ep->sockaddrs);
     free(ep->reason);
-    free(ep);
+    ep->peer_entries = NULL;
+    ep->sockaddrs = NULL;
+    ep->reason = NULL;
+    ep->holder = UCP_EP_RETIRED;
+    ucs_list_del(&ep->link);
+    ucs_list_add_tail(&ep->worker->retired_eps, &ep->link);
+    ep->worker->retired_count++;
 }
 
 void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...)
@@ -90,6 +120,10 @@ static void ucp_ep_explain(ucp_ep_h ep, bool has_cost_something)
         return;
     }
     ep->is_explained = true;
+    if (ep->worker->is_inherited) {
+        ucp_inherit_refuse(ep->worker);
+        return;
+    }
     ucs_log(is_departure && ep->on_error != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
             "endpoint %s has failed: %s", ep->name[0] != '\0' ? ep->name : "from a peer",
             ep->reason != NULL ? ep->reason : ucs_status_string(ep->status));
@@ -145,6 +179,12 @@ static void ucp_ep_wind_down(ucp_ep_h ep)
     if (ep->heard_bye && ep->holder == UCP_EP_OWNED && ep->sockaddrs != NULL) {
         ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the peer has closed its endpoint");
     }
+
+    /* The program may keep a reply endpoint, and answer long after the peer has closed its own. */
+    if (ep->heard_bye && ep->holder == UCP_EP_LENT && ep->state == UCP_EP_READY &&
+        ep->twin == NULL && ep->requests == 0 && ucp_rma_is_idle(ep)) {
+        ucp_wireup_disconnect(ep);
+    }
     if (!is_unwanted || ep->requests > 0 || ucp_ep_has_failed(ep)) {
         return;
     }
@@ -188,7 +228,7 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
     /* A hidden endpoint keeps its stream's data for whoever takes it over. */
     if (ep->state == UCP_EP_ABORTED && ep->requests == 0 && ep->pins == 0 &&
         (ep->holder == UCP_EP_CLOSED || (ep->holder == UCP_EP_HIDDEN && ep->stream.bytes == 0))) {
-        ucp_ep_free(ep);
+        ucp_ep_retire(ep);
     }
     return count;
 }
@@ -251,7 +291,7 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
     ucp_worker_h worker = ep->worker;
 
     ucp_worker_lock(worker);
-    if (ep->holder == UCP_EP_CLOSED) {
+    if (ep->holder >= UCP_EP_CLOSED) {
         ucs_error("endpoint %s is closed already", ep->name);
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
     }
@@ -299,6 +339,9 @@ void ucp_ep_destroy_all(ucp_worker_h worker)
         ucp_desc_free(worker, ucs_list_extract_head(&worker->held_descs, ucp_recv_desc_t, link));
     }
     ucs_list_for_each_safe (ep, next, &worker->eps, link) {
-        ucp_ep_free(ep);
+        ucp_ep_retire(ep);
+    }
+    ucs_list_for_each_safe (ep, next, &worker->retired_eps, link) {
+        free(ep);
     }
 }

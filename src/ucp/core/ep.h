@@ -4,7 +4,7 @@
  * user's ucp_ep_create() later takes it over.
  *
  * Endpoints fail in two steps. ucp_ep_fail() only records the failure, and can be called from
- * anywhere; progress then aborts the requests, runs the handler, and alone frees endpoints.
+ * anywhere; progress then aborts the requests, runs the handler, and alone retires endpoints.
  */
 #ifndef UCP_EP_H
 #define UCP_EP_H
@@ -14,7 +14,7 @@
 typedef enum {
     UCP_EP_CONNECTING, /* by socket address, and operations wait; to any later state */
     UCP_EP_UNUSED,     /* has a route, but no lane is open; to READY or FAILED */
-    UCP_EP_READY,      /* to FAILED */
+    UCP_EP_READY,      /* to FAILED; a reply endpoint also to UNUSED */
     UCP_EP_FAILED,     /* to ABORTED, in progress */
     UCP_EP_ABORTED     /* has no lanes or queued requests, and refuses new ones */
 } ucp_ep_state_t;
@@ -23,7 +23,8 @@ typedef enum {
     UCP_EP_HIDDEN, /* made for the peer; to LENT or OWNED */
     UCP_EP_LENT,   /* shown to a handler as a reply endpoint, so it must last; to OWNED */
     UCP_EP_OWNED,  /* to CLOSED */
-    UCP_EP_CLOSED  /* still serves the peer, until that is done with the connection too */
+    UCP_EP_CLOSED, /* serves the peer until that is done with the connection too; to RETIRED */
+    UCP_EP_RETIRED /* only refuses calls, until its memory is used for another endpoint */
 } ucp_ep_holder_t;
 
 /* One-sided operations on a path, counted as they are issued and as they are known to be done. */
@@ -127,6 +128,7 @@ typedef struct ucp_ep {
     ucs_list_link_t busy_link;
     ucs_hash_node_t node; /* keyed by the peer's id and the key, while it has a route and lives */
     uint64_t peer_context;
+    uint32_t peer_window;              /* that a connection starts with */
     ucp_address_entry_t *peer_entries; /* one for each lane, end to end */
     ucp_ep_h twin; /* the other end, if both are on this worker and are not one endpoint */
     struct ucp_socket *socket;          /* while it connects by socket address */
@@ -193,7 +195,7 @@ UCS_INLINE void ucp_ep_note_idle(ucp_ep_h ep)
     ucs_list_add_tail(&ep->worker->eps, &ep->link);
 }
 
-/* An endpoint that the user does not own may have been waiting for this, to say bye or be freed. */
+/* An endpoint that the user does not own may have been waiting for this, to say bye or retire. */
 UCS_INLINE void ucp_ep_drop_count(ucp_ep_h ep, uint32_t *count)
 {
     if (--*count == 0 && ucs_unlikely(ep->holder != UCP_EP_OWNED)) {
@@ -206,6 +208,9 @@ UCS_INLINE void ucp_ep_drop_count(ucp_ep_h ep, uint32_t *count)
 /* In state CONNECTING, and hidden. Returns NULL, with a line of log, when memory has run out. */
 ucp_ep_h ucp_ep_new(ucp_worker_h worker);
 
+/* Frees what it has gathered while it was connected. */
+void ucp_ep_free_connection(ucp_ep_h ep);
+
 /* Records the first failure. The words are logged later, if the failure costs something. */
 void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...) UCS_F_PRINTF(3, 4)
     __attribute__((cold));
@@ -216,7 +221,7 @@ void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what) __attribute__((cold));
 /* A request ends with an error: notices a failed lane, and logs the failure once if it matters. */
 ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters) __attribute__((cold));
 
-/* Runs its queues, aborts it, says bye or frees it, as is due. Returns how much it did. */
+/* Runs its queues, aborts it, says bye or retires it, as is due. Returns how much it did. */
 unsigned ucp_ep_attend(ucp_ep_h ep);
 
 /* Aborts and frees every endpoint of a worker that is going away. */

@@ -203,6 +203,7 @@ static const struct {
     [UCP_WIRE_RECORD] = {ucp_failover_on_record, sizeof(ucp_wire_record_t)},
     [UCP_WIRE_CANCEL] = {ucp_tag_on_cancel, sizeof(uint64_t)},
     [UCP_WIRE_WINDOW] = {ucp_flow_on_window, sizeof(uint64_t)},
+    [UCP_WIRE_TAG_BUFFERED_RTS] = {ucp_tag_on_buffered_rts, UCP_WIRE_RTS_SIZE},
     [UCP_WIRE_BODY] = {ucp_ep_on_body, 0},
 };
 

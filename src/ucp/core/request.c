@@ -183,6 +183,13 @@ ucs_status_t ucp_stream_recv_request_test(void *handle, size_t *length_p)
     return status;
 }
 
+void ucp_request_withdraw_receive(ucp_request_t *request, ucs_status_t status)
+{
+    request->flags &= ~UCP_REQUEST_POSTED;
+    ucp_match_remove_posted(&request->worker->matcher, &request->posted);
+    ucp_request_drop(request, status);
+}
+
 void ucp_request_cancel(ucp_worker_h worker, void *handle)
 {
     ucp_request_t *request = ucp_request_of(handle);
@@ -190,9 +197,7 @@ void ucp_request_cancel(ucp_worker_h worker, void *handle)
     ucp_worker_lock(worker);
     if (request->flags & UCP_REQUEST_POSTED) {
         if (request->kind == UCP_REQUEST_TAG_RECV) {
-            request->flags &= ~UCP_REQUEST_POSTED;
-            ucp_match_remove_posted(&worker->matcher, &request->posted);
-            ucp_request_drop(request, UCS_ERR_CANCELED);
+            ucp_request_withdraw_receive(request, UCS_ERR_CANCELED);
         } else {
             ucp_stream_cancel(request);
         }

@@ -40,6 +40,7 @@ enum {
     UCP_REQUEST_UNMATCHED = UCS_BIT(12), /* a message that no receiver is known to have taken */
     UCP_REQUEST_IN_REGION = UCS_BIT(13), /* its data is in rma.region, which may get unmapped */
     UCP_REQUEST_EXPECTED = UCS_BIT(14),  /* a tagged receive that was posted before its RTS came */
+    UCP_REQUEST_BUFFERED = UCS_BIT(15),  /* a send that goes as UCP_WIRE_TAG_BUFFERED_RTS */
 
     UCP_REQUEST_FAST = UCP_OP_ATTR_FLAG_FAST_CMPL,
     UCP_REQUEST_MULTI = UCP_OP_ATTR_FLAG_MULTI_SEND,
@@ -298,6 +299,9 @@ UCS_INLINE void ucp_request_drop(ucp_request_t *request, ucs_status_t status)
 {
     uct_completion_finish(&request->holds, status);
 }
+
+/* Ends a tagged receive that is posted and has not matched. */
+void ucp_request_withdraw_receive(ucp_request_t *request, ucs_status_t status);
 
 /* Drops the posting call's hold, and gives what that call returns. */
 UCS_INLINE ucs_status_ptr_t ucp_request_return(ucp_request_t *request,

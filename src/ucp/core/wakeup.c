@@ -81,7 +81,7 @@ static ucs_status_t ucp_wakeup_check(ucp_worker_h worker)
         ucs_error("a worker can sleep only if its context has UCP_FEATURE_WAKEUP");
         return UCS_ERR_INVALID_PARAM;
     }
-    return UCS_OK;
+    return ucp_worker_check_process(worker);
 }
 
 ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd)

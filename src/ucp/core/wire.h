@@ -37,6 +37,7 @@ typedef enum {
     UCP_WIRE_RECORD,   /* record, any other message: see failover.h */
     UCP_WIRE_CANCEL,   /* request id of an RTS; answered by DONE unless that has been matched */
     UCP_WIRE_WINDOW,   /* one word: the total cost at which to stop sending; see flow.h */
+    UCP_WIRE_TAG_BUFFERED_RTS, /* tag, rts: if no receive is posted, the data is fetched and kept */
     UCP_WIRE_BODY = UCT_AM_ID_BODY
 } ucp_wire_id_t;
 

@@ -47,9 +47,9 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
         snprintf(worker->name, sizeof(worker->name), "%.20s:%d", ucs_sys_host_name(), getpid());
     }
 
-    ucs_list_link_t *lists[] = {&worker->busy_eps,     &worker->deferred,
-                                &worker->held_descs,   &worker->eps,
-                                &worker->open_sockets, &worker->readable_streams};
+    ucs_list_link_t *lists[] = {
+        &worker->busy_eps,     &worker->deferred,         &worker->held_descs, &worker->eps,
+        &worker->open_sockets, &worker->readable_streams, &worker->retired_eps};
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_head_init(lists[i]);
     }
@@ -57,6 +57,7 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
     ucs_hash_init(&worker->peers_by_id);
     ucp_match_init(&worker->matcher);
     ucp_budget_init(worker);
+    ucp_inherit_add(worker);
     ucs_pool_init(&worker->small_descs, UCP_SMALL_DESC_SIZE, NULL, NULL);
     ucs_pool_init(&worker->requests, sizeof(ucp_request_t) + context->params.request_size,
                   context->params.request_init != NULL ? ucp_worker_init_request : NULL, context);
@@ -166,6 +167,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
 {
     ucp_context_h context = worker->context;
 
+    ucp_inherit_remove(worker);
     worker->in_progress = worker->is_dying = true;
     for (unsigned i = 0; i < context->resource_count && worker->ifaces[i] != NULL; i++) {
         worker->ifaces[i]->is_closing = true;
@@ -231,7 +233,7 @@ unsigned ucp_worker_attend(ucp_worker_h worker)
 {
     unsigned count = 0;
 
-    if (ucs_watch_is_raised(&worker->sockets)) {
+    if (ucs_watch_is_raised(&worker->sockets) && !worker->is_inherited) {
         count += ucp_sockaddr_progress(worker);
     }
 
@@ -261,6 +263,8 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
             count += ucp_worker_attend(worker);
         }
         worker->in_progress = false;
+    } else if (worker->is_inherited) {
+        count = ucp_inherit_progress(worker);
     }
     ucp_worker_unlock(worker);
     return count;

@@ -39,6 +39,7 @@ typedef struct ucp_worker {
     bool in_progress;    /* nothing is freed, and progress does not nest */
     bool is_armed;       /* a thread may be asleep on epoll_fd */
     bool is_dying;       /* its last callbacks are running */
+    bool is_inherited;   /* by a forked child; see inherit.c */
     ucs_watch_t sockets; /* of listeners and handshakes; fd is -1 until there is one */
     ucs_list_link_t busy_eps;
     ucs_list_link_t deferred; /* requests that wait only for a progress call to complete in */
@@ -70,8 +71,15 @@ typedef struct ucp_worker {
     ucs_hash_t peers_by_id;
     struct ucp_peer *peers;
     ucp_ep_h spare_twin;
+    ucs_list_link_t retired_eps; /* oldest first; see ucp_ep_retire() */
+    size_t retired_count;
     ucs_list_link_t open_sockets;
     ucp_route_t *routes;
+
+    ucs_list_link_t link; /* among the workers of the process */
+    struct {
+        bool has_failed_eps, is_explained, in_progress;
+    } inherited;
 
     int epoll_fd; /* -1 without UCP_FEATURE_WAKEUP */
     int signal_fd;
@@ -83,10 +91,28 @@ typedef struct ucp_worker {
     uct_base_iface_t *ifaces[UCP_MAX_RESOURCES]; /* one for each of the context's resources */
 } ucp_worker_t;
 
+/* inherit.c */
+void ucp_inherit_add(ucp_worker_h worker);
+void ucp_inherit_remove(ucp_worker_h worker);
+
+/* These three are for an inherited worker. The first fails its endpoints, as any call begins. */
+void ucp_inherit_enter(ucp_worker_h worker) __attribute__((cold));
+ucs_status_t ucp_inherit_refuse(ucp_worker_h worker) __attribute__((cold));
+unsigned ucp_inherit_progress(ucp_worker_h worker) __attribute__((cold));
+
+/* For a call that has no endpoint to fail: an error in a forked child, and otherwise UCS_OK. */
+UCS_INLINE ucs_status_t ucp_worker_check_process(ucp_worker_h worker)
+{
+    return ucs_unlikely(worker->is_inherited) ? ucp_inherit_refuse(worker) : UCS_OK;
+}
+
 UCS_INLINE void ucp_worker_lock(ucp_worker_h worker)
 {
     if (ucs_unlikely(worker->is_shared)) {
         pthread_mutex_lock(&worker->lock);
+        if (ucs_unlikely(worker->is_inherited)) {
+            ucp_inherit_enter(worker);
+        }
     }
 }
 

@@ -290,6 +290,8 @@ static void ucp_explain_candidate(const ucp_choice_t *choice, ucp_proto_t proto,
 
     if (proto == choice->proto) {
         fprintf(stream, "CHOSEN");
+    } else if (defiance & UCP_DEFIES_RNDV_FLOOR) {
+        fprintf(stream, "lost: programs written for UCX expect this size to be eager");
     } else if (defiance != 0) {
         fprintf(stream, "lost: it goes against UCX_%s", overrides[31 - __builtin_clz(defiance)]);
     } else {

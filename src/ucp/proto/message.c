@@ -1,5 +1,6 @@
 #include <ucp/proto/message.h>
 
+#include <ucp/proto/eager_sizes.h>
 #include <ucp/proto/tables.h>
 #include <ucp/rma/rma.h>
 #include <ucp/rndv/rndv.h>
@@ -46,6 +47,32 @@ static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
                          request->data.length);
 }
 
+/*
+ * The tables know the eager sizes that depend on the lanes alone. This applies the others to a send
+ * that they make a rendezvous. A tagged one may stay that, since its receiver can fetch it early.
+ */
+static void ucp_message_keep_buffered(ucp_request_t *request)
+{
+    const ucp_route_t *route = request->ep->route;
+    size_t length = request->data.length;
+
+    if (request->send.operation != UCP_OPERATION_SEND || (request->flags & UCP_REQUEST_FAST) ||
+        (request->send.flags & UCP_AM_SEND_FLAG_RNDV) ||
+        route->model.rndv_threshold != UCS_SIZE_AUTO ||
+        (route->model.forbidden[UCP_OPERATION_SEND] & UCS_BIT(UCP_PROTO_FRAGMENTS))) {
+        return;
+    }
+
+    /* With peer error handling UCX leaves shared memory out, and takes tcp. */
+    bool is_tcp_on_ucx = request->ep->reports_resets && route->model.ordered.copies_by_cpu;
+    if ((is_tcp_on_ucx && length < UCP_EAGER_ON_TCP) ||
+        (request->out.id == UCP_WIRE_AM && length < route->buffered_limit)) {
+        request->send.proto = UCP_PROTO_FRAGMENTS;
+    } else if (length < route->buffered_limit) {
+        request->flags |= UCP_REQUEST_BUFFERED;
+    }
+}
+
 /* The eager protocols differ only in the transport's calls, which ucp_message_step() picks by the
  * same limits as the model. */
 static ucs_status_t ucp_message_launch(ucp_request_t *request)
@@ -58,7 +85,8 @@ static ucs_status_t ucp_message_launch(ucp_request_t *request)
         if (request->flags & UCP_REQUEST_AT_ONCE) {
             return UCS_ERR_NO_RESOURCE;
         }
-        request->out.id += UCP_FORM_RTS;
+        request->out.id = request->flags & UCP_REQUEST_BUFFERED ? UCP_WIRE_TAG_BUFFERED_RTS
+                                                                : request->out.id + UCP_FORM_RTS;
         return ucp_rndv_announce(request, proto);
     }
 
@@ -85,12 +113,16 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
         return ucp_ep_refuse(ep, ucp_request_key(request, request->send.operation),
                              request->data.length);
     }
+    if (ucp_proto_is_rndv(request->send.proto)) {
+        ucp_message_keep_buffered(request);
+    }
     if (request->out.id == UCP_WIRE_TAG) {
         if (ucp_proto_is_rndv(request->send.proto) && ucp_rndv_may_skip(request)) {
             request->send.proto = UCP_PROTO_FRAGMENTS;
         }
-        size_t cost =
-            UCP_FLOW_OVERHEAD + (ucp_proto_is_rndv(request->send.proto) ? 0 : request->data.length);
+        bool is_kept_whole =
+            !ucp_proto_is_rndv(request->send.proto) || (request->flags & UCP_REQUEST_BUFFERED);
+        size_t cost = UCP_FLOW_OVERHEAD + (is_kept_whole ? request->data.length : 0);
         ucs_status_t status = ucp_flow_spend(request, cost);
         if (ucs_unlikely(status != UCS_OK)) {
             return status;

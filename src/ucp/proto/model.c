@@ -66,11 +66,15 @@ static unsigned ucp_model_defiance(const ucp_model_t *model, const ucp_select_ke
     bool is_rndv = ucp_proto_is_rndv(proto);
     bool is_rma = proto >= UCP_PROTO_RMA_MESSAGE;
     bool is_short = proto == UCP_PROTO_SHORT || proto == UCP_PROTO_RMA_SHORT;
-    bool has_floor = key->operation == UCP_OPERATION_SEND && key->pattern == UCP_PATTERN_FAST &&
-                     model->rndv_threshold == UCS_SIZE_AUTO;
+    bool has_floor =
+        is_rndv && key->operation == UCP_OPERATION_SEND && model->rndv_threshold == UCS_SIZE_AUTO;
+    bool is_fast = key->pattern == UCP_PATTERN_FAST;
+    size_t floor = is_fast                               ? model->fast_rndv_floor
+                   : key->buffer == UCP_BUFFER_SCATTERED ? model->scattered_rndv_floor
+                                                         : model->rndv_floor;
 
-    return UCP_DEFIES_RNDV_SEND_NBR_THRESH *
-               (is_rndv && has_floor && ucp_model_defies(span, model->fast_rndv_floor, true)) +
+    return (is_fast ? UCP_DEFIES_RNDV_SEND_NBR_THRESH : UCP_DEFIES_RNDV_FLOOR) *
+               (has_floor && ucp_model_defies(span, floor, true)) +
            UCP_DEFIES_RNDV_THRESH *
                (!is_rma && ucp_model_defies(span, model->rndv_threshold, is_rndv)) +
            UCP_DEFIES_RNDV_SCHEME *

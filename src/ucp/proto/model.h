@@ -123,6 +123,8 @@ typedef struct {
     size_t zcopy_threshold;
     size_t rndv_threshold;
     size_t fast_rndv_floor; /* without that, a send of UCP_PATTERN_FAST below this is eager */
+    size_t rndv_floor;      /* and so is any other send below this: see eager_sizes.h */
+    size_t scattered_rndv_floor;
     ucp_scheme_t scheme;
     uint16_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;
@@ -219,7 +221,8 @@ enum {
     UCP_DEFIES_ZCOPY_THRESH = 2,
     UCP_DEFIES_RNDV_SCHEME = 4,
     UCP_DEFIES_RNDV_THRESH = 8,
-    UCP_DEFIES_RNDV_SEND_NBR_THRESH = 16
+    UCP_DEFIES_RNDV_SEND_NBR_THRESH = 16,
+    UCP_DEFIES_RNDV_FLOOR = 32
 };
 
 typedef struct {

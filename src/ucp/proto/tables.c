@@ -1,6 +1,8 @@
 /* From a route's lanes and the user's settings to its model, and from that to its tables. */
 #include <ucp/proto/tables.h>
 
+#include <ucp/proto/eager_sizes.h>
+
 #include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 
@@ -106,6 +108,26 @@ void ucp_route_tabulate(ucp_worker_h worker, const ucp_route_t *route, ucp_selec
     }
 }
 
+static void ucp_route_set_eager_sizes(ucp_route_t *route)
+{
+    ucp_model_t *model = &route->model;
+    double bandwidth = model->ordered.bandwidth;
+
+    model->scattered_rndv_floor = UCP_EAGER_IF_COPIED;
+    if (model->ordered.am.max_zcopy > 0) {
+        model->rndv_floor = UCP_EAGER_ON_TCP;
+    } else if (model->ordered.copies_by_cpu) {
+        bool has_single_copy = route->key.bulk != UCP_NO_LANE || route->key.is_loopback;
+        model->rndv_floor = has_single_copy ? UCP_EAGER_BESIDE_CMA : UCP_EAGER_IF_COPIED;
+    } else {
+        model->rndv_floor = UCP_EAGER_ON_RDMA;
+        if (bandwidth < UCP_EAGER_SLOW_BANDWIDTH) {
+            route->buffered_limit =
+                ucs_max((size_t)(bandwidth * UCP_EAGER_SLOW_SECONDS), UCP_EAGER_SLOW_LEAST);
+        }
+    }
+}
+
 void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
 {
     const ucp_settings_t *settings = &worker->context->settings;
@@ -133,6 +155,7 @@ void ucp_route_build(ucp_worker_h worker, ucp_route_t *route)
     model->rndv_threshold =
         route->key.is_same_host ? settings->rndv_threshold.intra : settings->rndv_threshold.inter;
     model->fast_rndv_floor = settings->fast_rndv_floor;
+    ucp_route_set_eager_sizes(route);
     model->scheme = settings->rndv_scheme <= UCP_SCHEME_BOTH ? settings->rndv_scheme : 0;
 
     for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {

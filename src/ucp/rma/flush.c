@@ -191,7 +191,9 @@ static ucs_status_ptr_t ucp_flush(ucp_worker_h worker, ucp_ep_h only,
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
     }
 
-    if (only == NULL) {
+    if (worker->is_inherited) {
+        ucp_request_note(request, ucp_inherit_refuse(worker));
+    } else if (only == NULL) {
         ucp_flush_endpoints(worker, request);
     } else if (ucp_ep_has_failed(only) || !ucp_flush_is_needless(only)) {
         ucp_flush_start(only, request, only->reports_resets || only->holder >= UCP_EP_CLOSED);

@@ -49,12 +49,15 @@ UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_worker_h worker, ucp_tag_t tag
     return request;
 }
 
-static void ucp_tag_add_unexpected(ucp_ep_h ep, ucp_recv_desc_t *desc)
+/* On false the endpoint has failed, and the descriptor is gone. */
+static bool ucp_tag_add_unexpected(ucp_ep_h ep, ucp_recv_desc_t *desc)
 {
     if (ucs_unlikely(!ucp_unexpected_add(&ep->worker->matcher.unexpected, desc))) {
         ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to keep a message");
         ucp_desc_free(ep->worker, desc);
+        return false;
     }
+    return true;
 }
 
 static UCS_F_NOINLINE void ucp_tag_keep(ucp_ep_h ep, ucp_tag_t tag, const void *data, size_t length)
@@ -183,12 +186,12 @@ void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pay
     }
 }
 
-void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+/* Returns true if the RTS is well formed, and no posted receive has taken it. */
+static bool ucp_tag_rts_is_unexpected(ucp_ep_h ep, const ucp_wire_message_t *message,
+                                      ucp_payload_t payload, size_t cost)
 {
-    const ucp_wire_message_t *message = &head->message;
-
-    if (!ucp_rndv_check(ep, &message->rts, payload.length) || !ucp_flow_admit(ep, payload.length)) {
-        return;
+    if (!ucp_rndv_check(ep, &message->rts, payload.length) || !ucp_flow_admit(ep, cost)) {
+        return false;
     }
 
     ucp_request_t *request = ucp_tag_take_posted(ep->worker, message->tag);
@@ -197,15 +200,81 @@ void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
         request->flags |= UCP_REQUEST_EXPECTED;
         ucp_rndv_receive(ep, request, &message->rts, payload.bytes);
         ucp_request_drop(request, UCS_OK);
+    }
+    return request == NULL;
+}
+
+void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const ucp_wire_message_t *message = &head->message;
+
+    if (!ucp_tag_rts_is_unexpected(ep, message, payload, payload.length)) {
         return;
     }
-
     ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, payload);
     if (desc != NULL) {
         desc->tag = message->tag;
         ucp_budget_keep(ep, desc);
         ucp_tag_add_unexpected(ep, desc);
     }
+}
+
+/* Gives a kept message that has its data, or never will, to a receive. Frees the descriptor. */
+static void ucp_tag_unpack_kept(ucp_request_t *request, ucp_recv_desc_t *desc)
+{
+    if (ucs_likely(!(desc->flags & UCP_DESC_LOST))) {
+        ucp_tag_unpack(request, desc->tag, desc->data, desc->length);
+    } else {
+        ucp_tag_accept(request, desc->tag, desc->length);
+        ucp_request_note(request, desc->ep->status ?: UCS_ERR_IO_ERROR);
+    }
+    ucp_desc_free(request->worker, desc);
+}
+
+static void ucp_tag_on_filled(void *handle, ucs_status_t status, void *arg)
+{
+    ucp_recv_desc_t *desc = arg;
+
+    desc->flags &= ~UCP_DESC_FILLING;
+    if (status == UCS_OK) {
+        ucp_desc_unpin(desc);
+    } else {
+        desc->flags |= UCP_DESC_LOST;
+    }
+    if (desc->flags & UCP_DESC_CONSUMED) {
+        ucp_request_t *receive = desc->receive;
+        ucp_tag_unpack_kept(receive, desc);
+        ucp_request_drop(receive, UCS_OK);
+    }
+}
+
+/* Later messages arrive while the data is fetched, so this one takes its place in the queue now. */
+void ucp_tag_on_buffered_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    const ucp_wire_message_t *message = &head->message;
+
+    if (!ucp_tag_rts_is_unexpected(ep, message, payload, message->rts.length)) {
+        return;
+    }
+    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, message->rts.length, 1);
+    if (desc == NULL) {
+        return;
+    }
+    desc->tag = message->tag;
+    desc->flags |= UCP_DESC_FILLING;
+    ucp_budget_keep(ep, desc);
+    if (!ucp_tag_add_unexpected(ep, desc)) {
+        return;
+    }
+
+    ucp_request_t *fetch = ucp_request_get_internal(ep, ucp_tag_on_filled, desc);
+    if (fetch == NULL) {
+        ucp_tag_on_filled(NULL, UCS_ERR_NO_MEMORY, desc);
+        return;
+    }
+    ucp_data_init_bytes(&fetch->data, desc->data, desc->length);
+    ucp_rndv_receive(ep, fetch, &message->rts, payload.bytes);
+    ucp_request_drop(fetch, UCS_OK);
 }
 
 void ucp_tag_on_cancel(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
@@ -236,7 +305,7 @@ static ucs_status_ptr_t ucp_tag_receive_kept(ucp_request_t *request, ucp_recv_de
                                              bool is_unexpected, const ucp_request_param_t *param)
 {
     ucp_worker_h worker = request->worker;
-    bool is_eager = desc != NULL && !(desc->flags & UCP_DESC_RTS);
+    bool is_eager = desc != NULL && !(desc->flags & (UCP_DESC_RTS | UCP_DESC_FILLING));
 
     if (!is_eager && (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
         ucp_request_note(request, UCS_ERR_NO_RESOURCE);
@@ -251,9 +320,13 @@ static ucs_status_ptr_t ucp_tag_receive_kept(ucp_request_t *request, ucp_recv_de
         ucs_list_del(&desc->link);
     }
     if (is_eager) {
-        ucp_tag_unpack(request, desc->tag, desc->data, desc->length);
-        ucp_desc_free(worker, desc);
+        ucp_tag_unpack_kept(request, desc);
         return ucp_request_return(request, param);
+    }
+    if (desc->flags & UCP_DESC_FILLING) {
+        desc->flags |= UCP_DESC_CONSUMED;
+        desc->receive = request;
+        return request + 1;
     }
 
     ucp_tag_accept(request, desc->tag, desc->length);
@@ -272,6 +345,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_h worker, void
         return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
     }
 
+    ucp_request_note(request, ucp_worker_check_process(worker));
     ucp_recv_desc_t *desc = ucp_unexpected_find(&worker->matcher.unexpected, tag, mask);
     if (desc != NULL || ucs_unlikely(request->holds.status != UCS_OK ||
                                      (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))) {

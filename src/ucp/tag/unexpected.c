@@ -122,9 +122,9 @@ UCS_INLINE uint64_t ucp_unexpected_key(const ucp_unexpected_slot_t *slot,
 UCS_INLINE bool ucp_unexpected_fits(const ucp_unexpected_slot_t *slot,
                                     const ucp_unexpected_query_t *query)
 {
-    /* Among the messages in the queue, only an RTS names its endpoint. */
     return slot->desc != NULL && ucp_unexpected_key(slot, query) == query->key &&
-           (!query->is_by_request || slot->desc->ep == query->ep);
+           (!query->is_by_request ||
+            (slot->desc->ep == query->ep && (slot->desc->flags & UCP_DESC_RTS)));
 }
 
 static uint32_t *ucp_unexpected_bucket(const ucp_unexpected_t *queue,

@@ -197,8 +197,10 @@ ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_
     }
 
     ucp_worker_lock(worker);
-    ucs_status_t status =
-        ucp_socket_open(worker, &params->sockaddr, UCP_SOCKET_LISTENING, &listener);
+    ucs_status_t status = ucp_worker_check_process(worker);
+    if (status == UCS_OK) {
+        status = ucp_socket_open(worker, &params->sockaddr, UCP_SOCKET_LISTENING, &listener);
+    }
     if (status == UCS_OK && (status = ucp_listener_start(listener)) != UCS_OK) {
         ucp_socket_close(listener);
     }

@@ -46,6 +46,7 @@ typedef struct ucp_route {
     size_t short_limit;     /* sends below this size are UCP_PROTO_SHORT */
     size_t short_put_limit; /* puts below this size are UCP_PROTO_RMA_SHORT, on the ordered lane */
     size_t message_put_limit; /* and below this one, UCP_PROTO_RMA_MESSAGE */
+    size_t buffered_limit;    /* sends below this size must not wait for a receive to be posted */
     ucp_model_t model;
 
     /* Each is built when it is first needed; see proto/tables.h. */

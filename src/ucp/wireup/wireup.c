@@ -73,7 +73,8 @@ static ucs_status_t ucp_wireup_bind_to(ucp_ep_h ep, const ucp_peer_address_t *pe
         return status;
     }
 
-    ucp_flow_init(&ep->flow, peer->head->window, ep->worker->budget.window);
+    ep->peer_window = peer->head->window;
+    ucp_flow_init(&ep->flow, ep->peer_window, ep->worker->budget.window);
     ep->peer_context = peer->head->context_id;
     ep->state = UCP_EP_UNUSED;
     ucs_hash_add(&ep->worker->eps_by_key, &ep->node, peer->head->worker_id, key);
@@ -103,6 +104,27 @@ void ucp_wireup_forget(ucp_ep_h ep)
     if (peer != NULL && (ep->failover != NULL || ep->side_rx != NULL)) {
         ucp_peer_get(ep->worker, peer_id, key + UCP_WIRE_KEY_SIDE);
     }
+}
+
+void ucp_wireup_disconnect(ucp_ep_h ep)
+{
+    uint64_t peer_id = ep->node.key[0];
+
+    ucp_lanes_close(ep);
+    ucp_budget_forget(ep);
+    ucp_wireup_forget(ep);
+    ucp_ep_free_connection(ep);
+    ep->state = UCP_EP_UNUSED;
+    ep->heard_bye = false;
+    ep->lost_lanes = ep->greeted_lanes = 0;
+    ep->round = 0;
+    ep->rails_deadline = 0;
+    ucp_ep_set_clear(ep, false);
+    ucp_flow_init(&ep->flow, ep->peer_window, ep->worker->budget.window);
+
+    /* No endpoint that either program makes will count up to a random key. */
+    ucs_hash_add(&ep->worker->eps_by_key, &ep->node, peer_id,
+                 ucp_sockaddr_new_key() & ~UCP_WIRE_KEY_SOCKADDR);
 }
 
 /* What arrives on the lane goes to `receiver`: the endpoint itself, unless it has a twin. */
@@ -388,7 +410,9 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
     ucp_ep_h ep;
 
     ucp_worker_lock(worker);
-    if (worker->is_dying) {
+    if (worker->is_inherited) {
+        status = ucp_inherit_refuse(worker);
+    } else if (worker->is_dying) {
         ucs_error("cannot make an endpoint: worker %s is being destroyed", worker->name);
         status = UCS_ERR_CANCELED;
     } else if (params->field_mask & UCP_EP_PARAM_FIELD_CONN_REQUEST) {

@@ -28,7 +28,10 @@ UCS_INLINE bool ucp_wireup_is_ready(ucp_ep_h ep)
 
 void ucp_wireup_close_lanes(ucp_ep_h ep);
 
-/* For an endpoint that is being freed. */
+/* Ends the connection of an idle endpoint. It is then UNUSED, and its next use makes a new one. */
+void ucp_wireup_disconnect(ucp_ep_h ep);
+
+/* For an endpoint that is being retired. */
 void ucp_wireup_forget(ucp_ep_h ep);
 void ucp_wireup_cleanup(ucp_worker_h worker);
 

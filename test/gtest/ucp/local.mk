@@ -18,6 +18,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/harness.h \
     test/gtest/ucp/harness_op.cc \
     test/gtest/ucp/harness_window.cc \
+    test/gtest/ucp/lenience.cc \
     test/gtest/ucp/links.cc \
     test/gtest/ucp/links.h \
     test/gtest/ucp/listener.cc \
