@@ -135,13 +135,16 @@ TEST_P(NicFork, ChildDestroysWhatItInheritedAndLeavesTheParentsQueuesAlone)
     Op().send(ep, pattern(8, 1)).finish();
 
     Child child([&](const Channel &) {
+        ucp_worker_h worker;
+        expect_refusal("fork",
+                       [&] { return ucp_worker_create(a->context, &options.worker, &worker); });
         const Lines log = logged([&] {
             window.reset();
             a->destroy();
             b->destroy();
         });
         printf("%s", joined(log).c_str());
-        return log.empty();
+        return log.empty() && !HasFailure();
     });
     EXPECT_TRUE(child.succeeded());
 

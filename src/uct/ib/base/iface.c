@@ -301,6 +301,11 @@ ucs_status_t uct_ib_iface_open(const uct_ib_datapath_t *datapath, uct_md_h md, u
     if (status != UCS_OK) {
         return status;
     }
+    if (uct_ib_md_is_inherited((uct_ib_md_t *)md)) {
+        ucs_error("%s was opened before a fork: the child needs a context of its own",
+                  ((uct_ib_md_t *)md)->name);
+        return UCS_ERR_UNSUPPORTED;
+    }
 
     uct_ib_iface_t *iface = calloc(1, datapath->iface_size);
     if (iface == NULL) {
