@@ -150,6 +150,50 @@ TEST_P(NicOrder, FenceKeepsAGetBehindAPut)
     });
 }
 
+TEST_P(NicOrder, FenceKeepsAMessageBehindAPutOrAnAtomic)
+{
+    start("device");
+    in_each_trouble([this](size_t size) {
+        Window window(*b, ep, size), counter(*b, ep, 8);
+        const Bytes data = pattern(size, size);
+        Bytes at_arrival;
+        uint64_t count_at_arrival = 0;
+        std::deque<Op> ops;
+        ucpx_signal_reset(counter.word());
+        ops.emplace_back()
+            .then([&] {
+                count_at_arrival = ucpx_signal_read(counter.word());
+                at_arrival = window.read(0, size);
+            })
+            .recv(*b, Bytes());
+        ops.emplace_back().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &one, nullptr, counter.at(),
+                                  counter.key);
+        put_and_fence(data, window, ops);
+        ops.emplace_back().send(ep, Bytes());
+        finish_all(ops);
+        EXPECT_EQ(1U, count_at_arrival);
+        same(data, at_arrival);
+        Op().flush(ep).finish();
+    });
+}
+
+/* The atomic above forces a flush. Without one, only the lanes decide whether there must be one. */
+TEST_P(NicOrder, FenceKeepsAMessageBehindAPutAlone)
+{
+    start("cpu");
+    in_each_trouble([this](size_t size) {
+        Window window(*b, ep, size);
+        const Bytes data = pattern(size, size);
+        std::deque<Op> ops;
+        put_and_fence(data, window, ops);
+        ops.emplace_back().send(ep, Bytes());
+        Op().recv(*b, Bytes()).finish();
+        same(data, window.read(0, size));
+        finish_all(ops);
+        Op().flush(ep).finish();
+    });
+}
+
 /* Whatever tells the target afterwards, by any way, may count on the data. */
 TEST_P(NicOrder, FlushEndsOnlyWhenThePutsAreVisible)
 {

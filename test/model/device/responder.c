@@ -183,7 +183,7 @@ static void serve_data(struct exchange *exchange, struct model_pieces *pieces)
     if (needs_receive) {
         model_landing_push_qp(qp);
         model_pieces_write(pieces, request->offset, request->payload, in_cqe ? 0 : request->size);
-    } else if (request->size != 0) {
+    } else if (pieces->count != 0) {
         exchange->due_ns = model_landing_write(qp, pieces->piece[0].start + request->offset,
                                                request->payload, request->size);
     }
