@@ -364,10 +364,10 @@ TEST_P(Tcp, TheAsyncThreadRestsOnceEverythingHasLeft)
     start_holding();
     expect_posted();
     wait_until([&] {
-        ucs_alarm_lock();
-        const bool is_set = inside(*a)->send_alarm.due_ns != 0;
-        ucs_alarm_unlock();
-        return !is_set;
+        pthread_mutex_lock(&inside(*a)->tx_lock);
+        const ucs_time_t period_ns = inside(*a)->send_alarm_ns;
+        pthread_mutex_unlock(&inside(*a)->tx_lock);
+        return period_ns == 0;
     });
     a->destroy(ep);
 }
