@@ -12,9 +12,11 @@
 /*
  * A held send needs a progress call to complete, which a program that sends only a few may not
  * expect. So holding begins only after this many sends have each followed another within the gap,
- * and the count starts again after a pause.
+ * and the count starts again after a pause. A program that was in a burst before the pause is
+ * likely to go on with another, and needs fewer.
  */
 #define UCT_TCP_BURST_SENDS    128
+#define UCT_TCP_RESUME_SENDS   16
 #define UCT_TCP_BURST_GAP_NS   (50 * UCS_NSEC_PER_USEC)
 #define UCT_TCP_BURST_PAUSE_NS (50 * UCS_NSEC_PER_MSEC)
 
@@ -71,7 +73,8 @@ static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
     if (has_written) {
         ucs_time_t now_ns = ucs_time_now_ns();
         if (now_ns - iface->written_ns > UCT_TCP_BURST_PAUSE_NS) {
-            iface->burst_sends = 0;
+            bool was_in_burst = iface->burst_sends == UCT_TCP_BURST_SENDS;
+            iface->burst_sends = was_in_burst ? UCT_TCP_BURST_SENDS - UCT_TCP_RESUME_SENDS : 0;
         }
         iface->written_ns = now_ns;
     }

@@ -6,6 +6,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/common/support.cc \
     test/gtest/common/support.h \
     test/gtest/ucp/atomic.cc \
+    test/gtest/ucp/burst.cc \
     test/gtest/ucp/churn.cc \
     test/gtest/ucp/context.cc \
     test/gtest/ucp/datatype.cc \

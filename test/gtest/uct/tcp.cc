@@ -276,7 +276,7 @@ TEST_P(Tcp, OnlyALongBurstIsGathered)
     expect_posted();
 
     usleep(60000);
-    EXPECT_GT(start_holding(), 100U);
+    EXPECT_GT(start_holding(), 15U);
     flush(ep);
 }
 

@@ -51,6 +51,14 @@ protected:
         ASSERT_EQ(UCS_INPROGRESS, retry([&] { return uct_ep_flush(on, 0, &comp); }));
     }
 
+    void flush_to_a_full_peer()
+    {
+        open(NARROW);
+        b->is_stalled = true;
+        send_numbered(ep, 0, BACKLOG);
+        start_flush(ep, comp);
+    }
+
     /* Lasts longer than any delayed acknowledgement. */
     static void expect_pending(const Completion &comp)
     {
@@ -75,10 +83,7 @@ protected:
 
 TEST_P(TcpFlush, ItWaitsUntilThePeersKernelHasEverything)
 {
-    open(NARROW);
-    b->is_stalled = true;
-    send_numbered(ep, 0, BACKLOG);
-    start_flush(ep, comp);
+    flush_to_a_full_peer();
     start_flush(ep, second);
     expect_pending(comp);
     EXPECT_EQ(UCS_INPROGRESS, uct_iface_flush(a->iface, 0, nullptr));
@@ -126,9 +131,8 @@ TEST_P(TcpFlush, APeerInProgressAcknowledgesAtOnce)
 
 TEST_P(TcpFlush, LaterSendsDoNotHoldItUp)
 {
-    open(NARROW);
-    send_numbered(ep, 0, BACKLOG);
-    start_flush(ep, comp);
+    flush_to_a_full_peer();
+    b->is_stalled = false;
     size_t count = BACKLOG;
     wait_until([&] {
         count = send_until_full(ep, count);
@@ -139,10 +143,7 @@ TEST_P(TcpFlush, LaterSendsDoNotHoldItUp)
 
 TEST_P(TcpFlush, ItFailsIfThePeerGoesWithoutTheData)
 {
-    open(NARROW);
-    b->is_stalled = true;
-    send_numbered(ep, 0, BACKLOG);
-    start_flush(ep, comp);
+    flush_to_a_full_peer();
     b.reset();
     a->sleep_until([&] { return comp.calls > 0; });
     EXPECT_EQ(UCS_ERR_CONNECTION_RESET, comp.status);
@@ -150,9 +151,8 @@ TEST_P(TcpFlush, ItFailsIfThePeerGoesWithoutTheData)
 
 TEST_P(TcpFlush, ItIsCancelledWithItsEndpoint)
 {
-    open(NARROW);
-    send_numbered(ep, 0, BACKLOG);
-    start_flush(ep, comp);
+    flush_to_a_full_peer();
+    b->is_stalled = false;
     a->destroy(ep);
     EXPECT_EQ(1U, comp.calls);
     EXPECT_EQ(UCS_ERR_CANCELED, comp.status);
@@ -161,10 +161,7 @@ TEST_P(TcpFlush, ItIsCancelledWithItsEndpoint)
 
 TEST_P(TcpFlush, ASleeperIsWokenForItAndThenRests)
 {
-    open(NARROW);
-    b->is_stalled = true;
-    send_numbered(ep, 0, BACKLOG);
-    start_flush(ep, comp);
+    flush_to_a_full_peer();
 
     unsigned wakes = 0;
     {
