@@ -129,5 +129,21 @@ static void sender_computes(void)
     meet();
 }
 
-const client_case_t leaving_cases[] = {
-    {"departs", sender_leaves}, {"computes", sender_computes}, {0}};
+/* $CUT silences the link, so a send completes but cannot arrive. */
+static void close_on_a_cut_link(void)
+{
+    open_pair();
+    if (!is_parent) {
+        await_nudge();
+        return;
+    }
+    shell(getenv("CUT"));
+    EXPECT_EQ(finish(post_send("lost", 5)), UCS_OK);
+    EXPECT_EQ(finish(ucp_ep_close_nbx(ep, &(ucp_request_param_t){0})), UCS_ERR_ENDPOINT_TIMEOUT);
+    nudge();
+}
+
+const client_case_t leaving_cases[] = {{"departs", sender_leaves},
+                                       {"computes", sender_computes},
+                                       {"cut-close", close_on_a_cut_link},
+                                       {0}};

@@ -34,7 +34,10 @@ ucs_status_t ucp_request_wind_up(ucp_request_t *request, ucs_status_t status)
         status = ucp_rma_wind_up(request, status);
     }
     if (ucs_unlikely(status != UCS_OK)) {
-        bool is_harmless = request->flags & UCP_REQUEST_HARMLESS;
+        /* A flush that was still waiting when the link timed out has lost what it waited for. */
+        bool has_timed_out =
+            status == UCS_ERR_ENDPOINT_TIMEOUT && (request->flags & UCP_REQUEST_CONFIRMS);
+        bool is_harmless = (request->flags & UCP_REQUEST_HARMLESS) && !has_timed_out;
         status = ucp_ep_blame(ep, status, !is_harmless && request->kind != UCP_REQUEST_INTERNAL);
         status = is_harmless ? UCS_OK : status;
     }

@@ -26,7 +26,7 @@ enum {
     UCP_REQUEST_RELEASED = UCS_BIT(1), /* goes back to the pool when it completes */
     UCP_REQUEST_POSTED = UCS_BIT(2),   /* a receive that can be cancelled */
     UCP_REQUEST_QUEUED = UCS_BIT(3),
-    UCP_REQUEST_HARMLESS = UCS_BIT(4), /* a flush with nothing at stake, which cannot fail */
+    UCP_REQUEST_HARMLESS = UCS_BIT(4), /* a flush that a peer's departure cannot fail */
 
     /* What completion must undo. */
     UCP_REQUEST_REGISTERED = UCS_BIT(5), /* bulk.registered */

@@ -272,6 +272,28 @@ TEST(Hash, EqualKeysComeOldestFirstAcrossGrowth)
     EXPECT_EQ(nullptr, ucs_hash_find(&hash, 1, 2));
 }
 
+TEST_F(Watch, EachTimersEventStaysUntilItIsSetAgain)
+{
+    ucs_watch_timer_t timers[3];
+    for (auto &timer : timers) {
+        check(ucs_watch_timer_init(&timer, &watch, &timer));
+    }
+    ucs_watch_timer_set(&timers[2], 1000 * UCS_NSEC_PER_SEC);
+    ucs_watch_timer_set(&timers[0], 1);
+    ucs_watch_timer_set(&timers[1], 2);
+
+    for (int i : {0, 1}) {
+        wait_until([&] { return collect() == 1; });
+        EXPECT_EQ(1U, collect());
+        EXPECT_EQ(&timers[i], event.data.ptr);
+        ucs_watch_timer_set(&timers[i], 0);
+    }
+    EXPECT_FALSE(is_readable(watch.fd, 0.01));
+    for (auto &timer : timers) {
+        ucs_watch_timer_cleanup(&timer);
+    }
+}
+
 TEST_F(Watch, TheFlagStaysUpUntilTheEventIsDealtWith)
 {
     for (int round = 0; round < 3; round++) {
