@@ -262,7 +262,11 @@ static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_forc
     }
     ucp_stream_discard(ep);
 
-    if (by_force || (ep->state == UCP_EP_CONNECTING && ucs_list_is_empty(&ep->sends))) {
+    /* Inside a callback nothing can be delivered, so an idle lane to ourselves drains later. */
+    bool drains_later = ep->worker->in_progress && ep->state == UCP_EP_READY &&
+                        ep->route->key.is_loopback && ep->requests == 0;
+    if ((by_force && !drains_later) ||
+        (ep->state == UCP_EP_CONNECTING && ucs_list_is_empty(&ep->sends))) {
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was closed");
     }
     bool must_wait_for_abort = ep->state == UCP_EP_FAILED && ep->requests > 0 && request != NULL;

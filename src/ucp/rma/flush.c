@@ -149,7 +149,8 @@ static bool ucp_flush_is_needless(const ucp_ep_t *ep)
 {
     uct_ep_h lane = ep->lanes[UCP_LANE_ORDERED];
 
-    if (ep->holder >= UCP_EP_CLOSED && (ep->said_bye || ucp_ep_has_failed(ep))) {
+    if (ep->holder >= UCP_EP_CLOSED &&
+        (ucp_ep_has_failed(ep) || (ep->said_bye && !ep->is_lent_closed))) {
         return true; /* its close has flushed or given up what was outstanding */
     }
     return !ucp_flush_has_stakes(ep) && ep->state != UCP_EP_CONNECTING &&

@@ -130,6 +130,27 @@ TEST_P(SharedNic, AReceiveMayComeWhileTheDataIsBeingFetched)
     }
 }
 
+TEST_F(Ucp, SendsToOneselfSurviveAForcedCloseFromACallback)
+{
+    SKIP_ON_STOCK("delivers them inside the send");
+    Node &node = add_node(transport("self"));
+    ucp_ep_h ep = node.connect(node);
+    Bytes sent = pattern(8, 1), got = blank(8);
+    Op trigger, send, close;
+
+    trigger
+        .then([&] {
+            EXPECT_TRUE(send.send(ep, sent, 2).done());
+            close.flags(UCP_EP_CLOSE_FLAG_FORCE).close(node, ep);
+        })
+        .recv(node, got, 1);
+    Op().send(ep, pattern(8, 3), 1).finish();
+    trigger.finish();
+    close.finish();
+    Op().recv(node, got, 2).finish();
+    same(sent, got);
+}
+
 using Stale = Pair;
 RUN_OVER(Stale, remote_transports());
 
