@@ -18,7 +18,7 @@ int rank, ranks, left, right;
 const size_t client_sizes[] = {0,    1,     8,     61,     256,     2040,
                                8193, 16384, 65537, 262147, 1048576, CLIENT_MAX_SIZE};
 
-__attribute__((noreturn, format(printf, 1, 2))) static void fail(const char *format, ...)
+void client_fail(const char *format, ...)
 {
     char text[2 * PATH_MAX];
     va_list arguments;
@@ -37,7 +37,7 @@ void client_join(int own_rank, int count)
     left = (rank + ranks - 1) % ranks;
     right = (rank + 1) % ranks;
     if (ranks < 2) {
-        fail("started alone");
+        client_fail("started alone");
     }
 }
 
@@ -67,7 +67,7 @@ void client_prove_libraries(int own_rank)
 
     rank = own_rank;
     if (wanted == NULL || realpath(wanted, folder) == NULL || maps == NULL) {
-        fail("EXPECT_UCP_DIR must name a folder, and /proc must be mounted");
+        client_fail("EXPECT_UCP_DIR must name a folder, and /proc must be mounted");
     }
     while (fgets(line, sizeof(line), maps) != NULL) {
         line[strcspn(line, "\n")] = '\0';
@@ -77,7 +77,7 @@ void client_prove_libraries(int own_rank)
             continue;
         }
         if (strncmp(path, folder, strlen(folder)) != 0 || path[strlen(folder)] != '/') {
-            fail("loaded %s, which is not below %s", path, folder);
+            client_fail("loaded %s, which is not below %s", path, folder);
         }
         if (strncmp(slash, "/libucp.", 8) == 0) {
             snprintf(libucp, sizeof(libucp), "%s", path);
@@ -85,7 +85,7 @@ void client_prove_libraries(int own_rank)
     }
     fclose(maps);
     if (libucp[0] == '\0') {
-        fail("loaded no libucp");
+        client_fail("loaded no libucp");
     }
     printf("rank %d ran on %s\n", rank, libucp);
     fflush(stdout);
@@ -114,7 +114,7 @@ void *client_blank(size_t size)
     void *buffer = malloc(size + 1);
 
     if (buffer == NULL) {
-        fail("no memory for %zu bytes", size);
+        client_fail("no memory for %zu bytes", size);
     }
     client_erase(buffer, size);
     return buffer;
@@ -132,8 +132,8 @@ void client_expect_eq(int64_t actual, int64_t expected, const char *what, const 
                       int line)
 {
     if (actual != expected) {
-        fail("%s:%d: %s is %lld, not %lld", file, line, what, (long long)actual,
-             (long long)expected);
+        client_fail("%s:%d: %s is %lld, not %lld", file, line, what, (long long)actual,
+                    (long long)expected);
     }
 }
 
@@ -146,7 +146,8 @@ void client_expect_payload(const void *buffer, size_t size, unsigned seed, const
         uint8_t expected = i < size ? payload_byte(i, seed) : BLANK;
 
         if (bytes[i] != expected) {
-            fail("%s:%d: byte %zu of %zu is %u, not %u", file, line, i, size, bytes[i], expected);
+            client_fail("%s:%d: byte %zu of %zu is %u, not %u", file, line, i, size, bytes[i],
+                        expected);
         }
     }
 }

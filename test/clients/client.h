@@ -31,6 +31,9 @@ enum {
     CLIENT_MAX_SIZE = 4 * 1024 * 1024 + 24
 };
 
+/* Prints why this rank has failed, and ends its process. */
+__attribute__((noreturn, format(printf, 1, 2))) void client_fail(const char *format, ...);
+
 void client_join(int own_rank, int count);
 
 /* Runs the cases up to the one with no name, with a barrier after each. */

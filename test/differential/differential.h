@@ -15,6 +15,8 @@
 #include <stdbool.h>
 #include <ucp/api/ucp.h>
 
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : client_fail(__VA_ARGS__))
+
 enum {
     MAX_RANKS = 8,
     MAX_OPS = 1 << 18,      /* of one rank */
@@ -108,7 +110,7 @@ typedef struct op {
 typedef struct {
     _Atomic bool is_ready;     /* the address and the keys are there */
     _Atomic unsigned position; /* how many operations are done */
-    _Atomic unsigned completions;
+    _Atomic unsigned events;   /* what its progress calls have returned, in all */
     char address[BLOB_SIZE], keys[WINDOWS][BLOB_SIZE];
     struct sockaddr_storage socket_address;
     window_t *windows[WINDOWS];
@@ -128,9 +130,6 @@ typedef struct {
 /* main.c */
 extern program_t *program;
 extern uint8_t pattern[PATTERN_SIZE];
-
-__attribute__((noreturn, format(printf, 1, 2))) void fail(const char *format, ...);
-#define REQUIRE(condition, ...) ((condition) ? (void)0 : fail(__VA_ARGS__))
 
 uint64_t hash(uint64_t start, const void *bytes, size_t length);
 

@@ -6,7 +6,6 @@
 
 #include <inttypes.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -15,22 +14,14 @@
 #include <time.h>
 #include <unistd.h>
 
+enum {
+    LIMIT_S = 120 /* for a whole program */
+};
+
 program_t *program;
 uint8_t pattern[PATTERN_SIZE];
 
 static pid_t pids[MAX_RANKS]; /* 0 once the rank is reaped */
-
-void fail(const char *format, ...)
-{
-    char text[256];
-    va_list arguments;
-
-    va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
-    va_end(arguments);
-    fprintf(stderr, "rank %d failed: %s\n", rank, text);
-    _exit(1);
-}
 
 uint64_t hash(uint64_t start, const void *bytes, size_t length)
 {
@@ -124,7 +115,7 @@ static void start_ranks(void)
     }
 }
 
-/* A program hangs if no rank finishes an operation for patience_s, and crawls if it takes long. */
+/* A program hangs if nothing happens in any rank for patience_s, and crawls if it takes long. */
 static bool ranks_finish(int patience_s)
 {
     const time_t start = time(NULL);
@@ -135,7 +126,7 @@ static bool ranks_finish(int patience_s)
         unsigned sum = 0;
         for (int who = 0; who < program->ranks; who++) {
             int status;
-            sum += program->processes[who].position + program->processes[who].completions;
+            sum += program->processes[who].position + program->processes[who].events;
             if (pids[who] == 0 || waitpid(pids[who], &status, WNOHANG) == 0) {
                 continue;
             }
@@ -149,9 +140,10 @@ static bool ranks_finish(int patience_s)
         }
         last_move = sum != last_sum ? time(NULL) : last_move;
         last_sum = sum;
-        if (time(NULL) > last_move + patience_s || time(NULL) > start + 120) {
+        const bool crawls = time(NULL) > start + LIMIT_S;
+        if (crawls || time(NULL) > last_move + patience_s) {
             fprintf(stderr, "the program, whose ranks %s, %s\n", program->sleeps ? "sleep" : "poll",
-                    time(NULL) > start + 120 ? "crawls" : "hangs");
+                    crawls ? "crawls" : "hangs");
             return false;
         }
     }

@@ -61,7 +61,9 @@ static bool progress(void)
         *neighbour = stores + 1;
     }
     stores++;
-    return ucp_worker_progress(worker) > 0;
+    const unsigned events = ucp_worker_progress(worker);
+    self->events += events;
+    return events > 0;
 }
 
 /* One turn of a wait. Returns the new count of idle turns. */
@@ -80,7 +82,6 @@ static void on_done(void *request, ucs_status_t status, void *arg)
 
     REQUIRE(op->status == UCS_INPROGRESS, "op %td has completed twice", op - self->ops);
     op->status = status;
-    self->completions++;
 }
 
 static void on_data(void *request, ucs_status_t status, size_t length, void *arg)
