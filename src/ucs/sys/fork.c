@@ -13,6 +13,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#define UCS_FORK_WRITABLE_BYTES (128 * 1024UL)
+
 static struct {
     pthread_mutex_t lock;
     bool *is_withheld; /* indexed by descriptor */
@@ -42,14 +44,29 @@ static void ucs_fork_forget(int fd)
     }
 }
 
+/*
+ * The mappings may be large and sparse. A private one would count in full against ulimit -d, so the
+ * zeros are a shared mapping that no other process has. Where the kernel does not overcommit and
+ * refuses that, only their start can be written, which is enough to destroy what holds them.
+ */
+static void ucs_fork_replace(const ucs_fork_mapping_t *mapping)
+{
+    const int flags = MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, access = PROT_READ | PROT_WRITE;
+
+    if (mmap(mapping->address, mapping->length, access, MAP_SHARED | flags, -1, 0) == MAP_FAILED) {
+        (void)mmap(mapping->address, mapping->length, PROT_READ, MAP_PRIVATE | flags, -1, 0);
+        mprotect(mapping->address, ucs_min(mapping->length, UCS_FORK_WRITABLE_BYTES), access);
+    }
+    madvise(mapping->address, mapping->length, MADV_DONTDUMP);
+}
+
 /* The numbers stay taken, since the child may yet destroy the objects that hold them. */
 static void ucs_fork_in_child(void)
 {
     ucs_fork_mapping_t *mapping;
 
     ucs_list_for_each (mapping, &ucs_fork.mappings, link) {
-        (void)mmap(mapping->address, mapping->length, PROT_READ | PROT_WRITE,
-                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+        ucs_fork_replace(mapping);
     }
     for (int fd = 0; fd < ucs_fork.capacity; fd++) {
         if (!ucs_fork.is_withheld[fd]) {
@@ -116,6 +133,18 @@ void ucs_fork_withhold_mapping(ucs_fork_mapping_t *mapping, void *address, size_
     ucs_fork_watch();
     ucs_fork_lock();
     ucs_list_add_tail(&ucs_fork.mappings, &mapping->link);
+    ucs_fork_unlock();
+}
+
+void ucs_fork_shorten_mapping(ucs_fork_mapping_t *mapping, size_t length)
+{
+    length = ucs_align_up(length, (size_t)getpagesize());
+
+    ucs_fork_lock();
+    if (length < mapping->length &&
+        munmap((char *)mapping->address + length, mapping->length - length) == 0) {
+        mapping->length = length;
+    }
     ucs_fork_unlock();
 }
 

@@ -1,7 +1,7 @@
 /*
  * What a forked child must not share with its parent. A child that held a connection would hide
  * its parent's death, and would end the connection by cleaning up. So fork() leaves it an inert
- * descriptor and private zeros in their place. Any thread may call these.
+ * descriptor and zeros of its own in their place. Any thread may call these.
  */
 #ifndef UCS_SYS_FORK_H
 #define UCS_SYS_FORK_H
@@ -22,6 +22,9 @@ int ucs_fork_withhold(int fd);
 
 /* Takes a new shared mapping, which must end in ucs_fork_unmap(). */
 void ucs_fork_withhold_mapping(ucs_fork_mapping_t *mapping, void *address, size_t length);
+
+/* Unmaps the pages that lie wholly behind so many of its bytes. */
+void ucs_fork_shorten_mapping(ucs_fork_mapping_t *mapping, size_t length);
 
 /* Unmaps it, if there is one, and keeps errno. */
 void ucs_fork_unmap(ucs_fork_mapping_t *mapping);

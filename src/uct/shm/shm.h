@@ -66,6 +66,7 @@ typedef struct {
     unsigned slot;
     uct_ring_laps_t laps;
     uint32_t full_home_bytes; /* what the home may grow to */
+    uint32_t reach;           /* our own copy of the channel's */
     uint32_t overflow_bytes;  /* how much of the ring behind the home may have pages */
     ucs_list_link_t link;     /* in the interface's `overflowed`, while that is not 0 */
     uint32_t stuck_tail;      /* where the consumer was last found to stand still */
@@ -183,6 +184,8 @@ bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_cal
 bool uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t error, int fd);
 /* Where the kernel does not overcommit, a page that cannot be had at first touch is SIGBUS. */
 bool uct_shm_must_reserve(void);
+/* How much more this process may map under ulimit -v, or SIZE_MAX. */
+size_t uct_shm_free_address_space(void);
 size_t uct_shm_segment_max_length(void);
 /* The first reserves no pages. The second reserves them all if it must. */
 int uct_shm_segment_create_sparse(size_t length);
@@ -209,6 +212,9 @@ void uct_shm_inbox_offer(uct_shm_inbox_t *inbox, unsigned slot);
 
 /* shm_room.c. Returns the size of the ring for a new channel, and sets the sizes of its home. */
 uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t max_ring_size);
+/* The size, or less, that ulimit -v allows for a ring of an interface which has `others` already.
+ */
+uint32_t uct_shm_room_afford(uint32_t size, size_t others);
 /* Makes room for a record if it can. With may_wait, it waits briefly for a consumer that moves. */
 bool uct_shm_room_find(uct_shm_ep_t *ep, uint32_t length, bool may_wait);
 /* Gives back pages of overflow that has been read, if there are too many. */

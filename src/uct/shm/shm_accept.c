@@ -68,6 +68,39 @@ void uct_shm_rx_cleanup(uct_shm_iface_t *iface)
     }
 }
 
+/* Makes the hello's ring smaller if address space is short. Returns false with errno set. */
+static bool uct_shm_rx_settle_size(const uct_shm_iface_t *iface, unsigned slot,
+                                   uct_shm_hello_t *hello)
+{
+    uint32_t size, affordable = uct_shm_room_afford(hello->ring_size, slot);
+    ucs_fork_mapping_t mapping;
+
+    if (affordable == hello->ring_size) {
+        return true;
+    }
+
+    uct_shm_channel_t *channel = uct_shm_segment_map_lazily(
+        iface->member.address.inbox.fd, uct_shm_slot_offset(iface->max_ring_size, slot),
+        sizeof(*channel), &mapping);
+    if (channel == NULL) {
+        return false;
+    }
+
+    uint32_t reach = __atomic_load_n(&channel->reach, __ATOMIC_RELAXED);
+    do {
+        size = reach & UCT_SHM_REACH_IS_FINAL ? reach - UCT_SHM_REACH_IS_FINAL
+                                              : ucs_max(reach, affordable);
+    } while (!__atomic_compare_exchange_n(&channel->reach, &reach, size | UCT_SHM_REACH_IS_FINAL,
+                                          false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+
+    /* If the offer has to wait after all, the next attempt must read the new size. */
+    if (uct_shm_is_ring_size(size, hello->ring_size)) {
+        channel->hello.ring_size = hello->ring_size = size;
+    }
+    ucs_fork_unmap(&mapping);
+    return true;
+}
+
 /* Returns false, with errno set, if memory is short. */
 static bool uct_shm_rx_attach(uct_shm_iface_t *iface, unsigned slot, const uct_shm_hello_t *hello)
 {
@@ -116,6 +149,17 @@ static void uct_shm_ep_drain_and_fail(uct_shm_ep_t *ep, ucs_status_t status, con
     uct_base_ep_fail(&ep->super.super, status, "the peer on this host %s", cause);
 }
 
+/*
+ * A peer uses a key again only after it has closed the connection that had it. In closing, it
+ * leaves its own channel before ours. So if it has left only ours, the offer is a new connection's.
+ */
+static bool uct_shm_ep_is_replaced(const uct_shm_ep_t *ep, unsigned offered_slot)
+{
+    return ep->rx != NULL || (ep->tx != NULL && uct_shm_tx_is_abandoned(ep->tx) &&
+                              !uct_shm_slot_has(uct_shm_ep_iface(ep)->inbox, offered_slot,
+                                                UCT_SHM_SLOT_PRODUCER_LEFT));
+}
+
 /* Returns false, with errno set, if the offer has to wait. */
 static bool uct_shm_rx_answer_offer(uct_shm_iface_t *iface, unsigned slot)
 {
@@ -130,12 +174,11 @@ static bool uct_shm_rx_answer_offer(uct_shm_iface_t *iface, unsigned slot)
         return true;
     }
 
-    /* A peer uses a key again only after it has closed the connection that had it. */
     uct_shm_ep_t *old = (uct_shm_ep_t *)uct_base_ep_find(&iface->super, hello.from.id, hello.key);
-    if (old != NULL && old->rx != NULL) {
+    if (old != NULL && uct_shm_ep_is_replaced(old, slot)) {
         uct_shm_ep_drain_and_fail(old, UCS_ERR_CONNECTION_RESET, "has closed the connection");
     }
-    return uct_shm_rx_attach(iface, slot, &hello);
+    return uct_shm_rx_settle_size(iface, slot, &hello) && uct_shm_rx_attach(iface, slot, &hello);
 }
 
 void uct_shm_rx_accept(uct_shm_iface_t *iface)

@@ -37,10 +37,24 @@
 #define UCT_SHM_LOAN_BYTES  (32 * 1024U)
 #define UCT_SHM_SPARE_BYTES (8 * 1024 * 1024U)
 
+/* Under ulimit -v, rings of full size may take one part in so many of the free address space. */
+#define UCT_SHM_ADDRESS_SPACE_PARTS 8
+
 /* A consumer that is reading moves its position every microsecond or two. */
 #define UCT_SHM_LOOK_EVERY_NS 500
 #define UCT_SHM_STUCK_NS      5000
 #define UCT_SHM_PACE_NS       50000
+
+/* Beyond that part, twice as many rings are a quarter of the size, so that their sum is bounded. */
+uint32_t uct_shm_room_afford(uint32_t size, size_t others)
+{
+    size_t part = uct_shm_free_address_space() / UCT_SHM_ADDRESS_SPACE_PARTS;
+
+    for (size_t sum = (others + 1) * size; sum > part && size > UCT_SHM_MIN_RING_SIZE; sum /= 2) {
+        size = ucs_max(size / 4, (uint32_t)UCT_SHM_MIN_RING_SIZE);
+    }
+    return size;
+}
 
 uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t max_ring_size)
 {
@@ -55,7 +69,8 @@ uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint3
 
     /* Up to a home's worth can lie unused, where the producer has jumped over it. */
     size_t size = ucs_min(ucs_max(4 * full_home, (size_t)UCT_SHM_RING_SIZE), (size_t)max_ring_size);
-    tx->laps.home_bytes = ucs_min(home, size);
+    size = uct_shm_room_afford(size, iface->tx_count);
+    tx->reach = tx->laps.home_bytes = ucs_min(home, size);
     tx->full_home_bytes = ucs_min(full_home, size);
     tx->stuck_tail = 1; /* no position is odd */
     return size;
@@ -144,8 +159,38 @@ static uint32_t uct_shm_room_look(const uct_shm_iface_t *iface, uct_shm_tx_t *tx
     return tx->seen_tail = tail;
 }
 
+/*
+ * Extends the reach to an offset, or returns false if the consumer has made the ring too small for
+ * that. All positions so far lie within the reach, so a smaller mask gives them the same offsets.
+ */
+static bool uct_shm_room_extend_reach(uct_shm_tx_t *tx, uint32_t end)
+{
+    uct_ring_t *ring = &tx->ep->super.tx;
+    uint32_t found = tx->reach, wanted = ucs_roundup_pow2(end);
+
+    if (end <= tx->reach) {
+        return true;
+    }
+    if (__atomic_compare_exchange_n(&tx->ep->channel->reach, &found, wanted, false,
+                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+        tx->reach = wanted;
+        return true;
+    }
+
+    found &= ~UCT_SHM_REACH_IS_FINAL;
+    if (uct_shm_is_ring_size(found, ring->mask + 1) && found > tx->reach) {
+        tx->reach = found;
+    }
+    ring->mask = tx->reach - 1;
+    tx->full_home_bytes = tx->laps.home_bytes;
+    return end <= tx->reach;
+}
+
 static void uct_shm_room_widen_home(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
 {
+    /* If the ring turns out to be smaller, this lowers full_home_bytes. */
+    uct_shm_room_extend_reach(tx, tx->full_home_bytes);
+
     /* Far cheaper than a fault on each page, which is what an old kernel is left with. */
     uct_shm_room_advise(&tx->ep->super.tx, tx->laps.home_bytes, tx->full_home_bytes,
                         MADV_POPULATE_WRITE);
@@ -209,14 +254,26 @@ static bool uct_shm_room_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct_
     return true;
 }
 
+/* The next piece of overflow, if there is one. It is within the reach. */
+static uct_ring_room_t uct_shm_room_next_piece(uct_shm_tx_t *tx, uint32_t need)
+{
+    const uct_ring_t *ring = &tx->ep->super.tx;
+    uct_ring_room_t room;
+
+    do {
+        room = uct_ring_room_anywhere(ring, &tx->laps, tx->seen_tail, need);
+        room.bytes = ucs_min(room.bytes, UCT_SHM_LOAN_BYTES) & UCT_SHM_DEBT;
+    } while (room.bytes > 0 && !uct_shm_room_extend_reach(tx, (room.position & ring->mask) +
+                                                                  room.bytes + UCT_RING_ALIGN));
+    return room;
+}
+
 /* Takes a piece of overflow, and counts it against the inbox until the consumer has read as much.
  */
 static uct_ring_room_t uct_shm_room_borrow(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t need)
 {
-    uct_ring_room_t room =
-        uct_ring_room_anywhere(&tx->ep->super.tx, &tx->laps, tx->seen_tail, need);
+    uct_ring_room_t room = uct_shm_room_next_piece(tx, need);
 
-    room.bytes = ucs_min(room.bytes, UCT_SHM_LOAN_BYTES) & UCT_SHM_DEBT;
     if (room.bytes == 0 || uct_shm_tx_is_abandoned(tx) ||
         __atomic_load_n(&tx->inbox->lent, __ATOMIC_RELAXED) >= UCT_SHM_LENT_BYTES) {
         return (uct_ring_room_t){0};

@@ -7,6 +7,7 @@
 #include <linux/magic.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -212,6 +213,20 @@ bool uct_shm_must_reserve(void)
 
     ucs_sys_read_number(&mode, "/proc/sys/vm/overcommit_memory");
     return mode == 2;
+}
+
+size_t uct_shm_free_address_space(void)
+{
+    struct rlimit limit;
+    char pages[32] = "";
+
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
+        return SIZE_MAX;
+    }
+    ucs_sys_read_file(pages, sizeof(pages), "/proc/self/statm");
+
+    size_t used = strtoul(pages, NULL, 10) * ucs_sys_page_size();
+    return limit.rlim_cur > used ? limit.rlim_cur - used : 0;
 }
 
 size_t uct_shm_segment_max_length(void)

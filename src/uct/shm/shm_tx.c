@@ -92,6 +92,7 @@ static int uct_shm_tx_map_channel(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int 
 
     channel->hello =
         (uct_shm_hello_t){uct_base_ep_key(&ep->super.super), size, iface->member.address};
+    channel->reach = tx->reach;
     channel->consumer_wishes = UCT_SHM_MAY_SLEEP; /* until it has seen the ring, and says not */
     channel->producer_wishes = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
     uct_ring_init(&ep->super.tx, channel->records, size, &channel->tail);
@@ -126,6 +127,7 @@ static int uct_shm_tx_make_channel(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int
     }
     tx->inbox = inbox;
     tx->slot = slot;
+    ucs_fork_shorten_mapping(&tx->inbox_mapping, (char *)&inbox->slots[slot + 1] - (char *)inbox);
 
     int error = uct_shm_tx_map_channel(iface, tx, fd, max_ring_size);
     if (error != 0) {
@@ -242,8 +244,10 @@ bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
         return uct_ring_fits(&ep->super.tx, UCT_RING_MAX_PAYLOAD) ||
                uct_shm_room_find(ep, UCT_RING_MAX_PAYLOAD, false);
     }
-    if (ep->is_put_off || !uct_shm_ep_iface(ep)->super.in_progress) {
-        return !ep->is_put_off; /* outside of progress, it is worth a try */
+
+    /* A failure to open delivers messages, so only progress may try here, and no handler in it. */
+    if (ep->is_put_off || !base_ep->needs_attention || !uct_shm_ep_iface(ep)->super.in_progress) {
+        return !ep->is_put_off;
     }
 
     int error = uct_shm_tx_open(ep);

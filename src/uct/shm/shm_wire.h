@@ -70,8 +70,16 @@ typedef struct {
     uct_shm_iface_address_t from;
 } uct_shm_hello_t;
 
+/*
+ * A channel's `reach` is a power of two: the producer has kept to so many bytes at the start of the
+ * ring, and raises it before it goes further. A consumer that is short of address space sets this
+ * bit, with a reach no smaller than it has found. That is the size of the ring from then on.
+ */
+#define UCT_SHM_REACH_IS_FINAL 0x1U
+
 typedef struct {
     uct_shm_hello_t hello;
+    uint32_t reach;
     UCT_SHM_APART uint32_t tail;
     UCT_SHM_APART uint32_t consumer_wishes;
     UCT_SHM_APART uint32_t producer_wishes;

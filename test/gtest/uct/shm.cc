@@ -38,16 +38,21 @@ Nodes make_nodes(size_t count, bool are_stalled)
     return nodes;
 }
 
-/* What this process has touched of its shared memory, once for each mapping, in bytes. */
-size_t shared_bytes()
+size_t status_bytes(const std::string &field)
 {
     std::ifstream status("/proc/self/status");
     size_t kib = 0;
 
-    for (std::string word; status >> word && word != "RssShmem:";) {
+    for (std::string word; status >> word && word != field;) {
     }
     status >> kib;
     return kib * KiB;
+}
+
+/* What this process has touched of its shared memory, once for each mapping, in bytes. */
+size_t shared_bytes()
+{
+    return status_bytes("RssShmem:");
 }
 
 /* Sends up to `most` of UCX's largest messages with no progress call, and returns how many left. */
@@ -99,6 +104,16 @@ private:
     int resource;
     rlimit old{};
 };
+
+/* An emulator accepts the limit and ignores it. */
+bool can_limit_address_space()
+{
+    const rlim_t wanted = status_bytes("VmSize:") + 1024 * MiB;
+    ScopedLimit limit(RLIMIT_AS, wanted);
+    rlimit found{};
+
+    return getrlimit(RLIMIT_AS, &found) == 0 && found.rlim_cur == wanted;
+}
 
 class Faulty : public Pair
 {
@@ -298,6 +313,136 @@ TEST_P(Rings, APeerProcessCostsOneDescriptorForAsLongAsItIsInUse)
         child.channel.send({1});
     }
     wait_until([&] { return open_descriptors() == before; });
+}
+
+TEST_P(Rings, ManyFitIntoALimitedAddressSpaceAtEitherEnd)
+{
+    constexpr size_t COUNT = 1500, ROOM = 512 * MiB;
+
+    if (!can_limit_address_space()) {
+        GTEST_SKIP() << "ulimit -v has no effect here";
+    }
+    for (bool is_sender_limited : {false, true}) {
+        Child child([&](const Channel &channel) {
+            a->is_stalled = b->is_stalled = true;
+            ScopedLimit limit(RLIMIT_AS, status_bytes("VmSize:") + ROOM);
+            Node node(SHM);
+            const Address peer = exchange(channel, node.address);
+            channel.receive();
+            for (size_t n = 0; n < COUNT && is_sender_limited; n++) {
+                check(try_send(node.connect(peer), numbered(0)));
+            }
+            wait_until([&] { return is_sender_limited || node.inbox.size() == COUNT; });
+            return mmap(nullptr, ROOM / 3, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
+                   MAP_FAILED;
+        });
+        Node node(SHM);
+        const Address peer = exchange(child.channel, node.address);
+        for (size_t n = 0; n < COUNT && !is_sender_limited; n++) {
+            check(try_send(node.connect(peer), numbered(0)));
+        }
+        child.channel.send({1});
+        EXPECT_TRUE(child.succeeded()) << is_sender_limited;
+    }
+}
+
+TEST_P(Rings, TheFirstKeepTheirOverflowInALimitedAddressSpace)
+{
+    ScopedLimit limit(RLIMIT_AS, status_bytes("VmSize:") + 512 * MiB);
+
+    open();
+    ASSERT_EQ(UCX_MESSAGES, send_at_once(ep, UCX_MESSAGES));
+    expect_sent_at_once(*b, UCX_MESSAGES);
+}
+
+TEST_P(Rings, OneThatTheReceiverMakesSmallerLosesNothing)
+{
+    const int chosen = ucs_global_opts.cpu_tuning;
+
+    if (!can_limit_address_space()) {
+        GTEST_SKIP() << "ulimit -v has no effect here";
+    }
+    for (size_t before : {1, 2, 40, 100}) {
+        /* The first home is one that wants to grow. */
+        ucs_global_opts.cpu_tuning = before == 1 ? UCS_CPU_TUNING_ZEN4 : UCS_CPU_TUNING_GENERIC;
+        open();
+        ucs_global_opts.cpu_tuning = chosen;
+        ASSERT_EQ(before, send_at_once(ep, before));
+        {
+            ScopedLimit limit(RLIMIT_AS, status_bytes("VmSize:") + 15 * MiB);
+            progress();
+        }
+        expect_sent_at_once(*b, before);
+        for (size_t most : {1000, 3, 1000, 17, 1000}) {
+            const size_t count = send_at_once(ep, most);
+            EXPECT_GT(count, 2U);
+            EXPECT_LT(count * UCX_MESSAGE_BYTES, MiB);
+            expect_sent_at_once(*b, count);
+        }
+    }
+}
+
+TEST_P(Rings, AForkedChildLeavesThemAloneUnderALimitOnData)
+{
+    constexpr size_t COUNT = 32;
+    std::vector<uct_ep_h> eps;
+
+    while (eps.size() < COUNT) {
+        eps.push_back(a->connect(b->address));
+        check(try_send(eps.back(), numbered(0)));
+    }
+    wait_until([&] { return b->inbox.size() == COUNT; });
+    {
+        ScopedLimit limit(RLIMIT_DATA, status_bytes("VmData:") + 32 * MiB);
+        Child child([&](const Channel &) {
+            a.reset();
+            b.reset();
+            return true;
+        });
+        EXPECT_TRUE(child.succeeded());
+    }
+    progress(100);
+    for (uct_ep_h each : eps) {
+        ASSERT_EQ(UCS_OK, try_send(each, numbered(0)));
+    }
+    wait_until([&] { return b->inbox.size() == 2 * COUNT; });
+}
+
+TEST_P(Rings, QueueingAnAnswerToAPeerThatHasGoneRepeatsNoMessage)
+{
+    uct_pending_req_t answer{[](uct_pending_req_t *) { return UCS_OK; }, {}};
+    auto gone = std::make_unique<Node>(SHM);
+    uct_ep_h back = b->connect(gone->address, 1);
+    bool has_answered = false;
+
+    send_numbered(gone->connect(b->address, 1), 0, 3);
+    b->on_message = [&](const Message &) {
+        if (!std::exchange(has_answered, true)) {
+            gone.reset();
+            uct_ep_pending_add(back, &answer, 0);
+        }
+    };
+    gone->is_stalled = true;
+    wait_until([&] { return !b->failures.empty(); });
+    uct_ep_pending_purge(back, nullptr, nullptr);
+    b->on_message = nullptr;
+    EXPECT_EQ(3U, b->inbox.size());
+}
+
+TEST_P(Rings, AKeyThatThePeerUsesAgainIsANewConnection)
+{
+    uct_ep_h old = a->connect(b->address, 1);
+
+    send_numbered(old, 0, 1);
+    expect_numbered(*b, 1);
+    b->destroy(b->connect(a->address, 1));
+
+    uct_ep_h again = b->connect(a->address, 1);
+    check(try_send(again, numbered(0)));
+    wait_until([&] { return !a->failures.empty() && !a->inbox.empty(); });
+    ASSERT_NE(old, a->inbox[0].source);
+    send_numbered(again, 1, 2);
+    expect_numbered(*a, 2);
 }
 
 RUN_ON(Rings, SHM);
