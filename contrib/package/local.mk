@@ -42,7 +42,7 @@ laneway-run: contrib/package/laneway-run.in Makefile
 	$(fill_in) && chmod +x $@
 
 dist_man1_MANS += docs/man/laneway-run.1
-manual = README.md LICENSE $(patsubst $(srcdir)/%,%, \
+manual = README.md NEWS.md LICENSE $(patsubst $(srcdir)/%,%, \
              $(wildcard $(addprefix $(srcdir)/docs/,*.md *.svg examples/*.[ch])))
 
 # Runs $(1) for each $$from and $$to. Headers and the manual keep their paths, and so their links.
