@@ -45,6 +45,7 @@ ucp_ep_h ucp_ep_new(ucp_worker_h worker)
     ucs_list_head_init(&ep->sends);
     ucs_list_head_init(&ep->replies);
     ucs_list_head_init(&ep->awaiting);
+    ucs_list_head_init(&ep->fence_link);
     ucs_list_head_init(&ep->flow.paused_link);
     ucs_list_head_init(&ep->stream.data);
     ucs_list_head_init(&ep->stream.receives);
@@ -71,6 +72,7 @@ static void ucp_ep_retire(ucp_ep_h ep)
 {
     ucp_wireup_forget(ep);
     ucp_stream_discard(ep);
+    ucp_fence_untrack(ep);
     ucp_ep_free_connection(ep);
     free(ep->peer_entries);
     free(ep->sockaddrs);
@@ -167,6 +169,26 @@ static void ucp_ep_abort(ucp_ep_h ep)
 }
 
 /*
+ * The program may keep a reply endpoint, and answer long after the peer has closed its own. That
+ * makes a new connection, which must not overtake this one. So an echo first shows that the peer
+ * has read everything.
+ */
+static void ucp_ep_release_connection(ucp_ep_h ep)
+{
+    if (ep->state != UCP_EP_READY || ep->twin != NULL || ep->requests > 0 || ep->stream.bytes > 0 ||
+        !ucp_rma_is_idle(ep)) {
+        return;
+    }
+    if (ep->is_releasing) {
+        ucp_wireup_disconnect(ep);
+    } else {
+        ucp_ep_ask_echo(ep, NULL, NULL);
+        ep->is_releasing = true;
+        ucp_ep_set_clear(ep, false);
+    }
+}
+
+/*
  * A connection lasts until neither side has a use for it. The side that closes first says bye once
  * its own requests are over, and goes on serving the other, which then takes the connection down.
  */
@@ -179,11 +201,8 @@ static void ucp_ep_wind_down(ucp_ep_h ep)
     if (ep->heard_bye && ep->holder == UCP_EP_OWNED && ep->sockaddrs != NULL) {
         ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the peer has closed its endpoint");
     }
-
-    /* The program may keep a reply endpoint, and answer long after the peer has closed its own. */
-    if (ep->heard_bye && ep->holder == UCP_EP_LENT && ep->state == UCP_EP_READY &&
-        ep->twin == NULL && ep->requests == 0 && ucp_rma_is_idle(ep)) {
-        ucp_wireup_disconnect(ep);
+    if (ep->heard_bye && ep->holder == UCP_EP_LENT) {
+        ucp_ep_release_connection(ep);
     }
     if (!is_unwanted || ep->requests > 0 || ucp_ep_has_failed(ep)) {
         return;
@@ -212,7 +231,7 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
     /* After any advance, look again: it may be what the other queue was waiting for. */
     ep->is_stalled = count == 0 && ep->is_busy;
     if (ucp_budget_has_paused(ep)) {
-        count += ucp_budget_attend(ep);
+        count += ucp_budget_attend(ep->worker);
     }
     ucp_ep_wind_down(ep);
     if (ep->state == UCP_EP_FAILED) {

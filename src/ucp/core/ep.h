@@ -62,6 +62,7 @@ typedef struct ucp_ep {
     size_t short_limit; /* the route's while a send may skip the queue, else 0 */
     size_t quick_send_limit, quick_put_limit; /* the same, for calls that take no lock */
     uint32_t message_fences; /* the worker's count of fences when the last message was let go */
+    uint32_t marked_fences;  /* and when a marker was last queued; see rma/fence.c */
     ucp_worker_h worker;
     const ucp_route_t *route;
     struct ucp_failover *failover; /* NULL unless messages go as records */
@@ -95,6 +96,7 @@ typedef struct ucp_ep {
     bool reports_resets; /* the user wants to know when the connection ends */
     bool said_bye, heard_bye;
     bool is_lent_closed; /* shown as a reply endpoint after its close, and pinned for good */
+    bool is_releasing;   /* a reply endpoint has asked for an echo, and has sent nothing since */
     bool wants_failover;
     ucp_lanes_t lost_lanes;
     ucp_lanes_t greeted_lanes; /* by a hello of ucp_lanes_connect() */
@@ -126,6 +128,7 @@ typedef struct ucp_ep {
 
     ucs_list_link_t link;
     ucs_list_link_t busy_link;
+    ucs_list_link_t fence_link; /* linked to itself unless it is on the worker's list */
     ucs_hash_node_t node; /* keyed by the peer's id and the key, while it has a route and lives */
     uint64_t peer_context;
     uint32_t peer_window;              /* that a connection starts with */
@@ -179,6 +182,7 @@ UCS_INLINE void ucp_ep_schedule(ucp_ep_h ep)
  */
 UCS_INLINE void ucp_ep_note_work(ucp_ep_h ep)
 {
+    ep->is_releasing = false;
     if (ucs_unlikely(!ep->may_need_flush)) {
         ep->may_need_flush = true;
         ucs_list_del(&ep->link);

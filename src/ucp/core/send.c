@@ -40,7 +40,7 @@ unsigned ucp_ep_run_queue(ucp_ep_h ep, ucs_list_link_t *queue)
     }
 
     bool is_clear = ep->state == UCP_EP_READY && ucs_list_is_empty(&ep->sends) &&
-                    ep->failover == NULL && ep->may_need_flush;
+                    ep->failover == NULL && ep->may_need_flush && !ep->is_releasing;
     ucp_ep_set_clear(ep, is_clear);
     return count;
 }

@@ -32,6 +32,7 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
                             const ucp_worker_params_t *params)
 {
     worker->context = context;
+    worker->fences = 1;
     worker->id = ucs_sys_random64();
     worker->client_id = UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_CLIENT_ID, client_id, 0);
     worker->am_alignment =
@@ -48,8 +49,8 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
     }
 
     ucs_list_link_t *lists[] = {
-        &worker->busy_eps,     &worker->deferred,         &worker->held_descs, &worker->eps,
-        &worker->open_sockets, &worker->readable_streams, &worker->retired_eps};
+        &worker->busy_eps,     &worker->deferred,         &worker->held_descs,  &worker->eps,
+        &worker->open_sockets, &worker->readable_streams, &worker->retired_eps, &worker->fence.eps};
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_head_init(lists[i]);
     }
@@ -244,8 +245,10 @@ unsigned ucp_worker_attend(ucp_worker_h worker)
     for (size_t left = ucs_list_length(&worker->busy_eps); left > 0; left--) {
         ucp_ep_h ep = ucs_list_extract_head(&worker->busy_eps, ucp_ep_t, busy_link);
         ep->is_busy = false;
+        worker->attended_ep = ep;
         count += ucp_ep_attend(ep);
     }
+    worker->attended_ep = NULL;
     return count;
 }
 

@@ -48,7 +48,18 @@ typedef struct ucp_worker {
     ucs_pool_t small_descs;
     ucs_list_link_t held_descs; /* received, and in the user's hands */
     ucs_idtable_t awaiting;     /* of requests */
-    uint32_t fences;
+    uint32_t fences;      /* from 1, so that an endpoint's first operation takes the slow path */
+    ucp_ep_h attended_ep; /* is off busy_eps while progress runs its queues */
+
+    /* The order across endpoints; see rma/fence.c. */
+    struct {
+        bool is_pending;     /* operations from before the last fence may be unfinished */
+        bool is_flushing;    /* and their flush has been started */
+        ucp_ep_h only_ep;    /* until then, the endpoint that has them all, or NULL */
+        uint64_t flushes;    /* that have been started */
+        uint64_t flushed;    /* the number of the latest that has ended */
+        ucs_list_link_t eps; /* that may have unfinished one-sided operations */
+    } fence;
     ucp_budget_t budget;
 
     struct ucp_am_handler *am_handlers;

@@ -16,12 +16,9 @@
 #define UCP_BUDGET_SLICES    64
 #define UCP_BUDGET_MIN_SLICE 1024UL
 
-/*
- * A program that calls progress for this long without taking from the backlog is waiting for
- * something else. A posted receive makes that likelier, and shortens the time.
- */
-#define UCP_BUDGET_PATIENCE_NS        (10 * UCS_NSEC_PER_MSEC)
-#define UCP_BUDGET_POSTED_PATIENCE_NS (1 * UCS_NSEC_PER_MSEC)
+/* A program that calls progress for this long without taking from the backlog is waiting for
+ * something else. */
+#define UCP_BUDGET_PATIENCE_NS (20 * UCS_NSEC_PER_MSEC)
 
 void ucp_budget_init(ucp_worker_h worker)
 {
@@ -138,6 +135,41 @@ void ucp_budget_keep(ucp_ep_h ep, ucp_recv_desc_t *desc)
     }
 }
 
+void ucp_budget_forget(ucp_ep_h ep)
+{
+    if (ucp_budget_has_paused(ep)) {
+        ucs_list_del(&ep->flow.paused_link);
+        ucs_list_head_init(&ep->flow.paused_link);
+        ucp_budget_schedule(ep->worker);
+    }
+}
+
+/* Opens the windows that are due, oldest first. Returns how many. */
+static unsigned ucp_budget_resume(ucp_worker_h worker)
+{
+    ucp_budget_t *budget = &worker->budget;
+    unsigned count = 0;
+
+    /* Over the limit, there is nothing for progress to do until a message is taken. */
+    for (; !ucs_list_is_empty(&budget->paused) && !ucp_budget_is_over_limit(worker); count++) {
+        ucp_ep_h oldest = ucs_list_head(&budget->paused, ucp_ep_t, flow.paused_link);
+
+        /* The program must take twice what a sender has added, so the backlog shrinks. */
+        if (budget->kept > budget->size && budget->is_draining) {
+            if (budget->taken < 2 * oldest->flow.excess) {
+                ucp_budget_schedule(worker);
+                break;
+            }
+            budget->taken -= 2 * oldest->flow.excess;
+        }
+        oldest->flow.excess = 0;
+        ucp_budget_forget(oldest);
+        ucp_flow_open_window(oldest);
+    }
+    return count;
+}
+
+/* Senders resume from here too, since a program that finds its messages need not call progress. */
 void ucp_budget_release(ucp_worker_h worker, const ucp_recv_desc_t *desc)
 {
     ucp_budget_t *budget = &worker->budget;
@@ -153,59 +185,21 @@ void ucp_budget_release(ucp_worker_h worker, const ucp_recv_desc_t *desc)
         budget->deadline_ns = 0;
     }
     budget->kept -= cost;
-    ucp_budget_schedule(worker);
-}
-
-void ucp_budget_forget(ucp_ep_h ep)
-{
-    if (ucp_budget_has_paused(ep)) {
-        ucs_list_del(&ep->flow.paused_link);
-        ucs_list_head_init(&ep->flow.paused_link);
-        ucp_budget_schedule(ep->worker);
-    }
+    ucp_budget_resume(worker);
 }
 
 /* The clock starts in progress, so the time that the program computes after a receive is free. */
-static void ucp_budget_check_patience(ucp_worker_h worker)
+unsigned ucp_budget_attend(ucp_worker_h worker)
 {
     ucp_budget_t *budget = &worker->budget;
     ucs_time_t now = ucs_time_now_ns();
 
     if (budget->deadline_ns == 0) {
-        budget->deadline_ns =
-            now + (ucs_list_is_empty(&worker->matcher.posted.list) ? UCP_BUDGET_PATIENCE_NS
-                                                                   : UCP_BUDGET_POSTED_PATIENCE_NS);
+        budget->deadline_ns = now + UCP_BUDGET_PATIENCE_NS;
     } else if (now >= budget->deadline_ns) {
         budget->is_draining = false;
     }
-}
-
-unsigned ucp_budget_attend(ucp_ep_h ep)
-{
-    ucp_worker_h worker = ep->worker;
-    ucp_budget_t *budget = &worker->budget;
-    unsigned count = 0;
-
-    if (ucp_budget_is_over_limit(worker)) {
-        return 0; /* the next message that is taken schedules an endpoint again */
-    }
-    ucp_budget_check_patience(worker);
-    for (; !ucs_list_is_empty(&budget->paused); count++) {
-        ucp_ep_h oldest = ucs_list_head(&budget->paused, ucp_ep_t, flow.paused_link);
-
-        /* The program must take twice what a sender has added, so the backlog shrinks. */
-        if (budget->kept > budget->size && budget->is_draining) {
-            if (budget->taken < 2 * oldest->flow.excess) {
-                ucp_ep_schedule(oldest);
-                break;
-            }
-            budget->taken -= 2 * oldest->flow.excess;
-        }
-        oldest->flow.excess = 0;
-        ucp_budget_forget(oldest);
-        ucp_flow_open_window(oldest);
-    }
-    return count;
+    return ucp_budget_resume(worker);
 }
 
 void ucp_budget_note_sleep(ucp_worker_h worker)

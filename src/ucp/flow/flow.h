@@ -67,8 +67,8 @@ UCS_INLINE bool ucp_flow_admit(ucp_ep_h ep, size_t length)
 void ucp_budget_keep(ucp_ep_h ep, ucp_recv_desc_t *desc);
 void ucp_budget_release(ucp_worker_h worker, const ucp_recv_desc_t *desc);
 
-/* For an endpoint whose sender is paused: lets senders resume, as is due. Returns how many. */
-unsigned ucp_budget_attend(ucp_ep_h ep);
+/* For progress, while a sender is paused: lets senders resume, as is due. Returns how many. */
+unsigned ucp_budget_attend(ucp_worker_h worker);
 
 /* The worker is about to sleep, so its program is not working through the backlog. */
 void ucp_budget_note_sleep(ucp_worker_h worker);

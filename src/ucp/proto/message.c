@@ -193,6 +193,7 @@ ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, con
     request->flags |= UCP_REQUEST_UNMATCHED;
     request->out.cost = 0;
     request->out.fences = worker->fences;
+    ucp_fence_enter(ep);
     request->out.head.word = message->word;
     ucp_message_prepare(request, message->id, UCP_WIRE_SINGLE_SIZE, true);
     if (message->header_length > 0) {

@@ -36,6 +36,9 @@ ucs_status_t ucp_rma_wind_up(ucp_request_t *request, ucs_status_t status)
         ucp_rma_confirm(&ep->rma.by_device, request->rma.covers.by_device);
         ep->rma.device_lanes = ucp_rma_is_confirmed(ep->rma.by_device) ? 0 : ep->rma.device_lanes;
     }
+    if (request->kind == UCP_REQUEST_INTERNAL && !(request->flags & UCP_REQUEST_AIMED)) {
+        ep->rma.error = ep->rma.error ?: status; /* a fence's flush leaves it to the user's */
+    }
     if (request->kind == UCP_REQUEST_FLUSH && status == UCS_OK) {
         status = ep->rma.error;
         ep->rma.error = UCS_OK;
@@ -132,7 +135,6 @@ void ucp_flush_keep_error(void *handle, ucs_status_t status, void *arg)
 static void ucp_flush_on_barrier_done(void *handle, ucs_status_t status, void *ep)
 {
     ((ucp_ep_h)ep)->rma.in_barrier = false;
-    ucp_flush_keep_error(handle, status, ep);
 }
 
 void ucp_flush_start_barrier(ucp_ep_h ep)

@@ -176,7 +176,7 @@ UCS_INLINE bool ucp_rma_is_within(const ucp_rkey_t *rkey, uint64_t address, size
 UCS_INLINE bool ucp_rma_may_copy(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned access)
 {
     return (rkey->direct_access & access) && ucs_likely(!ep->worker->is_shared) &&
-           ucs_likely(ucp_rma_is_idle(ep)) && ucp_rkey_is_live(rkey);
+           ucs_likely(ucp_rma_is_unhindered(ep)) && ucp_rkey_is_live(rkey);
 }
 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,

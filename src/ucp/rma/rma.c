@@ -348,6 +348,8 @@ void ucp_rma_aim(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, uint64_t 
     }
     rkey = size > 0 && request->holds.status == UCS_OK ? ucp_rkey_hold(rkey) : NULL;
 
+    ucp_fence_enter(ep);
+    ucp_fence_track(ep);
     ucp_request_attach(request, ep);
     request->flags |= UCP_REQUEST_AIMED;
     request->out.head.access =

@@ -22,11 +22,17 @@ UCS_INLINE bool ucp_rma_is_confirmed(ucp_rma_count_t count)
     return count.issued == count.confirmed;
 }
 
-/* With nothing unconfirmed or waiting, any operation may go at once. */
+/* Whether the endpoint has no one-sided operation that is unconfirmed or waiting. */
 UCS_INLINE bool ucp_rma_is_idle(const ucp_ep_t *ep)
 {
     return ep->rma.waiting == 0 && ucp_rma_is_confirmed(ep->rma.by_message) &&
            ucp_rma_is_confirmed(ep->rma.by_device);
+}
+
+/* The same, and no fence has to wait for another endpoint. */
+UCS_INLINE bool ucp_rma_is_unhindered(const ucp_ep_t *ep)
+{
+    return ucp_rma_is_idle(ep) && !ep->worker->fence.is_pending;
 }
 
 UCS_INLINE ucs_status_t ucp_rkey_check(const ucp_rkey_t *rkey, uint64_t address, size_t size,
@@ -40,7 +46,7 @@ UCS_INLINE void *ucp_rma_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint
                                 size_t size, unsigned access)
 {
     bool is_direct =
-        rkey != NULL && (rkey->direct_access & access) && ucp_rma_is_idle(ep) &&
+        rkey != NULL && (rkey->direct_access & access) && ucp_rma_is_unhindered(ep) &&
         ucp_region_check(rkey->address, rkey->length, access, address, size, access) == UCS_OK &&
         ucp_rkey_is_live(rkey);
     return ucs_likely(is_direct) ? (void *)(address + rkey->mapped.rkey) : NULL;
@@ -53,7 +59,7 @@ UCS_INLINE ucp_mem_h ucp_rma_direct_own(const ucp_ep_t *ep, const ucp_rkey_t *rk
     ucp_mem_h mem = NULL;
 
     if (rkey != NULL && (rkey->direct_access & access) && rkey->mapped.handle == NULL &&
-        ucp_rma_is_idle(ep)) {
+        ucp_rma_is_unhindered(ep)) {
         ucp_mem_pin(ep->worker->context, rkey->region, address, size, access, &mem);
     }
     return mem;
@@ -225,6 +231,30 @@ ucs_status_t ucp_domain_posted(ucp_request_t *request, ucs_status_t status, uct_
 const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX]);
 
 /* fence.c */
+
+void ucp_fence_wait_for_others(ucp_ep_h ep);
+
+/* For each operation of the user's, before it is posted. */
+UCS_INLINE void ucp_fence_enter(ucp_ep_h ep)
+{
+    if (ucs_unlikely(ep->worker->fence.is_pending)) {
+        ucp_fence_wait_for_others(ep);
+    }
+}
+
+/* Has the next fence look at the endpoint. After a fence, no fast path opens before this. */
+UCS_INLINE void ucp_fence_track(ucp_ep_h ep)
+{
+    if (ucs_unlikely(ucs_list_is_empty(&ep->fence_link)) && !ucp_ep_has_failed(ep)) {
+        ucs_list_add_tail(&ep->worker->fence.eps, &ep->fence_link);
+    }
+}
+
+UCS_INLINE void ucp_fence_untrack(ucp_ep_h ep)
+{
+    ucs_list_del(&ep->fence_link);
+    ucs_list_head_init(&ep->fence_link);
+}
 
 bool ucp_fence_check_message(ucp_request_t *request);
 

@@ -54,6 +54,7 @@ ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t cou
     request->stream_send.length = request->data.length;
     request->stream_send.has_piece = false;
     request->out.fences = worker->fences;
+    ucp_fence_enter(ep);
     request->data.length = 0;
     return ucp_worker_leave(worker, request->stream_send.length == 0
                                         ? ucp_request_return(request, param)

@@ -209,6 +209,8 @@ UCS_INLINE ucp_recv_desc_t *ucp_unexpected_scan(ucp_unexpected_t *queue,
             ucp_unexpected_link(
                 index, ucp_unexpected_bucket(queue, index, ucp_unexpected_key(slot, query)),
                 number);
+        }
+        if (index != NULL) {
             index->end = number + 1;
         }
     }

@@ -116,6 +116,60 @@ TEST_P(Fence, AGetDoesNotOverwriteTheBufferOfAQueuedSend)
     same(sent, got);
 }
 
+TEST_P(Fence, HoldsAcrossEndpoints)
+{
+    SKIP_ON_STOCK("blocks in a fence until the target progresses");
+    Node &c = over("self") ? *a : add_node(GetParam());
+    ucp_ep_h other = a->connect(c);
+    Window source(*b, ep, 3000), mapped(c, other, 3000, UCP_MEM_MAP_ALLOCATE);
+    transfer(ep, *b);
+    transfer(other, c);
+
+    for (int round = 0; round < 6; round++) {
+        Bytes stored = pattern(round < 3 ? 8 : 3000, round), fetched = blank(stored.size());
+        Bytes got = blank(stored.size());
+        Op get, forward;
+        source.write(0, stored);
+        get.get(ep, fetched, source.at(), source.key);
+        for (int fences = 0; fences <= round % 3; fences++) {
+            ok(ucp_worker_fence(a->worker));
+        }
+        if (round % 2 == 0) {
+            forward.send(other, fetched);
+            Op().recv(c, got).finish();
+        } else {
+            forward.put(other, fetched, mapped.at(), mapped.key);
+            Op().flush(other).finish();
+            got = mapped.read(0, got.size());
+        }
+        get.finish();
+        forward.finish();
+        same(stored, got);
+    }
+}
+
+/* Each value goes by the other endpoint than the last, so every fence needs a flush of its own. */
+TEST_P(Fence, AChainOfThemOverTwoEndpointsEnds)
+{
+    SKIP_ON_STOCK("blocks in a fence until the target progresses");
+    constexpr size_t STEPS = 20;
+    const ucp_ep_h eps[] = {ep, a->connect(*b)};
+    Window window(*b, ep, 8 * (STEPS + 1));
+    uint64_t carried[STEPS] = {};
+    std::deque<Op> ops;
+
+    *window.word() = 42;
+    for (size_t i = 0; i < STEPS; i++) {
+        ops.emplace_back().get(eps[0], {&carried[i], 8, 0}, window.at(8 * i), window.key);
+        ok(ucp_worker_fence(a->worker));
+        ops.emplace_back().put(eps[1], {&carried[i], 8, 0}, window.at(8 * i + 8), window.key);
+        ok(ucp_worker_fence(a->worker));
+    }
+    finish_all(ops);
+    Op().flush(*a).finish();
+    EXPECT_EQ(42U, *window.word(8 * STEPS));
+}
+
 RUN_OVER(Fence, every_transport());
 
 } // namespace

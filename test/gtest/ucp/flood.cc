@@ -153,6 +153,24 @@ TEST_P(Flood, TheLimitStopsSendersWithOneWarningAndLosesNothing)
     EXPECT_TRUE(logged([&] { drain(); }).empty());
 }
 
+TEST_P(Flood, ReceivesAloneLetAStoppedSenderGoOn)
+{
+    if (over("self")) {
+        GTEST_SKIP() << "the sender is the receiver";
+    }
+    size_t completed = flood_to_limit();
+    b->paused = true;
+    for (size_t i = 0; i < completed / 2; i++) {
+        expect_number(i);
+    }
+    until([&] { return sends[completed].done(); });
+    b->paused = false;
+    for (size_t i = completed / 2; i < numbers.size(); i++) {
+        expect_number(i);
+    }
+    finish_all(sends);
+}
+
 TEST_P(Flood, ExpectedMessagesOfOtherEndpointsGoOnAtTheLimit)
 {
     flood_to_limit(5);
@@ -478,6 +496,28 @@ TEST_P(Budget, MatchingNewestFirstIsLinearUnderManyMasks)
         const double few_s = cost_s(5000, is_expected);
         EXPECT_LT(cost_s(50000, is_expected), 30 * few_s + 0.2);
     }
+}
+
+TEST_P(Budget, MatchingBehindMessagesThatStayIsLinear)
+{
+    open();
+    const ucp_request_param_t param = {};
+
+    auto cost_s = [&](uint64_t count) {
+        for (uint64_t i = 0, got; i < 100 + count; i++) {
+            got = i;
+            ok(wait_for(ucp_tag_send_nbx(ep, &got, 8, i < 100 ? 1 : 2, &param)));
+        }
+        transfer(ep, *b);
+        const double start_s = thread_cpu_s();
+        for (uint64_t i = 0, got; i < count; i++) {
+            ok(wait_for(ucp_tag_recv_nbx(b->worker, &got, 8, 2, EXACT, &param)));
+            require(got == 100 + i, "the messages match in the order of sending");
+        }
+        return thread_cpu_s() - start_s;
+    };
+    const double few_s = cost_s(20000);
+    EXPECT_LT(cost_s(200000), 30 * few_s + 0.2);
 }
 
 TEST_P(Budget, AnIdleFlushCostsTheSameWithManyEndpoints)

@@ -216,6 +216,42 @@ TEST_P(Stale, AReplyEndpointIsReleasedWhenItsClientClosesAndStillAnswers)
     transfer(a->connect(*b), *b);
 }
 
+TEST_P(Stale, RepliesToAClientThatHasClosedKeepTheirOrder)
+{
+    SKIP_ON_STOCK("needs the client's progress to send");
+    Handler server(*b);
+    std::deque<Bytes> sent;
+    std::deque<Op> sends;
+
+    server.call(ep, pattern(8, 1), UCP_AM_SEND_FLAG_REPLY);
+    Op().close(*a, ep).finish();
+    a->paused = true;
+    for (int i = 0; i < 10; i++) {
+        sends.emplace_back().send(server.reply_ep, sent.emplace_back(pattern(8000 - i, i)));
+        settle();
+    }
+    a->paused = false;
+    for (const Bytes &expected : sent) {
+        Bytes got = blank(expected.size());
+        Op().recv(*a, got).finish();
+        same(expected, got);
+    }
+    finish_all(sends);
+}
+
+TEST_P(Stale, StreamDataOfAClientThatHasClosedWaitsForTheServersEndpoint)
+{
+    Handler server(*b);
+    Bytes sent = pattern(100, 1), got = blank(100);
+
+    server.call(ep, sent, UCP_AM_SEND_FLAG_REPLY);
+    Op().stream_send(ep, sent).finish();
+    Op().close(*a, ep).finish();
+    settle();
+    Op().flags(UCP_STREAM_RECV_FLAG_WAITALL).stream_recv(b->connect(*a), got).finish();
+    same(sent, got);
+}
+
 TEST_P(Stale, AForkedChildGetsErrorsFromAnInheritedWorker)
 {
     SKIP_ON_STOCK("hangs, or disturbs the parent");
