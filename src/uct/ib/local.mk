@@ -25,6 +25,7 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/base/settings.c \
     src/uct/ib/base/settings.h \
     src/uct/ib/base/spill.c \
+    src/uct/ib/base/stall.c \
     src/uct/ib/base/tx.c \
     src/uct/ib/base/tx.h \
     src/uct/ib/base/wire.h \

@@ -2,11 +2,10 @@
  */
 #include "links.h"
 
+#include <csignal>
 #include <memory>
+#include <sys/wait.h>
 #include <unistd.h>
-
-/* More than the receive queue holds, and fewer than that and a send queue do. */
-constexpr size_t COUNT = 400;
 
 class NicDelivery : public Links
 {
@@ -18,7 +17,8 @@ protected:
 
     void make_node()
     {
-        a = &add_node(GetParam().with({{"KEEPALIVE_INTERVAL", "200ms"}}), options);
+        /* Keepalive would ask for room too, but only after seconds. */
+        a = &add_node(GetParam().with({{"KEEPALIVE_INTERVAL", "inf"}}), options);
     }
 
     /* In the child. Learns of the receiver and of a window of its, and completes all sends. */
@@ -28,7 +28,7 @@ protected:
         ep = a->connect(to_address(channel.receive().data()));
         memcpy(&remote, channel.receive().data(), sizeof(remote));
         ok(ucp_ep_rkey_unpack(ep, channel.receive().data(), &key));
-        for (size_t n = 0; n < COUNT; n++) {
+        for (size_t n = 0; n < count; n++) {
             Op().send(ep, message(n)).finish();
         }
     }
@@ -42,7 +42,7 @@ protected:
 
     void receive_from(size_t first)
     {
-        for (size_t n = first; n < COUNT; n++) {
+        for (size_t n = first; n < count; n++) {
             Bytes got = blank(message(n).size());
             Op().recv(*a, got).finish();
             same(message(n), got);
@@ -65,6 +65,8 @@ protected:
         receive_from(0);
     }
 
+    /* More than the receive queue holds, and fewer than that and a send queue do. */
+    size_t count = 400;
     uint64_t remote = 0;
     ucp_rkey_h key = nullptr;
 };
@@ -73,6 +75,13 @@ RUN_OVER(NicDelivery, only({"rc_mlx5", "rc_verbs"}));
 TEST_P(NicDelivery, AfterAFlushAndExit)
 {
     expect_delivery([this] { Op().flush(ep).finish(); });
+}
+
+/* These wait for room in the send queue, and UCX has receive buffers for them all. */
+TEST_P(NicDelivery, ThoughTheyOutnumberBothQueues)
+{
+    count = 2000;
+    expect_delivery([this] { a->destroy(); });
 }
 
 TEST_P(NicDelivery, AfterAFlushingCloseAndExit)
@@ -120,6 +129,33 @@ TEST_P(NicDelivery, ThoughAHandlerOfTheReceiverOutlastsTheLingerTime)
     slow.recv(*a, first).finish();
     receive_from(1);
     EXPECT_TRUE(child.succeeded());
+}
+
+TEST_P(NicDelivery, OrTheSenderWarnsThatItGivesUpAStoppedReceiver)
+{
+    ScopedEnv linger("UCX_IB_LINGER", "100ms");
+    Child child([&](const Channel &channel) {
+        make_node();
+        const pid_t self = getpid();
+        channel.send(bytes_at(&self, sizeof(self)));
+        channel.send(a->address());
+        channel.receive();
+        return true;
+    });
+    pid_t receiver;
+    memcpy(&receiver, child.channel.receive().data(), sizeof(receiver));
+    make_node();
+    ep = a->connect(to_address(child.channel.receive().data()));
+    Op().send(ep, message(1)).finish();
+    Op().flush(ep).finish();
+
+    kill(receiver, SIGSTOP);
+    require(waitpid(receiver, nullptr, WUNTRACED) == receiver, "the receiver stops");
+
+    /* The model's device stops with its process, so even one send goes unacknowledged. */
+    Op().send(ep, message(1)).finish();
+    const Lines log = logged([&] { a->destroy(); });
+    EXPECT_EQ(1u, count_containing(log, "UCX_IB_LINGER")) << joined(log);
 }
 
 using NicFork = Links;

@@ -37,6 +37,14 @@ void uct_ib_conns_set_alarm(uct_ib_conns_t *conns, ucs_time_t time)
     timerfd_settime(conns->timer_fd, TFD_TIMER_ABSTIME, &alarm, NULL);
 }
 
+void uct_ib_conns_start_ticking(uct_ib_conns_t *conns)
+{
+    if (!conns->is_ticking) {
+        conns->is_ticking = true;
+        uct_ib_conns_set_alarm(conns, ucs_time_now_ns() + UCT_IB_TICK_NS);
+    }
+}
+
 void uct_ib_conn_wait(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 {
     uct_ib_conns_t *conns = &iface->conns;
@@ -45,10 +53,7 @@ void uct_ib_conn_wait(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     conn->next_time = conn->since + 2 * UCT_IB_TICK_NS;
     ucs_list_del(&conn->link);
     ucs_list_add_tail(&conns->waiting, &conn->link);
-    if (!conns->is_ticking) {
-        conns->is_ticking = true;
-        uct_ib_conns_set_alarm(conns, conn->since + UCT_IB_TICK_NS);
-    }
+    uct_ib_conns_start_ticking(conns);
 }
 
 void uct_ib_conn_announce(uct_ib_iface_t *iface, uct_ib_conn_t *conn)

@@ -42,13 +42,16 @@ typedef struct {
     bool has_passed_read_back;
     bool fence; /* the next request asks for strong order */
     bool is_due;
-    uint16_t wanted; /* by a list of puts that did not fit */
+    bool is_watched;       /* see stall.c */
+    uint8_t stalled_ticks; /* while watched, since the last acknowledgement */
+    uint16_t wanted;       /* by a list of puts that did not fit */
     unsigned reads_left;
     unsigned buffers_left;
     ucs_list_link_t ops; /* oldest first */
     ucs_list_link_t due_link;
     ucs_list_link_t read_backs; /* the ops of remote flushes whose read has yet to be posted */
     ucs_list_link_t read_back_link;
+    ucs_list_link_t watched_link;
 } uct_ib_sq_t;
 
 typedef struct {
@@ -90,6 +93,13 @@ typedef struct {
     uct_ib_sq_t sq; /* last, and so next to the data path's own state */
 } uct_ib_conn_t;
 
+/* Whether the next tick is to make the worker look for stalls. See stall.c. */
+typedef enum {
+    UCT_IB_CHECK_NONE,
+    UCT_IB_CHECK_WANTED,
+    UCT_IB_CHECK_WITHDRAWN /* nothing is watched any more, but the tick is still coming */
+} uct_ib_stall_check_t;
+
 /* What the two threads share, under `lock`. */
 typedef struct {
     pthread_mutex_t lock;
@@ -105,6 +115,8 @@ typedef struct {
     bool is_closing; /* written only by the worker */
     bool must_sweep; /* it is time for the worker to probe the silent ones */
     bool is_ticking; /* the timer goes off within a tick */
+    bool must_check_stalls;
+    uct_ib_stall_check_t stall_check; /* atomic, so that a flush needs no lock */
     ucs_time_t alarm_time;
     ucs_time_t sweep_time;
     const char *outage; /* why no connection can work at present, or NULL */
@@ -150,6 +162,7 @@ uct_ib_conn_t *uct_ib_conn_by_qpn(uct_ib_iface_t *iface, uint32_t qpn);
 
 /* Makes the timer go off once, at this time; or with 0 never. */
 void uct_ib_conns_set_alarm(uct_ib_conns_t *conns, ucs_time_t time);
+void uct_ib_conns_start_ticking(uct_ib_conns_t *conns);
 
 /* Has the timer see to a connection in two ticks. That of an ENDED one is to repeat the news. */
 void uct_ib_conn_wait(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
@@ -171,6 +184,9 @@ void uct_ib_handshake_stop(uct_ib_iface_t *iface);
 /* With the lock. */
 void uct_ib_handshake_begin(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
 void uct_ib_handshake_say_goodbye(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+
+/* Warns that a connection is given up while it has sends that the peer has not acknowledged. */
+void uct_ib_handshake_warn_of_loss(const uct_ib_iface_t *iface, const uct_ib_conn_t *conn);
 
 /* Does nothing unless the connection is READY or DRAINING. */
 void uct_ib_handshake_send_note(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_note_t note);

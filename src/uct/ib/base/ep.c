@@ -189,7 +189,7 @@ static bool uct_ib_iface_await_sends(uct_ib_iface_t *iface, ucs_time_t deadline)
     return ucs_time_now_ns() < deadline;
 }
 
-static void uct_ib_conn_ask_for_room(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_note_t note)
+void uct_ib_conn_ask_for_room(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_note_t note)
 {
     pthread_mutex_lock(&iface->conns.lock);
     uct_ib_handshake_send_note(iface, conn, note);
@@ -242,6 +242,11 @@ static bool uct_ib_conn_drain(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
             continue;
         }
         if (holds_memory || (conn->shuts_peer_out && !uct_ib_conn_revoke_access(conn))) {
+            if (iface->super.is_closing) {
+                pthread_mutex_lock(&iface->conns.lock);
+                uct_ib_handshake_warn_of_loss(iface, conn);
+                pthread_mutex_unlock(&iface->conns.lock);
+            }
             return false;
         }
 
@@ -408,7 +413,8 @@ unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
     __atomic_store_n(&iface->has_news, false, __ATOMIC_RELAXED);
     const uint64_t stamp = iface->conns.last_stamp;
     const bool must_sweep = iface->conns.must_sweep;
-    iface->conns.must_sweep = false;
+    const bool must_check_stalls = iface->conns.must_check_stalls;
+    iface->conns.must_sweep = iface->conns.must_check_stalls = false;
     pthread_mutex_unlock(&iface->conns.lock);
 
     /* Whatever arrived or succeeded before that news is in the CQs now, and goes first. */
@@ -429,6 +435,9 @@ unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
     }
     if (must_sweep) {
         uct_ib_iface_sweep(iface);
+    }
+    if (must_check_stalls) {
+        uct_ib_stall_check(iface);
     }
     return count;
 }
@@ -462,6 +471,9 @@ void uct_ib_iface_close_conns(uct_ib_iface_t *iface)
 
     uct_ib_handshake_stop(iface);
     ucs_list_for_each_safe (conn, next, &iface->conns.all, all_link) {
+        if (conn->state == UCT_IB_CONN_DRAINING) {
+            uct_ib_handshake_warn_of_loss(iface, conn);
+        }
         uct_ib_iface_release_conn(iface, conn);
         uct_ib_iface_destroy_conn(iface, conn);
     }

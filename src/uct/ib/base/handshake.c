@@ -253,18 +253,38 @@ static void uct_ib_handshake_on_letters(int fd, ucs_event_set_types_t events, vo
     }
 }
 
-/* A stopped process reads no letters. Only on its own host can that be told from its death. */
-static bool uct_ib_process_is_stopped(const uct_ib_iface_t *iface, uct_ib_process_t process)
+/* Its letter in /proc/PID/stat, in upper case: X if it has gone, and ? if it is on another host. */
+static int uct_ib_process_state(const uct_ib_iface_t *iface, uct_ib_process_t process)
 {
     char line[128];
 
-    if (process.pid_space == 0 || process.pid_space != iface->process.pid_space ||
-        ucs_sys_read_file(line, sizeof(line), "/proc/%u/stat", process.pid) < 0) {
-        return false;
+    if (process.pid_space == 0 || process.pid_space != iface->process.pid_space) {
+        return '?';
+    }
+    if (ucs_sys_read_file(line, sizeof(line), "/proc/%u/stat", process.pid) < 0) {
+        return 'X';
     }
 
     const char *name_end = strrchr(line, ')');
-    return name_end != NULL && strncasecmp(name_end, ") T", 3) == 0;
+    return name_end != NULL && name_end[1] == ' ' ? toupper((unsigned char)name_end[2]) : '?';
+}
+
+/* A stopped process reads no letters. Only on its own host can that be told from its death. */
+static bool uct_ib_process_is_stopped(const uct_ib_iface_t *iface, uct_ib_process_t process)
+{
+    return uct_ib_process_state(iface, process) == 'T';
+}
+
+/* A peer that has ended misses nothing, and a linger time of 0 asks for the loss. */
+void uct_ib_handshake_warn_of_loss(const uct_ib_iface_t *iface, const uct_ib_conn_t *conn)
+{
+    const int state = uct_ib_process_state(iface, conn->peer.iface.process);
+
+    if (state != 'X' && state != 'Z' && iface->settings.linger > 0) {
+        ucs_warn("%s: closing gives up %s, which has taken nothing for %g s, so the last sends to "
+                 "it may be lost; flush before closing, or raise UCX_IB_LINGER",
+                 iface->port.name, conn->peer_name.text, iface->settings.linger);
+    }
 }
 
 /* Acts for a connection that has waited for a while. */
@@ -344,6 +364,11 @@ static void uct_ib_handshake_on_tick(int fd, ucs_event_set_types_t events, void 
             uct_ib_handshake_nudge(iface, conn, waited);
             budget--;
         }
+    }
+    if (__atomic_exchange_n(&conns->stall_check, UCT_IB_CHECK_NONE, __ATOMIC_RELAXED) ==
+        UCT_IB_CHECK_WANTED) {
+        conns->must_check_stalls = true;
+        uct_ib_iface_wake(iface);
     }
     uct_ib_handshake_plan(iface, now);
     pthread_mutex_unlock(&iface->conns.lock);

@@ -68,6 +68,7 @@ typedef struct {
     unsigned scarce_buffers;
     ucs_list_link_t due;        /* connections with completions to report */
     ucs_list_link_t read_backs; /* connections with a read-back to post */
+    ucs_list_link_t watched;    /* connections that may be stalled; see stall.c */
     ucs_list_link_t free_buffers;
     ucs_pool_t plain_ops;
     struct uct_ib_chunk *chunks;
@@ -138,7 +139,19 @@ bool uct_ib_spill_add(uct_ib_iface_t *iface, uint32_t qpn, uint32_t id, const vo
 unsigned uct_ib_spill_deliver(uct_ib_iface_t *iface, ucs_list_link_t *spilled);
 void uct_ib_spill_cleanup(uct_ib_iface_t *iface);
 
+/* ---- stall.c ---- */
+
+/* For a connection that a flush or a send has to wait for. It may be watched already. */
+void uct_ib_stall_watch(uct_ib_iface_t *iface, uct_ib_conn_t *conn);
+void uct_ib_stall_unwatch(uct_ib_iface_t *iface, uct_ib_sq_t *sq);
+
+/* After a tick, and once the send CQ has been polled. */
+void uct_ib_stall_check(uct_ib_iface_t *iface);
+
 /* ---- ep.c ---- */
+
+/* Sends a note, and takes the lock for that. */
+void uct_ib_conn_ask_for_room(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_note_t note);
 
 /* For the uct_driver_t. */
 ucs_status_t uct_ib_ep_claim(uct_base_ep_t *ep, const void *device_address,

@@ -42,6 +42,7 @@ ucs_status_t uct_ib_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *c
 
     /* A caller without a completion asks again and again, and needs one read-back at a time. */
     uct_ib_sq_signal_tail(iface, conn);
+    uct_ib_stall_watch(iface, conn);
     if (comp == NULL && (!reads_back || uct_ib_sq_has_remote_flush(sq))) {
         return UCS_INPROGRESS;
     }

@@ -536,6 +536,7 @@ static ucs_status_t uct_ib_put_sgl(uct_ep_h tl_ep, const uct_sgl_t *sgl, uct_com
     uct_ib_sq_t *sq = &ep->ready->sq;
     if (ucs_unlikely(!uct_ib_sq_fits(iface, sq, slots))) {
         sq->wanted = slots;
+        uct_ib_stall_watch(iface, ep->ready);
         return uct_base_ep_starve(&ep->super);
     }
 

@@ -63,6 +63,7 @@ ucs_status_t uct_ib_tx_init(uct_ib_iface_t *iface)
     uct_ib_tx_limit_buffers(tx, iface->settings.tx_max_bufs);
     ucs_list_head_init(&tx->due);
     ucs_list_head_init(&tx->read_backs);
+    ucs_list_head_init(&tx->watched);
     ucs_list_head_init(&tx->free_buffers);
     ucs_pool_init(&tx->plain_ops, sizeof(uct_ib_op_t), NULL, NULL);
     return uct_ib_tx_add_buffers(iface) ? UCS_OK
@@ -155,6 +156,10 @@ void uct_ib_tx_report(uct_ib_iface_t *iface)
         uct_ib_conn_t *conn = ucs_list_extract_head(&iface->tx.due, uct_ib_conn_t, sq.due_link);
 
         conn->sq.is_due = false;
+        conn->sq.stalled_ticks = 0;
+        if (ucs_unlikely(conn->sq.is_watched) && conn->sq.acked == conn->sq.signalled) {
+            uct_ib_stall_unwatch(iface, &conn->sq);
+        }
         conn->sq.has_passed_read_back |= conn->sq.acked != conn->sq.read_back_end;
         if (conn->sq.acked == conn->sq.posted) {
             conn->sq.capacity = conn->sq.full_capacity;
@@ -176,6 +181,9 @@ void uct_ib_sq_cleanup(uct_ib_iface_t *iface, uct_ib_sq_t *sq)
     }
     if (sq->is_due) {
         ucs_list_del(&sq->due_link);
+    }
+    if (sq->is_watched) {
+        uct_ib_stall_unwatch(iface, sq);
     }
     iface->tx.credits += (uint16_t)(sq->posted - sq->acked);
 }
@@ -285,6 +293,7 @@ ucs_status_t uct_ib_ep_make_room(uct_ib_ep_t *ep, unsigned needs)
     if (status != UCS_OK || uct_ib_ep_find_room(ep, needs, 1)) {
         return status;
     }
+    uct_ib_stall_watch(uct_ib_ep_iface(ep), ep->conn);
     return uct_base_ep_starve(&ep->super);
 }
 
