@@ -143,6 +143,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     }
 
     mem->context = context;
+    mem->pid = getpid();
     mem->address = (uintptr_t)address;
     mem->length = params->length;
     mem->access = ucp_mem_access(UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot, UINT_MAX));
@@ -178,7 +179,9 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h mem)
         ucs_error("cannot unmap %p: it is not a mapping of this context", mem);
         return UCS_ERR_INVALID_PARAM;
     }
-    while (__atomic_load_n(&mem->pins, __ATOMIC_ACQUIRE) > 0) {
+
+    /* A forked child inherits the pins, but not the threads that would release them. */
+    while (__atomic_load_n(&mem->pins, __ATOMIC_ACQUIRE) > 0 && mem->pid == getpid()) {
         usleep(UCP_MEM_PIN_POLL_US);
     }
     ucp_mem_free(mem);

@@ -14,6 +14,7 @@ typedef struct ucp_mem {
     unsigned access; /* UCT_MD_MEM_ACCESS_* */
     ucp_atomic_domain_t domain;
     uint32_t pins; /* copies that threads of this process are making; an unmap waits for them */
+    pid_t pid;     /* of the process that mapped it */
     uct_md_h kernel_md; /* through which peers have the kernel copy; or NULL */
     uct_region_key_t kernel_key;
     uct_allocated_memory_t allocation; /* its address is NULL for the user's own memory */

@@ -258,3 +258,37 @@ TEST_P(Unmapped, GetThatIsUnderWayFailsOrHasTheOldBytes)
         }
     }
 }
+
+using OwnRegion = Pair;
+RUN_OVER(OwnRegion, only({"self"}));
+
+/* A datatype's callback stands in for another thread, whose copy never ends in the child. */
+TEST_P(OwnRegion, ChildUnmapsItThoughACopyWasUnderWayAtTheFork)
+{
+    SKIP_ON_STOCK("does not wait for copies");
+    Window window(*b, ep, 8);
+    std::optional<Child> child;
+    std::function<void()> fork_now = [&] {
+        child.emplace(
+            [&](const Channel &) { return ucp_mem_unmap(b->context, window.memh) == UCS_OK; });
+    };
+
+    ucp_generic_dt_ops_t ops = {};
+    ops.start_pack = [](void *action, const void *, size_t) { return action; };
+    ops.start_unpack = [](void *action, void *, size_t) { return action; };
+    ops.packed_size = [](void *) { return size_t{8}; };
+    ops.pack = [](void *action, size_t, void *dest, size_t) {
+        (*static_cast<std::function<void()> *>(action))();
+        memset(dest, 0, 8);
+        return size_t{8};
+    };
+    ops.unpack = [](void *, size_t, const void *, size_t) { return UCS_OK; };
+    ops.finish = [](void *) {};
+    ucp_datatype_t type;
+    ok(ucp_dt_create_generic(&ops, &fork_now, &type));
+
+    Op().put(ep, {nullptr, 1, type}, window.at(), window.key).finish();
+    ucp_dt_destroy(type);
+    EXPECT_TRUE(child.has_value() && child->succeeded());
+    same(Bytes(8), window.read(0, 8));
+}
