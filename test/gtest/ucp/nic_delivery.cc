@@ -152,8 +152,13 @@ TEST_P(NicDelivery, OrTheSenderWarnsThatItGivesUpAStoppedReceiver)
     kill(receiver, SIGSTOP);
     require(waitpid(receiver, nullptr, WUNTRACED) == receiver, "the receiver stops");
 
-    /* The model's device stops with its process, so even one send goes unacknowledged. */
-    Op().send(ep, message(1)).finish();
+    /* A real adapter goes on taking messages until its receive queue is full. */
+    const Bytes data = message(1);
+    std::deque<Op> sends(count);
+    for (Op &send : sends) {
+        send.send(ep, data);
+    }
+    settle();
     const Lines log = logged([&] { a->destroy(); });
     EXPECT_EQ(1u, count_containing(log, "UCX_IB_LINGER")) << joined(log);
 }
