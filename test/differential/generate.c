@@ -121,14 +121,6 @@ static void follow(int who, int peer)
     emit(OP_FOLLOW, who, peer, 0)->value = program->processes[peer].count;
 }
 
-static void pause_for(int who, unsigned ms)
-{
-    if (ms <= pause_ms_left) {
-        pause_ms_left -= ms;
-        emit(OP_PAUSE, who, who, 0)->value = ms;
-    }
-}
-
 static link_t *reverse(const link_t *link)
 {
     return &links[link->to][link->from];
@@ -603,7 +595,12 @@ static void step_wait(link_t *link)
 
 static void step_pause(link_t *link)
 {
-    pause_for(link->from, 1 + roll_size(2000));
+    const unsigned ms = 1 + roll_size(2000);
+
+    if (ms <= pause_ms_left) {
+        pause_ms_left -= ms;
+        emit(OP_PAUSE, link->from, link->from, 0)->value = ms;
+    }
 }
 
 /* Everybody finishes what is under way, so that the link has its transport's buffers to itself. */
@@ -716,6 +713,8 @@ static void leave(int who)
 {
     /* UCX drops what it has not read when a connection that a listener made is not closed. */
     const unsigned way = program->has_listeners ? 0 : roll(3);
+    /* Busy peers get more than their sockets take in, and may outlast a library that lingers. */
+    const unsigned busy_ms = !one_in(3) ? 0 : one_in(6) ? 2500 : 200;
     link_t *open[MAX_RANKS];
     int count = 0;
 
@@ -727,16 +726,16 @@ static void leave(int who)
     read_windows(who, offsetof(window_t, counter32),
                  sizeof(window_t) - offsetof(window_t, counter32));
     for (int i = 0; i < count; i++) {
-        if (one_in(3)) {
-            pause_for(open[i]->to, 50 + roll(300));
+        if (busy_ms > 0) {
+            emit(OP_PAUSE, open[i]->to, open[i]->to, 0)->value = busy_ms;
         }
-        if (way == 0 && one_in(2)) { /* Input that finds a socket closed resets it. */
+        if (way == 0 && !one_in(4)) { /* Input that finds a socket closed resets it. */
             op_t *unwanted = emit_send(OP_TAG_SEND, reverse(open[i]), 8, false);
             unwanted->is_racy = true;
             wait_now(unwanted);
         }
-        for (unsigned left = roll_size(128); left > 0; left--) {
-            op_t *send = emit_send(OP_TAG_SEND, open[i], roll_size(32768), true);
+        for (unsigned left = busy_ms > 0 ? roll(100) : roll_size(128); left > 0; left--) {
+            op_t *send = emit_send(OP_TAG_SEND, open[i], roll_size(65536), true);
             send_and_forget(open[i], send, open[i]->channel | roll(8));
         }
     }
