@@ -44,13 +44,24 @@ static ucs_status_t ucp_fence_marker_step(ucp_request_t *request)
     return UCS_OK;
 }
 
+/* An aborted marker has lost nothing for a later flush to report. The failure's own count stays. */
+static void ucp_fence_on_marker_done(void *handle, ucs_status_t status, void *arg)
+{
+    ucp_ep_h ep = arg;
+
+    if (status != UCS_OK && ep->rma.waiting > 1) {
+        ep->rma.waiting--;
+    }
+}
+
 /*
  * A marker waits for the flush with this number. It counts as a one-sided operation that is
  * waiting, so those on mapped memory do not skip the queue.
  */
 static void ucp_fence_post_marker(ucp_ep_h ep, uint64_t flush)
 {
-    ucp_request_t *marker = ucp_ep_has_failed(ep) ? NULL : ucp_request_get_internal(ep, NULL, NULL);
+    ucp_request_t *marker =
+        ucp_ep_has_failed(ep) ? NULL : ucp_request_get_internal(ep, ucp_fence_on_marker_done, ep);
 
     if (marker != NULL) {
         marker->id = flush;
