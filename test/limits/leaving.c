@@ -25,6 +25,22 @@ static void open_pair(void)
     }
 }
 
+/* What send_all() sends then fits into the sender's kernel, but not into the receiver's. */
+static void narrow_receive_buffers(void)
+{
+    setenv("UCX_TCP_RCVBUF", "32k", 1);
+    setenv("UCX_TCP_SNDBUF", "1M", 1);
+}
+
+static void send_all(void)
+{
+    for (unsigned i = 0; i < MESSAGES; i++) {
+        void *sent = client_payload(MESSAGE_SIZE, i);
+        EXPECT_EQ(finish(post_send(sent, MESSAGE_SIZE)), UCS_OK);
+        free(sent);
+    }
+}
+
 static void receive_all(unsigned count, size_t size)
 {
     void *got = client_blank(size);
@@ -40,7 +56,8 @@ static void receive_all(unsigned count, size_t size)
  * The peer sends, and then does a "flush", a "close" or neither before it ends. With "destroy" it
  * destroys its worker first, and with "exit" it runs the exit handlers. The parent is busy, and
  * writes before it reads. It stays busy until the peer has gone, or for a second if its receive
- * buffer is "narrow". With "fresh" it has not accepted the connection, and its write makes another.
+ * buffer is "narrow", or for 5 s if it is also "slow". With "fresh" it has not accepted the
+ * connection, and its write makes another.
  */
 static void sender_leaves(void)
 {
@@ -48,8 +65,7 @@ static void sender_leaves(void)
     int status = -1;
 
     if (has("narrow")) {
-        setenv("UCX_TCP_RCVBUF", "32k", 1);
-        setenv("UCX_TCP_SNDBUF", "1M", 1);
+        narrow_receive_buffers();
     } else {
         unsetenv("UCX_TCP_RCVBUF");
     }
@@ -60,11 +76,7 @@ static void sender_leaves(void)
         if (has("fresh")) {
             dial();
         }
-        for (unsigned i = 0; i < MESSAGES; i++) {
-            void *sent = client_payload(MESSAGE_SIZE, i);
-            EXPECT_EQ(finish(post_send(sent, MESSAGE_SIZE)), UCS_OK);
-            free(sent);
-        }
+        send_all();
         EXPECT_EQ(finish(has("flush")   ? ucp_worker_flush_nbx(worker, &plain)
                          : has("close") ? ucp_ep_close_nbx(ep, &plain)
                                         : NULL),
@@ -80,7 +92,7 @@ static void sender_leaves(void)
 
     nudge();
     if (has("narrow")) {
-        sleep(1);
+        sleep(has("slow") ? 5 : 1);
     } else {
         waitpid(peer, &status, 0);
         EXPECT_EQ(status, 0);
@@ -96,6 +108,30 @@ static void sender_leaves(void)
         }
     }
     receive_all(MESSAGES, MESSAGE_SIZE);
+}
+
+/*
+ * Both send and neither receives. Then both destroy their workers, or with "exit" only exit. If
+ * they waited for each other, that would take two minutes, which is beyond the check's time limit.
+ */
+static void both_leave(void)
+{
+    narrow_receive_buffers();
+    open_pair();
+    if (has("fresh")) {
+        dial();
+    }
+    nudge();
+    await_nudge();
+    send_all();
+    nudge();
+    await_nudge();
+    if (!has("exit")) {
+        close_worker();
+        nudge();
+        await_nudge();
+    }
+    exit(0);
 }
 
 /* The peer posts a burst, and makes no call until all has arrived; or with "exit" none at all. */
@@ -144,6 +180,7 @@ static void close_on_a_cut_link(void)
 }
 
 const client_case_t leaving_cases[] = {{"departs", sender_leaves},
+                                       {"both-leave", both_leave},
                                        {"computes", sender_computes},
                                        {"cut-close", close_on_a_cut_link},
                                        {0}};

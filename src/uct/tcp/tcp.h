@@ -77,7 +77,7 @@ typedef struct {
     uct_tcp_socket_state_t state;
     uct_tcp_ep_t *ep;
     uct_tcp_ep_t *moved_ep; /* while LINGERING, the endpoint whose left_behind this is */
-    bool is_abandoned;      /* while LINGERING: the program has given up sends that found no room */
+    bool is_abandoned;      /* at its end, the program has given up sends that found no room */
     uint32_t events;        /* what epoll watches it for; 0 if it is not in the set */
     unsigned streak;        /* visits that found work since it turned busy, or since an arm */
     unsigned misses;        /* visits since the last that did */
@@ -172,6 +172,7 @@ typedef struct {
     bool may_unpark; /* and a key has come free since */
 
     ucs_list_link_t link; /* in the list of tcp_exit.c */
+    pid_t pid;            /* of the process that opened it */
     ucs_lobby_t lobby;
     uint16_t port;
     uint16_t probe_s;

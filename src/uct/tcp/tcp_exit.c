@@ -6,17 +6,47 @@
  */
 #include <uct/tcp/tcp_queue.h>
 
+#include <ucs/debug/log.h>
+
+#include <linux/sock_diag.h>
 #include <linux/sockios.h>
 #include <poll.h>
 #include <sys/ioctl.h>
+#include <unistd.h>
 
-/* Changed under the alarm lock. */
+/* What one look at all interfaces has found. */
+typedef struct {
+    size_t output;       /* what peers that are still there have yet to acknowledge */
+    bool is_owed;        /* some of that is on a connection with no unfinished sends */
+    bool may_block_peer; /* a peer may be waiting for us to read, perhaps in its own exit */
+} uct_tcp_exit_look_t;
+
+/* Changed under the alarm lock, which fork() holds. */
 static UCS_LIST_HEAD(uct_tcp_open_ifaces);
+
+/* The child may close what it has inherited, though another thread was sending at the fork. */
+static void uct_tcp_ifaces_in_child(void)
+{
+    uct_tcp_iface_t *iface;
+
+    ucs_list_for_each (iface, &uct_tcp_open_ifaces, link) {
+        iface->tx_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    }
+}
+
+static void uct_tcp_watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, uct_tcp_ifaces_in_child);
+}
 
 void uct_tcp_iface_enlist(uct_tcp_iface_t *iface, bool is_open)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, uct_tcp_watch_forks);
     ucs_alarm_lock();
     if (is_open) {
+        iface->pid = getpid();
         ucs_list_add_tail(&uct_tcp_open_ifaces, &iface->link);
     } else {
         ucs_list_del(&iface->link);
@@ -30,52 +60,107 @@ static size_t uct_tcp_iface_write_copies(uct_tcp_iface_t *iface)
     uct_tcp_queue_t *queue;
     size_t left = 0;
 
-    ucs_alarm_set(&iface->send_alarm, 0);
-    if (pthread_mutex_trylock(&iface->tx_lock) != 0) {
-        return 1;
-    }
     ucs_list_for_each (queue, &iface->queues, link) {
         if (queue->count == 1 && queue->error == 0 && queue->ep->error == 0) {
             uct_tcp_queue_write(queue);
             left += queue->iov[0].iov_len;
         }
+        queue->ep->tx->is_abandoned |= uct_tcp_queue_has_unfinished_sends(queue);
     }
-    pthread_mutex_unlock(&iface->tx_lock);
     return left;
 }
 
-/* What peers that are still there have yet to acknowledge. */
-static size_t uct_tcp_iface_output(uct_tcp_iface_t *iface)
+static bool uct_tcp_has_event(int fd, short event)
 {
-    size_t output = uct_tcp_iface_write_copies(iface);
+    return poll(&(struct pollfd){fd, event, 0}, 1, 0) != 0;
+}
+
+/* The kernel closes the window somewhere above half of the buffer. */
+static bool uct_tcp_socket_may_be_full(const uct_tcp_socket_t *socket)
+{
+    uint32_t memory[SK_MEMINFO_VARS] = {0};
+    socklen_t size = sizeof(memory);
+
+    return getsockopt(socket->fd, SOL_SOCKET, SO_MEMINFO, memory, &size) != 0 ||
+           memory[SK_MEMINFO_RMEM_ALLOC] > memory[SK_MEMINFO_RCVBUF] / 4;
+}
+
+/* Returns false if the interface is locked. */
+static bool uct_tcp_iface_look_at_exit(uct_tcp_iface_t *iface, uct_tcp_exit_look_t *look)
+{
     const uct_tcp_socket_t *socket;
 
+    ucs_alarm_set(&iface->send_alarm, 0);
+    if (pthread_mutex_trylock(&iface->tx_lock) != 0) {
+        return false;
+    }
+    look->output += uct_tcp_iface_write_copies(iface);
+    look->may_block_peer |= uct_tcp_has_event(iface->lobby.fd, POLLIN);
     ucs_list_for_each (socket, &iface->sockets, link) {
         int bytes = 0;
         ioctl(socket->fd, SIOCOUTQ, &bytes);
-        if (bytes > 1 && poll(&(struct pollfd){socket->fd, POLLRDHUP, 0}, 1, 0) == 0) {
-            output += bytes;
+        if (bytes > 1 && !uct_tcp_has_event(socket->fd, POLLRDHUP)) {
+            look->output += bytes;
+            look->is_owed |= !socket->is_abandoned;
         }
+        look->may_block_peer |= uct_tcp_socket_may_be_full(socket);
     }
-    return output;
+    pthread_mutex_unlock(&iface->tx_lock);
+    return true;
 }
 
-/* Locks are only tried, since a signal handler may call exit() while its thread holds one. */
+/*
+ * Returns false if it has not seen everything. Locks are only tried, since a signal handler may
+ * call exit() while its thread holds one. What a child has inherited is its parent's to send.
+ */
+static bool uct_tcp_look_at_exit(uct_tcp_exit_look_t *look)
+{
+    const pid_t pid = getpid();
+    bool has_seen_all = true;
+    uct_tcp_iface_t *iface;
+
+    if (!ucs_alarm_trylock()) {
+        return false;
+    }
+    ucs_list_for_each (iface, &uct_tcp_open_ifaces, link) {
+        if (iface->pid == pid) {
+            has_seen_all &= uct_tcp_iface_look_at_exit(iface, look);
+        }
+    }
+    ucs_alarm_unlock();
+    return has_seen_all;
+}
+
+/*
+ * This is as patient as closing an interface, with two exceptions. Input cannot be thrown away
+ * here, so a peer that it blocks might wait for us in turn. And another thread may send for ever.
+ */
 static __attribute__((destructor)) void uct_tcp_at_exit(void)
 {
     uct_tcp_wait_t wait = uct_tcp_wait_start();
-    uct_tcp_iface_t *iface;
-    size_t output;
+    bool is_patient = false, has_grown = false, has_warned = false;
+    size_t output = SIZE_MAX;
 
-    do {
-        output = SIZE_MAX;
-        if (ucs_alarm_trylock()) {
-            output = 0;
-            ucs_list_for_each (iface, &uct_tcp_open_ifaces, link) {
-                output += uct_tcp_iface_output(iface);
-            }
-            ucs_alarm_unlock();
+    for (;;) {
+        uct_tcp_exit_look_t look = {0};
+        if (uct_tcp_look_at_exit(&look)) {
+            has_grown |= look.output > output;
+            output = look.output;
+            is_patient = look.is_owed && !look.may_block_peer && !has_grown;
         }
-    } while (output > 0 &&
-             uct_tcp_wait_pause(&wait, output) < UCT_TCP_SHORT_PATIENCE_S * UCS_NSEC_PER_SEC);
+        if (output == 0) {
+            return;
+        }
+
+        const ucs_time_t stalled_s = uct_tcp_wait_pause(&wait, output) / UCS_NSEC_PER_SEC;
+        if (stalled_s >= (is_patient ? UCT_TCP_LONG_PATIENCE_S : UCT_TCP_SHORT_PATIENCE_S)) {
+            return;
+        }
+        if (stalled_s >= UCT_TCP_SHORT_PATIENCE_S && !has_warned) {
+            has_warned = true;
+            ucs_warn("closing waits for the tcp peers of this exiting process to take the last %zu "
+                     "bytes that were sent; their programs have to call progress",
+                     output);
+        }
+    }
 }

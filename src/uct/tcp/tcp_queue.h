@@ -62,6 +62,12 @@ UCS_INLINE bool uct_tcp_queue_has_bytes(const uct_tcp_queue_t *queue)
     return queue->iov[0].iov_len > 0;
 }
 
+/* Whether the queue holds, or has turned away, a send that has not been reported complete. */
+UCS_INLINE bool uct_tcp_queue_has_unfinished_sends(const uct_tcp_queue_t *queue)
+{
+    return queue->has_refused || (uct_tcp_queue_has_bytes(queue) && !queue->is_owed);
+}
+
 /* The position behind the last byte in the queue. */
 UCS_INLINE uint64_t uct_tcp_queue_end_position(const uct_tcp_queue_t *queue)
 {

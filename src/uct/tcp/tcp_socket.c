@@ -21,6 +21,7 @@
 
 #define UCT_TCP_FIRST_PAUSE_NS (50 * UCS_NSEC_PER_USEC)
 #define UCT_TCP_MAX_PAUSE_NS   (20 * UCS_NSEC_PER_MSEC)
+#define UCT_TCP_TURN_AWAY_NS   (100 * UCS_NSEC_PER_MSEC) /* our greetings have arrived by then */
 
 /* Takes over fd, even if it fails. The caller goes on to uct_tcp_socket_watch(). */
 uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_tcp_sockaddr_t *peer)
@@ -292,6 +293,26 @@ static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socke
 }
 
 /*
+ * Resets the connections that have not been accepted. Their owners may be closing too, and waiting
+ * for us to read them. A peer that finds such a reset looks for a connection from us, so each of
+ * ours has to be established first.
+ */
+static void uct_tcp_iface_turn_away_backlog(uct_tcp_iface_t *iface)
+{
+    const uct_tcp_socket_t *socket;
+
+    ucs_list_for_each (socket, &iface->sockets, link) {
+        uct_tcp_sockaddr_t peer;
+        if (getpeername(socket->fd, &peer.any, &(socklen_t){sizeof(peer)}) != 0) {
+            return;
+        }
+    }
+    for (int fd; (fd = ucs_lobby_accept(&iface->lobby, NULL, 0)) >= 0;) {
+        ucs_fork_close(fd);
+    }
+}
+
+/*
  * The process may end next, so this waits until the peers' kernels have all the output. The wait
  * is long only for a peer that is busy with its receive buffer full, and it has an end, since that
  * peer may be waiting for us to exit. The kernel then goes on alone, unless the peer sends again.
@@ -311,6 +332,9 @@ void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface)
             break;
         }
 
+        if (stalled_ns > UCT_TCP_TURN_AWAY_NS) {
+            uct_tcp_iface_turn_away_backlog(iface);
+        }
         if (stalled_ns > UCT_TCP_SHORT_PATIENCE_S * UCS_NSEC_PER_SEC && !has_warned) {
             has_warned = true;
             socket = ucs_list_head(&iface->sockets, uct_tcp_socket_t, link);

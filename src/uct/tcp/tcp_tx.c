@@ -487,7 +487,7 @@ static void uct_tcp_ep_shut_down(uct_tcp_ep_t *ep)
         if (queue->is_owed && queue->first == 0) {
             owed = queue->iov[0];
         }
-        is_abandoned |= queue->has_refused || (uct_tcp_queue_has_bytes(queue) && !queue->is_owed);
+        is_abandoned |= uct_tcp_queue_has_unfinished_sends(queue);
         uct_tcp_queue_detach(queue);
     }
     if (ep->is_due) {

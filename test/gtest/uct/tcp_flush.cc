@@ -217,4 +217,46 @@ TEST_P(TcpFlush, ClosingAnInterfaceWaitsForABusyPeer)
     expect_numbered(*b, BACKLOG);
 }
 
+TEST_P(TcpFlush, ClosingAnInterfaceDoesNotWaitForItsOwnBacklog)
+{
+    open(NARROW);
+    a->is_stalled = true;
+    send_numbered(a->connect(a->address), 0, BACKLOG);
+    EXPECT_EQ(Lines(), logged([&] { a.reset(); }));
+}
+
+TEST_P(TcpFlush, AChildClosesAnInterfaceThatWasSendingAtTheFork)
+{
+    pthread_mutex_t *lock = &reinterpret_cast<uct_tcp_iface_t *>(a->iface)->tx_lock;
+
+    send_numbered(ep, 0, 1);
+    pthread_mutex_lock(lock);
+    Child child([&](const Channel &) {
+        a.reset();
+        return true;
+    });
+    pthread_mutex_unlock(lock);
+    EXPECT_TRUE(child.succeeded());
+    expect_numbered(*b, 1);
+}
+
+TEST_P(TcpFlush, AChildsExitSendsNothingOfItsParents)
+{
+    open(NARROW);
+    b->is_stalled = true;
+    send_numbered(ep, 0, 1);
+    const size_t count = send_until_full(ep, 1);
+
+    /* The child has closed what it inherited, and a socket of its own has got the same number. */
+    const Child child([&](const Channel &channel) -> bool {
+        dup2(channel.fd, reinterpret_cast<uct_tcp_ep_t *>(ep)->tx->fd);
+        exit(0);
+    });
+    char byte;
+    ASSERT_TRUE(is_readable(child.channel.fd, deadline_s()));
+    EXPECT_EQ(0, read(child.channel.fd, &byte, 1));
+    b->is_stalled = false;
+    expect_numbered(*b, count);
+}
+
 RUN_ON(TcpFlush, TCP);
