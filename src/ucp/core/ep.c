@@ -214,9 +214,9 @@ static void ucp_ep_wind_down(ucp_ep_h ep)
         ep->state = UCP_EP_FAILED;
         ep->status = UCS_ERR_CANCELED;
     } else if (is_closed && !ep->said_bye) {
-        const uint64_t unused = 0;
+        const uint64_t by_force = ep->is_closed_by_force;
         ep->said_bye = true;
-        ucp_ep_reply(ep, UCP_WIRE_BYE, &unused, sizeof(unused));
+        ucp_ep_reply(ep, UCP_WIRE_BYE, &by_force, sizeof(by_force));
     }
 }
 
@@ -271,20 +271,28 @@ static void ucp_ep_deliver_to_self(ucp_worker_h worker, ucp_ep_h ep)
     worker->in_progress = false;
 }
 
+/*
+ * A forced close with no request to end lets the peer break the connection, when it hears the bye.
+ * What the peer has sent until then still arrives.
+ */
+static bool ucp_ep_may_part_gently(const ucp_ep_t *ep)
+{
+    return ep->state == UCP_EP_READY && ep->requests == 0 &&
+           (ep->sockaddrs == NULL || ep->twin != NULL);
+}
+
 static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_force)
 {
     ep->holder = UCP_EP_CLOSED;
     ep->on_error = NULL;
+    ep->is_closed_by_force = by_force;
     if (by_force) {
         ucp_ep_deliver_to_self(ep->worker, ep);
         ucp_ep_deliver_to_self(ep->worker, ep->twin);
     }
     ucp_stream_discard(ep);
 
-    /* Inside a callback nothing can be delivered, so an idle lane to ourselves drains later. */
-    bool drains_later = ep->worker->in_progress && ep->state == UCP_EP_READY &&
-                        ep->route->key.is_loopback && ep->requests == 0;
-    if ((by_force && !drains_later) ||
+    if ((by_force && !ucp_ep_may_part_gently(ep)) ||
         (ep->state == UCP_EP_CONNECTING && ucs_list_is_empty(&ep->sends))) {
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was closed");
     }

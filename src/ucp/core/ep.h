@@ -95,8 +95,10 @@ typedef struct ucp_ep {
     bool may_need_flush; /* see ucp_ep_note_work() */
     bool reports_resets; /* the user wants to know when the connection ends */
     bool said_bye, heard_bye;
-    bool is_lent_closed; /* shown as a reply endpoint after its close, and pinned for good */
-    bool is_releasing;   /* a reply endpoint has asked for an echo, and has sent nothing since */
+    bool is_closed_by_force;
+    bool peer_handles_errors; /* by its hello */
+    bool is_lent_closed;      /* shown as a reply endpoint after its close, and pinned for good */
+    bool is_releasing; /* a reply endpoint has asked for an echo, and has sent nothing since */
     bool wants_failover;
     ucp_lanes_t lost_lanes;
     ucp_lanes_t greeted_lanes; /* by a hello of ucp_lanes_connect() */

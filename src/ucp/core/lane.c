@@ -86,7 +86,7 @@ ucs_status_t ucp_lane_error(const ucp_ep_t *ep, ucp_lane_t lane)
 ucp_wire_hello_t ucp_lane_hello(const ucp_ep_t *ep, ucp_lane_t lane)
 {
     return (ucp_wire_hello_t){ucp_ep_key(ep), ep->route->key.lanes[lane].resource,
-                              ep->failover != NULL};
+                              ep->failover != NULL, ep->reports_resets};
 }
 
 typedef struct {

@@ -17,7 +17,7 @@
 
 typedef enum {
     UCP_WIRE_HELLO,    /* hello, sender's address: the first message of whoever opens the lane */
-    UCP_WIRE_BYE,      /* one unused word: the sender has closed, and awaits nothing more */
+    UCP_WIRE_BYE,      /* whether by force: the sender has closed, and awaits nothing more */
     UCP_WIRE_TAG,      /* tag, data */
     UCP_WIRE_TAG_LONG, /* tag, length, data */
     UCP_WIRE_TAG_RTS,  /* tag, rts, data if the scheme is INLINE */
@@ -54,7 +54,8 @@ static inline bool ucp_wire_is_side_lane(const uct_base_ep_t *lane)
 typedef struct {
     uint64_t key;
     uint32_t resource;    /* the sender's, which this lane leaves from */
-    uint32_t has_records; /* see failover.h */
+    uint16_t has_records; /* see failover.h */
+    uint16_t handles_errors;
 } ucp_wire_hello_t;
 
 typedef struct {

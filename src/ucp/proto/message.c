@@ -64,7 +64,8 @@ static void ucp_message_keep_buffered(ucp_request_t *request)
     }
 
     /* With peer error handling UCX leaves shared memory out, and takes tcp. */
-    bool is_tcp_on_ucx = request->ep->reports_resets && route->model.ordered.copies_by_cpu;
+    bool is_tcp_on_ucx = (request->ep->reports_resets || request->ep->peer_handles_errors) &&
+                         route->model.ordered.copies_by_cpu;
     if ((is_tcp_on_ucx && length < UCP_EAGER_ON_TCP) ||
         (request->out.id == UCP_WIRE_AM && length < route->buffered_limit)) {
         request->send.proto = UCP_PROTO_FRAGMENTS;

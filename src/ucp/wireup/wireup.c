@@ -249,6 +249,7 @@ static void ucp_wireup_answer(const ucp_dispatch_t *dispatch, const ucp_wire_hel
         return;
     }
     ep->wants_failover |= hello->has_records;
+    ep->peer_handles_errors = hello->handles_errors;
     if (ucp_wireup_open(ep, ep)) {
         ucp_sockaddr_on_greeted(ep);
         ucp_ep_schedule(ep); /* opens the fast path, and runs what has waited */
@@ -313,6 +314,9 @@ ucs_status_t ucp_wireup_on_hello(void *arg, void *data, size_t length, unsigned 
 void ucp_wireup_on_bye(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     ep->heard_bye = true;
+    if (head->word != 0) {
+        ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the peer has closed its endpoint by force");
+    }
     ucp_ep_schedule(ep);
 }
 

@@ -90,6 +90,10 @@ TEST_P(EagerSizes, SoIsOneOnAnEndpointThatUcxWouldKeepOffSharedMemory)
     options.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     open();
     expect_eager(283000);
+
+    Handler server(*b), client(*a);
+    server.call(a->connect(*b), pattern(8, 1), UCP_AM_SEND_FLAG_REPLY);
+    client.call(server.reply_ep, pattern(283000, 2));
 }
 
 class SharedNic : public EagerSizes
@@ -181,6 +185,22 @@ TEST_P(Stale, ACallOnAClosedEndpointGetsAnError)
         settle();
     });
     same(blank(8), window.read(0, 8));
+}
+
+TEST_P(Stale, AnIdleForcedCloseKeepsWhatThePeerHasSent)
+{
+    SKIP_ON_STOCK("wants peer error handling for a forced close");
+    ucp_ep_h back = b->connect(*a);
+    Bytes sent = pattern(8, 1), got = blank(8);
+
+    transfer(ep, *b);
+    transfer(back, *a);
+    a->paused = true;
+    Op().send(back, sent, 1).finish();
+    Op().flags(UCP_EP_CLOSE_FLAG_FORCE).close(*a, ep).finish();
+    a->paused = false;
+    Op().recv(*a, got, 1).finish();
+    same(sent, got);
 }
 
 size_t count_descriptors()
