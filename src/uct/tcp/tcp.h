@@ -251,8 +251,9 @@ void uct_tcp_iface_arm_for_flushes(uct_tcp_iface_t *iface);
 void uct_tcp_ep_take_flushes(uct_tcp_ep_t *ep, ucs_list_link_t *list);
 unsigned uct_tcp_finish_flushes(ucs_list_link_t *list);
 
-/* tcp_tx.c. The first three need tx_lock. */
+/* tcp_tx.c. The first four need tx_lock. */
 void uct_tcp_ep_catch_up(uct_tcp_ep_t *ep);
+void uct_tcp_ep_settle(uct_tcp_ep_t *ep);
 ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep);
 ucs_status_t uct_tcp_ep_send_word(uct_tcp_ep_t *ep, uct_tcp_frame_t frame);
 ucs_status_t uct_tcp_ep_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,

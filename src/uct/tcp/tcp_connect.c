@@ -309,6 +309,11 @@ void uct_tcp_ep_merge(uct_tcp_ep_t *ep)
         ep->tx = ep->rx;
         ep->merge = UCT_TCP_MERGE_NONE;
     }
+
+    /* If the async thread has just emptied the queue, no event will come for its completions. */
+    if (ep->queue != NULL) {
+        uct_tcp_ep_settle(ep);
+    }
     pthread_mutex_unlock(&iface->tx_lock);
 }
 

@@ -43,7 +43,7 @@ void uct_tcp_ep_catch_up(uct_tcp_ep_t *ep)
 }
 
 /* Gives back a queue that is empty, or sees that progress comes for what it can do. */
-static void uct_tcp_ep_settle(uct_tcp_ep_t *ep)
+void uct_tcp_ep_settle(uct_tcp_ep_t *ep)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
     uct_tcp_queue_t *queue = ep->queue;

@@ -552,6 +552,41 @@ TEST_P(Tcp, AnAnswerFromALaterEndLosesNothingOfACrossing)
     expect_numbered(*b, 2);
 }
 
+TEST_P(Tcp, ASendThatTheAsyncThreadFinishesDuringACrossingCompletes)
+{
+    open({{"SNDBUF", "64k"}});
+    Socket listener, theirs;
+    const uct_tcp_iface_address_t peer{UINT64_MAX, listener.listen(1), 0};
+    const Bytes body = pattern(16 * MiB, 1);
+    uct_ep_h crossing = b->connect({b->address.device, bytes_of(peer)}, KEY);
+    send_numbered(crossing, 0, 1);
+    ASSERT_EQ(UCS_INPROGRESS,
+              retry([&] { return ep_send(crossing, {}, body, &comps.emplace_back()); }));
+    const Socket ours{accept(listener.fd, nullptr, nullptr)};
+
+    /* Our socket turns idle and theirs busy, so the next progress call reads theirs first. */
+    progress(20000);
+    uct_tcp_greeting_t hello = greeting();
+    hello.from_id = peer.id;
+    theirs.connect(inside(*b)->port);
+    theirs.write(bytes_of(hello) + frame(numbered(0)));
+    wait_until([&] { return !b->inbox.empty(); });
+
+    b->is_stalled = true;
+    Bytes sink(MiB);
+    wait_until([&] {
+        recv(ours.fd, sink.data(), sink.size(), MSG_DONTWAIT);
+        pthread_mutex_lock(&inside(*b)->tx_lock);
+        const uint64_t written = reinterpret_cast<uct_tcp_ep_t *>(crossing)->written;
+        pthread_mutex_unlock(&inside(*b)->tx_lock);
+        return written >= sizeof(hello) + frame(numbered(0)).size() + 2 * sizeof(uct_tcp_frame_t) +
+                              body.size();
+    });
+    theirs.write(bytes_of(uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0)));
+    b->is_stalled = false;
+    wait_until([&] { return comps.back().calls == 1; });
+}
+
 TEST_P(Tcp, ConnectionsThatWaitForAKeyKeepTheirTurn)
 {
     Socket sockets[3];
