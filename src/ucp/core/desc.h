@@ -9,8 +9,8 @@
 
 /* Descriptors of up to this size, with their data, come from the worker's pool. That never shrinks,
  * so it serves only while the worker keeps little. */
-#define UCP_SMALL_DESC_SIZE   192
-#define UCP_SMALL_DESCS_UP_TO (32 * 1024UL)
+#define UCP_SMALL_DESC_SIZE   128
+#define UCP_SMALL_DESCS_UP_TO (128 * 1024UL)
 
 enum {
     UCP_DESC_POOLED = UCS_BIT(0),

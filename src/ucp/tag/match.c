@@ -84,8 +84,11 @@ ucp_match_entry_t *ucp_match_search_posted(ucp_matcher_t *matcher, ucp_tag_t tag
     ucp_posted_t *posted = &matcher->posted;
     ucp_match_entry_t *entry;
 
-    /* The index costs a lookup for each mask, so the more masks there are, the longer the walk. */
-    unsigned steps_left = UCP_MATCH_SHORT_WALK + posted->mask_count;
+    /* The index costs a lookup for each mask. A list that is short beside that is walked whole. */
+    size_t steps_left = UCP_MATCH_SHORT_WALK;
+    if (posted->index.count < 2 * steps_left * posted->mask_count) {
+        steps_left *= 2UL * posted->mask_count;
+    }
     ucs_list_for_each (entry, &posted->list, link) {
         if (ucp_tags_match(tag, entry->tag, entry->mask)) {
             return entry;

@@ -7,6 +7,9 @@
 /* An array of this size is never compacted or shrunk. */
 #define UCP_UNEXPECTED_MIN_CAPACITY 64U
 
+/* A queue of up to this many slots is scanned whole: under many masks that beats making indexes. */
+#define UCP_UNEXPECTED_SHORT 256U
+
 /* Ends a chain. No slot has this number. */
 #define UCP_UNEXPECTED_NONE UINT32_MAX
 
@@ -122,9 +125,11 @@ UCS_INLINE uint64_t ucp_unexpected_key(const ucp_unexpected_slot_t *slot,
 UCS_INLINE bool ucp_unexpected_fits(const ucp_unexpected_slot_t *slot,
                                     const ucp_unexpected_query_t *query)
 {
-    return slot->desc != NULL && ucp_unexpected_key(slot, query) == query->key &&
-           (!query->is_by_request ||
-            (slot->desc->ep == query->ep && (slot->desc->flags & UCP_DESC_RTS)));
+    if (!query->is_by_request) {
+        return ucp_unexpected_key(slot, query) == query->key && slot->desc != NULL;
+    }
+    return slot->desc != NULL && (slot->desc->flags & UCP_DESC_RTS) &&
+           slot->desc->ep == query->ep && ucp_unexpected_key(slot, query) == query->key;
 }
 
 static uint32_t *ucp_unexpected_bucket(const ucp_unexpected_t *queue,
@@ -220,7 +225,9 @@ UCS_INLINE ucp_recv_desc_t *ucp_unexpected_scan(ucp_unexpected_t *queue,
 UCS_INLINE ucp_recv_desc_t *ucp_unexpected_search(ucp_unexpected_t *queue,
                                                   const ucp_unexpected_query_t *query)
 {
-    uint32_t near = queue->first + ucs_min(queue->end - queue->first, UCP_MATCH_SHORT_WALK);
+    uint32_t whole = query->mask == UINT64_MAX ? 4 * UCP_MATCH_SHORT_WALK : UCP_UNEXPECTED_SHORT;
+    uint32_t near =
+        queue->end - queue->first <= whole ? queue->end : queue->first + UCP_MATCH_SHORT_WALK;
 
     ucp_recv_desc_t *desc = ucp_unexpected_scan(queue, NULL, query, queue->first, near);
     if (desc != NULL || near == queue->end) {
