@@ -285,9 +285,10 @@ std::vector<uct_iov_t> Region::iov(size_t offset, size_t length, size_t pieces) 
 void progress(unsigned times)
 {
     for (unsigned i = 0; i < times; i++) {
-        for (Node *node : nodes) {
-            if (!node->is_stalled) {
-                uct_worker_progress(node->worker);
+        // NOLINTNEXTLINE(modernize-loop-convert): a handler may destroy another node
+        for (size_t n = 0; n < nodes.size(); n++) {
+            if (!nodes[n]->is_stalled) {
+                uct_worker_progress(nodes[n]->worker);
             }
         }
     }
