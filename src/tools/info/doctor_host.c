@@ -162,8 +162,7 @@ void doctor_check_descriptors(void)
     if (limit.rlim_cur >= DOCTOR_MIN_DESCRIPTORS) {
         return doctor_find(DOCTOR_OK, "a process may have %lu", limit.rlim_cur);
     }
-    doctor_find(DOCTOR_WARNING,
-                "a process may have %lu, enough for about %lu peers over tcp",
+    doctor_find(DOCTOR_WARNING, "a process may have %lu, enough for about %lu peers over tcp",
                 limit.rlim_cur, limit.rlim_cur / 2);
     if (limit.rlim_max >= DOCTOR_MIN_DESCRIPTORS) {
         doctor_cure("ulimit -n %lu", limit.rlim_max);
