@@ -413,10 +413,12 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
     ucs_status_t status = UCS_ERR_INVALID_PARAM;
     ucp_ep_h ep;
 
-    ucp_worker_lock(worker);
     if (worker->is_inherited) {
-        status = ucp_inherit_refuse(worker);
-    } else if (worker->is_dying) {
+        return ucp_inherit_refuse(worker);
+    }
+
+    ucp_worker_lock(worker);
+    if (worker->is_dying) {
         ucs_error("cannot make an endpoint: worker %s is being destroyed", worker->name);
         status = UCS_ERR_CANCELED;
     } else if (params->field_mask & UCP_EP_PARAM_FIELD_CONN_REQUEST) {
