@@ -99,7 +99,7 @@ TEST_P(Fence, AGetDoesNotOverwriteTheBufferOfAQueuedSend)
     SKIP_ON_STOCK("blocks in a fence until the target progresses");
     Window window(*b, ep, 2000, UCP_MEM_MAP_ALLOCATE);
     const Bytes sent = pattern(2000, 1);
-    Bytes last = sent, got = blank(sent.size());
+    Bytes last = pattern(2000, 1), got = blank(sent.size());
     std::deque<Op> sends;
     Op get;
 
