@@ -229,7 +229,7 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
     count += ucp_ep_run_queue(ep, &ep->sends);
 
     /* After any advance, look again: it may be what the other queue was waiting for. */
-    ep->is_stalled = count == 0 && ep->is_busy;
+    ep->is_stalled = count == 0 && ep->is_busy && ep->flow.resume_ns == 0;
     if (ucp_budget_has_paused(ep)) {
         count += ucp_budget_attend(ep->worker);
     }

@@ -50,12 +50,14 @@ typedef struct {
     size_t credit;       /* that the fast paths may spend */
     uint64_t credit_end; /* what we will have sent when that is gone */
     uint64_t window_end; /* as the peer last advertised it */
+    uint64_t resume_ns;  /* when the peer's pause lapses, or 0 */
 
     size_t allowance;            /* that may arrive before we renew the peer's window */
     uint64_t allowance_end;      /* what we will have received by then */
     uint64_t granted_end;        /* of the last open window that we advertised */
     size_t excess;               /* what the peer has added to our backlog beyond the budget */
-    ucs_list_link_t paused_link; /* linked to itself unless the peer's window is closed */
+    bool is_stopped;             /* and its window is closed, because we are over the limit */
+    ucs_list_link_t paused_link; /* linked to itself unless we have paused the peer */
 } ucp_flow_t;
 
 typedef struct ucp_ep {

@@ -29,6 +29,7 @@ typedef struct {
     bool has_warned;
     bool is_draining;       /* the program is taking messages from the backlog */
     uint64_t deadline_ns;   /* and must take the next by then; 0 until progress has set it */
+    uint64_t repeat_ns;     /* when paused senders are next told that the pause goes on */
     size_t taken;           /* from the backlog, and not yet used to let a sender resume */
     ucs_list_link_t paused; /* endpoints, in the order of pausing */
 } ucp_budget_t;

@@ -50,6 +50,7 @@ static void ucp_flow_open_window(ucp_ep_h ep)
     flow->allowance = window / 2;
     flow->allowance_end = received + flow->allowance;
     flow->granted_end = received + window;
+    flow->is_stopped = false;
     ucp_ep_reply(ep, UCP_WIRE_WINDOW, &flow->granted_end, sizeof(flow->granted_end));
 }
 
@@ -93,17 +94,40 @@ static void ucp_budget_schedule(ucp_worker_h worker)
     }
 }
 
-static void ucp_budget_pause(ucp_ep_h ep)
+static void ucp_budget_tell(ucp_ep_h ep, uint64_t word)
+{
+    if (!ep->flow.is_stopped) {
+        ep->flow.is_stopped = word == UCP_FLOW_STOP;
+        ucp_ep_reply(ep, UCP_WIRE_WINDOW, &word, sizeof(word));
+    }
+}
+
+static void ucp_budget_pause(ucp_ep_h ep, uint64_t word)
 {
     ucp_budget_t *budget = &ep->worker->budget;
-    const uint64_t closed = 0;
 
     if (ucs_list_is_empty(&budget->paused)) {
         budget->taken = 0;
     }
-    ucs_list_add_tail(&budget->paused, &ep->flow.paused_link);
-    ucp_ep_reply(ep, UCP_WIRE_WINDOW, &closed, sizeof(closed));
+    if (!ucp_budget_has_paused(ep)) {
+        ucs_list_add_tail(&budget->paused, &ep->flow.paused_link);
+    }
+    ucp_budget_tell(ep, word);
     ucp_budget_schedule(ep->worker);
+}
+
+/* Shows the paused senders that the program is still at work on the backlog. */
+static void ucp_budget_repeat_pauses(ucp_budget_t *budget)
+{
+    ucs_time_t now = ucs_time_now_ns();
+    ucp_ep_h ep;
+
+    if (now >= budget->repeat_ns) {
+        budget->repeat_ns = now + UCP_FLOW_PAUSE_NS / 4;
+        ucs_list_for_each (ep, &budget->paused, flow.paused_link) {
+            ucp_budget_tell(ep, UCP_FLOW_PAUSE);
+        }
+    }
 }
 
 void ucp_budget_keep(ucp_ep_h ep, ucp_recv_desc_t *desc)
@@ -130,8 +154,10 @@ void ucp_budget_keep(ucp_ep_h ep, ucp_recv_desc_t *desc)
                  "wait until it receives some; raise UCX_UNEXPECTED_LIMIT to hold more",
                  worker->name, budget->kept);
     }
-    if ((is_over_limit || ep->flow.excess >= budget->slice) && !ucp_budget_has_paused(ep)) {
-        ucp_budget_pause(ep);
+    if (is_over_limit) {
+        ucp_budget_pause(ep, UCP_FLOW_STOP);
+    } else if (ep->flow.excess >= budget->slice && !ucp_budget_has_paused(ep)) {
+        ucp_budget_pause(ep, UCP_FLOW_PAUSE);
     }
 }
 
@@ -157,6 +183,7 @@ static unsigned ucp_budget_resume(ucp_worker_h worker)
         /* The program must take twice what a sender has added, so the backlog shrinks. */
         if (budget->kept > budget->size && budget->is_draining) {
             if (budget->taken < 2 * oldest->flow.excess) {
+                ucp_budget_repeat_pauses(budget);
                 ucp_budget_schedule(worker);
                 break;
             }

@@ -1,6 +1,8 @@
 /* The sender's side of flow control: spending the window that the receiver has advertised. */
 #include <ucp/flow/flow.h>
 
+#include <ucs/time/time.h>
+
 /* The fast paths get this much of the window at a time. */
 #define UCP_FLOW_MAX_CREDIT (1024 * 1024UL)
 
@@ -51,6 +53,13 @@ ucs_status_t ucp_flow_spend(ucp_request_t *request, size_t cost)
         flow->credit -= cost;
         return UCS_OK;
     }
+
+    /* No event ends a pause, so the worker does not sleep while a send waits for that. */
+    if (flow->resume_ns != 0 && ucs_time_now_ns() < flow->resume_ns) {
+        return UCS_ERR_NO_RESOURCE;
+    }
+    flow->resume_ns = 0;
+
     ucs_status_t status =
         sent < flow->window_end ? ucp_flow_ask_for_progress(request) : UCS_ERR_NO_RESOURCE;
     if (status == UCS_OK) {
@@ -66,7 +75,11 @@ void ucp_flow_refund(ucp_ep_h ep, size_t cost)
 
 void ucp_flow_on_window(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
-    ep->flow.window_end = head->word;
-    ucp_flow_set_credit(&ep->flow, ucp_flow_sent(&ep->flow), UCP_FLOW_MAX_CREDIT);
+    ucp_flow_t *flow = &ep->flow;
+    bool is_pause = head->word == UCP_FLOW_PAUSE;
+
+    flow->resume_ns = is_pause ? ucs_time_now_ns() + UCP_FLOW_PAUSE_NS : 0;
+    flow->window_end = is_pause ? flow->window_end : head->word;
+    ucp_flow_set_credit(flow, ucp_flow_sent(flow), is_pause ? 0 : UCP_FLOW_MAX_CREDIT);
     ucp_ep_schedule(ep);
 }

@@ -10,7 +10,8 @@
  * - It keeps more than UCX_UNEXPECTED_BUDGET, and its program is working through that backlog. The
  *   window opens again as messages are taken, so the sender goes at the program's pace. If the
  *   program stops taking them, it is waiting for something else, which may be behind the paused
- *   sends. All windows then open, and the backlog grows.
+ *   sends. All windows then open, and the backlog grows. The program may also wait without calling
+ *   us at all, so such a pause lapses at the sender unless the receiver keeps repeating it.
  * - It keeps more than UCX_UNEXPECTED_LIMIT. Only taking messages ends that.
  *
  * A paused send waits at the head of its endpoint's queue, so nothing changes its order.
@@ -22,6 +23,12 @@
 
 /* What a message costs beside its bytes: its descriptor, and its place in the matcher. */
 #define UCP_FLOW_OVERHEAD 80
+
+/* In the place of a window's end: stop until the next window, or pause for a time. */
+#define UCP_FLOW_STOP  0
+#define UCP_FLOW_PAUSE 1
+
+#define UCP_FLOW_PAUSE_NS (500 * UCS_NSEC_PER_MSEC)
 
 /* credit.c: the sender. */
 

@@ -144,6 +144,31 @@ TEST_P(Flood, ASenderIsSlowedToThePaceOfItsReceiver)
     finish_all(sends);
 }
 
+TEST_P(Flood, ASlowedSenderGoesOnWhenItsReceiverMakesNoMoreCalls)
+{
+    if (over("self") || over_rdma()) {
+        GTEST_SKIP() << "the receiver's progress is the sender's, or a device sets the pace";
+    }
+    open_with(BUDGET);
+    const Bytes sent = pattern(1000, 1);
+    flood(5);
+    finish_all(sends);
+    transfer(ep, *b);
+
+    /* Each old message that is taken keeps the pause alive, and makes too little room to end it. */
+    for (uint64_t taken = 0; sends.back().done(); taken++) {
+        require(taken < 500, "the sender is slowed");
+        sends.emplace_back().send(ep, sent);
+        for (int i = 0; i < 5; i++) {
+            progress();
+        }
+        expect_number(taken, 5);
+    }
+    b->paused = true;
+    sends.back().finish();
+    b->paused = false;
+}
+
 TEST_P(Flood, TheLimitStopsSendersWithOneWarningAndLosesNothing)
 {
     size_t completed = flood_to_limit();
