@@ -23,14 +23,14 @@ libuct_la_SOURCES = \
     src/uct/base/md.c \
     src/uct/base/module.c \
     src/uct/base/module.h \
-    src/uct/base/ring.h \
-    src/uct/base/ring_am.h \
-    src/uct/base/ring_laps.h \
     src/uct/base/unsupported.c \
     src/uct/cma/cma.c \
     src/uct/cma/cma.h \
     src/uct/cma/region.c \
     src/uct/cma/yama.c \
+    src/uct/ring/ring.h \
+    src/uct/ring/ring_am.h \
+    src/uct/ring/ring_laps.h \
     src/uct/self/self.c \
     src/uct/shm/arena.c \
     src/uct/shm/arena.h \

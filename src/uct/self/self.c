@@ -3,7 +3,7 @@
  * delivered by progress, as on every other transport, so a handler never runs inside a send.
  */
 #include <uct/base/direct.h>
-#include <uct/base/ring_am.h>
+#include <uct/ring/ring_am.h>
 
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>

@@ -15,8 +15,8 @@
 #ifndef UCT_SHM_H
 #define UCT_SHM_H
 
-#include <uct/base/ring_am.h>
-#include <uct/base/ring_laps.h>
+#include <uct/ring/ring_am.h>
+#include <uct/ring/ring_laps.h>
 #include <uct/shm/shm_process.h>
 
 #include <ucs/async/watch.h>

@@ -3,7 +3,7 @@
 #define UCT_SHM_WIRE_H
 
 #include <uct/base/iface.h>
-#include <uct/base/ring.h>
+#include <uct/ring/ring.h>
 
 #define UCT_SHM_MAGIC         0x33306d6873574cUL /* "LWshm03" */
 #define UCT_SHM_MIN_RING_SIZE (32 * 1024UL)

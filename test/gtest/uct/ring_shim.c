@@ -1,7 +1,7 @@
 /* See ring_shim.h. */
 #include "ring_shim.h"
 
-#include <uct/base/ring_laps.h>
+#include <uct/ring/ring_laps.h>
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-/* Both ends of a ring in one process, for tests in C++, which cannot include uct/base/ring.h. */
+/* Both ends of a ring in one process, for tests in C++, which cannot include uct/ring/ring.h. */
 #pragma once
 
 #include <stdbool.h>

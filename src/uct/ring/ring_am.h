@@ -6,7 +6,7 @@
 #define UCT_RING_AM_H
 
 #include <uct/base/iface.h>
-#include <uct/base/ring.h>
+#include <uct/ring/ring.h>
 
 #define UCT_RING_MAX_IOV 16
 

@@ -13,7 +13,7 @@
 #ifndef UCT_RING_LAPS_H
 #define UCT_RING_LAPS_H
 
-#include <uct/base/ring.h>
+#include <uct/ring/ring.h>
 
 /* The producer's. */
 typedef struct {
