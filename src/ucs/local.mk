@@ -27,7 +27,7 @@ libucs_private_la_LIBADD  = -ldl
 libucs_private_la_SOURCES = \
     src/ucs/arch/cpu.h \
     src/ucs/async/alarm.c src/ucs/async/alarm.h \
-    src/ucs/async/lobby.c src/ucs/async/lobby.h \
+    src/ucs/async/listener.c src/ucs/async/listener.h \
     src/ucs/async/watch.c src/ucs/async/watch.h \
     src/ucs/config/file.c src/ucs/config/file.h \
     src/ucs/config/machine.c src/ucs/config/machine.h \

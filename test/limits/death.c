@@ -264,7 +264,7 @@ static void peer_is_stopped(void)
     EXPECT_PAYLOAD(own_region, !is_parent || has("mutual") ? HUGE : 0, 3);
 }
 
-/* $CUT delays the connect until we are busy, so the peer's lobby sees a silent connection. */
+/* $CUT delays the connect until we are busy, so the peer's listener sees a silent connection. */
 static void greeting_is_late(void)
 {
     EXPECT_EQ(open_worker(), UCS_OK);

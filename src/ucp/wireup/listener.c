@@ -112,7 +112,7 @@ static void ucp_server_on_request(ucp_socket_t *socket, ucs_status_t status)
     }
 
     socket->listener = NULL;
-    ucs_guest_leave(&socket->guest);
+    ucs_pending_conn_remove(&socket->pending_conn);
     ucp_socket_enter(socket, UCP_SOCKET_SERVER_DECIDING);
     ucp_server_move(socket, &ucp_undecided);
     if (listener->on_request.cb != NULL) {
@@ -132,7 +132,8 @@ static void ucp_listener_on_connection(ucp_socket_t *listener)
 {
     struct sockaddr_storage remote = {0};
 
-    for (int fd; (fd = ucs_lobby_accept(&listener->lobby, &remote, sizeof(remote))) >= 0;) {
+    for (int fd;
+         (fd = ucs_listener_accept(&listener->tcp_listener, &remote, sizeof(remote))) >= 0;) {
         ucp_socket_t *socket = ucp_socket_new(listener->worker, fd, UCP_SOCKET_SERVER_READING);
         if (socket == NULL) {
             ucs_error("dropped a client's connection: %m%s", ucs_errno_cure(errno));
@@ -141,7 +142,7 @@ static void ucp_listener_on_connection(ucp_socket_t *listener)
         socket->listener = listener;
         socket->ends[1] = remote;
         ucp_socket_note_local_end(socket);
-        ucs_guest_enter(&socket->guest, &listener->lobby, fd);
+        ucs_pending_conn_add(&socket->pending_conn, &listener->tcp_listener, fd);
     }
 }
 
@@ -170,8 +171,8 @@ static ucs_status_t ucp_listener_start(ucp_socket_t *listener)
     char text[UCP_SOCKADDR_TEXT];
 
     ucs_socket_set(listener->fd, SOL_SOCKET, SO_REUSEADDR, 1);
-    int error = ucs_lobby_open(&listener->lobby, &listener->worker->sockets, listener, listener->fd,
-                               &listener->ends[0], sizeof(listener->ends[0]));
+    int error = ucs_listener_open(&listener->tcp_listener, &listener->worker->sockets, listener,
+                                  listener->fd, &listener->ends[0], sizeof(listener->ends[0]));
     if (error != 0 || (error = ucp_socket_note_local_end(listener)) != 0) {
         ucs_error("cannot listen on %s: %s%s", ucp_sockaddr_text(&listener->ends[0], text),
                   strerror(error), ucs_errno_cure(error));

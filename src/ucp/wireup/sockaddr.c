@@ -48,10 +48,10 @@ void ucp_socket_close(ucp_socket_t *socket)
     if (socket->ep != NULL) {
         socket->ep->socket = NULL;
     }
-    if (socket->lobby.watch != NULL) {
-        ucs_lobby_close(&socket->lobby);
+    if (socket->tcp_listener.watch != NULL) {
+        ucs_listener_close(&socket->tcp_listener);
     }
-    ucs_guest_leave(&socket->guest);
+    ucs_pending_conn_remove(&socket->pending_conn);
     ucs_watch_close(&socket->worker->sockets, socket->fd);
     ucs_list_del(&socket->link);
     free(socket->address);

@@ -4,7 +4,7 @@
 
 #include <ucp/wireup/sockaddr.h>
 
-#include <ucs/async/lobby.h>
+#include <ucs/async/listener.h>
 
 #include <netinet/in.h>
 
@@ -19,7 +19,7 @@ typedef struct {
 } ucp_frame_t;
 
 typedef enum {
-    UCP_SOCKET_LISTENING,         /* watched by its lobby */
+    UCP_SOCKET_LISTENING,         /* watched by its tcp_listener */
     UCP_SOCKET_CLIENT_CONNECTING, /* to CLIENT_READING */
     UCP_SOCKET_CLIENT_READING,    /* to CLIENT_GREETING */
     UCP_SOCKET_CLIENT_GREETING,   /* not watched */
@@ -38,10 +38,10 @@ typedef struct ucp_socket {
 
     ucp_listener_conn_handler_t on_request;
     ucp_listener_accept_handler_t on_accept;
-    ucs_lobby_t lobby; /* a listener's; zeroed until it is open */
+    ucs_listener_t tcp_listener; /* a listener's; zeroed until it is open */
 
-    struct ucp_socket *listener; /* while SERVER_READING */
-    ucs_guest_t guest;           /* likewise */
+    struct ucp_socket *listener;     /* while SERVER_READING */
+    ucs_pending_conn_t pending_conn; /* likewise */
     ucp_ep_h ep;
     ucp_frame_t out, in;
     char *address;

@@ -9,7 +9,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 
-#define UCS_SOCKET_STALE_MS   1000 /* well below UCS_LOBBY_DEFER_S */
+#define UCS_SOCKET_STALE_MS   1000 /* well below UCS_LISTENER_DEFER_S */
 #define UCS_SOCKET_REFRESH_MS 250
 
 int ucs_socket_open(int family, int type)

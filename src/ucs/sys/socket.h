@@ -28,7 +28,8 @@ void ucs_socket_keep_alive(int fd, unsigned probe_s);
 
 /*
  * Call it before each attempt to send a connection's first bytes. If the connection has been
- * silent for so long that the peer's lobby may turn it out, makes it anew on the same descriptor.
+ * silent for so long that the peer's listener may turn it out, makes it anew on the same
+ * descriptor.
  */
 void ucs_socket_refresh(int fd, const struct sockaddr *peer, socklen_t length);
 

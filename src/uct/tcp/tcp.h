@@ -5,7 +5,7 @@
 #include <uct/base/iface.h>
 #include <uct/tcp/tcp_wire.h>
 
-#include <ucs/async/lobby.h>
+#include <ucs/async/listener.h>
 #include <ucs/sys/fork.h>
 #include <ucs/sys/socket.h>
 #include <ucs/sys/sys.h>
@@ -91,7 +91,7 @@ typedef struct {
     bool is_paced; /* see uct_tcp_socket_pace() */
     size_t greeting_length;
     uct_tcp_sockaddr_t peer;
-    ucs_guest_t guest; /* while GREETING */
+    ucs_pending_conn_t pending_conn; /* while GREETING */
     ucs_list_link_t link;
 
     /* tcp_silence.c has the counts to itself. The others are atomic. */
@@ -173,7 +173,7 @@ typedef struct {
 
     ucs_list_link_t link; /* in the list of tcp_exit.c */
     pid_t pid;            /* of the process that opened it */
-    ucs_lobby_t lobby;
+    ucs_listener_t listener;
     uint16_t port;
     uint16_t probe_s;
     ucs_alarm_t silence_alarm;

@@ -73,10 +73,10 @@ static int uct_tcp_iface_listen_on(uct_tcp_iface_t *iface, uint16_t port)
     if (port != 0) {
         ucs_socket_set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
     }
-    int error = ucs_lobby_open(&iface->lobby, &iface->watch, NULL, fd, &address, length);
+    int error = ucs_listener_open(&iface->listener, &iface->watch, NULL, fd, &address, length);
     if (error == 0 && getsockname(fd, &address.any, &length) != 0) {
         error = errno;
-        ucs_lobby_close(&iface->lobby);
+        ucs_listener_close(&iface->listener);
     }
     if (error != 0) {
         ucs_fork_close(fd);
@@ -94,7 +94,7 @@ ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
         error = uct_tcp_iface_listen_on(iface, port);
     }
     if (error == 0) {
-        iface->lobby.patience_ns = ucs_time_from_sec(iface->settings.connect_timeout);
+        iface->listener.patience_ns = ucs_time_from_sec(iface->settings.connect_timeout);
         return UCS_OK;
     }
     if (error == EADDRINUSE) {
@@ -113,13 +113,13 @@ unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface)
     uct_tcp_sockaddr_t peer;
     unsigned count = 0;
 
-    for (int fd; (fd = ucs_lobby_accept(&iface->lobby, &peer, sizeof(peer))) >= 0; count++) {
+    for (int fd; (fd = ucs_listener_accept(&iface->listener, &peer, sizeof(peer))) >= 0; count++) {
         uct_tcp_socket_t *socket = uct_tcp_socket_new(iface, fd, &peer);
         if (socket == NULL) {
             ucs_error("no memory for a connection from %s", uct_tcp_sockaddr_name(&peer).text);
             continue;
         }
-        ucs_guest_enter(&socket->guest, &iface->lobby, fd);
+        ucs_pending_conn_add(&socket->pending_conn, &iface->listener, fd);
         uct_tcp_socket_touch(iface, socket);
         uct_tcp_socket_greet(iface, socket);
         uct_tcp_socket_watch(iface, socket);
@@ -229,7 +229,7 @@ unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
                  fault);
         uct_tcp_socket_close(iface, socket);
     } else {
-        ucs_guest_leave(&socket->guest);
+        ucs_pending_conn_remove(&socket->pending_conn);
         __atomic_store_n(&socket->peer_probe_s, greeting->probe_s, __ATOMIC_RELAXED);
         uct_tcp_socket_adopt(iface, socket);
     }

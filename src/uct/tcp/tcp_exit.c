@@ -95,7 +95,7 @@ static bool uct_tcp_iface_look_at_exit(uct_tcp_iface_t *iface, uct_tcp_exit_look
         return false;
     }
     look->output += uct_tcp_iface_write_copies(iface);
-    look->may_block_peer |= uct_tcp_has_event(iface->lobby.fd, POLLIN);
+    look->may_block_peer |= uct_tcp_has_event(iface->listener.fd, POLLIN);
     ucs_list_for_each (socket, &iface->sockets, link) {
         int bytes = 0;
         ioctl(socket->fd, SIOCOUTQ, &bytes);

@@ -204,8 +204,8 @@ static void uct_tcp_iface_cleanup(uct_base_iface_t *base)
 
     /* Our last bytes go first, since closing the listener resets its backlog. */
     uct_tcp_iface_close_sockets(iface);
-    ucs_lobby_close(&iface->lobby);
-    ucs_fork_close(iface->lobby.fd);
+    ucs_listener_close(&iface->listener);
+    ucs_fork_close(iface->listener.fd);
     uct_tcp_iface_cleanup_timers(iface);
     ucs_watch_cleanup(&iface->watch);
     while (iface->spare_count > 0) {

@@ -53,7 +53,7 @@ static bool uct_tcp_socket_is_silent(uct_tcp_socket_t *socket, unsigned own_prob
     socklen_t size = sizeof(info);
     unsigned probe_s = own_probe_s;
 
-    /* The connect timeout and the lobby see to a connection that has carried nothing. */
+    /* The connect timeout and the listener see to a connection that has carried nothing. */
     getsockopt(socket->fd, IPPROTO_TCP, TCP_INFO, &info, &size);
     bool is_excused = info.tcpi_segs_in != socket->segments_heard ||
                       (info.tcpi_data_segs_in | info.tcpi_data_segs_out) == 0;

@@ -173,7 +173,7 @@ void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
         shutdown(moved_ep->rx->fd, SHUT_WR);
     }
     uct_tcp_socket_make_idle(iface, socket);
-    ucs_guest_leave(&socket->guest);
+    ucs_pending_conn_remove(&socket->pending_conn);
     uct_tcp_socket_enlist(iface, socket, false);
     ucs_watch_close(&iface->watch, socket->fd);
     socket->state = UCT_TCP_SOCKET_CLOSED;
@@ -307,7 +307,7 @@ static void uct_tcp_iface_turn_away_backlog(uct_tcp_iface_t *iface)
             return;
         }
     }
-    for (int fd; (fd = ucs_lobby_accept(&iface->lobby, NULL, 0)) >= 0;) {
+    for (int fd; (fd = ucs_listener_accept(&iface->listener, NULL, 0)) >= 0;) {
         ucs_fork_close(fd);
     }
 }

@@ -760,7 +760,7 @@ TEST_P(Tcp, TheConnectTimeoutSparesAPeerThatIsSlowToRead)
 TEST_P(Tcp, ABusyPeerIsReachedByMoreConnectsThanItsBacklogHolds)
 {
     constexpr size_t COUNT = 60;
-    ASSERT_EQ(0, listen(inside(*b)->lobby.fd, 20));
+    ASSERT_EQ(0, listen(inside(*b)->listener.fd, 20));
     b->is_stalled = true;
     for (size_t n = 0; n < COUNT; n++) {
         uct_ep_h each = a->connect(b->address);
@@ -774,7 +774,7 @@ TEST_P(Tcp, ABusyPeerIsReachedByMoreConnectsThanItsBacklogHolds)
 
 TEST_P(Tcp, ManyPeersThatAreAboutToGreetAreAllSpared)
 {
-    Socket sockets[3 * UCS_LOBBY_GUESTS];
+    Socket sockets[3 * UCS_LISTENER_MAX_PENDING];
     const size_t count = std::size(sockets);
     const double start = now_s();
 
@@ -782,7 +782,7 @@ TEST_P(Tcp, ManyPeersThatAreAboutToGreetAreAllSpared)
         sockets[n].connect(inside(*b)->port);
         sockets[n].write(slice(bytes_of(greeting(n)), 0, 1));
     }
-    wait_until([&] { return inside(*b)->lobby.is_shut; });
+    wait_until([&] { return inside(*b)->listener.is_shut; });
     progress(1000);
     if (now_s() > start + 1) {
         GTEST_SKIP() << "this machine is so slow that a real peer would have connected anew";
