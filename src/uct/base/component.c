@@ -15,14 +15,20 @@ extern struct uct_component uct_self_component, uct_shm_component, uct_cma_compo
 
 ucs_status_t uct_query_components(uct_component_h **components_p, unsigned *count_p)
 {
-    uct_component_h all[] = {&uct_self_component, &uct_shm_component, &uct_cma_component,
-                             &uct_tcp_component, uct_module_component()};
-    *components_p = malloc(sizeof(all));
-    if (*components_p == NULL) {
+    static const uct_component_h built_in[] = {&uct_self_component, &uct_shm_component,
+                                               &uct_cma_component, &uct_tcp_component};
+    unsigned count = ucs_array_size(built_in);
+    uct_component_h *components = malloc((count + uct_module_count()) * sizeof(uct_component_h));
+
+    if (components == NULL) {
         return ucs_no_memory("the list of components");
     }
-    memcpy(*components_p, all, sizeof(all));
-    *count_p = ucs_array_size(all);
+    memcpy(components, built_in, sizeof(built_in));
+    for (unsigned i = 0; i < uct_module_count(); i++) {
+        components[count++] = uct_module_component(i);
+    }
+    *components_p = components;
+    *count_p = count;
     return UCS_OK;
 }
 

@@ -142,7 +142,4 @@ ucs_status_t uct_resource_add(uct_tl_resource_desc_t **list, unsigned *count, co
                               const char *device, uct_device_type_t type,
                               ucs_sys_device_t sys_device);
 
-/* The module that holds the RDMA transports exports one component, under this name. */
-#define UCT_MODULE_SYMBOL "uct_ib_component"
-
 #endif

@@ -1,13 +1,20 @@
-/* The RDMA transports are a module beside libuct, so that it loads where rdma-core is missing. */
+/*
+ * A component that needs a library which a host may lack is a module: a shared object that libuct
+ * loads at run time, so that libuct itself loads everywhere. The module called NAME is the file
+ * laneway/libuct_NAME.so in libuct's folder, and exports one symbol, uct_NAME_component.
+ */
 #ifndef UCT_MODULE_H
 #define UCT_MODULE_H
 
 #include <uct/base/component.h>
 
+/* The length of the list of modules in module.c. */
+unsigned uct_module_count(void);
+
 /*
- * The module's component. If the module cannot be loaded, one that has no devices, and gives that
- * as the cause for every port. The module stays loaded, since components have no reference count.
+ * Loads a module of that list and returns its component. If the module cannot be loaded, returns a
+ * placeholder without devices. A module is never unloaded: components have no reference count.
  */
-uct_component_h uct_module_component(void);
+uct_component_h uct_module_component(unsigned index);
 
 #endif

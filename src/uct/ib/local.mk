@@ -49,12 +49,14 @@ src_uct_ib_libuct_ib_la_LIBADD  = libuct_base.la libucs_regcache.la libucs_priva
     libucm.la -libverbs -ldl
 src_uct_ib_libuct_ib_la_LDFLAGS = -module -avoid-version -Wl,--no-undefined \
     -Wl,-rpath,'$$ORIGIN/..' -Wl,--version-script=$(srcdir)/src/uct/ib/libuct_ib.map
-EXTRA_src_uct_ib_libuct_ib_la_DEPENDENCIES = src/uct/ib/libuct_ib.map src/uct/ib/libucm.so.0
+EXTRA_src_uct_ib_libuct_ib_la_DEPENDENCIES = src/uct/ib/libuct_ib.map $(uninstalled_ib_module)
 
-# The module looks for libucm in the folder above its own, also where it is built.
-CLEANFILES += src/uct/ib/libucm.so.0
-src/uct/ib/libucm.so.0: libucm.la
-	$(AM_V_at)$(MKDIR_P) $(@D) && ln -sf ../../../.libs/libucm.so.0 $@
+# libuct looks for modules in laneway/ beside itself. This link gives the build folder the same
+# layout as an installation, so that uninstalled programs find the module, and it finds libucm.
+uninstalled_ib_module = .libs/laneway/libuct_ib.so
+CLEANFILES += $(uninstalled_ib_module)
+$(uninstalled_ib_module):
+	$(AM_V_at)$(MKDIR_P) $(@D) && ln -sf ../../src/uct/ib/.libs/libuct_ib.so $@
 
 # Installing links the module again, with the installed libucs. Naming the target through a
 # variable adds to automake's rule instead of replacing it.

@@ -8,6 +8,7 @@ extern "C" {
 #include <arpa/inet.h>
 #include <cstring>
 #include <deque>
+#include <dlfcn.h>
 #include <filesystem>
 #include <fstream>
 #include <linux/mempolicy.h>
@@ -58,6 +59,18 @@ void Rc::mix(size_t rounds)
         ASSERT_EQ(1U, comps[n].calls);
         ASSERT_EQ(n, sums[n]);
     }
+}
+
+/* The build folder has the layout of an installation, so libuct needs no second search path. */
+TEST_P(Rc, TheModuleIsLoadedFromTheFolderBesideLibuct)
+{
+    const auto file_of = [](const void *address) {
+        Dl_info info;
+        require(dladdr(address, &info) != 0, "the address is in a shared object");
+        return std::filesystem::path(info.dli_fname);
+    };
+    const auto libuct = file_of(uct_device_type_names[0]);
+    EXPECT_EQ(libuct.parent_path() / "laneway/libuct_ib.so", file_of(a->component));
 }
 
 TEST_P(Rc, QueuesFitTheDevicesLimitsEvenIfItStatesNone)
