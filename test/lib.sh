@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the shell suites share. A suite is an executable test/NAME/run, written in bash:
+# What the shell suites share. A suite is a bash script named `run`, in a folder of its own:
 #
 #     . "$(dirname "$0")/../lib.sh"
 #     suite_begin "$@"
@@ -7,7 +7,7 @@
 #     skip "layouts match 1.22" "stock UCX 1.22 is not installed"
 #     suite_end
 #
-# It is run as `test/NAME/run PREFIX [PATTERN]`. PREFIX is where Laneway is installed; PATTERN, an
+# It is run as `run PREFIX [PATTERN]`. PREFIX is where Laneway is installed; PATTERN, an
 # extended regular expression, selects checks by name. LANEWAY_BUILD is the build folder, and
 # STOCK_UCX_PREFIX is stock UCX 1.22 if there is one. Each check prints one line that starts with
 # PASS:, FAIL: or SKIP:, which contrib/test counts.

@@ -60,4 +60,4 @@ ucx_info_build.c: config.h config.status
 dist_man1_MANS = docs/man/ucx_info.1 docs/man/ucx_perftest.1
 
 CLEANFILES += ucx_info_build.c
-EXTRA_DIST += test/tools/run test/tools/faults.c
+EXTRA_DIST += test/behaviour/tools/run test/behaviour/tools/faults.c

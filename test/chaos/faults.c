@@ -60,7 +60,7 @@ static bool close_by_force(void)
     return true;
 }
 
-/* The subnets are those of test/rails/links. */
+/* The subnets are those of test/behaviour/rails/links. */
 static void reset_connections(int rail)
 {
     static const uint32_t subnets[] = {0xc6336400, 0xcb007100};

@@ -1,5 +1,5 @@
 /* A fixture for tests that count, delay and break what lies under an endpoint: the two devices of
- * the mlx5 model, or the two tcp links that test/rails/links makes. */
+ * the mlx5 model, or the two tcp links that test/behaviour/rails/links makes. */
 #pragma once
 
 #include "../../model/mlx5_model.h"
