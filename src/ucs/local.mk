@@ -23,7 +23,7 @@ public_headers += \
 
 # What needs no process-wide state. Each user links a hidden copy, and libucs.la with it.
 libucs_private_la_CFLAGS  = $(AM_CFLAGS) -fvisibility=hidden -DUCS_CONFIG_DIR='"$(sysconfdir)/ucx"'
-libucs_private_la_LIBADD  = -ldl
+libucs_private_la_LIBADD  = -ldl $(NUMA_LIBS)
 libucs_private_la_SOURCES = \
     src/ucs/arch/cpu.h \
     src/ucs/async/alarm.c src/ucs/async/alarm.h \
@@ -42,6 +42,7 @@ libucs_private_la_SOURCES = \
     src/ucs/sys/compiler.h \
     src/ucs/sys/fork.c src/ucs/sys/fork.h \
     src/ucs/sys/memory_limit.c \
+    src/ucs/sys/numa.c src/ucs/sys/numa.h \
     src/ucs/sys/rdma.c src/ucs/sys/rdma.h \
     src/ucs/sys/socket.c src/ucs/sys/socket.h \
     src/ucs/sys/sys.c src/ucs/sys/sys.h \

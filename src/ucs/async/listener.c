@@ -97,7 +97,7 @@ int ucs_listener_open(ucs_listener_t *listener, ucs_watch_t *watch, void *tag, i
         return errno;
     }
 
-    *listener = (ucs_listener_t){.fd = fd, .tag = tag, .patience_ns = UCS_LISTENER_PATIENCE_NS};
+    *listener = (ucs_listener_t){.fd = fd, .tag = tag, .timeout_ns = UCS_LISTENER_TIMEOUT_NS};
     ucs_list_head_init(&listener->pending);
     ucs_list_head_init(&listener->overflow);
     if (ucs_watch_timer_init(&listener->timer, watch, tag) != UCS_OK) {
@@ -129,12 +129,12 @@ void ucs_listener_close(ucs_listener_t *listener)
 }
 
 /* 0 stops the timer. While the door is shut, those who wait at it keep no sleeper awake. */
-static void ucs_listener_wake_in(ucs_listener_t *listener, ucs_time_t ns, bool is_shut)
+static void ucs_listener_wake_in(ucs_listener_t *listener, ucs_time_t ns, bool is_paused)
 {
-    if (listener->is_shut != is_shut) {
-        ucs_watch_set(listener->watch, EPOLL_CTL_MOD, listener->fd, is_shut ? 0 : EPOLLIN,
+    if (listener->is_paused != is_paused) {
+        ucs_watch_set(listener->watch, EPOLL_CTL_MOD, listener->fd, is_paused ? 0 : EPOLLIN,
                       listener->tag);
-        listener->is_shut = is_shut;
+        listener->is_paused = is_paused;
     }
     ucs_watch_timer_set(&listener->timer, ns);
 }
@@ -203,7 +203,7 @@ int ucs_listener_accept(ucs_listener_t *listener, void *peer, socklen_t length)
 void ucs_pending_conn_add(ucs_pending_conn_t *conn, ucs_listener_t *listener, int fd)
 {
     *conn = (ucs_pending_conn_t){
-        .listener = listener, .deadline_ns = ucs_time_now_ns() + listener->patience_ns, .fd = fd};
+        .listener = listener, .deadline_ns = ucs_time_now_ns() + listener->timeout_ns, .fd = fd};
     ucs_list_add_tail(&listener->pending, &conn->link);
 }
 

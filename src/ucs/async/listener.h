@@ -16,7 +16,7 @@
 #include <sys/socket.h>
 
 #define UCS_LISTENER_MAX_PENDING 16
-#define UCS_LISTENER_PATIENCE_NS (10 * UCS_NSEC_PER_SEC)
+#define UCS_LISTENER_TIMEOUT_NS  (10 * UCS_NSEC_PER_SEC)
 
 /* For so long the kernel keeps a silent tcp connection to itself, at no cost to us. */
 #define UCS_LISTENER_DEFER_S 3
@@ -24,11 +24,11 @@
 typedef struct {
     int fd; /* the owner's, to close after ucs_listener_close() */
     ucs_watch_timer_t timer;
-    bool is_shut;    /* the socket is not watched until the timer fires */
+    bool is_paused;  /* the socket is not watched until the timer fires */
     bool is_stalled; /* by a shortage, and has said so */
     ucs_watch_t *watch;
     void *tag;
-    ucs_time_t patience_ns;
+    ucs_time_t timeout_ns;
     ucs_list_link_t pending;  /* oldest first */
     ucs_list_link_t overflow; /* what the async thread has accepted, under the alarm lock */
 } ucs_listener_t;

@@ -271,7 +271,7 @@ static void ucs_regcache_before_fork(void)
 /* On a kernel before 5.12, the parent's next write moves it off the pinned pages. */
 static void ucs_regcache_after_fork_in_parent(void)
 {
-    ucs_unmap_announce(UCS_RANGE_ALL);
+    ucs_unmap_notify(UCS_RANGE_ALL);
     pthread_mutex_unlock(&ucs_regcache_lock);
 }
 

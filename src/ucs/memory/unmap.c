@@ -31,7 +31,7 @@ static struct {
     /* Events count up for ever. The reader takes no lock, and may be lapped. */
     _Atomic uint64_t begun, ended;
     uint64_t taken;
-    atomic_bool is_announced;
+    atomic_bool is_external;
 
     atomic_int fd; /* the userfaultfd, or -1 */
     int stop_fd;   /* -1 unless there is a monitor */
@@ -80,16 +80,16 @@ bool ucs_unmap_next(ucs_range_t *range)
     return true;
 }
 
-void ucs_unmap_announce(ucs_range_t range)
+void ucs_unmap_notify(ucs_range_t range)
 {
     ucs_unmap_begin_event();
     ucs_unmap_end_event(range);
 }
 
-void ucs_unmap_set_announced(bool is_announced)
+void ucs_unmap_set_external(bool is_external)
 {
-    if (atomic_exchange(&ucs_unmap.is_announced, is_announced) != is_announced) {
-        ucs_unmap_announce(UCS_RANGE_ALL);
+    if (atomic_exchange(&ucs_unmap.is_external, is_external) != is_external) {
+        ucs_unmap_notify(UCS_RANGE_ALL);
     }
 }
 
@@ -102,7 +102,7 @@ static bool ucs_unmap_is_under_way(void)
 
 bool ucs_unmap_is_settled(unsigned own_threads)
 {
-    if (ucs_unmap.is_announced || ucs_unmap.fd < 0) {
+    if (ucs_unmap.is_external || ucs_unmap.fd < 0) {
         return true;
     }
     /* For good, since a thread that has left the count may still be unmapping stacks. */
@@ -174,7 +174,7 @@ bool ucs_unmap_can_watch(void)
     int fd;
 
     return access("/proc/self/maps", R_OK) == 0 &&
-           (ucs_unmap.is_announced || ((fd = ucs_unmap_open()) >= 0 && close(fd) == 0));
+           (ucs_unmap.is_external || ((fd = ucs_unmap_open()) >= 0 && close(fd) == 0));
 }
 
 /* The loader's lock must not be taken under the cache's. */
@@ -245,7 +245,7 @@ bool ucs_unmap_watch(ucs_range_t range)
     if (maps != NULL) {
         fclose(maps);
     }
-    return whole.end >= range.end && (ucs_unmap_register(whole) || ucs_unmap.is_announced);
+    return whole.end >= range.end && (ucs_unmap_register(whole) || ucs_unmap.is_external);
 }
 
 /*

@@ -16,9 +16,9 @@ typedef struct {
 #define UCS_RANGE_ALL ((ucs_range_t){0, UINTPTR_MAX})
 
 /* These two need no lock and allocate nothing, so they may be called from inside free(). */
-void ucs_unmap_announce(ucs_range_t range);
+void ucs_unmap_notify(ucs_range_t range);
 /* Whether the program announces every unmapping beforehand. */
-void ucs_unmap_set_announced(bool is_announced);
+void ucs_unmap_set_external(bool is_external);
 
 /* Whether ucs_unmap_watch could succeed. Starts nothing, and needs no lock. */
 bool ucs_unmap_can_watch(void);

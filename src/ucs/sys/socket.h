@@ -6,12 +6,23 @@
 
 #include <errno.h>
 #include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
 #include <sys/socket.h>
 
 /* After a send or a receive has failed: whether the connection is unharmed, and worth a retry. */
 static inline bool ucs_socket_must_wait(void)
 {
     return errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS;
+}
+
+/* Whether two IP addresses or GIDs, in network byte order, agree in their first `bits` bits. */
+static inline bool ucs_is_same_subnet(const uint8_t *a, const uint8_t *b, unsigned bits)
+{
+    unsigned whole = bits / 8;
+
+    return memcmp(a, b, whole) == 0 &&
+           (bits % 8 == 0 || (a[whole] ^ b[whole]) >> (8 - bits % 8) == 0);
 }
 
 /* Non-blocking, and withheld from children: it ends in ucs_fork_close(). -1 with errno set. */

@@ -94,7 +94,7 @@ ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
         error = uct_tcp_iface_listen_on(iface, port);
     }
     if (error == 0) {
-        iface->listener.patience_ns = ucs_time_from_sec(iface->settings.connect_timeout);
+        iface->listener.timeout_ns = ucs_time_from_sec(iface->settings.connect_timeout);
         return UCS_OK;
     }
     if (error == EADDRINUSE) {

@@ -5,6 +5,7 @@
 #include <uct/tcp/tcp.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/sys/socket.h>
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -153,14 +154,6 @@ const uct_tcp_device_t *uct_tcp_md_find_device(uct_md_h tl_md, const char *name)
     return NULL;
 }
 
-static bool uct_tcp_share_prefix(const uint8_t *a, const uint8_t *b, unsigned bits)
-{
-    unsigned whole = bits / 8;
-
-    return memcmp(a, b, whole) == 0 &&
-           (bits % 8 == 0 || (a[whole] ^ b[whole]) >> (8 - bits % 8) == 0);
-}
-
 /* Whether any route of an IPv4 device leads off its own subnet. */
 static bool uct_tcp_device_leads_out(const uct_tcp_device_t *device)
 {
@@ -174,10 +167,10 @@ static bool uct_tcp_device_leads_out(const uct_tcp_device_t *device)
     while (!leads_out &&
            fscanf(routes, "%15s %15s %*s %*s %*s %*s %*s %15s%*[^\n]", name, target, mask) == 3) {
         uint32_t ip = strtoul(target, NULL, 16);
-        leads_out = strcmp(name, device->name) == 0 &&
-                    (__builtin_popcountl(strtoul(mask, NULL, 16)) < device->address.prefix_bits ||
-                     !uct_tcp_share_prefix((uint8_t *)&ip, device->address.ip,
-                                           device->address.prefix_bits));
+        leads_out =
+            strcmp(name, device->name) == 0 &&
+            (__builtin_popcountl(strtoul(mask, NULL, 16)) < device->address.prefix_bits ||
+             !ucs_is_same_subnet((uint8_t *)&ip, device->address.ip, device->address.prefix_bits));
     }
     fclose(routes);
     return leads_out;
@@ -250,7 +243,7 @@ uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *devic
     if (own->is_loopback || memcmp(peer->ip, own->ip, sizeof(own->ip)) == 0) {
         return peer->stack == own->stack ? UCT_REACH_DIRECT : UCT_REACH_NONE;
     }
-    if (uct_tcp_share_prefix(own->ip, peer->ip, bits)) {
+    if (ucs_is_same_subnet(own->ip, peer->ip, bits)) {
         return UCT_REACH_DIRECT;
     }
     return own->is_confined || peer->is_confined ? UCT_REACH_NONE : UCT_REACH_ROUTED;

@@ -138,7 +138,7 @@ TEST_F(Regcache, AHitMakesNoSystemCall)
         }
         bool hits = cache.use(page(1) + 3, 100) == key;
         /* Other threads do not matter if the program announces what they unmap. */
-        ucs_unmap_set_announced(true);
+        ucs_unmap_set_external(true);
         std::thread([&] { hits &= ucs_unmap_is_settled(1); }).join();
         _exit(hits ? 0 : 1);
     });
@@ -166,7 +166,7 @@ TEST_F(Regcache, EveryWayOfLosingAPageIsNoticed)
         {"MREMAP_DONTUNMAP", [&] { move(MREMAP_DONTUNMAP); }},
         {"moving here",
          [&] { mremap(elsewhere.data, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, page(5)); }},
-        {"an announcement", [&] { ucs_unmap_announce(range_of(page(7), PAGE)); }}};
+        {"a notification", [&] { ucs_unmap_notify(range_of(page(7), PAGE)); }}};
     const Mapping bystander(PAGE);
     Cache cache;
     const uint32_t untouched = cache.use(bystander);
@@ -281,7 +281,7 @@ TEST_F(Regcache, AFloodOfEventsLosesNone)
     uint32_t old = cache.use(page(0), PAGE);
     madvise(page(0), PAGE, MADV_DONTNEED);
     for (int i = 0; i < 3000; i++) {
-        ucs_unmap_announce(range_of(page(9), PAGE));
+        ucs_unmap_notify(range_of(page(9), PAGE));
     }
     EXPECT_NE(old, cache.use(page(0), PAGE));
     EXPECT_TRUE(cache.keeps(page(0), PAGE));
@@ -321,7 +321,7 @@ TEST_F(Regcache, ThreadsThatAllocateUnmapAndForkNeverGetAStaleRegion)
         static const Mapping *scratch = new Mapping(PAGE);
         ucs_unmap_watch(range_of(scratch->data, PAGE));
         madvise(scratch->data, PAGE, MADV_DONTNEED);
-        ucs_unmap_announce(range_of(scratch->data, PAGE));
+        ucs_unmap_notify(range_of(scratch->data, PAGE));
     };
     std::vector<std::thread> threads(4);
     for (size_t seed = 0; seed < threads.size(); seed++) {
@@ -485,11 +485,11 @@ TEST(RegcacheWithoutUserfaultfd, ItWorksOnlyWhileTheProgramAnnouncesUnmapping)
         EXPECT_FALSE(Cache().is_enabled);
         EXPECT_FALSE(Cache().keeps(memory));
 
-        ucs_unmap_set_announced(true);
+        ucs_unmap_set_external(true);
         Cache cache;
         EXPECT_TRUE(cache.keeps(memory));
         EXPECT_FALSE(cache.keeps(Mapping(PAGE, MAP_SHARED | MAP_ANONYMOUS)));
-        ucs_unmap_set_announced(false);
+        ucs_unmap_set_external(false);
         EXPECT_FALSE(cache.keeps(memory));
         EXPECT_EQ(0U, cache.live);
     });

@@ -2,6 +2,8 @@
 #include "helpers.h"
 
 #include <ucs/arch/cpu.h>
+#include <ucs/sys/numa.h>
+#include <ucs/sys/socket.h>
 #include <ucs/sys/sys.h>
 #include <ucs/sys/topo/base/topo.h>
 #include <ucs/time/time.h>
@@ -195,4 +197,44 @@ TEST(Topology, KnowsTheSpeedOfALink)
     EXPECT_EQ(ucs_topo_get_pci_bw("nic", device.c_str()), DBL_MAX);
     sysfs.write("7777:03:00.0/current_link_speed", "16.0 GT/s PCIe\n");
     EXPECT_NEAR(ucs_topo_get_pci_bw("nic", device.c_str()), 28.6e9, 0.1e9);
+}
+
+TEST(Topology, ReadsTheLocalCpusOfADevice)
+{
+#ifndef HAVE_LIBNUMA
+    GTEST_SKIP() << "this build has no libnuma";
+#endif
+    ScratchDir sysfs;
+    auto cpus_of = [&](const char *file, const std::string &mask) {
+        std::vector<int> members;
+        ucs_cpu_set_t cpus = {{UCS_BIT(9)}};
+
+        ucs_numa_read_local_cpus(sysfs.write(file, mask + "\n").c_str(), &cpus);
+        for (int cpu = 0; cpu < UCS_CPU_SETSIZE; cpu++) {
+            if (ucs_cpu_is_set(cpu, &cpus)) {
+                members.push_back(cpu);
+            }
+        }
+        return members;
+    };
+    std::string beyond_the_set = "1";
+    for (int word = 0; word < UCS_CPU_SETSIZE / 32; word++) {
+        beyond_the_set += ",00000000";
+    }
+
+    EXPECT_EQ(cpus_of("another_file", "3"), (std::vector<int>{9}));
+    EXPECT_EQ(cpus_of("local_cpus", "3"), (std::vector<int>{0, 1}));
+    EXPECT_EQ(cpus_of("local_cpus", "01,00000004"), (std::vector<int>{2, 32}));
+    EXPECT_EQ(cpus_of("local_cpus", "2,80000000,00000001"), (std::vector<int>{0, 63, 65}));
+    EXPECT_EQ(cpus_of("local_cpus", beyond_the_set + ",00000010"), (std::vector<int>{4}));
+}
+
+TEST(Subnet, IsComparedBitByBit)
+{
+    const uint8_t a[] = {192, 0, 2, 0x40}, b[] = {192, 0, 2, 0x60};
+
+    for (unsigned bits = 0; bits <= 32; bits++) {
+        EXPECT_EQ(ucs_is_same_subnet(a, b, bits), bits <= 26) << bits;
+        EXPECT_TRUE(ucs_is_same_subnet(a, a, bits)) << bits;
+    }
 }

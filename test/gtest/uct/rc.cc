@@ -566,6 +566,9 @@ TEST_P(Rc, OnRoceTheGidIsChosenAndDecidesWhoIsReachable)
 /* With one node, all that shows is the policy under which the queues are made. */
 TEST_P(Rc, QueuesAreMadeOnTheDevicesNumaNode)
 {
+#ifndef HAVE_LIBNUMA
+    GTEST_SKIP() << "this build has no libnuma";
+#endif
     static const auto policy = [] {
         int mode = -1;
         syscall(SYS_get_mempolicy, &mode, nullptr, 0L, nullptr, 0L);

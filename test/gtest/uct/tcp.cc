@@ -782,7 +782,7 @@ TEST_P(Tcp, ManyPeersThatAreAboutToGreetAreAllSpared)
         sockets[n].connect(inside(*b)->port);
         sockets[n].write(slice(bytes_of(greeting(n)), 0, 1));
     }
-    wait_until([&] { return inside(*b)->listener.is_shut; });
+    wait_until([&] { return inside(*b)->listener.is_paused; });
     progress(1000);
     if (now_s() > start + 1) {
         GTEST_SKIP() << "this machine is so slow that a real peer would have connected anew";

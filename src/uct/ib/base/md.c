@@ -4,8 +4,8 @@
 #include <ucm/event.h>
 #include <ucs/async/async_fwd.h>
 #include <ucs/debug/log.h>
+#include <ucs/sys/numa.h>
 
-#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -215,9 +215,9 @@ static void uct_ib_on_memory_event(ucm_event_type_t type, ucm_event_t *event, vo
         uintptr_t start = (uintptr_t)event->vm_unmapped.address, page = ucs_sys_page_size();
         ucs_range_t pages = {ucs_align_down(start, page),
                              ucs_align_up(start + event->vm_unmapped.size, page)};
-        ucs_unmap_announce(pages.end < pages.start ? UCS_RANGE_ALL : pages);
+        ucs_unmap_notify(pages.end < pages.start ? UCS_RANGE_ALL : pages);
     } else {
-        ucs_unmap_set_announced(ucm_test_external_events(UCM_EVENT_VM_UNMAPPED) == UCS_OK);
+        ucs_unmap_set_external(ucm_test_external_events(UCM_EVENT_VM_UNMAPPED) == UCS_OK);
     }
 }
 
@@ -394,27 +394,6 @@ static void uct_ib_md_close(uct_md_h tl_md)
     free(md);
 }
 
-/* The file holds a hexadecimal mask, with commas. Without it, every CPU stays in the set. */
-static void uct_ib_md_read_local_cpus(ucs_cpu_set_t *cpus, const char *pci_path)
-{
-    char mask[4096];
-    ssize_t length = ucs_sys_read_file(mask, sizeof(mask), "%s/local_cpus", pci_path);
-    unsigned first = 0;
-
-    if (length > 0) {
-        UCS_CPU_ZERO(cpus);
-    }
-    while (length-- > 0) {
-        if (isxdigit(mask[length])) {
-            unsigned bit;
-            ucs_for_each_bit (bit, strtoul((char[]){mask[length], '\0'}, NULL, 16)) {
-                UCS_CPU_SET(first + bit, cpus);
-            }
-            first += 4;
-        }
-    }
-}
-
 static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *device)
 {
     char pci_path[PATH_MAX];
@@ -441,7 +420,7 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
     snprintf(pci_path, sizeof(pci_path), "%s/device", device->ibdev_path);
     md->sys_device = ucs_topo_get_sysfs_dev(md->name, device->ibdev_path, 20);
     md->pci_bandwidth = ucs_topo_get_pci_bw(md->name, device->ibdev_path);
-    uct_ib_md_read_local_cpus(&md->super.attr.local_cpus, pci_path);
+    ucs_numa_read_local_cpus(pci_path, &md->super.attr.local_cpus);
     md->super.atomic_flags =
         (uct_ib_md_has_atomics(md) ? UCT_IFACE_FLAG_ATOMIC_DEVICE : 0) |
         (md->limits.atomic_cap == IBV_ATOMIC_GLOB ? UCT_IFACE_FLAG_ATOMIC_CPU : 0);

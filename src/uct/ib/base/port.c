@@ -2,14 +2,13 @@
 #include <uct/ib/base/port.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/sys/numa.h>
+#include <ucs/sys/socket.h>
 
 #include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
-#include <linux/mempolicy.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #define UCT_IB_PKEY_FULL_MEMBER 0x8000
 #define UCT_IB_PKEY_PARTITION   0x7fff
@@ -331,31 +330,14 @@ bool uct_ib_port_renew_lid(uct_ib_port_t *port, uct_ib_md_t *md)
 /* The queues are rdma-core's to allocate, and are pinned at once: only a policy can place them. */
 bool uct_ib_port_draw_memory(const uct_ib_port_t *port)
 {
-    unsigned long nodes[16] = {0};
-    const long word_bits = 8 * sizeof(nodes[0]), bits = 8 * sizeof(nodes);
-    int policy = MPOL_DEFAULT;
-
-    if (port->numa_node < 0 || port->numa_node >= bits ||
-        syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) != 0 || policy != MPOL_DEFAULT) {
-        return false;
-    }
-    nodes[port->numa_node / word_bits] = UCS_BIT(port->numa_node % word_bits);
-    return syscall(SYS_set_mempolicy, MPOL_PREFERRED, nodes, bits + 1) == 0;
+    return ucs_numa_prefer_node(port->numa_node);
 }
 
 void uct_ib_port_release_memory(bool is_drawn)
 {
     if (is_drawn) {
-        syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0L);
+        ucs_numa_reset_policy();
     }
-}
-
-static bool uct_ib_share_subnet(const uct_ib_device_address_t *a, const uct_ib_device_address_t *b)
-{
-    unsigned bits = ucs_min(a->subnet_bits, b->subnet_bits);
-
-    return memcmp(a->gid, b->gid, bits / 8) == 0 &&
-           (bits % 8 == 0 || (a->gid[bits / 8] ^ b->gid[bits / 8]) >> (8 - bits % 8) == 0);
 }
 
 static uct_reach_t uct_ib_address_reach(const uct_ib_device_address_t *own,
@@ -373,7 +355,7 @@ static uct_reach_t uct_ib_address_reach(const uct_ib_device_address_t *own,
     if (peer->link != own->link || uct_ib_gid_is_ipv4(peer->gid) != uct_ib_gid_is_ipv4(own->gid)) {
         return UCT_REACH_NONE;
     }
-    if (uct_ib_share_subnet(own, peer)) {
+    if (ucs_is_same_subnet(own->gid, peer->gid, ucs_min(own->subnet_bits, peer->subnet_bits))) {
         return UCT_REACH_DIRECT;
     }
     return uct_ib_gid_is_link_local(own->gid) || uct_ib_gid_is_link_local(peer->gid)
