@@ -18,6 +18,7 @@ libuct_la_SOURCES = \
     src/uct/base/component.c \
     src/uct/base/direct.c \
     src/uct/base/direct.h \
+    src/uct/base/ext.c \
     src/uct/base/guard.c \
     src/uct/base/guard.h \
     src/uct/base/md.c \
@@ -31,6 +32,7 @@ libuct_la_SOURCES = \
     src/uct/ring/ring.h \
     src/uct/ring/ring_am.h \
     src/uct/ring/ring_laps.h \
+    src/uct/ext.h \
     src/uct/self/self.c \
     src/uct/shm/arena.c \
     src/uct/shm/arena.h \

@@ -140,16 +140,15 @@ static void deliver(unsigned flags, uint64_t key, input_t bits)
 static void use_ep(uint64_t key)
 {
     const uct_ib_address_t peer = peer_address();
-    const uct_ep_keyed_params_t params = {
-        .super = {.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR |
-                                UCT_EP_PARAM_FIELD_IFACE_ADDR | UCT_EP_PARAM_FIELD_KEY,
-                  .iface = &rc.iface->super.super,
-                  .dev_addr = (const uct_device_addr_t *)&peer.device,
-                  .iface_addr = (const uct_iface_addr_t *)&peer.iface},
-        .key = key};
+    const uct_ep_params_t params = {.field_mask = UCT_EP_PARAM_FIELD_IFACE |
+                                                  UCT_EP_PARAM_FIELD_DEV_ADDR |
+                                                  UCT_EP_PARAM_FIELD_IFACE_ADDR,
+                                    .iface = &rc.iface->super.super,
+                                    .dev_addr = (const uct_device_addr_t *)&peer.device,
+                                    .iface_addr = (const uct_iface_addr_t *)&peer.iface};
     uct_completion_t *flush = &rc.flushes[rc.flush_count];
 
-    if (rc.eps[key] != NULL || uct_ep_create(&params.super, &rc.eps[key]) == UCS_OK) {
+    if (rc.eps[key] != NULL || uct_ext_ep_create(&params, key, &rc.eps[key]) == UCS_OK) {
         rc.iface->super.driver->ep_connect(uct_base_ep(rc.eps[key]));
         *flush = (uct_completion_t){on_flushed, 1, UCS_OK};
         rc.flush_count += uct_ep_flush(rc.eps[key], 0, flush) == UCS_INPROGRESS;

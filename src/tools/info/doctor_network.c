@@ -128,7 +128,7 @@ static void doctor_check_port(const ucs_rdma_port_t *port, void *arg)
     if (strstr(ports->offered, word) != NULL) {
         return;
     }
-    if (port->may_be_active && uct_explain_port(port->name, &fault)) {
+    if (port->may_be_active && uct_ext_explain_port(port->name, &fault)) {
         doctor_find(level, "%s cannot be used; its state is %s, but %s", port->name, port->state,
                     fault.cause);
         doctor_cure("%s", fault.cure);

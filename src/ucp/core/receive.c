@@ -107,8 +107,9 @@ void ucp_ep_abort_receive(ucp_ep_h ep)
     }
 }
 
-static void *ucp_ep_place_body(uct_base_ep_t *source, size_t *length)
+static void *ucp_ep_place_body(void *owner, uct_ep_h lane, size_t *length)
 {
+    uct_base_ep_t *source = uct_base_ep(lane);
     ucp_ep_h ep = source->owner;
     if (ep == NULL || ep->state != UCP_EP_READY ||
         (ucp_wire_is_side_lane(source) && ep->side_rx == NULL)) {
@@ -125,8 +126,9 @@ static void *ucp_ep_place_body(uct_base_ep_t *source, size_t *length)
     return ucp_data_here(&request->data);
 }
 
-static void ucp_ep_leave_place(uct_base_ep_t *source)
+static void ucp_ep_leave_place(void *owner, uct_ep_h lane)
 {
+    uct_base_ep_t *source = uct_base_ep(lane);
     ucp_ep_h ep = source->owner;
     ucp_rma_unpin(ucp_ep_arrival(ep, ucp_lane_of(ep, source))->request);
 }
@@ -275,8 +277,8 @@ void ucp_receive_set_handlers(ucp_worker_h worker, uct_base_iface_t *iface,
         dispatch[id] = (ucp_dispatch_t){worker, iface, id};
         uct_iface_set_am_handler(&iface->super, id, callback, &dispatch[id], 0);
     }
-    iface->place_body = ucp_ep_place_body;
-    iface->leave_place = ucp_ep_leave_place;
+    iface->receiver.place_body = ucp_ep_place_body;
+    iface->receiver.leave_place = ucp_ep_leave_place;
 }
 
 ucp_recv_desc_t *ucp_desc_alloc(ucp_worker_h worker, size_t size, size_t alignment)

@@ -42,7 +42,8 @@ static bool ucp_kernel_is_available(const ucp_request_t *request)
     ucp_lane_t lane = ep->route->key.bulk;
 
     return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->driver->ep_copy != NULL &&
-           request->rma.rkey->by_kernel.key.stamp != 0 && ucp_lanes_alive(ep, UCS_BIT(lane)) != 0;
+           request->rma.rkey->by_kernel.key.generation != 0 &&
+           ucp_lanes_alive(ep, UCS_BIT(lane)) != 0;
 }
 
 bool ucp_kernel_choose(ucp_request_t *request)

@@ -20,7 +20,7 @@ static void ucp_fallback_check_port(const ucs_rdma_port_t *port, void *context)
     uct_port_fault_t fault;
 
     if (port->may_be_active && ucp_resources_allow_rdma_port(context, port->name) &&
-        uct_explain_port(port->name, &fault)) {
+        uct_ext_explain_port(port->name, &fault)) {
         ucp_fallback_warn(port->name, fault.cause, fault.cure);
     }
 }

@@ -6,14 +6,10 @@
 #ifndef UCT_COMPONENT_H
 #define UCT_COMPONENT_H
 
-#include <uct/api/uct.h>
+#include <uct/ext.h>
 
-#include <ucs/config/settings.h>
-
-#include <stdbool.h>
-
-/* Lets libucp see that the libuct it was loaded with is its own. Changes with these structs. */
-#define UCT_COMPONENT_MAGIC 0x3330746375574c00
+/* Shows that a module is of the same release as libuct. Changes with these structs. */
+#define UCT_COMPONENT_MAGIC 0x3430746375574c00
 
 typedef struct uct_transport {
     const char *name;
@@ -22,25 +18,12 @@ typedef struct uct_transport {
     /* Appends to the list with uct_resource_add(). NULL: one device, "memory", of device_type. */
     ucs_status_t (*list_devices)(uct_md_h md, uct_tl_resource_desc_t **list, unsigned *count);
     uct_device_type_t device_type;
+    bool is_fallback; /* see uct_transport_info_t */
 
     /* Checks the device's name if it lists devices. `settings` is the struct of the table above. */
     ucs_status_t (*iface_open)(uct_md_h md, uct_worker_h worker, const uct_iface_params_t *params,
                                const void *settings, uct_iface_h *iface_p);
 } uct_transport_t;
-
-/*
- * For mem_reg: the registration serves one transfer. It may then come from a cache, cover more
- * memory and rights than were asked for, and outlive mem_dereg.
- */
-#define UCT_MD_MEM_FLAG_TRANSIENT UCS_BIT(30)
-
-/* What a peer needs in order to reach a region by the driver's ep_copy. Only the md reads it. */
-typedef struct {
-    uint64_t stamp_address;
-    uint64_t stamp; /* never 0 */
-    uint64_t door_name;
-    uint64_t door_token;
-} uct_region_key_t;
 
 /* An operation that is NULL is unsupported, except where it says otherwise. */
 struct uct_md_ops {
@@ -59,10 +42,7 @@ struct uct_md_ops {
     /* Writes attr.rkey_packed_size bytes, at any alignment. */
     void (*mkey_pack)(uct_md_h md, uct_mem_h memh, void *buffer);
 
-    /*
-     * For an md whose peers copy with no key that the system checks. Once region_close returns, no
-     * ep_copy with that key writes any more, and none that has yet to finish reading succeeds.
-     */
+    /* See uct_ext_region_open(). */
     ucs_status_t (*region_open)(uct_md_h md, uct_region_key_t *key);
     void (*region_close)(uct_md_h md, const uct_region_key_t *key);
 
@@ -77,18 +57,6 @@ struct uct_md {
     uint64_t atomic_flags; /* of a NIC: the UCT_IFACE_FLAG_ATOMIC_* of its interfaces */
     ucs_linear_func_t transient_reg_cost; /* for a buffer that is used again and again */
 };
-
-/* What the handle of an unpacked key points to, if the key has mapped a peer's memory. */
-typedef struct {
-    void *start, *end;
-    const uint8_t *is_live; /* the owner clears it before it frees the memory */
-} uct_mapping_t;
-
-/* Why no transport can use an RDMA port, and what to do about it. */
-typedef struct {
-    char cause[384];
-    const char *cure;
-} uct_port_fault_t;
 
 struct uct_component {
     uint64_t magic;
@@ -110,23 +78,6 @@ struct uct_component {
      * NULL in all but the component of the RDMA module. */
     bool (*explain_port)(const char *port, uct_port_fault_t *fault);
 };
-
-/* Asks the component that has explain_port. */
-static inline bool uct_explain_port(const char *port, uct_port_fault_t *fault)
-{
-    uct_component_h *components;
-    bool has_fault = false;
-    unsigned count;
-
-    if (uct_query_components(&components, &count) == UCS_OK) {
-        for (unsigned i = 0; i < count; i++) {
-            has_fault |=
-                components[i]->explain_port != NULL && components[i]->explain_port(port, fault);
-        }
-        uct_release_component_list(components);
-    }
-    return has_fault;
-}
 
 /*
  * Fills in an md for host memory with the given UCT_MD_FLAG_* flags. With UCT_MD_FLAG_RKEY_PTR an

@@ -5,11 +5,9 @@
 #ifndef UCT_COSTS_H
 #define UCT_COSTS_H
 
-#include <ucs/arch/cpu.h>
-#include <ucs/config/settings.h>
+#include <uct/ext.h>
 
-/* A CPU's speed changes as the data outgrows the caches. A bandwidth is that for this size. */
-#define UCT_COSTS_NOMINAL_SIZE (512 * 1024UL)
+#include <ucs/arch/cpu.h>
 
 /* In settings, 0 or less stands for the default, as does a curve with no point. */
 typedef struct {
@@ -18,11 +16,6 @@ typedef struct {
     double bandwidth;
     ucs_curve_t times; /* of moving the data once; with a bandwidth, only their shape counts */
 } uct_costs_t;
-
-static inline double uct_costs_nominal_bandwidth(const ucs_curve_t *times)
-{
-    return UCT_COSTS_NOMINAL_SIZE / ucs_curve_at(times, UCT_COSTS_NOMINAL_SIZE);
-}
 
 /*
  * The defaults, from virtual machines with an AMD Milan and an Intel Ice Lake. On the Milan, the

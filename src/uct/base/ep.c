@@ -116,7 +116,7 @@ static void uct_base_ep_destroy(uct_ep_h tl_ep)
     }
 }
 
-static ucs_status_t uct_base_ep_create(const uct_ep_params_t *params, uct_ep_h *ep_p)
+ucs_status_t uct_base_ep_create_keyed(const uct_ep_params_t *params, uint64_t key, uct_ep_h *ep_p)
 {
     uct_base_iface_t *iface = uct_base_iface(params->iface);
     uint64_t fields = params->field_mask;
@@ -135,8 +135,6 @@ static ucs_status_t uct_base_ep_create(const uct_ep_params_t *params, uct_ep_h *
 
     uint64_t peer_id;
     memcpy(&peer_id, iface_address, sizeof(peer_id));
-    uint64_t key = fields & UCT_EP_PARAM_FIELD_KEY ? ((const uct_ep_keyed_params_t *)params)->key
-                                                   : iface->next_key++;
     uct_base_ep_t *ep = uct_base_ep_get(iface, peer_id, key);
     if (ep == NULL) {
         return UCS_ERR_NO_MEMORY;
@@ -157,6 +155,14 @@ static ucs_status_t uct_base_ep_create(const uct_ep_params_t *params, uct_ep_h *
     ep->owner = fields & UCT_EP_PARAM_FIELD_USER_DATA ? params->user_data : NULL;
     *ep_p = &ep->super;
     return UCS_OK;
+}
+
+static ucs_status_t uct_base_ep_create(const uct_ep_params_t *params, uct_ep_h *ep_p)
+{
+    uint64_t key = params->field_mask & UCT_EP_PARAM_FIELD_KEY
+                       ? ((const uct_ep_keyed_params_t *)params)->key
+                       : uct_base_iface(params->iface)->next_key++;
+    return uct_base_ep_create_keyed(params, key, ep_p);
 }
 
 ucs_status_t uct_base_ep_fail(uct_base_ep_t *ep, ucs_status_t status, const char *format, ...)

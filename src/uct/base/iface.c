@@ -16,6 +16,13 @@ static ucs_status_t uct_base_iface_drop(void *arg, void *data, size_t length, un
     return UCS_OK;
 }
 
+static void uct_base_iface_call_public(void *owner, void *data, size_t length, uct_ep_h source,
+                                       unsigned id)
+{
+    const uct_base_iface_t *iface = uct_base_iface(source->iface);
+    iface->am[id].cb(iface->am[id].arg, data, length, 0);
+}
+
 static ucs_status_t uct_base_iface_flush(uct_iface_h iface, unsigned flags, uct_completion_t *comp)
 {
     if (comp != NULL || (flags & UCT_FLUSH_FLAG_CANCEL)) {
@@ -183,6 +190,7 @@ void uct_base_iface_init(uct_base_iface_t *iface, const uct_driver_t *driver, uc
     iface->super.ops = driver->ops;
     uct_base_iface_fill_ops(&iface->super.ops);
     for (size_t id = 0; id < UCT_AM_ID_MAX; id++) {
+        iface->receiver.handlers[id] = uct_base_iface_call_public;
         iface->am[id].cb = uct_base_iface_drop;
         iface->am[id].arg = (void *)id;
     }

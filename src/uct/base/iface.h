@@ -2,14 +2,9 @@
  * What every transport's interface and endpoint start with, and the contract between a transport
  * and the code above it. Everything here runs on the thread that drives the worker.
  *
- * An endpoint is one end of a two-way connection, named by the peer interface's id and a key.
- * Two interfaces that make endpoints to each other with the same key get the two ends of one
- * connection, even if they do so at the same moment; with its own id as the peer, an endpoint is
- * both ends. An end that a peer opened has no owner until uct_ep_create() claims it, and goes away
- * with the connection. The public API draws a new key each time, and ucp chooses its own.
- *
- * An endpoint costs no descriptor, ring or queue until it first sends or receives. Messages arrive
- * in order and 8-byte aligned. What arrived before a failure is delivered before it is reported.
+ * uct/ext.h says what an endpoint is. An end that a peer opened, and that nobody has claimed, goes
+ * away with its connection. The public API draws a new key for each endpoint, and ucp chooses its
+ * own. Messages arrive in order.
  */
 #ifndef UCT_IFACE_H
 #define UCT_IFACE_H
@@ -23,11 +18,6 @@
 
 #include <stdbool.h>
 #include <sys/uio.h>
-
-/* The id under which the rest of a long message arrives; see ep_send. */
-#define UCT_AM_ID_BODY (UCT_AM_ID_MAX - 1)
-
-#define UCT_SHARED_WORD_STOPPED UINT64_MAX
 
 /* What lies at an ep_shared_word. The rest lets the word's owner call off the peer's cma write. */
 typedef struct {
@@ -53,13 +43,6 @@ typedef struct {
     uct_ep_params_t super;
     uint64_t key;
 } uct_ep_keyed_params_t;
-
-/* How well an interface reaches a peer. Both sides should come to the same answer. */
-typedef enum {
-    UCT_REACH_NONE,
-    UCT_REACH_ROUTED, /* probably, through a router */
-    UCT_REACH_DIRECT
-} uct_reach_t;
 
 typedef enum {
     UCT_EP_UNCLAIMED, /* opened by the peer; to CLAIMED, or to DESTROYED when it fails */
@@ -87,44 +70,6 @@ typedef struct uct_base_ep {
     uct_shared_t *guard; /* while set, cma writes only until the peer has stopped this word */
 } uct_base_ep_t;
 
-/* An operation that takes effect after a list of puts, and shares its doorbell. It cannot be
- * a put, which adaptive routing could place before the others. */
-typedef struct {
-    enum {
-        UCT_TRAILER_ADD,    /* an atomic add of `value` to a 64-bit word */
-        UCT_TRAILER_MESSAGE /* an active message of up to UCT_TRAILER_MAX_MESSAGE bytes, copied */
-    } kind;
-    uint64_t address;
-    uct_rkey_t rkey;
-    uint64_t value;
-    uint8_t id;
-    const void *message;
-    size_t length;
-} uct_trailer_t;
-
-#define UCT_TRAILER_MAX_MESSAGE 56
-
-/*
- * The arrays of uct_ep_put_sgl_zcopy(), and a trailer or NULL. All is posted, or nothing.
- * With a trailer, memhs may be NULL for one element of up to cap.put.max_bcopy bytes: that is
- * copied, the completion is not used, and the result is UCS_OK.
- */
-typedef struct {
-    void *const *buffers;
-    const size_t *lengths;
-    const uct_mem_h *memhs;
-    const uint64_t *addresses;
-    const uct_rkey_t *rkeys;
-    size_t count;
-    const uct_trailer_t *trailer;
-} uct_sgl_t;
-
-/* A peer's region. The epoch starts as 0, and is the transport's note of when it last checked. */
-typedef struct {
-    uct_region_key_t key;
-    uint64_t epoch;
-} uct_remote_region_t;
-
 typedef struct uct_base_iface uct_base_iface_t;
 
 /* A transport. Only the members marked optional may be NULL. */
@@ -147,17 +92,15 @@ typedef struct {
     uct_reach_t (*iface_reach)(const uct_base_iface_t *iface, const void *device_address,
                                const void *iface_address);
 
+    bool copies_by_cpu; /* no device moves its data */
+
     size_t ep_size; /* allocated zeroed, which must mean "not connected" */
 
     /* Optional. Notes the peer's address; the endpoint may be connected already. */
     ucs_status_t (*ep_claim)(uct_base_ep_t *ep, const void *device_address,
                              const void *iface_address);
 
-    /*
-     * Optional, for a transport with a handshake. Starts it if need be, and returns UCS_OK once the
-     * peer's end exists, whether or not the peer calls progress. Until then it answers as a send
-     * without room does. After UCS_OK and then ep_stop, the peer's end reaches none of our memory.
-     */
+    /* Optional. See uct_ext_ep_connect(). It must finish even if the peer calls no progress. */
     ucs_status_t (*ep_connect)(uct_base_ep_t *ep);
 
     /* Optional. Whether a starved endpoint could now make its largest send of any kind. */
@@ -171,35 +114,15 @@ typedef struct {
      */
     void (*ep_stop)(uct_base_ep_t *ep);
 
-    /*
-     * Optional, for a transport over a byte stream. Sends a header of up to max_bcopy bytes, which
-     * is copied, and a body of any length, which is the caller's again at completion. UCS_OK means
-     * that all of it will leave without another progress call; otherwise comp says when.
-     *
-     * Up to max_bcopy bytes in all arrive as one message. Of more, the message holds the header
-     * and any part of the body, and the rest follows at once in messages of id UCT_AM_ID_BODY.
-     */
+    /* The rest are optional. Each is described at its uct_ext_* call. */
     ucs_status_t (*ep_send)(uct_ep_h ep, uint8_t id, const void *header, size_t header_length,
                             const void *body, size_t body_length, uct_completion_t *comp);
-
-    /*
-     * Optional. A word in memory that both ends share: this end's own, or the peer's own. NULL
-     * until the end that owns it has sent something. It starts as 0, and ep_stop leaves
-     * UCT_SHARED_WORD_STOPPED in it, ahead of all later stores of this thread. It then sees
-     * that no write under its guard lands any more.
-     */
     uint64_t *(*ep_shared_word)(uct_base_ep_t *ep, bool own);
-
-    /*
-     * Optional, with the md's region_open. A put or get that is complete when it returns. Gives
-     * UCS_ERR_INVALID_ADDR if the region is closed, UCS_ERR_CONNECTION_RESET if the peer has gone,
-     * UCS_ERR_UNSUPPORTED if this copy must take another way, and UCS_ERR_IO_ERROR if all must.
-     */
     ucs_status_t (*ep_copy)(uct_base_ep_t *ep, uct_remote_region_t *region,
                             const struct iovec *local, size_t count, struct iovec remote,
                             bool is_put);
-
-    /* Optional. Lets a reachable peer access our memory, before there is an endpoint to it. */
+    ucs_status_t (*ep_put_revocable)(uct_base_ep_t *ep, uct_shared_t *shared, struct iovec local,
+                                     uint64_t address);
     void (*iface_admit)(const void *iface_address);
 } uct_driver_t;
 
@@ -209,20 +132,13 @@ struct uct_base_iface {
     bool in_progress;
     bool is_closing; /* its endpoints are going because it is, so their sends get no later chance */
     ucs_list_link_t attention; /* endpoints that are starved, failed or destroyed */
+    uct_receiver_t receiver;
+
+    /* The handlers of the public API, which the default receiver calls. */
     struct {
         uct_am_callback_t cb;
         void *arg;
     } am[UCT_AM_ID_MAX];
-
-    /*
-     * Set by a user of ep_send, or NULL. Says where the next *length bytes of the source's body
-     * belong, and may lower *length; or returns NULL. The transport may read them straight to that
-     * place before it returns from progress, and passes them to the handler as usual.
-     */
-    void *(*place_body)(uct_base_ep_t *source, size_t *length);
-
-    /* If set, it is called for each place that was given: after the read, before anything else. */
-    void (*leave_place)(uct_base_ep_t *source);
 
     const uct_driver_t *driver;
     uct_md_h md;
@@ -285,6 +201,7 @@ unsigned uct_base_iface_attend(uct_base_iface_t *iface);
 
 /* The parts of the base that iface.c puts into every table of operations. */
 void uct_base_ep_fill_ops(uct_iface_ops_t *ops);
+ucs_status_t uct_base_ep_create_keyed(const uct_ep_params_t *params, uint64_t key, uct_ep_h *ep_p);
 void uct_base_ep_free(uct_base_ep_t *ep);
 bool uct_base_ep_is_due(uct_base_ep_t *ep);
 
@@ -331,15 +248,7 @@ UCS_INLINE void uct_base_iface_deliver(uct_base_iface_t *iface, uct_base_ep_t *s
 {
     id %= UCT_AM_ID_MAX;
     iface->source = source;
-    iface->am[id].cb(iface->am[id].arg, data, length, 0);
-}
-
-UCS_INLINE void uct_completion_finish(uct_completion_t *comp, ucs_status_t status)
-{
-    uct_completion_update_status(comp, status);
-    if (--comp->count == 0) {
-        comp->func(comp);
-    }
+    iface->receiver.handlers[id](source->owner, data, length, &source->super, id);
 }
 
 static inline void uct_base_iface_set_costs(uct_base_iface_t *iface, uct_costs_t costs)

@@ -91,10 +91,9 @@ ucs_status_t uct_cma_ep_explain(const uct_cma_ep_t *ep, struct iovec remote, int
 }
 
 /* Writes nothing once the peer has stopped its shared word. */
-static int uct_cma_write_guarded(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
-                                 struct iovec remote)
+static int uct_cma_write_guarded(uct_cma_ep_t *ep, uct_shared_t *shared, const struct iovec *local,
+                                 size_t count, struct iovec remote)
 {
-    uct_shared_t *shared = ep->super.guard;
     int error = EFAULT;
 
     /* This guard has no other writer, so it is ours to initialise. */
@@ -108,6 +107,16 @@ static int uct_cma_write_guarded(uct_cma_ep_t *ep, const struct iovec *local, si
     }
     uct_guard_leave(&shared->guard);
     return error;
+}
+
+static ucs_status_t uct_cma_put_revocable(uct_base_ep_t *base_ep, uct_shared_t *shared,
+                                          struct iovec local, uint64_t address)
+{
+    uct_cma_ep_t *ep = (uct_cma_ep_t *)base_ep;
+    const struct iovec remote = {(void *)address, local.iov_len};
+
+    int error = uct_cma_write_guarded(ep, shared, &local, 1, remote);
+    return ucs_likely(error == 0) ? UCS_OK : uct_cma_ep_explain(ep, remote, error);
 }
 
 static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t count,
@@ -131,7 +140,7 @@ static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t co
     int error = !is_put ? uct_cma_ep_read(ep, local, count, remote)
                 : ep->super.guard == NULL
                     ? uct_cma_ep_write(ep, local, count, &remote, remote.iov_len)
-                    : uct_cma_write_guarded(ep, local, count, remote);
+                    : uct_cma_write_guarded(ep, ep->super.guard, local, count, remote);
     return ucs_likely(error == 0) ? UCS_OK : uct_cma_ep_explain(ep, remote, error);
 }
 
@@ -216,10 +225,12 @@ static const uct_driver_t uct_cma_driver = {
             .iface_get_address = uct_cma_iface_get_address},
     .iface_cleanup = uct_cma_iface_cleanup,
     .iface_reach = uct_cma_iface_reach,
+    .copies_by_cpu = true,
     .ep_size = sizeof(uct_cma_ep_t),
     .ep_claim = uct_cma_ep_claim,
     .ep_stop = uct_cma_ep_stop,
     .ep_copy = uct_cma_region_copy,
+    .ep_put_revocable = uct_cma_put_revocable,
     .iface_admit = uct_cma_iface_admit,
 };
 

@@ -114,8 +114,8 @@ void uct_cma_region_close(uct_md_h tl_md, const uct_region_key_t *key)
 {
     uct_cma_md_t *md = (uct_cma_md_t *)tl_md;
 
-    explicit_bzero((void *)key->stamp_address, sizeof(uct_cma_stamp_t));
-    free((void *)key->stamp_address);
+    explicit_bzero((void *)key->generation_address, sizeof(uct_cma_stamp_t));
+    free((void *)key->generation_address);
 
     pthread_mutex_lock(&md->lock);
     uct_cma_gate_t *gate = md->gate;
@@ -128,7 +128,7 @@ void uct_cma_region_close(uct_md_h tl_md, const uct_region_key_t *key)
     __atomic_add_fetch(&gate->epoch, 1, __ATOMIC_RELEASE);
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     for (uct_cma_slot_t *slot = gate->slots; slot < gate->slots + UCT_CMA_GATE_SLOTS; slot++) {
-        while (__atomic_load_n(&slot->stamp, __ATOMIC_ACQUIRE) == key->stamp &&
+        while (__atomic_load_n(&slot->stamp, __ATOMIC_ACQUIRE) == key->generation &&
                !uct_guard_try_revoke(&slot->guard)) {
         }
     }
@@ -137,10 +137,11 @@ void uct_cma_region_close(uct_md_h tl_md, const uct_region_key_t *key)
 static int uct_cma_read_stamp(uct_cma_ep_t *ep, const uct_region_key_t *key, uct_cma_stamp_t *stamp)
 {
     struct iovec local = {stamp, sizeof(*stamp)};
-    struct iovec remote = {(void *)key->stamp_address, sizeof(*stamp)};
+    struct iovec remote = {(void *)key->generation_address, sizeof(*stamp)};
 
     int error = uct_cma_ep_read(ep, &local, 1, remote);
-    return error == EFAULT || (error == 0 && stamp->value != key->stamp) ? UCT_CMA_CLOSED : error;
+    return error == EFAULT || (error == 0 && stamp->value != key->generation) ? UCT_CMA_CLOSED
+                                                                              : error;
 }
 
 /* The gate stays unmapped if the peer has none, or if we cannot open it now. */
@@ -200,7 +201,7 @@ static int uct_cma_region_write(uct_cma_ep_t *ep, uct_remote_region_t *region,
         if (slot == NULL) {
             return EAGAIN;
         }
-        __atomic_store_n(&slot->stamp, region->key.stamp, __ATOMIC_RELEASE);
+        __atomic_store_n(&slot->stamp, region->key.generation, __ATOMIC_RELEASE);
         __atomic_thread_fence(__ATOMIC_SEQ_CST);
 
         const struct iovec *destination = &slot->guard.destination;

@@ -198,9 +198,9 @@ void uct_cma_door_close(uct_cma_door_t *door)
 
 bool uct_cma_knock(const uct_region_key_t *key)
 {
-    const uct_cma_knock_t knock = {key->door_token, getpid()};
+    const uct_cma_knock_t knock = {key->socket_token, getpid()};
 
-    int socket = uct_shm_call(key->door_name, &knock, sizeof(knock), UCT_CMA_KNOCK_TIMEOUT_NS);
+    int socket = uct_shm_call(key->socket_name, &knock, sizeof(knock), UCT_CMA_KNOCK_TIMEOUT_NS);
     ucs_fork_close(socket);
     return socket >= 0;
 }

@@ -178,6 +178,7 @@ static const uct_driver_t uct_self_driver = {
             .iface_event_arm = uct_self_iface_event_arm},
     .iface_cleanup = uct_self_iface_cleanup,
     .iface_reach = uct_self_iface_reach,
+    .copies_by_cpu = true,
     .ep_size = sizeof(uct_self_ep_t),
     .ep_can_send = uct_self_ep_can_send,
     .ep_stop = uct_self_ep_stop,

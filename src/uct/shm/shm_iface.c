@@ -236,6 +236,7 @@ static const uct_driver_t uct_shm_driver = {
             .iface_get_address = uct_shm_iface_get_address},
     .iface_cleanup = uct_shm_iface_cleanup,
     .iface_reach = uct_shm_iface_reach,
+    .copies_by_cpu = true,
     .ep_size = sizeof(uct_shm_ep_t),
     .ep_claim = uct_shm_ep_claim,
     .ep_can_send = uct_shm_ep_can_send,

@@ -109,14 +109,14 @@ static void uct_tcp_socket_parse(uct_tcp_iface_t *iface, uct_tcp_socket_t *socke
 /* Reads an open socket once. Returns 1 if anything came of it. */
 unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
-    if (socket->body_left > 0 && iface->super.place_body != NULL) {
+    if (socket->body_left > 0 && iface->super.receiver.place_body != NULL) {
         size_t room = socket->body_left;
         uct_base_ep_t *source = &socket->ep->super;
-        void *place = iface->super.place_body(source, &room);
+        void *place = iface->super.receiver.place_body(source->owner, &source->super, &room);
         if (place != NULL && room > 0) {
             ssize_t got = uct_tcp_socket_read(socket, place, room);
-            if (iface->super.leave_place != NULL) {
-                iface->super.leave_place(source);
+            if (iface->super.receiver.leave_place != NULL) {
+                iface->super.receiver.leave_place(source->owner, &source->super);
             }
             if (got > 0) {
                 uct_tcp_socket_deliver_body(iface, socket, place, got);

@@ -135,6 +135,16 @@ static ucs_status_t pass_message(void *arg, void *data, size_t length, unsigned)
     return UCS_OK;
 }
 
+// The public API does not tell a handler where a message came from, so this notes it first.
+static uct_handler_t call_public_handler;
+static thread_local uct_ep_h source;
+
+static void note_source(void *owner, void *data, size_t length, uct_ep_h from, unsigned id)
+{
+    source = from;
+    call_public_handler(owner, data, length, from, id);
+}
+
 Node::Node(const Transport &transport, const Settings &settings) : Domain(transport)
 {
     uct_iface_params_t params{};
@@ -150,13 +160,14 @@ Node::Node(const Transport &transport, const Settings &settings) : Domain(transp
 
     handler = [this](uint8_t id, void *data, size_t length) {
         EXPECT_EQ(0U, (uintptr_t)data % 8) << "a message is not aligned";
-        inbox.push_back({id, bytes_at(data, length), &base()->source->super});
+        inbox.push_back({id, bytes_at(data, length), source});
         if (on_message) {
             on_message(inbox.back());
         }
     };
     for (unsigned id = 0; id < UCT_AM_ID_MAX; id++) {
         slots[id] = {this, id};
+        call_public_handler = std::exchange(base()->receiver.handlers[id], note_source);
         check(uct_iface_set_am_handler(iface, id, pass_message, &slots[id], 0));
     }
     uct_iface_progress_enable(iface, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
@@ -174,17 +185,15 @@ Node::~Node()
 
 ucs_status_t Node::try_connect(const Address &peer, std::optional<uint64_t> key, uct_ep_h *ep)
 {
-    uct_ep_keyed_params_t params{};
-    params.super.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR |
-                              UCT_EP_PARAM_FIELD_IFACE_ADDR | UCT_EP_PARAM_FIELD_USER_DATA |
-                              (key ? UCT_EP_PARAM_FIELD_KEY : 0);
-    params.super.iface = iface;
-    params.super.user_data = this;
-    params.super.dev_addr = (const uct_device_addr_t *)peer.device.data();
-    params.super.iface_addr = (const uct_iface_addr_t *)peer.iface.data();
-    params.key = key.value_or(0);
+    uct_ep_params_t params{};
+    params.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR |
+                        UCT_EP_PARAM_FIELD_IFACE_ADDR | UCT_EP_PARAM_FIELD_USER_DATA;
+    params.iface = iface;
+    params.user_data = this;
+    params.dev_addr = (const uct_device_addr_t *)peer.device.data();
+    params.iface_addr = (const uct_iface_addr_t *)peer.iface.data();
 
-    ucs_status_t status = uct_ep_create(&params.super, ep);
+    ucs_status_t status = key ? uct_ext_ep_create(&params, *key, ep) : uct_ep_create(&params, ep);
     if (status == UCS_OK) {
         eps.push_back(*ep);
     }

@@ -134,7 +134,7 @@ struct Assembler {
             messages.back() = std::move(messages.back()) + bytes_at(data, size);
             total += size;
         };
-        node.base()->place_body = [](uct_base_ep_t *, size_t *size) -> void * {
+        node.base()->receiver.place_body = [](void *, uct_ep_h, size_t *size) -> void * {
             if (current->step == 0 || ++current->asked % 5 == 0) {
                 return nullptr;
             }

@@ -138,5 +138,6 @@ const uct_transport_t uct_verbs_transport = {
     .settings = &uct_verbs_settings,
     .list_devices = uct_verbs_list_devices,
     .device_type = UCT_DEVICE_TYPE_NET,
+    .is_fallback = true,
     .iface_open = uct_verbs_iface_open,
 };
