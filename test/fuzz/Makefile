@@ -10,7 +10,7 @@ LDLIBS   = -lmlx5 -libverbs -lnuma -ldl
 
 # See confine.c and rc.c.
 wrapped = bind connect listen sendto open stat dlopen getifaddrs freeifaddrs \
-          prctl process_vm_readv process_vm_writev uct_ib_mailbox_collect
+          prctl process_vm_readv process_vm_writev uct_rc_handshake_qp_receive
 
 # config.c holds file.c.
 unused  = src/tools/% src/ucs/compat/% src/ucs/config/file.c

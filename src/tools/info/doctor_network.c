@@ -6,7 +6,7 @@
 #include <ucp/api/ucp.h>
 #include <ucs/sys/rdma.h>
 #include <uct/base/component.h>
-#include <uct/ib/base/address.h>
+#include <uct/ib/device/address.h>
 #include <uct/tcp/tcp_wire.h>
 
 #include <arpa/inet.h>

@@ -6,29 +6,12 @@ moduleexecdir = $(libdir)/laneway
 moduleexec_LTLIBRARIES = src/uct/ib/libuct_ib.la
 
 src_uct_ib_libuct_ib_la_SOURCES = \
-    src/uct/ib/base/address.h \
-    src/uct/ib/base/component.c \
-    src/uct/ib/base/conn.c \
-    src/uct/ib/base/conn.h \
-    src/uct/ib/base/ep.c \
-    src/uct/ib/base/handshake.c \
-    src/uct/ib/base/iface.c \
-    src/uct/ib/base/iface.h \
-    src/uct/ib/base/mailbox.c \
-    src/uct/ib/base/mailbox.h \
-    src/uct/ib/base/md.c \
-    src/uct/ib/base/md.h \
-    src/uct/ib/base/order.c \
-    src/uct/ib/base/port.c \
-    src/uct/ib/base/port.h \
-    src/uct/ib/base/send.h \
-    src/uct/ib/base/settings.c \
-    src/uct/ib/base/settings.h \
-    src/uct/ib/base/spill.c \
-    src/uct/ib/base/stall.c \
-    src/uct/ib/base/tx.c \
-    src/uct/ib/base/tx.h \
-    src/uct/ib/base/wire.h \
+    src/uct/ib/component.c \
+    src/uct/ib/device/address.h \
+    src/uct/ib/device/md.c \
+    src/uct/ib/device/md.h \
+    src/uct/ib/device/port.c \
+    src/uct/ib/device/port.h \
     src/uct/ib/mlx5/cq.c \
     src/uct/ib/mlx5/cq.h \
     src/uct/ib/mlx5/doorbell.c \
@@ -41,6 +24,28 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/mlx5/send.c \
     src/uct/ib/mlx5/srq.h \
     src/uct/ib/mlx5/wqe.h \
+    src/uct/ib/queue/order.c \
+    src/uct/ib/queue/send.h \
+    src/uct/ib/queue/tx.c \
+    src/uct/ib/queue/tx.h \
+    src/uct/ib/rc/close.c \
+    src/uct/ib/rc/conn.c \
+    src/uct/ib/rc/conn.h \
+    src/uct/ib/rc/ep.c \
+    src/uct/ib/rc/events.c \
+    src/uct/ib/rc/handshake.c \
+    src/uct/ib/rc/handshake_qp.c \
+    src/uct/ib/rc/handshake_qp.h \
+    src/uct/ib/rc/iface.c \
+    src/uct/ib/rc/iface.h \
+    src/uct/ib/rc/ops.h \
+    src/uct/ib/rc/send.c \
+    src/uct/ib/rc/send.h \
+    src/uct/ib/rc/settings.c \
+    src/uct/ib/rc/settings.h \
+    src/uct/ib/rc/spill.c \
+    src/uct/ib/rc/stall.c \
+    src/uct/ib/rc/wire.h \
     src/uct/ib/verbs/iface.c \
     src/uct/ib/verbs/progress.c \
     src/uct/ib/verbs/send.c \

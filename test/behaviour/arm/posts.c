@@ -8,7 +8,7 @@
 #include "ls64.h"
 
 #include <uct/api/uct.h>
-#include <uct/ib/base/md.h>
+#include <uct/ib/device/md.h>
 
 #include <pthread.h>
 #include <sched.h>

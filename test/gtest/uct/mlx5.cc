@@ -15,7 +15,7 @@ TEST_P(Mlx5, TheModeDecidesBetweenBlueFlameAndDoorbells)
         SCOPED_TRACE(mode);
         open({{"MMIO_MODE", mode}});
         connect();
-        send_singly(1, 8); /* behind the last letter of the handshake */
+        send_singly(1, 8); /* behind the last datagram of the handshake */
         for (size_t length : {8, 200}) {
             const auto action = [&] { send_singly(100, length); };
             if (mode[0] == 'd') {

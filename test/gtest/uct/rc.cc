@@ -2,7 +2,7 @@
 #include "rc.h"
 
 extern "C" {
-#include <uct/ib/base/iface.h>
+#include <uct/ib/rc/iface.h>
 }
 
 #include <arpa/inet.h>
@@ -156,7 +156,7 @@ TEST_P(Rc, APassiveTargetNeedsNoProgress)
     EXPECT_BYTES(source.content(), target.content());
 }
 
-TEST_P(Rc, CrossingAndLostLettersStillGiveOnePairOfQueuePairs)
+TEST_P(Rc, CrossingAndLostDatagramsStillGiveOnePairOfQueuePairs)
 {
     for (unsigned lost = 0; lost < 6; lost++) {
         uct_ep_h there = a->connect(b->address, lost), here = b->connect(a->address, lost);
@@ -191,7 +191,7 @@ TEST_P(Rc, AKeyWorksAgainThoughTheGoodbyeWasLost)
     send_numbered(here, 0, 1);
     expect_numbered(*a, 1);
     flush(here);
-    usleep(100000); /* no letter of the handshake is left to be lost in its place */
+    usleep(100000); /* no datagram of the handshake is left to be lost in its place */
     model->lose_datagrams(1);
     a->destroy(old);
     send_numbered(a->connect(b->address, KEY), 1, 2);
@@ -349,7 +349,7 @@ TEST_P(Rc, ConnectionsThatEndMidStreamLeakNoCreditOrBuffer)
     mix(20);
 }
 
-/* Both sides open, use and destroy two keys at random, while some letters get lost. */
+/* Both sides open, use and destroy two keys at random, while some datagrams get lost. */
 TEST_P(Rc, ChurnKeepsEachConnectionInOrderAndLeavesItsKeyUsable)
 {
     struct End {
@@ -536,7 +536,7 @@ TEST_P(Rc, OnRoceTheGidIsChosenAndDecidesWhoIsReachable)
 
         const uct_driver_t *driver = uct_base_iface(iface)->driver;
         const uct_reach_t result = driver->iface_reach(uct_base_iface(iface), peer, "");
-        uct_ib_ep_t end{};
+        uct_rc_ep_t end{};
         char chosen[INET6_ADDRSTRLEN];
         end.super.super.iface = iface;
         driver->ep_claim(&end.super, peer, a->address.iface.data());

@@ -5,7 +5,7 @@
 #include "harness.h"
 
 extern "C" {
-#include <uct/ib/base/md.h>
+#include <uct/ib/device/md.h>
 }
 
 #include <infiniband/mlx5dv.h>

@@ -2,7 +2,7 @@
 #include "rc.h"
 
 extern "C" {
-#include <uct/ib/base/wire.h>
+#include <uct/ib/rc/wire.h>
 }
 
 #include <csignal>
@@ -81,24 +81,24 @@ protected:
     }
 };
 
-uct_ib_letter_t hello(const Node &from, const Node &to)
+uct_rc_datagram_t hello(const Node &from, const Node &to)
 {
-    uct_ib_letter_t letter{};
-    memcpy(&letter.sender.device, from.address.device.data(), sizeof(letter.sender.device));
-    memcpy(&letter.sender.iface, from.address.iface.data(), sizeof(letter.sender.iface));
-    letter.receiver_id = to.base()->id;
-    letter.from = {0x123, 0x456};
-    letter.segment_size = from.attr.cap.am.max_bcopy;
-    letter.kind = UCT_IB_HELLO;
-    letter.mtu = IBV_MTU_1024;
-    letter.read_depth = 1;
-    return letter;
+    uct_rc_datagram_t datagram{};
+    memcpy(&datagram.sender.device, from.address.device.data(), sizeof(datagram.sender.device));
+    memcpy(&datagram.sender.iface, from.address.iface.data(), sizeof(datagram.sender.iface));
+    datagram.receiver_id = to.base()->id;
+    datagram.from = {0x123, 0x456};
+    datagram.segment_size = from.attr.cap.am.max_bcopy;
+    datagram.kind = UCT_RC_HELLO;
+    datagram.mtu = IBV_MTU_1024;
+    datagram.read_depth = 1;
+    return datagram;
 }
 
 /* Sends any bytes to a node's mailbox, as only one who knows its address can. */
 void post_datagram(const Node &from, const Node &to, Bytes bytes)
 {
-    const uct_ib_address_t target = hello(to, to).sender;
+    const uct_rc_address_t target = hello(to, to).sender;
     ibv_pd *pd = reinterpret_cast<uct_ib_md_t *>(from.md)->pd;
     ibv_cq *cq = ibv_create_cq(pd->context, 1, nullptr, nullptr, 0);
     ibv_qp_init_attr init = {nullptr, cq, cq, nullptr, {1, 1, 1, 1, 0}, IBV_QPT_UD, 1};
@@ -122,7 +122,7 @@ void post_datagram(const Node &from, const Node &to, Bytes bytes)
     request.sg_list = &piece;
     request.num_sge = 1;
     request.opcode = IBV_WR_SEND;
-    request.wr.ud = {ibv_create_ah(pd, &path), target.iface.mailbox_qpn,
+    request.wr.ud = {ibv_create_ah(pd, &path), target.iface.handshake_qpn,
                      uint32_t(target.iface.id & INT32_MAX)};
     require(ibv_post_send(qp, &request, &refused) == 0, "the datagram is posted");
     ibv_wc completion;
@@ -359,50 +359,50 @@ TEST_P(RcFaults, AFlushThatThePeersCloseCutsShortSaysWhetherAllHadArrived)
     }
 }
 
-TEST_P(RcFaults, ALetterWithAnyFieldOutOfRangeCostsNothing)
+TEST_P(RcFaults, ADatagramWithAnyFieldOutOfRangeCostsNothing)
 {
-    using Letter = uct_ib_letter_t;
-    const std::function<void(Letter &)> spoilers[] = {
-        [](Letter &l) { l.receiver_id ^= 1ULL << 63; },
-        [](Letter &l) { l.sender.iface.id = l.receiver_id; },
-        [](Letter &l) { l.sender.iface.mailbox_qpn = 0xffffff; },
-        [](Letter &l) { l.sender.iface.process.pid = UINT32_MAX; },
-        [](Letter &l) { l.sender.device.version++; },
-        [](Letter &l) { l.sender.device.link = 4; },
-        [](Letter &l) { l.sender.device.subnet_bits = 129; },
-        [](Letter &l) { l.sender.device.lid = 0xc000; },
-        [](Letter &l) { l.sender.device.pkey = 0x8000; },
-        [](Letter &l) { l.sender.device.gid[0] = 0xff; },
-        [](Letter &l) {
+    using Datagram = uct_rc_datagram_t;
+    const std::function<void(Datagram &)> spoilers[] = {
+        [](Datagram &l) { l.receiver_id ^= 1ULL << 63; },
+        [](Datagram &l) { l.sender.iface.id = l.receiver_id; },
+        [](Datagram &l) { l.sender.iface.handshake_qpn = 0xffffff; },
+        [](Datagram &l) { l.sender.iface.process.pid = UINT32_MAX; },
+        [](Datagram &l) { l.sender.device.version++; },
+        [](Datagram &l) { l.sender.device.link = 4; },
+        [](Datagram &l) { l.sender.device.subnet_bits = 129; },
+        [](Datagram &l) { l.sender.device.lid = 0xc000; },
+        [](Datagram &l) { l.sender.device.pkey = 0x8000; },
+        [](Datagram &l) { l.sender.device.gid[0] = 0xff; },
+        [](Datagram &l) {
             l.from = {0, 0};
         },
-        [](Letter &l) { l.from.psn = 1 << 24; },
-        [](Letter &l) { l.to.qpn = 1 << 24; },
-        [](Letter &l) { l.to.psn = 1; },
-        [](Letter &l) { l.kind = UCT_IB_CONFIRM; },
-        [](Letter &l) { l.kind = UCT_IB_OTHER_SEGMENT_SIZE + 1; },
-        [](Letter &l) { l.note = UCT_IB_WAIT + 1; },
-        [](Letter &l) { l.segment_size = 0; },
-        [](Letter &l) { l.mtu = 0; },
-        [](Letter &l) { l.mtu = IBV_MTU_4096 + 1; },
-        [](Letter &l) { l.read_depth = 0; }};
-    const Letter good = hello(*a, *b);
+        [](Datagram &l) { l.from.psn = 1 << 24; },
+        [](Datagram &l) { l.to.qpn = 1 << 24; },
+        [](Datagram &l) { l.to.psn = 1; },
+        [](Datagram &l) { l.kind = UCT_RC_CONFIRM; },
+        [](Datagram &l) { l.kind = UCT_RC_OTHER_SEGMENT_SIZE + 1; },
+        [](Datagram &l) { l.note = UCT_RC_WAIT + 1; },
+        [](Datagram &l) { l.segment_size = 0; },
+        [](Datagram &l) { l.mtu = 0; },
+        [](Datagram &l) { l.mtu = IBV_MTU_4096 + 1; },
+        [](Datagram &l) { l.read_depth = 0; }};
+    const Datagram good = hello(*a, *b);
     std::vector<Bytes> junk;
     for (const auto &spoil : spoilers) {
-        Letter letter = good;
-        spoil(letter);
-        junk.push_back(bytes_at(&letter, sizeof(letter)));
+        Datagram datagram = good;
+        spoil(datagram);
+        junk.push_back(bytes_at(&datagram, sizeof(datagram)));
     }
     for (size_t length : {size_t{1}, sizeof(good) - 1, sizeof(good) + 1, size_t{4096}}) {
         junk.push_back(bytes_at(&good, sizeof(good)));
         junk.back().resize(length);
     }
 
-    Letter parsed;
-    EXPECT_TRUE(uct_ib_letter_parse(&parsed, &good, sizeof(good), b->base()->id));
+    Datagram parsed;
+    EXPECT_TRUE(uct_rc_datagram_parse(&parsed, &good, sizeof(good), b->base()->id));
     const auto pester = [&] {
         for (const Bytes &bytes : junk) {
-            EXPECT_FALSE(uct_ib_letter_parse(&parsed, bytes.data(), bytes.size(), b->base()->id));
+            EXPECT_FALSE(uct_rc_datagram_parse(&parsed, bytes.data(), bytes.size(), b->base()->id));
             post_datagram(*a, *b, bytes);
         }
         connect();

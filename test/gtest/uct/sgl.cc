@@ -133,7 +133,7 @@ TEST_P(Sgl, AListHasOneDoorbellAndOneSignal)
     const auto rings = [&] { return count(MLX5_MODEL_DOORBELL) + count(MLX5_MODEL_BLUEFLAME); };
 
     connect();
-    usleep(100000); /* the letters of the handshake count too */
+    usleep(100000); /* the datagrams of the handshake count too */
     for (size_t length : {size_t{1}, size_t{2}, most()}) {
         const uint64_t before = rings();
         EXPECT_EQ(1U, growth(MLX5_MODEL_SIGNALLED, [&] { transfer(sizes(length)); }));

@@ -18,7 +18,7 @@ int uct_mlx5_cq_init(uct_mlx5_cq_t *cq, struct ibv_cq *verbs_cq)
                           .stride = layout.cqe_size,
                           .first = first,
                           .end = first + (size_t)layout.cqe_cnt * layout.cqe_size,
-                          .record = layout.dbrec,
+                          .dbrec = layout.dbrec,
                           .arm_register = (uint64_t *)((char *)layout.cq_uar + MLX5_CQ_DOORBELL),
                           .number = layout.cqn};
 
@@ -35,7 +35,7 @@ void uct_mlx5_cq_arm(uct_mlx5_cq_t *cq, bool errors_only)
     uint32_t request = (cq->num_events & 3) << 28 | (cq->consumed & 0xffffff) |
                        (errors_only ? MLX5_CQ_DB_REQ_NOT_SOL : MLX5_CQ_DB_REQ_NOT);
 
-    cq->record[1] = htobe32(request);
+    cq->dbrec[1] = htobe32(request);
     ucs_fence_wc_start(); /* the record before the register */
     *cq->arm_register = htobe64((uint64_t)request << 32 | cq->number);
     ucs_fence_wc_flush(); /* the request leaves before the caller sleeps */

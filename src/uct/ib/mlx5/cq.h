@@ -14,7 +14,7 @@ typedef struct {
     uint32_t num_events;
     char *first;
     char *end;
-    volatile __be32 *record; /* the consumed count, and the last request for an event */
+    volatile __be32 *dbrec; /* the consumed count, and the last request for an event */
     volatile uint64_t *arm_register;
     uint32_t number;
 } uct_mlx5_cq_t;
@@ -58,7 +58,7 @@ UCS_INLINE void uct_mlx5_cq_release(uct_mlx5_cq_t *cq)
     /* Our loads of the CQEs and their buffers, and a handler's stores, before the device's. */
     ucs_fence_from_device();
     ucs_fence_to_device();
-    cq->record[0] = htobe32(cq->consumed & 0xffffff);
+    cq->dbrec[0] = htobe32(cq->consumed & 0xffffff);
 }
 
 UCS_INLINE uint32_t uct_mlx5_cqe_qpn(const struct mlx5_cqe64 *cqe)

@@ -76,7 +76,7 @@ UCS_INLINE ucs_status_t uct_mlx5_doorbell_ring(const uct_mlx5_doorbell_t *doorbe
 
     /* The WQEs and their data before the record, since a busy device may read it at any time. */
     ucs_fence_to_device();
-    *last->ring->record = htobe32((uint16_t)(last->index + blocks));
+    *last->ring->dbrec = htobe32((uint16_t)(last->index + blocks));
 
     if (ucs_likely(size == UCT_MLX5_BLOCK && doorbell->is_unlocked_blueflame)) {
         uct_mlx5_register_t *reg = doorbell->reg;

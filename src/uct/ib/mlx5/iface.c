@@ -24,54 +24,53 @@ typedef enum {
 } uct_mlx5_copy_mode_t;
 
 typedef struct {
-    uct_ib_settings_t super;
+    uct_rc_settings_t super;
     uct_mlx5_mmio_mode_t mmio_mode;
     uct_mlx5_copy_mode_t copy_mode;
 } uct_mlx5_settings_t;
 
-static int uct_mlx5_conn_init(uct_ib_iface_t *ib_iface, uct_ib_conn_t *ib_conn)
+static int uct_mlx5_sq_init(uct_rc_iface_t *ib_iface, uct_ib_sq_t *ib_sq, struct ibv_qp *qp)
 {
     uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)ib_iface;
-    uct_mlx5_conn_t *conn = (uct_mlx5_conn_t *)ib_conn;
+    uct_mlx5_sq_t *sq = (uct_mlx5_sq_t *)ib_sq;
     struct mlx5dv_qp layout = {0};
 
-    int error = uct_mlx5_library_init_obj(&(struct mlx5dv_obj){.qp = {ib_conn->qp, &layout}},
-                                          MLX5DV_OBJ_QP);
+    int error = uct_mlx5_library_init_obj(&(struct mlx5dv_obj){.qp = {qp, &layout}}, MLX5DV_OBJ_QP);
     if (error != 0) {
         return error;
     }
     if (layout.sq.stride != UCT_MLX5_BLOCK || !ucs_is_pow2(layout.sq.wqe_cnt) ||
-        !uct_ib_sq_init(ib_iface, &ib_conn->sq, layout.sq.wqe_cnt,
+        !uct_ib_sq_init(&ib_iface->tx, ib_sq, layout.sq.wqe_cnt,
                         UCT_MLX5_MAX_WQE / UCT_MLX5_BLOCK)) {
         return ENOTSUP;
     }
 
-    conn->ring = (uct_mlx5_ring_t){.blocks = layout.sq.buf,
-                                   .mask = layout.sq.wqe_cnt * UCT_MLX5_BLOCK - 1,
-                                   .qpn_bits = ib_conn->qp->qp_num << 8,
-                                   .record = &layout.dbrec[MLX5_SND_DBR]};
-    return uct_mlx5_doorbell_init(&conn->doorbell, &conn->ring, &layout, &iface->doorbell_mode)
+    sq->ring = (uct_mlx5_ring_t){.blocks = layout.sq.buf,
+                                 .mask = layout.sq.wqe_cnt * UCT_MLX5_BLOCK - 1,
+                                 .qpn_bits = qp->qp_num << 8,
+                                 .dbrec = &layout.dbrec[MLX5_SND_DBR]};
+    return uct_mlx5_doorbell_init(&sq->doorbell, &sq->ring, &layout, &iface->doorbell_mode)
                ? 0
                : ENOMEM;
 }
 
-static void uct_mlx5_conn_cleanup(uct_ib_conn_t *conn)
+static void uct_mlx5_sq_cleanup(uct_ib_sq_t *sq)
 {
-    uct_mlx5_doorbell_cleanup(&((uct_mlx5_conn_t *)conn)->doorbell);
+    uct_mlx5_doorbell_cleanup(&((uct_mlx5_sq_t *)sq)->doorbell);
 }
 
-static uct_mlx5_cq_t *uct_mlx5_iface_cq(uct_ib_iface_t *ib_iface, const struct ibv_cq *cq)
+static uct_mlx5_cq_t *uct_mlx5_iface_cq(uct_rc_iface_t *ib_iface, const struct ibv_cq *cq)
 {
     uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)ib_iface;
     return cq == ib_iface->send_cq ? &iface->send_cq : &iface->recv_cq;
 }
 
-static void uct_mlx5_note_event(uct_ib_iface_t *iface, struct ibv_cq *cq)
+static void uct_mlx5_note_event(uct_rc_iface_t *iface, struct ibv_cq *cq)
 {
     uct_mlx5_iface_cq(iface, cq)->num_events++;
 }
 
-static bool uct_mlx5_arm(uct_ib_iface_t *iface, struct ibv_cq *verbs_cq, bool errors_only)
+static bool uct_mlx5_arm(uct_rc_iface_t *iface, struct ibv_cq *verbs_cq, bool errors_only)
 {
     uct_mlx5_cq_t *cq = uct_mlx5_iface_cq(iface, verbs_cq);
 
@@ -116,7 +115,7 @@ static void uct_mlx5_iface_choose_doorbell(uct_mlx5_iface_t *iface, uct_mlx5_mmi
     }
 }
 
-static void uct_mlx5_iface_set_limits(uct_ib_iface_t *iface)
+static void uct_mlx5_iface_set_limits(uct_rc_iface_t *iface)
 {
     const unsigned blocks =
         ucs_min(iface->settings.tx_queue_len, (unsigned)iface->md->limits.max_qp_wr);
@@ -133,12 +132,12 @@ static void uct_mlx5_iface_set_limits(uct_ib_iface_t *iface)
     attr->cap.put.max_short = UCT_MLX5_MAX_PUT_SHORT;
     attr->cap.put.max_iov = attr->cap.get.max_iov = UCT_MLX5_MAX_RMA_IOV;
     iface->super.max_sgl_count = uct_ib_tx_max_sgl_count(
-        iface, (iface->qp_cap.max_send_wr - 1) * (UCT_MLX5_MAX_WQE / UCT_MLX5_BLOCK));
+        &iface->tx, (iface->qp_cap.max_send_wr - 1) * (UCT_MLX5_MAX_WQE / UCT_MLX5_BLOCK));
     attr->overhead = 40e-9;
     attr->priority = 30;
 }
 
-static ucs_status_t uct_mlx5_iface_init(uct_ib_iface_t *ib, const uct_ib_settings_t *ib_settings)
+static ucs_status_t uct_mlx5_iface_init(uct_rc_iface_t *ib, const uct_rc_settings_t *ib_settings)
 {
     const uct_mlx5_settings_t *settings = (const uct_mlx5_settings_t *)ib_settings;
     uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)ib;
@@ -149,7 +148,7 @@ static ucs_status_t uct_mlx5_iface_init(uct_ib_iface_t *ib, const uct_ib_setting
         error ?: uct_mlx5_srq_init(&iface->srq, ib->srq, ib->receive_buffers, ib->buffer_stride);
     if (error != 0) {
         errno = error;
-        return uct_ib_md_cannot(ib->md, "get at the rings of its queues");
+        return uct_ib_md_error(ib->md, "get at the rings of its queues");
     }
 
     ucs_status_t status = uct_mlx5_iface_choose_copy(iface, settings->copy_mode);
@@ -163,15 +162,15 @@ static ucs_status_t uct_mlx5_iface_init(uct_ib_iface_t *ib, const uct_ib_setting
     return UCS_OK;
 }
 
-static const uct_ib_datapath_t uct_mlx5_datapath = {
+static const uct_rc_datapath_t uct_mlx5_datapath = {
     .prefix = UCT_MLX5_PREFIX,
     .iface_size = sizeof(uct_mlx5_iface_t),
     .has_strong_order = true,
     .iface_init = uct_mlx5_iface_init,
     .progress = uct_mlx5_iface_progress,
-    .conn_size = sizeof(uct_mlx5_conn_t),
-    .conn_init = uct_mlx5_conn_init,
-    .conn_cleanup = uct_mlx5_conn_cleanup,
+    .sq_size = sizeof(uct_mlx5_sq_t),
+    .sq_init = uct_mlx5_sq_init,
+    .sq_cleanup = uct_mlx5_sq_cleanup,
     .post_nop = uct_mlx5_post_nop,
     .poll_sends = uct_mlx5_poll_sends,
     .poll_receives = uct_mlx5_poll_receives,
@@ -180,27 +179,27 @@ static const uct_ib_datapath_t uct_mlx5_datapath = {
     .arm = uct_mlx5_arm,
 };
 
-static bool uct_mlx5_drives(uct_md_h md)
+static bool uct_mlx5_supports(uct_md_h md)
 {
-    return uct_mlx5_library_drives(((uct_ib_md_t *)md)->context->device);
+    return uct_mlx5_library_supports(((uct_ib_md_t *)md)->context->device);
 }
 
 static ucs_status_t uct_mlx5_iface_open(uct_md_h md, uct_worker_h worker,
                                         const uct_iface_params_t *params, const void *settings,
                                         uct_iface_h *iface_p)
 {
-    if (!uct_mlx5_drives(md)) {
+    if (!uct_mlx5_supports(md)) {
         ucs_error("%s is not an mlx5 device", ((uct_ib_md_t *)md)->name);
         return UCS_ERR_NO_DEVICE;
     }
-    return uct_ib_iface_open(&uct_mlx5_datapath, md, worker, params, settings, iface_p);
+    return uct_rc_iface_open(&uct_mlx5_datapath, md, worker, params, settings, iface_p);
 }
 
 static ucs_status_t uct_mlx5_list_devices(uct_md_h md, uct_tl_resource_desc_t **list,
                                           unsigned *count)
 {
-    return uct_mlx5_drives(md) ? uct_ib_port_list((uct_ib_md_t *)md, UCT_MLX5_NAME, list, count)
-                               : UCS_OK;
+    return uct_mlx5_supports(md) ? uct_ib_port_list((uct_ib_md_t *)md, UCT_MLX5_NAME, list, count)
+                                 : UCS_OK;
 }
 
 static const ucs_settings_table_t uct_mlx5_settings = {
@@ -209,7 +208,7 @@ static const ucs_settings_table_t uct_mlx5_settings = {
     .fallbacks = {"RC_", "MLX5_", "IB_"},
     .size = sizeof(uct_mlx5_settings_t),
     .fields = (const ucs_setting_t[]){
-        UCT_IB_SETTINGS,
+        UCT_RC_SETTINGS,
         {"MMIO_MODE", "auto",
          "How sends reach the device: bf_post writes each whole (BlueFlame) where it can, and db\n"
          "rings a doorbell; bf_post_mt and db_lock do so under a lock. auto is bf_post, or\n"

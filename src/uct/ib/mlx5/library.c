@@ -54,7 +54,7 @@ void uct_mlx5_library_load(void)
     }
 }
 
-bool uct_mlx5_library_drives(struct ibv_device *device)
+bool uct_mlx5_library_supports(struct ibv_device *device)
 {
     return __atomic_load_n(&uct_mlx5_is_supported, __ATOMIC_ACQUIRE) != NULL &&
            uct_mlx5_is_supported(device);

@@ -12,7 +12,7 @@
  * libmlx5, no device counts as an mlx5 one. */
 void uct_mlx5_library_load(void);
 
-bool uct_mlx5_library_drives(struct ibv_device *device);
+bool uct_mlx5_library_supports(struct ibv_device *device);
 
 /* mlx5dv_init_obj(), for a device that it drives. */
 int uct_mlx5_library_init_obj(struct mlx5dv_obj *object, uint64_t type);

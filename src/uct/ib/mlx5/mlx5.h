@@ -2,10 +2,10 @@
 #ifndef UCT_MLX5_H
 #define UCT_MLX5_H
 
-#include <uct/ib/base/tx.h>
 #include <uct/ib/mlx5/cq.h>
 #include <uct/ib/mlx5/doorbell.h>
 #include <uct/ib/mlx5/srq.h>
+#include <uct/ib/rc/send.h>
 
 /* What a BlueFlame register takes; the other limits follow from it. */
 #define UCT_MLX5_MAX_WQE       (4 * UCT_MLX5_BLOCK)
@@ -16,7 +16,7 @@
 #define UCT_MLX5_MAX_AM_HEADER UCT_MLX5_INLINE_ROOM(UCT_MLX5_MAX_WQE, 1 + UCT_MLX5_MAX_AM_IOV)
 
 typedef struct {
-    uct_ib_iface_t super;
+    uct_rc_iface_t super;
     uct_mlx5_cq_t recv_cq;
     uct_mlx5_cq_t send_cq;
     uct_mlx5_srq_t srq;
@@ -25,21 +25,21 @@ typedef struct {
 } uct_mlx5_iface_t;
 
 typedef struct {
-    uct_ib_conn_t super;
+    uct_ib_sq_t super;
     uct_mlx5_ring_t ring;
     uct_mlx5_doorbell_t doorbell;
-} uct_mlx5_conn_t;
+} uct_mlx5_sq_t;
 
 /* ---- send.c ---- */
 
 void uct_mlx5_add_send_ops(uct_base_iface_t *iface);
-void uct_mlx5_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_probe);
+void uct_mlx5_post_nop(uct_ib_tx_t *tx, uct_ib_sq_t *sq, bool is_probe);
 
 /* ---- progress.c ---- */
 
 unsigned uct_mlx5_iface_progress(uct_iface_h iface);
-unsigned uct_mlx5_poll_sends(uct_ib_iface_t *iface);
-unsigned uct_mlx5_poll_receives(uct_ib_iface_t *iface, unsigned max);
-unsigned uct_mlx5_spill_receives(uct_ib_iface_t *iface);
+unsigned uct_mlx5_poll_sends(uct_rc_iface_t *iface);
+unsigned uct_mlx5_poll_receives(uct_rc_iface_t *iface, unsigned max);
+unsigned uct_mlx5_spill_receives(uct_rc_iface_t *iface);
 
 #endif

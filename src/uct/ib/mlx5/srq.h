@@ -20,7 +20,7 @@ typedef struct {
     uint32_t buffer_stride;
     struct mlx5_wqe_srq_next_seg *tail;
     uint16_t posted;
-    volatile __be32 *record;
+    volatile __be32 *dbrec;
 } uct_mlx5_srq_t;
 
 UCS_INLINE struct mlx5_wqe_srq_next_seg *uct_mlx5_srq_entry(const uct_mlx5_srq_t *srq,
@@ -45,7 +45,7 @@ UCS_INLINE void uct_mlx5_srq_post(uct_mlx5_srq_t *srq)
 {
     /* The links, and the record that made room in the CQ, before this one. */
     ucs_fence_to_device();
-    *srq->record = htobe32(srq->posted);
+    *srq->dbrec = htobe32(srq->posted);
 }
 
 /* Takes a new SRQ over from libmlx5, and fills it from `mr`. Returns 0 or an errno value. */
@@ -65,7 +65,7 @@ static inline int uct_mlx5_srq_init(uct_mlx5_srq_t *srq, struct ibv_srq *verbs_s
                             .entry_stride = layout.stride,
                             .buffer_stride = buffer_stride,
                             .tail = layout.buf,
-                            .record = layout.dbrec};
+                            .dbrec = layout.dbrec};
     for (size_t index = 0; index <= layout.tail && index < mr->length / buffer_stride; index++) {
         struct mlx5_wqe_data_seg *pieces = (void *)(uct_mlx5_srq_entry(srq, index) + 1);
         mlx5dv_set_data_seg(pieces, buffer_stride, mr->lkey,

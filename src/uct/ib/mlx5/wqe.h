@@ -28,9 +28,9 @@
 
 typedef struct {
     char *blocks;
-    size_t mask;             /* its size in bytes, less one */
-    uint64_t qpn_bits;       /* the QP's number, shifted to its place in a control segment */
-    volatile __be32 *record; /* tells the device how many blocks have been posted */
+    size_t mask;            /* its size in bytes, less one */
+    uint64_t qpn_bits;      /* the QP's number, shifted to its place in a control segment */
+    volatile __be32 *dbrec; /* tells the device how many blocks have been posted */
 } uct_mlx5_ring_t;
 
 /* A WQE in the making. It lives in registers. */

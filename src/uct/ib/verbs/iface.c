@@ -12,17 +12,21 @@
 #define UCT_VERBS_VENDOR_RXE    0xffffff
 
 typedef struct {
-    uct_ib_settings_t super;
+    uct_rc_settings_t super;
     size_t max_inline;
 } uct_verbs_settings_t;
 
-static int uct_verbs_conn_init(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+static int uct_verbs_sq_init(uct_rc_iface_t *iface, uct_ib_sq_t *ib_sq, struct ibv_qp *qp)
 {
-    return uct_ib_sq_init(iface, &conn->sq, iface->qp_cap.max_send_wr, 1) ? 0 : ENOTSUP;
+    uct_verbs_sq_t *sq = (uct_verbs_sq_t *)ib_sq;
+
+    sq->qp = qp;
+    sq->doorbell_lock = iface->thread_domain == NULL ? &iface->md->doorbell_lock : NULL;
+    return uct_ib_sq_init(&iface->tx, ib_sq, iface->qp_cap.max_send_wr, 1) ? 0 : ENOTSUP;
 }
 
 /* No query gives the inline limit. Some devices refuse a QP beyond it, and others grant less. */
-static ucs_status_t uct_verbs_iface_try_qp(uct_ib_iface_t *iface)
+static ucs_status_t uct_verbs_iface_try_qp(uct_rc_iface_t *iface)
 {
     for (struct ibv_qp_cap *cap = &iface->qp_cap;; cap->max_inline_data /= 2) {
         struct ibv_qp_init_attr init = {.send_cq = iface->send_cq,
@@ -38,12 +42,12 @@ static ucs_status_t uct_verbs_iface_try_qp(uct_ib_iface_t *iface)
             return UCS_OK;
         }
         if (cap->max_inline_data == 0) {
-            return uct_ib_md_cannot(iface->md, "create a queue pair");
+            return uct_ib_md_error(iface->md, "create a queue pair");
         }
     }
 }
 
-static void uct_verbs_iface_set_limits(uct_ib_iface_t *iface)
+static void uct_verbs_iface_set_limits(uct_rc_iface_t *iface)
 {
     const struct ibv_qp_cap *cap = &iface->qp_cap;
     uct_iface_attr_t *attr = &iface->super.attr;
@@ -57,14 +61,14 @@ static void uct_verbs_iface_set_limits(uct_ib_iface_t *iface)
     attr->cap.am.max_zcopy = iface->settings.seg_size - UCT_VERBS_MAX_AM_HEADER;
     attr->cap.am.max_iov = cap->max_send_sge - 1; /* the header takes one */
     attr->cap.put.max_iov = attr->cap.get.max_iov = cap->max_send_sge;
-    iface->super.max_sgl_count = uct_ib_tx_max_sgl_count(iface, cap->max_send_wr - 1);
+    iface->super.max_sgl_count = uct_ib_tx_max_sgl_count(&iface->tx, cap->max_send_wr - 1);
 
     /* A little worse than a data path of the device's own. */
     attr->overhead = 60e-9;
     attr->priority = 20;
 }
 
-static ucs_status_t uct_verbs_iface_init(uct_ib_iface_t *iface, const uct_ib_settings_t *settings)
+static ucs_status_t uct_verbs_iface_init(uct_rc_iface_t *iface, const uct_rc_settings_t *settings)
 {
     const size_t max_inline = ((const uct_verbs_settings_t *)settings)->max_inline;
     const struct ibv_device_attr *limits = &iface->md->limits;
@@ -88,13 +92,13 @@ static ucs_status_t uct_verbs_iface_init(uct_ib_iface_t *iface, const uct_ib_set
     return uct_verbs_fill_receives(iface);
 }
 
-static const uct_ib_datapath_t uct_verbs_datapath = {
+static const uct_rc_datapath_t uct_verbs_datapath = {
     .prefix = UCT_VERBS_PREFIX,
     .iface_size = sizeof(uct_verbs_iface_t),
     .iface_init = uct_verbs_iface_init,
     .progress = uct_verbs_iface_progress,
-    .conn_size = sizeof(uct_verbs_conn_t),
-    .conn_init = uct_verbs_conn_init,
+    .sq_size = sizeof(uct_verbs_sq_t),
+    .sq_init = uct_verbs_sq_init,
     .post_nop = uct_verbs_post_nop,
     .poll_sends = uct_verbs_poll_sends,
     .poll_receives = uct_verbs_poll_receives,
@@ -110,7 +114,7 @@ static ucs_status_t uct_verbs_iface_open(uct_md_h md, uct_worker_h worker,
         ucs_error("%s lacks RC, UD, gets or shared receive queues", ((uct_ib_md_t *)md)->name);
         return UCS_ERR_NO_DEVICE;
     }
-    return uct_ib_iface_open(&uct_verbs_datapath, md, worker, params, settings, iface_p);
+    return uct_rc_iface_open(&uct_verbs_datapath, md, worker, params, settings, iface_p);
 }
 
 static ucs_status_t uct_verbs_list_devices(uct_md_h tl_md, uct_tl_resource_desc_t **list,
@@ -127,7 +131,7 @@ static const ucs_settings_table_t uct_verbs_settings = {
     .fallbacks = {"RC_", "IB_"},
     .size = sizeof(uct_verbs_settings_t),
     .fields = (const ucs_setting_t[]){
-        UCT_IB_SETTINGS,
+        UCT_RC_SETTINGS,
         {"TX_MAX_INLINE", "128",
          "The longest short send, up to 512 bytes. It is lowered to what the device takes.",
          UCS_SETTING_SIZE, offsetof(uct_verbs_settings_t, max_inline), NULL},

@@ -5,7 +5,7 @@
 
 #define UCT_VERBS_BATCH 16u
 
-const char *uct_verbs_operation_words(uint64_t wr_id)
+const char *uct_verbs_operation_text(uint64_t wr_id)
 {
     const uct_verbs_send_id_t id = {.wr_id = wr_id};
 
@@ -18,22 +18,22 @@ const char *uct_verbs_operation_words(uint64_t wr_id)
     return id.opcode == IBV_WR_SEND_WITH_IMM ? "a send" : "an atomic";
 }
 
-UCS_INLINE uct_verbs_held_t *uct_verbs_held(uct_ib_iface_t *ib_iface, const struct ibv_cq *cq)
+UCS_INLINE uct_verbs_peeked_t *uct_verbs_peeked(uct_rc_iface_t *ib_iface, const struct ibv_cq *cq)
 {
     uct_verbs_iface_t *iface = (uct_verbs_iface_t *)ib_iface;
-    return cq == ib_iface->send_cq ? &iface->held_send : &iface->held_receive;
+    return cq == ib_iface->send_cq ? &iface->peeked_send : &iface->peeked_receive;
 }
 
 /* Takes fewer than max only if the CQ is empty. One that has failed says so by an event. */
-UCS_INLINE unsigned uct_verbs_poll(uct_ib_iface_t *iface, struct ibv_cq *cq, struct ibv_wc *wcs,
+UCS_INLINE unsigned uct_verbs_poll(uct_rc_iface_t *iface, struct ibv_cq *cq, struct ibv_wc *wcs,
                                    unsigned max)
 {
-    uct_verbs_held_t *held = uct_verbs_held(iface, cq);
+    uct_verbs_peeked_t *peeked = uct_verbs_peeked(iface, cq);
     unsigned count = 0;
 
-    if (ucs_unlikely(held->is_held)) {
-        held->is_held = false;
-        wcs[count++] = held->wc;
+    if (ucs_unlikely(peeked->is_valid)) {
+        peeked->is_valid = false;
+        wcs[count++] = peeked->wc;
     }
 
     const int polled = ibv_poll_cq(cq, max - count, wcs + count);
@@ -41,34 +41,34 @@ UCS_INLINE unsigned uct_verbs_poll(uct_ib_iface_t *iface, struct ibv_cq *cq, str
 }
 
 /* An event is promised only for a completion that comes after the request, so look afterwards. */
-bool uct_verbs_arm(uct_ib_iface_t *iface, struct ibv_cq *cq, bool errors_only)
+bool uct_verbs_arm(uct_rc_iface_t *iface, struct ibv_cq *cq, bool errors_only)
 {
-    uct_verbs_held_t *held = uct_verbs_held(iface, cq);
+    uct_verbs_peeked_t *peeked = uct_verbs_peeked(iface, cq);
 
-    if (held->is_held || ibv_req_notify_cq(cq, errors_only) != 0) {
+    if (peeked->is_valid || ibv_req_notify_cq(cq, errors_only) != 0) {
         return false;
     }
-    held->is_held = ibv_poll_cq(cq, 1, &held->wc) > 0;
-    return !held->is_held;
+    peeked->is_valid = ibv_poll_cq(cq, 1, &peeked->wc) > 0;
+    return !peeked->is_valid;
 }
 
-UCS_INLINE void uct_verbs_take_send(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+UCS_INLINE void uct_verbs_take_send(uct_rc_iface_t *iface, const struct ibv_wc *wc)
 {
-    uct_ib_conn_t *conn = uct_ib_iface_find_conn(iface, wc->qp_num);
+    uct_rc_conn_t *conn = uct_rc_iface_find_conn(iface, wc->qp_num);
     const uct_verbs_send_id_t id = {.wr_id = wc->wr_id};
 
     if (ucs_unlikely(conn == NULL)) {
         return;
     }
     if (ucs_likely(wc->status == IBV_WC_SUCCESS)) {
-        uct_ib_sq_ack(iface, &conn->sq, id.end);
+        uct_ib_sq_ack(&iface->tx, &conn->sq, id.end);
     } else if (uct_ib_sq_fail(&conn->sq, id.end, id.is_empty)) {
-        uct_ib_conn_fail(iface, conn, uct_verbs_operation_words(wc->wr_id), wc->status,
+        uct_rc_conn_fail(iface, conn, uct_verbs_operation_text(wc->wr_id), wc->status,
                          wc->vendor_err);
     }
 }
 
-unsigned uct_verbs_poll_sends(uct_ib_iface_t *iface)
+unsigned uct_verbs_poll_sends(uct_rc_iface_t *iface)
 {
     struct ibv_wc wcs[UCT_VERBS_BATCH];
     unsigned total = 0, count;
@@ -83,13 +83,13 @@ unsigned uct_verbs_poll_sends(uct_ib_iface_t *iface)
     return total;
 }
 
-UCS_INLINE char *uct_verbs_buffer(const uct_ib_iface_t *iface, uint64_t offset)
+UCS_INLINE char *uct_verbs_buffer(const uct_rc_iface_t *iface, uint64_t offset)
 {
     return (char *)iface->receive_buffers->addr + offset;
 }
 
 /* Posts the buffers of up to a batch of completions. There is room, so only a dead device fails. */
-static ucs_status_t uct_verbs_post_receives(uct_ib_iface_t *iface, const struct ibv_wc *wcs,
+static ucs_status_t uct_verbs_post_receives(uct_rc_iface_t *iface, const struct ibv_wc *wcs,
                                             unsigned count)
 {
     struct ibv_recv_wr wrs[UCT_VERBS_BATCH], *first = NULL, *refused;
@@ -106,13 +106,13 @@ static ucs_status_t uct_verbs_post_receives(uct_ib_iface_t *iface, const struct 
     const int error = ibv_post_srq_recv(iface->srq, first, &refused);
     if (ucs_unlikely(error != 0)) {
         errno = error;
-        return uct_ib_md_cannot(iface->md, "post receive buffers");
+        return uct_ib_md_error(iface->md, "post receive buffers");
     }
     return UCS_OK;
 }
 
 /* The queue was asked to hold one less than there are buffers. */
-ucs_status_t uct_verbs_fill_receives(uct_ib_iface_t *iface)
+ucs_status_t uct_verbs_fill_receives(uct_rc_iface_t *iface)
 {
     ucs_status_t status = UCS_OK;
 
@@ -129,21 +129,21 @@ UCS_INLINE bool uct_verbs_is_message(const struct ibv_wc *wc)
            (wc->wc_flags & IBV_WC_WITH_IMM);
 }
 
-UCS_INLINE void uct_verbs_take_receive(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+UCS_INLINE void uct_verbs_take_receive(uct_rc_iface_t *iface, const struct ibv_wc *wc)
 {
-    uct_ib_conn_t *conn = uct_ib_iface_find_sender(iface, wc->qp_num);
+    uct_rc_conn_t *conn = uct_rc_iface_find_sender(iface, wc->qp_num);
 
     if (ucs_likely(uct_verbs_is_message(wc))) {
-        uct_ib_iface_deliver(iface, conn, le32toh(wc->imm_data), uct_verbs_buffer(iface, wc->wr_id),
+        uct_rc_iface_deliver(iface, conn, le32toh(wc->imm_data), uct_verbs_buffer(iface, wc->wr_id),
                              wc->byte_len);
     } else if (conn != NULL) {
         /* If it has succeeded, it is not of our protocol. */
-        uct_ib_conn_fail(iface, conn, "a receive", wc->status ?: IBV_WC_BAD_RESP_ERR,
+        uct_rc_conn_fail(iface, conn, "a receive", wc->status ?: IBV_WC_BAD_RESP_ERR,
                          wc->status ? wc->vendor_err : 0);
     }
 }
 
-unsigned uct_verbs_poll_receives(uct_ib_iface_t *iface, unsigned max)
+unsigned uct_verbs_poll_receives(uct_rc_iface_t *iface, unsigned max)
 {
     struct ibv_wc wcs[UCT_VERBS_BATCH];
     unsigned total = 0, count;
@@ -161,20 +161,20 @@ unsigned uct_verbs_poll_receives(uct_ib_iface_t *iface, unsigned max)
     return total;
 }
 
-unsigned uct_verbs_spill_receives(uct_ib_iface_t *iface)
+unsigned uct_verbs_spill_receives(uct_rc_iface_t *iface)
 {
-    uct_verbs_held_t *held = uct_verbs_held(iface, iface->recv_cq);
-    const struct ibv_wc *wc = &held->wc;
+    uct_verbs_peeked_t *peeked = uct_verbs_peeked(iface, iface->recv_cq);
+    const struct ibv_wc *wc = &peeked->wc;
     unsigned count = 0;
 
     for (; count < iface->num_receives; count++) {
-        held->is_held = held->is_held || ibv_poll_cq(iface->recv_cq, 1, &held->wc) > 0;
-        if (!held->is_held || !uct_verbs_is_message(wc) ||
-            !uct_ib_spill_add(iface, wc->qp_num, le32toh(wc->imm_data),
+        peeked->is_valid = peeked->is_valid || ibv_poll_cq(iface->recv_cq, 1, &peeked->wc) > 0;
+        if (!peeked->is_valid || !uct_verbs_is_message(wc) ||
+            !uct_rc_spill_add(iface, wc->qp_num, le32toh(wc->imm_data),
                               uct_verbs_buffer(iface, wc->wr_id), wc->byte_len)) {
             break;
         }
-        held->is_held = false;
+        peeked->is_valid = false;
         uct_verbs_post_receives(iface, wc, 1);
     }
     return count;
@@ -182,18 +182,18 @@ unsigned uct_verbs_spill_receives(uct_ib_iface_t *iface)
 
 unsigned uct_verbs_iface_progress(uct_iface_h tl_iface)
 {
-    uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_iface;
+    uct_rc_iface_t *iface = (uct_rc_iface_t *)tl_iface;
     unsigned count = 0;
 
     uct_base_iface_enter(&iface->super);
-    if (ucs_likely(uct_ib_iface_begin_receiving(iface))) {
+    if (ucs_likely(uct_rc_iface_begin_receiving(iface))) {
         count = uct_verbs_poll_receives(iface, iface->settings.rx_max_poll);
         count += uct_verbs_poll_sends(iface);
-        uct_ib_tx_report(iface);
+        uct_rc_iface_report_sends(iface);
     }
-    if (ucs_unlikely(uct_ib_iface_has_news(iface))) {
-        count += uct_ib_iface_attend(iface);
+    if (ucs_unlikely(uct_rc_iface_has_events(iface))) {
+        count += uct_rc_iface_handle_events(iface);
     }
-    uct_ib_iface_end_receiving(iface);
+    uct_rc_iface_end_receiving(iface);
     return uct_base_iface_leave(&iface->super, count);
 }

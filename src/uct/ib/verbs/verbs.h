@@ -2,7 +2,7 @@
 #ifndef UCT_VERBS_H
 #define UCT_VERBS_H
 
-#include <uct/ib/base/tx.h>
+#include <uct/ib/rc/send.h>
 
 /* The most that a request can carry. A device may allow less. */
 #define UCT_VERBS_MAX_INLINE 512u
@@ -10,20 +10,22 @@
 
 /* Verbs cannot look at a completion without taking it, so one that arming finds is kept here. */
 typedef struct {
-    bool is_held;
+    bool is_valid;
     struct ibv_wc wc;
-} uct_verbs_held_t;
+} uct_verbs_peeked_t;
 
 typedef struct {
-    uct_ib_iface_t super;
-    uct_verbs_held_t held_send;
-    uct_verbs_held_t held_receive;
+    uct_rc_iface_t super;
+    uct_verbs_peeked_t peeked_send;
+    uct_verbs_peeked_t peeked_receive;
 } uct_verbs_iface_t;
 
 typedef struct {
-    uct_ib_conn_t super;
+    uct_ib_sq_t super;
+    struct ibv_qp *qp;
+    pthread_mutex_t *doorbell_lock; /* NULL if the QP has a doorbell register of its own */
     bool is_broken; /* a post was refused: a later one's completion would pass for its own too */
-} uct_verbs_conn_t;
+} uct_verbs_sq_t;
 
 /* The id of a send request: where it ends in the queue, and what it is, which a failed completion
  * does not say. That of a receive is its buffer's offset. */
@@ -39,18 +41,18 @@ typedef union {
 /* ---- send.c ---- */
 
 void uct_verbs_add_send_ops(uct_base_iface_t *iface);
-void uct_verbs_post_nop(uct_ib_iface_t *iface, uct_ib_conn_t *conn, bool is_probe);
+void uct_verbs_post_nop(uct_ib_tx_t *tx, uct_ib_sq_t *sq, bool is_probe);
 
 /* ---- progress.c ---- */
 
 unsigned uct_verbs_iface_progress(uct_iface_h iface);
-unsigned uct_verbs_poll_sends(uct_ib_iface_t *iface);
-unsigned uct_verbs_poll_receives(uct_ib_iface_t *iface, unsigned max);
-unsigned uct_verbs_spill_receives(uct_ib_iface_t *iface);
-bool uct_verbs_arm(uct_ib_iface_t *iface, struct ibv_cq *cq, bool errors_only);
-const char *uct_verbs_operation_words(uint64_t wr_id);
+unsigned uct_verbs_poll_sends(uct_rc_iface_t *iface);
+unsigned uct_verbs_poll_receives(uct_rc_iface_t *iface, unsigned max);
+unsigned uct_verbs_spill_receives(uct_rc_iface_t *iface);
+bool uct_verbs_arm(uct_rc_iface_t *iface, struct ibv_cq *cq, bool errors_only);
+const char *uct_verbs_operation_text(uint64_t wr_id);
 
 /* Gives the device its first receive buffers. Logs a failure. */
-ucs_status_t uct_verbs_fill_receives(uct_ib_iface_t *iface);
+ucs_status_t uct_verbs_fill_receives(uct_rc_iface_t *iface);
 
 #endif

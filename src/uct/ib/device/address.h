@@ -29,22 +29,6 @@ typedef struct __attribute__((packed)) {
     uint8_t gid[16];
 } uct_ib_device_address_t;
 
-typedef struct __attribute__((packed)) {
-    uint32_t pid;
-    uint32_t pid_space; /* equal where the PID means the same; 0 if unknown */
-} uct_ib_process_t;
-
-typedef struct __attribute__((packed)) {
-    uint64_t id;
-    uint32_t mailbox_qpn;
-    uct_ib_process_t process;
-} uct_ib_iface_address_t;
-
-typedef struct __attribute__((packed)) {
-    uct_ib_device_address_t device;
-    uct_ib_iface_address_t iface;
-} uct_ib_address_t;
-
 static inline bool uct_ib_is_roce(const uct_ib_device_address_t *address)
 {
     return address->link >= UCT_IB_LINK_ROCE_V1;
@@ -56,7 +40,7 @@ static inline unsigned uct_ib_address_count(const uct_ib_device_address_t *first
 }
 
 /* Of this version, and not for multicast. */
-static inline bool uct_ib_address_is_sound(const uct_ib_device_address_t *address)
+static inline bool uct_ib_address_is_valid(const uct_ib_device_address_t *address)
 {
     return address->version == UCT_IB_WIRE_VERSION && address->link <= UCT_IB_LINK_ROCE_V2 &&
            address->subnet_bits <= 128 && address->lid < 0xc000 && address->gid[0] != 0xff &&

@@ -1,5 +1,5 @@
 /* Chooses a port's GIDs, partition and MTU, on InfiniBand and on RoCE, and estimates its speed. */
-#include <uct/ib/base/port.h>
+#include <uct/ib/device/port.h>
 
 #include <ucs/debug/log.h>
 #include <ucs/sys/numa.h>
@@ -47,7 +47,7 @@ static int uct_ib_gid_rank(const struct ibv_gid_entry *entry)
 }
 
 /* Takes a query's errno. An entry that it could not read counts as absent, so that is explained. */
-static bool uct_ib_port_has_read(const uct_ib_md_t *md, const char *what, int error)
+static bool uct_ib_query_succeeded(const uct_ib_md_t *md, const char *what, int error)
 {
     if (ucs_errno_is_shortage(error)) {
         ucs_warn("%s: cannot read %s: %s%s", md->name, what, strerror(error),
@@ -69,7 +69,7 @@ static unsigned uct_ib_port_find_gids(uct_ib_md_t *md, uint8_t number,
                                        .gid_type = IBV_GID_TYPE_IB};
         errno = EINVAL;
         bool has_failed = ibv_query_gid(md->context, number, best->gid_index, &best->gid) != 0;
-        return uct_ib_port_has_read(md, "a GID", has_failed ? errno : 0) &&
+        return uct_ib_query_succeeded(md, "a GID", has_failed ? errno : 0) &&
                (best->gid_index == 0 || best->gid.global.interface_id != 0);
     }
 
@@ -78,8 +78,8 @@ static unsigned uct_ib_port_find_gids(uct_ib_md_t *md, uint8_t number,
     unsigned size = 0, count = 0;
     for (int index = 0; index < ucs_min(attr->gid_tbl_len, UINT8_MAX + 1); index++) {
         size += (wanted == UCS_UINT_AUTO || wanted == (unsigned)index) &&
-                uct_ib_port_has_read(md, "a GID",
-                                     ibv_query_gid_ex(md->context, number, index, &table[size], 0));
+                uct_ib_query_succeeded(
+                    md, "a GID", ibv_query_gid_ex(md->context, number, index, &table[size], 0));
     }
     for (int rank = UCT_IB_GID_IPV4; rank >= UCT_IB_GID_V1; rank--) {
         const unsigned most = rank >= UCT_IB_GID_IPV6 ? UCT_IB_ROCE_ADDRESSES : 1;
@@ -180,7 +180,7 @@ static ucs_status_t uct_ib_port_choose_pkey(uct_ib_port_t *port, uct_ib_md_t *md
         errno = 0;
         if (ibv_query_pkey(md->context, port->number, index, &raw) != 0 &&
             ucs_errno_is_shortage(errno)) {
-            return uct_ib_md_cannot(md, "read a partition key");
+            return uct_ib_md_error(md, "read a partition key");
         }
         uint16_t pkey = be16toh(raw);
         if ((pkey & UCT_IB_PKEY_PARTITION) != 0 &&
@@ -217,9 +217,9 @@ static void uct_ib_port_estimate(uct_ib_port_t *port, const uct_ib_md_t *md,
     /* Ethernet reports its 10 Gb/s lanes as QDR. */
     double rate = roce && rates[speed] == 8 ? 10 : rates[speed];
     double packet = uct_ib_mtu_bytes(port->mtu);
-    double payload_share = packet / (packet + (roce ? 82 : 30));
+    double payload_fraction = packet / (packet + (roce ? 82 : 30));
 
-    port->bandwidth = ucs_min(lanes[width] * rate * 1e9 / 8 * payload_share, md->pci_bandwidth);
+    port->bandwidth = ucs_min(lanes[width] * rate * 1e9 / 8 * payload_fraction, md->pci_bandwidth);
     port->latency = (rate >= 25 ? 600e-9 : 1000e-9) + (roce ? 200e-9 : 0);
 }
 
@@ -233,7 +233,8 @@ bool uct_ib_port_is_usable(uct_ib_md_t *md, unsigned number)
     struct ibv_gid_entry gids[UCT_IB_ROCE_ADDRESSES];
     struct ibv_port_attr attr;
 
-    return uct_ib_port_has_read(md, "a port's state", ibv_query_port(md->context, number, &attr)) &&
+    return uct_ib_query_succeeded(md, "a port's state",
+                                  ibv_query_port(md->context, number, &attr)) &&
            attr.state == IBV_PORT_ACTIVE &&
            uct_ib_port_find_gids(md, number, &attr, UCS_UINT_AUTO, gids) > 0;
 }
@@ -267,7 +268,7 @@ static ucs_status_t uct_ib_port_find(uct_ib_port_t *port, uct_ib_md_t *md, const
         port->number = number;
         errno = ibv_query_port(md->context, number, attr);
         if (errno != 0) {
-            return uct_ib_md_cannot(md, "query a port");
+            return uct_ib_md_error(md, "query a port");
         }
         if (attr->state != IBV_PORT_ACTIVE) {
             ucs_error("%s is not active: its state is %s", name, ibv_port_state_str(attr->state));
@@ -280,7 +281,7 @@ static ucs_status_t uct_ib_port_find(uct_ib_port_t *port, uct_ib_md_t *md, const
 }
 
 ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *name,
-                              const uct_ib_settings_t *settings)
+                              const uct_ib_port_settings_t *settings)
 {
     struct ibv_port_attr attr = {0};
 
@@ -328,14 +329,14 @@ bool uct_ib_port_renew_lid(uct_ib_port_t *port, uct_ib_md_t *md)
 }
 
 /* The queues are rdma-core's to allocate, and are pinned at once: only a policy can place them. */
-bool uct_ib_port_draw_memory(const uct_ib_port_t *port)
+bool uct_ib_port_prefer_local_memory(const uct_ib_port_t *port)
 {
     return ucs_numa_prefer_node(port->numa_node);
 }
 
-void uct_ib_port_release_memory(bool is_drawn)
+void uct_ib_restore_memory_policy(bool has_policy)
 {
-    if (is_drawn) {
+    if (has_policy) {
         ucs_numa_reset_policy();
     }
 }
@@ -344,7 +345,7 @@ static uct_reach_t uct_ib_address_reach(const uct_ib_device_address_t *own,
                                         const uct_ib_device_address_t *peer)
 {
     /* Two limited members of a partition cannot talk to each other. */
-    if (!uct_ib_address_is_sound(peer) || ((own->pkey ^ peer->pkey) & UCT_IB_PKEY_PARTITION) ||
+    if (!uct_ib_address_is_valid(peer) || ((own->pkey ^ peer->pkey) & UCT_IB_PKEY_PARTITION) ||
         !((own->pkey | peer->pkey) & UCT_IB_PKEY_FULL_MEMBER)) {
         return UCT_REACH_NONE;
     }
@@ -401,7 +402,7 @@ static uct_ib_pair_t uct_ib_port_pair(const uct_ib_port_t *port,
 uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peers,
                               uct_ib_device_address_t *chosen)
 {
-    const bool is_alike = uct_ib_address_is_sound(peers) && uct_ib_is_roce(port->addresses);
+    const bool is_alike = uct_ib_address_is_valid(peers) && uct_ib_is_roce(port->addresses);
     const uct_ib_pair_t pair =
         uct_ib_port_pair(port, peers, is_alike ? uct_ib_address_count(peers) : 1);
 
@@ -415,7 +416,8 @@ const uct_ib_device_address_t *uct_ib_port_source(const uct_ib_port_t *port,
     return uct_ib_port_pair(port, peer, 1).own;
 }
 
-struct ibv_ah_attr uct_ib_port_path(const uct_ib_port_t *port, const uct_ib_device_address_t *peer)
+struct ibv_ah_attr uct_ib_port_address_vector(const uct_ib_port_t *port,
+                                              const uct_ib_device_address_t *peer)
 {
     const uct_ib_device_address_t *own = uct_ib_port_source(port, peer);
     struct ibv_ah_attr path = {.dlid = peer->lid, .sl = port->sl, .port_num = port->number};
@@ -430,9 +432,9 @@ struct ibv_ah_attr uct_ib_port_path(const uct_ib_port_t *port, const uct_ib_devi
     return path;
 }
 
-uct_ib_words_t uct_ib_address_words(const uct_ib_device_address_t *address)
+uct_ib_text_t uct_ib_address_text(const uct_ib_device_address_t *address)
 {
-    uct_ib_words_t words;
+    uct_ib_text_t words;
 
     if (!uct_ib_is_roce(address)) {
         snprintf(words.text, sizeof(words.text), "LID %u", address->lid);

@@ -12,10 +12,10 @@
 #include <unistd.h>
 
 /* Hears the device's asynchronous events, on the async thread. */
-typedef struct uct_ib_listener {
-    void (*on_event)(struct uct_ib_listener *self, const struct ibv_async_event *event);
+typedef struct uct_ib_event_handler {
+    void (*on_event)(struct uct_ib_event_handler *self, const struct ibv_async_event *event);
     ucs_list_link_t link;
-} uct_ib_listener_t;
+} uct_ib_event_handler_t;
 
 typedef struct {
     struct uct_md super;
@@ -32,34 +32,27 @@ typedef struct {
      * No lock is taken inside it. */
     pthread_mutex_t doorbell_lock;
 
-    pthread_mutex_t listeners_lock; /* taken before an interface's lock */
-    ucs_list_link_t listeners;
+    pthread_mutex_t handlers_lock; /* taken before an interface's lock */
+    ucs_list_link_t handlers;
     bool is_watched; /* the async thread has the device's descriptor */
 } uct_ib_md_t;
 
 /* Words, returned by value. */
 typedef struct {
     char text[128];
-} uct_ib_words_t;
+} uct_ib_text_t;
 
-/* component.c: loads what must come before the list of devices. */
-void uct_ib_load_drivers(void);
-
-/* Takes the first `length` characters of the name. NULL if rdma-core does not list the device. */
-struct ibv_device *uct_ib_find_device(const char *name, size_t length);
-
-unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max);
-ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const void *settings,
-                            uct_md_h *md_p);
+ucs_status_t uct_ib_md_open(uct_component_h component, struct ibv_device *device,
+                            const ucs_regcache_settings_t *settings, uct_md_h *md_p);
 ucs_status_t uct_ib_rkey_unpack(const void *buffer, uct_rkey_bundle_t *bundle);
 
-ucs_status_t uct_ib_md_listen(uct_ib_md_t *md, uct_ib_listener_t *listener);
+ucs_status_t uct_ib_md_add_handler(uct_ib_md_t *md, uct_ib_event_handler_t *handler);
 
-/* The listener is not running when this returns. */
-void uct_ib_md_unlisten(uct_ib_md_t *md, uct_ib_listener_t *listener);
+/* The handler is not running when this returns. */
+void uct_ib_md_remove_handler(uct_ib_md_t *md, uct_ib_event_handler_t *handler);
 
 /* Repeats a call that locks about `size` bytes while it gives NULL and the cache can give way. */
-#define uct_ib_with_room(size, call)                                                               \
+#define uct_ib_retry_with_eviction(size, call)                                                     \
     ({                                                                                             \
         __typeof__(call) made_;                                                                    \
         while ((made_ = (call)) == NULL && ucs_regcache_make_room(size)) {                         \
@@ -68,7 +61,7 @@ void uct_ib_md_unlisten(uct_ib_md_t *md, uct_ib_listener_t *listener);
     })
 
 /* The same for a CQ, SRQ or QP, whose size only the provider knows. */
-#define uct_ib_make_queue(call) uct_ib_with_room(256 * 1024UL, call)
+#define uct_ib_make_queue(call) uct_ib_retry_with_eviction(256 * 1024UL, call)
 
 /* Maps and registers zeroed buffers for the device to fill and read, and for peers to use with
  * these IBV_ACCESS_REMOTE_* rights. NULL leaves errno set. */
@@ -79,10 +72,10 @@ void uct_ib_md_unmap(struct ibv_mr *mr);
 struct ibv_comp_channel *uct_ib_md_create_channel(uct_ib_md_t *md);
 
 /* Says why a call that pins memory failed, naming the limit if it may be the cause. */
-uct_ib_words_t uct_ib_explain(int error);
+uct_ib_text_t uct_ib_error_text(int error);
 
 /* Logs "DEVICE: cannot WHAT: CAUSE" from errno, and returns the status. */
-ucs_status_t uct_ib_md_cannot(const uct_ib_md_t *md, const char *what);
+ucs_status_t uct_ib_md_error(const uct_ib_md_t *md, const char *what);
 
 /* Whether this is a forked child. It shares the kernel's objects with its parent, so any verb would
  * act on the parent's, and it lacks our buffers. */

@@ -4,9 +4,18 @@
 #define UCT_IB_PORT_H
 
 #include <uct/base/iface.h>
-#include <uct/ib/base/md.h>
-#include <uct/ib/base/settings.h>
-#include <uct/ib/base/wire.h>
+#include <uct/ib/device/address.h>
+#include <uct/ib/device/md.h>
+
+/* The settings that say how a port is used. The first four may be UCS_UINT_AUTO. */
+typedef struct {
+    unsigned gid_index;
+    unsigned pkey;
+    unsigned sl;
+    unsigned traffic_class;
+    unsigned hop_limit;
+    int path_mtu; /* enum ibv_mtu, or 0 for the port's */
+} uct_ib_port_settings_t;
 
 typedef struct {
     char name[UCT_DEVICE_NAME_MAX]; /* mlx5_0:1 */
@@ -33,7 +42,7 @@ ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_res
 
 /* Logs a failure. There is nothing to undo. */
 ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *name,
-                              const uct_ib_settings_t *settings);
+                              const uct_ib_port_settings_t *settings);
 
 bool uct_ib_port_is_active(const uct_ib_port_t *port, uct_ib_md_t *md);
 
@@ -44,8 +53,8 @@ bool uct_ib_port_renew_lid(uct_ib_port_t *port, uct_ib_md_t *md);
  * Between these two, pages that the calling thread touches first come from the device's NUMA node
  * if it has any, unless the user has set a policy. The second takes the first's result.
  */
-bool uct_ib_port_draw_memory(const uct_ib_port_t *port);
-void uct_ib_port_release_memory(bool is_drawn);
+bool uct_ib_port_prefer_local_memory(const uct_ib_port_t *port);
+void uct_ib_restore_memory_policy(bool has_policy);
 
 /* Chooses among a peer's addresses. Both sides come to the same pair, of theirs and ours. */
 uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peers,
@@ -54,10 +63,11 @@ uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_add
 /* Our address in that pair, or NULL if none reaches the peer's. A path needs one. */
 const uct_ib_device_address_t *uct_ib_port_source(const uct_ib_port_t *port,
                                                   const uct_ib_device_address_t *peer);
-struct ibv_ah_attr uct_ib_port_path(const uct_ib_port_t *port, const uct_ib_device_address_t *peer);
+struct ibv_ah_attr uct_ib_port_address_vector(const uct_ib_port_t *port,
+                                              const uct_ib_device_address_t *peer);
 
 /* "LID 7", or an IP address. */
-uct_ib_words_t uct_ib_address_words(const uct_ib_device_address_t *address);
+uct_ib_text_t uct_ib_address_text(const uct_ib_device_address_t *address);
 
 static inline unsigned uct_ib_mtu_bytes(enum ibv_mtu mtu)
 {

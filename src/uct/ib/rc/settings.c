@@ -1,36 +1,36 @@
 /* Checks and converts the settings of RC transports. */
-#include <uct/ib/base/settings.h>
+#include <uct/ib/rc/settings.h>
 
 #include <ucs/debug/log.h>
 
 #include <math.h>
 
-const char *const uct_ib_mtu_names[] = {"default", "256", "512", "1024", "2048", "4096", NULL};
+const char *const uct_rc_mtu_names[] = {"default", "256", "512", "1024", "2048", "4096", NULL};
 
 /* A value that passes the check in place of auto. */
-static long uct_ib_unless_auto(unsigned value)
+static long uct_rc_unless_auto(unsigned value)
 {
     return value == UCS_UINT_AUTO ? 1 : value;
 }
 
-ucs_status_t uct_ib_settings_check(const uct_ib_settings_t *settings, const char *prefix)
+ucs_status_t uct_rc_settings_check(const uct_rc_settings_t *settings, const char *prefix)
 {
     const struct {
         const char *name;
         long value, min, max;
     } ranges[] = {
-        {"GID_INDEX", uct_ib_unless_auto(settings->gid_index), 0, UINT8_MAX},
-        {"PKEY", uct_ib_unless_auto(settings->pkey), 1, UINT16_MAX},
-        {"SL", uct_ib_unless_auto(settings->sl), 0, 15},
-        {"TRAFFIC_CLASS", uct_ib_unless_auto(settings->traffic_class), 0, UINT8_MAX},
-        {"HOP_LIMIT", settings->hop_limit, 1, UINT8_MAX},
+        {"GID_INDEX", uct_rc_unless_auto(settings->port.gid_index), 0, UINT8_MAX},
+        {"PKEY", uct_rc_unless_auto(settings->port.pkey), 1, UINT16_MAX},
+        {"SL", uct_rc_unless_auto(settings->port.sl), 0, 15},
+        {"TRAFFIC_CLASS", uct_rc_unless_auto(settings->port.traffic_class), 0, UINT8_MAX},
+        {"HOP_LIMIT", settings->port.hop_limit, 1, UINT8_MAX},
         {"SEG_SIZE", settings->seg_size == UCS_SIZE_AUTO ? 0 : settings->seg_size, 256, 1 << 24},
         {"TX_QUEUE_LEN", settings->tx_queue_len, 1, 16384},
         {"TX_CQ_LEN", settings->tx_cq_len, 4, 1 << 22},
         {"TX_MAX_BUFS", settings->tx_max_bufs == -1 ? 1 : settings->tx_max_bufs, 1, INT_MAX},
         {"RX_QUEUE_LEN", settings->rx_queue_len, 2, 32768},
         {"RX_MAX_POLL", settings->rx_max_poll, 1, UINT_MAX},
-        {"MAX_RD_ATOMIC", uct_ib_unless_auto(settings->max_rd_atomic), 1, UINT8_MAX},
+        {"MAX_RD_ATOMIC", uct_rc_unless_auto(settings->max_rd_atomic), 1, UINT8_MAX},
         {"RETRY_COUNT", settings->retry_count, 0, 7},
         {"RNR_RETRY_COUNT", settings->rnr_retry_count, 0, 7},
     };
@@ -49,10 +49,10 @@ ucs_status_t uct_ib_settings_check(const uct_ib_settings_t *settings, const char
  * Code n stands for 4.096 us * 2^n, and 0 for no timeout. Rounded up to one, all tries of a probe
  * take 1.5 to 3 keepalive intervals; but congestion must not pass for death.
  */
-uint8_t uct_ib_timeout_code(const uct_ib_settings_t *settings, ucs_time_t keepalive_ns)
+uint8_t uct_rc_timeout_code(const uct_rc_settings_t *settings, ucs_time_t keepalive_ns)
 {
-    const double share = 1.5e-9 * keepalive_ns / (settings->retry_count + 1);
-    const double seconds = settings->timeout ?: share > 1 ? 1 : ucs_max(share, 8e-3);
+    const double per_try = 1.5e-9 * keepalive_ns / (settings->retry_count + 1);
+    const double seconds = settings->timeout ?: per_try > 1 ? 1 : ucs_max(per_try, 8e-3);
     uint8_t code = 1;
 
     while (code < 31 && 4.096e-6 * (1u << code) < seconds) {
@@ -62,7 +62,7 @@ uint8_t uct_ib_timeout_code(const uct_ib_settings_t *settings, ucs_time_t keepal
 }
 
 /* Codes 1, 2, 3, 4, 5, 6 ... stand for 10, 20, 30, 40, 60, 80 ... us, and 0 comes after 31. */
-uint8_t uct_ib_rnr_timeout_code(double seconds)
+uint8_t uct_rc_rnr_timeout_code(double seconds)
 {
     for (uint8_t code = 1; code < 32; code++) {
         unsigned microseconds = code == 1 ? 10 : (code % 2 == 0 ? 10u : 15u) << (code / 2);

@@ -1,5 +1,5 @@
 /* Opens and closes an RC interface: its shared queues, its attributes, and its wake-up. */
-#include <uct/ib/base/tx.h>
+#include <uct/ib/rc/send.h>
 
 #include <ucs/debug/log.h>
 
@@ -9,23 +9,23 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-void uct_ib_iface_wake(uct_ib_iface_t *iface)
+void uct_rc_iface_wake(uct_rc_iface_t *iface)
 {
     /* In this order: arming empties the descriptor, and then looks at the flag. */
-    __atomic_store_n(&iface->has_news, true, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&iface->has_events, true, __ATOMIC_SEQ_CST);
     eventfd_write(iface->wake_fd, 1);
 }
 
-static ucs_status_t uct_ib_iface_event_fd_get(uct_iface_h iface, int *fd_p)
+static ucs_status_t uct_rc_iface_event_fd_get(uct_iface_h iface, int *fd_p)
 {
-    *fd_p = ((uct_ib_iface_t *)iface)->event_fd;
+    *fd_p = ((uct_rc_iface_t *)iface)->event_fd;
     return UCS_OK;
 }
 
-static ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events)
+static ucs_status_t uct_rc_iface_event_arm(uct_iface_h tl_iface, unsigned events)
 {
-    uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_iface;
-    const uct_ib_datapath_t *datapath = iface->datapath;
+    uct_rc_iface_t *iface = (uct_rc_iface_t *)tl_iface;
+    const uct_rc_datapath_t *datapath = iface->datapath;
     struct ibv_cq *cq;
     eventfd_t stale;
     void *context;
@@ -41,27 +41,27 @@ static ucs_status_t uct_ib_iface_event_arm(uct_iface_h tl_iface, unsigned events
     /* A failure wakes the worker whatever it waits for. */
     const bool is_in_handler = iface->is_receiving;
     bool armed =
-        uct_ib_iface_begin_receiving(iface) &&
+        uct_rc_iface_begin_receiving(iface) &&
         datapath->arm(iface, iface->send_cq, !(events & UCT_EVENT_SEND_COMP)) &&
         datapath->arm(iface, iface->recv_cq, !(events & (UCT_EVENT_RECV | UCT_EVENT_RECV_SIG)));
     if (!is_in_handler) {
-        uct_ib_iface_end_receiving(iface);
+        uct_rc_iface_end_receiving(iface);
     }
     return armed ? UCS_OK : UCS_ERR_BUSY;
 }
 
-static uct_reach_t uct_ib_iface_reach(const uct_base_iface_t *iface, const void *device_address,
+static uct_reach_t uct_rc_iface_reach(const uct_base_iface_t *iface, const void *device_address,
                                       const void *iface_address)
 {
     uct_ib_device_address_t chosen;
 
-    return uct_ib_port_reach(&((const uct_ib_iface_t *)iface)->port, device_address, &chosen);
+    return uct_ib_port_reach(&((const uct_rc_iface_t *)iface)->port, device_address, &chosen);
 }
 
-static ucs_status_t uct_ib_iface_get_device_address(uct_iface_h tl_iface,
+static ucs_status_t uct_rc_iface_get_device_address(uct_iface_h tl_iface,
                                                     uct_device_addr_t *address)
 {
-    uct_ib_iface_t *iface = (uct_ib_iface_t *)tl_iface;
+    uct_rc_iface_t *iface = (uct_rc_iface_t *)tl_iface;
 
     pthread_mutex_lock(&iface->conns.lock);
     memcpy(address, iface->port.addresses, iface->super.attr.device_addr_len);
@@ -69,19 +69,19 @@ static ucs_status_t uct_ib_iface_get_device_address(uct_iface_h tl_iface,
     return UCS_OK;
 }
 
-static ucs_status_t uct_ib_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
+static ucs_status_t uct_rc_iface_get_address(uct_iface_h iface, uct_iface_addr_t *address)
 {
-    *(uct_ib_iface_address_t *)address = uct_ib_iface_address((uct_ib_iface_t *)iface);
+    *(uct_rc_iface_address_t *)address = uct_rc_iface_address((uct_rc_iface_t *)iface);
     return UCS_OK;
 }
 
-static ucs_status_t uct_ib_iface_open_events(uct_ib_iface_t *iface)
+static ucs_status_t uct_rc_iface_open_events(uct_rc_iface_t *iface)
 {
     struct epoll_event readable = {.events = EPOLLIN};
 
     iface->channel = uct_ib_md_create_channel(iface->md);
     if (iface->channel == NULL) {
-        return uct_ib_md_cannot(iface->md, "create a completion channel");
+        return uct_ib_md_error(iface->md, "create a completion channel");
     }
 
     iface->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -89,13 +89,13 @@ static ucs_status_t uct_ib_iface_open_events(uct_ib_iface_t *iface)
     if (iface->wake_fd < 0 || iface->event_fd < 0 ||
         epoll_ctl(iface->event_fd, EPOLL_CTL_ADD, iface->wake_fd, &readable) != 0 ||
         epoll_ctl(iface->event_fd, EPOLL_CTL_ADD, iface->channel->fd, &readable) != 0) {
-        return uct_ib_md_cannot(iface->md, "create an event descriptor");
+        return uct_ib_md_error(iface->md, "create an event descriptor");
     }
     return UCS_OK;
 }
 
 /* Without one the QPs still work, but take a lock to ring. */
-static void uct_ib_iface_try_thread_domain(uct_ib_iface_t *iface)
+static void uct_rc_iface_try_thread_domain(uct_rc_iface_t *iface)
 {
     struct ibv_context *context = iface->md->context;
     struct ibv_td *td = ibv_alloc_td(context, &(struct ibv_td_init_attr){0});
@@ -115,8 +115,22 @@ static void uct_ib_iface_try_thread_domain(uct_ib_iface_t *iface)
     }
 }
 
+static ucs_status_t uct_rc_iface_init_tx(uct_rc_iface_t *iface)
+{
+    const uct_ib_tx_config_t config = {.md = iface->md,
+                                       .port = &iface->port,
+                                       .cq_length = iface->send_cq->cqe,
+                                       .cq_moderation = iface->settings.tx_cq_moderation,
+                                       .max_buffers = iface->settings.tx_max_bufs,
+                                       .buffer_size = iface->settings.seg_size,
+                                       .has_strong_order = iface->datapath->has_strong_order,
+                                       .post_nop = iface->datapath->post_nop};
+
+    return uct_ib_tx_init(&iface->tx, &config);
+}
+
 /* A ring keeps one entry unused, so asking for one less gets a ring of the size that is meant. */
-static ucs_status_t uct_ib_iface_open_queues(uct_ib_iface_t *iface)
+static ucs_status_t uct_rc_iface_open_queues(uct_rc_iface_t *iface)
 {
     uct_ib_md_t *md = iface->md;
     const int cq_length = ucs_max(iface->settings.tx_cq_len, UCT_IB_MIN_SEND_CQ);
@@ -128,13 +142,13 @@ static ucs_status_t uct_ib_iface_open_queues(uct_ib_iface_t *iface)
     iface->recv_cq =
         uct_ib_make_queue(ibv_create_cq(md->context, receives + 1, iface, iface->channel, 0));
     if (iface->send_cq == NULL || iface->recv_cq == NULL) {
-        return uct_ib_md_cannot(md, "create a completion queue");
+        return uct_ib_md_error(md, "create a completion queue");
     }
 
     struct ibv_srq_init_attr attr = {.attr = {.max_wr = receives, .max_sge = 1}};
     iface->srq = uct_ib_make_queue(ibv_create_srq(md->pd, &attr));
     if (iface->srq == NULL) {
-        return uct_ib_md_cannot(md, "create a shared receive queue");
+        return uct_ib_md_error(md, "create a shared receive queue");
     }
 
     /* Each receive completion stands for a buffer, so this CQ cannot overrun. */
@@ -142,19 +156,19 @@ static ucs_status_t uct_ib_iface_open_queues(uct_ib_iface_t *iface)
     iface->buffer_stride = ucs_align_up(iface->settings.seg_size, UCS_CACHE_LINE);
     iface->receive_buffers = uct_ib_md_map(md, iface->num_receives * iface->buffer_stride, 0);
     if (iface->receive_buffers == NULL) {
-        return uct_ib_md_cannot(md, "register receive buffers");
+        return uct_ib_md_error(md, "register receive buffers");
     }
     iface->flush_word = uct_ib_md_map(md, sizeof(uint64_t), IBV_ACCESS_REMOTE_READ);
     if (iface->flush_word == NULL) {
-        return uct_ib_md_cannot(md, "register a word for flushes");
+        return uct_ib_md_error(md, "register a word for flushes");
     }
 
-    uct_ib_iface_try_thread_domain(iface);
-    return uct_ib_tx_init(iface);
+    uct_rc_iface_try_thread_domain(iface);
+    return uct_rc_iface_init_tx(iface);
 }
 
 /* What does not depend on the format of a request. */
-static void uct_ib_iface_describe(uct_ib_iface_t *iface)
+static void uct_rc_iface_describe(uct_rc_iface_t *iface)
 {
     uct_iface_attr_t *attr = &iface->super.attr;
     const uct_ib_port_t *port = &iface->port;
@@ -182,17 +196,17 @@ static void uct_ib_iface_describe(uct_ib_iface_t *iface)
     attr->cap.am.align_mtu = attr->cap.put.align_mtu = attr->cap.get.align_mtu =
         uct_ib_mtu_bytes(port->mtu);
     attr->device_addr_len = uct_ib_address_count(port->addresses) * sizeof(port->addresses[0]);
-    attr->iface_addr_len = sizeof(uct_ib_iface_address_t);
+    attr->iface_addr_len = sizeof(uct_rc_iface_address_t);
     attr->bandwidth.shared = port->bandwidth;
     attr->latency.c = port->latency;
     attr->ctl_device = iface->md->sys_device;
 }
 
-static ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapath_t *datapath,
-                                      const char *device, const uct_ib_settings_t *settings)
+static ucs_status_t uct_rc_iface_init(uct_rc_iface_t *iface, const uct_rc_datapath_t *datapath,
+                                      const char *device, const uct_rc_settings_t *settings)
 {
     uct_ib_md_t *md = (uct_ib_md_t *)iface->super.md;
-    uct_ib_conns_t *conns = &iface->conns;
+    uct_rc_conns_t *conns = &iface->conns;
     const int most_reads = ucs_min(md->limits.max_qp_rd_atom, md->limits.max_qp_init_rd_atom);
 
     iface->datapath = datapath;
@@ -202,43 +216,44 @@ static ucs_status_t uct_ib_iface_init(uct_ib_iface_t *iface, const uct_ib_datapa
     iface->wake_fd = iface->event_fd = conns->timer_fd = -1;
     ucs_hash_init(&iface->open);
     ucs_list_head_init(&iface->open_list);
+    ucs_list_head_init(&iface->watched);
     ucs_hash_init(&conns->by_key);
     ucs_hash_init(&conns->by_qpn);
     ucs_list_head_init(&conns->all);
     ucs_list_head_init(&conns->waiting);
-    ucs_list_head_init(&conns->news);
+    ucs_list_head_init(&conns->events);
     ucs_list_head_init(&conns->spilled);
     pthread_mutex_init(&conns->lock, NULL);
 
     ucs_identity_t self;
     ucs_status_t status =
-        ucs_sys_identify(&self) ?: uct_ib_port_init(&iface->port, md, device, settings);
+        ucs_sys_identify(&self) ?: uct_ib_port_init(&iface->port, md, device, &settings->port);
     if (status != UCS_OK) {
         return status;
     }
     iface->process =
-        (uct_ib_process_t){getpid(), self.pid_ns != 0 ? self.host + (self.pid_ns << 32) : 0};
-    uct_ib_iface_describe(iface);
+        (uct_rc_process_t){getpid(), self.pid_ns != 0 ? self.host + (self.pid_ns << 32) : 0};
+    uct_rc_iface_describe(iface);
 
-    const bool is_drawn = uct_ib_port_draw_memory(&iface->port);
-    status = uct_ib_iface_open_events(iface) ?: uct_ib_iface_open_queues(iface);
-    uct_ib_port_release_memory(is_drawn);
+    const bool has_policy = uct_ib_port_prefer_local_memory(&iface->port);
+    status = uct_rc_iface_open_events(iface) ?: uct_rc_iface_open_queues(iface);
+    uct_ib_restore_memory_policy(has_policy);
     return status;
 }
 
-static void uct_ib_close_fd(int fd)
+static void uct_rc_close_fd(int fd)
 {
     if (fd >= 0) {
         close(fd);
     }
 }
 
-static void uct_ib_iface_close_queues(uct_ib_iface_t *iface)
+static void uct_rc_iface_close_queues(uct_rc_iface_t *iface)
 {
-    uct_ib_iface_close_conns(iface);
-    uct_ib_spill_cleanup(iface);
-    uct_ib_mailbox_cleanup(&iface->conns.mailbox);
-    uct_ib_tx_cleanup(iface);
+    uct_rc_iface_close_conns(iface);
+    uct_rc_spill_cleanup(iface);
+    uct_rc_handshake_qp_cleanup(&iface->conns.handshake_qp);
+    uct_ib_tx_cleanup(&iface->tx);
     if (iface->thread_domain != NULL) {
         ibv_dealloc_pd(iface->qp_domain);
         ibv_dealloc_td(iface->thread_domain);
@@ -264,40 +279,40 @@ static void uct_ib_iface_close_queues(uct_ib_iface_t *iface)
 
 /* A forked child leaves the queues to its parent, and also what the async thread shares, which the
  * fork may have caught half changed. */
-static void uct_ib_iface_cleanup(uct_base_iface_t *base)
+static void uct_rc_iface_cleanup(uct_base_iface_t *base)
 {
-    uct_ib_iface_t *iface = (uct_ib_iface_t *)base;
+    uct_rc_iface_t *iface = (uct_rc_iface_t *)base;
 
     if (!uct_ib_md_is_inherited(iface->md)) {
-        uct_ib_iface_close_queues(iface);
+        uct_rc_iface_close_queues(iface);
     }
-    uct_ib_close_fd(iface->conns.timer_fd);
-    uct_ib_close_fd(iface->event_fd);
-    uct_ib_close_fd(iface->wake_fd);
+    uct_rc_close_fd(iface->conns.timer_fd);
+    uct_rc_close_fd(iface->event_fd);
+    uct_rc_close_fd(iface->wake_fd);
     ucs_hash_cleanup(&iface->open);
 }
 
-static const uct_driver_t uct_ib_driver = {
-    .ops = {.ep_flush = uct_ib_ep_flush,
-            .ep_fence = uct_ib_ep_fence,
-            .iface_get_device_address = uct_ib_iface_get_device_address,
-            .iface_get_address = uct_ib_iface_get_address,
-            .iface_event_fd_get = uct_ib_iface_event_fd_get,
-            .iface_event_arm = uct_ib_iface_event_arm},
-    .iface_cleanup = uct_ib_iface_cleanup,
-    .iface_reach = uct_ib_iface_reach,
-    .ep_size = sizeof(uct_ib_ep_t),
-    .ep_claim = uct_ib_ep_claim,
-    .ep_connect = uct_ib_ep_await_peer,
-    .ep_can_send = uct_ib_ep_can_send,
-    .ep_stop = uct_ib_ep_stop,
+static const uct_driver_t uct_rc_driver = {
+    .ops = {.ep_flush = uct_rc_ep_flush,
+            .ep_fence = uct_rc_ep_fence,
+            .iface_get_device_address = uct_rc_iface_get_device_address,
+            .iface_get_address = uct_rc_iface_get_address,
+            .iface_event_fd_get = uct_rc_iface_event_fd_get,
+            .iface_event_arm = uct_rc_iface_event_arm},
+    .iface_cleanup = uct_rc_iface_cleanup,
+    .iface_reach = uct_rc_iface_reach,
+    .ep_size = sizeof(uct_rc_ep_t),
+    .ep_claim = uct_rc_ep_claim,
+    .ep_connect = uct_rc_ep_await_peer,
+    .ep_can_send = uct_rc_ep_can_send,
+    .ep_stop = uct_rc_ep_stop,
 };
 
-ucs_status_t uct_ib_iface_open(const uct_ib_datapath_t *datapath, uct_md_h md, uct_worker_h worker,
-                               const uct_iface_params_t *params, const uct_ib_settings_t *settings,
+ucs_status_t uct_rc_iface_open(const uct_rc_datapath_t *datapath, uct_md_h md, uct_worker_h worker,
+                               const uct_iface_params_t *params, const uct_rc_settings_t *settings,
                                uct_iface_h *iface_p)
 {
-    ucs_status_t status = uct_ib_settings_check(settings, datapath->prefix);
+    ucs_status_t status = uct_rc_settings_check(settings, datapath->prefix);
     if (status != UCS_OK) {
         return status;
     }
@@ -307,17 +322,18 @@ ucs_status_t uct_ib_iface_open(const uct_ib_datapath_t *datapath, uct_md_h md, u
         return UCS_ERR_UNSUPPORTED;
     }
 
-    uct_ib_iface_t *iface = calloc(1, datapath->iface_size);
+    uct_rc_iface_t *iface = calloc(1, datapath->iface_size);
     if (iface == NULL) {
         return ucs_no_memory("an interface");
     }
 
     uct_iface_h tl_iface = &iface->super.super;
-    uct_base_iface_init(&iface->super, &uct_ib_driver, md, worker, params);
+    uct_base_iface_init(&iface->super, &uct_rc_driver, md, worker, params);
     tl_iface->ops.iface_progress = datapath->progress;
-    status = uct_ib_iface_init(iface, datapath, params->mode.device.dev_name, settings);
+    status = uct_rc_iface_init(iface, datapath, params->mode.device.dev_name, settings);
     status = status ?: datapath->iface_init(iface, settings);
-    status = status ?: uct_ib_handshake_start(iface);
+    iface->tx.max_inline = iface->super.attr.cap.put.max_short;
+    status = status ?: uct_rc_handshake_start(iface);
     if (status != UCS_OK) {
         tl_iface->ops.iface_close(tl_iface);
         return status;

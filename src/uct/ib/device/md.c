@@ -1,5 +1,5 @@
 /* Finds and opens devices, registers memory, and passes on a device's asynchronous events. */
-#include <uct/ib/base/md.h>
+#include <uct/ib/device/md.h>
 
 #include <ucm/event.h>
 #include <ucs/async/async_fwd.h>
@@ -13,10 +13,6 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/utsname.h>
-
-/* Found once and kept, since callers count the devices first and list them later. */
-static struct ibv_device **uct_ib_devices;
-static int uct_ib_num_devices;
 
 /*
  * Before Linux 5.12, a fork makes pinned pages copy-on-write, and the parent's next store moves it
@@ -33,46 +29,6 @@ static void uct_ib_prepare_for_forks(void)
     }
 }
 
-/* A shortage may pass, so each count tries again. A thread that has counted none lists none. */
-unsigned uct_ib_md_list(uct_md_resource_desc_t *list, unsigned max)
-{
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static __thread bool has_failed;
-
-    if (list == NULL || !has_failed) {
-        pthread_mutex_lock(&lock);
-        uct_ib_load_drivers();
-        uct_ib_devices = uct_ib_devices ?: ibv_get_device_list(&uct_ib_num_devices);
-        has_failed = uct_ib_devices == NULL;
-        if (has_failed && ucs_errno_is_shortage(errno)) {
-            ucs_warn("RDMA has no devices, since they cannot be listed: %m%s",
-                     ucs_errno_cure(errno));
-        }
-        pthread_mutex_unlock(&lock);
-    }
-    if (has_failed) {
-        return 0;
-    }
-    for (unsigned i = 0; i < ucs_min((unsigned)uct_ib_num_devices, max); i++) {
-        snprintf(list[i].md_name, sizeof(list[i].md_name), "%s",
-                 ibv_get_device_name(uct_ib_devices[i]));
-    }
-    return uct_ib_num_devices;
-}
-
-struct ibv_device *uct_ib_find_device(const char *name, size_t length)
-{
-    const unsigned count = uct_ib_md_list(NULL, 0);
-
-    for (unsigned i = 0; i < count; i++) {
-        const char *each = ibv_get_device_name(uct_ib_devices[i]);
-        if (strlen(each) == length && memcmp(each, name, length) == 0) {
-            return uct_ib_devices[i];
-        }
-    }
-    return NULL;
-}
-
 /* The limit on locked memory, if it may have caused this error. */
 static rlim_t uct_ib_memlock_limit(int error)
 {
@@ -83,10 +39,10 @@ static rlim_t uct_ib_memlock_limit(int error)
                : RLIM_INFINITY;
 }
 
-uct_ib_words_t uct_ib_explain(int error)
+uct_ib_text_t uct_ib_error_text(int error)
 {
     rlim_t limit = uct_ib_memlock_limit(error);
-    uct_ib_words_t words;
+    uct_ib_text_t words;
 
     if (limit != RLIM_INFINITY) {
         snprintf(words.text, sizeof(words.text),
@@ -98,11 +54,11 @@ uct_ib_words_t uct_ib_explain(int error)
     return words;
 }
 
-ucs_status_t uct_ib_md_cannot(const uct_ib_md_t *md, const char *what)
+ucs_status_t uct_ib_md_error(const uct_ib_md_t *md, const char *what)
 {
     int error = errno;
 
-    ucs_error("%s: cannot %s: %s", md->name, what, uct_ib_explain(error).text);
+    ucs_error("%s: cannot %s: %s", md->name, what, uct_ib_error_text(error).text);
     return error == ENOMEM ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
 }
 
@@ -150,25 +106,26 @@ static void uct_ib_md_unpin(ucs_regcache_t *cache, ucs_region_t *region)
 
     errno = uct_ib_md_is_inherited(md) ? 0 : ibv_dereg_mr(region->handle);
     if (errno != 0) {
-        uct_ib_md_cannot(md, "deregister memory");
+        uct_ib_md_error(md, "deregister memory");
     }
 }
 
 /* A caller that hides errors copies instead. The user hears of the limit once all the same. */
-static UCS_COLD ucs_status_t uct_ib_md_cannot_register(const uct_ib_md_t *md, void *address,
-                                                       size_t length, unsigned flags)
+static UCS_COLD ucs_status_t uct_ib_md_reg_error(const uct_ib_md_t *md, void *address,
+                                                 size_t length, unsigned flags)
 {
     static bool has_warned;
     int error = errno;
     ucs_log_level_t level = UCS_LOG_LEVEL_ERROR;
 
     if (flags & UCT_MD_MEM_FLAG_HIDE_ERRORS) {
-        bool is_news = uct_ib_memlock_limit(error) != RLIM_INFINITY &&
-                       !__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED);
-        level = is_news ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DIAG;
+        bool is_first = uct_ib_memlock_limit(error) != RLIM_INFINITY &&
+                        !__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED);
+        level = is_first ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DIAG;
     }
     ucs_log(level, "%s: cannot register %zu bytes at %p%s: %s", md->name, length, address,
-            level == UCS_LOG_LEVEL_ERROR ? "" : ", so they are copied", uct_ib_explain(error).text);
+            level == UCS_LOG_LEVEL_ERROR ? "" : ", so they are copied",
+            uct_ib_error_text(error).text);
     return error == ENOMEM ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
 }
 
@@ -184,13 +141,13 @@ static ucs_status_t uct_ib_md_mem_reg(uct_md_h tl_md, void *address, size_t leng
 
     if (length > PTRDIFF_MAX || range.end <= range.start) {
         errno = EINVAL;
-        return uct_ib_md_cannot_register(md, address, length, flags);
+        return uct_ib_md_reg_error(md, address, length, flags);
     }
     ucs_region_t *region = flags & UCT_MD_MEM_FLAG_TRANSIENT
                                ? ucs_regcache_get(&md->cache, range, access)
                                : ucs_regcache_get_exact(&md->cache, range, access);
     if (region == NULL) {
-        return uct_ib_md_cannot_register(md, address, length, flags);
+        return uct_ib_md_reg_error(md, address, length, flags);
     }
     *memh_p = region;
     return UCS_OK;
@@ -222,7 +179,7 @@ static void uct_ib_on_memory_event(ucm_event_type_t type, ucm_event_t *event, vo
 }
 
 /* The handler stays, as this module does. */
-static void uct_ib_hear_memory_events(void)
+static void uct_ib_subscribe_to_memory_events(void)
 {
     int events = UCM_EVENT_VM_UNMAPPED | UCM_EVENT_EXTERNAL_CHANGED | UCM_EVENT_FLAG_NO_INSTALL;
 
@@ -235,7 +192,7 @@ static void uct_ib_md_init_cache(uct_ib_md_t *md, const ucs_regcache_settings_t 
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    pthread_once(&once, uct_ib_hear_memory_events);
+    pthread_once(&once, uct_ib_subscribe_to_memory_events);
     md->cache = (ucs_regcache_t){.pin = uct_ib_md_pin, .unpin = uct_ib_md_unpin};
     ucs_regcache_init(&md->cache, settings);
 
@@ -269,7 +226,7 @@ struct ibv_mr *uct_ib_md_map(uct_ib_md_t *md, size_t length, unsigned remote_acc
 
     /* On older kernels, copy-on-write after a fork would leave the pinned pages to the child. */
     madvise(address, length, MADV_DONTFORK);
-    struct ibv_mr *mr = uct_ib_with_room(
+    struct ibv_mr *mr = uct_ib_retry_with_eviction(
         length, ibv_reg_mr(md->pd, address, length, IBV_ACCESS_LOCAL_WRITE | remote_access));
     if (mr == NULL) {
         int error = errno;
@@ -329,15 +286,15 @@ static void uct_ib_md_on_events(int fd, ucs_event_set_types_t events, void *arg)
 {
     uct_ib_md_t *md = arg;
     struct ibv_async_event event;
-    uct_ib_listener_t *listener;
+    uct_ib_event_handler_t *handler;
 
     while (ibv_get_async_event(md->context, &event) == 0) {
         uct_ib_md_log_event(md, &event);
-        pthread_mutex_lock(&md->listeners_lock);
-        ucs_list_for_each (listener, &md->listeners, link) {
-            listener->on_event(listener, &event);
+        pthread_mutex_lock(&md->handlers_lock);
+        ucs_list_for_each (handler, &md->handlers, link) {
+            handler->on_event(handler, &event);
         }
-        pthread_mutex_unlock(&md->listeners_lock);
+        pthread_mutex_unlock(&md->handlers_lock);
         ibv_ack_async_event(&event); /* destroying the event's queue waits for this */
     }
     if (errno != EAGAIN && errno != EINTR) {
@@ -345,32 +302,32 @@ static void uct_ib_md_on_events(int fd, ucs_event_set_types_t events, void *arg)
     }
 }
 
-ucs_status_t uct_ib_md_listen(uct_ib_md_t *md, uct_ib_listener_t *listener)
+ucs_status_t uct_ib_md_add_handler(uct_ib_md_t *md, uct_ib_event_handler_t *handler)
 {
     ucs_status_t status = UCS_OK;
 
-    pthread_mutex_lock(&md->listeners_lock);
+    pthread_mutex_lock(&md->handlers_lock);
     if (!md->is_watched) {
         status =
             !uct_ib_set_nonblocking(md->context->async_fd)
-                ? uct_ib_md_cannot(md, "watch for events")
+                ? uct_ib_md_error(md, "watch for events")
                 : ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, md->context->async_fd,
                                               UCS_EVENT_SET_EVREAD, uct_ib_md_on_events, md, NULL);
         md->is_watched = status == UCS_OK;
         __atomic_store_n(&md->cache.has_async_thread, md->is_watched, __ATOMIC_RELAXED);
     }
     if (status == UCS_OK) {
-        ucs_list_add_tail(&md->listeners, &listener->link);
+        ucs_list_add_tail(&md->handlers, &handler->link);
     }
-    pthread_mutex_unlock(&md->listeners_lock);
+    pthread_mutex_unlock(&md->handlers_lock);
     return status;
 }
 
-void uct_ib_md_unlisten(uct_ib_md_t *md, uct_ib_listener_t *listener)
+void uct_ib_md_remove_handler(uct_ib_md_t *md, uct_ib_event_handler_t *handler)
 {
-    pthread_mutex_lock(&md->listeners_lock);
-    ucs_list_del(&listener->link);
-    pthread_mutex_unlock(&md->listeners_lock);
+    pthread_mutex_lock(&md->handlers_lock);
+    ucs_list_del(&handler->link);
+    pthread_mutex_unlock(&md->handlers_lock);
 }
 
 static void uct_ib_md_close(uct_md_h tl_md)
@@ -401,11 +358,11 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
     md->name = ibv_get_device_name(device);
     md->context = ibv_open_device(device);
     if (md->context == NULL) {
-        return uct_ib_md_cannot(md, "open the device");
+        return uct_ib_md_error(md, "open the device");
     }
     errno = ibv_query_device(md->context, &md->limits);
     if (errno != 0) {
-        return uct_ib_md_cannot(md, "query the device");
+        return uct_ib_md_error(md, "query the device");
     }
     /* These only shorten our queues, so one that is not stated is left to the creating call. */
     md->limits.max_cqe = md->limits.max_cqe ?: INT_MAX;
@@ -414,7 +371,7 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
 
     md->pd = ibv_alloc_pd(md->context);
     if (md->pd == NULL) {
-        return uct_ib_md_cannot(md, "allocate a protection domain");
+        return uct_ib_md_error(md, "allocate a protection domain");
     }
 
     snprintf(pci_path, sizeof(pci_path), "%s/device", device->ibdev_path);
@@ -428,20 +385,13 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
     return UCS_OK;
 }
 
-ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const void *settings,
-                            uct_md_h *md_p)
+ucs_status_t uct_ib_md_open(uct_component_h component, struct ibv_device *device,
+                            const ucs_regcache_settings_t *settings, uct_md_h *md_p)
 {
     static const uct_md_ops_t ops = {.close = uct_ib_md_close,
                                      .mem_reg = uct_ib_md_mem_reg,
                                      .mem_dereg = uct_ib_md_mem_dereg,
                                      .mkey_pack = uct_ib_md_mkey_pack};
-    struct ibv_device *device = uct_ib_find_device(name, strlen(name));
-
-    if (device == NULL) {
-        ucs_error("there is no RDMA device '%s'", name);
-        return UCS_ERR_NO_DEVICE;
-    }
-
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, uct_ib_prepare_for_forks);
 
@@ -454,8 +404,8 @@ ucs_status_t uct_ib_md_open(uct_component_h component, const char *name, const v
                 UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_MEMH | UCT_MD_FLAG_NEED_RKEY);
     md->pid = getpid();
     pthread_mutex_init(&md->doorbell_lock, NULL);
-    pthread_mutex_init(&md->listeners_lock, NULL);
-    ucs_list_head_init(&md->listeners);
+    pthread_mutex_init(&md->handlers_lock, NULL);
+    ucs_list_head_init(&md->handlers);
     ucs_status_t status = uct_ib_md_open_device(md, device);
     if (status != UCS_OK) {
         uct_ib_md_close(&md->super);

@@ -1,5 +1,5 @@
 /* A connection's queue pair and states, and the words for what ends it. See conn.h for the lock. */
-#include <uct/ib/base/tx.h>
+#include <uct/ib/rc/iface.h>
 
 #include <ucs/debug/log.h>
 
@@ -8,19 +8,19 @@
 #include <stdlib.h>
 #include <sys/timerfd.h>
 
-uct_ib_conn_t *uct_ib_conn_by_key(uct_ib_iface_t *iface, uint64_t peer_id, uint64_t key)
+uct_rc_conn_t *uct_rc_conn_by_key(uct_rc_iface_t *iface, uint64_t peer_id, uint64_t key)
 {
     ucs_hash_node_t *node = ucs_hash_find(&iface->conns.by_key, peer_id, key);
-    return node == NULL ? NULL : ucs_container_of(node, uct_ib_conn_t, key_node);
+    return node == NULL ? NULL : ucs_container_of(node, uct_rc_conn_t, key_node);
 }
 
-uct_ib_conn_t *uct_ib_conn_by_qpn(uct_ib_iface_t *iface, uint32_t qpn)
+uct_rc_conn_t *uct_rc_conn_by_qpn(uct_rc_iface_t *iface, uint32_t qpn)
 {
     ucs_hash_node_t *node = ucs_hash_find(&iface->conns.by_qpn, qpn, 0);
-    return node == NULL ? NULL : ucs_container_of(node, uct_ib_conn_t, qpn_node);
+    return node == NULL ? NULL : ucs_container_of(node, uct_rc_conn_t, qpn_node);
 }
 
-void uct_ib_conn_drop_key(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+void uct_rc_conn_drop_key(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
     if (conn->has_key) {
         conn->has_key = false;
@@ -28,7 +28,7 @@ void uct_ib_conn_drop_key(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
     }
 }
 
-void uct_ib_conns_set_alarm(uct_ib_conns_t *conns, ucs_time_t time)
+void uct_rc_conns_set_alarm(uct_rc_conns_t *conns, ucs_time_t time)
 {
     const struct itimerspec alarm = {
         .it_value = {time / UCS_NSEC_PER_SEC, time % UCS_NSEC_PER_SEC}};
@@ -37,54 +37,54 @@ void uct_ib_conns_set_alarm(uct_ib_conns_t *conns, ucs_time_t time)
     timerfd_settime(conns->timer_fd, TFD_TIMER_ABSTIME, &alarm, NULL);
 }
 
-void uct_ib_conns_start_ticking(uct_ib_conns_t *conns)
+void uct_rc_conns_start_ticking(uct_rc_conns_t *conns)
 {
     if (!conns->is_ticking) {
         conns->is_ticking = true;
-        uct_ib_conns_set_alarm(conns, ucs_time_now_ns() + UCT_IB_TICK_NS);
+        uct_rc_conns_set_alarm(conns, ucs_time_now_ns() + UCT_RC_TICK_NS);
     }
 }
 
-void uct_ib_conn_wait(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+void uct_rc_conn_wait(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
-    uct_ib_conns_t *conns = &iface->conns;
+    uct_rc_conns_t *conns = &iface->conns;
 
     conn->since = ucs_time_now_ns();
-    conn->next_time = conn->since + 2 * UCT_IB_TICK_NS;
+    conn->next_time = conn->since + 2 * UCT_RC_TICK_NS;
     ucs_list_del(&conn->link);
     ucs_list_add_tail(&conns->waiting, &conn->link);
-    uct_ib_conns_start_ticking(conns);
+    uct_rc_conns_start_ticking(conns);
 }
 
-void uct_ib_conn_announce(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+void uct_rc_conn_notify(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
-    conn->stamp = ++iface->conns.last_stamp;
+    conn->event_number = ++iface->conns.last_event_number;
     ucs_list_del(&conn->link);
-    ucs_list_add_tail(&iface->conns.news, &conn->link);
-    uct_ib_iface_wake(iface);
+    ucs_list_add_tail(&iface->conns.events, &conn->link);
+    uct_rc_iface_wake(iface);
 }
 
-static void uct_ib_conn_enter(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_conn_state_t state)
+static void uct_rc_conn_enter(uct_rc_iface_t *iface, uct_rc_conn_t *conn, uct_rc_conn_state_t state)
 {
     conn->state = state;
-    if (state >= UCT_IB_CONN_DRAINING) {
-        uct_ib_conn_drop_key(iface, conn);
+    if (state >= UCT_RC_CONN_DRAINING) {
+        uct_rc_conn_drop_key(iface, conn);
     }
-    if (state == UCT_IB_CONN_READY || state == UCT_IB_CONN_ENDED || state == UCT_IB_CONN_SPENT) {
-        uct_ib_conn_announce(iface, conn);
+    if (state == UCT_RC_CONN_READY || state == UCT_RC_CONN_ENDED || state == UCT_RC_CONN_FLUSHED) {
+        uct_rc_conn_notify(iface, conn);
     } else {
-        uct_ib_conn_wait(iface, conn);
+        uct_rc_conn_wait(iface, conn);
     }
 }
 
-void uct_ib_conn_advance(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_conn_state_t state)
+void uct_rc_conn_advance(uct_rc_iface_t *iface, uct_rc_conn_t *conn, uct_rc_conn_state_t state)
 {
     if (conn->state < state) {
-        uct_ib_conn_enter(iface, conn, state);
+        uct_rc_conn_enter(iface, conn, state);
     }
 }
 
-static int uct_ib_conn_create_qp(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+static int uct_rc_conn_create_qp(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
     struct ibv_qp_init_attr init = {.qp_context = conn,
                                     .send_cq = iface->send_cq,
@@ -106,91 +106,92 @@ static int uct_ib_conn_create_qp(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
 
     int error = ibv_modify_qp(conn->qp, &attr,
                               IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-    error = error ?: iface->datapath->conn_init(iface, conn);
+    error = error ?: iface->datapath->sq_init(iface, &conn->sq, conn->qp);
     if (error != 0) {
         ibv_destroy_qp(conn->qp);
     }
     return error;
 }
 
-uct_ib_conn_t *uct_ib_conn_create(uct_ib_iface_t *iface, const uct_ib_address_t *peer, uint64_t key)
+uct_rc_conn_t *uct_rc_conn_create(uct_rc_iface_t *iface, const uct_rc_address_t *peer, uint64_t key)
 {
-    uct_ib_conn_t *conn = calloc(1, iface->datapath->conn_size);
+    uct_rc_conn_t *conn = calloc(1, offsetof(uct_rc_conn_t, sq) + iface->datapath->sq_size);
     if (conn == NULL) {
         return NULL;
     }
 
-    const bool is_drawn = uct_ib_port_draw_memory(&iface->port);
-    int error = uct_ib_conn_create_qp(iface, conn);
-    uct_ib_port_release_memory(is_drawn);
+    const bool has_policy = uct_ib_port_prefer_local_memory(&iface->port);
+    int error = uct_rc_conn_create_qp(iface, conn);
+    uct_ib_restore_memory_policy(has_policy);
     if (error != 0) {
         free(conn);
         errno = error;
         return NULL;
     }
 
-    conn->own = (uct_ib_end_t){.qpn = conn->qp->qp_num, .psn = ucs_sys_random64() & 0xffffff};
+    conn->own = (uct_rc_qp_id_t){.qpn = conn->qp->qp_num, .psn = ucs_sys_random64() & 0xffffff};
     conn->key = key;
     conn->peer = *peer;
-    conn->peer_name = uct_ib_address_words(&peer->device);
+    conn->peer_name = uct_ib_address_text(&peer->device);
     conn->has_key = true;
     ucs_hash_add(&iface->conns.by_key, &conn->key_node, peer->iface.id, key);
     ucs_hash_add(&iface->conns.by_qpn, &conn->qpn_node, conn->own.qpn, 0);
     ucs_list_add_tail(&iface->conns.all, &conn->all_link);
     ucs_list_head_init(&conn->link);
-    uct_ib_conn_enter(iface, conn, UCT_IB_CONN_CONNECTING);
+    uct_rc_conn_enter(iface, conn, UCT_RC_CONN_CONNECTING);
     return conn;
 }
 
-void uct_ib_conn_destroy(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+void uct_rc_conn_destroy(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
     pthread_mutex_lock(&iface->conns.lock);
-    conn->state = UCT_IB_CONN_SPENT;
-    uct_ib_conn_drop_key(iface, conn);
+    conn->state = UCT_RC_CONN_FLUSHED;
+    uct_rc_conn_drop_key(iface, conn);
     ucs_hash_remove(&iface->conns.by_qpn, &conn->qpn_node);
     ucs_list_del(&conn->all_link);
     ucs_list_del(&conn->link);
     pthread_mutex_unlock(&iface->conns.lock);
 
-    if (iface->datapath->conn_cleanup != NULL) {
-        iface->datapath->conn_cleanup(conn);
+    if (iface->datapath->sq_cleanup != NULL) {
+        iface->datapath->sq_cleanup(&conn->sq);
     }
     errno = ibv_destroy_qp(conn->qp);
     if (errno != 0) {
-        uct_ib_md_cannot(iface->md, "destroy a queue pair");
+        uct_ib_md_error(iface->md, "destroy a queue pair");
     }
     free(conn);
 }
 
-void uct_ib_conn_reset(uct_ib_conn_t *conn)
+void uct_rc_conn_reset(uct_rc_conn_t *conn)
 {
     ibv_modify_qp(conn->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
 }
 
-bool uct_ib_conn_revoke_access(uct_ib_conn_t *conn)
+bool uct_rc_conn_revoke_access(uct_rc_conn_t *conn)
 {
     return ibv_modify_qp(conn->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS},
                          IBV_QP_STATE | IBV_QP_ACCESS_FLAGS) == 0;
 }
 
-bool uct_ib_conn_connect(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_end_t remote,
+bool uct_rc_conn_connect(uct_rc_iface_t *iface, uct_rc_conn_t *conn, uct_rc_qp_id_t remote,
                          enum ibv_mtu mtu, uint8_t read_depth)
 {
-    const uct_ib_settings_t *settings = &iface->settings;
+    const uct_rc_settings_t *settings = &iface->settings;
 
     /* Both ends come to the same MTU and depth. */
     conn->remote = remote;
     conn->read_depth = ucs_min(read_depth, iface->read_depth);
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RTR,
-                               .ah_attr = uct_ib_port_path(&iface->port, &conn->peer.device),
+                               .ah_attr =
+                                   uct_ib_port_address_vector(&iface->port, &conn->peer.device),
                                .path_mtu = ucs_min(mtu, iface->port.mtu),
                                .dest_qp_num = remote.qpn,
                                .rq_psn = remote.psn,
                                .max_dest_rd_atomic = conn->read_depth,
-                               .min_rnr_timer = uct_ib_rnr_timeout_code(settings->rnr_timeout),
+                               .min_rnr_timer = uct_rc_rnr_timeout_code(settings->rnr_timeout),
                                .sq_psn = conn->own.psn,
                                .max_rd_atomic = conn->read_depth,
-                               .timeout = uct_ib_timeout_code(settings, iface->super.keepalive_ns),
+                               .timeout = uct_rc_timeout_code(settings, iface->super.keepalive_ns),
                                .retry_cnt = settings->retry_count,
                                .rnr_retry = settings->rnr_retry_count};
 
@@ -204,38 +205,38 @@ bool uct_ib_conn_connect(uct_ib_iface_t *iface, uct_ib_conn_t *conn, uct_ib_end_
                                   IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
     }
     if (error != 0) {
-        uct_ib_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "cannot connect the queue pair: %s",
+        uct_rc_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "cannot connect the queue pair: %s",
                         strerror(error));
         return false;
     }
-    uct_ib_conn_advance(iface, conn, UCT_IB_CONN_ANSWERED);
+    uct_rc_conn_advance(iface, conn, UCT_RC_CONN_ANSWERED);
     return true;
 }
 
-void uct_ib_conn_flush(uct_ib_iface_t *iface, uct_ib_conn_t *conn)
+void uct_rc_conn_flush(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
     bool was_connected = conn->remote.qpn != 0;
     bool must_wait =
         was_connected && ibv_modify_qp(conn->qp, &attr, IBV_QP_STATE) == 0 && !conn->has_last_wqe;
 
-    uct_ib_conn_advance(iface, conn, must_wait ? UCT_IB_CONN_FLUSHING : UCT_IB_CONN_SPENT);
+    uct_rc_conn_advance(iface, conn, must_wait ? UCT_RC_CONN_FLUSHING : UCT_RC_CONN_FLUSHED);
 }
 
-void uct_ib_conn_end(uct_ib_iface_t *iface, uct_ib_conn_t *conn, ucs_status_t status,
+void uct_rc_conn_end(uct_rc_iface_t *iface, uct_rc_conn_t *conn, ucs_status_t status,
                      const char *format, ...)
 {
-    if (conn->state < UCT_IB_CONN_ENDED) {
+    if (conn->state < UCT_RC_CONN_ENDED) {
         va_list args;
         va_start(args, format);
         vsnprintf(conn->reason.text, sizeof(conn->reason.text), format, args);
         va_end(args);
         conn->status = status;
-        uct_ib_conn_enter(iface, conn, UCT_IB_CONN_ENDED);
+        uct_rc_conn_enter(iface, conn, UCT_RC_CONN_ENDED);
     }
 }
 
-static const char *uct_ib_cause_words(enum ibv_wc_status cause, ucs_status_t *status)
+static const char *uct_rc_cause_text(enum ibv_wc_status cause, ucs_status_t *status)
 {
     static const struct {
         ucs_status_t status;
@@ -261,82 +262,82 @@ static const char *uct_ib_cause_words(enum ibv_wc_status cause, ucs_status_t *st
     return is_known ? causes[cause].words : ibv_wc_status_str(cause);
 }
 
-void uct_ib_conn_fail(uct_ib_iface_t *iface, uct_ib_conn_t *conn, const char *what,
+void uct_rc_conn_fail(uct_rc_iface_t *iface, uct_rc_conn_t *conn, const char *what,
                       enum ibv_wc_status cause, unsigned vendor_code)
 {
     ucs_status_t status;
-    const char *words = uct_ib_cause_words(cause, &status);
+    const char *words = uct_rc_cause_text(cause, &status);
 
     pthread_mutex_lock(&iface->conns.lock);
     /* A goodbye or an event may have got here first, but they are only what this fault led to. */
-    if (conn->state < UCT_IB_CONN_ENDED ||
-        (conn->state == UCT_IB_CONN_ENDED && status != UCS_ERR_CONNECTION_RESET)) {
+    if (conn->state < UCT_RC_CONN_ENDED ||
+        (conn->state == UCT_RC_CONN_ENDED && status != UCS_ERR_CONNECTION_RESET)) {
         snprintf(conn->reason.text, sizeof(conn->reason.text), "%s failed: %s (vendor code 0x%x)",
                  what, words, vendor_code);
         conn->status = status;
-        uct_ib_conn_advance(iface, conn, UCT_IB_CONN_ENDED);
+        uct_rc_conn_advance(iface, conn, UCT_RC_CONN_ENDED);
     }
     pthread_mutex_unlock(&iface->conns.lock);
 }
 
-static void uct_ib_conn_on_event(uct_ib_iface_t *iface, uct_ib_conn_t *conn,
+static void uct_rc_conn_on_event(uct_rc_iface_t *iface, uct_rc_conn_t *conn,
                                  enum ibv_event_type type)
 {
     if (type == IBV_EVENT_QP_LAST_WQE_REACHED) {
         conn->has_last_wqe = true;
-        if (conn->state == UCT_IB_CONN_FLUSHING) {
-            uct_ib_conn_advance(iface, conn, UCT_IB_CONN_SPENT);
+        if (conn->state == UCT_RC_CONN_FLUSHING) {
+            uct_rc_conn_advance(iface, conn, UCT_RC_CONN_FLUSHED);
         }
     } else if (type == IBV_EVENT_QP_FATAL) {
-        uct_ib_conn_end(iface, conn, UCS_ERR_IO_ERROR, "the device has stopped the queue pair");
+        uct_rc_conn_end(iface, conn, UCS_ERR_IO_ERROR, "the device has stopped the queue pair");
     } else {
-        uct_ib_conn_end(iface, conn, UCS_ERR_CONNECTION_RESET,
+        uct_rc_conn_end(iface, conn, UCS_ERR_CONNECTION_RESET,
                         "the peer made a request that the device refused");
     }
 }
 
-static void uct_ib_conns_end_all(uct_ib_iface_t *iface, ucs_status_t status, const char *cause)
+static void uct_rc_conns_end_all(uct_rc_iface_t *iface, ucs_status_t status, const char *cause)
 {
-    uct_ib_conn_t *conn;
+    uct_rc_conn_t *conn;
 
     ucs_list_for_each (conn, &iface->conns.all, all_link) {
-        uct_ib_conn_end(iface, conn, status, "%s", cause);
+        uct_rc_conn_end(iface, conn, status, "%s", cause);
     }
 }
 
 /* The device would leave each QP to time out, and an idle one to notice nothing. */
-static void uct_ib_conns_on_port_event(uct_ib_iface_t *iface, enum ibv_event_type type)
+static void uct_rc_conns_on_port_event(uct_rc_iface_t *iface, enum ibv_event_type type)
 {
     if (type == IBV_EVENT_PORT_ERR) {
         iface->conns.outage = "the local port is down: check its cable and the switch";
-        uct_ib_conns_end_all(iface, UCS_ERR_UNREACHABLE, iface->conns.outage);
+        uct_rc_conns_end_all(iface, UCS_ERR_UNREACHABLE, iface->conns.outage);
         return;
     }
     if (type == IBV_EVENT_PORT_ACTIVE) {
         iface->conns.outage = NULL;
     }
     if (uct_ib_port_renew_lid(&iface->port, iface->md)) {
-        uct_ib_conns_end_all(iface, UCS_ERR_UNREACHABLE, "the local port has been given a new LID");
+        uct_rc_conns_end_all(iface, UCS_ERR_UNREACHABLE, "the local port has been given a new LID");
     }
 }
 
-void uct_ib_conns_on_event(uct_ib_listener_t *listener, const struct ibv_async_event *event)
+void uct_rc_conns_on_event(uct_ib_event_handler_t *handler, const struct ibv_async_event *event)
 {
-    uct_ib_iface_t *iface = ucs_container_of(listener, uct_ib_iface_t, conns.listener);
+    uct_rc_iface_t *iface = ucs_container_of(handler, uct_rc_iface_t, conns.handler);
     const enum ibv_event_type type = event->event_type;
 
     pthread_mutex_lock(&iface->conns.lock);
     if (type == IBV_EVENT_QP_LAST_WQE_REACHED || type == IBV_EVENT_QP_FATAL ||
         type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR) {
         if (event->element.qp->srq == iface->srq) {
-            uct_ib_conn_on_event(iface, event->element.qp->qp_context, type);
+            uct_rc_conn_on_event(iface, event->element.qp->qp_context, type);
         }
     } else if (iface->conns.is_broken) {
         ucs_debug("%s: %s", iface->port.name, ibv_event_type_str(type));
     } else if (type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_PORT_ACTIVE ||
                type == IBV_EVENT_LID_CHANGE) {
         if (event->element.port_num == iface->port.number) {
-            uct_ib_conns_on_port_event(iface, type);
+            uct_rc_conns_on_port_event(iface, type);
         }
     } else if (type == IBV_EVENT_DEVICE_FATAL ||
                (type == IBV_EVENT_SRQ_ERR && event->element.srq == iface->srq) ||
@@ -345,7 +346,7 @@ void uct_ib_conns_on_event(uct_ib_listener_t *listener, const struct ibv_async_e
                   ibv_event_type_str(type));
         iface->conns.is_broken = true;
         iface->conns.outage = "the local device has failed";
-        uct_ib_conns_end_all(iface, UCS_ERR_IO_ERROR, iface->conns.outage);
+        uct_rc_conns_end_all(iface, UCS_ERR_IO_ERROR, iface->conns.outage);
     }
     pthread_mutex_unlock(&iface->conns.lock);
 }

@@ -3,15 +3,15 @@
  *
  * A send that has completed may still sit in its sender's queue, refused for lack of a receive
  * buffer. That sender cannot leave without losing it, nor wait for a program that may be waiting
- * for the sender in turn. So it asks by letter, and the async thread here copies what has arrived
+ * for the sender in turn. So it asks by datagram, and the async thread here copies what has arrived
  * to the heap and posts the buffers again. The next progress call delivers the copies first.
  *
- * The worker takes no lock to receive. It sets is_receiving and then reads has_news, and the async
- * thread does the reverse, with a membarrier(2) that stands in for the worker's fence. So either
- * the async thread sees the worker and keeps away, or the worker goes to uct_ib_iface_attend(),
- * whose first step is to take the lock.
+ * The worker takes no lock to receive. It sets is_receiving and then reads has_events, and the
+ * async thread does the reverse, with a membarrier(2) that stands in for the worker's fence. So
+ * either the async thread sees the worker and keeps away, or the worker goes to
+ * uct_rc_iface_handle_events(), whose first step is to take the lock.
  */
-#include <uct/ib/base/iface.h>
+#include <uct/ib/rc/iface.h>
 
 #include <ucs/debug/log.h>
 
@@ -21,7 +21,7 @@
 #include <unistd.h>
 
 /* For senders that stay, and so could go on for ever: as many as UCX has receive buffers. */
-#define UCT_IB_MAX_SPILLED 4096
+#define UCT_RC_MAX_SPILLED 4096
 
 typedef struct {
     ucs_list_link_t link;
@@ -29,55 +29,55 @@ typedef struct {
     uint32_t id;
     size_t length;
     char data[];
-} uct_ib_spilled_t;
+} uct_rc_spilled_t;
 
-bool uct_ib_spill_add(uct_ib_iface_t *iface, uint32_t qpn, uint32_t id, const void *data,
+bool uct_rc_spill_add(uct_rc_iface_t *iface, uint32_t qpn, uint32_t id, const void *data,
                       size_t length)
 {
-    uct_ib_spilled_t *message = malloc(sizeof(*message) + length);
+    uct_rc_spilled_t *message = malloc(sizeof(*message) + length);
     if (message == NULL) {
         return false;
     }
 
-    *message = (uct_ib_spilled_t){.qpn = qpn, .id = id, .length = length};
+    *message = (uct_rc_spilled_t){.qpn = qpn, .id = id, .length = length};
     memcpy(message->data, data, length);
     ucs_list_add_tail(&iface->conns.spilled, &message->link);
     iface->conns.num_spilled++;
     return true;
 }
 
-static bool uct_ib_fence_all_threads(void)
+static bool uct_rc_fence_all_threads(void)
 {
     return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0 &&
            syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0;
 }
 
-ucs_status_t uct_ib_spill(uct_ib_iface_t *iface, bool is_for_leaver)
+ucs_status_t uct_rc_spill(uct_rc_iface_t *iface, bool is_sender_leaving)
 {
-    if (!is_for_leaver && iface->conns.num_spilled >= UCT_IB_MAX_SPILLED) {
+    if (!is_sender_leaving && iface->conns.num_spilled >= UCT_RC_MAX_SPILLED) {
         return UCS_ERR_NO_RESOURCE;
     }
 
-    uct_ib_iface_wake(iface);
-    if (!uct_ib_fence_all_threads()) {
+    uct_rc_iface_wake(iface);
+    if (!uct_rc_fence_all_threads()) {
         ucs_diag("%s: cannot make room for a peer's messages: membarrier: %m", iface->port.name);
         return UCS_ERR_UNSUPPORTED;
     }
 
-    /* Pairs with the release in uct_ib_iface_end_receiving(). */
+    /* Pairs with the release in uct_rc_iface_end_receiving(). */
     if (__atomic_load_n(&iface->is_receiving, __ATOMIC_ACQUIRE)) {
         return UCS_ERR_BUSY;
     }
     return iface->datapath->spill_receives(iface) > 0 ? UCS_OK : UCS_ERR_NO_PROGRESS;
 }
 
-unsigned uct_ib_spill_deliver(uct_ib_iface_t *iface, ucs_list_link_t *spilled)
+unsigned uct_rc_spill_deliver(uct_rc_iface_t *iface, ucs_list_link_t *spilled)
 {
-    uct_ib_spilled_t *message, *next;
+    uct_rc_spilled_t *message, *next;
     unsigned count = 0;
 
     ucs_list_for_each_safe (message, next, spilled, link) {
-        uct_ib_iface_deliver(iface, uct_ib_iface_find_sender(iface, message->qpn), message->id,
+        uct_rc_iface_deliver(iface, uct_rc_iface_find_sender(iface, message->qpn), message->id,
                              message->data, message->length);
         free(message);
         count++;
@@ -85,9 +85,9 @@ unsigned uct_ib_spill_deliver(uct_ib_iface_t *iface, ucs_list_link_t *spilled)
     return count;
 }
 
-void uct_ib_spill_cleanup(uct_ib_iface_t *iface)
+void uct_rc_spill_cleanup(uct_rc_iface_t *iface)
 {
-    uct_ib_spilled_t *message, *next;
+    uct_rc_spilled_t *message, *next;
 
     ucs_list_for_each_safe (message, next, &iface->conns.spilled, link) {
         free(message);
