@@ -1,7 +1,8 @@
 /*
  * A seed stands for a random program of 2 to 8 processes, which must give the same results on
- * Laneway as on UCX 1.22. generate.c writes the program, rank.c runs one process's part of it, and
- * main.c prints what each operation gave. The script `seeds` compares the two transcripts.
+ * Laneway as on UCX 1.22. The generator (generate.h) writes the program, rank.c runs one process's
+ * part of it, and main.c prints what each operation gave. The script `seeds` compares the two
+ * transcripts.
  *
  * The program lies in memory that all ranks share at one address, outside the library. There they
  * leave their results, and see how far the others have come.
@@ -38,7 +39,7 @@ typedef struct {
     uint32_t counter32; /* every peer adds to the counters */
     uint64_t counter64;
     uint64_t flags[MAX_RANKS];
-    uint8_t heap[HEAP_SIZE]; /* an equal share for each peer */
+    uint8_t heap[HEAP_SIZE]; /* an equal slice for each peer */
 } window_t;
 
 typedef enum {
