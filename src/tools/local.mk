@@ -1,14 +1,15 @@
 bin_PROGRAMS       += ucx_info ucx_perftest
 noinst_LTLIBRARIES += libtools.la
 
-libtools_la_SOURCES = src/tools/domains.c src/tools/domains.h
+libtools_la_CFLAGS  = $(AM_CFLAGS) -fvisibility=hidden
+libtools_la_SOURCES = src/tools/domains.c src/tools/domains.h $(ucs_sources_for_tools)
 
 # A RUNPATH rather than an RPATH, so that LD_LIBRARY_PATH can still put another UCX under the tools.
 # It comes before the absolute path that libtool adds, so a prefix can be moved or copied.
 tools_libdir  = $(shell realpath --canonicalize-missing --no-symlinks \
                                  --relative-to='$(bindir)' '$(libdir)')
 tools_ldflags = -Wl,--enable-new-dtags -Wl,-rpath,'$$ORIGIN/$(tools_libdir)'
-tools_ldadd   = libtools.la libucs_private.la libucp.la libuct.la libucs.la
+tools_ldadd   = libtools.la libucp.la libuct.la libucs.la
 
 ucx_perftest_LDFLAGS = $(tools_ldflags)
 ucx_perftest_LDADD   = $(tools_ldadd)

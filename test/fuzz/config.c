@@ -83,6 +83,8 @@ static void try_file(input_t text)
     fclose(file);
 
     ucs_conf.file_count = 0;
+    ucs_conf.is_read = true;
+    ucs_conf.is_library_loaded = false; /* so that the warnings are tried too */
     ucs_config_file_read(folder);
     for (char *const *each = ucs_config_file_variables(); *each != NULL; each++) {
         CHECK(strchr(*each, '=') > *each && strpbrk(*each, "\r\n") == NULL);

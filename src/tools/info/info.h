@@ -6,6 +6,13 @@
 
 #include <ucs/config/settings.h>
 
+/* UCX's libucs lacks these functions. Call them only if info_library_is_ours(). */
+#pragma weak ucs_rdma_for_each_port
+#pragma weak ucs_settings_find_unused
+#pragma weak ucs_settings_print
+#pragma weak ucs_settings_read
+#pragma weak ucs_settings_release
+
 #define INFO_MAX_TABLES 64
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* Each library has its own copy of this state, from its first alarm to its last. */
+/* The two descriptors of the alarms are open only while at least one alarm exists. */
 #include <ucs/async/alarm.h>
 
 #include <ucs/async/async_fwd.h>

@@ -1,4 +1,4 @@
-/* Finds and reads the ucx.conf files. What they hold is constant from then until unloading. */
+/* Finds and reads the ucx.conf files. Their variables are kept until the process exits. */
 #include <ucs/config/file.h>
 #include <ucs/config/machine.h>
 #include <ucs/config/value.h>
@@ -21,7 +21,8 @@
 static struct {
     pthread_mutex_t lock;
     bool is_read;
-    int shortage; /* the errno that has spoilt this reading, if any */
+    bool is_library_loaded; /* the constructor of libucs has finished */
+    int shortage;           /* the errno that has spoilt this reading, if any */
     char **variables;
     size_t count;
     struct stat files[5]; /* those read so far; two places may hold the same */
@@ -137,20 +138,6 @@ static void ucs_config_file_normalise(char *text, size_t length)
     *to = '\0';
 }
 
-/* Fills in where libucs is loaded, which is where the texts of its statuses lie. */
-static bool ucs_config_file_find_libucs(Dl_info *libucs)
-{
-    return dladdr(ucs_status_string(UCS_OK), libucs) != 0;
-}
-
-static bool ucs_config_file_is_in_libucs(void)
-{
-    Dl_info libucs, self;
-
-    return ucs_config_file_find_libucs(&libucs) && dladdr(&ucs_conf, &self) != 0 &&
-           self.dli_fbase == libucs.dli_fbase;
-}
-
 static void ucs_config_file_read(const char *directory)
 {
     struct stat *info = &ucs_conf.files[ucs_conf.file_count];
@@ -167,8 +154,8 @@ static void ucs_config_file_read(const char *directory)
         return;
     }
 
-    /* Every library reads the file, and one complaint is enough. */
-    bool may_warn = ucs_config_file_is_in_libucs(), skipping = false;
+    /* A bad line is reported once: at load time, and for the first folder that holds the file. */
+    bool may_warn = !ucs_conf.is_library_loaded, skipping = false;
     for (const struct stat *other = ucs_conf.files; other < info; other++) {
         may_warn &= other->st_dev != info->st_dev || other->st_ino != info->st_ino;
     }
@@ -201,7 +188,7 @@ static void ucs_config_file_read_all(void)
     ucs_config_file_read(UCS_CONFIG_DIR);
 
     /* An installation that has been moved keeps its file. */
-    if (ucs_config_file_find_libucs(&library) && strchr(library.dli_fname, '/') != NULL) {
+    if (dladdr(&ucs_conf, &library) != 0 && strchr(library.dli_fname, '/') != NULL) {
         snprintf(beside_library, sizeof(beside_library), "%.*s/../etc/ucx",
                  (int)(strrchr(library.dli_fname, '/') - library.dli_fname), library.dli_fname);
         ucs_config_file_read(beside_library);
@@ -219,6 +206,13 @@ static void UCS_F_DTOR ucs_config_file_forget(void)
     }
     free(ucs_conf.variables);
     ucs_conf.variables = NULL;
+}
+
+void ucs_config_file_library_loaded(void)
+{
+    ucs_config_file_forget();
+    ucs_conf.is_read = false;
+    ucs_conf.is_library_loaded = true;
 }
 
 ucs_status_t ucs_config_file_load(void)

@@ -1,4 +1,5 @@
 /* The settings of the whole process. Reading them is all that libucs does when it is loaded. */
+#include <ucs/config/file.h>
 #include <ucs/config/value.h>
 #include <ucs/debug/log.h>
 #include <ucs/debug/log_file.h>
@@ -67,6 +68,7 @@ static void UCS_F_CTOR ucs_global_opts_load(void)
     if (!has_file) {
         ucs_log_file_open("stdout");
     }
+    ucs_config_file_library_loaded();
     errno = saved_errno;
 }
 

@@ -1,4 +1,4 @@
-/* Each library keeps a table of its own, from its first withheld descriptor to its last. */
+/* The table of withheld descriptors and mappings, and the fork handler that replaces them. */
 #include <ucs/sys/fork.h>
 
 #include <ucs/sys/compiler.h>

@@ -1,7 +1,10 @@
 /* The words for the public enums. Programs print and compare them, so they are part of the ABI. */
 #include <ucs/debug/log_def.h>
 #include <ucs/memory/memory_type.h>
+#include <ucs/sys/same_build.h>
 #include <ucs/type/thread_mode.h>
+
+const char laneway_needs_its_own_libucs_check_LD_LIBRARY_PATH;
 
 const char *ucs_thread_mode_names[] = {"single", "serialized", "multi", NULL};
 
