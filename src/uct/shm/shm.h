@@ -52,7 +52,6 @@ typedef struct {
     uct_shm_channel_t *channel;
     uct_shm_rx_state_t state;
     uint32_t expected; /* bytes of the ring that the next message is likely to take */
-    uint32_t answered; /* our own ring's position when the latest message came */
     uint32_t settled;  /* the ring's position when the producer's debt was last lowered */
     unsigned slot;
     uct_shm_peer_t *peer;
@@ -89,22 +88,14 @@ struct uct_shm_ep {
     uct_shm_iface_address_t address;
 };
 
-/* What an empty poll goes on to do. */
-typedef enum {
-    UCT_SHM_IDLE_RETURN,
-    UCT_SHM_IDLE_PAUSE, /* with core groups: a message came in this period */
-    UCT_SHM_IDLE_CLAIM  /* without: there has been a send, on `latest` */
-} uct_shm_idle_t;
-
 struct uct_shm_iface {
     uct_base_iface_t super;
     ucs_list_link_t polled;
     uct_shm_inbox_t *inbox;
     unsigned period_left;
     bool has_core_groups;
-    uct_shm_idle_t when_idle : 8;
-    ucs_watch_t watch; /* of the socket */
-    uct_shm_ep_t *latest;
+    ucs_watch_t watch;    /* of the socket */
+    uct_shm_ep_t *latest; /* the endpoint for uct_shm_tx_claim(), or NULL */
 
     ucs_list_link_t used;
     ucs_list_link_t idle[UCT_SHM_BELL_GROUPS];

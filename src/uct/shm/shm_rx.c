@@ -104,7 +104,6 @@ static void uct_shm_rx_age(uct_shm_iface_t *iface)
     size_t kept = staying > UCT_SHM_ALWAYS_POLLED || iface->uses_bell ? 1 : UCT_SHM_ALWAYS_POLLED;
     uct_shm_rx_t *rx, *next;
 
-    iface->when_idle = UCT_SHM_IDLE_RETURN;
     ucs_list_for_each_safe (rx, next, &iface->polled, link) {
         rx->expected = 0;
         if (rx->state == UCT_SHM_RX_BUSY) {
@@ -184,9 +183,6 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_deliver(uct_shm_iface_t *iface, ucs
         if (delivered > 0) {
             uint32_t bytes = rx->ring.position - start;
             rx->expected = delivered == 1 && bytes <= UCT_SHM_FORESEEN_BYTES ? bytes : 0;
-            if (iface->has_core_groups) {
-                iface->when_idle = UCT_SHM_IDLE_PAUSE;
-            }
             if (ucs_unlikely(rx->state != UCT_SHM_RX_BUSY)) {
                 uct_shm_rx_make_busy(iface, rx);
             }
@@ -215,18 +211,6 @@ UCS_INLINE void uct_shm_rx_foresee_body(const uct_shm_rx_t *rx)
     }
 }
 
-/* What we sent since the last message we are likely to send again, so its lines can come now. */
-UCS_INLINE void uct_shm_rx_foresee_answer(uct_shm_rx_t *rx)
-{
-    const uct_ring_t *tx = &rx->ep->super.tx;
-    uint32_t sent = tx->position - rx->answered;
-
-    rx->answered = tx->position;
-    if (sent <= UCT_SHM_FORESEEN_BYTES) {
-        uct_ring_claim(tx, 0, sent);
-    }
-}
-
 /* A call that finds nothing saves no register: that more than halves its instructions. */
 unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
 {
@@ -241,22 +225,8 @@ unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
     ucs_list_for_each (rx, &iface->polled, link) {
         uct_shm_rx_foresee_body(rx);
         if (!uct_ring_is_empty(&rx->ring)) {
-            uct_shm_rx_foresee_answer(rx);
             return uct_shm_iface_deliver(iface, &rx->link);
         }
     }
-
-    if (iface->when_idle == UCT_SHM_IDLE_RETURN) {
-        return 0;
-    }
-    if (iface->when_idle == UCT_SHM_IDLE_CLAIM) {
-        return uct_shm_tx_claim(iface);
-    }
-
-    /*
-     * With a pause between polls, AMD's CPUs run on to the prefetches for the answer while the poll
-     * that finds the message is under way. Between groups that saves a fifth of the latency.
-     */
-    ucs_cpu_relax();
-    return 0;
+    return iface->latest == NULL ? 0 : uct_shm_tx_claim(iface);
 }

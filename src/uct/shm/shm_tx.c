@@ -35,7 +35,6 @@ UCS_INLINE ucs_status_t uct_shm_tx_note_and_notify(uct_ring_ep_t *ring_ep)
 
     if (!iface->has_core_groups) {
         iface->latest = ep;
-        iface->when_idle = UCT_SHM_IDLE_CLAIM;
     }
     return uct_shm_tx_notify(ring_ep);
 }
@@ -53,7 +52,7 @@ unsigned uct_shm_tx_claim(uct_shm_iface_t *iface)
 
     uct_ring_claim(ring, UCT_RING_ALIGN, ucs_min(sent, ring->limit - ring->position));
     ep->idle_position = ring->position;
-    iface->when_idle = UCT_SHM_IDLE_RETURN;
+    iface->latest = NULL;
     return 0;
 }
 
@@ -187,7 +186,7 @@ void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
     uct_shm_tx_free(tx);
     ep->channel = NULL;
     ep->tx = NULL;
-    iface->when_idle = UCT_SHM_IDLE_RETURN; /* it may be the latest */
+    iface->latest = NULL; /* it may be this endpoint */
     iface->tx_count--;
 }
 

@@ -88,7 +88,6 @@ typedef struct {
     char *stash; /* the start of an incoming frame, or what a lingering socket has yet to send */
     size_t stash_length;
     uct_tcp_greeting_t greeting;
-    bool is_paced; /* see uct_tcp_socket_pace() */
     size_t greeting_length;
     uct_tcp_sockaddr_t peer;
     ucs_pending_conn_t pending_conn; /* while GREETING */

@@ -8,9 +8,6 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 
-#define UCT_TCP_PACED_BODY   (1024 * 1024)
-#define UCT_TCP_PACED_UNSENT (64 * 1024)
-
 /* A held send leaves within the first two together. A full socket is tried ever more seldom. */
 #define UCT_TCP_ALARM_NS       (500 * UCS_NSEC_PER_USEC)
 #define UCT_TCP_ALARM_RETRY_NS (250 * UCS_NSEC_PER_USEC)
@@ -95,20 +92,6 @@ static void uct_tcp_queue_advance(uct_tcp_queue_t *queue, size_t sent)
     uct_tcp_queue_rewind(queue);
 }
 
-/*
- * Over loopback the megabytes that the kernel would queue fall out of the cache before they are
- * read. Keeping it short of unsent data makes 16 MiB messages a quarter faster. Smaller ones keep
- * the deep queue, which lets them complete while the receiver is busy.
- */
-static void uct_tcp_socket_pace(uct_tcp_socket_t *socket, bool is_paced)
-{
-    if (ucs_unlikely(socket->is_paced != is_paced)) {
-        int limit = is_paced ? UCT_TCP_PACED_UNSENT : 0; /* 0 is the system's default */
-        socket->is_paced = is_paced;
-        setsockopt(socket->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &limit, sizeof(limit));
-    }
-}
-
 bool uct_tcp_queue_write(uct_tcp_queue_t *queue)
 {
     uct_tcp_ep_t *ep = queue->ep;
@@ -123,8 +106,6 @@ bool uct_tcp_queue_write(uct_tcp_queue_t *queue)
     if (ucs_unlikely(is_first)) {
         ucs_socket_refresh(ep->tx->fd, &ep->peer.any, sizeof(ep->peer));
     }
-    uct_tcp_socket_pace(ep->tx, queue->count > 1 && queue->iov[1].iov_len > UCT_TCP_PACED_BODY &&
-                                    uct_tcp_ep_iface(ep)->device.address.is_loopback);
 
     ssize_t sent = message.msg_iovlen == 1
                        ? send(ep->tx->fd, iov->iov_base, iov->iov_len, MSG_NOSIGNAL)
