@@ -48,6 +48,8 @@ libuct_la_SOURCES = \
     src/uct/shm/shm_room.c \
     src/uct/shm/shm_rx.c \
     src/uct/shm/shm_sys.c \
+    src/uct/shm/shm_tuning.c \
+    src/uct/shm/shm_tuning.h \
     src/uct/shm/shm_tx.c \
     src/uct/shm/shm_wire.h
 include src/uct/tcp/local.mk

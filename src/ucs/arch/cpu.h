@@ -12,7 +12,6 @@
 #ifndef UCS_ARCH_CPU_H
 #define UCS_ARCH_CPU_H
 
-#include <ucs/config/global_opts.h>
 #include <ucs/sys/compiler.h>
 
 #include <stdbool.h>
@@ -92,39 +91,13 @@ UCS_INLINE unsigned ucs_cpu_features(void)
 #endif
 }
 
-/* The values of UCX_CPU_TUNING. Each names a set of default costs and shared-memory tunings. */
+/* The values of UCX_CPU_TUNING. Only uct/shm/shm_tuning.c acts on them. */
 typedef enum {
     UCS_CPU_TUNING_AUTO,
     UCS_CPU_TUNING_GENERIC,
     UCS_CPU_TUNING_ZEN3, /* AMD up to Zen 3 */
     UCS_CPU_TUNING_ZEN4  /* AMD from Zen 4 on */
 } ucs_cpu_tuning_t;
-
-/* The set in force, which is never AUTO. Every set is correct on every CPU. */
-UCS_INLINE ucs_cpu_tuning_t ucs_cpu_tuning(void)
-{
-    if (ucs_global_opts.cpu_tuning != UCS_CPU_TUNING_AUTO) {
-        return (ucs_cpu_tuning_t)ucs_global_opts.cpu_tuning;
-    }
-#if defined(__x86_64__)
-    if (__builtin_cpu_is("amd")) {
-        return __builtin_cpu_supports("avx512f") ? UCS_CPU_TUNING_ZEN4 : UCS_CPU_TUNING_ZEN3;
-    }
-#endif
-    return UCS_CPU_TUNING_GENERIC;
-}
-
-/* Whether the cores come in groups that share no cache with each other, as AMD's do. */
-UCS_INLINE bool ucs_cpu_has_core_groups(void)
-{
-    return ucs_cpu_tuning() != UCS_CPU_TUNING_GENERIC;
-}
-
-/* Whether vectors beat REP MOVSB into another core's lines: on Zen 3 they do, on Zen 5 not. */
-UCS_INLINE bool ucs_cpu_prefers_vectors(void)
-{
-    return ucs_cpu_tuning() == UCS_CPU_TUNING_ZEN3;
-}
 
 /* Covers `length` bytes, from `width` to twice that, with two moves that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dst, const void *src, size_t length, size_t width)

@@ -1,6 +1,8 @@
 /* The md, the interface and plain copies. See cma.h. */
 #include <uct/cma/cma.h>
 
+#include <uct/shm/shm_tuning.h>
+
 #include <ucs/debug/log.h>
 #include <ucs/sys/sys.h>
 
@@ -260,7 +262,7 @@ static ucs_status_t uct_cma_iface_open(uct_md_h md, uct_worker_h worker,
     attr->iface_addr_len = sizeof(uct_cma_iface_address_t);
     uct_base_iface_set_costs(
         &iface->super,
-        uct_costs_or(&((const uct_cma_settings_t *)settings)->costs, uct_cma_costs()));
+        uct_costs_or(&((const uct_cma_settings_t *)settings)->costs, uct_shm_tuning().cma_costs));
     *iface_p = &iface->super.super;
     return UCS_OK;
 }

@@ -50,12 +50,13 @@
 /* One side's private view. */
 typedef struct {
     char *records;
-    uint32_t *tail;    /* shared: the consumer's position, as it last published it */
-    uint32_t mask;     /* size - 1 */
-    uint32_t position; /* of this side's next record */
-    uint32_t limit;    /* producer: where known free space ends */
-    uint8_t gap;       /* producer: the lines to leave behind a long record */
-    bool is_far;       /* producer: the consumer is in another group of cores */
+    uint32_t *tail;         /* shared: the consumer's position, as it last published it */
+    uint32_t mask;          /* size - 1 */
+    uint32_t position;      /* of this side's next record */
+    uint32_t limit;         /* producer: where known free space ends */
+    uint8_t gap;            /* producer: the lines to leave behind a long record */
+    bool is_far;            /* producer: the consumer is in another group of cores */
+    bool copies_by_vectors; /* producer: see uct_shm_tuning_t */
 } uct_ring_t;
 
 typedef struct {
@@ -134,7 +135,7 @@ UCS_INLINE void uct_ring_copy_in(const uct_ring_t *ring, void *dest, const void 
 {
     if (ring->is_far && length >= UCT_RING_STREAMING_MIN) {
         ucs_copy_streaming(dest, data, length);
-    } else if (length > UCS_COPY_VECTOR_PIECE && ucs_cpu_prefers_vectors()) {
+    } else if (ring->copies_by_vectors && length > UCS_COPY_VECTOR_PIECE) {
         ucs_copy_by_vectors(dest, data, length);
     } else {
         memcpy(dest, data, length);

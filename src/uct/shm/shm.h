@@ -18,6 +18,7 @@
 #include <uct/ring/ring_am.h>
 #include <uct/ring/ring_laps.h>
 #include <uct/shm/shm_process.h>
+#include <uct/shm/shm_tuning.h>
 
 #include <ucs/async/watch.h>
 #include <ucs/sys/fork.h>
@@ -30,9 +31,6 @@
 /* Under a limit on the size of files, an inbox has smaller rings and then fewer slots. */
 #define UCT_SHM_ENOUGH_SLOTS    1024
 #define UCT_SHM_MIN_INBOX_BYTES (16 * 1024 * 1024UL)
-
-/* A line comes from a core of the same group in about 30 ns, and from another in over 100. */
-#define UCT_SHM_FAR_NS 70
 
 typedef struct uct_shm_iface uct_shm_iface_t;
 typedef struct uct_shm_ep uct_shm_ep_t;
@@ -93,9 +91,9 @@ struct uct_shm_iface {
     ucs_list_link_t polled;
     uct_shm_inbox_t *inbox;
     unsigned period_left;
-    bool has_core_groups;
     ucs_watch_t watch;    /* of the socket */
     uct_shm_ep_t *latest; /* the endpoint for uct_shm_tx_claim(), or NULL */
+    uct_shm_tuning_t tuning;
 
     ucs_list_link_t used;
     ucs_list_link_t idle[UCT_SHM_BELL_GROUPS];
@@ -106,7 +104,6 @@ struct uct_shm_iface {
     unsigned tx_count;
     uint32_t sleep_count; /* in units of UCT_SHM_ONE_SLEEP */
     size_t ring_size;     /* may be UCS_SIZE_AUTO */
-    int64_t far_ns;       /* a cache miss that takes longer has gone to another group of cores */
     bool may_sleep;
     bool uses_bell;
     bool must_reserve; /* the kernel does not overcommit */

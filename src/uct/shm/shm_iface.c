@@ -291,14 +291,14 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     iface->super.attr.cap.flags |= UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE;
     iface->super.attr.device_addr_len = sizeof(uct_shm_device_address_t);
     iface->super.attr.iface_addr_len = sizeof(uct_shm_iface_address_t);
-    uct_base_iface_set_costs(&iface->super, uct_costs_or(&settings->costs, uct_shm_costs()));
+    iface->tuning = uct_shm_tuning();
+    uct_base_iface_set_costs(&iface->super,
+                             uct_costs_or(&settings->costs, iface->tuning.shm_costs));
 
     iface->device_address = (uct_shm_device_address_t){self.host, self.network, self.user};
     iface->member.address.id = iface->super.id;
     iface->member.address.token = ucs_sys_random64();
     iface->ring_size = settings->ring_size;
-    iface->has_core_groups = ucs_cpu_has_core_groups();
-    iface->far_ns = UCT_SHM_FAR_NS;
     iface->must_reserve = uct_shm_must_reserve();
     iface->period_left = 1;
     ucs_list_head_init(&iface->polled);

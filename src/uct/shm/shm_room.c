@@ -27,7 +27,6 @@
  * becomes wide when room for a long record is wanted at its end while the peers are few.
  */
 #define UCT_SHM_WIDE_HOME_BYTES (2 * 1024 * 1024U)
-#define UCT_SHM_GAP_LINES       16
 #define UCT_SHM_TIMING_BYTES    (128 * 1024U)
 
 /* UCX buffers 256 messages of up to 8,256 bytes for a receiver, from all of its senders together.
@@ -62,7 +61,8 @@ uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint3
 
     if (iface->tx_count < UCT_SHM_LARGE_HOMES && iface->ring_size == UCS_SIZE_AUTO) {
         home = UCT_SHM_HOME_BYTES;
-        full_home = iface->has_core_groups && !iface->must_reserve ? UCT_SHM_WIDE_HOME_BYTES : home;
+        full_home =
+            iface->tuning.widens_home && !iface->must_reserve ? UCT_SHM_WIDE_HOME_BYTES : home;
     } else if (iface->tx_count < UCT_SHM_LARGE_HOMES && iface->ring_size > home) {
         home = full_home = ucs_roundup_pow2(ucs_min(iface->ring_size, UCT_SHM_MAX_RING_SIZE / 2));
     }
@@ -140,7 +140,8 @@ static uint32_t uct_shm_room_look(const uct_shm_iface_t *iface, uct_shm_tx_t *tx
 {
     uct_ring_t *ring = &tx->ep->super.tx;
 
-    if (!iface->has_core_groups || ring->position - tx->timed_position < UCT_SHM_TIMING_BYTES) {
+    if (!iface->tuning.measures_distance ||
+        ring->position - tx->timed_position < UCT_SHM_TIMING_BYTES) {
         return tx->seen_tail = uct_ring_tail(ring);
     }
 
@@ -149,12 +150,12 @@ static uint32_t uct_shm_room_look(const uct_shm_iface_t *iface, uct_shm_tx_t *tx
     int64_t miss_ns = (int64_t)((ucs_time_now_ns() - start) - (start - before));
     if (tail != tx->seen_tail) {
         tx->timed_position = ring->position;
-        tx->far_votes = tx->far_votes << 1 | (miss_ns > iface->far_ns);
+        tx->far_votes = tx->far_votes << 1 | (miss_ns > iface->tuning.far_ns);
         ring->is_far = __builtin_popcount(tx->far_votes & 0x1f) >= 3;
 
         /* What comes through memory is better read ahead. */
         bool has_gaps = !ring->is_far && tx->full_home_bytes > UCT_SHM_HOME_BYTES;
-        ring->gap = has_gaps ? UCT_SHM_GAP_LINES : 0;
+        ring->gap = has_gaps ? iface->tuning.gap_lines : 0;
     }
     return tx->seen_tail = tail;
 }

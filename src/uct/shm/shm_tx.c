@@ -33,7 +33,7 @@ UCS_INLINE ucs_status_t uct_shm_tx_note_and_notify(uct_ring_ep_t *ring_ep)
     uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
     uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
 
-    if (!iface->has_core_groups) {
+    if (iface->tuning.prefetches_when_idle) {
         iface->latest = ep;
     }
     return uct_shm_tx_notify(ring_ep);
@@ -96,6 +96,7 @@ static int uct_shm_tx_map_channel(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int 
     channel->producer_wishes = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
     uct_ring_init(&ep->super.tx, channel->records, size, &channel->tail);
     uct_ring_cap_room(&ep->super.tx, 0);
+    ep->super.tx.copies_by_vectors = iface->tuning.copies_by_vectors;
     ep->channel = channel;
     ep->tx = tx;
     return 0;

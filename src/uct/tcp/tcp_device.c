@@ -21,6 +21,13 @@ typedef struct {
     uct_tcp_device_t devices[];
 } uct_tcp_md_t;
 
+/* The default costs of loopback. They also limit what is assumed of any other device. */
+static const uct_costs_t uct_tcp_costs = {
+    1.6e-6,
+    0.8e-6,
+    0,
+    {4, {{8 << 10, 3e-6}, {512 << 10, 72e-6}, {2 << 20, 386e-6}, {16 << 20, 4.35e-3}}}};
+
 static size_t uct_tcp_copy_ip(uint8_t *ip, const struct sockaddr *address, int family)
 {
     if (family == AF_INET) {
@@ -203,7 +210,7 @@ void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_setti
                              uct_base_iface_t *iface)
 {
     const double payload_share = 0.94;
-    uct_costs_t costs = uct_costs_or(&settings->costs, uct_tcp_costs());
+    uct_costs_t costs = uct_costs_or(&settings->costs, &uct_tcp_costs);
     uct_iface_attr_t *attr = &iface->attr;
 
     if (device->address.is_loopback) {

@@ -8,6 +8,7 @@ extern "C" {
 #include "shm_shim.h"
 
 #include <ucs/arch/cpu.h>
+#include <ucs/config/global_opts.h>
 }
 
 #include <fstream>
@@ -26,7 +27,6 @@ constexpr size_t UCX_MESSAGES = 256, UCX_MESSAGE_BYTES = 8256;
 using Nodes = std::vector<std::unique_ptr<Node>>;
 using Rings = Pair;
 using Signals = Pair;
-using Tunings = Pair;
 
 Nodes make_nodes(size_t count, bool are_stalled)
 {
@@ -114,6 +114,28 @@ bool can_limit_address_space()
 
     return getrlimit(RLIMIT_AS, &found) == 0 && found.rlim_cur == wanted;
 }
+
+class Tunings : public Pair
+{
+protected:
+    /* Sends messages of many sizes, while every measurement of the distance gives this answer. */
+    void expect_every_size_to_arrive(bool is_far)
+    {
+        test_shm_tuning(a->iface)->far_ns = is_far ? INT64_MIN : INT64_MAX;
+        for (size_t n = 0; n < 1200; n++) {
+            Bytes data = pattern(n * 1237 % (a->attr.cap.am.max_short - 7), n);
+            check(uct_ep_am_short(ep, ID, 0, data.data(), data.size()));
+            wait_until([&] { return !b->inbox.empty(); });
+            progress(2); /* an empty poll may prefetch */
+            EXPECT_BYTES(data, slice(std::exchange(b->inbox, {})[0].data, 8, data.size()));
+        }
+    }
+
+    static bool kernel_overcommits()
+    {
+        return std::ifstream("/proc/sys/vm/overcommit_memory").get() != '2';
+    }
+};
 
 class Faulty : public Pair
 {
@@ -357,16 +379,12 @@ TEST_P(Rings, TheFirstKeepTheirOverflowInALimitedAddressSpace)
 
 TEST_P(Rings, OneThatTheReceiverMakesSmallerLosesNothing)
 {
-    const int chosen = ucs_global_opts.cpu_tuning;
-
     if (!can_limit_address_space()) {
         GTEST_SKIP() << "ulimit -v has no effect here";
     }
     for (size_t before : {1, 2, 40, 100}) {
-        /* The first home is one that wants to grow. */
-        ucs_global_opts.cpu_tuning = before == 1 ? UCS_CPU_TUNING_ZEN4 : UCS_CPU_TUNING_GENERIC;
         open();
-        ucs_global_opts.cpu_tuning = chosen;
+        test_shm_tuning(a->iface)->widens_home = before == 1;
         ASSERT_EQ(before, send_at_once(ep, before));
         {
             ScopedLimit limit(RLIMIT_AS, status_bytes("VmSize:") + 15 * MiB);
@@ -521,25 +539,36 @@ TEST_P(Tunings, EachCarriesEverySizeNearAndFar)
         open();
         for (bool is_far : {false, true, false}) {
             SCOPED_TRACE("tuning " + std::to_string(tuning) + (is_far ? ", far" : ", near"));
-            test_shm_fix_distance(a->iface, is_far);
-            for (size_t n = 0; n < 1200; n++) {
-                Bytes data = pattern(n * 1237 % (a->attr.cap.am.max_short - 7), n);
-                check(uct_ep_am_short(ep, ID, 0, data.data(), data.size()));
-                wait_until([&] { return !b->inbox.empty(); });
-                progress(2); /* an empty poll claims lines, or pauses */
-                EXPECT_BYTES(data, slice(std::exchange(b->inbox, {})[0].data, 8, data.size()));
-            }
+            expect_every_size_to_arrive(is_far);
 
             const test_shm_shape_t shape = test_shm_shape(ep);
             const bool has_groups = tuning != UCS_CPU_TUNING_GENERIC;
-            const bool is_wide =
-                has_groups && std::ifstream("/proc/sys/vm/overcommit_memory").get() != '2';
+            const bool is_wide = has_groups && kernel_overcommits();
             EXPECT_EQ(has_groups && is_far, shape.is_far);
             EXPECT_EQ(is_wide && !is_far, shape.gap_lines > 0);
             EXPECT_EQ(is_wide ? 2 * MiB : 256 * KiB, shape.home_bytes);
         }
     }
     ucs_global_opts.cpu_tuning = chosen;
+}
+
+TEST_P(Tunings, EachWorksWithoutTheOthers)
+{
+    using Tuning = uct_shm_tuning_t;
+
+    for (bool Tuning::*flag : {&Tuning::measures_distance, &Tuning::widens_home,
+                               &Tuning::copies_by_vectors, &Tuning::prefetches_when_idle}) {
+        open();
+        Tuning &tuning = *test_shm_tuning(a->iface) = {};
+        tuning.*flag = true;
+        expect_every_size_to_arrive(true);
+
+        const test_shm_shape_t shape = test_shm_shape(ep);
+        EXPECT_EQ(tuning.measures_distance, shape.is_far);
+        EXPECT_EQ(0U, shape.gap_lines);
+        EXPECT_EQ(tuning.widens_home && kernel_overcommits() ? 2 * MiB : 256 * KiB,
+                  shape.home_bytes);
+    }
 }
 
 RUN_ON(Tunings, SHM);

@@ -10,9 +10,9 @@ test_shm_shape_t test_shm_shape(uct_ep_h tl_ep)
     return (test_shm_shape_t){ep->tx->laps.home_bytes, ep->super.tx.gap, ep->super.tx.is_far};
 }
 
-void test_shm_fix_distance(uct_iface_h iface, bool is_far)
+uct_shm_tuning_t *test_shm_tuning(uct_iface_h iface)
 {
-    ((uct_shm_iface_t *)iface)->far_ns = is_far ? INT64_MIN : INT64_MAX;
+    return &((uct_shm_iface_t *)iface)->tuning;
 }
 
 int test_shm_socket(uct_iface_h iface)

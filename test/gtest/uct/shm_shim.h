@@ -2,6 +2,7 @@
 #pragma once
 
 #include <uct/api/uct.h>
+#include <uct/shm/shm_tuning.h>
 
 #include <stdbool.h>
 
@@ -14,8 +15,8 @@ typedef struct {
 
 test_shm_shape_t test_shm_shape(uct_ep_h ep);
 
-/* Has every measurement of the distance to a consumer give this answer. */
-void test_shm_fix_distance(uct_iface_h iface, bool is_far);
+/* A test may change these. All but far_ns must be set before the interface first sends. */
+uct_shm_tuning_t *test_shm_tuning(uct_iface_h iface);
 
 int test_shm_socket(uct_iface_h iface);
 
