@@ -1,4 +1,7 @@
-/* The one thing that the RDMA module exports, and its account of the ports that it cannot use. */
+/*
+ * The RDMA module's component, which is all that it exports. It lists the devices and the
+ * transports, and explains why a port cannot be used.
+ */
 #include <uct/ib/device/port.h>
 #include <uct/ib/mlx5/library.h>
 
@@ -15,7 +18,10 @@ extern const uct_transport_t uct_verbs_transport;
 static struct ibv_device **uct_ib_devices;
 static int uct_ib_num_devices;
 
-/* A shortage may pass, so each count tries again. A thread that has counted none lists none. */
+/*
+ * A call with a NULL list only counts, and fetches the list again if that has failed, since the
+ * cause may be temporary. After counting none, a thread also lists none: its array has no room.
+ */
 static unsigned uct_ib_list_mds(uct_md_resource_desc_t *list, unsigned max)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -27,8 +33,7 @@ static unsigned uct_ib_list_mds(uct_md_resource_desc_t *list, unsigned max)
         uct_ib_devices = uct_ib_devices ?: ibv_get_device_list(&uct_ib_num_devices);
         has_failed = uct_ib_devices == NULL;
         if (has_failed && ucs_errno_is_shortage(errno)) {
-            ucs_warn("RDMA has no devices, since they cannot be listed: %m%s",
-                     ucs_errno_cure(errno));
+            ucs_warn("cannot list the RDMA devices, so none is used: %m%s", ucs_errno_cure(errno));
         }
         pthread_mutex_unlock(&lock);
     }
@@ -42,7 +47,8 @@ static unsigned uct_ib_list_mds(uct_md_resource_desc_t *list, unsigned max)
     return uct_ib_num_devices;
 }
 
-/* Looks up the first `length` characters of the name. NULL if rdma-core does not list the device.
+/*
+ * Looks up the first `length` characters of the name. NULL if rdma-core does not list the device.
  */
 static struct ibv_device *uct_ib_find_device(const char *name, size_t length)
 {
@@ -69,7 +75,7 @@ static ucs_status_t uct_ib_open_md(uct_component_h component, const char *name,
     return uct_ib_md_open(component, device, settings, md_p);
 }
 
-/* Opens the device for itself, since opening a memory domain would log a failure. */
+/* This opens the device directly, because opening a memory domain would log any failure. */
 static bool uct_ib_explain_port(const char *port, uct_port_fault_t *fault)
 {
     const char *colon = strrchr(port, ':');

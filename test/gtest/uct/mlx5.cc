@@ -15,7 +15,7 @@ TEST_P(Mlx5, TheModeDecidesBetweenBlueFlameAndDoorbells)
         SCOPED_TRACE(mode);
         open({{"MMIO_MODE", mode}});
         connect();
-        send_singly(1, 8); /* behind the last datagram of the handshake */
+        send_singly(1, 8); /* lets the last handshake datagram go first */
         for (size_t length : {8, 200}) {
             const auto action = [&] { send_singly(100, length); };
             if (mode[0] == 'd') {
@@ -131,7 +131,7 @@ TEST_P(Mlx5, ShortMessagesArriveInsideCqesOfEitherSize)
     }
 }
 
-/* The driver looks for results only in its buffers. In a CQE an atomic's would be big-endian. */
+/* The driver reads results only from its buffers. An atomic's result in a CQE is big-endian. */
 TEST_P(Mlx5, ResultsNeverArriveInsideCqes)
 {
     Region word(*b, pattern(8, 1)), copy(*a, blank(8));

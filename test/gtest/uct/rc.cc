@@ -24,7 +24,7 @@ void Rc::mix(size_t rounds)
 {
     const size_t slot = 2048, size = rounds * slot;
     const Bytes data = pattern(size, 1);
-    Region source(*a, data), target(*b, blank(size)), echo(*a, blank(size)), sum(*b, Bytes(8));
+    Region source(*a, data), target(*b, blank(size)), fetched(*a, blank(size)), sum(*b, Bytes(8));
     std::deque<Completion> comps;
     std::vector<uint64_t> sums(rounds);
 
@@ -33,7 +33,7 @@ void Rc::mix(size_t rounds)
         const uint64_t remote = target.address + at;
         Bytes middle = slice(data, at + cut, 1000 - cut);
         auto tail = source.iov(at + 1000, slot - 1000, 1 + n % a->attr.cap.put.max_iov);
-        auto back = echo.iov(at, slot, 1 + n % a->attr.cap.get.max_iov);
+        auto back = fetched.iov(at, slot, 1 + n % a->attr.cap.get.max_iov);
 
         expect_posted([&] { return uct_ep_put_short(ep, &data[at], cut, remote, target.rkey); });
         expect_posted(
@@ -54,7 +54,7 @@ void Rc::mix(size_t rounds)
     }
     flush(ep);
     expect_numbered(*b, rounds);
-    EXPECT_BYTES(data, echo.content());
+    EXPECT_BYTES(data, fetched.content());
     for (size_t n = 0; n < rounds; n++) {
         ASSERT_EQ(1U, comps[n].calls);
         ASSERT_EQ(n, sums[n]);
@@ -191,7 +191,7 @@ TEST_P(Rc, AKeyWorksAgainThoughTheGoodbyeWasLost)
     send_numbered(here, 0, 1);
     expect_numbered(*a, 1);
     flush(here);
-    usleep(100000); /* no datagram of the handshake is left to be lost in its place */
+    usleep(100000); /* lets the handshake finish, so that the lost datagram is the goodbye */
     model->lose_datagrams(1);
     a->destroy(old);
     send_numbered(a->connect(b->address, KEY), 1, 2);
@@ -238,9 +238,9 @@ TEST_P(Rc, AFailedWqeEndsItselfAndThoseBehindIt)
             ASSERT_EQ(UCS_INPROGRESS, put(ep, source, target, KiB, &comp));
         }
 
-        std::string words = expect_failure(UCS_ERR_IO_ERROR);
-        EXPECT_PRED2(contains, words, "process " + std::to_string(getpid()));
-        EXPECT_PRED2(contains, words, "a put failed: the peer's device");
+        std::string reason = expect_failure(UCS_ERR_IO_ERROR);
+        EXPECT_PRED2(contains, reason, "process " + std::to_string(getpid()));
+        EXPECT_PRED2(contains, reason, "a put failed: the peer's device");
         for (unsigned i = 0; i < 4; i++) {
             EXPECT_EQ(1U, comps[i].calls);
             EXPECT_EQ(i < failing ? UCS_OK : UCS_ERR_IO_ERROR, comps[i].status);
@@ -354,7 +354,7 @@ TEST_P(Rc, ChurnKeepsEachConnectionInOrderAndLeavesItsKeyUsable)
 {
     struct End {
         uct_ep_h ep;
-        uint64_t next; /* which endpoint this is, and below that a count of its messages */
+        uint64_t next; /* the endpoint's number in the high half, its message count in the low */
     } ends[2][2] = {};
     std::map<uint64_t, uint64_t> last;
     std::mt19937 random(1); /* the threads' timing varies it enough */
@@ -404,7 +404,7 @@ TEST_P(Rc, ChurnKeepsEachConnectionInOrderAndLeavesItsKeyUsable)
 TEST_P(Rc, ThousandsOfEndpointsDoNotOverrunACompletionQueue)
 {
     open({{"TX_CQ_LEN", "256"}, {"TX_QUEUE_LEN", "16"}, {"CONNECT_TIMEOUT", "60s"}});
-    std::vector<uct_ep_h> eps(is(RC_MLX5) ? 2000 : 300); /* the accounts are the same code */
+    std::vector<uct_ep_h> eps(is(RC_MLX5) ? 2000 : 300); /* both share the accounting code */
     size_t received = 0;
     b->handler = [&](uint8_t, void *, size_t) { received++; };
     const auto action = [&] {
@@ -482,7 +482,7 @@ TEST_P(Rc, TheLockedMemoryLimitIsNamedAndLeavesNothingBehind)
     mix(100); /* two ordinary interfaces fit */
 }
 
-/* The model has no RoCE. This dresses its port as one, far enough to choose and compare addresses.
+/* The model has no RoCE, so this fakes enough of a RoCE port to choose and compare addresses.
  */
 TEST_P(Rc, OnRoceTheGidIsChosenAndDecidesWhoIsReachable)
 {
@@ -563,7 +563,7 @@ TEST_P(Rc, OnRoceTheGidIsChosenAndDecidesWhoIsReachable)
     uct_iface_close(iface);
 }
 
-/* With one node, all that shows is the policy under which the queues are made. */
+/* With one NUMA node, the test can only check the policy under which the queues are created. */
 TEST_P(Rc, QueuesAreMadeOnTheDevicesNumaNode)
 {
 #ifndef HAVE_LIBNUMA

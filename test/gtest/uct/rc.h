@@ -1,4 +1,4 @@
-/* The fixture of the RC transports' tests, which count, hold or break something in the model. */
+/* The fixture of the RC tests. They use the mlx5 model to count, delay or break operations. */
 #pragma once
 
 #include "../../model/mlx5_model.h"
@@ -52,7 +52,7 @@ protected:
         check(finish([&](uct_completion_t *comp) { return uct_ep_check(ep, 0, comp); }));
     }
 
-    /* One at a time, so that the model catches each write to the register. */
+    /* Sends one message at a time, so that the model sees each write to the doorbell register. */
     void send_singly(size_t count, size_t length)
     {
         for (size_t n = 0; n < count; n++) {
@@ -63,7 +63,7 @@ protected:
         }
     }
 
-    /* Waits for the endpoint to fail, and returns the words. */
+    /* Waits for the endpoint to fail, and returns the reason. */
     std::string expect_failure(ucs_status_t status)
     {
         wait_until([&] { return !a->failures.empty(); });
@@ -71,7 +71,7 @@ protected:
         return uct_base_ep(ep)->reason;
     }
 
-    /* Every kind of operation in turn, as fast as they are taken, with all results checked. */
+    /* Posts every kind of operation in turn, as fast as the queue allows, and checks the results. */
     void mix(size_t rounds);
 
     const mlx5_model *model = mlx5_model_find();

@@ -1,4 +1,4 @@
-/* RC among dead, stopped and deaf peers, broken ports, and junk. */
+/* RC with peers that are dead, stopped or not receiving, with broken ports, and with bad input. */
 #include "rc.h"
 
 extern "C" {
@@ -51,7 +51,7 @@ public:
 class RcFaults : public Rc
 {
 protected:
-    /* Before the node's first connection. */
+    /* Call this before the node's first connection. */
     static void probe_often(Node &node)
     {
         node.base()->keepalive_ns = INTERVAL_S * 1e9;
@@ -70,7 +70,7 @@ protected:
         expect_numbered(*a, 1);
     }
 
-    /* Both ends of a connection that has carried a message. */
+    /* Connects both ways and sends a message. Returns b's endpoint; a's is `ep`. */
     uct_ep_h connect_both()
     {
         ep = a->connect(b->address, KEY);
@@ -95,7 +95,7 @@ uct_rc_datagram_t hello(const Node &from, const Node &to)
     return datagram;
 }
 
-/* Sends any bytes to a node's mailbox, as only one who knows its address can. */
+/* Sends any bytes to a node's handshake QP, which takes knowing the node's address. */
 void post_datagram(const Node &from, const Node &to, Bytes bytes)
 {
     const uct_rc_address_t target = hello(to, to).sender;
@@ -113,16 +113,16 @@ void post_datagram(const Node &from, const Node &to, Bytes bytes)
         require(ibv_modify_qp(qp, &attr, IBV_QP_STATE | mask) == 0, "the QP starts");
     }
 
-    ibv_ah_attr path{};
-    path.dlid = target.device.lid;
-    path.port_num = 1;
+    ibv_ah_attr av{};
+    av.dlid = target.device.lid;
+    av.port_num = 1;
     ibv_mr *mr = ibv_reg_mr(pd, bytes.data(), bytes.size(), 0);
     ibv_sge piece = {(uintptr_t)bytes.data(), (uint32_t)bytes.size(), mr->lkey};
     ibv_send_wr request{}, *refused;
     request.sg_list = &piece;
     request.num_sge = 1;
     request.opcode = IBV_WR_SEND;
-    request.wr.ud = {ibv_create_ah(pd, &path), target.iface.handshake_qpn,
+    request.wr.ud = {ibv_create_ah(pd, &av), target.iface.handshake_qpn,
                      uint32_t(target.iface.id & INT32_MAX)};
     require(ibv_post_send(qp, &request, &refused) == 0, "the datagram is posted");
     ibv_wc completion;
@@ -293,12 +293,12 @@ TEST_P(RcFaults, TwoDevicesTalkAndOneOutlivesTheOthersPort)
 
 TEST_P(RcFaults, PeersThatNeverReceiveHoldUpNoOther)
 {
-    Node deaf(GetParam(), {{"RX_QUEUE_LEN", "2"}, {"RNR_TIMEOUT", "50ms"}, {"LINGER", "0"}});
+    Node stalled(GetParam(), {{"RX_QUEUE_LEN", "2"}, {"RNR_TIMEOUT", "50ms"}, {"LINGER", "0"}});
     open({{"LINGER", "0"}});
-    deaf.is_stalled = true;
+    stalled.is_stalled = true;
     std::vector<uct_ep_h> eps(100);
     for (uct_ep_h &each : eps) {
-        each = a->connect(deaf.address);
+        each = a->connect(stalled.address);
         try_send(each, numbered(1));
     }
     for (uct_ep_h each : eps) {
@@ -309,9 +309,9 @@ TEST_P(RcFaults, PeersThatNeverReceiveHoldUpNoOther)
     }
     mix(100);
 
-    deaf.is_stalled = false;
+    stalled.is_stalled = false;
     logged([&] {
-        model->set_port(0, false); /* the quickest end for so many */
+        model->set_port(0, false); /* the quickest way to end so many connections */
         wait_until([&] { return a->failures.size() > eps.size(); });
     });
 }
@@ -363,29 +363,29 @@ TEST_P(RcFaults, ADatagramWithAnyFieldOutOfRangeCostsNothing)
 {
     using Datagram = uct_rc_datagram_t;
     const std::function<void(Datagram &)> spoilers[] = {
-        [](Datagram &l) { l.receiver_id ^= 1ULL << 63; },
-        [](Datagram &l) { l.sender.iface.id = l.receiver_id; },
-        [](Datagram &l) { l.sender.iface.handshake_qpn = 0xffffff; },
-        [](Datagram &l) { l.sender.iface.process.pid = UINT32_MAX; },
-        [](Datagram &l) { l.sender.device.version++; },
-        [](Datagram &l) { l.sender.device.link = 4; },
-        [](Datagram &l) { l.sender.device.subnet_bits = 129; },
-        [](Datagram &l) { l.sender.device.lid = 0xc000; },
-        [](Datagram &l) { l.sender.device.pkey = 0x8000; },
-        [](Datagram &l) { l.sender.device.gid[0] = 0xff; },
-        [](Datagram &l) {
-            l.from = {0, 0};
+        [](Datagram &d) { d.receiver_id ^= 1ULL << 63; },
+        [](Datagram &d) { d.sender.iface.id = d.receiver_id; },
+        [](Datagram &d) { d.sender.iface.handshake_qpn = 0xffffff; },
+        [](Datagram &d) { d.sender.iface.process.pid = UINT32_MAX; },
+        [](Datagram &d) { d.sender.device.version++; },
+        [](Datagram &d) { d.sender.device.link = 4; },
+        [](Datagram &d) { d.sender.device.subnet_bits = 129; },
+        [](Datagram &d) { d.sender.device.lid = 0xc000; },
+        [](Datagram &d) { d.sender.device.pkey = 0x8000; },
+        [](Datagram &d) { d.sender.device.gid[0] = 0xff; },
+        [](Datagram &d) {
+            d.from = {0, 0};
         },
-        [](Datagram &l) { l.from.psn = 1 << 24; },
-        [](Datagram &l) { l.to.qpn = 1 << 24; },
-        [](Datagram &l) { l.to.psn = 1; },
-        [](Datagram &l) { l.kind = UCT_RC_CONFIRM; },
-        [](Datagram &l) { l.kind = UCT_RC_OTHER_SEGMENT_SIZE + 1; },
-        [](Datagram &l) { l.note = UCT_RC_WAIT + 1; },
-        [](Datagram &l) { l.segment_size = 0; },
-        [](Datagram &l) { l.mtu = 0; },
-        [](Datagram &l) { l.mtu = IBV_MTU_4096 + 1; },
-        [](Datagram &l) { l.read_depth = 0; }};
+        [](Datagram &d) { d.from.psn = 1 << 24; },
+        [](Datagram &d) { d.to.qpn = 1 << 24; },
+        [](Datagram &d) { d.to.psn = 1; },
+        [](Datagram &d) { d.kind = UCT_RC_CONFIRM; },
+        [](Datagram &d) { d.kind = UCT_RC_OTHER_SEGMENT_SIZE + 1; },
+        [](Datagram &d) { d.note = UCT_RC_WAIT + 1; },
+        [](Datagram &d) { d.segment_size = 0; },
+        [](Datagram &d) { d.mtu = 0; },
+        [](Datagram &d) { d.mtu = IBV_MTU_4096 + 1; },
+        [](Datagram &d) { d.read_depth = 0; }};
     const Datagram good = hello(*a, *b);
     std::vector<Bytes> junk;
     for (const auto &spoil : spoilers) {
@@ -400,14 +400,14 @@ TEST_P(RcFaults, ADatagramWithAnyFieldOutOfRangeCostsNothing)
 
     Datagram parsed;
     EXPECT_TRUE(uct_rc_datagram_parse(&parsed, &good, sizeof(good), b->base()->id));
-    const auto pester = [&] {
+    const auto send_junk = [&] {
         for (const Bytes &bytes : junk) {
             EXPECT_FALSE(uct_rc_datagram_parse(&parsed, bytes.data(), bytes.size(), b->base()->id));
             post_datagram(*a, *b, bytes);
         }
         connect();
     };
-    EXPECT_EQ(junk.size() + 2, growth(MLX5_MODEL_QP, pester));
+    EXPECT_EQ(junk.size() + 2, growth(MLX5_MODEL_QP, send_junk));
 }
 
 RUN_ON(RcFaults, RC_MLX5, RC_VERBS);

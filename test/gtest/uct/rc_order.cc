@@ -1,5 +1,4 @@
-/* Fences and remote flushes of the RC transports, on a fabric that reorders and shows writes late.
- */
+/* Fences and remote flushes over RC, on a fabric that reorders requests and delays writes. */
 #include "rc.h"
 
 constexpr unsigned DETOUR_US = 10000, NEVER_US = 600000000;
@@ -99,7 +98,7 @@ TEST_P(RcOrder, RemoteFlushShowsThePutsWithOneRead)
     EXPECT_EQ(2U, word(target, 0));
 }
 
-/* Later puts take the room that the read needs, and a read may pass them. */
+/* Later puts compete with the read-back for queue slots, and the read-back may overtake them. */
 TEST_P(RcOrder, RemoteFlushesAmongPutsEachCoverTheirOwnInATinyQueue)
 {
     constexpr size_t COUNT = 40;

@@ -1,5 +1,7 @@
-/* Registration with an RDMA device. The model follows addresses, so only a device that pins pages,
- * as Soft-RoCE does, moves the wrong bytes through a stale region. */
+/*
+ * Registration with an RDMA device. The model accesses memory by virtual address, so a stale region
+ * gives wrong data only on a device that pins pages, such as Soft-RoCE.
+ */
 #include "../common/memory.h"
 #include "rc.h"
 
@@ -125,7 +127,7 @@ TEST_P(Registration, ABufferThatIsMappedAgainShowsItsNewPages)
     EXPECT_TRUE(sees_new_pages(memory));
 }
 
-/* Shows that the case above can fail: here the events are promised, and none comes. */
+/* Shows that the case above can fail: this one promises unmap events, and sends none. */
 TEST_P(Registration, WithoutInvalidationItShowsItsOldPages)
 {
     if (mlx5_model_find() != nullptr) {

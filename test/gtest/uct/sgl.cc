@@ -14,7 +14,7 @@ namespace
 {
 constexpr size_t SLOT = 128;
 
-/* Elements that lie in one order here and in the other there, and take turns at two keys. */
+/* A list whose elements are in reverse order at the target, and alternate between two rkeys. */
 struct List {
     List(Node &from, Node &to, const std::vector<size_t> &sizes)
         : size(SLOT * sizes.size()),
@@ -53,7 +53,7 @@ struct List {
         return uct_base_iface(ep->iface)->put_sgl(ep, &sgl, comp);
     }
 
-    /* The first so many elements have arrived, and nothing else. */
+    /* Checks that exactly this many elements have arrived, counted from the first. */
     void expect_arrived(size_t count) const
     {
         Bytes expected[] = {blank(size), blank(size)};
@@ -154,7 +154,7 @@ TEST_P(Sgl, EmptyElementsArePassedOver)
     EXPECT_EQ(0U, comp.calls);
 }
 
-/* The sends in between leave slots and credits that no completion will free. */
+/* The unsignalled sends in between keep slots and credits that no completion will free. */
 TEST_P(Sgl, TheLongestListFitsAnywhereInTheRing)
 {
     const Settings choices[] = {

@@ -50,7 +50,7 @@ TEST_P(Verbs, ADeviceWithoutSharedReceiveQueuesIsNotOffered)
     EXPECT_FALSE(is_offered());
 }
 
-/* Had the second put gone out, its completion would have passed for that of the first too. */
+/* If the second put were posted, its completion would wrongly acknowledge the first too. */
 TEST_P(Verbs, ARefusedPostEndsTheConnectionAndNothingFollowsIt)
 {
     connect();

@@ -1,6 +1,6 @@
 /*
- * The addresses of RC interfaces, in little-endian order. Tools read them too, so this needs no
- * rdma-core. See docs/wire.md.
+ * The device address of an RDMA port, as it is sent to peers, in little-endian order. Tools read it
+ * too, so this header does not need rdma-core. See docs/wire.md.
  */
 #ifndef UCT_IB_ADDRESS_H
 #define UCT_IB_ADDRESS_H
@@ -10,12 +10,12 @@
 
 #define UCT_IB_WIRE_VERSION 3
 
-/* A RoCE port has so many device addresses, the spare ones zeros. Any other port has one. */
+/* A RoCE port has this many addresses, with the unused ones zeroed. Any other port has one. */
 #define UCT_IB_ROCE_ADDRESSES 4
 
 typedef enum {
     UCT_IB_LINK_INFINIBAND,
-    UCT_IB_LINK_INFINIBAND_GRH, /* the port takes only packets with a global route header */
+    UCT_IB_LINK_INFINIBAND_GRH, /* the port accepts only packets with a global route header */
     UCT_IB_LINK_ROCE_V1,
     UCT_IB_LINK_ROCE_V2
 } uct_ib_link_t;
@@ -23,7 +23,7 @@ typedef enum {
 typedef struct __attribute__((packed)) {
     uint8_t version;
     uint8_t link;        /* uct_ib_link_t */
-    uint8_t subnet_bits; /* how much of the GID is the same throughout its subnet */
+    uint8_t subnet_bits; /* the length of the GID's subnet prefix */
     uint16_t lid;
     uint16_t pkey;
     uint8_t gid[16];
@@ -39,7 +39,7 @@ static inline unsigned uct_ib_address_count(const uct_ib_device_address_t *first
     return uct_ib_is_roce(first) ? UCT_IB_ROCE_ADDRESSES : 1;
 }
 
-/* Of this version, and not for multicast. */
+/* Whether the address has our version and fields in range, and is not a multicast address. */
 static inline bool uct_ib_address_is_valid(const uct_ib_device_address_t *address)
 {
     return address->version == UCT_IB_WIRE_VERSION && address->link <= UCT_IB_LINK_ROCE_V2 &&

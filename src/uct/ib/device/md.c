@@ -1,4 +1,4 @@
-/* Finds and opens devices, registers memory, and passes on a device's asynchronous events. */
+/* Opens a device, registers memory with it, and dispatches its asynchronous events. */
 #include <uct/ib/device/md.h>
 
 #include <ucm/event.h>
@@ -15,9 +15,10 @@
 #include <sys/utsname.h>
 
 /*
- * Before Linux 5.12, a fork makes pinned pages copy-on-write, and the parent's next store moves it
- * off the pages that the device uses. libibverbs then has to keep them from children. It takes
- * the kernel for old wherever it cannot ask by netlink, so go by the version.
+ * Before Linux 5.12, a fork makes pinned pages copy-on-write, so the parent's next store moves it
+ * off the pages that the device uses. ibv_fork_init() prevents that by hiding those pages from
+ * children. libibverbs assumes an old kernel whenever it cannot ask through netlink, so we check
+ * the kernel's version ourselves.
  */
 static void uct_ib_prepare_for_forks(void)
 {
@@ -29,7 +30,7 @@ static void uct_ib_prepare_for_forks(void)
     }
 }
 
-/* The limit on locked memory, if it may have caused this error. */
+/* The limit on locked memory if it may have caused this error, and otherwise RLIM_INFINITY. */
 static rlim_t uct_ib_memlock_limit(int error)
 {
     struct rlimit limit;
@@ -42,16 +43,16 @@ static rlim_t uct_ib_memlock_limit(int error)
 uct_ib_text_t uct_ib_error_text(int error)
 {
     rlim_t limit = uct_ib_memlock_limit(error);
-    uct_ib_text_t words;
+    uct_ib_text_t cause;
 
     if (limit != RLIM_INFINITY) {
-        snprintf(words.text, sizeof(words.text),
+        snprintf(cause.text, sizeof(cause.text),
                  "%s (locked memory is limited to %llu KiB: raise `ulimit -l`)", strerror(error),
                  (unsigned long long)limit / 1024);
     } else {
-        snprintf(words.text, sizeof(words.text), "%s%s", strerror(error), ucs_errno_cure(error));
+        snprintf(cause.text, sizeof(cause.text), "%s%s", strerror(error), ucs_errno_cure(error));
     }
-    return words;
+    return cause;
 }
 
 ucs_status_t uct_ib_md_error(const uct_ib_md_t *md, const char *what)
@@ -62,7 +63,7 @@ ucs_status_t uct_ib_md_error(const uct_ib_md_t *md, const char *what)
     return error == ENOMEM ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
 }
 
-/* Relaxed ordering stays off: with it, a message could show before an earlier put. */
+/* PCIe relaxed ordering stays off, because a message could become visible before an earlier put. */
 static unsigned uct_ib_md_access(const uct_ib_md_t *md, unsigned flags)
 {
     unsigned access = 0;
@@ -110,7 +111,10 @@ static void uct_ib_md_unpin(ucs_regcache_t *cache, ucs_region_t *region)
     }
 }
 
-/* A caller that hides errors copies instead. The user hears of the limit once all the same. */
+/*
+ * A caller that hides errors falls back to copying. If the limit on locked memory may be the cause,
+ * the user still gets one warning.
+ */
 static UCS_COLD ucs_status_t uct_ib_md_reg_error(const uct_ib_md_t *md, void *address,
                                                  size_t length, unsigned flags)
 {
@@ -178,7 +182,7 @@ static void uct_ib_on_memory_event(ucm_event_type_t type, ucm_event_t *event, vo
     }
 }
 
-/* The handler stays, as this module does. */
+/* The handler is never removed, since this module is never unloaded. */
 static void uct_ib_subscribe_to_memory_events(void)
 {
     int events = UCM_EVENT_VM_UNMAPPED | UCM_EVENT_EXTERNAL_CHANGED | UCM_EVENT_FLAG_NO_INSTALL;
@@ -196,7 +200,7 @@ static void uct_ib_md_init_cache(uct_ib_md_t *md, const ucs_regcache_settings_t 
     md->cache = (ucs_regcache_t){.pin = uct_ib_md_pin, .unpin = uct_ib_md_unpin};
     ucs_regcache_init(&md->cache, settings);
 
-    /* Two firmware commands, and the pinning of each page; or a lookup. */
+    /* Registering costs two firmware commands and pinning each page. A cache hit costs a lookup. */
     md->super.attr.reg_cost = (ucs_linear_func_t){.c = 20e-6, .m = 0.05e-9};
     md->super.transient_reg_cost =
         md->cache.is_enabled ? (ucs_linear_func_t){.c = 50e-9} : md->super.attr.reg_cost;
@@ -262,7 +266,7 @@ struct ibv_comp_channel *uct_ib_md_create_channel(uct_ib_md_t *md)
     return channel;
 }
 
-/* What concerns one queue is for its interface to report. */
+/* Events about a single queue are reported by the interface that owns the queue. */
 static void uct_ib_md_log_event(const uct_ib_md_t *md, const struct ibv_async_event *event)
 {
     const char *what = ibv_event_type_str(event->event_type);
@@ -295,10 +299,10 @@ static void uct_ib_md_on_events(int fd, ucs_event_set_types_t events, void *arg)
             handler->on_event(handler, &event);
         }
         pthread_mutex_unlock(&md->handlers_lock);
-        ibv_ack_async_event(&event); /* destroying the event's queue waits for this */
+        ibv_ack_async_event(&event); /* destroying the event's queue waits for this call */
     }
     if (errno != EAGAIN && errno != EINTR) {
-        ucs_async_modify_handler(fd, 0); /* the device is gone, and would stay readable */
+        ucs_async_modify_handler(fd, 0); /* the device is gone; fd would stay readable */
     }
 }
 
@@ -364,7 +368,7 @@ static ucs_status_t uct_ib_md_open_device(uct_ib_md_t *md, struct ibv_device *de
     if (errno != 0) {
         return uct_ib_md_error(md, "query the device");
     }
-    /* These only shorten our queues, so one that is not stated is left to the creating call. */
+    /* These limits only shorten our queues. If a device reports 0, assume that it has no limit. */
     md->limits.max_cqe = md->limits.max_cqe ?: INT_MAX;
     md->limits.max_qp_wr = md->limits.max_qp_wr ?: INT_MAX;
     md->limits.max_srq_wr = md->limits.max_srq_wr ?: INT_MAX;

@@ -27,7 +27,7 @@ static bool uct_ib_gid_is_link_local(const uint8_t *gid)
                                    : gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80;
 }
 
-/* The later, the more peers a RoCE GID is likely to reach. */
+/* The kinds of RoCE GID. A later kind is likely to reach more peers. */
 enum {
     UCT_IB_GID_V1,
     UCT_IB_GID_LINK_LOCAL,
@@ -46,7 +46,10 @@ static int uct_ib_gid_rank(const struct ibv_gid_entry *entry)
     return uct_ib_gid_is_ipv4(entry->gid.raw) ? UCT_IB_GID_IPV4 : UCT_IB_GID_IPV6;
 }
 
-/* Takes a query's errno. An entry that it could not read counts as absent, so that is explained. */
+/*
+ * Takes a query's errno value. Callers treat an entry that cannot be read as absent, so this warns
+ * if the cause was a lack of memory or descriptors.
+ */
 static bool uct_ib_query_succeeded(const uct_ib_md_t *md, const char *what, int error)
 {
     if (ucs_errno_is_shortage(error)) {
@@ -57,8 +60,9 @@ static bool uct_ib_query_succeeded(const uct_ib_md_t *md, const char *what, int 
 }
 
 /*
- * `wanted` is an index or auto. Returns how many GIDs it has found, the best first. Several come
- * only if all are routable, since it cannot be told whom one of another kind reaches.
+ * Stores the GIDs to use, best first, and returns their number. `wanted` is an index or
+ * UCS_UINT_AUTO. Several are returned only if all are routable, because there is no telling which
+ * peers a link-local or RoCE v1 GID reaches.
  */
 static unsigned uct_ib_port_find_gids(uct_ib_md_t *md, uint8_t number,
                                       const struct ibv_port_attr *attr, unsigned wanted,
@@ -142,7 +146,7 @@ static uct_ib_device_address_t uct_ib_gid_address(const struct ibv_gid_entry *en
         address.link = UCT_IB_LINK_ROCE_V2;
         address.subnet_bits = uct_ib_gid_subnet_bits(address.gid);
     } else {
-        address.link = UCT_IB_LINK_ROCE_V1; /* not routable: taken to be one subnet */
+        address.link = UCT_IB_LINK_ROCE_V1; /* not routable, so assumed to be one subnet */
     }
     return address;
 }
@@ -207,7 +211,10 @@ static ucs_status_t uct_ib_port_choose_pkey(uct_ib_port_t *port, uct_ib_md_t *md
 static void uct_ib_port_estimate(uct_ib_port_t *port, const uct_ib_md_t *md,
                                  const struct ibv_port_attr *attr)
 {
-    /* Width and speed are one bit each. The rates, SDR to XDR, are of data, in Gb/s a lane. */
+    /*
+     * The width and the speed each have one bit set, which indexes these tables. The rates are data
+     * rates in Gb/s per link lane, from SDR to XDR.
+     */
     static const unsigned lanes[] = {1, 4, 8, 12, 2};
     static const double rates[] = {2, 4, 8, 10, 13.64, 25, 50, 100, 200};
     const bool roce = uct_ib_is_roce(port->addresses);
@@ -328,7 +335,7 @@ bool uct_ib_port_renew_lid(uct_ib_port_t *port, uct_ib_md_t *md)
     return true;
 }
 
-/* The queues are rdma-core's to allocate, and are pinned at once: only a policy can place them. */
+/* rdma-core allocates the queues and pins them at once, so only a memory policy can place them. */
 bool uct_ib_port_prefer_local_memory(const uct_ib_port_t *port)
 {
     return ucs_numa_prefer_node(port->numa_node);
@@ -364,7 +371,10 @@ static uct_reach_t uct_ib_address_reach(const uct_ib_device_address_t *own,
                : UCT_REACH_ROUTED;
 }
 
-/* Two addresses. Of two pairs the better has the lower cost, which is the same from either side. */
+/*
+ * One of our addresses and one of the peer's. The pair with the lowest cost, compared as bytes, is
+ * the best. Both peers compute the same cost, and so choose the same pair.
+ */
 typedef struct {
     const uct_ib_device_address_t *own, *peer;
     uct_reach_t reach;
@@ -398,7 +408,9 @@ static uct_ib_pair_t uct_ib_port_pair(const uct_ib_port_t *port,
     return best;
 }
 
-/* An address of another version or kind of link may be shorter than ours. */
+/*
+ * An address of another version or link type may be shorter than ours: read only its first entry.
+ */
 uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peers,
                               uct_ib_device_address_t *chosen)
 {
@@ -420,28 +432,28 @@ struct ibv_ah_attr uct_ib_port_address_vector(const uct_ib_port_t *port,
                                               const uct_ib_device_address_t *peer)
 {
     const uct_ib_device_address_t *own = uct_ib_port_source(port, peer);
-    struct ibv_ah_attr path = {.dlid = peer->lid, .sl = port->sl, .port_num = port->number};
+    struct ibv_ah_attr av = {.dlid = peer->lid, .sl = port->sl, .port_num = port->number};
 
     if (own->link != UCT_IB_LINK_INFINIBAND || peer->link != UCT_IB_LINK_INFINIBAND) {
-        path.is_global = 1;
-        path.grh.sgid_index = port->gid_indexes[own - port->addresses];
-        path.grh.hop_limit = port->hop_limit;
-        path.grh.traffic_class = port->traffic_class;
-        memcpy(path.grh.dgid.raw, peer->gid, sizeof(peer->gid));
+        av.is_global = 1;
+        av.grh.sgid_index = port->gid_indexes[own - port->addresses];
+        av.grh.hop_limit = port->hop_limit;
+        av.grh.traffic_class = port->traffic_class;
+        memcpy(av.grh.dgid.raw, peer->gid, sizeof(peer->gid));
     }
-    return path;
+    return av;
 }
 
 uct_ib_text_t uct_ib_address_text(const uct_ib_device_address_t *address)
 {
-    uct_ib_text_t words;
+    uct_ib_text_t name;
 
     if (!uct_ib_is_roce(address)) {
-        snprintf(words.text, sizeof(words.text), "LID %u", address->lid);
+        snprintf(name.text, sizeof(name.text), "LID %u", address->lid);
     } else if (uct_ib_gid_is_ipv4(address->gid)) {
-        inet_ntop(AF_INET, address->gid + UCT_IB_IPV4_OFFSET, words.text, sizeof(words.text));
+        inet_ntop(AF_INET, address->gid + UCT_IB_IPV4_OFFSET, name.text, sizeof(name.text));
     } else {
-        inet_ntop(AF_INET6, address->gid, words.text, sizeof(words.text));
+        inet_ntop(AF_INET6, address->gid, name.text, sizeof(name.text));
     }
-    return words;
+    return name;
 }

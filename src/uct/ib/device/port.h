@@ -1,5 +1,7 @@
-/* A port of a device as one interface uses it: its addresses, and the paths from it. Constant,
- * but for the LID, which is under the interface's lock. */
+/*
+ * A device's port as one interface uses it: its addresses, and address vectors to peers. The struct
+ * is constant after init, except for the LID, which the interface's lock protects.
+ */
 #ifndef UCT_IB_PORT_H
 #define UCT_IB_PORT_H
 
@@ -18,7 +20,7 @@ typedef struct {
 } uct_ib_port_settings_t;
 
 typedef struct {
-    char name[UCT_DEVICE_NAME_MAX]; /* mlx5_0:1 */
+    char name[UCT_DEVICE_NAME_MAX]; /* such as mlx5_0:1 */
     uct_ib_device_address_t addresses[UCT_IB_ROCE_ADDRESSES];
     uint8_t gid_indexes[UCT_IB_ROCE_ADDRESSES];
     uint8_t number;
@@ -40,7 +42,7 @@ bool uct_ib_port_is_usable(uct_ib_md_t *md, unsigned number);
 ucs_status_t uct_ib_port_list(uct_ib_md_t *md, const char *transport, uct_tl_resource_desc_t **list,
                               unsigned *count);
 
-/* Logs a failure. There is nothing to undo. */
+/* Logs any failure. A port needs no cleanup. */
 ucs_status_t uct_ib_port_init(uct_ib_port_t *port, uct_ib_md_t *md, const char *name,
                               const uct_ib_port_settings_t *settings);
 
@@ -50,17 +52,17 @@ bool uct_ib_port_is_active(const uct_ib_port_t *port, uct_ib_md_t *md);
 bool uct_ib_port_renew_lid(uct_ib_port_t *port, uct_ib_md_t *md);
 
 /*
- * Between these two, pages that the calling thread touches first come from the device's NUMA node
- * if it has any, unless the user has set a policy. The second takes the first's result.
+ * Between these two calls, new pages of the calling thread come from the device's NUMA node, unless
+ * the user has set a memory policy. The second call takes the result of the first.
  */
 bool uct_ib_port_prefer_local_memory(const uct_ib_port_t *port);
 void uct_ib_restore_memory_policy(bool has_policy);
 
-/* Chooses among a peer's addresses. Both sides come to the same pair, of theirs and ours. */
+/* Chooses one of a peer's addresses, such that both sides choose the same pair of addresses. */
 uct_reach_t uct_ib_port_reach(const uct_ib_port_t *port, const uct_ib_device_address_t *peers,
                               uct_ib_device_address_t *chosen);
 
-/* Our address in that pair, or NULL if none reaches the peer's. A path needs one. */
+/* Our address that best reaches the peer's, or NULL. An address vector needs one to exist. */
 const uct_ib_device_address_t *uct_ib_port_source(const uct_ib_port_t *port,
                                                   const uct_ib_device_address_t *peer);
 struct ibv_ah_attr uct_ib_port_address_vector(const uct_ib_port_t *port,

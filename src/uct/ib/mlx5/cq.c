@@ -1,4 +1,4 @@
-/* The rare parts of a completion queue, on the worker's thread: setting up, arming, errors. */
+/* The slow paths of a completion queue, on the worker's thread: setup, arming and errors. */
 #include <uct/ib/mlx5/cq.h>
 
 #include <uct/ib/mlx5/library.h>
@@ -22,7 +22,7 @@ int uct_mlx5_cq_init(uct_mlx5_cq_t *cq, struct ibv_cq *verbs_cq)
                           .arm_register = (uint64_t *)((char *)layout.cq_uar + MLX5_CQ_DOORBELL),
                           .number = layout.cqn};
 
-    /* As if from the lap before the first, so that the owner bit alone tells what is new. */
+    /* Mark every CQE as left from the previous lap, so that the owner bit alone shows a new one. */
     for (char *cqe = first; cqe != cq->end; cqe += cq->stride) {
         ((struct mlx5_cqe64 *)cqe)->op_own = MLX5_CQE_INVALID << 4 | MLX5_CQE_OWNER_MASK;
     }
@@ -31,14 +31,14 @@ int uct_mlx5_cq_init(uct_mlx5_cq_t *cq, struct ibv_cq *verbs_cq)
 
 void uct_mlx5_cq_arm(uct_mlx5_cq_t *cq, bool errors_only)
 {
-    /* An error counts as solicited, and nothing else that we send is. */
+    /* Errors count as solicited events, and none of our sends is solicited. */
     uint32_t request = (cq->num_events & 3) << 28 | (cq->consumed & 0xffffff) |
                        (errors_only ? MLX5_CQ_DB_REQ_NOT_SOL : MLX5_CQ_DB_REQ_NOT);
 
     cq->dbrec[1] = htobe32(request);
-    ucs_fence_wc_start(); /* the record before the register */
+    ucs_fence_wc_start(); /* orders the doorbell record before the register */
     *cq->arm_register = htobe64((uint64_t)request << 32 | cq->number);
-    ucs_fence_wc_flush(); /* the request leaves before the caller sleeps */
+    ucs_fence_wc_flush(); /* sends the request before the caller sleeps */
 }
 
 enum ibv_wc_status uct_mlx5_cqe_cause(const struct mlx5_err_cqe *cqe)

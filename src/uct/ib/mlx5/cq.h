@@ -1,4 +1,7 @@
-/* Reads a completion queue straight from its ring, on the worker's thread, or in a spill. */
+/*
+ * Polls a completion queue (CQ) directly in its ring of CQEs. The worker's thread does this, and
+ * the async thread during a spill.
+ */
 #ifndef UCT_MLX5_CQ_H
 #define UCT_MLX5_CQ_H
 
@@ -7,14 +10,14 @@
 #include <infiniband/mlx5dv.h>
 
 typedef struct {
-    char *next;    /* a CQE, which is the last 64 bytes of an entry of 64 or 128 */
-    uint8_t owner; /* the parity of this lap, which the device writes into each CQE */
+    char *next;    /* the next CQE, which is the last 64 bytes of a 64- or 128-byte entry */
+    uint8_t owner; /* the owner bit that the device writes during this lap of the ring */
     uint32_t stride;
     uint32_t consumed;
     uint32_t num_events;
     char *first;
     char *end;
-    volatile __be32 *dbrec; /* the consumed count, and the last request for an event */
+    volatile __be32 *dbrec; /* doorbell record: the consumed count and the last arm request */
     volatile uint64_t *arm_register;
     uint32_t number;
 } uct_mlx5_cq_t;
@@ -22,10 +25,10 @@ typedef struct {
 /* Takes a new CQ over from libmlx5. Returns 0 or an errno value. */
 int uct_mlx5_cq_init(uct_mlx5_cq_t *cq, struct ibv_cq *verbs_cq);
 
-/* Asks for an event at the next CQE after those consumed, even if it has come already. */
+/* Asks for an event at the first CQE that has not been consumed, even if it is already there. */
 void uct_mlx5_cq_arm(uct_mlx5_cq_t *cq, bool errors_only);
 
-/* What verbs would call the failure in an error CQE. */
+/* Translates an error CQE's syndrome to a libibverbs status. */
 enum ibv_wc_status uct_mlx5_cqe_cause(const struct mlx5_err_cqe *cqe);
 
 UCS_INLINE bool uct_mlx5_cq_is_ready(const uct_mlx5_cq_t *cq)
@@ -40,7 +43,7 @@ UCS_INLINE struct mlx5_cqe64 *uct_mlx5_cq_take(uct_mlx5_cq_t *cq)
 {
     struct mlx5_cqe64 *cqe = (struct mlx5_cqe64 *)cq->next;
 
-    /* The owner bit before the rest of the CQE, and before the data that it announces. */
+    /* Orders the load of the owner bit before loads of the rest of the CQE and of its data. */
     ucs_fence_from_device();
     cq->consumed++;
     char *next = cq->next + cq->stride;
@@ -55,7 +58,10 @@ UCS_INLINE struct mlx5_cqe64 *uct_mlx5_cq_take(uct_mlx5_cq_t *cq)
 
 UCS_INLINE void uct_mlx5_cq_release(uct_mlx5_cq_t *cq)
 {
-    /* Our loads of the CQEs and their buffers, and a handler's stores, before the device's. */
+    /*
+     * Orders our loads of the CQEs and their buffers, and any stores by a handler, before the
+     * device reuses that memory.
+     */
     ucs_fence_from_device();
     ucs_fence_to_device();
     cq->dbrec[0] = htobe32(cq->consumed & 0xffffff);
@@ -66,7 +72,10 @@ UCS_INLINE uint32_t uct_mlx5_cqe_qpn(const struct mlx5_cqe64 *cqe)
     return be32toh(cqe->sop_drop_qpn) & 0xffffff;
 }
 
-/* Where a message is: the device puts a short one in the CQE, or in the other half of its entry. */
+/*
+ * Returns a message's data. The device puts a short message in the CQE itself, or in the first half
+ * of a 128-byte entry.
+ */
 UCS_INLINE void *uct_mlx5_cqe_data(struct mlx5_cqe64 *cqe, void *buffer)
 {
     if (cqe->op_own & MLX5_INLINE_SCATTER_32) {

@@ -1,4 +1,4 @@
-/* The registers that are in use in this process, and the ways of ringing that are not inline. */
+/* The doorbell registers that this process uses, and the cases of ringing that are not inline. */
 #include <uct/ib/mlx5/doorbell.h>
 
 #include <stdlib.h>
@@ -17,7 +17,7 @@ static uct_mlx5_register_t *uct_mlx5_register_get(const struct mlx5dv_qp *qp)
         }
     }
 
-    /* Each post writes to it, so it keeps clear of other threads' cache lines. */
+    /* Every post writes to this struct, so it gets a cache line of its own. */
     reg = aligned_alloc(UCS_CACHE_LINE, ucs_align_up(sizeof(*reg), UCS_CACHE_LINE));
     if (reg != NULL) {
         *reg = (uct_mlx5_register_t){.half = (uintptr_t)qp->bf.reg,
@@ -65,7 +65,10 @@ ucs_status_t uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const 
         pthread_mutex_lock(doorbell->lock);
     }
 
-    /* The record before the register; and a lock alone does not hold back write-combined stores. */
+    /*
+     * Orders the doorbell record before the register. The lock does not order write-combined
+     * stores.
+     */
     const uintptr_t half = reg->half;
     ucs_fence_wc_start();
     if (size != 0 && size <= doorbell->max_blueflame) {
@@ -82,7 +85,7 @@ ucs_status_t uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const 
     if (reg->half_size != 0) {
         uct_mlx5_register_finish(reg, half);
     } else {
-        ucs_fence_wc_flush(); /* a register without halves may be shared, with no lock */
+        ucs_fence_wc_flush(); /* a register without halves may be shared without a lock */
     }
 
     if (doorbell->lock != NULL) {

@@ -1,10 +1,11 @@
 /*
- * Tells the device of new WQEs. A doorbell is a WQE's first 8 bytes, written to a register, after
- * which the device fetches from the ring. BlueFlame writes the whole WQE there, and saves the
- * fetch.
+ * Tells the device about new work queue entries (WQEs). A doorbell writes a WQE's first 8 bytes to
+ * a device register, and the device then fetches the WQE from the ring. BlueFlame writes the whole
+ * WQE to the register, which saves that fetch.
  *
- * A register is write-combined memory in two halves, which are used in turn. The QPs of a thread
- * domain share one that no one else has. Others get any of the device's few, and need a lock.
+ * A register is write-combined memory with two halves, which are used alternately. The QPs of a
+ * thread domain share a register that nobody else uses. Any other QP gets one of the device's few
+ * shared registers, and needs a lock.
  */
 #ifndef UCT_MLX5_DOORBELL_H
 #define UCT_MLX5_DOORBELL_H
@@ -16,16 +17,16 @@
 
 #include <pthread.h>
 
-/* One for each register that is in use, so that all its QPs agree on whose turn it is. */
+/* One for each register in use, so that all QPs that share it agree on which half is next. */
 typedef struct {
-    uintptr_t half; /* the address of the next to write */
+    uintptr_t half; /* the address of the next half to write */
     uintptr_t half_size;
     void *address;
     unsigned users;
     ucs_list_link_t link;
 } uct_mlx5_register_t;
 
-/* How all the QPs of an interface ring. */
+/* How the QPs of an interface ring their doorbells. */
 typedef struct {
     pthread_mutex_t *lock; /* may be NULL */
     bool use_blueflame;
@@ -41,7 +42,7 @@ typedef struct {
     bool use_st64b;
 } uct_mlx5_doorbell_t;
 
-/* Any thread. Returns false when memory has run out. */
+/* Any thread may call these. Init returns false when memory has run out. */
 bool uct_mlx5_doorbell_init(uct_mlx5_doorbell_t *doorbell, const uct_mlx5_ring_t *ring,
                             const struct mlx5dv_qp *qp, const uct_mlx5_doorbell_mode_t *mode);
 void uct_mlx5_doorbell_cleanup(uct_mlx5_doorbell_t *doorbell);
@@ -50,7 +51,7 @@ void uct_mlx5_doorbell_cleanup(uct_mlx5_doorbell_t *doorbell);
 ucs_status_t uct_mlx5_doorbell_write(const uct_mlx5_doorbell_t *doorbell, const char *wqe,
                                      size_t size);
 
-/* The one place where a block goes to the device. */
+/* Every BlueFlame write of a 64-byte block goes through this function. */
 UCS_INLINE void uct_mlx5_doorbell_copy(const uct_mlx5_doorbell_t *doorbell, uintptr_t to,
                                        const void *block)
 {
@@ -59,14 +60,14 @@ UCS_INLINE void uct_mlx5_doorbell_copy(const uct_mlx5_doorbell_t *doorbell, uint
 
 UCS_INLINE void uct_mlx5_register_finish(uct_mlx5_register_t *reg, uintptr_t half)
 {
-    /* The write leaves now, and before the next to this register, from whichever CPU. */
+    /* Sends the write now, and orders it before the next write to this register from any CPU. */
     ucs_fence_wc_flush();
     reg->half = half ^ reg->half_size;
 }
 
 /*
- * Posts all WQEs up to and including `last`. BlueFlame is only for a WQE that comes alone, and has
- * more to it than the control segment. Always returns UCS_OK, so that a send can end in a jump.
+ * Posts all WQEs up to and including `last`. BlueFlame is used only for a single WQE that has more
+ * than a control segment. This always returns UCS_OK, so that a send can end in a tail call.
  */
 UCS_INLINE ucs_status_t uct_mlx5_doorbell_ring(const uct_mlx5_doorbell_t *doorbell,
                                                const uct_mlx5_wqe_t *last, bool is_alone)
@@ -74,14 +75,17 @@ UCS_INLINE ucs_status_t uct_mlx5_doorbell_ring(const uct_mlx5_doorbell_t *doorbe
     const unsigned blocks = uct_mlx5_wqe_blocks(last);
     const size_t size = is_alone && last->size > UCT_MLX5_SEGMENT ? blocks * UCT_MLX5_BLOCK : 0;
 
-    /* The WQEs and their data before the record, since a busy device may read it at any time. */
+    /*
+     * Orders the WQEs and their data before the doorbell record, which a busy device may read at
+     * any time.
+     */
     ucs_fence_to_device();
     *last->ring->dbrec = htobe32((uint16_t)(last->index + blocks));
 
     if (ucs_likely(size == UCT_MLX5_BLOCK && doorbell->is_unlocked_blueflame)) {
         uct_mlx5_register_t *reg = doorbell->reg;
         const uintptr_t half = reg->half;
-        ucs_fence_wc_start(); /* the record before the register */
+        ucs_fence_wc_start(); /* orders the doorbell record before the register */
         uct_mlx5_doorbell_copy(doorbell, half, last->first);
         uct_mlx5_register_finish(reg, half);
         return UCS_OK;

@@ -1,4 +1,4 @@
-/* The rc_mlx5 transport: its settings, and how it takes over the queues that verbs has made. */
+/* The rc_mlx5 transport: its settings, and how it takes over the queues that libibverbs creates. */
 #include <uct/ib/mlx5/mlx5.h>
 
 #include <ucs/debug/log.h>
@@ -6,7 +6,10 @@
 #define UCT_MLX5_NAME   "rc_mlx5"
 #define UCT_MLX5_PREFIX "RC_MLX5_"
 
-/* libmlx5 sizes a ring for WQEs that are all as large as can be: with ours, just under 8 blocks. */
+/*
+ * libmlx5 sizes a ring as if every WQE had the largest size, which our qp_cap makes nearly 8
+ * blocks.
+ */
 #define UCT_MLX5_BLOCKS_PER_REQUEST 8
 
 typedef enum {
@@ -95,8 +98,8 @@ static ucs_status_t uct_mlx5_iface_choose_copy(uct_mlx5_iface_t *iface, uct_mlx5
 }
 
 /*
- * Each post flushes its write, so threads that take turns need no lock on a register of their own.
- * One that others may have needs the device's lock, whatever is asked.
+ * Each post flushes its write, so threads that take turns need no lock for a thread domain's
+ * register. A shared register needs the device's lock, whatever mode is set.
  */
 static void uct_mlx5_iface_choose_doorbell(uct_mlx5_iface_t *iface, uct_mlx5_mmio_mode_t mode)
 {
@@ -148,7 +151,7 @@ static ucs_status_t uct_mlx5_iface_init(uct_rc_iface_t *ib, const uct_rc_setting
         error ?: uct_mlx5_srq_init(&iface->srq, ib->srq, ib->receive_buffers, ib->buffer_stride);
     if (error != 0) {
         errno = error;
-        return uct_ib_md_error(ib->md, "get at the rings of its queues");
+        return uct_ib_md_error(ib->md, "access the rings of its queues");
     }
 
     ucs_status_t status = uct_mlx5_iface_choose_copy(iface, settings->copy_mode);

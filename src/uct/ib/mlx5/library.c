@@ -10,17 +10,19 @@
 
 #define UCT_MLX5_LIBRARY "libmlx5.so.1"
 
-/* The second is set last, with release order. The library stays loaded. */
+/* uct_mlx5_is_supported is set last, with release order. The library is never unloaded. */
 static __typeof__(mlx5dv_init_obj) *uct_mlx5_init_obj;
 static __typeof__(mlx5dv_is_supported) *uct_mlx5_is_supported;
 
-/* Prefers the one that lies beside the libibverbs in use. */
+/* Prefers the libmlx5 in the same folder as the libibverbs in use. */
 static void *uct_mlx5_library_open(void)
 {
     char path[PATH_MAX];
     Dl_info info;
 
-    /* The address of a function could be that of a tracer's stand-in. This text is the library's.
+    /*
+     * A function's address could belong to a preloaded wrapper, so look up a string that libibverbs
+     * returns.
      */
     const char *slash =
         dladdr(ibv_wc_status_str(IBV_WC_SUCCESS), &info) ? strrchr(info.dli_fname, '/') : NULL;
@@ -44,7 +46,7 @@ void uct_mlx5_library_load(void)
         errno = 0; /* dlerror() sets it */
         const char *why = dlerror();
         ucs_log(ucs_errno_is_shortage(errno) ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DEBUG,
-                "no rc_mlx5: %s%s", why ?: UCT_MLX5_LIBRARY, ucs_errno_cure(errno));
+                "rc_mlx5 is not available: %s%s", why ?: UCT_MLX5_LIBRARY, ucs_errno_cure(errno));
         return;
     }
     uct_mlx5_init_obj = dlvsym(library, "mlx5dv_init_obj", "MLX5_1.2");

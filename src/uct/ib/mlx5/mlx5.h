@@ -1,4 +1,4 @@
-/* rc_mlx5: the RC data path that works on the device's own rings. A slot is a 64-byte block. */
+/* rc_mlx5: the RC data path that uses the device's rings directly. A slot is a 64-byte block. */
 #ifndef UCT_MLX5_H
 #define UCT_MLX5_H
 
@@ -7,7 +7,7 @@
 #include <uct/ib/mlx5/srq.h>
 #include <uct/ib/rc/send.h>
 
-/* What a BlueFlame register takes; the other limits follow from it. */
+/* The largest WQE that a BlueFlame register takes. The other limits follow from it. */
 #define UCT_MLX5_MAX_WQE       (4 * UCT_MLX5_BLOCK)
 #define UCT_MLX5_MAX_AM_SHORT  UCT_MLX5_INLINE_ROOM(UCT_MLX5_MAX_WQE, 1)
 #define UCT_MLX5_MAX_PUT_SHORT UCT_MLX5_INLINE_ROOM(UCT_MLX5_MAX_WQE, 2)
@@ -20,7 +20,7 @@ typedef struct {
     uct_mlx5_cq_t recv_cq;
     uct_mlx5_cq_t send_cq;
     uct_mlx5_srq_t srq;
-    uct_mlx5_doorbell_mode_t doorbell_mode; /* its lock is the device's, own_lock, or NULL */
+    uct_mlx5_doorbell_mode_t doorbell_mode; /* its lock is md->doorbell_lock, own_lock or NULL */
     pthread_mutex_t own_lock;
 } uct_mlx5_iface_t;
 

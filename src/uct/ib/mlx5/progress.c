@@ -1,4 +1,4 @@
-/* Progress: takes CQEs, delivers messages, and gives their buffers back. */
+/* Progress of rc_mlx5: polls the CQs, delivers messages, and posts their buffers again. */
 #include <uct/ib/mlx5/mlx5.h>
 
 static const char *uct_mlx5_operation_text(uint8_t opcode, bool is_empty)
@@ -27,7 +27,7 @@ static UCS_COLD void uct_mlx5_fail(uct_rc_iface_t *iface, uct_rc_conn_t *conn, c
     if (kind == MLX5_CQE_REQ_ERR || kind == MLX5_CQE_RESP_ERR) {
         uct_rc_conn_fail(iface, conn, what, uct_mlx5_cqe_cause(&error), error.vendor_err_synd);
     } else {
-        uct_rc_conn_fail(iface, conn, what, IBV_WC_BAD_RESP_ERR, 0); /* not of our protocol */
+        uct_rc_conn_fail(iface, conn, what, IBV_WC_BAD_RESP_ERR, 0); /* an unexpected opcode */
     }
 }
 
@@ -106,7 +106,7 @@ unsigned uct_mlx5_spill_receives(uct_rc_iface_t *ib)
     uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)ib;
     unsigned count = 0;
 
-    /* The device gets the buffers back only at the end, so this takes a queueful at most. */
+    /* The buffers are posted only at the end, so this loop handles at most one full queue. */
     for (; uct_mlx5_cq_is_ready(&iface->recv_cq); count++) {
         uct_mlx5_cq_t ahead = iface->recv_cq;
         struct mlx5_cqe64 *cqe = uct_mlx5_cq_take(&ahead);
@@ -146,7 +146,7 @@ static UCS_F_NOINLINE unsigned uct_mlx5_iface_work(uct_mlx5_iface_t *iface)
     return uct_base_iface_leave(&ib->super, count);
 }
 
-/* Most calls find nothing, and should not pay for the registers that the work needs. */
+/* Most calls find nothing. The work is out of line, so that they save no registers. */
 unsigned uct_mlx5_iface_progress(uct_iface_h tl_iface)
 {
     uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)tl_iface;

@@ -1,4 +1,4 @@
-/* Drafts the requests of base/send.h as WQEs, in place, and has shortcuts for the smallest. */
+/* Builds the requests of queue/send.h as WQEs in the ring, with fast paths for the smallest. */
 #include <uct/ib/mlx5/mlx5.h>
 
 typedef uct_mlx5_wqe_t uct_ib_request_t;
@@ -6,7 +6,7 @@ typedef uct_mlx5_wqe_t uct_ib_request_t;
 #define UCT_IB_REQUEST_SLOTS   (UCT_MLX5_MAX_WQE / UCT_MLX5_BLOCK)
 
 typedef struct {
-    int count; /* they are in the ring already */
+    int count; /* the WQEs themselves are in the ring already */
 } uct_ib_batch_t;
 
 #include <uct/ib/rc/ops.h>
@@ -108,7 +108,10 @@ UCS_INLINE void uct_ib_batch_post(uct_ib_tx_t *tx, uct_ib_sq_t *sq, uct_ib_batch
                   batch->count == 0);
 }
 
-/* Posts a quiet WQE of one block, which cannot wrap. A message has a header, and a put none. */
+/*
+ * Posts a WQE of one block, which cannot wrap, at a position from uct_ib_sq_charge_fast(). A
+ * message has a header, and a put has none.
+ */
 UCS_INLINE ucs_status_t uct_mlx5_post_block(const uct_ib_sq_t *ib_sq, uint16_t index,
                                             uct_ib_target_t target, const uint64_t *header,
                                             const void *data, unsigned length)
@@ -125,7 +128,7 @@ UCS_INLINE ucs_status_t uct_mlx5_post_block(const uct_ib_sq_t *ib_sq, uint16_t i
     }
     char *place = uct_mlx5_wqe_claim(&wqe, length);
     uct_mlx5_wqe_finish(&wqe, uct_mlx5_opcodes[target.opcode], 0, target.id);
-    if (ucs_likely(length == sizeof(uint64_t))) { /* one word or none: seven instructions less */
+    if (ucs_likely(length == sizeof(uint64_t))) { /* saves seven instructions */
         memcpy(place, data, sizeof(uint64_t));
     } else if (length != 0) {
         ucs_copy_small(place, data, length);
@@ -133,10 +136,7 @@ UCS_INLINE ucs_status_t uct_mlx5_post_block(const uct_ib_sq_t *ib_sq, uint16_t i
     return uct_mlx5_doorbell_ring(&sq->doorbell, &wqe, true);
 }
 
-/*
- * These two do the commonest case on the spot, in a third of the instructions of the general
- * functions.
- */
+/* The fast paths of am_short and put_short take a third of the general functions' instructions. */
 static ucs_status_t uct_mlx5_am_short(uct_ep_h tl_ep, uint8_t id, uint64_t header,
                                       const void *payload, unsigned length)
 {

@@ -1,7 +1,8 @@
 /*
- * Feeds a shared receive queue, on the worker's thread. The queue is a linked list of entries, each
- * tied to one buffer for good, so giving a buffer back is linking its entry at the tail. The tail
- * is never the device's: it reads an entry's link when it takes the entry.
+ * Posts buffers to a shared receive queue (SRQ), on the worker's thread or during a spill. The
+ * queue is a linked list of entries, each with a fixed buffer, so posting a buffer links its entry
+ * at the tail. The tail entry is not available to the device, which reads an entry's link when it
+ * takes the entry.
  */
 #ifndef UCT_MLX5_SRQ_H
 #define UCT_MLX5_SRQ_H
@@ -43,7 +44,7 @@ UCS_INLINE void uct_mlx5_srq_append(uct_mlx5_srq_t *srq, uint16_t index)
 
 UCS_INLINE void uct_mlx5_srq_post(uct_mlx5_srq_t *srq)
 {
-    /* The links, and the record that made room in the CQ, before this one. */
+    /* Orders the links, and the CQ's doorbell record that made room there, before this store. */
     ucs_fence_to_device();
     *srq->dbrec = htobe32(srq->posted);
 }

@@ -1,12 +1,12 @@
 /*
- * Builds send WQEs in a ring of plain memory. Nothing here touches the device or keeps accounts:
- * the caller knows that there is room, and rings the doorbell after one WQE or many (doorbell.h).
+ * Builds send work queue entries (WQEs) in a ring of plain memory. Nothing here touches the device
+ * or checks for room. The caller rings the doorbell after one WQE or many (doorbell.h).
  *
  *     | control | remote address | atomic operands | data ... |      in 16-byte segments
  *                 RDMA, atomics    atomics           pointers, or a count and inline bytes
  *
- * A WQE starts at a 64-byte block, and may wrap at the end of any. All but the data is in the
- * first.
+ * A WQE starts at a 64-byte block, and may wrap around the ring between any two blocks. Everything
+ * but the data fits in the first block.
  */
 #ifndef UCT_MLX5_WQE_H
 #define UCT_MLX5_WQE_H
@@ -18,27 +18,29 @@
 #define UCT_MLX5_BLOCK   ((size_t)MLX5_SEND_WQE_BB)
 #define UCT_MLX5_SEGMENT ((size_t)16)
 
-/* A fence mode, in the flags of a control segment: the WQE takes effect after all earlier writes.
- * MLX5_WQE_CTRL_FENCE waits only for reads and atomics. */
+/*
+ * A fence mode in the flags of a control segment: the WQE takes effect after all earlier writes.
+ * MLX5_WQE_CTRL_FENCE would wait only for reads and atomics.
+ */
 #define UCT_MLX5_STRONG_ORDER (3 << 5)
 
-/* The bytes that can go inline in a WQE of `size` bytes, behind so many segments. */
+/* The bytes that fit inline in a WQE of `size` bytes, after this many other segments. */
 #define UCT_MLX5_INLINE_ROOM(size, segments)                                                       \
     ((size) - (segments)*UCT_MLX5_SEGMENT - sizeof(struct mlx5_wqe_inl_data_seg))
 
 typedef struct {
     char *blocks;
-    size_t mask;            /* its size in bytes, less one */
+    size_t mask;            /* the ring's size in bytes, minus one */
     uint64_t qpn_bits;      /* the QP's number, shifted to its place in a control segment */
-    volatile __be32 *dbrec; /* tells the device how many blocks have been posted */
+    volatile __be32 *dbrec; /* doorbell record: the number of blocks posted */
 } uct_mlx5_ring_t;
 
-/* A WQE in the making. It lives in registers. */
+/* A WQE that is being built. The compiler keeps this struct in registers. */
 typedef struct {
     const uct_mlx5_ring_t *ring;
     char *first;
     uint16_t index; /* of its first block, counted since the QP was made */
-    size_t size;    /* so far */
+    size_t size;    /* in bytes, so far */
 } uct_mlx5_wqe_t;
 
 UCS_INLINE char *uct_mlx5_ring_at(const uct_mlx5_ring_t *ring, uint16_t index, size_t offset)
@@ -46,7 +48,7 @@ UCS_INLINE char *uct_mlx5_ring_at(const uct_mlx5_ring_t *ring, uint16_t index, s
     return ring->blocks + ((index * UCT_MLX5_BLOCK + offset) & ring->mask);
 }
 
-/* The index that follows a WQE which is in the ring. */
+/* Given the index of a WQE in the ring, returns the index of the next. */
 UCS_INLINE uint16_t uct_mlx5_ring_skip(const uct_mlx5_ring_t *ring, uint16_t index)
 {
     const struct mlx5_wqe_ctrl_seg *control = (void *)uct_mlx5_ring_at(ring, index, 0);
@@ -89,7 +91,7 @@ UCS_INLINE void uct_mlx5_wqe_add_operands(uct_mlx5_wqe_t *wqe, uint64_t swap_or_
     *segment = (struct mlx5_wqe_atomic_seg){htobe64(swap_or_add), htobe64(compare)};
 }
 
-/* An empty piece is left out, since a count of 0 would mean 2 GiB. */
+/* An empty buffer is skipped, because the device takes a length of 0 to mean 2 GiB. */
 UCS_INLINE void uct_mlx5_wqe_add_pointer(uct_mlx5_wqe_t *wqe, const void *address, uint32_t length,
                                          uint32_t lkey)
 {
@@ -101,7 +103,9 @@ UCS_INLINE void uct_mlx5_wqe_add_pointer(uct_mlx5_wqe_t *wqe, const void *addres
     }
 }
 
-/* Announces `length` inline bytes in all, which must come next. No bytes need no segment. */
+/*
+ * Starts a segment of `length` inline bytes, which must be added next. A length of 0 adds nothing.
+ */
 UCS_INLINE void uct_mlx5_wqe_begin_inline(uct_mlx5_wqe_t *wqe, uint32_t length)
 {
     if (ucs_likely(length > 0)) {

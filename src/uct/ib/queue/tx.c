@@ -1,4 +1,4 @@
-/* Send buffers, the reporting of completions, and the wait for room. See tx.h. */
+/* Send buffers, reporting of completions, and the slow path of finding room. See tx.h. */
 #include <uct/ib/queue/tx.h>
 
 #include <ucs/debug/log.h>
@@ -8,7 +8,7 @@
 
 #define UCT_IB_CHUNK_BUFFERS 32u
 
-/* Enough to fill a link. */
+/* The most send buffers that one queue may use. This many are enough to saturate a link. */
 #define UCT_IB_SQ_MAX_BUFFERS 64
 
 typedef struct uct_ib_chunk {
@@ -24,7 +24,10 @@ static void uct_ib_tx_limit_buffers(uct_ib_tx_t *tx, unsigned max)
     tx->scarce_buffers = max / 2;
 }
 
-/* A failure leaves errno set, and is not tried again: senders make do with what there is. */
+/*
+ * Registers another chunk of buffers. A failure sets errno and lowers the limit for good, so that
+ * senders use the buffers that exist and do not retry.
+ */
 static bool uct_ib_tx_add_buffers(uct_ib_tx_t *tx)
 {
     const unsigned count = ucs_min(tx->max_buffers - tx->num_buffers, UCT_IB_CHUNK_BUFFERS);
@@ -79,7 +82,9 @@ void uct_ib_tx_cleanup(uct_ib_tx_t *tx)
     ucs_pool_cleanup(&tx->plain_ops, NULL);
 }
 
-/* Unsignalled requests may hold the other half of the queue and of the credits for ever. */
+/*
+ * Only half of the queue and of the credits count: unsignalled requests may keep the rest for ever.
+ */
 unsigned uct_ib_tx_max_sgl_count(const uct_ib_tx_t *tx, unsigned capacity)
 {
     const unsigned sure = ucs_min(capacity / 2, (unsigned)tx->low_credits);
@@ -93,7 +98,7 @@ bool uct_ib_sq_init(const uct_ib_tx_t *tx, uct_ib_sq_t *sq, unsigned depth, unsi
         return false;
     }
 
-    sq->capacity = ucs_min(depth, 16384u) - largest; /* differences must fit 15 bits */
+    sq->capacity = ucs_min(depth, 16384u) - largest; /* positions are compared as int16_t */
     sq->full_capacity = sq->capacity;
     sq->moderation = ucs_min(tx->config.cq_moderation, sq->capacity / 2u);
     sq->buffers_left = UCT_IB_SQ_MAX_BUFFERS;
@@ -119,7 +124,7 @@ static void uct_ib_sq_release_op(uct_ib_tx_t *tx, uct_ib_sq_t *sq, uct_ib_op_t *
     if (op->needs & UCT_IB_NEED_BUFFER) {
         sq->buffers_left++;
         tx->buffers_left++;
-        ucs_list_add_head(&tx->free_buffers, &op->link); /* it is the warmest */
+        ucs_list_add_head(&tx->free_buffers, &op->link); /* reuse it while it is cached */
     } else {
         ucs_pool_put(&tx->plain_ops, op);
     }
@@ -166,7 +171,7 @@ void uct_ib_sq_signal_tail(uct_ib_tx_t *tx, uct_ib_sq_t *sq)
     }
 }
 
-/* Behind unsignalled requests, it takes the place that is set aside for a NOP. */
+/* After unsignalled requests, the probe uses the slot and credit that are reserved for a NOP. */
 bool uct_ib_sq_probe(uct_ib_tx_t *tx, uct_ib_sq_t *sq)
 {
     if (sq->signalled != sq->acked || (sq->posted == sq->acked && tx->credits <= 0)) {
@@ -208,8 +213,10 @@ void uct_ib_sq_cancel(uct_ib_tx_t *tx, uct_ib_sq_t *sq, ucs_status_t status)
     }
     uct_ib_sq_recall_read_backs(sq);
     ucs_list_for_each (op, &sq->ops, link) {
-        /* A peer may leave as soon as it has seen a put. Its device has taken that, so a flush that
-         * lacks only its read-back has lost nothing. */
+        /*
+         * A peer may exit as soon as it has seen a put. Its device has acknowledged the put by
+         * then, so a remote flush that lacks only its read-back has lost no data.
+         */
         const bool has_succeeded = (op->needs & UCT_IB_IN_READ_BACK) && status != UCS_ERR_CANCELED;
         uct_completion_t *comp = op->comp;
         op->needs &= ~UCT_IB_REMOTE_FLUSH;

@@ -134,7 +134,8 @@ bool uct_ib_sq_init(const uct_ib_tx_t *tx, uct_ib_sq_t *sq, unsigned depth, unsi
 /* Allows gets and atomics, once the peers have agreed how many may be in flight. */
 void uct_ib_sq_allow_reads(uct_ib_sq_t *sq, uint8_t max_reads);
 
-/* Returns the queue's credits and buffers. Its QP must be destroyed before any queue posts again.
+/*
+ * Returns the queue's credits and buffers. Its QP must be destroyed before any queue posts again.
  */
 void uct_ib_sq_cleanup(uct_ib_tx_t *tx, uct_ib_sq_t *sq);
 
@@ -256,7 +257,8 @@ UCS_INLINE void uct_ib_sq_add_op(uct_ib_sq_t *sq, uct_ib_op_t *op)
     ucs_list_add_tail(&sq->ops, &op->link);
 }
 
-/* Takes the slots and credits of an unsignalled request. A call of uct_ib_sq_charge() must follow.
+/*
+ * Takes the slots and credits of an unsignalled request. A call of uct_ib_sq_charge() must follow.
  */
 UCS_INLINE void uct_ib_sq_take(uct_ib_tx_t *tx, uct_ib_sq_t *sq, unsigned slots)
 {
@@ -323,7 +325,8 @@ UCS_INLINE bool uct_ib_sq_fail(uct_ib_sq_t *sq, uint16_t end, bool is_empty)
     return is_first;
 }
 
-/* Takes the next queue with new acknowledgements, and ends a fence that waited for them; or NULL.
+/*
+ * Takes the next queue with new acknowledgements, and ends a fence that waited for them; or NULL.
  */
 UCS_INLINE uct_ib_sq_t *uct_ib_tx_next_due(uct_ib_tx_t *tx)
 {

@@ -27,19 +27,21 @@ void uct_rc_iface_release_conn(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
     pthread_mutex_unlock(&iface->conns.lock);
 }
 
-/* One turn of a wait for the device. Returns false once the deadline has passed. */
+/* One step of waiting for send completions. Returns false once the deadline has passed. */
 static bool uct_rc_iface_await_sends(uct_rc_iface_t *iface, ucs_time_t deadline)
 {
     if (iface->datapath->poll_sends(iface) > 0) {
-        uct_rc_iface_wake(iface); /* some may be other endpoints', for progress to report */
+        uct_rc_iface_wake(iface); /* progress must report those of other endpoints */
         return true;
     }
     sched_yield();
     return ucs_time_now_ns() < deadline;
 }
 
-/* One pause of an interface that is closing. Returns false once no peer has asked for more time
- * within the linger time. */
+/*
+ * Sleeps briefly while an interface closes. Returns false once the linger time has passed without
+ * any peer asking for more time.
+ */
 static bool uct_rc_iface_linger(uct_rc_iface_t *iface)
 {
     pthread_mutex_lock(&iface->conns.lock);
@@ -56,9 +58,11 @@ static bool uct_rc_iface_linger(uct_rc_iface_t *iface)
 }
 
 /*
- * Returns whether the connection stays, because sends are still on their way. It cannot stay while
- * it reaches the caller's memory, and stays only at a risk if the peer does. An interface that is
- * closing must wait in any case, and so does that here.
+ * Waits briefly for the sends of a stopped endpoint. Returns true if the connection stays behind,
+ * in the state DRAINING, to finish them. It cannot stay while a request uses the caller's memory.
+ * If the peer must lose access to our memory, it stays with that access revoked, and then a put or
+ * get from the peer loses the remaining sends. In both cases an interface that is closing waits
+ * here instead, since it has to wait anyway.
  */
 static bool uct_rc_conn_drain(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
@@ -101,8 +105,9 @@ static bool uct_rc_conn_drain(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 }
 
 /*
- * For a stopped QP. A flushed request is one that the device is done with, and so is a reset QP.
- * After a goodbye, the first that is flushed also tells how far the peer had got.
+ * Waits until a QP in the error state has flushed the requests that use the caller's memory, and
+ * resets the QP if that takes too long. After a goodbye, it also waits for the first flushed
+ * request, which shows how many of the sends the peer had received.
  */
 static void uct_rc_conn_await_flush(uct_rc_iface_t *iface, uct_rc_conn_t *conn, ucs_status_t status)
 {
@@ -123,7 +128,10 @@ static void uct_rc_conn_await_flush(uct_rc_iface_t *iface, uct_rc_conn_t *conn, 
     }
 }
 
-/* The peer may be connected though progress has not yet said so. A newer endpoint keeps that. */
+/*
+ * The peer may have opened a connection whose event progress has not handled yet. That connection
+ * is stopped too, unless a newer endpoint with the same key is there to use it.
+ */
 static uct_rc_conn_t *uct_rc_ep_conn_to_stop(uct_rc_iface_t *iface, const uct_rc_ep_t *ep)
 {
     if (ep->conn != NULL || uct_base_ep_find(&iface->super, uct_base_ep_peer_id(&ep->super),
@@ -163,8 +171,11 @@ void uct_rc_ep_stop(uct_base_ep_t *base_ep)
     uct_ib_sq_cancel(&iface->tx, &conn->sq, base_ep->status);
 }
 
-/* The device hands a QP's number out again at once. Its receive completions are gone by now, and
- * the last of its sends' are dropped here, before anything is opened or posted. */
+/*
+ * The device reuses a QP number at once, so no completion of the old QP may remain. Its receive
+ * completions are gone by now. The final poll drops its send completions, before any other
+ * connection is opened or posts.
+ */
 void uct_rc_iface_destroy_conn(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
     if (conn->is_open) {
@@ -202,7 +213,7 @@ void uct_rc_iface_close_conns(uct_rc_iface_t *iface)
     iface->conns.is_closing = true;
     pthread_mutex_unlock(&iface->conns.lock);
 
-    /* Messages are still taken, and dropped: their sender may be in this same wait. */
+    /* Messages are still received and dropped, because their sender may be waiting to close too. */
     uct_rc_iface_begin_receiving(iface);
     while (uct_rc_iface_is_draining(iface) && uct_rc_iface_linger(iface)) {
         uct_rc_iface_handle_events(iface);

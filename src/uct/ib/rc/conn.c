@@ -1,4 +1,4 @@
-/* A connection's queue pair and states, and the words for what ends it. See conn.h for the lock. */
+/* A connection's QP and states, and the errors and device events that end it. See conn.h. */
 #include <uct/ib/rc/iface.h>
 
 #include <ucs/debug/log.h>
@@ -178,7 +178,7 @@ bool uct_rc_conn_connect(uct_rc_iface_t *iface, uct_rc_conn_t *conn, uct_rc_qp_i
 {
     const uct_rc_settings_t *settings = &iface->settings;
 
-    /* Both ends come to the same MTU and depth. */
+    /* Each side takes the minimum, so both get the same MTU and read depth. */
     conn->remote = remote;
     conn->read_depth = ucs_min(read_depth, iface->read_depth);
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RTR,
@@ -240,40 +240,44 @@ static const char *uct_rc_cause_text(enum ibv_wc_status cause, ucs_status_t *sta
 {
     static const struct {
         ucs_status_t status;
-        const char *words;
+        const char *text;
     } causes[] = {
-        [IBV_WC_LOC_LEN_ERR] = {UCS_ERR_IO_ERROR, "it is too long"},
+        [IBV_WC_LOC_LEN_ERR] = {UCS_ERR_IO_ERROR, "the data is too long"},
         [IBV_WC_LOC_QP_OP_ERR] = {UCS_ERR_IO_ERROR, "the device found the request malformed"},
         [IBV_WC_LOC_PROT_ERR] = {UCS_ERR_INVALID_ADDR,
                                  "the local buffer is not registered for this use"},
-        [IBV_WC_WR_FLUSH_ERR] = {UCS_ERR_CONNECTION_RESET, "the queue pair had stopped"},
-        [IBV_WC_REM_INV_REQ_ERR] = {UCS_ERR_IO_ERROR, "the peer found it misaligned or too long"},
+        [IBV_WC_WR_FLUSH_ERR] = {UCS_ERR_CONNECTION_RESET, "the queue pair was in the error state"},
+        [IBV_WC_REM_INV_REQ_ERR] = {UCS_ERR_IO_ERROR,
+                                    "the peer's device found the request misaligned or too long"},
         [IBV_WC_REM_ACCESS_ERR] = {UCS_ERR_INVALID_ADDR,
                                    "the remote key does not allow this access to that address"},
-        [IBV_WC_REM_OP_ERR] = {UCS_ERR_IO_ERROR, "the peer's device could not carry it out"},
+        [IBV_WC_REM_OP_ERR] = {UCS_ERR_IO_ERROR, "the peer's device could not execute it"},
         [IBV_WC_RETRY_EXC_ERR] = {UCS_ERR_CONNECTION_RESET,
                                   "no answer: the peer has gone, or the link to it is down"},
         [IBV_WC_RNR_RETRY_EXC_ERR] = {UCS_ERR_ENDPOINT_TIMEOUT,
                                       "the peer had no free receive buffer for too long"},
     };
-    bool is_known = cause < ucs_array_size(causes) && causes[cause].words != NULL;
+    bool is_known = cause < ucs_array_size(causes) && causes[cause].text != NULL;
 
     *status = is_known ? causes[cause].status : UCS_ERR_IO_ERROR;
-    return is_known ? causes[cause].words : ibv_wc_status_str(cause);
+    return is_known ? causes[cause].text : ibv_wc_status_str(cause);
 }
 
 void uct_rc_conn_fail(uct_rc_iface_t *iface, uct_rc_conn_t *conn, const char *what,
                       enum ibv_wc_status cause, unsigned vendor_code)
 {
     ucs_status_t status;
-    const char *words = uct_rc_cause_text(cause, &status);
+    const char *text = uct_rc_cause_text(cause, &status);
 
     pthread_mutex_lock(&iface->conns.lock);
-    /* A goodbye or an event may have got here first, but they are only what this fault led to. */
+    /*
+     * A goodbye or a device event may have ended the connection first. Those are only consequences
+     * of this failure, so its more specific cause replaces theirs.
+     */
     if (conn->state < UCT_RC_CONN_ENDED ||
         (conn->state == UCT_RC_CONN_ENDED && status != UCS_ERR_CONNECTION_RESET)) {
         snprintf(conn->reason.text, sizeof(conn->reason.text), "%s failed: %s (vendor code 0x%x)",
-                 what, words, vendor_code);
+                 what, text, vendor_code);
         conn->status = status;
         uct_rc_conn_advance(iface, conn, UCT_RC_CONN_ENDED);
     }
@@ -289,7 +293,8 @@ static void uct_rc_conn_on_event(uct_rc_iface_t *iface, uct_rc_conn_t *conn,
             uct_rc_conn_advance(iface, conn, UCT_RC_CONN_FLUSHED);
         }
     } else if (type == IBV_EVENT_QP_FATAL) {
-        uct_rc_conn_end(iface, conn, UCS_ERR_IO_ERROR, "the device has stopped the queue pair");
+        uct_rc_conn_end(iface, conn, UCS_ERR_IO_ERROR,
+                        "the device reported a fatal error on the queue pair");
     } else {
         uct_rc_conn_end(iface, conn, UCS_ERR_CONNECTION_RESET,
                         "the peer made a request that the device refused");
@@ -305,7 +310,10 @@ static void uct_rc_conns_end_all(uct_rc_iface_t *iface, ucs_status_t status, con
     }
 }
 
-/* The device would leave each QP to time out, and an idle one to notice nothing. */
+/*
+ * Ends the connections at once: otherwise a busy QP would wait for its timeout, and an idle one
+ * would notice nothing.
+ */
 static void uct_rc_conns_on_port_event(uct_rc_iface_t *iface, enum ibv_event_type type)
 {
     if (type == IBV_EVENT_PORT_ERR) {

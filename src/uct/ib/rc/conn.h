@@ -16,7 +16,8 @@
 /* The period of the interface's timer while any connection waits for it. */
 #define UCT_RC_TICK_NS (10 * UCS_NSEC_PER_MSEC)
 
-/* A connection only moves down this list. READY, ENDED and FLUSHED queue an event for the worker.
+/*
+ * A connection only moves down this list. READY, ENDED and FLUSHED queue an event for the worker.
  */
 typedef enum {
     UCT_RC_CONN_CONNECTING, /* the peer's QP is not known yet */
@@ -155,7 +156,8 @@ void uct_rc_conn_wait(uct_rc_iface_t *iface, uct_rc_conn_t *conn);
 /* Queues an event about the connection's state, and wakes the worker. */
 void uct_rc_conn_notify(uct_rc_iface_t *iface, uct_rc_conn_t *conn);
 
-/* Ends the connection for a failed completion. `what` names the operation. Takes the lock itself.
+/*
+ * Ends the connection for a failed completion. `what` names the operation. Takes the lock itself.
  */
 void uct_rc_conn_fail(uct_rc_iface_t *iface, uct_rc_conn_t *conn, const char *what,
                       enum ibv_wc_status cause, unsigned vendor_code) UCS_COLD;

@@ -13,7 +13,7 @@ static void uct_rc_ep_attach(uct_rc_ep_t *ep, uct_rc_conn_t *conn)
     conn->is_adopted = true;
 }
 
-/* For an endpoint whose connection has been seen to be ENDED. */
+/* Fails an endpoint whose connection has reached ENDED, with the connection's status and reason. */
 static void uct_rc_ep_report_end(uct_rc_ep_t *ep)
 {
     const uct_rc_conn_t *conn = ep->conn;
@@ -28,7 +28,10 @@ static void uct_rc_iface_adopt(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
     const uint64_t peer_id = conn->peer.iface.id;
     uct_rc_ep_t *ep = (uct_rc_ep_t *)uct_base_ep_find(&iface->super, peer_id, conn->key);
 
-    /* The key is in use again, so its last connection has ended, and what it carried came first. */
+    /*
+     * The peer reuses the key, so the previous connection with that key has ended. Its messages
+     * have been delivered already.
+     */
     if (ep != NULL && ep->conn != NULL) {
         uct_rc_ep_report_end(ep);
     }
@@ -63,7 +66,7 @@ void uct_rc_iface_open_conn(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
     }
 }
 
-/* The message proves that the peer's QP is ready. */
+/* A message from the peer proves that its QP is ready. */
 uct_rc_conn_t *uct_rc_iface_open_by_qpn(uct_rc_iface_t *iface, uint32_t qpn)
 {
     pthread_mutex_lock(&iface->conns.lock);
@@ -109,7 +112,7 @@ uct_rc_conn_t *uct_rc_ep_find_incoming(uct_rc_iface_t *iface, const uct_rc_ep_t 
     const uint64_t peer_id = uct_base_ep_peer_id(&ep->super), key = uct_base_ep_key(&ep->super);
     uct_rc_conn_t *conn;
 
-    /* One that has ended has lost its key, but may have messages to deliver. */
+    /* An ENDED connection is no longer in by_key, but may still have messages to deliver. */
     ucs_list_for_each (conn, &iface->conns.events, link) {
         if (!conn->is_adopted && conn->peer.iface.id == peer_id && conn->key == key) {
             return conn;
@@ -118,7 +121,7 @@ uct_rc_conn_t *uct_rc_ep_find_incoming(uct_rc_iface_t *iface, const uct_rc_ep_t 
 
     conn = uct_rc_conn_by_key(iface, peer_id, key);
     if (conn != NULL && conn->is_adopted) {
-        uct_rc_conn_drop_key(iface, conn); /* its endpoint is over, but has yet to be stopped */
+        uct_rc_conn_drop_key(iface, conn); /* its old endpoint has yet to be stopped */
         return NULL;
     }
     return conn;

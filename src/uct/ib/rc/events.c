@@ -5,8 +5,9 @@
 #include <uct/ib/rc/send.h>
 
 /*
- * Probes the connections that have had no completion since the last sweep. Forgetting last_conn
- * sends the next completion through uct_rc_iface_look_up(), so the ones after it cost nothing.
+ * One keepalive round: probes the connections that have had no completion since the last round.
+ * Clearing last_conn sends the next completion through uct_rc_iface_look_up(), which sets
+ * had_completion, so the fast path does not have to.
  */
 static void uct_rc_iface_keepalive(uct_rc_iface_t *iface)
 {
@@ -24,12 +25,12 @@ static void uct_rc_iface_keepalive(uct_rc_iface_t *iface)
         }
         conn->had_completion = false;
     }
-    ucs_list_splice_tail(&iface->open_list, &probed); /* if credits ran out, others go first next */
+    ucs_list_splice_tail(&iface->open_list, &probed); /* the unprobed go first next time */
     iface->last_qpn = 0;
     iface->last_conn = NULL;
 }
 
-/* Takes the oldest news, unless it came after the event_number. */
+/* Takes the connection with the oldest event, unless that event is later than event_number. */
 static uct_rc_conn_t *uct_rc_iface_next_event(uct_rc_iface_t *iface, uint64_t event_number,
                                               uct_rc_conn_state_t *state)
 {
@@ -65,7 +66,9 @@ unsigned uct_rc_iface_handle_events(uct_rc_iface_t *iface)
     iface->conns.must_keepalive = iface->conns.must_check_stalls = false;
     pthread_mutex_unlock(&iface->conns.lock);
 
-    /* Whatever arrived or succeeded before that news is in the CQs now, and goes first. */
+    /*
+     * Messages and completions from before those events are in the CQs now, and are handled first.
+     */
     unsigned count = uct_rc_spill_deliver(iface, &spilled);
     count += iface->datapath->poll_receives(iface, iface->num_receives);
     count += iface->datapath->poll_sends(iface);

@@ -1,14 +1,14 @@
 /*
- * Makes and ends connections by datagrams. The async thread reads them and runs the timer, so a
- * peer that only offers its memory needs no progress. All of it runs under the interface's lock.
+ * Opens and closes connections with handshake datagrams. The async thread reads them and runs the
+ * timer, so the target of puts and gets need not call progress. The interface's lock covers it all.
  *
  *     CONNECTING  -- HELLO, from A ------------>
  *                 <- HELLO, from B, to A -------  ANSWERED
  *     READY       -- CONFIRM, from A, to B ---->  READY
  *
- * A datagram states where its sender stands, so a repeated one changes nothing, and crossing HELLOs
- * need no case of their own. An end says HELLO until it is READY. It waits that long to send
- * because a packet that reaches a QP too early is dropped, and costs a whole transport timeout.
+ * A datagram describes its sender's state, so a duplicate changes nothing, and HELLOs that cross
+ * need no special case. Each side resends HELLO until it is READY, and sends no data before that: a
+ * packet that reaches a QP too early is dropped, and costs a whole transport timeout.
  */
 #include <uct/ib/rc/iface.h>
 
@@ -23,10 +23,12 @@
 #define UCT_RC_MIN_RESEND_NS (20 * UCS_NSEC_PER_MSEC)
 #define UCT_RC_MAX_RESEND_NS UCS_NSEC_PER_SEC
 
-/* Several notes must fit into the time that closing waits for an answer to one. */
+/* The longest gap between LEAVING notes. Several must fit into the linger time. */
 #define UCT_RC_MAX_NOTE_NS (250 * UCS_NSEC_PER_MSEC)
 
-/* So that a burst of resends does not overflow the very mailbox that lost the datagrams. */
+/*
+ * Keeps a burst of resends from overflowing a peer's handshake QP, which may be why they were lost.
+ */
 #define UCT_RC_RESENDS_PER_TICK 64
 
 static bool uct_rc_qp_id_equals(uct_rc_qp_id_t a, uct_rc_qp_id_t b)
@@ -71,7 +73,7 @@ static void uct_rc_handshake_refuse(uct_rc_iface_t *iface, const uct_rc_datagram
 
 void uct_rc_handshake_begin(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
 {
-    /* The port may be back before its event has been read. */
+    /* The port may be up again although its event has not been read yet. */
     if (iface->conns.outage != NULL &&
         (iface->conns.is_broken || !uct_ib_port_is_active(&iface->port, iface->md))) {
         uct_rc_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "%s", iface->conns.outage);
@@ -100,7 +102,7 @@ void uct_rc_handshake_send_note(uct_rc_iface_t *iface, uct_rc_conn_t *conn, uct_
     }
 }
 
-/* The end that a datagram is meant for, unless it is over. */
+/* Finds the connection that a datagram is for. Returns NULL if there is none, or it has ended. */
 static uct_rc_conn_t *uct_rc_datagram_find_conn(uct_rc_iface_t *iface,
                                                 const uct_rc_datagram_t *datagram)
 {
@@ -120,16 +122,16 @@ static uct_rc_conn_t *uct_rc_datagram_find_conn(uct_rc_iface_t *iface,
 static uct_ib_text_t uct_rc_datagram_sender_text(const uct_rc_datagram_t *datagram)
 {
     char host[sizeof(datagram->host) + 1] = "";
-    uct_ib_text_t words;
+    uct_ib_text_t name;
 
     for (size_t i = 0; i < sizeof(datagram->host) && isgraph((unsigned char)datagram->host[i]);
          i++) {
         host[i] = datagram->host[i];
     }
-    snprintf(words.text, sizeof(words.text), "process %u on %s (%.48s)",
+    snprintf(name.text, sizeof(name.text), "process %u on %s (%.48s)",
              datagram->sender.iface.process.pid, host,
              uct_ib_address_text(&datagram->sender.device).text);
-    return words;
+    return name;
 }
 
 static void uct_rc_handshake_read_goodbye(uct_rc_iface_t *iface, uct_rc_conn_t *conn,
@@ -137,7 +139,7 @@ static void uct_rc_handshake_read_goodbye(uct_rc_iface_t *iface, uct_rc_conn_t *
 {
     if (datagram->to.qpn == 0 && (conn->state == UCT_RC_CONN_CONNECTING ||
                                   !uct_rc_qp_id_equals(conn->remote, datagram->from))) {
-        return; /* from an end that this one has never met */
+        return; /* the goodbye is from a QP that this one was never connected to */
     }
 
     conn->peer_has_left = true;
@@ -151,7 +153,7 @@ static void uct_rc_handshake_read_goodbye(uct_rc_iface_t *iface, uct_rc_conn_t *
     } else {
         uct_rc_conn_end(iface, conn, UCS_ERR_CONNECTION_RESET, "%s",
                         datagram->kind == UCT_RC_CLOSED ? "closed by the peer"
-                                                        : "the peer's end has failed");
+                                                        : "it has failed on the peer's side");
     }
 }
 
@@ -171,12 +173,15 @@ static void uct_rc_handshake_read_hello(uct_rc_iface_t *iface, uct_rc_conn_t *co
         uct_rc_conn_advance(iface, conn, UCT_RC_CONN_READY);
     }
 
-    /* A HELLO from another QP means that the peer uses the key anew, and its goodbye is lost or yet
-     * to come. Asking after the old end brings that goodbye, and then a resend gets through. */
+    /*
+     * A HELLO from a different QP means that the peer has reused the key, and that its goodbye for
+     * the old connection is lost or late. Our HELLO to the old QP makes the peer repeat that
+     * goodbye. The next resend of the peer's HELLO is then accepted.
+     */
     if (datagram->kind == UCT_RC_HELLO) {
-        bool is_sure =
+        bool is_confirmed =
             conn->state >= UCT_RC_CONN_READY && uct_rc_qp_id_equals(conn->remote, datagram->from);
-        uct_rc_handshake_send_state(iface, conn, is_sure ? UCT_RC_CONFIRM : UCT_RC_HELLO);
+        uct_rc_handshake_send_state(iface, conn, is_confirmed ? UCT_RC_CONFIRM : UCT_RC_HELLO);
     }
 }
 
@@ -190,7 +195,9 @@ static void uct_rc_handshake_read_note(uct_rc_iface_t *iface, uct_rc_conn_t *con
                                         ? UCS_ERR_CANCELED
                                         : uct_rc_spill(iface, note == UCT_RC_LEAVING);
 
-        /* A sender in this process may be closing inside the very handler that it would wait for.
+        /*
+         * A sender in this process may be closing from inside the handler that keeps the worker
+         * busy. Telling it to wait would deadlock.
          */
         const bool is_own =
             memcmp(&conn->peer.iface.process, &iface->process, sizeof(iface->process)) == 0;
@@ -206,9 +213,9 @@ static void uct_rc_handshake_accept(uct_rc_iface_t *iface, const uct_rc_datagram
 
     if (conn != NULL) {
         uct_rc_handshake_read_hello(iface, conn, datagram);
-        if (conn->state == UCT_RC_CONN_ENDED) { /* and has no endpoint to say so */
-            ucs_error("%s: refused %s: %s", iface->port.name, conn->peer_name.text,
-                      conn->reason.text);
+        if (conn->state == UCT_RC_CONN_ENDED) { /* no endpoint will report this */
+            ucs_error("%s: refused a connection from %s: %s", iface->port.name,
+                      conn->peer_name.text, conn->reason.text);
         }
         return;
     }
@@ -226,7 +233,8 @@ static void uct_rc_handshake_read(void *arg, const void *bytes, size_t length)
 
     if (!uct_rc_datagram_parse(datagram, bytes, length, iface->super.id) ||
         uct_ib_port_source(&iface->port, &datagram->sender.device) == NULL) {
-        ucs_diag("%s: dropped a datagram that is not for this interface", iface->port.name);
+        ucs_diag("%s: dropped a handshake datagram that is invalid or for another interface",
+                 iface->port.name);
         return;
     }
 
@@ -254,11 +262,13 @@ static void uct_rc_handshake_on_datagrams(int fd, ucs_event_set_types_t events, 
     uct_rc_iface_t *iface = arg;
 
     if (!uct_rc_handshake_qp_receive(&iface->conns.handshake_qp, uct_rc_handshake_read, iface)) {
-        ucs_async_modify_handler(fd, 0); /* it would stay readable */
+        ucs_async_modify_handler(fd, 0); /* the device is gone; fd would stay readable */
     }
 }
 
-/* Its datagram in /proc/PID/stat, in upper case: X if it has gone, and ? if it is on another host.
+/*
+ * The process's state in /proc/PID/stat, in upper case. Returns 'X' if the process has gone, and
+ * '?' if it is on another host or in another PID namespace.
  */
 static int uct_rc_process_state(const uct_rc_iface_t *iface, uct_rc_process_t process)
 {
@@ -275,25 +285,25 @@ static int uct_rc_process_state(const uct_rc_iface_t *iface, uct_rc_process_t pr
     return name_end != NULL && name_end[1] == ' ' ? toupper((unsigned char)name_end[2]) : '?';
 }
 
-/* A stopped process reads no datagrams. Only on its own host can that be told from its death. */
+/* A stopped process answers no datagrams. Only on the same host can it be told from a dead one. */
 static bool uct_rc_process_is_stopped(const uct_rc_iface_t *iface, uct_rc_process_t process)
 {
     return uct_rc_process_state(iface, process) == 'T';
 }
 
-/* A peer that has ended misses nothing, and a linger time of 0 asks for the loss. */
+/* There is no warning if the peer has exited, or if a linger time of 0 says that loss is fine. */
 void uct_rc_handshake_warn_of_loss(const uct_rc_iface_t *iface, const uct_rc_conn_t *conn)
 {
     const int state = uct_rc_process_state(iface, conn->peer.iface.process);
 
     if (state != 'X' && state != 'Z' && iface->settings.linger > 0) {
-        ucs_warn("%s: closing gives up %s, which has taken nothing for %g s, so the last sends to "
-                 "it may be lost; flush before closing, or raise UCX_IB_LINGER",
+        ucs_warn("%s: closing the connection to %s, which has received nothing for %g s, so the "
+                 "last sends to it may be lost; flush before closing, or raise UCX_IB_LINGER",
                  iface->port.name, conn->peer_name.text, iface->settings.linger);
     }
 }
 
-/* Acts for a connection that has waited for a while. */
+/* What the timer does for a connection that has spent `waited` in its state. */
 static void uct_rc_handshake_on_timeout(uct_rc_iface_t *iface, uct_rc_conn_t *conn,
                                         ucs_time_t waited)
 {
@@ -301,7 +311,7 @@ static void uct_rc_handshake_on_timeout(uct_rc_iface_t *iface, uct_rc_conn_t *co
 
     if (conn->state == UCT_RC_CONN_DRAINING) {
         uct_rc_handshake_send_note(iface, conn, UCT_RC_LEAVING);
-        uct_rc_iface_wake(iface); /* the worker may be asleep, and not armed for sends */
+        uct_rc_iface_wake(iface); /* the worker may be asleep with no send event armed */
     } else if (conn->state == UCT_RC_CONN_ENDED) {
         uct_rc_conn_notify(iface, conn);
     } else if (conn->state == UCT_RC_CONN_FLUSHING) {
@@ -314,17 +324,20 @@ static void uct_rc_handshake_on_timeout(uct_rc_iface_t *iface, uct_rc_conn_t *co
     } else if (waited < ucs_time_from_sec(timeout)) {
         uct_rc_handshake_send_state(iface, conn, UCT_RC_HELLO);
     } else if (conn->send_error != 0) {
-        uct_rc_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "cannot send a request for it: %s",
+        uct_rc_conn_end(iface, conn, UCS_ERR_UNREACHABLE, "cannot send the connection request: %s",
                         strerror(conn->send_error));
     } else {
         uct_rc_conn_end(iface, conn, UCS_ERR_UNREACHABLE,
                         "no answer in %g s (UCX_IB_CONNECT_TIMEOUT): the peer has gone or is "
-                        "stopped, or the fabric has no path to it",
+                        "stopped, or the fabric cannot reach it",
                         timeout);
     }
 }
 
-/* Two sweeps find a connection silent, so they come twice in an interval. See ep.c. */
+/*
+ * Starts a keepalive round if one is due, and sets the timer. It takes two rounds to see that a
+ * connection is silent, so there are two in each keepalive interval. See events.c.
+ */
 static void uct_rc_handshake_set_timer(uct_rc_iface_t *iface, ucs_time_t now)
 {
     uct_rc_conns_t *conns = &iface->conns;
@@ -360,7 +373,7 @@ static void uct_rc_handshake_on_tick(int fd, ucs_event_set_types_t events, void 
     const ucs_time_t now = ucs_time_now_ns();
     const ucs_time_t late = now > conns->alarm_time ? now - conns->alarm_time : 0;
     ucs_list_for_each_safe (conn, next, &conns->waiting, link) {
-        /* The time that this process was stopped for is not the peer's. */
+        /* If this process was stopped and the timer is late, do not count that against the peer. */
         conn->since = ucs_min(conn->since + late, now);
         if (now >= conn->next_time && budget > 0) {
             ucs_time_t waited = now - conn->since;

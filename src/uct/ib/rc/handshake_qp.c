@@ -1,4 +1,4 @@
-/* Sends and receives datagrams through plain verbs. See mailbox.h for who may call what. */
+/* Sends and receives handshake datagrams through libibverbs. See handshake_qp.h. */
 #include <uct/ib/rc/handshake_qp.h>
 
 #include <ucs/debug/log.h>
@@ -8,20 +8,26 @@
 #include <sched.h>
 #include <string.h>
 
-/* Sending a datagram waits for no peer, so only a device in trouble takes this long. */
+/* A UD send does not wait for the peer, so only a faulty device takes this long. */
 #define UCT_RC_HANDSHAKE_TIMEOUT_NS (100 * UCS_NSEC_PER_MSEC)
 
-/* A datagram that overflowed its receive would stop the QP, so all share room for the longest. */
+/*
+ * A datagram longer than its receive buffer would put the QP into the error state. So every receive
+ * ends in a shared overflow area that has room for the largest MTU.
+ */
 #define UCT_RC_HANDSHAKE_OVERFLOW 4096
 #define UCT_RC_HANDSHAKE_SLOTS    (UCT_RC_HANDSHAKE_RECEIVES + UCT_RC_HANDSHAKE_SENDS)
 
-/* The receive slots come first, then the send slots, and then the overflow. */
+/* The registered memory holds the receive slots, then the send slots, then the overflow area. */
 typedef struct __attribute__((aligned(UCS_CACHE_LINE))) {
-    struct ibv_grh grh; /* the device leaves room for one, whether or not it came */
+    struct ibv_grh grh; /* the device skips these bytes even if no GRH arrived */
     uct_rc_datagram_t datagram;
 } uct_rc_slot_t;
 
-/* The device drops what was meant for an earlier QP of this number. The top bit is privileged. */
+/*
+ * With a Q_Key of its own, the QP drops datagrams meant for an earlier QP with the same number.
+ * Only a privileged process may set the top bit.
+ */
 static uint32_t uct_rc_handshake_qp_qkey(uint64_t iface_id)
 {
     return iface_id & INT32_MAX;
@@ -76,7 +82,7 @@ ucs_status_t uct_rc_handshake_qp_init(uct_rc_handshake_qp_t *hqp, uct_ib_md_t *m
     hqp->slots = uct_ib_md_map(
         md, UCT_RC_HANDSHAKE_SLOTS * sizeof(uct_rc_slot_t) + UCT_RC_HANDSHAKE_OVERFLOW, 0);
     if (hqp->slots == NULL) {
-        return uct_ib_md_error(md, "register buffers for datagrams");
+        return uct_ib_md_error(md, "register buffers for handshake datagrams");
     }
 
     hqp->channel = uct_ib_md_create_channel(md);
@@ -111,7 +117,7 @@ static void uct_rc_handshake_qp_forget_oldest(uct_rc_handshake_qp_t *hqp)
     ibv_destroy_ah(hqp->address_handles[hqp->num_sent++ % UCT_RC_HANDSHAKE_SENDS]);
 }
 
-/* Returns whether the sends in flight have come down to `most` in time. */
+/* Waits until at most `most` sends are in flight. Returns false on a timeout. */
 static bool uct_rc_handshake_qp_await_sends(uct_rc_handshake_qp_t *hqp, unsigned most)
 {
     const ucs_time_t deadline = ucs_time_now_ns() + UCT_RC_HANDSHAKE_TIMEOUT_NS;
@@ -159,9 +165,9 @@ int uct_rc_handshake_qp_send(uct_rc_handshake_qp_t *hqp, const uct_rc_address_t 
         return EBUSY;
     }
 
-    /* On RoCE this is where the kernel looks for a route and a neighbour. */
-    struct ibv_ah_attr path = uct_ib_port_address_vector(hqp->port, &to->device);
-    struct ibv_ah *ah = ibv_create_ah(hqp->md->pd, &path);
+    /* On RoCE, creating the address handle makes the kernel resolve the route and the neighbour. */
+    struct ibv_ah_attr av = uct_ib_port_address_vector(hqp->port, &to->device);
+    struct ibv_ah *ah = ibv_create_ah(hqp->md->pd, &av);
     if (ah == NULL) {
         return errno;
     }
@@ -206,15 +212,17 @@ bool uct_rc_handshake_qp_receive(uct_rc_handshake_qp_t *hqp,
         return false;
     }
 
-    /* One queueful takes in all that came before the arming; the rest raises another event. */
+    /*
+     * Polling one full queue covers all that arrived before arming. Later ones raise a new event.
+     */
     ibv_req_notify_cq(hqp->recv_cq, 0);
     for (unsigned i = 0;
          i < UCT_RC_HANDSHAKE_RECEIVES && ibv_poll_cq(hqp->recv_cq, 1, &completion) > 0; i++) {
         if (completion.status != IBV_WC_SUCCESS) {
             ucs_log(completion.status == IBV_WC_WR_FLUSH_ERR ? UCS_LOG_LEVEL_DEBUG
                                                              : UCS_LOG_LEVEL_ERROR,
-                    "%s takes no more connections: %s on its UD queue pair", hqp->port->name,
-                    ibv_wc_status_str(completion.status));
+                    "%s can accept no more connections: %s on its handshake queue pair",
+                    hqp->port->name, ibv_wc_status_str(completion.status));
             continue;
         }
         read(arg, &uct_rc_handshake_qp_slot(hqp, completion.wr_id)->datagram,

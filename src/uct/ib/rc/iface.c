@@ -11,7 +11,7 @@
 
 void uct_rc_iface_wake(uct_rc_iface_t *iface)
 {
-    /* In this order: arming empties the descriptor, and then looks at the flag. */
+    /* The flag is set first, because arming empties the descriptor and then reads the flag. */
     __atomic_store_n(&iface->has_events, true, __ATOMIC_SEQ_CST);
     eventfd_write(iface->wake_fd, 1);
 }
@@ -38,7 +38,9 @@ static ucs_status_t uct_rc_iface_event_arm(uct_iface_h tl_iface, unsigned events
         ibv_ack_cq_events(cq, 1);
     }
 
-    /* A failure wakes the worker whatever it waits for. */
+    /*
+     * Both CQs are armed at least for errors, so a failure wakes the worker whatever it waits for.
+     */
     const bool is_in_handler = iface->is_receiving;
     bool armed =
         uct_rc_iface_begin_receiving(iface) &&
@@ -94,7 +96,7 @@ static ucs_status_t uct_rc_iface_open_events(uct_rc_iface_t *iface)
     return UCS_OK;
 }
 
-/* Without one the QPs still work, but take a lock to ring. */
+/* Without a thread domain the QPs still work, but take a lock to ring the doorbell. */
 static void uct_rc_iface_try_thread_domain(uct_rc_iface_t *iface)
 {
     struct ibv_context *context = iface->md->context;
@@ -129,7 +131,10 @@ static ucs_status_t uct_rc_iface_init_tx(uct_rc_iface_t *iface)
     return uct_ib_tx_init(&iface->tx, &config);
 }
 
-/* A ring keeps one entry unused, so asking for one less gets a ring of the size that is meant. */
+/*
+ * Providers such as mlx5 add one unused entry and round up to a power of two, so this asks for one
+ * entry less than is wanted.
+ */
 static ucs_status_t uct_rc_iface_open_queues(uct_rc_iface_t *iface)
 {
     uct_ib_md_t *md = iface->md;
@@ -151,7 +156,7 @@ static ucs_status_t uct_rc_iface_open_queues(uct_rc_iface_t *iface)
         return uct_ib_md_error(md, "create a shared receive queue");
     }
 
-    /* Each receive completion stands for a buffer, so this CQ cannot overrun. */
+    /* There are no more buffers than entries in the receive CQ, so that CQ cannot overrun. */
     iface->num_receives = ucs_min(receives + 1, iface->recv_cq->cqe);
     iface->buffer_stride = ucs_align_up(iface->settings.seg_size, UCS_CACHE_LINE);
     iface->receive_buffers = uct_ib_md_map(md, iface->num_receives * iface->buffer_stride, 0);
@@ -160,14 +165,14 @@ static ucs_status_t uct_rc_iface_open_queues(uct_rc_iface_t *iface)
     }
     iface->flush_word = uct_ib_md_map(md, sizeof(uint64_t), IBV_ACCESS_REMOTE_READ);
     if (iface->flush_word == NULL) {
-        return uct_ib_md_error(md, "register a word for flushes");
+        return uct_ib_md_error(md, "register the buffer for remote flushes");
     }
 
     uct_rc_iface_try_thread_domain(iface);
     return uct_rc_iface_init_tx(iface);
 }
 
-/* What does not depend on the format of a request. */
+/* Sets the attributes that are the same for every data path. */
 static void uct_rc_iface_describe(uct_rc_iface_t *iface)
 {
     uct_iface_attr_t *attr = &iface->super.attr;
@@ -277,8 +282,10 @@ static void uct_rc_iface_close_queues(uct_rc_iface_t *iface)
     pthread_mutex_destroy(&iface->conns.lock);
 }
 
-/* A forked child leaves the queues to its parent, and also what the async thread shares, which the
- * fork may have caught half changed. */
+/*
+ * A forked child leaves the queues to its parent. It also leaves the state that is shared with the
+ * async thread, which may have been in the middle of a change at the fork.
+ */
 static void uct_rc_iface_cleanup(uct_base_iface_t *base)
 {
     uct_rc_iface_t *iface = (uct_rc_iface_t *)base;

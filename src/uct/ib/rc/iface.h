@@ -1,6 +1,7 @@
 /*
- * What RC transports share: all but the posting of requests and the polling of completions, which
- * a uct_rc_datapath_t supplies. Everything here belongs to the worker's thread, except `conns`.
+ * The interface and endpoint of every RC transport. A transport adds only a data path
+ * (uct_rc_datapath_t), which posts requests and polls completions. Everything here belongs to the
+ * worker's thread, except `conns`.
  */
 #ifndef UCT_RC_IFACE_H
 #define UCT_RC_IFACE_H
@@ -8,16 +9,18 @@
 #include <uct/ib/rc/conn.h>
 #include <uct/ib/rc/settings.h>
 
-/* A device flushes a stopped QP at once. One that has not done so by now never will. */
+/* A device flushes a QP in the error state at once. After this long, assume that it never will. */
 #define UCT_RC_FLUSH_TIMEOUT_NS UCS_NSEC_PER_SEC
 
 typedef struct {
-    const char *prefix; /* of its settings */
+    const char *prefix; /* of the transport's settings */
     size_t iface_size;
     bool has_strong_order; /* its requests obey uct_ib_sq_t.fence */
 
-    /* Once the shared queues exist: sets qp_cap, the limits and the sending operations, and posts
-     * the receive buffers. There is nothing to undo. */
+    /*
+     * Called once the CQs and the SRQ exist. Sets qp_cap, the limits and the send operations, and
+     * posts the receive buffers. It needs no cleanup.
+     */
     ucs_status_t (*iface_init)(uct_rc_iface_t *iface, const uct_rc_settings_t *settings);
     uct_iface_progress_func_t progress;
 
@@ -34,37 +37,42 @@ typedef struct {
     /* Empties the send CQ into uct_ib_sq_ack() and uct_ib_sq_fail(). Runs no callback. */
     unsigned (*poll_sends)(uct_rc_iface_t *iface);
 
-    /* Delivers up to max messages, and gives their buffers back to the device. */
+    /* Delivers up to max messages, and posts their buffers again. */
     unsigned (*poll_receives)(uct_rc_iface_t *iface, unsigned max);
 
-    /* On the async thread: offers up to a queueful of messages to uct_rc_spill_add(), and gives the
-     * buffers of those that it takes back to the device. Stops at a failed completion. */
+    /*
+     * Runs on the async thread. Passes up to one full queue of messages to uct_rc_spill_add(), and
+     * posts their buffers again. Stops when that call fails, or at a failed completion.
+     */
     unsigned (*spill_receives)(uct_rc_iface_t *iface);
 
     /* Counts an event that was read from the channel. May be NULL. */
     void (*note_event)(uct_rc_iface_t *iface, struct ibv_cq *cq);
 
-    /* Asks for one event from a CQ; or returns false, because it holds a completion. */
+    /* Arms a CQ for one event. Returns false instead if a completion is waiting. */
     bool (*arm)(uct_rc_iface_t *iface, struct ibv_cq *cq, bool errors_only);
 } uct_rc_datapath_t;
 
 struct uct_rc_ep {
     uct_base_ep_t super;
     uct_ib_sq_t *sq;     /* the connection's send queue, once it can send; else NULL */
-    uct_rc_conn_t *conn; /* NULL until this end sends, or the other does */
+    uct_rc_conn_t *conn; /* NULL until either side sends */
     uct_rc_address_t peer;
 };
 
 struct uct_rc_iface {
     uct_base_iface_t super;
 
-    /* Work for uct_rc_iface_handle_events(). Either thread sets it; the lock orders the rest. */
+    /*
+     * There is work for uct_rc_iface_handle_events(). Either thread sets this flag, and the work
+     * itself is under the lock.
+     */
     bool has_events;
-    bool is_receiving; /* the worker is at the receive queues; see spill.c */
-    uint32_t last_qpn; /* with last_conn, the last that was found in `open` */
+    bool is_receiving; /* the worker is using the receive queues; see spill.c */
+    uint32_t last_qpn; /* with last_conn, caches the last lookup in `open` */
     uct_rc_conn_t *last_conn;
     ucs_hash_t open;
-    ucs_list_link_t open_list; /* the same, with those last probed at the tail */
+    ucs_list_link_t open_list; /* the connections in `open`, most recently probed last */
     ucs_list_link_t watched;   /* connections that may be stalled; see stall.c */
     uct_ib_tx_t tx;
 
@@ -83,10 +91,10 @@ struct uct_rc_iface {
     struct ibv_cq *recv_cq;
     struct ibv_srq *srq;
     struct ibv_mr *receive_buffers;
-    struct ibv_mr *flush_word; /* peers read it, and our reads of theirs end in it; always 0 */
+    struct ibv_mr *flush_word; /* the source and destination of read-backs; always 0 */
     unsigned num_receives;
     size_t buffer_stride;
-    int wake_fd;  /* an eventfd, for news */
+    int wake_fd;  /* an eventfd, written when has_events is set */
     int event_fd; /* an epoll set of wake_fd and the channel */
 
     uct_rc_conns_t conns;
@@ -94,19 +102,20 @@ struct uct_rc_iface {
 
 /* ---- iface.c ---- */
 
-/* `settings` is the start of the transport's own. Logs a failure. */
+/* `settings` is the first member of the transport's own settings. Logs a failure. */
 ucs_status_t uct_rc_iface_open(const uct_rc_datapath_t *datapath, uct_md_h md, uct_worker_h worker,
                                const uct_iface_params_t *params, const uct_rc_settings_t *settings,
                                uct_iface_h *iface_p);
 
-/* Any thread: sets has_events, and wakes a worker that sleeps. */
+/* Sets has_events, and wakes the worker if it sleeps. Any thread may call this. */
 void uct_rc_iface_wake(uct_rc_iface_t *iface);
 
 /* ---- spill.c ---- */
 
 /*
- * On the async thread, under the lock. UCS_OK means that there is room now, and UCS_ERR_BUSY that
- * the worker is receiving, perhaps in a long handler.
+ * Frees receive buffers by copying their messages to the heap. Runs on the async thread, under the
+ * lock. Returns UCS_OK if there is room now, and UCS_ERR_BUSY if the worker is receiving, perhaps
+ * in a slow handler.
  */
 ucs_status_t uct_rc_spill(uct_rc_iface_t *iface, bool is_sender_leaving);
 
@@ -120,11 +129,11 @@ void uct_rc_spill_cleanup(uct_rc_iface_t *iface);
 
 /* ---- stall.c ---- */
 
-/* For a connection that a flush or a send has to wait for. It may be watched already. */
+/* Starts to watch a connection that a flush or a send waits for, unless it is watched already. */
 void uct_rc_stall_watch(uct_rc_iface_t *iface, uct_rc_conn_t *conn);
 void uct_rc_stall_unwatch(uct_rc_iface_t *iface, uct_rc_conn_t *conn);
 
-/* After a tick, and once the send CQ has been polled. */
+/* Asks for room on the connections that have stalled. Call it after polling the send CQ. */
 void uct_rc_stall_check(uct_rc_iface_t *iface);
 
 /* Sends the peer a note that asks for receive buffers. Takes the lock itself. */
@@ -136,7 +145,8 @@ void uct_rc_conn_ask_for_room(uct_rc_iface_t *iface, uct_rc_conn_t *conn, uct_rc
 ucs_status_t uct_rc_ep_claim(uct_base_ep_t *ep, const void *device_address,
                              const void *iface_address);
 
-/* Gives an endpoint the connection that the peer has opened, or a new one; or fails the endpoint.
+/*
+ * Gives an endpoint the connection that the peer has opened, or a new one; or fails the endpoint.
  */
 ucs_status_t uct_rc_ep_connect(uct_rc_ep_t *ep);
 
@@ -174,13 +184,15 @@ void uct_rc_iface_destroy_conn(uct_rc_iface_t *iface, uct_rc_conn_t *conn);
 /* Lets the last sends drain for a while, leaves the async thread, and destroys all connections. */
 void uct_rc_iface_close_conns(uct_rc_iface_t *iface);
 
-/* For a completion. NULL unless the connection is open. */
+/* Finds the connection of a completion. Returns NULL unless it is open. */
 UCS_INLINE uct_rc_conn_t *uct_rc_iface_find_conn(uct_rc_iface_t *iface, uint32_t qpn)
 {
     return ucs_likely(qpn == iface->last_qpn) ? iface->last_conn : uct_rc_iface_look_up(iface, qpn);
 }
 
-/* For a receive. NULL if the QP is not ours. */
+/*
+ * Finds the connection of a received message, and opens it if need be. NULL if the QP is unknown.
+ */
 UCS_INLINE uct_rc_conn_t *uct_rc_iface_find_sender(uct_rc_iface_t *iface, uint32_t qpn)
 {
     return uct_rc_iface_find_conn(iface, qpn) ?: uct_rc_iface_open_by_qpn(iface, qpn);
@@ -200,8 +212,10 @@ UCS_INLINE bool uct_rc_iface_has_events(const uct_rc_iface_t *iface)
     return __atomic_load_n(&iface->has_events, __ATOMIC_RELAXED);
 }
 
-/* Keeps the async thread from the receive queues. After false, it may be at them already, and only
- * uct_rc_iface_handle_events() may be called. */
+/*
+ * Keeps the async thread from the receive queues. After false, that thread may be using them
+ * already, and the worker may call only uct_rc_iface_handle_events(). See spill.c.
+ */
 UCS_INLINE bool uct_rc_iface_begin_receiving(uct_rc_iface_t *iface)
 {
     __atomic_store_n(&iface->is_receiving, true, __ATOMIC_RELAXED);

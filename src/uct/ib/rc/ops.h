@@ -23,7 +23,6 @@ static ucs_status_t uct_rc_refuse_id(uint8_t id)
 
 /* ---- Inline data ---- */
 
-/* Sends pieces that the request itself carries. */
 UCS_INLINE ucs_status_t uct_rc_send_inline(uct_rc_ep_t *ep, uct_ib_target_t target,
                                            const uct_iov_t *iov, size_t count, size_t max)
 {
@@ -54,7 +53,9 @@ static ucs_status_t uct_rc_am_short_iov(uct_ep_h ep, uint8_t id, const uct_iov_t
                               uct_rc_ep_attr(ep)->cap.am.max_short);
 }
 
-/* These two stay out of line, so that a transport's shortcut can end in a jump to them. */
+/*
+ * am_short and put_short stay out of line, so that a data path's fast path can end in a tail call.
+ */
 static UCS_F_NOINLINE ucs_status_t uct_rc_am_short(uct_ep_h ep, uint8_t id, uint64_t header,
                                                    const void *payload, unsigned length)
 {
@@ -73,7 +74,7 @@ static UCS_F_NOINLINE ucs_status_t uct_rc_put_short(uct_ep_h ep, const void *buf
                               &iov, 1, uct_rc_ep_attr(ep)->cap.put.max_short);
 }
 
-/* ---- Through a buffer of ours ---- */
+/* ---- Through a send buffer ---- */
 
 UCS_INLINE ssize_t uct_rc_send_packed(uct_rc_ep_t *ep, uct_ib_target_t target,
                                       uct_pack_callback_t pack, void *arg)
@@ -101,7 +102,9 @@ static ssize_t uct_rc_put_bcopy(uct_ep_h ep, uct_pack_callback_t pack, void *arg
                               pack, arg);
 }
 
-/* A get, or with its two operands an atomic. The answer goes to `unpack`, if there is one. */
+/*
+ * A get, or an atomic if there are two operands. The result goes to `unpack`, unless that is NULL.
+ */
 static ucs_status_t uct_rc_fetch(uct_ep_h tl_ep, uct_ib_target_t target, const uint64_t *operands,
                                  size_t length, uct_unpack_callback_t unpack, void *arg,
                                  uct_completion_t *comp)
@@ -128,7 +131,7 @@ static ucs_status_t uct_rc_get_bcopy(uct_ep_h ep, uct_unpack_callback_t unpack, 
                         arg, comp);
 }
 
-/* A device that states atomics answers in the host's byte order. */
+/* A device that reports atomics returns their results in the host's byte order. */
 static void uct_rc_store_result(void *result, const void *data, size_t length)
 {
     memcpy(result, data, sizeof(uint64_t));
@@ -180,7 +183,7 @@ static ucs_status_t uct_rc_atomic_cswap64(uct_ep_h ep, uint64_t compare, uint64_
                          result, comp);
 }
 
-/* ---- From and to the caller's memory ---- */
+/* ---- Zero-copy ---- */
 
 static ucs_status_t uct_rc_check_iov(const uct_iov_t *iov, size_t count, size_t max_count,
                                      size_t max_length)
@@ -252,13 +255,16 @@ static ucs_status_t uct_rc_get_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t c
     return uct_rc_rma_zcopy(ep, uct_ib_memory(IBV_WR_RDMA_READ, address, rkey), iov, count, comp);
 }
 
-/* An empty put needs no key, and no answer from the peer's software. */
+/* An empty put needs no rkey, and the peer's device acknowledges it without the peer's software. */
 static ucs_status_t uct_rc_ep_check(uct_ep_h ep, unsigned flags, uct_completion_t *comp)
 {
     return uct_rc_put_zcopy(ep, NULL, 0, 0, 0, comp);
 }
 
-/* The device keeps this read within the read depth by itself. An empty one would push nothing. */
+/*
+ * Reads the peer's flush word. The read takes no read credit, because the device itself delays a
+ * read beyond the read depth. A read of zero bytes would not push earlier writes into memory.
+ */
 static void uct_rc_post_read_back(uct_ib_tx_t *tx, uct_ib_sq_t *sq)
 {
     const uct_rc_conn_t *conn = uct_rc_sq_conn(sq);
@@ -274,7 +280,7 @@ static void uct_rc_post_read_back(uct_ib_tx_t *tx, uct_ib_sq_t *sq)
 
 /* ---- Lists of puts ---- */
 
-/* Counts the elements that are not empty into `slots`. */
+/* Also adds the number of elements that are not empty to *slots. */
 static ucs_status_t uct_rc_check_elements(const uct_rc_iface_t *iface, const uct_sgl_t *sgl,
                                           int *slots)
 {
@@ -317,7 +323,10 @@ static ucs_status_t uct_rc_check_trailer(uct_ep_h ep, const uct_trailer_t *trail
     return UCS_OK;
 }
 
-/* The last request counts as one slot whatever its size, as any does that comes alone. */
+/*
+ * The last request counts as one slot whatever its size, since the queue's capacity leaves room for
+ * one request of the largest size.
+ */
 static ucs_status_t uct_rc_put_sgl(uct_ep_h tl_ep, const uct_sgl_t *sgl, uct_completion_t *comp)
 {
     uct_rc_ep_t *ep = (uct_rc_ep_t *)tl_ep;
@@ -334,7 +343,7 @@ static ucs_status_t uct_rc_put_sgl(uct_ep_h tl_ep, const uct_sgl_t *sgl, uct_com
         return status ?: ep->super.gate;
     }
 
-    /* Inline, an element may take more slots than a short queue is sure to have. */
+    /* An inline element may take several slots, so it goes inline only if they are free now. */
     const bool buffers_element =
         is_copied && slots > 1 &&
         (sgl->lengths[0] > iface->super.attr.cap.put.max_short || ep->sq == NULL ||

@@ -1,4 +1,5 @@
-/* What sending needs of a connection: connecting at first use, watching for stalls, and draining.
+/*
+ * What sending needs of a connection: connecting at first use, watching for stalls, and draining.
  */
 #include <uct/ib/rc/send.h>
 

@@ -10,7 +10,8 @@ bool uct_rc_ep_can_send(uct_base_ep_t *ep);
 ucs_status_t uct_rc_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
 ucs_status_t uct_rc_ep_fence(uct_ep_h ep, unsigned flags);
 
-/* Runs the callbacks of the sends that have succeeded, and releases connections that have drained.
+/*
+ * Runs the callbacks of the sends that have succeeded, and releases connections that have drained.
  */
 void uct_rc_iface_report_sends(uct_rc_iface_t *iface);
 

@@ -7,7 +7,7 @@
 
 const char *const uct_rc_mtu_names[] = {"default", "256", "512", "1024", "2048", "4096", NULL};
 
-/* A value that passes the check in place of auto. */
+/* Replaces auto with a value that is in every range. */
 static long uct_rc_unless_auto(unsigned value)
 {
     return value == UCS_UINT_AUTO ? 1 : value;
@@ -46,8 +46,9 @@ ucs_status_t uct_rc_settings_check(const uct_rc_settings_t *settings, const char
 }
 
 /*
- * Code n stands for 4.096 us * 2^n, and 0 for no timeout. Rounded up to one, all tries of a probe
- * take 1.5 to 3 keepalive intervals; but congestion must not pass for death.
+ * Code n stands for 4.096 us * 2^n, and 0 for no timeout. The automatic timeout is chosen so that,
+ * after rounding up, all retries of a probe take 1.5 to 3 keepalive intervals. It is at most 1 s,
+ * and at least 8 ms so that congestion is not mistaken for a dead peer.
  */
 uint8_t uct_rc_timeout_code(const uct_rc_settings_t *settings, ucs_time_t keepalive_ns)
 {
@@ -61,7 +62,7 @@ uint8_t uct_rc_timeout_code(const uct_rc_settings_t *settings, ucs_time_t keepal
     return isinf(seconds) ? 0 : code;
 }
 
-/* Codes 1, 2, 3, 4, 5, 6 ... stand for 10, 20, 30, 40, 60, 80 ... us, and 0 comes after 31. */
+/* Codes 1, 2, 3, 4, 5, 6 ... stand for 10, 20, 30, 40, 60, 80 ... us. Code 0 is the longest. */
 uint8_t uct_rc_rnr_timeout_code(double seconds)
 {
     for (uint8_t code = 1; code < 32; code++) {

@@ -66,22 +66,22 @@ extern const char *const uct_rc_mtu_names[];
         "How long the device waits for an acknowledgement before it sends again. 0 or auto is\n"   \
         "1s, or less if the keepalive interval is short."),                                        \
     UCT_RC_SETTING("RETRY_COUNT", retry_count, UINT, "7",                                          \
-        "How often it does so before the connection fails."),                                      \
+        "How often the device resends after a timeout before the connection fails."),              \
     UCT_RC_SETTING("RNR_TIMEOUT", rnr_timeout, TIME, "40us",                                       \
         "How long a sender waits when the receiver has no free buffer."),                          \
     UCT_RC_SETTING("RNR_RETRY_COUNT", rnr_retry_count, UINT, "7",                                  \
-        "How often it does so before the connection fails. 7 means for ever."),                    \
+        "How often a sender retries for a free receive buffer before it fails. 7 is for ever."),   \
     UCT_RC_SETTING("CONNECT_TIMEOUT", connect_timeout, TIME, "10s",                                \
         "How long a peer may take to answer a request for a connection."),                         \
     UCT_RC_SETTING("LINGER", linger, TIME, "2s",                                                   \
-        "How long closing an interface waits for peers that neither take what was sent to\n"       \
-        "them nor ask for more time.")
+        "How long closing an interface waits for peers that neither receive what was sent\n"       \
+        "to them nor ask for more time.")
 /* clang-format on */
 
 /* Logs the first value that is out of range. */
 ucs_status_t uct_rc_settings_check(const uct_rc_settings_t *settings, const char *prefix);
 
-/* The times, as a QP takes them: the least code that waits at least as long. */
+/* These encode a timeout for a QP, as the smallest code that waits at least that long. */
 uint8_t uct_rc_timeout_code(const uct_rc_settings_t *settings, ucs_time_t keepalive_ns);
 uint8_t uct_rc_rnr_timeout_code(double seconds);
 

@@ -1,15 +1,16 @@
 /*
- * Makes room in the receive queue while the program is busy elsewhere.
+ * Makes room in the receive queue while the program does not call progress.
  *
- * A send that has completed may still sit in its sender's queue, refused for lack of a receive
- * buffer. That sender cannot leave without losing it, nor wait for a program that may be waiting
- * for the sender in turn. So it asks by datagram, and the async thread here copies what has arrived
- * to the heap and posts the buffers again. The next progress call delivers the copies first.
+ * A send that was reported complete may still be in its sender's queue, refused for lack of a
+ * receive buffer. The sender cannot close without losing it. Nor can it wait for the receiving
+ * program, which may in turn be waiting for the sender. So it sends a note in a handshake datagram,
+ * and the receiver's async thread "spills": it copies the messages that have arrived to the heap,
+ * and posts their buffers again. The next progress call delivers the copies first.
  *
- * The worker takes no lock to receive. It sets is_receiving and then reads has_events, and the
- * async thread does the reverse, with a membarrier(2) that stands in for the worker's fence. So
- * either the async thread sees the worker and keeps away, or the worker goes to
- * uct_rc_iface_handle_events(), whose first step is to take the lock.
+ * The worker takes no lock to receive. It sets is_receiving and then reads has_events. The async
+ * thread sets has_events and then reads is_receiving, with a membarrier(2) in between that saves
+ * the worker a fence. So either the async thread sees the worker and does not spill, or the worker
+ * sees the flag and calls uct_rc_iface_handle_events(), which starts by taking the lock.
  */
 #include <uct/ib/rc/iface.h>
 
@@ -20,7 +21,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* For senders that stay, and so could go on for ever: as many as UCX has receive buffers. */
+/*
+ * The most messages that are spilled for senders that are not closing, and so could send for ever.
+ * It is the number of receive buffers in UCX.
+ */
 #define UCT_RC_MAX_SPILLED 4096
 
 typedef struct {
@@ -60,7 +64,8 @@ ucs_status_t uct_rc_spill(uct_rc_iface_t *iface, bool is_sender_leaving)
 
     uct_rc_iface_wake(iface);
     if (!uct_rc_fence_all_threads()) {
-        ucs_diag("%s: cannot make room for a peer's messages: membarrier: %m", iface->port.name);
+        ucs_diag("%s: cannot free receive buffers for a stalled peer: membarrier: %m",
+                 iface->port.name);
         return UCS_ERR_UNSUPPORTED;
     }
 

@@ -1,13 +1,13 @@
 /*
- * The sender's side of spill.c, on the worker's thread. It watches the connections that somebody
- * waits for, in a flush or for room to send, and asks the peer for room when one stands still.
+ * The sender's side of spill.c, on the worker's thread. It watches each connection that a flush or
+ * a send is waiting for, and asks the peer for room when no acknowledgement comes.
  *
- * The async thread is only the clock: at its next tick it wakes the worker, if anything is watched
- * then. So the timer is set at most once a tick, however many flushes there are.
+ * The async thread only keeps time: at its next tick it wakes the worker, if any connection is
+ * still watched. So the timer is set at most once per tick, however many flushes there are.
  */
 #include <uct/ib/rc/iface.h>
 
-/* After so many ticks the peer cannot or will not help, and only keepalive sweeps ask it again. */
+/* After this many ticks the peer evidently cannot help, and only keepalive rounds ask it again. */
 #define UCT_RC_MAX_STALLED_TICKS 64
 
 void uct_rc_conn_ask_for_room(uct_rc_iface_t *iface, uct_rc_conn_t *conn, uct_rc_note_t note)
@@ -49,7 +49,7 @@ void uct_rc_stall_unwatch(uct_rc_iface_t *iface, uct_rc_conn_t *conn)
     }
 }
 
-/* The first tick may come at once, so the peer is asked at the second, the fourth, and so on. */
+/* The first tick may come at once, so the peer is asked at ticks 2, 4, 8 and so on. */
 void uct_rc_stall_check(uct_rc_iface_t *iface)
 {
     uct_rc_conn_t *conn, *next;

@@ -1,6 +1,7 @@
 /*
- * The datagrams that make and end the connections of RC interfaces, in little-endian order. An
- * active message is a SEND of its bare bytes, with its id as the immediate. See docs/wire.md.
+ * The addresses of RC interfaces, and the handshake datagrams that open and close connections, in
+ * little-endian order. An active message has no header: it is a SEND whose immediate data is the
+ * id. See docs/wire.md.
  */
 #ifndef UCT_RC_WIRE_H
 #define UCT_RC_WIRE_H
@@ -15,7 +16,7 @@
 
 typedef struct __attribute__((packed)) {
     uint32_t pid;
-    uint32_t pid_space; /* equal where the PID means the same; 0 if unknown */
+    uint32_t pid_space; /* equal in processes that share a host and PID namespace; 0 if unknown */
 } uct_rc_process_t;
 
 typedef struct __attribute__((packed)) {
@@ -29,50 +30,50 @@ typedef struct __attribute__((packed)) {
     uct_rc_iface_address_t iface;
 } uct_rc_address_t;
 
-/* One end of a connection. Its random first PSN tells it from an earlier QP of the same number. */
+/* Identifies a QP. Its random first PSN tells it from an earlier QP with the same number. */
 typedef struct __attribute__((packed)) {
-    uint32_t qpn; /* 0: there is none */
+    uint32_t qpn; /* 0 if there is no QP */
     uint32_t psn;
 } uct_rc_qp_id_t;
 
-/* Eight bytes of an interface that its peers may read. See order.c. */
+/* Eight bytes of an interface that its peers read for a remote flush. See queue/order.c. */
 typedef struct __attribute__((packed)) {
     uint64_t address;
     uint32_t rkey;
 } uct_rc_flush_word_t;
 
 typedef enum {
-    UCT_RC_HELLO,   /* asks for an answer */
-    UCT_RC_CONFIRM, /* the same, from an end that needs none */
+    UCT_RC_HELLO,   /* describes the sender's QP, and asks for an answer */
+    UCT_RC_CONFIRM, /* describes the sender's QP, and needs no answer */
 
-    /* The goodbyes: the sender's end is gone, or never was. */
+    /* These are the goodbyes: the sender's QP is gone, or was never created. */
     UCT_RC_CLOSED,
     UCT_RC_FAILED,
     UCT_RC_NO_QP,
     UCT_RC_OTHER_SEGMENT_SIZE
 } uct_rc_datagram_kind_t;
 
-/* What a CONFIRM says about sends that the receiver has no buffer for. See spill.c. */
+/* A note in a CONFIRM, about sends for which the receiver has no buffer. See spill.c. */
 typedef enum {
     UCT_RC_NO_NOTE,
-    UCT_RC_STALLED, /* ours have stood still for a while: make room */
-    UCT_RC_LEAVING, /* the same, and our endpoint has gone, so they are the last */
-    UCT_RC_WAIT     /* the answer: room has been made, or will be when a handler returns */
+    UCT_RC_STALLED, /* the sender's queue has stalled, and the receiver should make room */
+    UCT_RC_LEAVING, /* as STALLED, but the endpoint has gone, so no more sends will follow */
+    UCT_RC_WAIT     /* answers LEAVING: room has been made, or will be when a handler returns */
 } uct_rc_note_t;
 
 typedef struct __attribute__((packed)) {
-    uct_rc_address_t sender; /* and so the version comes first */
+    uct_rc_address_t sender; /* first, so that the datagram starts with the version */
     uint64_t receiver_id;
     uint64_t key;
     uct_rc_qp_id_t from;
-    uct_rc_qp_id_t to; /* what the sender's QP is connected to, if anything yet */
+    uct_rc_qp_id_t to; /* the receiver's QP, or zeros if the sender does not know it yet */
     uct_rc_flush_word_t flush_word;
     uint32_t segment_size;
     uint8_t kind;       /* uct_rc_datagram_kind_t */
     uint8_t note;       /* uct_rc_note_t */
     uint8_t mtu;        /* enum ibv_mtu */
     uint8_t read_depth; /* reads and atomics that may be in flight, in each direction */
-    char host[32];      /* for messages about the sender; ends with a NUL unless it is full */
+    char host[32];      /* for log lines about the sender; ends with a NUL unless it is full */
 } uct_rc_datagram_t;
 
 static_assert(sizeof(uct_rc_datagram_t) == 127, "a new layout needs a new version");
@@ -83,8 +84,9 @@ static inline bool uct_rc_qp_id_is_valid(uct_rc_qp_id_t end, bool is_needed)
 }
 
 /*
- * Takes any bytes, and depends on nothing else. Returns whether they are a datagram from another
- * interface to the one with this id, which is the token, and every field is in range.
+ * Copies and checks bytes from the network. Returns whether they are a datagram with every field in
+ * range, from another interface to this one. The random id serves as a token: only a holder of our
+ * address knows it.
  */
 static inline bool uct_rc_datagram_parse(uct_rc_datagram_t *datagram, const void *bytes,
                                          size_t length, uint64_t own_id)

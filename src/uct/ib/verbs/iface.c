@@ -25,7 +25,10 @@ static int uct_verbs_sq_init(uct_rc_iface_t *iface, uct_ib_sq_t *ib_sq, struct i
     return uct_ib_sq_init(&iface->tx, ib_sq, iface->qp_cap.max_send_wr, 1) ? 0 : ENOTSUP;
 }
 
-/* No query gives the inline limit. Some devices refuse a QP beyond it, and others grant less. */
+/*
+ * Finds the inline limit by creating a QP, since no query reports it. Some devices refuse a QP that
+ * asks for too much, and others grant less than was asked.
+ */
 static ucs_status_t uct_verbs_iface_try_qp(uct_rc_iface_t *iface)
 {
     for (struct ibv_qp_cap *cap = &iface->qp_cap;; cap->max_inline_data /= 2) {
@@ -59,11 +62,11 @@ static void uct_verbs_iface_set_limits(uct_rc_iface_t *iface)
     }
     attr->cap.am.max_hdr = UCT_VERBS_MAX_AM_HEADER;
     attr->cap.am.max_zcopy = iface->settings.seg_size - UCT_VERBS_MAX_AM_HEADER;
-    attr->cap.am.max_iov = cap->max_send_sge - 1; /* the header takes one */
+    attr->cap.am.max_iov = cap->max_send_sge - 1; /* the header takes one SGE */
     attr->cap.put.max_iov = attr->cap.get.max_iov = cap->max_send_sge;
     iface->super.max_sgl_count = uct_ib_tx_max_sgl_count(&iface->tx, cap->max_send_wr - 1);
 
-    /* A little worse than a data path of the device's own. */
+    /* These are a little worse than rc_mlx5's, so that it is preferred where both work. */
     attr->overhead = 60e-9;
     attr->priority = 20;
 }

@@ -1,4 +1,6 @@
-/* Progress and arming: takes completions, delivers messages, and gives their buffers back. */
+/*
+ * Progress and arming of rc_verbs: polls the CQs, delivers messages, and posts their buffers again.
+ */
 #include <uct/ib/verbs/verbs.h>
 
 #include <errno.h>
@@ -24,7 +26,7 @@ UCS_INLINE uct_verbs_peeked_t *uct_verbs_peeked(uct_rc_iface_t *ib_iface, const 
     return cq == ib_iface->send_cq ? &iface->peeked_send : &iface->peeked_receive;
 }
 
-/* Takes fewer than max only if the CQ is empty. One that has failed says so by an event. */
+/* Returns fewer than max only if the CQ is empty. A failed CQ is reported by a device event. */
 UCS_INLINE unsigned uct_verbs_poll(uct_rc_iface_t *iface, struct ibv_cq *cq, struct ibv_wc *wcs,
                                    unsigned max)
 {
@@ -40,7 +42,7 @@ UCS_INLINE unsigned uct_verbs_poll(uct_rc_iface_t *iface, struct ibv_cq *cq, str
     return count + ucs_max(polled, 0);
 }
 
-/* An event is promised only for a completion that comes after the request, so look afterwards. */
+/* Only a completion that comes after arming raises an event, so this polls once afterwards. */
 bool uct_verbs_arm(uct_rc_iface_t *iface, struct ibv_cq *cq, bool errors_only)
 {
     uct_verbs_peeked_t *peeked = uct_verbs_peeked(iface, cq);
@@ -88,7 +90,10 @@ UCS_INLINE char *uct_verbs_buffer(const uct_rc_iface_t *iface, uint64_t offset)
     return (char *)iface->receive_buffers->addr + offset;
 }
 
-/* Posts the buffers of up to a batch of completions. There is room, so only a dead device fails. */
+/*
+ * Posts the buffers of up to UCT_VERBS_BATCH completions. The SRQ has room for them, so this fails
+ * only if the device has.
+ */
 static ucs_status_t uct_verbs_post_receives(uct_rc_iface_t *iface, const struct ibv_wc *wcs,
                                             unsigned count)
 {
@@ -111,7 +116,7 @@ static ucs_status_t uct_verbs_post_receives(uct_rc_iface_t *iface, const struct 
     return UCS_OK;
 }
 
-/* The queue was asked to hold one less than there are buffers. */
+/* The SRQ was created with one entry fewer than there are buffers. */
 ucs_status_t uct_verbs_fill_receives(uct_rc_iface_t *iface)
 {
     ucs_status_t status = UCS_OK;
@@ -137,7 +142,7 @@ UCS_INLINE void uct_verbs_take_receive(uct_rc_iface_t *iface, const struct ibv_w
         uct_rc_iface_deliver(iface, conn, le32toh(wc->imm_data), uct_verbs_buffer(iface, wc->wr_id),
                              wc->byte_len);
     } else if (conn != NULL) {
-        /* If it has succeeded, it is not of our protocol. */
+        /* A receive that has succeeded but is not a message has an opcode that we never send. */
         uct_rc_conn_fail(iface, conn, "a receive", wc->status ?: IBV_WC_BAD_RESP_ERR,
                          wc->status ? wc->vendor_err : 0);
     }

@@ -1,11 +1,11 @@
-/* Drafts the requests of base/send.h as work requests, and gives them to ibv_post_send(). */
+/* Builds the requests of queue/send.h as libibverbs work requests, and posts them. */
 #include <uct/ib/verbs/verbs.h>
 
 typedef struct {
     struct ibv_send_wr wr;
     struct ibv_sge pieces[UCT_VERBS_MAX_PIECES];
     size_t num_bytes;
-    char bytes[UCT_VERBS_MAX_INLINE]; /* gathered, since they may come in any number of pieces */
+    char bytes[UCT_VERBS_MAX_INLINE]; /* inline data is gathered here into one SGE */
 } uct_ib_request_t;
 #define UCT_IB_REQUEST_CAN_MIX false
 #define UCT_IB_REQUEST_SLOTS   1
@@ -18,7 +18,10 @@ typedef struct {
 
 #include <uct/ib/rc/ops.h>
 
-/* The requests stay charged, and end with the connection like those that the device has taken. */
+/*
+ * Ends the connection after ibv_post_send() has failed. The refused requests stay charged, and fail
+ * with the connection like those that the device has accepted.
+ */
 static UCS_COLD void uct_verbs_sq_break(uct_ib_tx_t *tx, uct_verbs_sq_t *sq, uint64_t wr_id,
                                         int error)
 {
@@ -52,7 +55,7 @@ static void uct_verbs_post(uct_ib_tx_t *tx, uct_ib_sq_t *ib_sq, struct ibv_send_
     }
 }
 
-/* Charges the queue for a request, and fills in what follows from that. */
+/* Charges the queue for a request, and sets the request's signal flag and id. */
 UCS_INLINE void uct_verbs_charge(uct_ib_tx_t *tx, uct_ib_sq_t *sq, struct ibv_send_wr *wr,
                                  bool signal)
 {
@@ -65,7 +68,7 @@ UCS_INLINE void uct_verbs_charge(uct_ib_tx_t *tx, uct_ib_sq_t *sq, struct ibv_se
     wr->wr_id = id.wr_id;
 }
 
-/* Verbs has no NOP, but an empty put needs no key and changes nothing. */
+/* libibverbs has no NOP, but an empty put needs no rkey and changes nothing. */
 void uct_verbs_post_nop(uct_ib_tx_t *tx, uct_ib_sq_t *sq, bool is_probe)
 {
     struct ibv_send_wr wr = {.opcode = IBV_WR_RDMA_WRITE};

@@ -8,7 +8,7 @@
 #define UCT_VERBS_MAX_INLINE 512u
 #define UCT_VERBS_MAX_PIECES 8
 
-/* Verbs cannot look at a completion without taking it, so one that arming finds is kept here. */
+/* libibverbs cannot peek at a completion, so one that arming or a spill finds is kept here. */
 typedef struct {
     bool is_valid;
     struct ibv_wc wc;
@@ -24,17 +24,19 @@ typedef struct {
     uct_ib_sq_t super;
     struct ibv_qp *qp;
     pthread_mutex_t *doorbell_lock; /* NULL if the QP has a doorbell register of its own */
-    bool is_broken; /* a post was refused: a later one's completion would pass for its own too */
+    bool is_broken; /* a post has failed; a later completion would wrongly acknowledge it */
 } uct_verbs_sq_t;
 
-/* The id of a send request: where it ends in the queue, and what it is, which a failed completion
- * does not say. That of a receive is its buffer's offset. */
+/*
+ * The wr_id of a send: its end in the queue, and its opcode, which a failed completion lacks. The
+ * wr_id of a receive is the offset of its buffer.
+ */
 typedef union {
     uint64_t wr_id;
     struct {
         uint16_t end;
         uint8_t opcode;
-        bool is_empty; /* a put of nothing */
+        bool is_empty; /* a put of zero bytes */
     };
 } uct_verbs_send_id_t;
 
