@@ -17,7 +17,7 @@ typedef struct {
 /* Returns true to end the walk and keep `domain->md`, which it must then close. */
 typedef bool (*tools_domain_visitor_t)(const tools_domain_t *domain, void *arg);
 
-/* Opens and visits each domain. One that fails is passed over, and gives the result its status. */
+/* Opens and visits each domain. A domain that fails is skipped, and its status is returned. */
 ucs_status_t tools_domains_walk(tools_domain_visitor_t visit, void *arg);
 
 /* Whether a user who says `name` means the transport of this resource. */

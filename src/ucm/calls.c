@@ -1,6 +1,6 @@
 /*
  * The calls that change the address space, with and without events. Each ucm_perform_* makes the
- * call unless a handler has stood in for it, and reports the pages that go and come.
+ * call unless a handler has replaced it, and reports the pages that are unmapped and mapped.
  */
 #include <ucm/event.h>
 

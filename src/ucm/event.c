@@ -1,8 +1,8 @@
 /*
  * The handlers of memory events, and which events the program reports by itself.
  *
- * Dispatch holds the read lock, which nests. Nothing allocates or frees under the write lock, since
- * the allocator may be the very caller that waits to dispatch.
+ * Dispatching holds the read lock, which a thread may take recursively. No code allocates or frees
+ * memory under the write lock, since the allocator itself may be waiting for the read lock.
  */
 #include <ucm/event.h>
 
@@ -32,7 +32,10 @@ void ucm_set_global_opts(const ucm_global_config_t *ucm_opts)
     ucm_global_opts = *ucm_opts;
 }
 
-/* Each change to the list is one store, so a child finds it whole whoever held the lock. */
+/*
+ * Each change to the handler list is one store, so the list is consistent in a forked child even if
+ * another thread held the lock.
+ */
 static void ucm_reset_lock(void)
 {
     pthread_rwlock_init(&ucm_lock, NULL);
@@ -114,7 +117,7 @@ void ucm_unset_event_handler(int events, ucm_event_callback_t cb, void *arg)
         }
         if (handler->events == 0) {
             *place = handler->next;
-            __atomic_store_n(&handler->next, unused, __ATOMIC_RELEASE); /* likewise */
+            __atomic_store_n(&handler->next, unused, __ATOMIC_RELEASE); /* for a forked child */
             unused = handler;
         } else {
             place = &handler->next;

@@ -1,15 +1,15 @@
-/* What our own code needs of the handlers that event.c keeps, beyond the public API. */
+/* The internal interface to the handlers of memory events. */
 #ifndef UCM_EVENT_H
 #define UCM_EVENT_H
 
 #include <ucm/api/ucm.h>
 
-/* The program has made or withdrawn a promise of external events. It carries no arguments. */
+/* The set of external events has changed. This event has no arguments. */
 #define UCM_EVENT_EXTERNAL_CHANGED UCS_BIT(23)
 
 /*
- * Runs the handlers of `type` in order, with `perform`, if there is one, at priority 0.
- * Leaves errno as `perform`, or a handler before it, set it.
+ * Runs the handlers of `type` in order of priority. `perform`, unless it is NULL, runs at priority
+ * 0. The handlers that run after it cannot change errno.
  */
 void ucm_event_dispatch(ucm_event_type_t type, ucm_event_t *event, void (*perform)(ucm_event_t *));
 

@@ -1,6 +1,6 @@
 /*
- * ucx_info --calibrate: solves the model of src/ucp/proto/estimate.c for the settings that give the
- * times that were measured.
+ * ucx_info --calibrate: finds the cost settings for which ucp's performance model predicts the
+ * measured times.
  */
 #include <tools/info/info.h>
 #include <tools/info/timing.h>
@@ -10,7 +10,7 @@
 #include <sched.h>
 #include <string.h>
 
-/* What a record of the ring holds. */
+/* The payload of one record of the shm ring. */
 #define CALIBRATE_FRAGMENT 8192
 
 /* Below this size, a copy is lost in the noise of its system call. */
@@ -24,7 +24,7 @@ static void calibrate_print_time(const char *name, double seconds)
     printf("UCX_%s=%.0fns\n", name, ucs_max(seconds * 1e9, 1.0));
 }
 
-/* Whatever the noise, the times must rise. */
+/* Forces the times to rise with the size despite noise, since the setting requires that. */
 static void calibrate_print_copies(const char *prefix, const double *seconds, size_t first_size)
 {
     const char *separator = "=";
@@ -43,14 +43,20 @@ static void calibrate_print_copies(const char *prefix, const double *seconds, si
     printf("\n");
 }
 
-/* A hop is two overheads and the latency. A stream of small messages shows one overhead. */
+/*
+ * One small message (a hop) takes two overheads and the latency. In a stream of small messages,
+ * each takes one overhead.
+ */
 static void calibrate_shm(const timing_t *timing)
 {
     const double *times = timing->ping_pong[TIMING_RING];
     double overhead = ucs_min(timing->stream, times[0] / 3);
     double copies[TIMING_SIZES], fragment = 0;
 
-    /* The first fragment is copied in and out. The others' copies overlap, and each is a call. */
+    /*
+     * The first fragment is copied in and out. For each later fragment the two copies overlap, and
+     * there is one more overhead.
+     */
     for (unsigned i = 0; i < TIMING_SIZES; i++) {
         if (timing_size(i) <= CALIBRATE_FRAGMENT) {
             copies[i] = fragment = (times[i] - times[0]) / 2;
@@ -65,15 +71,17 @@ static void calibrate_shm(const timing_t *timing)
     calibrate_print_copies("SHM", copies, 0);
 }
 
-/* What three hops leave of a tiny rendezvous, for each side. */
+/*
+ * Each side's overhead for a rendezvous: half of what a tiny one takes beyond its three messages.
+ */
 static double calibrate_rndv_overhead(const timing_t *timing)
 {
     double hop = timing->ping_pong[TIMING_RING][0];
 
-    return ucs_max(timing->ping_pong[TIMING_HANDSHAKE][0] - 3 * hop, 0.0) / 2;
+    return ucs_max(timing->ping_pong[TIMING_RNDV_AM][0] - 3 * hop, 0.0) / 2;
 }
 
-/* A get comes after one hop, and a put or a shared copy goes with three. */
+/* A rendezvous by get needs one control message, and one by put or by shared copy needs three. */
 static void calibrate_cma(const timing_t *timing)
 {
     const double *get = timing->ping_pong[TIMING_GET], *put = timing->ping_pong[TIMING_PUT];
@@ -82,7 +90,7 @@ static void calibrate_cma(const timing_t *timing)
     double copies[TIMING_SIZES], speedups = 0;
     unsigned count = 0;
 
-    /* One figure serves gets and puts. The harmonic mean is off from both by the same share. */
+    /* One setting serves gets and puts. The harmonic mean has the same relative error for both. */
     for (unsigned i = 0; i < TIMING_SIZES; i++) {
         copies[i] = 2 / (1 / get[i] + 1 / put[i]) - 2 / (1 / get[0] + 1 / put[0]);
         if (timing_size(i) >= CALIBRATE_SHARED_MIN && both[i] > both[0] && copies[i] > 0) {
@@ -96,7 +104,10 @@ static void calibrate_cma(const timing_t *timing)
     printf("UCX_SHARED_COPY_SPEEDUP=%.2f\n", count > 0 ? speedups / count : 1);
 }
 
-/* The kernel does all of a loopback hop inside the two calls, bar waking the reader. */
+/*
+ * On loopback the kernel does all its work inside the send and receive calls, except for waking the
+ * reader. So most of a message's time is overhead.
+ */
 static void calibrate_tcp(const timing_t *timing)
 {
     const double *times = timing->ping_pong[TIMING_TCP];

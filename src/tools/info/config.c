@@ -38,7 +38,10 @@ ucs_status_t info_read_table(const ucs_settings_table_t *table, FILE *stream,
     return status;
 }
 
-/* The components' own tables, since the API has none for a transport without a device. */
+/*
+ * Takes the tables from the components, since the public API cannot read the settings of a
+ * transport that has no device.
+ */
 unsigned info_list_tables(const ucs_settings_table_t *tables[INFO_MAX_TABLES])
 {
     uct_component_h *components;
@@ -76,8 +79,9 @@ static void info_print_all_tables(FILE *stream, ucs_config_print_flags_t flags)
 }
 
 /*
- * `text` is a series of entries, each a setting or a title, parted by `gap`. The setting proper is
- * its entry's last line. A title is printed before the first of its settings that passes.
+ * `text` is a series of entries, each a setting or a title, separated by `gap`. A setting's
+ * NAME=value is the last line of its entry. A title is printed only if one of its settings matches
+ * the filter.
  */
 static void info_print_matches(char *text, const char *gap, const char *filter)
 {

@@ -117,14 +117,16 @@ void info_print_diagnosis(void)
     doctor_check_shared_memory();
     doctor_check_descriptors();
 
-    /* The log must reach us, without repeating what the check of the settings says. */
+    /*
+     * The library's warnings become findings, except for those that the settings check makes too.
+     */
     ucs_global_opts_set_value("LOG_LEVEL", "warn");
     ucs_global_opts_set_value("WARN_UNUSED_ENV_VARS", "n");
     ucs_log_push_handler(doctor_on_log);
     if (info_library_is_ours() && doctor_check_settings()) {
         doctor_check_locked_memory(doctor_check_network());
     } else {
-        puts("The devices can be checked once that is cured.");
+        puts("The devices can be checked once the problem above is fixed.");
     }
     ucs_log_pop_handler();
 

@@ -10,7 +10,10 @@ typedef enum {
     DOCTOR_PROBLEM  /* jobs are likely to fail */
 } doctor_level_t;
 
-/* Names the check that findings belong to. What the library logs is one, with this cure. */
+/*
+ * Names the check that the next findings belong to. Each warning or error that the library logs
+ * becomes a finding too, with `cure_for_log` as its cure.
+ */
 void doctor_begin(const char *check, const char *cure_for_log);
 
 void doctor_find(doctor_level_t level, const char *format, ...) UCS_F_PRINTF(2, 3);

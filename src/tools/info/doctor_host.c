@@ -29,7 +29,7 @@ static bool doctor_same_file(const char *path, const char *other_path)
            a.st_ino == b.st_ino;
 }
 
-/* The libucp of a program that, unlike this one, has no search path of its own. */
+/* Finds the libucp that a program would load if, unlike this tool, it had no run path. */
 static bool doctor_find_library(char *path)
 {
     char line[PATH_MAX];
@@ -85,7 +85,7 @@ void doctor_check_library(void)
     }
 }
 
-/* A child reads its parent, which Yama allows no more than between two ranks. */
+/* A child reads its parent's memory. Yama restricts that as it does a read between two ranks. */
 int info_try_cma(void)
 {
     char byte = 0;
@@ -141,11 +141,11 @@ void doctor_check_shared_memory(void)
     doctor_begin("/dev/shm", NULL);
     if (access("/dev/shm", W_OK) != 0 || statvfs("/dev/shm", &room) != 0) {
         doctor_find(DOCTOR_WARNING,
-                    "it is not writable (%s); Laneway does without, but MPI may not",
+                    "it is not writable (%s); Laneway does not need it, but MPI may",
                     strerror(errno));
         doctor_cure("mount -t tmpfs -o mode=1777 tmpfs /dev/shm");
     } else if (room.f_blocks != 0 && room.f_bavail * room.f_frsize <= DOCTOR_SMALL_DEV_SHM) {
-        doctor_find(DOCTOR_WARNING, "only %lu MiB are free; Laneway does without, but MPI may not",
+        doctor_find(DOCTOR_WARNING, "only %lu MiB are free; Laneway does not need it, but MPI may",
                     room.f_bavail * room.f_frsize >> 20);
         doctor_cure("delete what dead jobs left there, or give the container --shm-size=1g");
     } else {

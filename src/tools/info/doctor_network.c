@@ -45,13 +45,14 @@ static char *doctor_describe_context(void)
 static void doctor_check_tcp(doctor_network_t *network, const char *device,
                              const uct_tcp_device_address_t *address)
 {
-    /* Every host has the same address on these. */
+    /* These bridges have the same address on every host. */
     bool is_private = strncmp(device, "docker", 6) == 0 || strncmp(device, "virbr", 5) == 0;
     char ip[INET6_ADDRSTRLEN];
 
     inet_ntop(address->ip_version == 4 ? AF_INET : AF_INET6, address->ip, ip, sizeof(ip));
     doctor_find(is_private ? DOCTOR_WARNING : DOCTOR_OK, "tcp/%s uses %s/%u%s", device, ip,
-                address->prefix_bits, is_private ? ", which serves only this host's guests" : "");
+                address->prefix_bits,
+                is_private ? ", which reaches only this host's containers and VMs" : "");
     if (is_private) {
         doctor_cure("name the real devices in UCX_NET_DEVICES");
     }
@@ -96,7 +97,7 @@ static bool doctor_visit_domain(const tools_domain_t *domain, void *arg)
             doctor_find(DOCTOR_OK, "%s/%s is not chosen", resource->tl_name, resource->dev_name);
             continue;
         }
-        /* The library logs why it cannot. */
+        /* If the interface cannot be opened, the library logs the cause. */
         if (tools_iface_open(domain->md, network->worker, resource, NULL, NULL, &iface) != UCS_OK) {
             continue;
         }
@@ -116,7 +117,10 @@ typedef struct {
     bool has_rdma;
 } doctor_ports_t;
 
-/* Reports a port that no transport offers. Beside a good one it may just be a spare. */
+/*
+ * Reports a port that no transport offers. If another port works this is only a warning, since the
+ * port may be a spare.
+ */
 static void doctor_check_port(const ucs_rdma_port_t *port, void *arg)
 {
     const doctor_ports_t *ports = arg;
@@ -139,13 +143,13 @@ static void doctor_check_port(const ucs_rdma_port_t *port, void *arg)
     if (strstr(port->state, "INIT") != NULL || strstr(port->state, "ARMED") != NULL) {
         doctor_cure("start a subnet manager, such as opensm");
     } else if (port->may_be_active) {
-        doctor_cure("mend what the check of the network has found");
+        doctor_cure("fix the problem that the network check reports above");
     } else {
         doctor_cure("check its cable and its switch port; on Ethernet, ip link set DEVICE up");
     }
 }
 
-/* One that has an address is meant to work. */
+/* Reports the network interfaces that have an address, and so are meant to work, but are down. */
 static void doctor_check_links(void)
 {
     struct ifaddrs *all = NULL;

@@ -29,7 +29,7 @@ __attribute__((noreturn)) void info_fail(const char *format, ...) UCS_F_PRINTF(1
 /* Fails with "cannot ACTION: STATUS" unless the status is UCS_OK. */
 void info_check(ucs_status_t status, const char *action);
 
-/* A stream whose text is, once it is closed, the caller's to free. */
+/* Opens a stream into memory. After closing it, the caller must free `*text`. */
 FILE *info_open_text(char **text, size_t *length);
 void info_close_text(FILE *stream);
 
@@ -39,13 +39,16 @@ const char *info_option(const char *name);
 /* The second value of the option that takes two. */
 const char *info_second_word(void);
 
-/* What `text`, given to the option -`letter`, stands for. NULL is the first of the choices. */
+/*
+ * Returns the value of the choice that `text` names, for the option -`letter`. A NULL text selects
+ * the first choice.
+ */
 uint64_t info_choose(char letter, const char *text, const info_choice_t *choices);
 
 /* What -D asks for, as a set of UCS_BIT(uct_device_type_t). */
 unsigned info_device_types(void);
 
-/* LD_LIBRARY_PATH may have given us UCX itself. */
+/* Whether the loaded libraries are Laneway's. LD_LIBRARY_PATH may have put UCX's in their place. */
 bool info_library_is_ours(void);
 const char *info_library_path(void);
 
@@ -55,11 +58,13 @@ int info_try_cma(void);
 /* The settings of every memory domain and transport, if the library is ours. Returns how many. */
 unsigned info_list_tables(const ucs_settings_table_t *tables[INFO_MAX_TABLES]);
 
-/* Reads one of them, and prints it unless `stream` is NULL. A bad value is logged. */
+/*
+ * Reads the settings of one table, and prints them unless `stream` is NULL. A bad value is logged.
+ */
 ucs_status_t info_read_table(const ucs_settings_table_t *table, FILE *stream,
                              ucs_config_print_flags_t flags);
 
-/* Connects an endpoint as -P and -A say, and has it shown. */
+/* Connects an endpoint as -P and -A say, and passes it to `show`. */
 void info_show_endpoint(void (*show)(ucp_ep_h ep, FILE *stream));
 
 /* The topics. */

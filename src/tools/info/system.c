@@ -20,7 +20,9 @@ const char *info_library_path(void)
 {
     Dl_info library = {.dli_fname = "unknown"};
 
-    /* A string of the library's, since a function's address may be a stub of ours. */
+    /*
+     * Look up a string of the library's, since a function's address may be a PLT stub in this tool.
+     */
     dladdr(ucs_status_string(UCS_OK), &library);
     return library.dli_fname;
 }
@@ -86,7 +88,7 @@ void info_print_types(void)
 
 void info_print_system(void)
 {
-    /* In the words that a section of ucx.conf is matched against. */
+    /* The properties that a section of ucx.conf can be conditional on. */
     static const char *const facts[] = {"CPU vendor", "CPU model", "Product name"};
     struct timespec tick = {.tv_nsec = 1};
     struct utsname kernel = {0};
@@ -130,15 +132,15 @@ void info_print_copy_speed(void)
     }
 }
 
-static bool info_pass_by(const tools_domain_t *domain, void *arg)
+static bool info_ignore_domain(const tools_domain_t *domain, void *arg)
 {
     return false;
 }
 
 void info_print_topology(void)
 {
-    /* Listing devices is what makes them known. */
-    info_check(tools_domains_walk(info_pass_by, NULL), "list the devices");
+    /* A device enters the topology table only when a memory domain lists it. */
+    info_check(tools_domains_walk(info_ignore_domain, NULL), "list the devices");
     puts("#\n# System topology\n#");
     ucs_topo_print_info(stdout);
 }

@@ -1,7 +1,7 @@
 /*
- * Virtual CPUs move, and the time between them then changes severalfold. So all ways and sizes take
- * turns in one pair of processes, and a tiny message between the turns shows how the CPUs lie. Only
- * the turns in the commonest placement count.
+ * The hypervisor moves virtual CPUs, and the latency between two of them then changes severalfold.
+ * So all protocols and sizes take turns in one pair of processes. Between the turns, a probe of
+ * tiny messages measures the present latency. Only the turns that ran at the usual latency count.
  */
 #include <tools/info/timing.h>
 
@@ -27,25 +27,25 @@
 #define TIMING_PROBE_NS   (100 * 1000UL)
 #define TIMING_LIMIT_S    60
 
-/* Probes that differ by less than this factor are of one placement. */
+/* Two probes that differ by less than this factor are taken to have seen the same CPU placement. */
 #define TIMING_SAME_PLACE 1.4
 
-/* The turns of a round: each way at each of its sizes, and then the stream. */
+/* The turns of a round: each protocol at each of its sizes, and then the stream. */
 enum {
-    TIMING_STREAM_TURN = TIMING_HANDSHAKE * TIMING_SIZES + 1,
+    TIMING_STREAM_TURN = TIMING_RNDV_AM * TIMING_SIZES + 1,
     TIMING_TURNS
 };
 
-/* A lower tag names the way that the next message will take. */
+/* A tag below these selects the protocol for the messages that follow. */
 enum {
-    TIMING_TAG_ECHO = TIMING_WAYS,
-    TIMING_TAG_QUIET
+    TIMING_TAG_ROUND_TRIP = TIMING_PROTOCOLS,
+    TIMING_TAG_NO_REPLY
 };
 
 typedef struct {
-    ucp_worker_h workers[TIMING_WAYS];
-    ucp_ep_h eps[TIMING_WAYS];
-    timing_way_t way;
+    ucp_worker_h workers[TIMING_PROTOCOLS];
+    ucp_ep_h eps[TIMING_PROTOCOLS];
+    timing_protocol_t protocol;
     char *out, *in;
 } timing_side_t;
 
@@ -74,7 +74,7 @@ static void timing_wait(const timing_side_t *side, void *request, ucp_tag_recv_i
     if (UCS_PTR_IS_PTR(request)) {
         while ((status = info != NULL ? ucp_tag_recv_request_test(request, info)
                                       : ucp_request_check_status(request)) == UCS_INPROGRESS) {
-            ucp_worker_progress(side->workers[side->way]);
+            ucp_worker_progress(side->workers[side->protocol]);
         }
         ucp_request_free(request);
     }
@@ -85,7 +85,8 @@ static void timing_send(const timing_side_t *side, size_t size, ucp_tag_t tag)
 {
     static const ucp_request_param_t plain;
 
-    timing_wait(side, ucp_tag_send_nbx(side->eps[side->way], side->out, size, tag, &plain), NULL);
+    timing_wait(side, ucp_tag_send_nbx(side->eps[side->protocol], side->out, size, tag, &plain),
+                NULL);
 }
 
 static ucp_tag_recv_info_t timing_receive(const timing_side_t *side)
@@ -94,37 +95,45 @@ static ucp_tag_recv_info_t timing_receive(const timing_side_t *side)
     ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_RECV_INFO,
                                  .recv_info.tag_info = &info};
 
-    timing_wait(side,
-                ucp_tag_recv_nbx(side->workers[side->way], side->in, TIMING_LARGEST, 0, 0, &param),
-                &info);
+    timing_wait(
+        side,
+        ucp_tag_recv_nbx(side->workers[side->protocol], side->in, TIMING_LARGEST, 0, 0, &param),
+        &info);
     return info;
 }
 
-/* Times exchanges of so many messages with no answer, and then one that is sent back. */
-static double timing_turn(timing_side_t *side, timing_way_t way, size_t size, unsigned quiet,
-                          ucs_time_t length_ns)
+/*
+ * Returns the time for one message. Each exchange is `unanswered` one-way messages and then one
+ * round trip.
+ */
+static double timing_turn(timing_side_t *side, timing_protocol_t protocol, size_t size,
+                          unsigned unanswered, ucs_time_t length_ns)
 {
-    /* Beside one small message, reading the clock would count. */
+    /*
+     * Small messages are timed in batches, since reading the clock would add to a single one's
+     * time.
+     */
     const unsigned exchanges = size <= 8192 ? 8 : 1;
     /* The first half warms the caches. If the data fits, it settles there over some 20 passes. */
     const size_t least = ucs_min(ucs_max((64UL << 20) / size, 4UL), 48UL) / exchanges;
     double times[2048];
     size_t count = 0;
 
-    timing_send(side, 0, way);
-    side->way = way;
+    timing_send(side, 0, protocol);
+    side->protocol = protocol;
 
     ucs_time_t now_ns = ucs_time_now_ns(), end_ns = now_ns + length_ns;
     while (count < least || (count < ucs_array_size(times) && now_ns < end_ns)) {
         ucs_time_t began_ns = now_ns;
         for (unsigned exchange = 0; exchange < exchanges; exchange++) {
-            for (unsigned i = 0; i <= quiet; i++) {
-                timing_send(side, size, i < quiet ? TIMING_TAG_QUIET : TIMING_TAG_ECHO);
+            for (unsigned i = 0; i <= unanswered; i++) {
+                timing_send(side, size,
+                            i < unanswered ? TIMING_TAG_NO_REPLY : TIMING_TAG_ROUND_TRIP);
             }
             timing_receive(side);
         }
         now_ns = ucs_time_now_ns();
-        times[count++] = 1e-9 * (now_ns - began_ns) / (exchanges * (quiet + 2));
+        times[count++] = 1e-9 * (now_ns - began_ns) / (exchanges * (unanswered + 2));
     }
     return timing_median(times + count / 2, count - count / 2);
 }
@@ -151,7 +160,7 @@ static bool timing_is_like(double a, double b)
     return ucs_max(a, b) < TIMING_SAME_PLACE * ucs_min(a, b);
 }
 
-/* Over the rounds in which the probes were as usual, or else over all. */
+/* Returns a turn's median time over the rounds whose probes were usual, or else over all rounds. */
 static double timing_result(const timing_log_t *log, unsigned turn, double usual_probe)
 {
     double all[TIMING_MAX_ROUNDS], usual[TIMING_MAX_ROUNDS];
@@ -195,24 +204,25 @@ static __attribute__((noreturn)) void timing_follow(timing_side_t *side)
 {
     for (;;) {
         ucp_tag_recv_info_t info = timing_receive(side);
-        if (info.sender_tag == TIMING_TAG_ECHO) {
-            timing_send(side, info.length, TIMING_TAG_ECHO);
-        } else if (info.sender_tag < TIMING_WAYS) {
-            side->way = info.sender_tag;
+        if (info.sender_tag == TIMING_TAG_ROUND_TRIP) {
+            timing_send(side, info.length, TIMING_TAG_ROUND_TRIP);
+        } else if (info.sender_tag < TIMING_PROTOCOLS) {
+            side->protocol = info.sender_tag;
         }
     }
 }
 
-static void timing_connect(timing_side_t *side, timing_way_t way, int fd)
+static void timing_connect(timing_side_t *side, timing_protocol_t protocol, int fd)
 {
     static const struct {
         const char *transports, *rndv_threshold, *scheme;
-    } ways[] = {[TIMING_RING] = {"mm", "inf", "auto"},   [TIMING_GET] = {"sm", "1", "get_zcopy"},
-                [TIMING_PUT] = {"sm", "1", "put_zcopy"}, [TIMING_BOTH] = {"sm", "1", "both"},
-                [TIMING_TCP] = {"tcp", "inf", "auto"},   [TIMING_HANDSHAKE] = {"mm", "1", "am"}};
-    const char *const settings[][2] = {{"TLS", ways[way].transports},
-                                       {"RNDV_THRESH", ways[way].rndv_threshold},
-                                       {"RNDV_SCHEME", ways[way].scheme},
+    } protocols[] = {
+        [TIMING_RING] = {"mm", "inf", "auto"},   [TIMING_GET] = {"sm", "1", "get_zcopy"},
+        [TIMING_PUT] = {"sm", "1", "put_zcopy"}, [TIMING_BOTH] = {"sm", "1", "both"},
+        [TIMING_TCP] = {"tcp", "inf", "auto"},   [TIMING_RNDV_AM] = {"mm", "1", "am"}};
+    const char *const settings[][2] = {{"TLS", protocols[protocol].transports},
+                                       {"RNDV_THRESH", protocols[protocol].rndv_threshold},
+                                       {"RNDV_SCHEME", protocols[protocol].scheme},
                                        {"NET_DEVICES", "lo"},
                                        {"SHM_DEVICES", "all"},
                                        {"PROTOS", "all"},
@@ -233,13 +243,14 @@ static void timing_connect(timing_side_t *side, timing_way_t way, int fd)
         info_check(ucp_config_modify(config, settings[i][0], settings[i][1]), "force a protocol");
     }
     info_check(ucp_init(&params, config, &context), "create a context");
-    info_check(ucp_worker_create(context, &(ucp_worker_params_t){0}, &side->workers[way]),
+    info_check(ucp_worker_create(context, &(ucp_worker_params_t){0}, &side->workers[protocol]),
                "create a worker");
-    info_check(ucp_worker_get_address(side->workers[way], &address, &length), "get an address");
+    info_check(ucp_worker_get_address(side->workers[protocol], &address, &length),
+               "get an address");
     if (send(fd, address, length, MSG_NOSIGNAL) < 0 || recv(fd, theirs, sizeof(theirs), 0) <= 0) {
         info_fail("the other process has gone");
     }
-    info_check(ucp_ep_create(side->workers[way], &ep_params, &side->eps[way]),
+    info_check(ucp_ep_create(side->workers[protocol], &ep_params, &side->eps[protocol]),
                "create an endpoint");
 }
 
@@ -260,14 +271,17 @@ static pid_t timing_start(int cpu, int fd, int result_fd)
     CPU_SET(cpu, &cpus);
     sched_setaffinity(0, sizeof(cpus), &cpus);
 
-    /* From malloc's offset in a page, the kernel's copies for tcp can take twice as long. */
-    timing_side_t side = {.way = TIMING_RING, .out = aligned_alloc(4096, 2 * TIMING_LARGEST)};
+    /*
+     * Align the buffers: at malloc's offset within a page, tcp's kernel copies can take twice as
+     * long.
+     */
+    timing_side_t side = {.protocol = TIMING_RING, .out = aligned_alloc(4096, 2 * TIMING_LARGEST)};
     if (side.out == NULL) {
         info_fail("no memory for the buffers");
     }
     side.in = (char *)memset(side.out, 1, 2 * TIMING_LARGEST) + TIMING_LARGEST;
-    for (timing_way_t way = 0; way < TIMING_WAYS; way++) {
-        timing_connect(&side, way, fd);
+    for (timing_protocol_t protocol = 0; protocol < TIMING_PROTOCOLS; protocol++) {
+        timing_connect(&side, protocol, fd);
     }
     if (result_fd < 0) {
         timing_follow(&side);
@@ -282,13 +296,13 @@ timing_t timing_measure(const int cpus[2])
     timing_t timing;
 
     if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair) != 0 || pipe(result) != 0) {
-        info_fail("cannot join two processes: %m");
+        info_fail("cannot create a socket pair and a pipe: %m");
     }
     fflush(stdout);
     pid_t leader = timing_start(cpus[0], pair[0], result[1]);
     pid_t follower = timing_start(cpus[1], pair[1], -1);
 
-    /* The first to end takes the other along. A child from before an exec is none of ours. */
+    /* When one process ends, kill the other. Ignore any child that was inherited across an exec. */
     pid_t first;
     close(result[1]);
     while ((first = wait(&status)) > 0 && first != leader && first != follower) {

@@ -1,4 +1,7 @@
-/* Times messages between two pinned processes on this host, under one forced protocol at a time. */
+/*
+ * Times messages between two processes that are bound to CPUs of this host, under one forced
+ * protocol at a time.
+ */
 #ifndef TOOLS_INFO_TIMING_H
 #define TOOLS_INFO_TIMING_H
 
@@ -10,16 +13,16 @@ typedef enum {
     TIMING_GET,  /* these three are a rendezvous by cma */
     TIMING_PUT,
     TIMING_BOTH,
-    TIMING_TCP,       /* eagerly over loopback */
-    TIMING_HANDSHAKE, /* a rendezvous through shm, at the first size alone */
-    TIMING_WAYS
-} timing_way_t;
+    TIMING_TCP,     /* eagerly over loopback */
+    TIMING_RNDV_AM, /* a rendezvous through shm, timed only at the first size */
+    TIMING_PROTOCOLS
+} timing_protocol_t;
 
 #define TIMING_SIZES 23
 
 /*
- * Powers of two, and more where the time bends: where a message outgrows one line of the ring,
- * and where the buffers outgrow the last cache.
+ * Powers of two, with extra sizes where the curve bends: where a message outgrows one cache line of
+ * the ring, and where the buffers outgrow the last-level cache.
  */
 static inline size_t timing_size(unsigned index)
 {
@@ -36,7 +39,7 @@ static inline size_t timing_size(unsigned index)
 
 /* Seconds for one message. */
 typedef struct {
-    double ping_pong[TIMING_WAYS][TIMING_SIZES];
+    double ping_pong[TIMING_PROTOCOLS][TIMING_SIZES];
     double stream;      /* of 8 bytes through the ring */
     bool was_disturbed; /* other work had the CPU for much of the time */
 } timing_t;

@@ -181,7 +181,7 @@ static void info_accept(ucp_conn_request_h request, void *arg)
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST,
                               .conn_request = request};
 
-    info_create_endpoint(arg, params); /* it goes with its worker */
+    info_create_endpoint(arg, params); /* destroyed with its worker */
 }
 
 static ucp_listener_h info_listen(ucp_worker_h worker, const char *ip)
@@ -248,7 +248,10 @@ static void info_connect_by_address(ucp_worker_h ours, ucp_worker_h theirs)
 
 void info_show_endpoint(void (*show)(ucp_ep_h ep, FILE *stream))
 {
-    /* The devices of a second worker. With only network ones, it gets the lanes of another host. */
+    /*
+     * The device types that the peer's worker gets. With only network devices, the endpoint has the
+     * lanes that it would have to another host.
+     */
     static const info_choice_t places[] = {
         {"self", 0}, {"intra", ~0u}, {"inter", UCS_BIT(UCT_DEVICE_TYPE_NET)}, {0}};
     unsigned offered = info_choose('P', info_option("peer"), places);

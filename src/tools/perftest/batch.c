@@ -61,7 +61,7 @@ static char *perf_batch_load(const char *path)
         perf_fail("%s is not text; save it as UTF-8", path);
     }
 
-    /* A byte-order mark and a no-break space part words, as the eye expects. */
+    /* A byte-order mark and a no-break space count as spaces. */
     for (char *c = text; *c != '\0'; c++) {
         memset(c, ' ',
                strncmp(c, "\xef\xbb\xbf", 3) == 0 ? 3
@@ -84,7 +84,7 @@ static void perf_batch_split(perf_line_t *line, char *rest)
         rest += is_quoted;
         line->words[line->word_count++] = strsep(&rest, is_quoted ? quote : " \t");
     }
-    /* Else its first option would pass for its name, and be lost. */
+    /* Without this check, the line's first option would be taken for its name, and be lost. */
     if (line->word_count > 0 && line->words[0][0] == '-') {
         perf_fail("%s: a line begins with a name, not with '%s'", line->origin, line->words[0]);
     }
@@ -150,7 +150,7 @@ static void perf_batch_sweep(const perf_options_t *options, const char *name, co
     }
 }
 
-/* Adds the tests that come of `options` and the files from `depth` on. */
+/* Adds a test for each combination of `options` with the lines of the files from `depth` on. */
 static void perf_batch_multiply(const perf_options_t *options, const char *name, unsigned depth)
 {
     if (depth == options->batch_count) {

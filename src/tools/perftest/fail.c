@@ -1,6 +1,6 @@
 /*
  * Ends the program. Nothing is unwound: the caller may be the link's thread, or a callback deep in
- * the library, and the kernel takes back all that a test holds.
+ * the library, and the kernel frees all of a test's resources.
  */
 #include <tools/perftest/fail.h>
 
@@ -22,9 +22,9 @@
 static const char *perf_origin;
 static bool perf_is_quiet;
 
-/* The library's latest error, which knows more than a status does. "" if there is none. */
-static char perf_held_error[PERF_LINE_MAX];
-static pthread_mutex_t perf_held_lock = PTHREAD_MUTEX_INITIALIZER;
+/* The library's latest error line, which says more than a status does. "" if there is none. */
+static char perf_captured_error[PERF_LINE_MAX];
+static pthread_mutex_t perf_captured_lock = PTHREAD_MUTEX_INITIALIZER;
 
 void perf_fail_quietly(void)
 {
@@ -52,40 +52,40 @@ void perf_note(const char *format, ...)
     }
 }
 
-static void perf_print_held_error(void)
+static void perf_print_captured_error(void)
 {
-    if (perf_held_error[0] != '\0') {
-        perf_note("UCX ERROR %s", perf_held_error);
-        perf_held_error[0] = '\0';
+    if (perf_captured_error[0] != '\0') {
+        perf_note("UCX ERROR %s", perf_captured_error);
+        perf_captured_error[0] = '\0';
     }
 }
 
-static ucs_log_func_rc_t perf_hold_error(const char *file, unsigned line, const char *function,
-                                         ucs_log_level_t level,
-                                         const ucs_log_component_config_t *component,
-                                         const char *format, va_list args)
+static ucs_log_func_rc_t perf_capture_error(const char *file, unsigned line, const char *function,
+                                            ucs_log_level_t level,
+                                            const ucs_log_component_config_t *component,
+                                            const char *format, va_list args)
 {
     if (level != UCS_LOG_LEVEL_ERROR) {
         return UCS_LOG_FUNC_RC_CONTINUE;
     }
-    pthread_mutex_lock(&perf_held_lock);
-    perf_print_held_error();
-    vsnprintf(perf_held_error, sizeof(perf_held_error), format, args);
-    pthread_mutex_unlock(&perf_held_lock);
+    pthread_mutex_lock(&perf_captured_lock);
+    perf_print_captured_error();
+    vsnprintf(perf_captured_error, sizeof(perf_captured_error), format, args);
+    pthread_mutex_unlock(&perf_captured_lock);
     return UCS_LOG_FUNC_RC_STOP;
 }
 
-void perf_fail_hold_errors(void)
+void perf_fail_capture_errors(void)
 {
-    ucs_log_push_handler(perf_hold_error);
+    ucs_log_push_handler(perf_capture_error);
 }
 
 void perf_fail_release_errors(void)
 {
     ucs_log_pop_handler();
-    pthread_mutex_lock(&perf_held_lock);
-    perf_print_held_error();
-    pthread_mutex_unlock(&perf_held_lock);
+    pthread_mutex_lock(&perf_captured_lock);
+    perf_print_captured_error();
+    pthread_mutex_unlock(&perf_captured_lock);
 }
 
 void perf_fail_set_origin(const char *origin)
@@ -95,12 +95,12 @@ void perf_fail_set_origin(const char *origin)
 
 void perf_fail(const char *format, ...)
 {
-    static pthread_mutex_t last_word = PTHREAD_MUTEX_INITIALIZER;
+    static pthread_mutex_t exit_lock = PTHREAD_MUTEX_INITIALIZER;
     char line[PERF_LINE_MAX];
     int length = 0;
     va_list args;
 
-    pthread_mutex_lock(&last_word);
+    pthread_mutex_lock(&exit_lock);
     if (perf_origin != NULL) {
         length = sprintf(line, "%.200s: ", perf_origin);
     }
@@ -108,10 +108,10 @@ void perf_fail(const char *format, ...)
     vsnprintf(line + length, sizeof(line) - length, format, args);
     va_end(args);
 
-    pthread_mutex_lock(&perf_held_lock);
+    pthread_mutex_lock(&perf_captured_lock);
     length = strlen(line);
-    if (perf_held_error[0] != '\0') {
-        snprintf(line + length, sizeof(line) - length, " (%.700s)", perf_held_error);
+    if (perf_captured_error[0] != '\0') {
+        snprintf(line + length, sizeof(line) - length, " (%.700s)", perf_captured_error);
     }
     perf_note("%s", line);
     perf_link_send_failure(line);
@@ -120,7 +120,7 @@ void perf_fail(const char *format, ...)
 
 void perf_fail_status(ucs_status_t status, const char *action)
 {
-    /* If this only follows from the peer's end, the link is about to name the real cause. */
+    /* If the peer has failed, that is the real cause. Give the link's thread time to report it. */
     usleep(PERF_GRACE_USEC);
     perf_fail("cannot %s: %s", action, ucs_status_string(status));
 }

@@ -1,4 +1,6 @@
-/* The one way in which ucx_perftest ends badly: a line here, the same line there, status 1. */
+/*
+ * How ucx_perftest fails: it prints one line, sends that line to the peer, and exits with status 1.
+ */
 #ifndef TOOLS_PERFTEST_FAIL_H
 #define TOOLS_PERFTEST_FAIL_H
 
@@ -7,7 +9,7 @@
 
 #define PERF_FAILS __attribute__((noreturn, cold))
 
-/* From any thread; the first caller has the word. */
+/* Any thread may call this. Only the first caller's line is printed. */
 PERF_FAILS void perf_fail(const char *format, ...) UCS_F_PRINTF(1, 2);
 
 /* The same for a status from the library, as "cannot ACTION: STATUS". */
@@ -19,8 +21,11 @@ void perf_note(const char *format, ...) UCS_F_PRINTF(1, 2);
 /* From now on a failure shows only in the exit status, and at the peer. */
 void perf_fail_quietly(void);
 
-/* Between these two, an error that the library logs becomes part of our line, if there is one. */
-void perf_fail_hold_errors(void);
+/*
+ * Between these two calls, the library's latest error is held back, to be added to our failure
+ * line. If there is no failure, it is printed as a note.
+ */
+void perf_fail_capture_errors(void);
 void perf_fail_release_errors(void);
 
 /* Names the line of a batch file that failures are about, until it is called with NULL. */

@@ -1,6 +1,6 @@
 /*
  * Frames on the side connection. The watcher thread alone reads the socket, and leaves messages in
- * a ring for the main thread. Either thread writes, under `send_lock`.
+ * a queue for the main thread. Either thread writes, under `send_lock`.
  */
 #include <tools/perftest/link.h>
 
@@ -23,7 +23,7 @@
 #define PERF_MAX_FRAME           8192
 
 /* The sides move in step, so neither gets this many messages ahead. */
-#define PERF_MAIL_SLOTS 4
+#define PERF_QUEUE_SLOTS 4
 
 typedef enum {
     PERF_FRAME_MESSAGE,
@@ -41,7 +41,7 @@ typedef struct {
 typedef struct {
     char *data; /* NULL for the peer's goodbye */
     size_t length;
-} perf_mail_t;
+} perf_message_t;
 
 static struct {
     perf_role_t role;
@@ -52,10 +52,10 @@ static struct {
     pthread_mutex_t send_lock;
     pthread_t watcher;
 
-    perf_mail_t mail[PERF_MAIL_SLOTS];
-    atomic_uint mail_posted;
-    atomic_uint mail_taken;
-    sem_t mail_ready;
+    perf_message_t queue[PERF_QUEUE_SLOTS];
+    atomic_uint queue_posted;
+    atomic_uint queue_taken;
+    sem_t queue_ready;
 
     atomic_uint stalled_sec;
     atomic_ulong stall_limit_sec;
@@ -91,13 +91,13 @@ static void perf_link_send_frame(perf_frame_type_t type, const void *data, size_
 
 static void perf_link_post(char *data, size_t length)
 {
-    if (perf_link.mail_posted - perf_link.mail_taken == PERF_MAIL_SLOTS) {
+    if (perf_link.queue_posted - perf_link.queue_taken == PERF_QUEUE_SLOTS) {
         perf_fail("the %s is out of step", perf_link.peer);
     }
-    perf_link.mail[perf_link.mail_posted % PERF_MAIL_SLOTS] = (perf_mail_t){data, length};
-    perf_link.mail_posted++;
+    perf_link.queue[perf_link.queue_posted % PERF_QUEUE_SLOTS] = (perf_message_t){data, length};
+    perf_link.queue_posted++;
     perf_link_note_progress();
-    sem_post(&perf_link.mail_ready);
+    sem_post(&perf_link.queue_ready);
 }
 
 static void perf_link_read(void *buffer, size_t length)
@@ -109,7 +109,7 @@ static void perf_link_read(void *buffer, size_t length)
     }
 }
 
-/* Returns false after the last one. */
+/* Returns false after the peer's goodbye. */
 static bool perf_link_read_frame(void)
 {
     perf_frame_t frame;
@@ -140,7 +140,7 @@ static bool perf_link_read_frame(void)
     }
 }
 
-/* Seconds are counted, not read off the clock, so that a job survives being suspended whole. */
+/* Time-outs count ticks, not clock time, so that a job survives having both ends suspended. */
 static void *perf_link_watch(void *unused)
 {
     struct pollfd entry = {.fd = perf_link.fd, .events = POLLIN};
@@ -158,7 +158,7 @@ static void *perf_link_watch(void *unused)
             if (perf_link.role != PERF_LOOPBACK && ++silent_sec > PERF_SILENCE_SEC) {
                 perf_fail("lost the %s: silent for %d s", perf_link.peer, PERF_SILENCE_SEC);
             }
-            /* The target of one-sided operations cannot tell whether they move. */
+            /* The target of one-sided operations cannot tell whether they make progress. */
             if (perf_link.role != PERF_SERVER && ++perf_link.stalled_sec > limit_sec) {
                 perf_fail("the test has stood still for %lu s%s", limit_sec, perf_link.stall_hint);
             }
@@ -177,7 +177,7 @@ void perf_link_init(perf_role_t role, const perf_server_t *server)
     perf_link.role = role;
     perf_link.server = *server;
     perf_link.peer = role == PERF_SERVER ? "client" : "server";
-    sem_init(&perf_link.mail_ready, 0, 0);
+    sem_init(&perf_link.queue_ready, 0, 0);
 }
 
 void perf_link_open(void)
@@ -202,16 +202,16 @@ void perf_link_open(void)
     }
 }
 
-static perf_mail_t perf_link_take(void)
+static perf_message_t perf_link_take(void)
 {
-    perf_mail_t mail;
+    perf_message_t message;
 
-    while (sem_wait(&perf_link.mail_ready) != 0) {
+    while (sem_wait(&perf_link.queue_ready) != 0) {
         /* Interrupted. */
     }
-    mail = perf_link.mail[perf_link.mail_taken % PERF_MAIL_SLOTS];
-    perf_link.mail_taken++;
-    return mail;
+    message = perf_link.queue[perf_link.queue_taken % PERF_QUEUE_SLOTS];
+    perf_link.queue_taken++;
+    return message;
 }
 
 void perf_link_close(void)
@@ -239,22 +239,22 @@ void perf_link_send(const void *data, size_t length)
     }
 }
 
-bool perf_link_has_mail(void)
+bool perf_link_has_message(void)
 {
-    return perf_link.mail_posted != perf_link.mail_taken;
+    return perf_link.queue_posted != perf_link.queue_taken;
 }
 
 void *perf_link_receive(size_t *length)
 {
-    perf_mail_t mail = perf_link_take();
+    perf_message_t message = perf_link_take();
 
-    if (mail.data == NULL) {
+    if (message.data == NULL) {
         perf_fail("the %s left early", perf_link.peer);
     }
     if (length != NULL) {
-        *length = mail.length;
+        *length = message.length;
     }
-    return mail.data;
+    return message.data;
 }
 
 void *perf_link_exchange(const void *data, size_t length)

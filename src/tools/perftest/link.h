@@ -1,6 +1,6 @@
 /*
- * The process's one side connection to its peer, and the thread that watches it. That thread ends
- * the program when the peer fails, dies or falls silent, or the test stands still, so that the
+ * The link: the TCP control connection to the peer, and the thread that watches it. That thread
+ * ends the program when the peer fails, dies or falls silent, or the test stalls, so that the
  * measured loops need no check of their own. In loopback, what is sent comes back.
  */
 #ifndef TOOLS_PERFTEST_LINK_H
@@ -25,7 +25,7 @@ void perf_link_close(void);
 void perf_link_send(const void *data, size_t length);
 
 /* Whether perf_link_receive() would return at once. Makes no system call. */
-bool perf_link_has_mail(void);
+bool perf_link_has_message(void);
 
 /* The next message, followed by a NUL, for the caller to free. `length` may be NULL. */
 void *perf_link_receive(size_t *length);
@@ -36,13 +36,16 @@ void *perf_link_exchange(const void *data, size_t length);
 /* The same for a value that has one size on both sides, and is replaced by the peer's. */
 void perf_link_swap(void *value, size_t length);
 
-/* Tells the watcher that the test moves. A message from the peer does so too. */
+/* Tells the watcher that the test is making progress. A message from the peer does so too. */
 void perf_link_note_progress(void);
 
-/* Lets the test stand still while a slow network moves these bytes. `hint` ends the complaint. */
+/*
+ * Extends the stall time-out by the time that a slow network needs for `bytes`. `hint` is appended
+ * to the time-out's message.
+ */
 void perf_link_allow_for(double bytes, const char *hint);
 
-/* For perf_fail(): passes the line on, if there is still someone to hear it. */
+/* For perf_fail(): sends the line to the peer, if it can be reached. */
 void perf_link_send_failure(const char *line);
 
 #endif

@@ -10,7 +10,7 @@
 /* Starts an operation on the slot at `offset`, once the window has room for it. */
 UCS_INLINE void perf_issue(perf_run_t *run, perf_op_t op, size_t offset);
 
-/* Sees to it that the next message lands at `offset`, and is then counted in run->received. */
+/* Prepares to receive the next message at `offset`. Its arrival increments run->received. */
 UCS_INLINE void perf_expect(perf_run_t *run, perf_op_t op, size_t offset);
 
 /* One step of waiting for something. */
@@ -66,7 +66,7 @@ UCS_INLINE void perf_await_signal(perf_run_t *run, uint64_t index)
     }
 }
 
-/* A put shows in its last byte, and an addition in the low byte of its word. */
+/* A put is detected by polling its last byte, and an atomic add by polling its word's low byte. */
 UCS_INLINE void perf_await_ping(perf_run_t *run, perf_op_t op, uint64_t index)
 {
     size_t offset = index * run->stride;
@@ -106,11 +106,14 @@ UCS_INLINE void perf_ping_pong(perf_run_t *run, perf_op_t op, uint64_t count)
     perf_drain(run, op);
 }
 
-/* The last receipt stops the clock, so that messages still on their way are not counted as sent. */
+/*
+ * The receiver of a flood answers each batch of messages with a receipt. The last receipt stops the
+ * clock, so that messages still on their way are not counted as sent.
+ */
 UCS_INLINE uint64_t perf_messages_per_receipt(const perf_run_t *run, uint64_t count)
 {
     if (run->role == PERF_LOOPBACK) {
-        return 1; /* each message is its own */
+        return 1; /* each message is its own receipt */
     }
     return perf_credit_window(run) != 0 ? (perf_credit_window(run) + 1) / 2 : count;
 }

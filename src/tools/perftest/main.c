@@ -35,7 +35,10 @@ static void perf_bind_to_cpus(const char *list)
     }
 }
 
-/* Job scripts often give both ends the same words, so the server takes them, and says so. */
+/*
+ * Job scripts often give both ends the same options, so the server ignores the test options, and
+ * says so.
+ */
 static void perf_serve(const perf_options_t *own)
 {
     size_t length;
@@ -56,7 +59,7 @@ static void perf_serve(const perf_options_t *own)
         perf_options_unpack(&options, packed, length);
         perf_params_resolve(&options, &params);
         params.device = own->text['d'] ?: params.device;
-        params.pins_threads = own->text['c'] != NULL;
+        params.binds_threads = own->text['c'] != NULL;
         perf_report_describe(&params, true);
         perf_run(&params, PERF_SERVER, NULL);
         free(params.pieces);
@@ -83,7 +86,7 @@ static bool perf_lead_job(perf_job_t *job, perf_role_t role, perf_report_t *repo
     return job->params.refusal[0] == '\0';
 }
 
-/* Among several tests, one that cannot run is passed over: batch files try every combination. */
+/* Among several tests, one that cannot run is skipped: batch files try every combination. */
 static void perf_lead(const perf_options_t *options, perf_role_t role)
 {
     perf_job_t *jobs = perf_batch_expand(options, options->text['v'] != NULL ? ',' : '/');

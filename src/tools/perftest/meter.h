@@ -9,7 +9,7 @@
 
 #include <ucs/time/time.h>
 
-/* A histogram with so many steps to each doubling of the time, up to 2^40 ns. */
+/* A histogram with 2^PERF_METER_STEP_BITS buckets for each doubling of the time, up to 2^40 ns. */
 #define PERF_METER_STEP_BITS 8
 #define PERF_METER_BUCKETS   ((41 - PERF_METER_STEP_BITS) << PERF_METER_STEP_BITS)
 
@@ -27,7 +27,7 @@ typedef struct {
     perf_span_t reported; /* as of the latest row */
     ucs_time_t shown_ns;  /* total.elapsed_ns as of the latest progress line */
 
-    const perf_report_t *report; /* NULL if nobody is told */
+    const perf_report_t *report; /* NULL if no results are printed */
     unsigned thread;
     unsigned messages_per_iteration;
     bool is_warmup;
@@ -37,7 +37,7 @@ typedef struct {
     uint64_t buckets[PERF_METER_BUCKETS];
 } perf_meter_t;
 
-/* Leaves it stopped, at zero. */
+/* The new meter is stopped, and reads zero. */
 void perf_meter_init(perf_meter_t *meter, const perf_report_t *report, unsigned thread,
                      unsigned messages_per_iteration, bool is_warmup);
 

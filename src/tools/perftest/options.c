@@ -1,4 +1,7 @@
-/* The table of options, and their way from words to text and to the server. Main thread only. */
+/*
+ * The table of options, and the code that parses them and sends them to the server. Main thread
+ * only.
+ */
 #include <tools/perftest/options.h>
 
 #include <tools/perftest/fail.h>

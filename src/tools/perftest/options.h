@@ -27,13 +27,16 @@ void perf_options_parse_test(perf_options_t *options, int argc, char **argv);
 /* Writes the options that describe the test, for the caller to free. */
 char *perf_options_pack(const perf_options_t *options, size_t *length);
 
-/* Takes such bytes, which are followed by a NUL, and keeps pointers to them. */
+/*
+ * Reads the result of perf_options_pack(), which must be followed by a NUL, and keeps pointers into
+ * it.
+ */
 void perf_options_unpack(perf_options_t *options, const char *packed, size_t length);
 
 uint64_t perf_options_number(const perf_options_t *options, char letter, uint64_t min, uint64_t max,
                              uint64_t fallback);
 
-/* Takes out, with a note, those that mean nothing to this test. UCX passes over them too. */
+/* Removes, with a note, the options that do not apply to this test. UCX ignores them too. */
 void perf_options_narrow(perf_options_t *options, const perf_test_t *test);
 
 void perf_options_print_help(void);

@@ -131,7 +131,7 @@ static void perf_params_read_pieces(const perf_options_t *options, perf_params_t
     } while (*next++ == ',');
 }
 
-/* As in UCX, a layout of the other API is passed over. */
+/* As in UCX, a layout of the other API is ignored. */
 static void perf_params_read_layouts(const perf_options_t *options, perf_params_t *params)
 {
     const perf_test_t *test = params->test;
@@ -226,7 +226,7 @@ void perf_params_resolve(const perf_options_t *given, perf_params_t *params)
         .map_on_demand = options.text['B'] != NULL,
         .passive = options.text['o'] != NULL,
         .quiet = options.text['q'] != NULL,
-        .pins_threads = options.text['c'] != NULL,
+        .binds_threads = options.text['c'] != NULL,
     };
     perf_params_read_pieces(&options, params);
     perf_params_read_layouts(&options, params);

@@ -39,7 +39,7 @@ typedef struct {
     bool map_on_demand;
     bool passive;
     bool quiet;
-    bool pins_threads;
+    bool binds_threads;
 
     /* UCT */
     const char *transport;
@@ -59,14 +59,14 @@ typedef struct {
     bool copy_am;
     bool pass_memh;
 
-    /* Why the test cannot run, though each option is good; or "". A batch goes on without it. */
+    /* Why the test cannot run although each option is valid, or "". A batch skips such a test. */
     char refusal[PERF_REFUSAL_MAX];
 } perf_params_t;
 
 /* An option that is wrong in itself ends the program. */
 void perf_params_resolve(const perf_options_t *given, perf_params_t *params);
 
-/* The first reason stands. */
+/* Records why the test cannot run. Only the first reason is kept. */
 void perf_params_refuse(perf_params_t *params, const char *format, ...) UCS_F_PRINTF(2, 3);
 
 /* The size in the first `length` characters of `text`, which is part of that option's value. */

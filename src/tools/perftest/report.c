@@ -191,7 +191,10 @@ static void perf_print_label(const perf_report_t *report, const perf_row_t *row)
     } else if (!row->is_final) {
         printf("[thread %u]", row->thread);
     } else {
-        /* Above the final row and in the frame, where neither `tail` nor `grep` will find it. */
+        /*
+         * The spread goes above the final row and inside the frame, so that scripts which pick the
+         * final row with `tail` or `grep` are not disturbed.
+         */
         if (!report->is_extended) {
             sprintf(text, "median %.3f, 99th percentile %.3f, maximum %.3f", row->median_usec,
                     row->p99_usec, row->max_usec);

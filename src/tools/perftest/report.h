@@ -33,7 +33,9 @@ typedef struct {
 
 void perf_report_init(perf_report_t *report, const perf_options_t *options, const perf_job_t *jobs);
 
-/* A box that says what the test is. A header that follows closes it, or else `closed` does. */
+/*
+ * Prints a box that describes the test. `closed` adds its bottom edge, for when no header follows.
+ */
 void perf_report_describe(const perf_params_t *params, bool closed);
 
 void perf_report_header(const perf_report_t *report, const perf_options_t *options);

@@ -10,13 +10,16 @@
 #include <string.h>
 #include <unistd.h>
 
-/* What a round of -V may take. */
+/* Limits on the buffers of one round with -V. */
 #define PERF_MAX_SLOTS      256ul
 #define PERF_MAX_SLOT_BYTES (16ul << 20)
 
 #define PERF_RECEIPT_SIZE sizeof(uint64_t)
 
-/* Decides where operations name the pieces of a payload. Returns the most that one spans. */
+/*
+ * Decides in which areas a payload is a list of pieces. Returns the most bytes that a payload
+ * spans.
+ */
 static size_t perf_run_plan_pieces(perf_run_t *run)
 {
     const perf_params_t *params = &run->params;
@@ -40,7 +43,7 @@ static size_t perf_run_plan_pieces(perf_run_t *run)
     return span;
 }
 
-/* Decides who holds which data. Both ends come to the same slots. */
+/* Decides which end sends and receives, and lays out the buffers. Both ends get the same layout. */
 static void perf_run_plan(perf_run_t *run)
 {
     perf_params_t *params = &run->params;
@@ -102,7 +105,7 @@ static void perf_run_await_peer(perf_run_t *run, bool is_passive)
     if (run->role != PERF_SERVER) {
         perf_link_send("", 0);
     }
-    while (!perf_link_has_mail()) {
+    while (!perf_link_has_message()) {
         perf_run_idle(run, is_passive);
     }
     free(perf_link_receive(NULL));
@@ -117,18 +120,18 @@ void perf_run_barrier(perf_run_t *run)
 }
 
 /* A barrier for all threads of both ends. */
-static void perf_run_meet(perf_run_t *run, bool is_passive)
+static void perf_run_thread_barrier(perf_run_t *run, bool is_passive)
 {
-    atomic_ulong *meetings = &run->leader->meetings;
+    atomic_ulong *arrivals = &run->leader->arrivals;
 
-    run->met += run->params.threads + 1;
-    ++*meetings;
-    while (*meetings < run->met - (run == run->leader)) {
+    run->barrier_count += run->params.threads + 1;
+    ++*arrivals;
+    while (*arrivals < run->barrier_count - (run == run->leader)) {
         perf_run_idle(run, is_passive);
     }
     if (run == run->leader) {
         perf_run_await_peer(run, is_passive);
-        ++*meetings;
+        ++*arrivals;
     }
 }
 
@@ -142,13 +145,13 @@ static void perf_run_rounds(perf_run_t *run, uint64_t total, bool is_warmup)
         count = params->verify ? ucs_min(total, run->slots) : total;
         perf_payload_prepare(run, params->verify ? count : 1);
         run->received = 0;
-        perf_run_meet(run, false);
+        perf_run_thread_barrier(run, false);
 
         perf_meter_start(&run->meter);
         run->driver->round(run, count);
         perf_meter_stop(&run->meter);
 
-        perf_run_meet(run, params->passive && params->test->pattern != PERF_PING_PONG);
+        perf_run_thread_barrier(run, params->passive && params->test->pattern != PERF_PING_PONG);
         if (params->verify) {
             perf_payload_check(run, count);
         }
@@ -162,14 +165,14 @@ static void *perf_run_thread(void *arg)
     perf_run_rounds(run, run->params.warmup_iterations, true);
     perf_run_rounds(run, run->params.iterations, false);
 
-    /* No final row unless the peer, too, is content with what it received. */
+    /* No final row unless the peer, too, has verified what it received. */
     run->closing = true;
-    perf_run_meet(run, false);
+    perf_run_thread_barrier(run, false);
     return NULL;
 }
 
 /* Gives each thread a CPU of its own, if there are enough. */
-static void perf_run_pin(perf_run_t *const *runs, unsigned count, const cpu_set_t *allowed)
+static void perf_run_bind(perf_run_t *const *runs, unsigned count, const cpu_set_t *allowed)
 {
     for (unsigned cpu = 0, i = 0; i < count && (unsigned)CPU_COUNT(allowed) >= count; cpu++) {
         cpu_set_t own = {0};
@@ -183,7 +186,7 @@ static void perf_run_pin(perf_run_t *const *runs, unsigned count, const cpu_set_
 
 static void perf_run_threads(perf_run_t *const *runs, unsigned count)
 {
-    bool pins = runs[0]->params.pins_threads && count > 1;
+    bool binds = runs[0]->params.binds_threads && count > 1;
     perf_meter_t *meters[count];
     cpu_set_t allowed = {0};
 
@@ -197,16 +200,16 @@ static void perf_run_threads(perf_run_t *const *runs, unsigned count)
         }
         meters[i] = &runs[i]->meter;
     }
-    if (pins) {
+    if (binds) {
         sched_getaffinity(0, sizeof(allowed), &allowed);
-        perf_run_pin(runs, count, &allowed);
+        perf_run_bind(runs, count, &allowed);
     }
 
     perf_run_thread(runs[0]);
     for (unsigned i = 1; i < count; i++) {
         pthread_join(runs[i]->pthread, NULL);
     }
-    if (pins) {
+    if (binds) {
         sched_setaffinity(0, sizeof(allowed), &allowed);
     }
     if (runs[0]->report != NULL) {
@@ -244,7 +247,7 @@ void perf_run(perf_params_t *params, perf_role_t role, const perf_report_t *repo
     perf_link_allow_for((double)params->size * params->window * params->threads,
                         params->passive ? "; -o needs a transport that works without the target"
                                         : "");
-    perf_fail_hold_errors();
+    perf_fail_capture_errors();
     while ((runs[count] = perf_run_open(params, role, runs[0])) != NULL) {
         runs[count]->thread = count;
         runs[count]->report = report;

@@ -41,7 +41,7 @@ extern const perf_driver_t perf_ucp_driver;
 typedef struct {
     char *base;
     size_t size;
-    bool is_split; /* operations name a payload's pieces, which may lie apart */
+    bool is_split; /* a payload is a list of pieces, which may have gaps between them */
     size_t span;   /* from a payload's first byte to beyond its last */
 } perf_area_t;
 
@@ -59,7 +59,7 @@ struct perf_run {
     size_t memory_size; /* of all three */
     size_t slots;
     size_t stride;
-    uint64_t remote; /* the peer's area that our operations aim at */
+    uint64_t remote; /* the peer's area that our operations target */
     uint64_t remote_signals;
     size_t send_length;
     size_t receive_length;
@@ -71,9 +71,10 @@ struct perf_run {
 
     unsigned thread;
     pthread_t pthread;
-    perf_run_t *leader;    /* thread 0, which alone uses the link */
-    atomic_ulong meetings; /* the leader's: each thread adds 1 as it comes, and then the leader 1 */
-    uint64_t met;          /* what that was when the previous meeting ended */
+    perf_run_t *leader; /* thread 0, which alone uses the link */
+    /* Only the leader's is used. At a barrier each thread adds 1, and then the leader 1 more. */
+    atomic_ulong arrivals;
+    uint64_t barrier_count; /* `arrivals` at the end of the previous barrier */
     const perf_report_t *report;
     char lanes[256];
 };
@@ -81,7 +82,10 @@ struct perf_run {
 /* Runs a test to its end, or else fills in params->refusal. `report` is NULL at the server. */
 void perf_run(perf_params_t *params, perf_role_t role, const perf_report_t *report);
 
-/* For a driver: whether neither end has a refusal. Takes the peer's if there is none here. */
+/*
+ * For a driver: returns whether both ends can run the test. If only the peer cannot, copies its
+ * refusal.
+ */
 bool perf_run_agree(perf_run_t *run);
 
 /* For a driver: takes memory_size bytes as the areas, and learns where the peer's are. */

@@ -1,4 +1,4 @@
-/* Listening, connecting, and the greeting that each side checks. Keeps no state. */
+/* Listening, connecting, and the hello that each side checks. Keeps no state. */
 #include <tools/perftest/socket.h>
 
 #include <tools/perftest/fail.h>
@@ -16,19 +16,19 @@
 /* Covers the link's frames, the packed options and the order of a test's exchanges. */
 #define PERF_PROTOCOL_VERSION 2
 
-#define PERF_GREETING_SEC 2
-#define PERF_RETRY_USEC   20000
+#define PERF_HELLO_SEC  2
+#define PERF_RETRY_USEC 20000
 
-/* The roles differ so that an echo does not pass for a server. */
+/* The two hellos differ, so that a service which sends its input back is not taken for a server. */
 typedef struct {
     char role[31];
     uint8_t version;
-} perf_greeting_t;
+} perf_hello_t;
 
-static const perf_greeting_t perf_client_greeting = {"Laneway ucx_perftest client",
-                                                     PERF_PROTOCOL_VERSION};
-static const perf_greeting_t perf_server_greeting = {"Laneway ucx_perftest server",
-                                                     PERF_PROTOCOL_VERSION};
+static const perf_hello_t perf_client_hello = {"Laneway ucx_perftest client",
+                                               PERF_PROTOCOL_VERSION};
+static const perf_hello_t perf_server_hello = {"Laneway ucx_perftest server",
+                                               PERF_PROTOCOL_VERSION};
 
 static ucs_time_t perf_deadline_ns(unsigned seconds)
 {
@@ -73,10 +73,10 @@ static void perf_socket_set(int fd, int level, int name, int value)
 }
 
 /* Returns NULL if the other end is a ucx_perftest that we can work with, or else why not. */
-static const char *perf_socket_greet(int fd, const perf_greeting_t *ours,
-                                     const perf_greeting_t *expected, unsigned seconds)
+static const char *perf_socket_exchange_hello(int fd, const perf_hello_t *ours,
+                                              const perf_hello_t *expected, unsigned seconds)
 {
-    perf_greeting_t theirs;
+    perf_hello_t theirs;
     const char *why;
 
     perf_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -156,7 +156,7 @@ int perf_socket_accept(const perf_server_t *server)
                     NI_NUMERICHOST | NI_NUMERICSERV);
 
         why =
-            perf_socket_greet(fd, &perf_server_greeting, &perf_client_greeting, PERF_GREETING_SEC);
+            perf_socket_exchange_hello(fd, &perf_server_hello, &perf_client_hello, PERF_HELLO_SEC);
         if (why == NULL) {
             printf("Accepted connection from %s:%s\n", host, port);
             close(listener);
@@ -213,7 +213,7 @@ int perf_socket_connect(const perf_server_t *server, unsigned seconds, const cha
     freeaddrinfo(addresses);
 
     if (fd >= 0) {
-        *why = perf_socket_greet(fd, &perf_client_greeting, &perf_server_greeting, seconds);
+        *why = perf_socket_exchange_hello(fd, &perf_client_hello, &perf_server_hello, seconds);
         if (*why != NULL) {
             close(fd);
             return -1;

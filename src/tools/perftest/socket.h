@@ -13,7 +13,7 @@ typedef struct {
     bool ipv6;
 } perf_server_t;
 
-/* Waits for a client, and turns away whatever else connects. */
+/* Waits for a client, and rejects any other connection. */
 int perf_socket_accept(const perf_server_t *server);
 
 /* Keeps trying for `seconds`. Returns -1 and points `why` at the reason, rather than failing. */

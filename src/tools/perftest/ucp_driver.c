@@ -153,7 +153,7 @@ static void perf_ucp_free_lists(const perf_ucp_lists_t *lists)
     free(lists->addresses);
 }
 
-/* One memory handle cannot stand for a list. */
+/* Also drops the memory handle, since one handle cannot describe a list. */
 static void perf_ucp_set_datatype(ucp_request_param_t *param, ucp_datatype_t datatype)
 {
     param->op_attr_mask =

@@ -8,7 +8,7 @@
 
 #define PERF_AM_ID 1
 
-/* The tool also runs on UCX's libraries, which lack it. */
+/* The tool also runs on UCX's libraries, which lack this call. */
 #pragma weak ucpx_put_signal_nbx
 
 /* The pieces of every slot of an area, since a list must last as long as its operation. */
@@ -23,8 +23,8 @@ typedef struct {
     ucp_ep_h ep;
     ucp_worker_h worker;
     ucp_rkey_h rkey;
-    unsigned sending;   /* requests under way */
-    unsigned receiving; /* the same */
+    unsigned sending;   /* send requests under way */
+    unsigned receiving; /* receive requests under way */
     ucp_request_param_t send_param;
     ucp_request_param_t receive_param;
     ucp_tag_recv_info_t received; /* of a receive that is done at once */

@@ -77,8 +77,8 @@ UCS_INLINE ucs_status_t perf_uct_bcopy_status(ssize_t packed)
     return packed < 0 ? (ucs_status_t)packed : UCS_OK;
 }
 
-/* A call is done with its list when it returns, so one list serves all. */
-static UCS_F_NOINLINE void perf_uct_aim_iov(perf_uct_t *uct, char *slot)
+/* A UCT call no longer needs its iov array once it has returned, so one array serves all calls. */
+static UCS_F_NOINLINE void perf_uct_set_iov(perf_uct_t *uct, char *slot)
 {
     const perf_params_t *params = &uct->run.params;
     size_t skipped = params->layout == PERF_ZCOPY ? params->header_size : 0;
@@ -94,7 +94,7 @@ static UCS_F_NOINLINE void perf_uct_aim_iov(perf_uct_t *uct, char *slot)
 UCS_INLINE const uct_iov_t *perf_uct_iov(perf_uct_t *uct, char *slot)
 {
     if (ucs_unlikely(slot != uct->iov_slot)) {
-        perf_uct_aim_iov(uct, slot);
+        perf_uct_set_iov(uct, slot);
     }
     return uct->iov;
 }
@@ -201,7 +201,7 @@ UCS_INLINE ucs_status_t perf_uct_try(perf_uct_t *uct, perf_op_t op, size_t offse
     }
 }
 
-/* Takes what a call returned. False means that it must be made again. */
+/* Handles the status of an operation. Returns false if the operation must be retried. */
 UCS_INLINE bool perf_uct_started(perf_uct_t *uct, ucs_status_t status)
 {
     if (ucs_likely(status == UCS_OK)) {
@@ -360,7 +360,7 @@ static void perf_uct_check_capability(perf_uct_t *uct)
 }
 
 /* Sends `length` bytes, which it frees, and returns the peer's in their place. */
-static void *perf_uct_trade(void *ours, size_t length)
+static void *perf_uct_exchange(void *ours, size_t length)
 {
     void *theirs = perf_link_exchange(ours, length);
 
@@ -378,8 +378,8 @@ static void perf_uct_connect(perf_uct_t *uct)
 
     perf_check(uct_iface_get_device_address(uct->iface, device), "get the device's address");
     perf_check(uct_iface_get_address(uct->iface, iface), "get the interface's address");
-    params.dev_addr = device = perf_uct_trade(device, attr->device_addr_len);
-    params.iface_addr = iface = perf_uct_trade(iface, attr->iface_addr_len);
+    params.dev_addr = device = perf_uct_exchange(device, attr->device_addr_len);
+    params.iface_addr = iface = perf_uct_exchange(iface, attr->iface_addr_len);
     if (!uct_iface_is_reachable(uct->iface, device, iface)) {
         perf_fail("%s/%s cannot reach the peer", uct->resource.tl_name, uct->resource.dev_name);
     }
@@ -390,7 +390,7 @@ static void perf_uct_connect(perf_uct_t *uct)
         void *ep = perf_allocated(calloc(1, attr->ep_addr_len + 1));
 
         perf_check(uct_ep_get_address(uct->ep, ep), "get the endpoint's address");
-        ep = perf_uct_trade(ep, attr->ep_addr_len);
+        ep = perf_uct_exchange(ep, attr->ep_addr_len);
         perf_check(uct_ep_connect_to_ep(uct->ep, device, ep), "connect the endpoint");
         free(ep);
     }

@@ -29,7 +29,7 @@ typedef enum ucm_event_type {
     UCM_EVENT_MADVISE = UCS_BIT(6),
     UCM_EVENT_BRK = UCS_BIT(7),
 
-    /* Whatever the call: after pages appear, and before they go. */
+    /* Sent by every wrapper: after pages are mapped, and before they are unmapped. */
     UCM_EVENT_VM_MAPPED = UCS_BIT(16),
     UCM_EVENT_VM_UNMAPPED = UCS_BIT(17),
 
@@ -37,12 +37,12 @@ typedef enum ucm_event_type {
     UCM_EVENT_MEM_TYPE_ALLOC = UCS_BIT(20),
     UCM_EVENT_MEM_TYPE_FREE = UCS_BIT(21),
 
-    /* The handler is content with the events that are reported, and needs no hooks. */
+    /* The handler accepts that it sees only the events that are reported, so it needs no hooks. */
     UCM_EVENT_FLAG_NO_INSTALL = UCS_BIT(24),
     UCM_EVENT_FLAG_EXISTING_ALLOC = UCS_BIT(25)
 } ucm_event_type_t;
 
-/* The arguments of a call, and its result, which holds the value for failure until it is made. */
+/* The arguments and result of a call. Until the call is made, `result` holds its failure value. */
 typedef union ucm_event {
     struct {
         void *result;
@@ -143,15 +143,17 @@ typedef void (*ucm_event_callback_t)(ucm_event_type_t event_type, ucm_event_t *e
 
 /*
  * Handlers run from the lowest priority up. One below 0 runs before the system call, and may change
- * its arguments or stand in for it by storing a result; the others see the result.
- * Gives UCS_ERR_UNSUPPORTED unless all `events` are external or UCM_EVENT_FLAG_NO_INSTALL is set.
+ * the arguments, or replace the call by storing a result. The other handlers see the result.
+ * Returns UCS_ERR_UNSUPPORTED unless all `events` are external or UCM_EVENT_FLAG_NO_INSTALL is set.
  */
 ucs_status_t ucm_set_event_handler(int events, int priority, ucm_event_callback_t cb, void *arg);
 
-/* Takes `events` away from the handler. When this returns, it is not running for any of them. */
+/* Unsubscribes the handler from `events`. On return, it is not running for any of them. */
 void ucm_unset_event_handler(int events, ucm_event_callback_t cb, void *arg);
 
-/* The program promises, or ceases to promise, that it reports every one of these events. */
+/*
+ * Marks events as external, which means that the program reports every one of them; or undoes that.
+ */
 void ucm_set_external_event(int events);
 void ucm_unset_external_event(int events);
 
@@ -173,7 +175,7 @@ void *ucm_sbrk(intptr_t increment);
 int ucm_brk(void *addr);
 int ucm_madvise(void *addr, size_t length, int advice);
 
-/* The same without events. */
+/* The same calls, with no events. */
 void *ucm_orig_mmap(void *addr, size_t length, int prot, int flags, int fd, off_t offset);
 int ucm_orig_munmap(void *addr, size_t length);
 void *ucm_orig_mremap(void *old_address, size_t old_size, size_t new_size, int flags,

@@ -48,7 +48,7 @@ int ucs_alarm_ready_fd(void)
     return ucs_alarms.ready_fd;
 }
 
-/* Makes sure that the timer fires no later than this. */
+/* Makes sure that the timerfd fires no later than `due_ns`. */
 static void ucs_alarms_wake_by(ucs_time_t due_ns)
 {
     const struct itimerspec once = {
@@ -121,8 +121,9 @@ static void ucs_alarms_in_child(void)
 }
 
 /*
- * This follows a ucs_fork_withhold(), which has registered its own handlers. So fork() takes the
- * alarm lock before the fork lock, as callbacks do, and the child has the fork lock free by now.
+ * These fork handlers are registered after those of ucs_fork_withhold(). So fork() takes the alarm
+ * lock before the fork lock, in the same order as alarm callbacks do. In the child, the fork lock
+ * has been released by the time that our handler runs.
  */
 static void ucs_alarms_watch_forks(void)
 {

@@ -1,6 +1,6 @@
 /*
- * One-shot timers that run a callback on the async thread, and cost no descriptor of their own:
- * all alarms of a library share one timerfd. Any thread may make these calls.
+ * One-shot timers that run a callback on the async thread, and cost no descriptor of their own: all
+ * alarms of the process share one timerfd. Any thread may make these calls.
  *
  * Callbacks run under the alarm lock, which fork() waits for. They may take ucs_fork_lock(), and
  * may try other locks but not wait for them. In the child of a fork, inherited alarms do nothing.
@@ -16,7 +16,7 @@
 
 typedef struct ucs_alarm ucs_alarm_t;
 
-/* Returns the time until it is to run again, or 0. */
+/* Returns the delay until the alarm should fire again, or 0 to stop it. */
 typedef ucs_time_t (*ucs_alarm_cb_t)(ucs_alarm_t *alarm);
 
 struct ucs_alarm {
@@ -35,12 +35,18 @@ void ucs_alarm_cleanup(ucs_alarm_t *alarm);
 /* Replaces the alarm's time. A delay of 0 cancels it. The caller holds the alarm lock. */
 void ucs_alarm_set(ucs_alarm_t *alarm, ucs_time_t delay_ns);
 
-/* The lock also guards whatever an owner shares with its callback. It is not recursive. */
+/*
+ * The alarm lock also guards the data that an alarm's owner shares with the callback. It is not
+ * recursive.
+ */
 void ucs_alarm_lock(void);
 bool ucs_alarm_trylock(void);
 void ucs_alarm_unlock(void);
 
-/* A descriptor that is always readable. A callback wakes a sleeper by adding it to an epoll set. */
+/*
+ * Returns a descriptor that is always readable. A callback adds it to an epoll set to wake a thread
+ * that sleeps on that set.
+ */
 int ucs_alarm_ready_fd(void);
 
 #endif

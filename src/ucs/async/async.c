@@ -1,5 +1,5 @@
 /*
- * The async thread and its handlers. A timer is a timerfd, so every handler is known by a
+ * The async thread and its handlers. A timer is a timerfd, so every handler is identified by a
  * descriptor. One lock guards all of the state, and is dropped only to wait and to call a handler.
  */
 #include <ucs/async/async_fwd.h>
@@ -36,8 +36,7 @@ typedef struct {
     ucs_async_event_cb_t cb; /* NULL if the descriptor has no handler */
     void *arg;
     ucs_async_context_t *context;
-    uint32_t
-        serial; /* tells this handler's events from those of an earlier one on the descriptor */
+    uint32_t serial; /* lets the thread ignore events of the descriptor's previous handler */
     ucs_event_set_types_t events;
     bool is_timer;
     bool is_polled;
@@ -121,7 +120,9 @@ static bool ucs_async_thread_is_in_handler(void)
     return false;
 }
 
-/* Runs the handler of `fd`, with the lock dropped, if it still wants what the kernel reported. */
+/*
+ * Runs the handler of `fd` without the lock, if it still subscribes to one of the `ready` events.
+ */
 static void ucs_async_call(int fd, uint32_t ready)
 {
     const ucs_async_handler_t handler = ucs_async.handlers[fd];
@@ -206,7 +207,7 @@ static void *ucs_async_thread_main(void *unused)
         }
     }
 
-    /* The last handler went while one was running, so no one is waiting to join this thread. */
+    /* The last handler was removed during a callback, so no other thread will join this one. */
     if (ucs_async_thread_is_self()) {
         ucs_async_thread_close(&ucs_async.thread);
         pthread_detach(pthread_self());
@@ -241,10 +242,11 @@ static ucs_status_t ucs_async_thread_start(ucs_async_thread_t *thread)
 }
 
 /*
- * Unlocks, and ends the thread if nothing needs it. If it is in a handler, which may be waiting for
- * a lock of our caller's, it is left to end by itself.
+ * Releases the lock, and stops the async thread if no handler needs it. A thread that is inside a
+ * callback is not joined, since the callback may be waiting for a lock that our caller holds. That
+ * thread exits by itself.
  */
-static void ucs_async_unlock_and_reap(void)
+static void ucs_async_unlock_and_stop_if_idle(void)
 {
     ucs_async_thread_t thread = ucs_async.thread;
     bool is_idle =
@@ -289,7 +291,9 @@ static void ucs_async_after_fork_in_parent(void)
     pthread_mutex_unlock(&ucs_async.lock);
 }
 
-/* The child has no thread, and shares the epoll set and the timers with its parent: drop them. */
+/*
+ * The child has no async thread. It closes the epoll set and timers, which are also its parent's.
+ */
 static void ucs_async_after_fork_in_child(void)
 {
     ucs_async_call_t *call, *next;
@@ -319,7 +323,7 @@ static void ucs_async_watch_forks(void)
                    ucs_async_after_fork_in_child);
 }
 
-static ucs_status_t ucs_async_make_room(int fd)
+static ucs_status_t ucs_async_grow_table(int fd)
 {
     if (fd < ucs_async.capacity) {
         return UCS_OK;
@@ -353,7 +357,7 @@ static ucs_status_t ucs_async_add(ucs_async_mode_t mode, int fd, ucs_event_set_t
     handler.serial = ++ucs_async.last_serial;
 
     ucs_status_t status =
-        ucs_async_find(fd) != NULL ? UCS_ERR_ALREADY_EXISTS : ucs_async_make_room(fd);
+        ucs_async_find(fd) != NULL ? UCS_ERR_ALREADY_EXISTS : ucs_async_grow_table(fd);
     if (status == UCS_OK && !handler.is_polled && !ucs_async.thread.is_running) {
         status = ucs_async_thread_start(&ucs_async.thread);
     }
@@ -364,7 +368,7 @@ static ucs_status_t ucs_async_add(ucs_async_mode_t mode, int fd, ucs_event_set_t
         ucs_async.handlers[fd] = handler;
         ucs_async.num_threaded += !handler.is_polled;
     }
-    ucs_async_unlock_and_reap();
+    ucs_async_unlock_and_stop_if_idle();
     return status;
 }
 
@@ -385,7 +389,7 @@ ucs_status_t ucs_async_add_timer(ucs_async_mode_t mode, ucs_time_t interval,
                               ucs_max(interval, 1ul) % UCS_NSEC_PER_SEC};
     int fd = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
 
-    /* Callers take 0 for no timer. */
+    /* Callers use the id 0 to mean "no timer". */
     if (fd == 0) {
         fd = fcntl(0, F_DUPFD_CLOEXEC, 1);
         close(0);
@@ -433,7 +437,9 @@ ucs_status_t ucs_async_remove_handler(int id, int sync)
         ucs_async_watch(id, &removed, 0);
     }
 
-    /* Even if it was gone already: it may have removed itself, and still be running. */
+    /*
+     * Wait even for a handler that was not found: it may have removed itself and still be running.
+     */
     while (sync && ucs_async_is_called_elsewhere(id)) {
         pthread_cond_wait(&ucs_async.call_ended, &ucs_async.lock);
     }
@@ -442,7 +448,7 @@ ucs_status_t ucs_async_remove_handler(int id, int sync)
         close(id);
     }
     ucs_async.num_threaded -= removed.cb != NULL && !removed.is_polled;
-    ucs_async_unlock_and_reap();
+    ucs_async_unlock_and_stop_if_idle();
     return removed.cb != NULL ? UCS_OK : UCS_ERR_NO_ELEM;
 }
 

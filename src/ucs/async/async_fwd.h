@@ -25,7 +25,7 @@ typedef void (*ucs_async_event_cb_t)(int id, ucs_event_set_types_t events, void 
 /* Makes a context for handlers of descriptors and timers, such as a UCT worker needs. */
 ucs_status_t ucs_async_context_create(ucs_async_mode_t mode, ucs_async_context_t **async_p);
 
-/* Its handlers should be gone by now; any that are left are removed with a warning. */
+/* Destroys a context. Any of its handlers that remain are removed, with a warning. */
 void ucs_async_context_destroy(ucs_async_context_t *async);
 
 /*
@@ -45,8 +45,9 @@ ucs_status_t ucs_async_add_timer(ucs_async_mode_t mode, ucs_time_t interval,
 ucs_status_t ucs_async_modify_handler(int fd, ucs_event_set_types_t events);
 
 /*
- * No call of the handler starts after this. With `sync`, it also waits for one that another thread
- * is making, so do not hold a lock that the handler takes. An unknown id gets UCS_ERR_NO_ELEM.
+ * Removes a handler, so that no new call of it starts. With `sync`, also waits for a call that is
+ * running on another thread, so do not hold a lock that the handler takes. An unknown id gets
+ * UCS_ERR_NO_ELEM.
  */
 ucs_status_t ucs_async_remove_handler(int id, int sync);
 

@@ -16,7 +16,7 @@
 
 #define UCS_LISTENER_RETRY_NS (100 * UCS_NSEC_PER_MSEC)
 
-/* A real tcp peer greets sooner than this, or connects anew: see ucs_socket_refresh(). */
+/* A real peer sends its hello within this time, or reconnects: see ucs_socket_refresh(). */
 #define UCS_LISTENER_GRACE_MS 2000
 
 typedef struct {
@@ -43,8 +43,8 @@ static bool ucs_listener_backlog_is_filling(const ucs_listener_t *listener)
 }
 
 /*
- * Runs on the async thread for each new connection. It always leaves one in the backlog, which the
- * owner takes last, so the socket stays readable for as long as the overflow list has any.
+ * Runs on the async thread for each new connection. It always leaves one connection in the backlog,
+ * which the owner accepts last. That keeps the socket readable until the overflow list is empty.
  */
 static void ucs_listener_on_connection(int fd, ucs_event_set_types_t events, void *arg)
 {
@@ -59,7 +59,7 @@ static void ucs_listener_on_connection(int fd, ucs_event_set_types_t events, voi
         accepted->fd =
             ucs_listener_accept_from_kernel(listener, &accepted->peer, sizeof(accepted->peer));
         if (accepted->fd < 0) {
-            free(accepted); /* the owner reports a shortage when it meets it */
+            free(accepted); /* the owner logs the error when its own accept fails */
             break;
         }
         ucs_list_add_tail(&listener->overflow, &accepted->link);
@@ -88,7 +88,7 @@ static int ucs_listener_take_connection(ucs_listener_t *listener, void *peer, so
     return fd;
 }
 
-/* The timer is made now, since it is needed when descriptors have run out. */
+/* The timer is created here, since it is needed at times when descriptors have run out. */
 int ucs_listener_open(ucs_listener_t *listener, ucs_watch_t *watch, void *tag, int fd,
                       const void *address, socklen_t length)
 {
@@ -124,11 +124,14 @@ void ucs_listener_close(ucs_listener_t *listener)
     while (!ucs_list_is_empty(&listener->pending)) {
         ucs_pending_conn_remove(ucs_list_head(&listener->pending, ucs_pending_conn_t, link));
     }
-    shutdown(listener->fd, SHUT_RD); /* in case a child holds it that has yet to exec */
+    shutdown(listener->fd, SHUT_RD); /* a forked child may still have the socket open */
     ucs_watch_timer_cleanup(&listener->timer);
 }
 
-/* 0 stops the timer. While the door is shut, those who wait at it keep no sleeper awake. */
+/*
+ * Sets the timer, or stops it for 0. While the listener is paused its socket is not watched, so
+ * connections in the backlog do not keep waking the owner.
+ */
 static void ucs_listener_wake_in(ucs_listener_t *listener, ucs_time_t ns, bool is_paused)
 {
     if (listener->is_paused != is_paused) {
@@ -144,7 +147,10 @@ static bool ucs_listener_has_input(int fd)
     return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) != 0;
 }
 
-/* The kernel's count includes the time in the backlog, so strangers there all age together. */
+/*
+ * Whether the connection is still in its grace period. The kernel's idle time includes the time in
+ * the backlog, so many silent connections there use up their grace periods together.
+ */
 static bool ucs_pending_conn_may_yet_send(const ucs_pending_conn_t *conn)
 {
     struct tcp_info info;
@@ -154,8 +160,12 @@ static bool ucs_pending_conn_may_yet_send(const ucs_pending_conn_t *conn)
            info.tcpi_last_data_recv < UCS_LISTENER_GRACE_MS;
 }
 
-/* A guest with unread input is waiting for us. Returns the time until the next look, or 0. */
-static ucs_time_t ucs_listener_turn_out(ucs_listener_t *listener, bool is_full)
+/*
+ * Shuts down the pending connections that have timed out or, if the listener is full, have used up
+ * their grace period. One with unread input is spared, since the delay is ours. Returns the time
+ * until the next check, or 0.
+ */
+static ucs_time_t ucs_listener_evict(ucs_listener_t *listener, bool is_full)
 {
     ucs_time_t now = ucs_time_now_ns(), wait_ns = is_full ? UCS_NSEC_PER_MSEC : 0;
     ucs_pending_conn_t *conn;
@@ -188,14 +198,14 @@ int ucs_listener_accept(ucs_listener_t *listener, void *peer, socklen_t length)
             listener->is_stalled &= !ucs_list_is_empty(&listener->pending);
         } else if (error != ECONNABORTED) {
             if (!listener->is_stalled) {
-                ucs_error("a peer has to wait, since its connection cannot be taken in: %s%s",
+                ucs_error("cannot accept a connection, so a peer has to wait: %s%s",
                           strerror(error), ucs_errno_cure(error));
             }
             listener->is_stalled = is_full = true;
         }
     }
 
-    ucs_time_t wait_ns = ucs_listener_turn_out(listener, is_full);
+    ucs_time_t wait_ns = ucs_listener_evict(listener, is_full);
     ucs_listener_wake_in(listener, listener->is_stalled ? UCS_LISTENER_RETRY_NS : wait_ns, is_full);
     return -1;
 }
@@ -214,7 +224,7 @@ void ucs_pending_conn_remove(ucs_pending_conn_t *conn)
     if (listener != NULL) {
         conn->listener = NULL;
         ucs_list_del(&conn->link);
-        /* A sleeper is not to be woken for nothing. */
+        /* Stop the timer, so that it does not wake a sleeping owner needlessly. */
         if (!listener->is_stalled && ucs_list_is_empty(&listener->pending)) {
             ucs_listener_wake_in(listener, 0, false);
         }

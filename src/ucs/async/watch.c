@@ -71,7 +71,7 @@ void ucs_watch_close(ucs_watch_t *watch, int fd)
 
 unsigned ucs_watch_collect(ucs_watch_t *watch, struct epoll_event *events, unsigned max)
 {
-    /* Lowered first: an event that the wait below misses raises it again. */
+    /* Clear the flag first, so that an event which epoll_wait() misses sets it again. */
     __atomic_store_n(&watch->raised, false, __ATOMIC_SEQ_CST);
     int count = epoll_wait(watch->fd, events, max, 0);
     if (count != 0) {
@@ -80,7 +80,9 @@ unsigned ucs_watch_collect(ucs_watch_t *watch, struct epoll_event *events, unsig
     return count < 0 ? 0 : count;
 }
 
-/* While any timer of a watch has expired, the ready descriptor is in its set with the first's tag.
+/*
+ * While a watch has expired timers, its epoll set contains the always-readable descriptor, with the
+ * tag of the first such timer.
  */
 static ucs_time_t ucs_watch_timer_expire(ucs_alarm_t *alarm)
 {

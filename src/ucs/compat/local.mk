@@ -1,4 +1,4 @@
-# What only outside libraries call, UCC above all. Nothing of ours may use it.
+# Functions that only outside libraries call, mainly UCC. Laneway's own code must not use them.
 public_headers += \
     src/ucs/config/parser.h \
     src/ucs/datastruct/mpool.h \

@@ -159,7 +159,7 @@ void ucs_mpool_put(void *obj)
     mp->freelist = elem;
 }
 
-/* Goes before a chunk of the allocator below. */
+/* The header in front of each chunk from ucs_mpool_hugetlb_malloc(). */
 typedef struct {
     _Alignas(max_align_t) size_t mapped_size; /* 0 if it came from malloc */
 } ucs_mpool_origin_t;

@@ -1,4 +1,4 @@
-/* The ends of objects that outside libraries build inline: classes, locks and the profiler. */
+/* The functions that UCX's inline class, lock and profiler code calls in outside libraries. */
 #include <ucs/debug/log.h>
 #include <ucs/profile/profile_defs.h>
 #include <ucs/type/class.h>
@@ -35,7 +35,7 @@ void ucs_class_call_cleanup_chain(ucs_class_t *cls, void *obj, int limit)
 void ucs_class_check_new_func_result(ucs_status_t status, void *obj)
 {
     if ((status == UCS_OK) != (obj != NULL)) {
-        ucs_error("a constructor gave the object %p with the status '%s'", obj,
+        ucs_error("a constructor returned object %p, which contradicts its status '%s'", obj,
                   ucs_status_string(status));
     }
 }

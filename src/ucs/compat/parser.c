@@ -1,4 +1,7 @@
-/* The table operations of parser.h. Those that go by name share one walk over nested tables. */
+/*
+ * The table operations of parser.h. Those that look fields up by name share one walk over nested
+ * tables.
+ */
 #include <ucs/config/file.h>
 #include <ucs/config/parser.h>
 #include <ucs/config/value.h>
@@ -11,7 +14,7 @@
 #define UCS_CONFIG_NAME_MAX 256
 #define UCS_CONFIG_TEXT_MAX 4096
 
-/* A prefix that reaches a field, and the stronger one of the table round it. */
+/* A prefix under which a field can be set. The prefix of the enclosing table takes precedence. */
 typedef struct ucs_config_scope {
     const char *prefix;
     const struct ucs_config_scope *outer;
@@ -20,13 +23,16 @@ typedef struct ucs_config_scope {
 typedef ucs_status_t ucs_config_visit_t(const ucs_config_field_t *field, void *value,
                                         const ucs_config_scope_t *scope, void *arg);
 
-/* Only a table has no writer. A program may see our functions at addresses of its own. */
+/*
+ * Only a table has no write function. Comparing function addresses would not work, since a program
+ * may see our functions at the addresses of its own PLT stubs.
+ */
 static bool ucs_config_is_table(const ucs_config_field_t *field)
 {
     return field->parser.write == NULL;
 }
 
-/* Not so for an alias, or for a field that no longer exists. */
+/* False for an alias and for a deprecated field. */
 static bool ucs_config_owns_value(const ucs_config_field_t *field)
 {
     return field->dfl_value != NULL && field->offset != UCS_CONFIG_DEPRECATED_FIELD_OFFSET;
@@ -79,7 +85,7 @@ typedef struct {
     max_align_t room[64];
 } ucs_config_scratch_t;
 
-/* Tries the text elsewhere first, so that a bad one leaves the old value in place. */
+/* Parses the text into scratch space first, so that bad text leaves the old value in place. */
 static ucs_status_t ucs_config_replace(const ucs_config_field_t *field, const char *name,
                                        const char *text, void *value)
 {
@@ -271,7 +277,7 @@ typedef struct {
     ucs_config_print_flags_t flags;
 } ucs_config_printer_t;
 
-/* Prints the weaker names of a field, and returns whether there were any. */
+/* Prints the names that a field inherits its value from, and returns whether there were any. */
 static bool ucs_config_print_inherited(const ucs_config_printer_t *printer, const char *name,
                                        const ucs_config_scope_t *scope)
 {
@@ -295,7 +301,7 @@ static ucs_status_t ucs_config_print(const ucs_config_field_t *field, void *valu
     char name[UCS_CONFIG_NAME_MAX], text[UCS_CONFIG_TEXT_MAX] = "";
     bool is_set = false;
 
-    /* This leaves the strongest name behind. */
+    /* After the loop, `name` is the name with the highest precedence. */
     for (const ucs_config_scope_t *each = scope; each != NULL; each = each->outer) {
         snprintf(name, sizeof(name), "%s%s%s", printer->env_prefix, each->prefix, field->name);
         is_set |= ucs_config_lookup(name) != NULL;

@@ -9,7 +9,7 @@ ucs_config_array_t ucs_config_array_string = {sizeof(char *), UCS_CONFIG_TYPE_ST
 
 static const char *const ucs_config_switch_names[] = {"off", "on", "auto", NULL};
 
-/* Defines the reader and the writer of a type that is one of ours under another name. */
+/* Defines the read and write functions of a type that corresponds to a ucs_setting_type_t. */
 #define UCS_CONFIG_DEFINE_TYPE(read, write, type)                                                  \
     int ucs_config_sscanf_##read(const char *text, void *value, const void *arg)                   \
     {                                                                                              \
@@ -59,7 +59,7 @@ int ucs_config_sscanf_ternary(const char *text, void *value, const void *arg)
 
 int ucs_config_sprintf_ternary_auto(char *text, size_t max, const void *value, const void *arg)
 {
-    /* UCX prints the two plain answers as it does a bool. */
+    /* UCX prints yes and no in the same way as for a bool. */
     ucs_setting_type_t type =
         *(const int *)value <= UCS_YES ? UCS_SETTING_BOOL : UCS_SETTING_TERNARY;
 

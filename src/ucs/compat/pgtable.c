@@ -1,7 +1,7 @@
 /*
  * The range set of pgtable.h: a trie of the regions' last addresses, a hex digit a level, with each
- * region as near the root as its neighbours allow. Regions do not overlap, so every question comes
- * down to one: which is the first region that ends after an address?
+ * region as near the root as its neighbours allow. Regions do not overlap, so every query reduces
+ * to finding the first region that ends after an address.
  */
 #include <ucs/datastruct/pgtable.h>
 #include <ucs/debug/log.h>
@@ -33,7 +33,7 @@ static ucs_pgt_region_t *ucs_pgt_first_ending_after(ucs_pgt_entry_t entry, int s
         return region != NULL && region->end > address ? region : NULL;
     }
 
-    /* Past the address's own digit, any region will do. */
+    /* Under the digits above the address's own, every region ends after the address. */
     for (unsigned i = ucs_pgt_digit(address, shift); i < UCS_PGT_ENTRIES_PER_DIR && region == NULL;
          i++) {
         region = ucs_pgt_first_ending_after(dir->entries[i], shift - UCS_PGT_ENTRY_SHIFT, address);

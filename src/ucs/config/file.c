@@ -22,10 +22,10 @@ static struct {
     pthread_mutex_t lock;
     bool is_read;
     bool is_library_loaded; /* the constructor of libucs has finished */
-    int shortage;           /* the errno that has spoilt this reading, if any */
+    int shortage;           /* an errno if memory or descriptors ran out during this reading */
     char **variables;
     size_t count;
-    struct stat files[5]; /* those read so far; two places may hold the same */
+    struct stat files[5]; /* those read so far; two folders may lead to the same file */
     unsigned file_count;
 } ucs_conf = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -46,7 +46,7 @@ static void ucs_config_file_add(const char *name, const char *value)
     }
 }
 
-/* Takes the quotes off a value, or else a comment: a # or ; that follows white space. */
+/* Removes the quotes around a value, or else a trailing comment: a # or ; after white space. */
 static const char *ucs_config_file_unwrap(char *value)
 {
     char *start = value + strspn(value, " \t");
@@ -66,8 +66,8 @@ static const char *ucs_config_file_unwrap(char *value)
 }
 
 /*
- * Returns whether the line makes sense. A condition, such as "CPU model=Milan", confines the rest
- * of its [section] to the machines that match it.
+ * Returns whether the line is valid. A condition, such as "CPU model=Milan", confines the rest of
+ * its [section] to the machines that match it.
  */
 static bool ucs_config_file_parse_line(char *line, bool *skipping)
 {
@@ -103,15 +103,16 @@ static bool ucs_config_file_parse_line(char *line, bool *skipping)
 }
 
 /*
- * Turns what editors write into plain lines that end with \n, in place. Without its NULs, UTF-16 of
- * either byte order is ASCII. `text` has room for a NUL after `length` bytes.
+ * Converts the encodings and line ends of common editors to plain lines that end with \n, in place.
+ * Dropping the NUL bytes turns UTF-16 of either byte order into ASCII. `text` has room for a NUL
+ * after `length` bytes.
  */
 static void ucs_config_file_normalise(char *text, size_t length)
 {
     static const char *const changes[][2] = {
         {"\xef\xbb\xbf", ""},   {"\xff\xfe", ""},      {"\xfe\xff", ""}, /* byte-order marks */
         {"\r\n", "\n"},         {"\r", "\n"},          {"\xc2\xa0", " "},
-        {"\xe2\x80\x9c", "\""}, {"\xe2\x80\x9d", "\""} /* pasted from a page */
+        {"\xe2\x80\x9c", "\""}, {"\xe2\x80\x9d", "\""} /* curly quotes */
     };
     char *to = text;
 
@@ -187,7 +188,7 @@ static void ucs_config_file_read_all(void)
 
     ucs_config_file_read(UCS_CONFIG_DIR);
 
-    /* An installation that has been moved keeps its file. */
+    /* Look relative to libucs too, so that an installation finds its file after being moved. */
     if (dladdr(&ucs_conf, &library) != 0 && strchr(library.dli_fname, '/') != NULL) {
         snprintf(beside_library, sizeof(beside_library), "%.*s/../etc/ucx",
                  (int)(strrchr(library.dli_fname, '/') - library.dli_fname), library.dli_fname);

@@ -54,7 +54,7 @@ static void UCS_F_CTOR ucs_global_opts_load(void)
     const ucs_setting_t *log_file = &ucs_global_fields[1];
     int saved_errno = errno;
 
-    /* Complaints stay off standard output for now: libucs may be preloaded into any program. */
+    /* Errors at load time avoid standard output, since libucs may be preloaded into any program. */
     ucs_log_file_open("stderr");
     ucs_global_opts_read_field(log_file);
 

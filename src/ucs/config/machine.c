@@ -8,7 +8,7 @@
 /* On x86, the family and model of /proc/cpuinfo; on Arm, its implementer and part. */
 static const struct {
     const char *name;
-    uint16_t family, models[4]; /* of which 0 counts only as the first */
+    uint16_t family, models[4]; /* a 0 after the first model is padding */
 } ucs_cpu_models[] = {{"Nehalem", 6, {0x1a, 0x1e, 0x1f, 0x2e}},
                       {"Westmere", 6, {0x25, 0x2c, 0x2f}},
                       {"SandyBridge", 6, {0x2a, 0x2d}},
@@ -64,17 +64,17 @@ static const char *ucs_machine_cpu(bool wants_vendor)
     return is_arm ? "ARM 64-bit" : "unknown";
 }
 
-bool ucs_machine_fact(const char *question, char answer[UCS_MACHINE_FACT_MAX])
+bool ucs_machine_fact(const char *name, char value[UCS_MACHINE_FACT_MAX])
 {
-    bool wants_vendor = ucs_text_is(question, "CPU vendor");
+    bool wants_vendor = ucs_text_is(name, "CPU vendor");
 
-    if (wants_vendor || ucs_text_is(question, "CPU model")) {
-        snprintf(answer, UCS_MACHINE_FACT_MAX, "%s", ucs_machine_cpu(wants_vendor));
-    } else if (!ucs_text_is(question, "Product name")) {
+    if (wants_vendor || ucs_text_is(name, "CPU model")) {
+        snprintf(value, UCS_MACHINE_FACT_MAX, "%s", ucs_machine_cpu(wants_vendor));
+    } else if (!ucs_text_is(name, "Product name")) {
         return false;
-    } else if (ucs_sys_read_file(answer, UCS_MACHINE_FACT_MAX, "/sys/class/dmi/id/product_name") <
+    } else if (ucs_sys_read_file(value, UCS_MACHINE_FACT_MAX, "/sys/class/dmi/id/product_name") <
                0) {
-        snprintf(answer, UCS_MACHINE_FACT_MAX, "unknown");
+        snprintf(value, UCS_MACHINE_FACT_MAX, "unknown");
     }
     return true;
 }

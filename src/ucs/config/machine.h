@@ -1,4 +1,4 @@
-/* What a [section] of ucx.conf may ask about the machine. */
+/* The properties of the machine that a [section] of ucx.conf can be conditional on. */
 #ifndef UCS_CONFIG_MACHINE_H
 #define UCS_CONFIG_MACHINE_H
 
@@ -8,8 +8,8 @@ BEGIN_C_DECLS
 
 #define UCS_MACHINE_FACT_MAX 128
 
-/* Answers "CPU vendor", "CPU model" or "Product name" in UCX's words. False for other questions. */
-bool ucs_machine_fact(const char *question, char answer[UCS_MACHINE_FACT_MAX]);
+/* Gets "CPU vendor", "CPU model" or "Product name", spelt as in UCX. False for any other name. */
+bool ucs_machine_fact(const char *name, char value[UCS_MACHINE_FACT_MAX]);
 
 END_C_DECLS
 

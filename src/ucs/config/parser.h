@@ -42,8 +42,8 @@ typedef struct ucs_config_array {
 
 /*
  * A table ends with a NULL name. A field with no default is another name for the one at its offset.
- * A field of UCS_CONFIG_TYPE_TABLE embeds a table: its name is one more prefix that reaches the
- * inner fields, and its default, "A=1;B=2", overrides theirs.
+ * A field of UCS_CONFIG_TYPE_TABLE embeds a table: its name is one more prefix under which the
+ * inner fields can be set, and its default, "A=1;B=2", overrides theirs.
  */
 typedef struct ucs_config_field {
     const char *name;
@@ -131,8 +131,8 @@ extern ucs_config_array_t ucs_config_array_string;
 
 /*
  * Fills `opts` from the defaults, then from ucx.conf and the environment. With an `env_prefix` of
- * "OMPI_UCC_", variables that begin with "UCC_" count too, though for less. A bad value is logged;
- * unless errors are ignored, the call then fails and leaves nothing to release.
+ * "OMPI_UCC_", variables that begin with "UCC_" apply too, with lower precedence. A bad value is
+ * logged; unless errors are ignored, the call then fails and leaves nothing to release.
  */
 ucs_status_t ucs_config_parser_fill_opts(void *opts, ucs_config_global_list_entry_t *entry,
                                          const char *env_prefix, int ignore_errors);

@@ -71,7 +71,7 @@ static const ucs_setting_t *ucs_settings_find(const ucs_settings_table_t *table,
     return field != NULL ? field : ucs_settings_match(table, name);
 }
 
-/* `variable`, up to any '=', is what the user called the field. */
+/* `variable`, up to any '=', is the name that the user gave, for the error message. */
 static ucs_status_t ucs_settings_assign(const ucs_setting_t *field, void *config,
                                         const char *variable, const char *text)
 {
@@ -98,7 +98,7 @@ static ucs_status_t ucs_settings_assign(const ucs_setting_t *field, void *config
 }
 
 /*
- * Notes, for each field, the last and strongest of the variables that set it. Going by variable
+ * Finds, for each field, the variable with the highest precedence that sets it. Looping by variable
  * rather than by field keeps this cheap, since few variables begin with `stem`.
  */
 static void ucs_settings_choose(const ucs_settings_table_t *table, const char *stem,
@@ -188,7 +188,10 @@ ucs_status_t ucs_settings_clone(const ucs_settings_table_t *table, const void *c
 
     memcpy(copy, config, table->size);
     for (const ucs_setting_t *field = table->fields; field->name != NULL; field++) {
-        /* Even after a failure, so that the copy never shares memory with the original. */
+        /*
+         * Clear the field even after a failure, so that the copy never shares the original's
+         * memory.
+         */
         memset(ucs_settings_at(copy, field), 0, ucs_value_size(field->type));
         if (status == UCS_OK) {
             status = ucs_value_clone(field->type, ucs_settings_at(config, field),

@@ -1,6 +1,6 @@
 /*
  * UCX_* configuration. A constant table describes a plain struct, and these calls fill, change and
- * print such structs. They keep no state; the caller guards each struct.
+ * print such structs. The caller serialises access to each struct.
  *
  *     static const ucs_setting_t fields[] = {
  *         {"SNDBUF", "auto", "Size of the send buffer of a socket.", UCS_SETTING_SIZE,
@@ -59,7 +59,7 @@ typedef struct {
 typedef struct {
     const char *name; /* without "UCX_" and the prefix of the table */
     const char *default_text;
-    const char *doc; /* lines parted by \n */
+    const char *doc; /* lines separated by \n */
     ucs_setting_type_t type;
     size_t offset;
     const char *const *choices; /* for an enum; ends with NULL */
@@ -70,22 +70,22 @@ typedef struct {
 typedef struct {
     const char *title;  /* printed as "TITLE configuration" */
     const char *prefix; /* "TCP_", or "" */
-    /* Other prefixes that reach the same fields, each weaker than the one before it. */
+    /* Other prefixes under which the fields can be set, in order of falling precedence. */
     const char *fallbacks[UCS_SETTINGS_MAX_FALLBACKS];
     size_t size;                 /* of the struct */
     const ucs_setting_t *fields; /* ends with a NULL name */
 } ucs_settings_table_t;
 
-/* The prefixes of a table from the strongest, at rank 0, down. NULL where there is none. */
+/* Returns a prefix of the table, or NULL. Rank 0 has the highest precedence. */
 const char *ucs_settings_prefix(const ucs_settings_table_t *table, int rank);
 
 /* UCX has two names for a few settings. Returns the one in our tables, or else `name`. */
 const char *ucs_settings_unalias(const char *name);
 
 /*
- * Zeroes the struct and fills it. Given an `env_prefix` such as "MPI", MPI_UCX_X beats UCX_X. Then
- * the stronger prefix of the table wins, and then the environment over ucx.conf. A bad value is
- * logged and gets UCS_ERR_INVALID_PARAM. After a failure there is nothing to release.
+ * Zeroes the struct and fills it. Given an `env_prefix` such as "MPI", MPI_UCX_X overrides UCX_X.
+ * Next, the table's prefix overrides its fallbacks. Last, the environment overrides ucx.conf. A bad
+ * value is logged and gets UCS_ERR_INVALID_PARAM. After a failure there is nothing to release.
  */
 ucs_status_t ucs_settings_read(const ucs_settings_table_t *table, const char *env_prefix,
                                void *config);
@@ -97,7 +97,7 @@ ucs_status_t ucs_settings_read(const ucs_settings_table_t *table, const char *en
 ucs_status_t ucs_settings_set(const ucs_settings_table_t *table, void *config, const char *name,
                               const char *text);
 
-/* Takes names in the same way. Text that does not fit is cut short. */
+/* Takes the same names as ucs_settings_set(). Text that does not fit is cut short. */
 ucs_status_t ucs_settings_get(const ucs_settings_table_t *table, const void *config,
                               const char *name, char *text, size_t max);
 
@@ -108,7 +108,7 @@ ucs_status_t ucs_settings_clone(const ucs_settings_table_t *table, const void *c
 void ucs_settings_print(const ucs_settings_table_t *table, const void *config, FILE *stream,
                         const char *title, ucs_config_print_flags_t flags);
 
-/* The comment that goes above a variable, as far as its "syntax:" line. */
+/* Prints the comment that goes above a variable, as far as its "syntax:" line. */
 void ucs_settings_print_doc(FILE *stream, const char *doc, const char *syntax);
 
 /* Frees what the fields own, but not the struct. Harmless on a zeroed or released one. */
@@ -116,9 +116,9 @@ void ucs_settings_release(const ucs_settings_table_t *table, void *config);
 
 /* All the settings that there are, whether or not they are in use. The global ones are implied. */
 typedef struct {
-    const ucs_settings_table_t *const *tables; /* NULL entries are passed over */
+    const ucs_settings_table_t *const *tables; /* NULL entries are skipped */
     unsigned table_count;
-    const char *printed; /* NULL, or more of them, as ucp_config_print writes without comments */
+    const char *printed; /* NULL, or more settings as NAME=value lines from ucp_config_print */
 } ucs_settings_catalog_t;
 
 /* A variable that sets nothing. */
@@ -130,7 +130,9 @@ typedef struct {
 
 typedef void (*ucs_settings_unused_cb_t)(const ucs_settings_unused_t *unused, void *arg);
 
-/* Reports each such UCX_X or PREFIX_UCX_X of the environment and ucx.conf once. */
+/*
+ * Reports, once each, the UCX_X and PREFIX_UCX_X of the environment and ucx.conf that are unused.
+ */
 void ucs_settings_find_unused(const ucs_settings_catalog_t *catalog, const char *env_prefix,
                               ucs_settings_unused_cb_t report, void *arg);
 

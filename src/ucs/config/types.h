@@ -12,7 +12,7 @@ BEGIN_C_DECLS
 typedef enum {
     UCS_LOG_LEVEL_FATAL,
     UCS_LOG_LEVEL_ERROR, /* an operation failed */
-    UCS_LOG_LEVEL_WARN,  /* it went on, but the user should act */
+    UCS_LOG_LEVEL_WARN,  /* the operation continued, but the user should act */
     UCS_LOG_LEVEL_DIAG,  /* a fallback was taken, or a failure was handed to the program */
     UCS_LOG_LEVEL_INFO,  /* what was chosen */
     UCS_LOG_LEVEL_DEBUG, /* the life of each object */
@@ -47,8 +47,8 @@ extern const char *ucs_async_mode_names[];
 
 typedef enum ucs_ternary_auto_value {
     UCS_NO,
-    UCS_YES, /* and fail if it cannot be had */
-    UCS_TRY, /* and go on without it if it cannot be had */
+    UCS_YES, /* fail if the feature is unavailable */
+    UCS_TRY, /* continue without the feature if it is unavailable */
     UCS_AUTO,
     UCS_TERNARY_LAST
 } ucs_ternary_auto_value_t;

@@ -1,11 +1,13 @@
 /*
- * The names of UCX's variables, for unused.c, which looks here only for one that no table of this
- * build has. So ours may be here too. Each list is of words parted by spaces.
+ * The names of UCX's variables. unused.c looks here only for a name that no table of this build
+ * has, so the lists may include names that Laneway has too. Spaces separate the words of a list.
  */
 #ifndef UCS_CONFIG_UCX_NAMES_H
 #define UCS_CONFIG_UCX_NAMES_H
 
-/* Parts of UCX that Laneway lacks, or has as a module. Any name will do after these. */
+/*
+ * Parts of UCX that Laneway lacks, or has as a module. Any name is accepted after these prefixes.
+ */
 static const char ucs_ucx_modules[] =
     "CUDA_ GDR_COPY_ ROCM_ ZE_ GAUDI_ UGNI_ KNEM_ XPMEM_ UD_ DC_ SRD_ EFA_ GGA_ RC_GDA_ RDMA_CM_ "
     "MEM_ STATS_ VFS_ PROFILE_ MEMTRACK_ IB_ RC_ MLX5_";

@@ -38,7 +38,7 @@ static int ucs_edit_distance(const char *a, const char *b, int bound)
     return bound;
 }
 
-/* Most searches are for the name as it is, and can pass over all the names of another prefix. */
+/* Most searches are for an exact name, and can skip all the names that have another prefix. */
 static bool ucs_name_may_follow(const ucs_name_search_t *search, const char *prefix, size_t length)
 {
     return search->bound > 1 || search->may_lack_prefix ||
@@ -63,7 +63,7 @@ static void ucs_name_consider(ucs_name_search_t *search, const char *prefix, siz
     }
 }
 
-/* Returns whether the name was found as it is. The most general prefix of a table comes first. */
+/* Returns whether the exact name was found. The most general prefix of a table comes first. */
 static bool ucs_name_search_ours(ucs_name_search_t *search, const ucs_settings_catalog_t *catalog)
 {
     for (unsigned i = 0; i < catalog->table_count; i++) {
@@ -157,7 +157,7 @@ static void ucs_name_check(const ucs_settings_catalog_t *catalog, const char *va
             return;
         }
     } else if (!has_stem) {
-        return; /* another program's */
+        return; /* the variable belongs to another program */
     } else if (ucs_name_is_of_absent_module(name, catalog) || ucs_name_search_ucx(&search)) {
         unused.is_known = is_well_formed;
     } else {
@@ -215,7 +215,7 @@ void ucs_settings_find_unused(const ucs_settings_catalog_t *catalog, const char 
                 env_prefix && strncmp(*each, prefixed, strlen(prefixed)) == 0 ? prefixed : "UCX_";
             size_t skip = strncasecmp(*each, stem, strlen(stem)) == 0 ? strlen(stem) : 0;
 
-            /* In a file, a name with no stem may be ours with the stem forgotten. */
+            /* In a file, a name without "UCX_" may be a setting whose "UCX_" was forgotten. */
             if ((skip == 0 && is_environ) || ucs_name_is_location(*each) ||
                 ucs_name_is_among(*each, is_environ ? file : each + 1)) {
                 continue;

@@ -51,7 +51,7 @@ static bool ucs_text_is_blank(const char *text)
     return *ucs_text_skip(text) == '\0';
 }
 
-/* The C library has this object ready, so it is neither allocated nor freed. */
+/* glibc returns a static object for the C locale, so it is neither allocated nor freed. */
 static locale_t ucs_c_locale(void)
 {
     return newlocale(LC_ALL_MASK, "C", NULL);
@@ -232,7 +232,10 @@ static bool ucs_parse_uint(const char *text, bool may_be_auto, unsigned *value)
     return valid;
 }
 
-/* A size with no scope goes to the scopes that are not named, which are otherwise "auto". */
+/*
+ * A size without "intra:" or "inter:" applies to the scopes that are not named. Their default is
+ * "auto".
+ */
 static bool ucs_parse_scoped_size(const char *text, ucs_scoped_size_t *value)
 {
     size_t rest = UCS_SIZE_AUTO;
@@ -315,7 +318,10 @@ static bool ucs_parse_ports(const char *text, ucs_port_range_t *ports)
     return first <= last && ucs_text_is_blank(text);
 }
 
-/* Times are rounded to nanoseconds. With the bounds, that keeps each slope finite and above 0. */
+/*
+ * Times are rounded to nanoseconds. Together with the limits below, that keeps the curve's slopes
+ * finite and above 0.
+ */
 static bool ucs_text_take_point(const char **text, ucs_curve_point_t *point)
 {
     char time[64];
@@ -467,7 +473,7 @@ ucs_status_t ucs_value_parse(ucs_setting_type_t type, const char *const *choices
     return status;
 }
 
-/* With the usual number of decimals, unless that would lose digits. */
+/* Prints `decimals` decimal places, or more if that would lose digits. */
 static void ucs_print_real(FILE *stream, double number, int decimals, const char *unit)
 {
     locale_t previous = uselocale(ucs_c_locale());

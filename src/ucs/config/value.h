@@ -1,5 +1,5 @@
 /*
- * One configuration value to and from text, for settings.c and the parser of compat/.
+ * Converts one configuration value to and from text, for settings.c and the parser of compat/.
  * Nothing here logs, keeps state or depends on the locale.
  */
 #ifndef UCS_CONFIG_VALUE_H
@@ -27,11 +27,11 @@ typedef union {
 ucs_status_t ucs_value_parse(ucs_setting_type_t type, const char *const *choices, const char *text,
                              void *value);
 
-/* Prints text that ucs_value_parse takes back. */
+/* Prints the value in a form that ucs_value_parse() accepts. */
 void ucs_value_print(ucs_setting_type_t type, const char *const *choices, const void *value,
                      FILE *stream);
 
-/* The same into a buffer, cut short if need be. */
+/* Prints the value into a buffer, truncated if need be. */
 ucs_status_t ucs_value_format(ucs_setting_type_t type, const char *const *choices,
                               const void *value, char *text, size_t max);
 
@@ -50,7 +50,7 @@ void ucs_value_release(ucs_setting_type_t type, void *value);
 /* A whole number up to `max`, decimal or 0x; "inf" is `max`. Writes `number` only on success. */
 bool ucs_text_to_unsigned(const char *text, unsigned long max, unsigned long *number);
 
-/* Whether the text is `word`, apart from case and the white space round it. */
+/* Whether the text is `word`, apart from case and the white space around it. */
 bool ucs_text_is(const char *text, const char *word);
 
 /* Cuts white space off both ends, in place. */

@@ -1,10 +1,11 @@
 /*
  * Keeps the array that ucs_callbackq_dispatch walks.
  *
- * The truth is a table indexed by id, under a lock. The array shows its first few callbacks, and
- * only the owner rearranges it. Another thread may do two things that are safe beside a walk: swap
- * a callback for one that does nothing, and append the service callback. That one runs as the
- * owner: it calls what is not in the array, then the one-shots, and rearranges the array.
+ * All callbacks are in a table that is indexed by id and guarded by a lock. The array is a copy of
+ * the first few, and only the queue's owner rearranges it. Another thread may make two changes that
+ * are safe during a dispatch: replace a callback by one that does nothing, and append the service
+ * callback. The service callback runs on the owner's thread. It calls the callbacks that are not in
+ * the array, then the one-shots, and then rearranges the array.
  */
 #include <ucs/datastruct/callbackq.h>
 #include <ucs/debug/log.h>
@@ -52,7 +53,10 @@ static void ucs_callbackq_request_service(ucs_callbackq_t *cbq)
     }
 }
 
-/* For the owner. Every slot after the last is cleared, since a walk may already be beyond it. */
+/*
+ * Rebuilds the array; only the owner may call it. Every unused slot is cleared, since a running
+ * dispatch may already be past the new end.
+ */
 static void ucs_callbackq_arrange(ucs_callbackq_t *cbq)
 {
     ucs_callbackq_priv_t *priv = cbq->priv;
@@ -156,7 +160,10 @@ static int ucs_callbackq_free_id(ucs_callbackq_priv_t *priv)
     return id;
 }
 
-/* `publish` brings the array up to date, in the way that is open to the caller. */
+/*
+ * `publish` updates the array: directly for the owner, or through the service callback for another
+ * thread.
+ */
 static int ucs_callbackq_insert(ucs_callbackq_t *cbq, ucs_callback_t cb, void *arg,
                                 void (*publish)(ucs_callbackq_t *))
 {

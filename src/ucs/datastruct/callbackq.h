@@ -2,8 +2,8 @@
  * The callbacks that one progress call runs.
  *
  * A queue has one owner at a time, who alone may dispatch, add and remove; a callback runs as the
- * owner, so it may add and remove too. The _safe and _oneshot calls are for any thread.
- * The dispatch that meets a change may call another callback twice, or leave it for the next one.
+ * owner, so it may add and remove too. The _safe and _oneshot calls are for any thread. If the
+ * queue changes during a dispatch, that dispatch may call a callback twice, or skip it once.
  */
 #ifndef UCS_DATASTRUCT_CALLBACKQ_H
 #define UCS_DATASTRUCT_CALLBACKQ_H
@@ -51,7 +51,10 @@ int ucs_callbackq_add_safe(ucs_callbackq_t *cbq, ucs_callback_t cb, void *arg);
 void *ucs_callbackq_remove(ucs_callbackq_t *cbq, int id);
 void *ucs_callbackq_remove_safe(ucs_callbackq_t *cbq, int id);
 
-/* Runs `cb` once. One-shots run in order; one that adds itself again does not trap a dispatch. */
+/*
+ * Runs `cb` once. One-shots run in order. One that adds itself again cannot keep a dispatch from
+ * returning.
+ */
 void ucs_callbackq_add_oneshot(ucs_callbackq_t *cbq, ucs_callbackq_key_t key, ucs_callback_t cb,
                                void *arg);
 

@@ -1,4 +1,7 @@
-/* A time for each size: straight lines from the origin through points. The last line goes on. */
+/*
+ * Time as a piecewise linear function of size. It starts at the origin and passes through the
+ * points, and its last segment extends to infinity.
+ */
 #ifndef UCS_CURVE_H
 #define UCS_CURVE_H
 
@@ -19,7 +22,7 @@ typedef struct {
     ucs_curve_point_t points[UCS_CURVE_MAX_POINTS];
 } ucs_curve_t;
 
-/* The point whose line holds for this size. A curve must have one. */
+/* Returns the index of the segment that covers `size`. The curve must have at least one point. */
 static inline unsigned ucs_curve_find(const ucs_curve_t *curve, size_t size)
 {
     unsigned index = 0;
@@ -30,7 +33,7 @@ static inline unsigned ucs_curve_find(const ucs_curve_t *curve, size_t size)
     return index;
 }
 
-/* The line that leads to a point. */
+/* Returns the line of the segment that ends at point `index`. */
 static inline ucs_linear_func_t ucs_curve_line(const ucs_curve_t *curve, unsigned index)
 {
     ucs_curve_point_t origin = {0, 0}, to = curve->points[index];

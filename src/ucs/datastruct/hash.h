@@ -23,7 +23,9 @@ typedef struct {
     ucs_list_link_t first_bucket;
 } ucs_hash_t;
 
-/* Tags differ in any few bits, high or low, so every bit of the words reaches all of the result. */
+/*
+ * Tags may differ in only a few bits, high or low, so every input bit must affect the whole hash.
+ */
 static inline uint32_t ucs_hash_words(uint64_t word0, uint64_t word1)
 {
     const uint64_t golden = 0x9e3779b97f4a7c15;

@@ -1,6 +1,7 @@
 /*
- * Names for objects that peers refer to. An id is a slot's index and its generation, so a stale
- * or made-up id finds nothing. No id is 0. The caller serialises access; all zeros is empty.
+ * Gives ids to the objects that peers refer to. An id is a slot's index and its generation, so a
+ * stale or made-up id finds nothing. No id is 0. The caller serialises access. A zeroed table is
+ * empty.
  */
 #ifndef UCS_IDTABLE_H
 #define UCS_IDTABLE_H

@@ -1,4 +1,7 @@
-/* A ring of links that are embedded in their objects. The head is a link with no object. */
+/*
+ * A circular doubly linked list, whose links are embedded in their objects. The head is a link with
+ * no object.
+ */
 #ifndef UCS_DATASTRUCT_LIST_H
 #define UCS_DATASTRUCT_LIST_H
 
@@ -43,7 +46,7 @@ static inline void ucs_list_insert_after(ucs_list_link_t *position, ucs_list_lin
     ucs_list_join(position, link);
 }
 
-/* Adds it in front of `position`. */
+/* Adds `link`, which is on no list, in front of `position`. */
 static inline void ucs_list_insert_before(ucs_list_link_t *position, ucs_list_link_t *link)
 {
     ucs_list_join(position->prev, link);
@@ -53,7 +56,7 @@ static inline void ucs_list_insert_before(ucs_list_link_t *position, ucs_list_li
 #define ucs_list_add_head ucs_list_insert_after
 #define ucs_list_add_tail ucs_list_insert_before
 
-/* Leaves the link itself as it was. */
+/* Removes a link from its list. The link's own pointers are left as they were. */
 static inline void ucs_list_del(ucs_list_link_t *link)
 {
     ucs_list_join(link->prev, link->next);
@@ -68,7 +71,7 @@ static inline void ucs_list_splice_tail(ucs_list_link_t *head, ucs_list_link_t *
     }
 }
 
-/* Walks the whole list. */
+/* Counts the members, by walking the whole list. */
 static inline unsigned long ucs_list_length(const ucs_list_link_t *head)
 {
     const ucs_list_link_t *link;

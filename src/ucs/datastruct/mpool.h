@@ -1,4 +1,6 @@
-/* A growing pool of equal objects, for outside libraries. The caller guards each pool. */
+/*
+ * A growing pool of equal objects, for outside libraries. The caller serialises access to a pool.
+ */
 #ifndef UCS_DATASTRUCT_MPOOL_H
 #define UCS_DATASTRUCT_MPOOL_H
 
@@ -23,7 +25,7 @@ typedef struct ucs_mpool_chunk {
 } ucs_mpool_chunk_t;
 
 typedef struct ucs_mpool_ops {
-    /* May give more than asked, and then says so in `size_p`. */
+    /* May allocate more than was asked for, and then updates `size_p`. */
     ucs_status_t (*chunk_alloc)(ucs_mpool_t *mp, size_t *size_p, void **chunk_p);
     void (*chunk_release)(ucs_mpool_t *mp, void *chunk);
     /* Optional. They run once in the life of an object, not for each use. */
@@ -76,7 +78,7 @@ ucs_status_t ucs_mpool_init(const ucs_mpool_params_t *params, ucs_mpool_t *mp);
 /* Frees every chunk. With `leak_check`, warns if objects were still in use. */
 void ucs_mpool_cleanup(ucs_mpool_t *mp, int leak_check);
 
-/* NULL at the limit of the pool, or of memory. */
+/* Returns NULL if the pool has reached its limit, or memory has run out. */
 void *ucs_mpool_get(ucs_mpool_t *mp);
 void ucs_mpool_put(void *obj);
 

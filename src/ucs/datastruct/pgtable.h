@@ -1,4 +1,6 @@
-/* A set of address ranges that do not overlap, for outside libraries. The caller guards it. */
+/*
+ * A set of address ranges that do not overlap, for outside libraries. The caller serialises access.
+ */
 #ifndef UCS_DATASTRUCT_PGTABLE_H
 #define UCS_DATASTRUCT_PGTABLE_H
 
@@ -16,7 +18,10 @@ BEGIN_C_DECLS
 typedef unsigned long ucs_pgt_addr_t;
 typedef struct ucs_pgtable ucs_pgtable_t;
 
-/* The caller owns it, and leaves it alone while it is in a table. `end` is not part of it. */
+/*
+ * An address range, without `end`. The caller owns it, and must not change it while it is in a
+ * table.
+ */
 typedef struct ucs_pgt_region {
     ucs_pgt_addr_t start;
     ucs_pgt_addr_t end;

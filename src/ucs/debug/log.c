@@ -14,7 +14,7 @@
 
 #define UCS_LOG_MAX_HANDLERS 32
 
-/* The most that a pipe takes in one piece. */
+/* The longest write to a pipe that is atomic. */
 #define UCS_LOG_LINE_MAX PIPE_BUF
 
 static struct {
@@ -105,7 +105,9 @@ static unsigned ucs_log_thread_index(void)
     return number - 1;
 }
 
-/* Adds the message to the start that `line` holds, and writes it out as exactly one line. */
+/*
+ * Appends the message to the prefix that is in `line`, and writes the result as exactly one line.
+ */
 static void ucs_log_write(int fd, char line[UCS_LOG_LINE_MAX], const char *format, va_list args)
 {
     size_t length = strlen(line);

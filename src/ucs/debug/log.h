@@ -4,7 +4,7 @@
 
 #include <ucs/debug/log_def.h>
 
-/* Logs where an allocation has failed, and gives the status. */
+/* Logs that an allocation has failed, and evaluates to UCS_ERR_NO_MEMORY. */
 #define ucs_no_memory(what)                                                                        \
     ({                                                                                             \
         ucs_error("no memory for %s", what);                                                       \

@@ -35,7 +35,7 @@ BEGIN_C_DECLS
 /* Indexed by level, with NULL at UCS_LOG_LEVEL_LAST. */
 extern const char *ucs_log_level_names[];
 
-/* Logs whatever the level. The macros above are the usual way in. */
+/* Logs a message without checking its level. Most callers use the macros above. */
 void ucs_log_dispatch(const char *file, unsigned line, const char *function, ucs_log_level_t level,
                       ucs_log_component_config_t *comp_conf, const char *format, ...)
     UCS_F_PRINTF(6, 7) __attribute__((cold));

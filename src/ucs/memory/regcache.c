@@ -1,4 +1,6 @@
-/* Finds, merges, invalidates and evicts regions. Whoever looks one up takes in the events first. */
+/*
+ * Finds, merges, invalidates and evicts regions. Each lookup first applies the queued unmap events.
+ */
 #include <ucs/memory/regcache.h>
 
 #include <errno.h>
@@ -10,8 +12,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A request takes over a region that it overlaps unless that is this many times longer. Otherwise
- * a window that slides over an array would pin all that lies behind it, at every step. */
+/*
+ * A new region is merged with an old one that it overlaps, unless the old one is this many times
+ * longer. Without that limit, a window that slides over an array would register everything behind
+ * it again at every step.
+ */
 #define UCS_REGCACHE_MAX_GROWTH 8
 
 static const ucs_setting_t ucs_regcache_fields[] = {
@@ -34,12 +39,15 @@ static UCS_LIST_HEAD(ucs_regcache_started);
 static UCS_LIST_HEAD(ucs_regcache_idle);             /* the least recently used first */
 static size_t ucs_regcache_size, ucs_regcache_count; /* of the listed regions */
 
-static bool ucs_range_holds(ucs_range_t outer, ucs_range_t inner)
+static bool ucs_range_contains(ucs_range_t outer, ucs_range_t inner)
 {
     return outer.start <= inner.start && inner.end <= outer.end;
 }
 
-/* Ranges that overlap are equal. A region starts with its range. */
+/*
+ * Ranges that overlap compare as equal. A region can be passed too, since its first field is its
+ * range.
+ */
 static int ucs_range_compare(const void *left, const void *right)
 {
     const ucs_range_t *a = left, *b = right;
@@ -95,7 +103,7 @@ static void ucs_regcache_invalidate(ucs_regcache_t *cache, ucs_range_t range)
     }
 }
 
-static void ucs_regcache_take_events(void)
+static void ucs_regcache_apply_events(void)
 {
     ucs_regcache_t *cache;
     ucs_range_t range;
@@ -124,7 +132,7 @@ bool ucs_regcache_make_room(size_t size)
     }
     pthread_mutex_lock(&ucs_regcache_lock);
     size_t count = ucs_regcache_count;
-    ucs_regcache_take_events();
+    ucs_regcache_apply_events();
     ucs_regcache_trim(ucs_regcache_size - ucs_min(size, ucs_regcache_size), SIZE_MAX);
     bool has_freed = ucs_regcache_count < count;
     pthread_mutex_unlock(&ucs_regcache_lock);
@@ -165,7 +173,10 @@ ucs_region_t *ucs_regcache_get_exact(ucs_regcache_t *cache, ucs_range_t range, u
     return region;
 }
 
-/* Lists a new region in place of those that it overlaps, with their memory and rights. */
+/*
+ * Inserts a new region into the tree. It replaces the regions that it overlaps, and may grow to
+ * include their ranges and access rights.
+ */
 static void ucs_regcache_list(ucs_regcache_t *cache, ucs_region_t *region)
 {
     const ucs_range_t asked = region->range;
@@ -174,7 +185,7 @@ static void ucs_regcache_list(ucs_regcache_t *cache, ucs_region_t *region)
         ucs_range_t both = {ucs_min(old->range.start, region->range.start),
                             ucs_max(old->range.end, region->range.end)};
         size_t growth = (old->range.end - old->range.start) / (asked.end - asked.start);
-        if ((growth < UCS_REGCACHE_MAX_GROWTH || ucs_range_holds(old->range, asked)) &&
+        if ((growth < UCS_REGCACHE_MAX_GROWTH || ucs_range_contains(old->range, asked)) &&
             ucs_range_pinned_size(both) <= cache->max_size) {
             region->range = both;
             region->access |= old->access;
@@ -189,8 +200,9 @@ static void ucs_regcache_list(ucs_regcache_t *cache, ucs_region_t *region)
 }
 
 /*
- * Unlocks. The region is listed before it is watched, and watched before it is pinned, so the slow
- * steps need no lock and yet no event can pass it by.
+ * Handles a cache miss, and releases the lock. The region is inserted into the tree before it is
+ * watched, and watched before it is pinned. So the two slow steps need no lock, and still no unmap
+ * event is missed.
  */
 static UCS_COLD ucs_region_t *ucs_regcache_miss(ucs_regcache_t *cache, ucs_range_t range,
                                                 unsigned access, bool may_keep)
@@ -213,12 +225,12 @@ static UCS_COLD ucs_region_t *ucs_regcache_miss(ucs_regcache_t *cache, ucs_range
 
     if (region != NULL) {
         if (ucs_unmap_watch(region->range) && ucs_region_pin(region)) {
-            __atomic_store_n(&region->is_ready, true, __ATOMIC_RELEASE); /* to ucs_regcache_get */
+            __atomic_store_n(&region->is_ready, true, __ATOMIC_RELEASE); /* see ucs_regcache_get */
             return region;
         }
         ucs_regcache_put(region);
     }
-    /* What was taken over may be the cause: it may have become read-only, for one. */
+    /* A merged range may have caused the failure, for example by having become read-only. */
     return ucs_regcache_get_exact(cache, range, access);
 }
 
@@ -231,10 +243,10 @@ ucs_region_t *ucs_regcache_get(ucs_regcache_t *cache, ucs_range_t range, unsigne
     pthread_mutex_lock(&ucs_regcache_lock);
     bool is_settled =
         ucs_unmap_is_settled(1 + __atomic_load_n(&cache->has_async_thread, __ATOMIC_RELAXED));
-    ucs_regcache_take_events();
+    ucs_regcache_apply_events();
 
     ucs_region_t *region = is_settled ? ucs_regcache_find(cache, range) : NULL;
-    if (ucs_unlikely(region == NULL || !ucs_range_holds(region->range, range) ||
+    if (ucs_unlikely(region == NULL || !ucs_range_contains(region->range, range) ||
                      (access & ~region->access) ||
                      !__atomic_load_n(&region->is_ready, __ATOMIC_ACQUIRE))) {
         return ucs_regcache_miss(cache, range, access, is_settled);
@@ -268,7 +280,10 @@ static void ucs_regcache_before_fork(void)
     pthread_mutex_lock(&ucs_regcache_lock);
 }
 
-/* On a kernel before 5.12, the parent's next write moves it off the pinned pages. */
+/*
+ * Before Linux 5.12, a fork makes pinned pages copy-on-write, so the parent's next write goes to a
+ * page that the NIC does not know.
+ */
 static void ucs_regcache_after_fork_in_parent(void)
 {
     ucs_unmap_notify(UCS_RANGE_ALL);
@@ -296,7 +311,7 @@ static void ucs_regcache_watch_forks(void)
                    ucs_regcache_after_fork_in_child);
 }
 
-/* Queues are locked too, and must find room later. */
+/* Half of the limit on locked memory is left for the RDMA queues, which count against it too. */
 static size_t ucs_regcache_auto_size(void)
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};

@@ -1,8 +1,8 @@
 /*
  * Ranges are registered with userfaultfd for write protection, but never protected: there are then
- * no faults to serve, only events. A thread that unmaps such a range sleeps until the monitor has
- * read its event, and may hold any lock meanwhile, malloc's too. So the monitor allocates nothing,
- * and takes only the writers' lock, under which nobody unmaps.
+ * no faults to serve, only events. A thread that unmaps such a range sleeps until our monitor
+ * thread has read its event, and may hold any lock meanwhile, malloc's too. So the monitor
+ * allocates nothing, and takes only the writers' lock, under which nobody unmaps.
  */
 #include <ucs/memory/unmap.h>
 
@@ -28,7 +28,7 @@
 #define UCS_UNMAP_RING_SIZE 1024
 
 static struct {
-    /* Events count up for ever. The reader takes no lock, and may be lapped. */
+    /* These count events and never wrap. The reader takes no lock, so writers may overrun it. */
     _Atomic uint64_t begun, ended;
     uint64_t taken;
     atomic_bool is_external;
@@ -37,7 +37,7 @@ static struct {
     int stop_fd;   /* -1 unless there is a monitor */
     pthread_t monitor;
     sem_t is_running;
-    const unsigned *thread_count; /* glibc's, if it shows it */
+    const unsigned *thread_count; /* glibc's count of threads; NULL if it is not exported */
     bool had_other_threads;
 
     pthread_mutex_t writers;
@@ -93,7 +93,7 @@ void ucs_unmap_set_external(bool is_external)
     }
 }
 
-/* From before an unmapping until its event is read, the kernel refuses this request at once. */
+/* The kernel refuses this ioctl with EAGAIN from the start of an unmap until its event is read. */
 static bool ucs_unmap_is_under_way(void)
 {
     return ioctl(ucs_unmap.fd, UFFDIO_WRITEPROTECT, &(struct uffdio_writeprotect){0}) != 0 &&
@@ -105,14 +105,17 @@ bool ucs_unmap_is_settled(unsigned own_threads)
     if (ucs_unmap.is_external || ucs_unmap.fd < 0) {
         return true;
     }
-    /* For good, since a thread that has left the count may still be unmapping stacks. */
+    /*
+     * The flag is never cleared, since an exiting thread may unmap stacks after glibc stops
+     * counting it.
+     */
     ucs_unmap.had_other_threads |=
         ucs_unmap.thread_count == NULL ||
         __atomic_load_n(ucs_unmap.thread_count, __ATOMIC_RELAXED) > own_threads + 1;
     return !ucs_unmap.had_other_threads || !ucs_unmap_is_under_way();
 }
 
-/* Reading lets the unmapping thread go on, so the event has begun by then. */
+/* The read lets the unmapping thread continue, so the event is counted as begun before the read. */
 static void ucs_unmap_read_event(void)
 {
     struct uffd_msg message;
@@ -144,7 +147,7 @@ static void *ucs_unmap_monitor(void *arg)
             ucs_unmap_read_event();
         }
     }
-    close(atomic_exchange(&ucs_unmap.fd, -1)); /* before this thread gives up its own stack */
+    close(atomic_exchange(&ucs_unmap.fd, -1)); /* before this thread's stack is unmapped */
     return NULL;
 }
 
@@ -177,7 +180,10 @@ bool ucs_unmap_can_watch(void)
            (ucs_unmap.is_external || ((fd = ucs_unmap_open()) >= 0 && close(fd) == 0));
 }
 
-/* The loader's lock must not be taken under the cache's. */
+/*
+ * This runs at load time, since dlsym() takes the loader's lock, which must not be taken under the
+ * cache's lock.
+ */
 static void UCS_F_CTOR ucs_unmap_find_thread_count(void)
 {
     ucs_unmap.thread_count = dlsym(RTLD_DEFAULT, "__nptl_nthreads");
@@ -249,8 +255,9 @@ bool ucs_unmap_watch(ucs_range_t range)
 }
 
 /*
- * Closing would not do: a child made without fork handlers keeps the descriptor alive, and munmap
- * would wait for ever. Registering first leaves alone what another userfaultfd has.
+ * Closing the userfaultfd is not enough: a child that was made without fork handlers keeps it open,
+ * and munmap() would then wait for ever. Each mapping is registered first, which fails for those
+ * that belong to another userfaultfd, so they are left alone.
  */
 static void ucs_unmap_unwatch_all(void)
 {

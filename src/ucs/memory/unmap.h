@@ -1,6 +1,7 @@
 /*
  * Tells the registration cache which pages have left the address space, from userfaultfd and from
- * what the program announces. The cache's lock guards every call, unless it says otherwise.
+ * the program's notifications (ucm's external events). Every call needs the cache's lock, unless
+ * its comment says otherwise.
  */
 #ifndef UCS_MEMORY_UNMAP_H
 #define UCS_MEMORY_UNMAP_H
@@ -15,30 +16,36 @@ typedef struct {
 
 #define UCS_RANGE_ALL ((ucs_range_t){0, UINTPTR_MAX})
 
-/* These two need no lock and allocate nothing, so they may be called from inside free(). */
+/* Queues an unmap event. It needs no lock and allocates nothing, so it may run inside free(). */
 void ucs_unmap_notify(ucs_range_t range);
-/* Whether the program announces every unmapping beforehand. */
+/* Sets whether the program notifies us before every unmap. It, too, may run inside free(). */
 void ucs_unmap_set_external(bool is_external);
 
 /* Whether ucs_unmap_watch could succeed. Starts nothing, and needs no lock. */
 bool ucs_unmap_can_watch(void);
 
-/* Starts the thread that reads the kernel's events, if there can be any; and ends it. */
+/*
+ * Start and stop the monitor thread, which reads the kernel's events. Without userfaultfd there is
+ * no thread.
+ */
 void ucs_unmap_start(void);
 void ucs_unmap_stop(void);
 void ucs_unmap_after_fork_in_child(void);
 
-/* Whether the loss of any page of the range will be told. Needs no lock between start and stop. */
+/*
+ * Starts watching a range, and returns whether every unmap in it will cause an event. Needs no lock
+ * between start and stop.
+ */
 bool ucs_unmap_watch(ucs_range_t range);
 
 /*
- * The kernel tells of an unmapping afterwards, when another thread may have the address already.
- * True if every unmapping so far has reached ucs_unmap_next. `own_threads` counts the caller and
- * any threads that are known to unmap nothing of the program's.
+ * The kernel reports an unmap after the fact, when another thread may already have mapped the
+ * address again. Returns true if ucs_unmap_next() can see every unmap so far. `own_threads` counts
+ * the caller and any threads that are known to unmap nothing of the program's.
  */
 bool ucs_unmap_is_settled(unsigned own_threads);
 
-/* Takes the oldest range that has gone, if there is one. */
+/* Takes the oldest unmapped range from the queue. Returns false if the queue is empty. */
 bool ucs_unmap_next(ucs_range_t *range);
 
 #endif

@@ -45,9 +45,10 @@ static void ucs_fork_forget(int fd)
 }
 
 /*
- * The mappings may be large and sparse. A private one would count in full against ulimit -d, so the
- * zeros are a shared mapping that no other process has. Where the kernel does not overcommit and
- * refuses that, only their start can be written, which is enough to destroy what holds them.
+ * Replaces a withheld mapping by zeroed memory, in the child. The mapping may be large and sparse,
+ * and private memory would count in full against ulimit -d, so the replacement is a shared mapping
+ * that no other process has. A kernel that does not overcommit may refuse that. Then only the start
+ * is made writable, which is enough for the child to destroy the object that owns the mapping.
  */
 static void ucs_fork_replace(const ucs_fork_mapping_t *mapping)
 {
@@ -60,7 +61,10 @@ static void ucs_fork_replace(const ucs_fork_mapping_t *mapping)
     madvise(mapping->address, mapping->length, MADV_DONTDUMP);
 }
 
-/* The numbers stay taken, since the child may yet destroy the objects that hold them. */
+/*
+ * Each withheld descriptor is replaced, not just closed, since the child may still destroy the
+ * object that owns it, which closes that number.
+ */
 static void ucs_fork_in_child(void)
 {
     ucs_fork_mapping_t *mapping;
@@ -95,7 +99,7 @@ static void ucs_fork_watch(void)
     pthread_once(&once, ucs_fork_set_handlers);
 }
 
-static bool ucs_fork_make_room(int fd)
+static bool ucs_fork_grow_table(int fd)
 {
     int capacity = ucs_align_up(fd + 1, 64);
 
@@ -115,7 +119,7 @@ int ucs_fork_withhold(int fd)
     }
     ucs_fork_watch();
     ucs_fork_lock();
-    if (fd < ucs_fork.capacity || ucs_fork_make_room(fd)) {
+    if (fd < ucs_fork.capacity || ucs_fork_grow_table(fd)) {
         ucs_fork.is_withheld[fd] = true;
         ucs_fork.count++;
     } else {

@@ -1,7 +1,8 @@
 /*
- * What a forked child must not share with its parent. A child that held a connection would hide
- * its parent's death, and would end the connection by cleaning up. So fork() leaves it an inert
- * descriptor and zeros of its own in their place. Any thread may call these.
+ * Withholds descriptors and shared mappings from forked children. A child that had a connection
+ * open would hide its parent's death from the peer, and would end the connection when it cleaned
+ * up. So in the child, fork() replaces each withheld descriptor by an inert one, and each withheld
+ * mapping by zeroed memory. Any thread may make these calls.
  */
 #ifndef UCS_SYS_FORK_H
 #define UCS_SYS_FORK_H
@@ -10,29 +11,41 @@
 
 #include <stddef.h>
 
-/* A shared mapping that is withheld. Zeroed, it holds none. It must not move while it holds one. */
+/*
+ * A withheld shared mapping. A zeroed struct means no mapping. The struct must not move while it is
+ * in use.
+ */
 typedef struct {
     ucs_list_link_t link;
     void *address;
     size_t length;
 } ucs_fork_mapping_t;
 
-/* Takes a new descriptor, or -1. Returns it; or closes it, and returns -1 with errno set. */
+/*
+ * Withholds a new descriptor, and returns it. -1 is passed through. On failure, closes the
+ * descriptor and returns -1 with errno set.
+ */
 int ucs_fork_withhold(int fd);
 
-/* Takes a new shared mapping, which must end in ucs_fork_unmap(). */
+/* Withholds a new shared mapping, which must later be unmapped with ucs_fork_unmap(). */
 void ucs_fork_withhold_mapping(ucs_fork_mapping_t *mapping, void *address, size_t length);
 
-/* Unmaps the pages that lie wholly behind so many of its bytes. */
+/* Unmaps the pages that lie wholly beyond the first `length` bytes. */
 void ucs_fork_shorten_mapping(ucs_fork_mapping_t *mapping, size_t length);
 
-/* Unmaps it, if there is one, and keeps errno. */
+/* Unmaps the mapping, if there is one. Preserves errno. */
 void ucs_fork_unmap(ucs_fork_mapping_t *mapping);
 
-/* Closes any descriptor, or none for -1, and keeps errno. A withheld one must end here. */
+/*
+ * Closes a descriptor, unless it is -1, and preserves errno. A withheld descriptor must be closed
+ * with this call.
+ */
 void ucs_fork_close(int fd);
 
-/* A lock that no child inherits held. Not recursive, and the calls above take it. */
+/*
+ * fork() waits for this lock, so it is always free in a new child. It is not recursive, and the
+ * calls above take it.
+ */
 void ucs_fork_lock(void);
 void ucs_fork_unlock(void);
 

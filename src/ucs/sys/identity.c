@@ -12,13 +12,17 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Each is 0 until it has been learnt, and then stays. */
+/* Each is 0 until it has been read, and constant from then on. */
 static uint64_t ucs_boot_id, ucs_host_id;
 
 static char ucs_host_name[HOST_NAME_MAX + 1];
 
-/* A fact that /proc lacks has a stand-in. One that is hidden by a shortage must not get it. */
-static bool ucs_sys_has_learnt(bool is_done, int *shortage)
+/*
+ * Returns `is_done`, and saves errno in `shortage` if the call failed for lack of memory or
+ * descriptors. A value that /proc lacks gets a default, but one that a later call could read must
+ * not.
+ */
+static bool ucs_sys_note_result(bool is_done, int *shortage)
 {
     *shortage = !is_done && ucs_errno_is_shortage(errno) ? errno : *shortage;
     return is_done;
@@ -28,7 +32,7 @@ static uint64_t ucs_sys_namespace(const char *path, int *shortage)
 {
     struct stat info;
 
-    return ucs_sys_has_learnt(stat(path, &info) == 0, shortage) ? info.st_ino : 0;
+    return ucs_sys_note_result(stat(path, &info) == 0, shortage) ? info.st_ino : 0;
 }
 
 /* FNV-1a. */
@@ -65,7 +69,7 @@ static uint64_t ucs_sys_find_host(int *shortage)
         /* Without /proc, the name is all that tells hosts apart. */
         bool has_id = ucs_sys_read_file(text, sizeof(text), "/proc/sys/kernel/random/boot_id") >= 0;
         uint64_t boot = ucs_sys_hash(
-            ucs_sys_has_learnt(has_id, shortage) && text[0] != '\0' ? text : ucs_sys_host_name());
+            ucs_sys_note_result(has_id, shortage) && text[0] != '\0' ? text : ucs_sys_host_name());
 
         host = boot ^ ucs_sys_namespace("/proc/self/ns/ipc", shortage);
         if (*shortage == 0) {
@@ -86,8 +90,8 @@ static uint64_t ucs_sys_find_user(int *shortage)
     char map[1024], *next = map;
     uint64_t user = geteuid();
 
-    if (!ucs_sys_has_learnt(ucs_sys_read_file(map, sizeof(map), "/proc/self/uid_map") >= 0,
-                            shortage)) {
+    if (!ucs_sys_note_result(ucs_sys_read_file(map, sizeof(map), "/proc/self/uid_map") >= 0,
+                             shortage)) {
         return user;
     }
     for (uint64_t count = 1; count > 0;) {
@@ -110,8 +114,9 @@ ucs_status_t ucs_sys_identify(ucs_identity_t *identity)
                         ucs_sys_namespace("/proc/thread-self/ns/net", &shortage);
     identity->pid_ns = ucs_sys_namespace("/proc/self/ns/pid", &shortage);
     identity->user = ucs_sys_find_user(&shortage);
-    return shortage == 0 ? UCS_OK
-                         : ucs_sys_cannot("learn from /proc where this process runs", shortage);
+    return shortage == 0
+               ? UCS_OK
+               : ucs_sys_cannot("read this process's host and namespaces from /proc", shortage);
 }
 
 uint64_t ucs_sys_random64(void)
@@ -121,7 +126,10 @@ uint64_t ucs_sys_random64(void)
     uint64_t value;
 
     if (getrandom(&value, sizeof(value), GRND_NONBLOCK) != sizeof(value)) {
-        /* Early in boot, or in a strict sandbox: settle for a number that no one else has. */
+        /*
+         * Early in boot, or in a strict sandbox: settle for a number that is unique, though not
+         * secret.
+         */
         snprintf(unique, sizeof(unique), "%lu %u %d %lx", ucs_time_now_ns(),
                  __atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED), getpid(), ucs_sys_host_id());
         value = ucs_sys_hash(unique);

@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-/* The least limit of a cgroup and of those above it. The path is shortened on the way up. */
+/* Returns the lowest limit of a cgroup and its ancestors. Overwrites `path`. */
 static size_t ucs_sys_cgroup_limit(const char *mount, char *path, const char *file)
 {
     size_t limit = SIZE_MAX;

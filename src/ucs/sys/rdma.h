@@ -10,7 +10,7 @@ typedef struct {
     bool may_be_active;
 } ucs_rdma_port_t;
 
-/* Returns how many there are. SYSFS_PATH moves them, as it does for rdma-core. */
+/* Returns the number of ports. As in rdma-core, the variable SYSFS_PATH overrides /sys. */
 unsigned ucs_rdma_for_each_port(void (*visit)(const ucs_rdma_port_t *port, void *arg), void *arg);
 
 #endif

@@ -51,13 +51,16 @@ void ucs_socket_refresh(int fd, const struct sockaddr *peer, socklen_t length)
     struct tcp_info info = {0};
     socklen_t size = sizeof(info);
 
-    /* A round trip is known once the peer's host has answered. */
+    /* The kernel has a round-trip time only once the peer's host has answered the connect. */
     getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size);
     bool is_stale =
         info.tcpi_rtt > 0 && info.tcpi_state != TCP_SYN_SENT &&
         (info.tcpi_state != TCP_ESTABLISHED || info.tcpi_last_data_recv > UCS_SOCKET_STALE_MS);
 
-    /* Without the wait, a program that seldom calls progress would find it stale each time. */
+    /*
+     * Wait briefly for the new connection. Otherwise a program that seldom calls progress would
+     * find the connection stale at every call.
+     */
     if (is_stale && connect(fd, &nowhere, sizeof(nowhere)) == 0 && connect(fd, peer, length) != 0) {
         poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, UCS_SOCKET_REFRESH_MS);
     }

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
-/* After a send or a receive has failed: whether the connection is unharmed, and worth a retry. */
+/* Whether the errno of a failed send or receive is temporary, so that the call can be retried. */
 static inline bool ucs_socket_must_wait(void)
 {
     return errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS;
@@ -25,22 +25,27 @@ static inline bool ucs_is_same_subnet(const uint8_t *a, const uint8_t *b, unsign
            (bits % 8 == 0 || (a[whole] ^ b[whole]) >> (8 - bits % 8) == 0);
 }
 
-/* Non-blocking, and withheld from children: it ends in ucs_fork_close(). -1 with errno set. */
+/*
+ * Opens a non-blocking socket that forked children do not keep. Close it with ucs_fork_close().
+ * Returns -1 with errno set on failure.
+ */
 int ucs_socket_open(int family, int type);
 
-/* The value is cut to fit an int. A failure is only logged. */
+/* Sets an integer socket option, limited to INT_MAX. A failure is only logged. */
 void ucs_socket_set(int fd, int level, int name, double value);
 
-/* A keepalive interval in the kernel's unit, whole seconds; 0 for never. */
+/* Converts a keepalive interval to the kernel's unit, whole seconds. 0 means never. */
 unsigned ucs_socket_probe_seconds(ucs_time_t interval_ns);
 
-/* Has the kernel probe an idle connection after so long, and give it up after five times that. */
+/*
+ * Turns on keepalive: the kernel probes a connection that has been idle for `probe_s`, and fails it
+ * after five times that long without an answer.
+ */
 void ucs_socket_keep_alive(int fd, unsigned probe_s);
 
 /*
- * Call it before each attempt to send a connection's first bytes. If the connection has been
- * silent for so long that the peer's listener may turn it out, makes it anew on the same
- * descriptor.
+ * Call this before each attempt to send the first bytes of a connection. If the connection has been
+ * silent for so long that the peer's listener may evict it, this reconnects on the same descriptor.
  */
 void ucs_socket_refresh(int fd, const struct sockaddr *peer, socklen_t length);
 

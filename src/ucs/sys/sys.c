@@ -135,7 +135,7 @@ const char *ucs_errno_cure(int error)
 
 uint32_t ucs_checksum32(uint32_t previous, const void *data, size_t length)
 {
-    /* What four steps of the reflected polynomial 0x82f63b78 make of each nibble. */
+    /* The CRC of each 4-bit value, for the reflected polynomial 0x82f63b78. */
     static const uint32_t steps[16] = {0x00000000, 0x105ec76f, 0x20bd8ede, 0x30e349b1,
                                        0x417b1dbc, 0x5125dad3, 0x61c69362, 0x7198540d,
                                        0x82f63b78, 0x92a8fc17, 0xa24bb5a6, 0xb21572c9,

@@ -10,21 +10,23 @@
 
 BEGIN_C_DECLS
 
-/* Where a process runs. Each field is equal in the processes that it describes. */
+/* Where a process runs. Compare a field between two processes to learn what they have in common. */
 typedef struct {
-    uint64_t host;    /* can share memory: one boot ID and one IPC namespace */
-    uint64_t network; /* one boot ID and one network namespace */
-    uint64_t pid_ns;  /* within a host, a PID means the same. 0 if /proc does not say */
-    uint64_t user;    /* within a host, one user, also if a user namespace gives it another id */
+    uint64_t host;    /* the same boot ID and IPC namespace, so they can share memory */
+    uint64_t network; /* the same boot ID and network namespace */
+    uint64_t pid_ns;  /* on one host, the same PID namespace; 0 if it is unknown */
+    uint64_t user;    /* on one host, the same user, even across user namespaces */
 } ucs_identity_t;
 
-/* Fails, and logs, only in a shortage. */
+/* Fails, and logs an error, only if memory or descriptors have run out. */
 ucs_status_t ucs_sys_identify(ucs_identity_t *identity);
 
-/* The identity's `host`, for callers that can do with a guess during a shortage. */
+/*
+ * Returns the identity's `host`. If memory or descriptors have run out, the result is only a guess.
+ */
 uint64_t ucs_sys_host_id(void);
 
-/* From the kernel each time, so a forked child does not repeat its parent. Never 0. */
+/* Asks the kernel at each call, so a forked child does not repeat its parent's numbers. Never 0. */
 uint64_t ucs_sys_random64(void);
 
 const char *ucs_sys_host_name(void);
@@ -52,7 +54,9 @@ bool ucs_errno_is_shortage(int error);
 /* Logs "cannot WHAT: CAUSE; CURE", and returns the status. */
 ucs_status_t ucs_sys_cannot(const char *what, int error);
 
-/* What to do about a shortage, as "; " and a few words; otherwise "". */
+/*
+ * If the error means that a limit was reached, returns "; " and advice for the user. Otherwise "".
+ */
 const char *ucs_errno_cure(int error);
 
 /* CRC-32C, for addresses and names rather than payloads. Start with 0, or chain a result. */

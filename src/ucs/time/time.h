@@ -11,7 +11,7 @@
 #define UCS_NSEC_PER_MSEC 1000000ul
 #define UCS_NSEC_PER_SEC  1000000000ul
 
-/* For ever, yet safe to add to the present. */
+/* An endless time that can still be added to the current time without overflow. */
 #define UCS_TIME_INFINITY (1ul << 62)
 
 UCS_INLINE ucs_time_t ucs_time_read_ns(clockid_t clock)
@@ -33,7 +33,7 @@ UCS_INLINE ucs_time_t ucs_time_coarse_ns(void)
     return ucs_time_read_ns(CLOCK_MONOTONIC_COARSE);
 }
 
-/* For a time setting, which is never negative but may be infinite. */
+/* Converts a time setting, which is never negative but may be infinite. */
 UCS_INLINE ucs_time_t ucs_time_from_sec(double seconds)
 {
     double ns = seconds * UCS_NSEC_PER_SEC;

@@ -1,4 +1,4 @@
-/* The run-time half of UCX's class macros, for libraries that were compiled with them. */
+/* The functions that UCX's class macros call, for libraries that were compiled with them. */
 #ifndef UCS_TYPE_CLASS_H
 #define UCS_TYPE_CLASS_H
 

@@ -1,4 +1,7 @@
-/* The words for the public enums. Programs print and compare them, so they are part of the ABI. */
+/*
+ * The names of the public enums' values. Programs print and compare them, so they are part of the
+ * ABI.
+ */
 #include <ucs/debug/log_def.h>
 #include <ucs/memory/memory_type.h>
 #include <ucs/sys/same_build.h>

@@ -1,4 +1,4 @@
-/* The result codes of every layer, and how one travels in place of a pointer. */
+/* The result codes of every layer, and how a code is returned in place of a pointer. */
 #ifndef UCS_TYPE_STATUS_H
 #define UCS_TYPE_STATUS_H
 
@@ -12,7 +12,7 @@ typedef enum {
     UCS_INPROGRESS = 1, /* started; completion is reported later */
 
     UCS_ERR_NO_MESSAGE = -1,
-    UCS_ERR_NO_RESOURCE = -2, /* passes: make progress and try again */
+    UCS_ERR_NO_RESOURCE = -2, /* temporary: call progress and try again */
     UCS_ERR_IO_ERROR = -3,
     UCS_ERR_NO_MEMORY = -4,
     UCS_ERR_INVALID_PARAM = -5,

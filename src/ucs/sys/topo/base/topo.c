@@ -40,7 +40,7 @@ static struct {
 
 const ucs_sys_dev_distance_t ucs_topo_default_distance = {0, INFINITY};
 
-/* Rough figures for current servers. They rank paths; they do not predict them. */
+/* Rough figures for current servers. They serve to rank devices, not to predict times. */
 static const ucs_sys_dev_distance_t ucs_topo_through_cpu = {300e-9, 20e9};
 static const ucs_sys_dev_distance_t ucs_topo_between_nodes = {500e-9, 5e9};
 static const ucs_sys_dev_distance_t ucs_topo_remote_memory = {100e-9, 20e9};
@@ -124,7 +124,7 @@ ucs_sys_device_t ucs_topo_get_sysfs_dev(const char *dev_name, const char *sysfs_
         name_priority >= ucs_topo.devices[sys_dev].name_priority) {
         ucs_topo_device_t *device = &ucs_topo.devices[sys_dev];
 
-        /* One more, so that the first name of a priority stands. */
+        /* Store one more, so that a later name of equal priority does not replace this one. */
         device->name_priority = ucs_max(name_priority, name_priority + 1);
         snprintf(device->name, sizeof(device->name), "%s", dev_name);
     }
@@ -194,11 +194,11 @@ double ucs_topo_get_pci_bw(const char *dev_name, const char *sysfs_path)
         return DBL_MAX;
     }
 
-    /* In GT/s, of which only the first generation's is not whole. Generation 3 changed the code. */
+    /* The speed is in GT/s, a whole number except for PCIe 1. PCIe 3 changed the line encoding. */
     double transfers = atoi(speed) == 2 ? 2.5 : atoi(speed);
     double line_code = transfers < 8 ? 8.0 / 10 : 128.0 / 130;
-    double payload_share = 256.0 / (256 + 26);
-    return transfers * 1e9 / 8 * lanes * line_code * payload_share;
+    double payload_fraction = 256.0 / (256 + 26);
+    return transfers * 1e9 / 8 * lanes * line_code * payload_fraction;
 }
 
 /* Whether both paths go through one port of a root complex, so that a switch joins them. */

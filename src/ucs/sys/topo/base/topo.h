@@ -30,7 +30,10 @@ typedef int16_t ucs_numa_node_t;
 
 #define UCS_NUMA_NODE_UNDEFINED (-1)
 
-/* What a path adds to the latency, in seconds, and its limit in bytes per second. */
+/*
+ * The latency that a distance adds, in seconds, and the bandwidth that it allows, in bytes per
+ * second.
+ */
 typedef struct ucs_sys_dev_distance {
     double latency;
     double bandwidth;
@@ -66,11 +69,14 @@ ucs_numa_node_t ucs_topo_sys_device_get_numa_node(ucs_sys_device_t sys_dev);
 /* How many have been looked up so far. Their numbers count from 0. */
 unsigned ucs_topo_num_devices(void);
 
-/* From one device to another: least through a switch, and most between NUMA nodes. */
+/* The distance between two devices: least through a PCI switch, and most between NUMA nodes. */
 ucs_status_t ucs_topo_get_distance(ucs_sys_device_t device1, ucs_sys_device_t device2,
                                    ucs_sys_dev_distance_t *distance);
 
-/* From the memory next to the CPUs that the calling thread may run on, averaged over them. */
+/*
+ * The distance from a device to the local memory of the CPUs that the calling thread may run on,
+ * averaged over those CPUs.
+ */
 void ucs_topo_get_memory_distance(ucs_sys_device_t device, ucs_sys_dev_distance_t *distance);
 
 /* One line for each device looked up so far. */
