@@ -45,8 +45,8 @@ libuct_la_SOURCES = \
     src/uct/shm/shm_md.c \
     src/uct/shm/shm_process.c \
     src/uct/shm/shm_process.h \
-    src/uct/shm/shm_room.c \
     src/uct/shm/shm_rx.c \
+    src/uct/shm/shm_space.c \
     src/uct/shm/shm_sys.c \
     src/uct/shm/shm_tuning.c \
     src/uct/shm/shm_tuning.h \

@@ -86,19 +86,19 @@ static void tcp_poke(const step_t *step, input_t bytes)
 static void tcp_dial(const step_t *step, input_t bits)
 {
     const uct_tcp_ep_t *ep = (uct_tcp_ep_t *)peer.lanes[path_of(step)];
-    uct_tcp_greeting_t greeting = {.magic = UCT_TCP_MAGIC,
-                                   .version = UCT_TCP_VERSION,
-                                   .to_id = uct_base_ep_peer_id(&ep->super),
-                                   .from_id = uct_base_iface(ep->super.super.iface)->id,
-                                   .key = uct_base_ep_key(&ep->super)};
+    uct_tcp_hello_t hello = {.magic = UCT_TCP_MAGIC,
+                             .version = UCT_TCP_VERSION,
+                             .to_id = uct_base_ep_peer_id(&ep->super),
+                             .from_id = uct_base_iface(ep->super.super.iface)->id,
+                             .key = uct_base_ep_key(&ep->super)};
 
     hang_up(path_of(step));
     int fd = peer.dialled[path_of(step)] = ucs_socket_open(AF_INET, SOCK_STREAM);
     CHECK(connect(fd, &ep->peer.any, sizeof(ep->peer)) == 0 || errno == EINPROGRESS);
     CHECK(TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1)) == 1);
     ucs_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    flip(&greeting, sizeof(greeting), bits);
-    send(fd, &greeting, sizeof(greeting) - step->argument % sizeof(greeting), MSG_NOSIGNAL);
+    flip(&hello, sizeof(hello), bits);
+    send(fd, &hello, sizeof(hello) - step->argument % sizeof(hello), MSG_NOSIGNAL);
 }
 
 static void shm_drain(void)
@@ -131,9 +131,9 @@ static void shm_write(const step_t *step, uint8_t id, input_t bytes)
 static void shm_poke(const step_t *step, input_t bytes)
 {
     const uct_shm_ep_t *ep = (uct_shm_ep_t *)peer.lanes[0];
-    uint32_t *head = (uint32_t *)(step->kind & STEP_OTHER ? ep->rx->channel : ep->channel);
+    uint32_t *head = (uint32_t *)(step->kind & STEP_OTHER ? ep->rx->control : ep->control);
 
-    head[step->argument % (sizeof(uct_shm_channel_t) / sizeof(*head))] = take_number(&bytes, 4);
+    head[step->argument % (sizeof(uct_shm_control_t) / sizeof(*head))] = take_number(&bytes, 4);
 }
 
 /* Offers a second slot, with a spoilt copy of the hello. The argument may spoil the offer too. */
@@ -141,7 +141,7 @@ static void shm_dial(const step_t *step, input_t bits)
 {
     const uct_shm_ep_t *ep = (uct_shm_ep_t *)peer.lanes[0];
     uct_shm_inbox_t *inbox = ep->tx->inbox;
-    uct_shm_hello_t hello = ep->channel->hello;
+    uct_shm_hello_t hello = ep->control->hello;
     const int slot = uct_shm_inbox_take_slot(inbox);
 
     CHECK(slot >= 0);
@@ -156,7 +156,7 @@ static void shm_dial(const step_t *step, input_t bits)
 /* The word's low half counts the chunks that are taken. */
 static void shm_help(void)
 {
-    ((uct_shm_ep_t *)peer.lanes[0])->rx->channel->shared.word |= UINT16_MAX;
+    ((uct_shm_ep_t *)peer.lanes[0])->rx->control->shared.word |= UINT16_MAX;
     during_read = NULL;
 }
 

@@ -81,7 +81,7 @@ int uct_cma_ep_write(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
 }
 
 /* The endpoint stays usable, and ucp has another way to move the data: hence not an error. */
-ucs_status_t uct_cma_ep_explain(const uct_cma_ep_t *ep, struct iovec remote, int error)
+ucs_status_t uct_cma_ep_log_error(const uct_cma_ep_t *ep, struct iovec remote, int error)
 {
     ucs_diag("cannot copy %zu bytes at %p in process %d: %s%s", remote.iov_len, remote.iov_base,
              ep->pid, strerror(error),
@@ -118,7 +118,7 @@ static ucs_status_t uct_cma_put_revocable(uct_base_ep_t *base_ep, uct_shared_t *
     const struct iovec remote = {(void *)address, local.iov_len};
 
     int error = uct_cma_write_guarded(ep, shared, &local, 1, remote);
-    return ucs_likely(error == 0) ? UCS_OK : uct_cma_ep_explain(ep, remote, error);
+    return ucs_likely(error == 0) ? UCS_OK : uct_cma_ep_log_error(ep, remote, error);
 }
 
 static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t count,
@@ -143,7 +143,7 @@ static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t co
                 : ep->super.guard == NULL
                     ? uct_cma_ep_write(ep, local, count, &remote, remote.iov_len)
                     : uct_cma_write_guarded(ep, ep->super.guard, local, count, remote);
-    return ucs_likely(error == 0) ? UCS_OK : uct_cma_ep_explain(ep, remote, error);
+    return ucs_likely(error == 0) ? UCS_OK : uct_cma_ep_log_error(ep, remote, error);
 }
 
 static ucs_status_t uct_cma_put_zcopy(uct_ep_h ep, const uct_iov_t *iov, size_t count,
@@ -181,10 +181,10 @@ static void uct_cma_ep_stop(uct_base_ep_t *base_ep)
 {
     uct_cma_ep_t *ep = (uct_cma_ep_t *)base_ep;
 
-    if (ep->gate_view != NULL) {
-        uct_segment_detach(ep->gate_view);
-        ep->gate_view = NULL;
-        ep->gate = NULL;
+    if (ep->table_view != NULL) {
+        uct_segment_detach(ep->table_view);
+        ep->table_view = NULL;
+        ep->table = NULL;
     }
 }
 
@@ -271,8 +271,8 @@ static void uct_cma_md_close(uct_md_h tl_md)
 {
     uct_cma_md_t *md = (uct_cma_md_t *)tl_md;
 
-    uct_cma_door_close(&md->door);
-    uct_cma_gate_close(md);
+    uct_cma_admission_close(&md->admission);
+    uct_cma_table_close(md);
     pthread_mutex_destroy(&md->lock);
     free(md);
 }
@@ -290,8 +290,8 @@ static ucs_status_t uct_cma_md_open(uct_component_h component, const char *name,
     }
     uct_md_init(&md->super, component, &ops, UCT_MD_FLAG_REG);
     pthread_mutex_init(&md->lock, NULL);
-    md->last_stamp = ucs_sys_random64();
-    md->door = (uct_cma_door_t){ucs_sys_random64(), ucs_sys_random64(), -1};
+    md->last_generation = ucs_sys_random64();
+    md->admission = (uct_cma_admission_t){ucs_sys_random64(), ucs_sys_random64(), -1};
     *md_p = &md->super;
     return UCS_OK;
 }

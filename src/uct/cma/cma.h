@@ -10,23 +10,23 @@
 
 #include <ucs/time/time.h>
 
-typedef struct uct_cma_gate uct_cma_gate_t;
+typedef struct uct_cma_table uct_cma_table_t;
 
 /* A socket on which the async thread admits peers that Yama has turned away. */
 typedef struct {
     uint64_t name;
     uint64_t token;
     int fd; /* -1 while it is closed */
-} uct_cma_door_t;
+} uct_cma_admission_t;
 
 /* The gate and the door are opened with the first region. */
 typedef struct {
     struct uct_md super;
     pthread_mutex_t lock;
-    uint64_t last_stamp;
-    uct_cma_gate_t *gate;
-    uct_segment_name_t gate_name;
-    uct_cma_door_t door;
+    uint64_t last_generation;
+    uct_cma_table_t *table;
+    uct_segment_name_t table_name;
+    uct_cma_admission_t admission;
     bool has_warned;
 } uct_cma_md_t;
 
@@ -35,8 +35,8 @@ typedef struct {
     pid_t pid;
     uint64_t id_address;
     ucs_time_t trusted_until_ns;
-    uct_segment_view_t *gate_view; /* NULL until the peer's gate is mapped */
-    uct_cma_gate_t *gate;
+    uct_segment_view_t *table_view; /* NULL until the peer's gate is mapped */
+    uct_cma_table_t *table;
     unsigned slot; /* in the gate, that the latest write took */
 } uct_cma_ep_t;
 
@@ -54,12 +54,12 @@ int uct_cma_ep_write(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
 int uct_cma_ep_check_peer(uct_cma_ep_t *ep);
 
 /* Logs a failed copy, and returns its status. */
-ucs_status_t uct_cma_ep_explain(const uct_cma_ep_t *ep, struct iovec remote, int error);
+ucs_status_t uct_cma_ep_log_error(const uct_cma_ep_t *ep, struct iovec remote, int error);
 
 /* region.c */
 ucs_status_t uct_cma_region_open(uct_md_h md, uct_region_key_t *key);
 void uct_cma_region_close(uct_md_h md, const uct_region_key_t *key);
-void uct_cma_gate_close(uct_cma_md_t *md);
+void uct_cma_table_close(uct_cma_md_t *md);
 ucs_status_t uct_cma_region_copy(uct_base_ep_t *ep, uct_remote_region_t *region,
                                  const struct iovec *local, size_t count, struct iovec remote,
                                  bool is_put);
@@ -70,10 +70,10 @@ ucs_status_t uct_cma_region_copy(uct_base_ep_t *ep, uct_remote_region_t *region,
 void uct_cma_admit(pid_t peer, uint64_t iface_id);
 
 /* A door that cannot be opened stays closed, and costs a line of log. */
-void uct_cma_door_open(uct_cma_door_t *door);
-void uct_cma_door_close(uct_cma_door_t *door);
+void uct_cma_admission_open(uct_cma_admission_t *admission);
+void uct_cma_admission_close(uct_cma_admission_t *admission);
 
 /* Asks a region's owner to admit this process, and waits for it. Returns whether it answered. */
-bool uct_cma_knock(const uct_region_key_t *key);
+bool uct_cma_request_admission(const uct_region_key_t *key);
 
 #endif

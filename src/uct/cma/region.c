@@ -24,51 +24,51 @@
 #include <unistd.h>
 
 /* How many threads can be writing to one context at once. */
-#define UCT_CMA_GATE_SLOTS 255
+#define UCT_CMA_TABLE_SLOTS 255
 
 /* As a result beside the errnos: the region has been closed. */
 #define UCT_CMA_CLOSED ESTALE
 
 typedef struct {
     _Alignas(UCS_CACHE_LINE) uct_guard_t guard;
-    uint64_t stamp; /* of the region that the guard's latest write was for */
+    uint64_t generation; /* of the region that the guard's latest write was for */
 } uct_cma_slot_t;
 
-struct uct_cma_gate {
+struct uct_cma_table {
     uint64_t epoch; /* starts at 1, and rises whenever a region is closed */
-    uct_cma_slot_t slots[UCT_CMA_GATE_SLOTS];
+    uct_cma_slot_t slots[UCT_CMA_TABLE_SLOTS];
 };
 
 typedef struct {
-    uint64_t value;
-    uct_segment_name_t gate; /* its id is 0 if there is none, and then peers cannot put by cma */
-} uct_cma_stamp_t;
+    uint64_t generation;
+    uct_segment_name_t table; /* its id is 0 if there is none, and then peers cannot put by cma */
+} uct_cma_region_info_t;
 
-static uct_cma_gate_t *uct_cma_gate_map(int fd)
+static uct_cma_table_t *uct_cma_table_map(int fd)
 {
-    uct_cma_gate_t *gate = mmap(NULL, sizeof(*gate), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (gate == MAP_FAILED) {
+    uct_cma_table_t *table = mmap(NULL, sizeof(*table), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (table == MAP_FAILED) {
         return NULL;
     }
 
-    gate->epoch = 1;
-    for (unsigned i = 0; i < UCT_CMA_GATE_SLOTS; i++) {
-        if (!uct_guard_init(&gate->slots[i].guard)) {
-            munmap(gate, sizeof(*gate));
+    table->epoch = 1;
+    for (unsigned i = 0; i < UCT_CMA_TABLE_SLOTS; i++) {
+        if (!uct_guard_init(&table->slots[i].guard)) {
+            munmap(table, sizeof(*table));
             errno = ENOTSUP;
             return NULL;
         }
     }
-    return gate;
+    return table;
 }
 
-static void uct_cma_gate_open(uct_cma_md_t *md)
+static void uct_cma_table_open(uct_cma_md_t *md)
 {
     uct_segment_name_t name = {.fd = -1};
 
-    md->gate = uct_segment_create(sizeof(*md->gate), &name) ? uct_cma_gate_map(name.fd) : NULL;
-    if (md->gate != NULL) {
-        md->gate_name = name;
+    md->table = uct_segment_create(sizeof(*md->table), &name) ? uct_cma_table_map(name.fd) : NULL;
+    if (md->table != NULL) {
+        md->table_name = name;
         return;
     }
     ucs_log(md->has_warned ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
@@ -79,11 +79,11 @@ static void uct_cma_gate_open(uct_cma_md_t *md)
     ucs_fork_close(name.fd);
 }
 
-void uct_cma_gate_close(uct_cma_md_t *md)
+void uct_cma_table_close(uct_cma_md_t *md)
 {
-    if (md->gate != NULL) {
-        munmap(md->gate, sizeof(*md->gate));
-        close(md->gate_name.fd);
+    if (md->table != NULL) {
+        munmap(md->table, sizeof(*md->table));
+        close(md->table_name.fd);
     }
 }
 
@@ -91,21 +91,22 @@ ucs_status_t uct_cma_region_open(uct_md_h tl_md, uct_region_key_t *key)
 {
     uct_cma_md_t *md = (uct_cma_md_t *)tl_md;
 
-    uct_cma_stamp_t *stamp = malloc(sizeof(*stamp));
-    if (stamp == NULL) {
+    uct_cma_region_info_t *info = malloc(sizeof(*info));
+    if (info == NULL) {
         return ucs_no_memory("a region");
     }
 
     pthread_mutex_lock(&md->lock);
-    if (md->gate == NULL) {
-        uct_cma_gate_open(md);
+    if (md->table == NULL) {
+        uct_cma_table_open(md);
     }
-    if (md->door.fd < 0) {
-        uct_cma_door_open(&md->door);
+    if (md->admission.fd < 0) {
+        uct_cma_admission_open(&md->admission);
     }
-    md->last_stamp += 2;
-    *stamp = (uct_cma_stamp_t){md->last_stamp | 1, md->gate_name};
-    *key = (uct_region_key_t){(uintptr_t)stamp, stamp->value, md->door.name, md->door.token};
+    md->last_generation += 2;
+    *info = (uct_cma_region_info_t){md->last_generation | 1, md->table_name};
+    *key = (uct_region_key_t){(uintptr_t)info, info->generation, md->admission.name,
+                              md->admission.token};
     pthread_mutex_unlock(&md->lock);
     return UCS_OK;
 }
@@ -114,47 +115,48 @@ void uct_cma_region_close(uct_md_h tl_md, const uct_region_key_t *key)
 {
     uct_cma_md_t *md = (uct_cma_md_t *)tl_md;
 
-    explicit_bzero((void *)key->generation_address, sizeof(uct_cma_stamp_t));
+    explicit_bzero((void *)key->generation_address, sizeof(uct_cma_region_info_t));
     free((void *)key->generation_address);
 
     pthread_mutex_lock(&md->lock);
-    uct_cma_gate_t *gate = md->gate;
+    uct_cma_table_t *table = md->table;
     pthread_mutex_unlock(&md->lock);
-    if (gate == NULL) {
+    if (table == NULL) {
         return;
     }
 
     /* The fence pairs with the one in uct_cma_region_write(): one of us sees the other. */
-    __atomic_add_fetch(&gate->epoch, 1, __ATOMIC_RELEASE);
+    __atomic_add_fetch(&table->epoch, 1, __ATOMIC_RELEASE);
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    for (uct_cma_slot_t *slot = gate->slots; slot < gate->slots + UCT_CMA_GATE_SLOTS; slot++) {
-        while (__atomic_load_n(&slot->stamp, __ATOMIC_ACQUIRE) == key->generation &&
+    for (uct_cma_slot_t *slot = table->slots; slot < table->slots + UCT_CMA_TABLE_SLOTS; slot++) {
+        while (__atomic_load_n(&slot->generation, __ATOMIC_ACQUIRE) == key->generation &&
                !uct_guard_try_revoke(&slot->guard)) {
         }
     }
 }
 
-static int uct_cma_read_stamp(uct_cma_ep_t *ep, const uct_region_key_t *key, uct_cma_stamp_t *stamp)
+static int uct_cma_read_region_info(uct_cma_ep_t *ep, const uct_region_key_t *key,
+                                    uct_cma_region_info_t *info)
 {
-    struct iovec local = {stamp, sizeof(*stamp)};
-    struct iovec remote = {(void *)key->generation_address, sizeof(*stamp)};
+    struct iovec local = {info, sizeof(*info)};
+    struct iovec remote = {(void *)key->generation_address, sizeof(*info)};
 
     int error = uct_cma_ep_read(ep, &local, 1, remote);
-    return error == EFAULT || (error == 0 && stamp->value != key->generation) ? UCT_CMA_CLOSED
-                                                                              : error;
+    return error == EFAULT || (error == 0 && info->generation != key->generation) ? UCT_CMA_CLOSED
+                                                                                  : error;
 }
 
 /* The gate stays unmapped if the peer has none, or if we cannot open it now. */
 static int uct_cma_ep_attach(uct_cma_ep_t *ep, const uct_region_key_t *key)
 {
-    uct_cma_stamp_t stamp;
-    void *gate;
+    uct_cma_region_info_t info;
+    void *table;
 
-    int error = uct_cma_read_stamp(ep, key, &stamp);
-    if (error == 0 && stamp.gate.id != 0) {
-        stamp.gate.pid = ep->pid; /* which may have inherited it */
-        ep->gate_view = uct_segment_attach(&stamp.gate, 0, sizeof(*ep->gate), &gate);
-        ep->gate = ep->gate_view != NULL ? gate : NULL;
+    int error = uct_cma_read_region_info(ep, key, &info);
+    if (error == 0 && info.table.id != 0) {
+        info.table.pid = ep->pid; /* which may have inherited it */
+        ep->table_view = uct_segment_attach(&info.table, 0, sizeof(*ep->table), &table);
+        ep->table = ep->table_view != NULL ? table : NULL;
     }
     return error;
 }
@@ -162,15 +164,15 @@ static int uct_cma_ep_attach(uct_cma_ep_t *ep, const uct_region_key_t *key)
 /* Returns 0 if the region is open. Several threads may share the region, and its epoch. */
 static int uct_cma_region_check(uct_cma_ep_t *ep, uct_remote_region_t *region)
 {
-    uct_cma_stamp_t stamp;
+    uct_cma_region_info_t info;
 
     /* Pairs with the release in uct_cma_region_close(), which follows the clearing of a stamp. */
-    uint64_t epoch = ep->gate != NULL ? __atomic_load_n(&ep->gate->epoch, __ATOMIC_ACQUIRE) : 0;
+    uint64_t epoch = ep->table != NULL ? __atomic_load_n(&ep->table->epoch, __ATOMIC_ACQUIRE) : 0;
     if (ucs_likely(epoch != 0 && epoch == __atomic_load_n(&region->epoch, __ATOMIC_RELAXED))) {
         return 0;
     }
 
-    int error = uct_cma_read_stamp(ep, &region->key, &stamp);
+    int error = uct_cma_read_region_info(ep, &region->key, &info);
     if (error == 0) {
         __atomic_store_n(&region->epoch, epoch, __ATOMIC_RELAXED);
     }
@@ -179,8 +181,8 @@ static int uct_cma_region_check(uct_cma_ep_t *ep, uct_remote_region_t *region)
 
 static uct_cma_slot_t *uct_cma_slot_enter(uct_cma_ep_t *ep, struct iovec destination)
 {
-    for (unsigned tries = 0; tries < UCT_CMA_GATE_SLOTS; tries++) {
-        uct_cma_slot_t *slot = &ep->gate->slots[ep->slot % UCT_CMA_GATE_SLOTS];
+    for (unsigned tries = 0; tries < UCT_CMA_TABLE_SLOTS; tries++) {
+        uct_cma_slot_t *slot = &ep->table->slots[ep->slot % UCT_CMA_TABLE_SLOTS];
         if (ucs_likely(uct_guard_enter(&slot->guard, destination))) {
             return slot;
         }
@@ -197,11 +199,11 @@ static int uct_cma_region_write(uct_cma_ep_t *ep, uct_remote_region_t *region,
 
     /* The owner may cancel the wrong write, when one follows another in a slot. That is redone. */
     do {
-        uct_cma_slot_t *slot = ep->gate != NULL ? uct_cma_slot_enter(ep, remote) : NULL;
+        uct_cma_slot_t *slot = ep->table != NULL ? uct_cma_slot_enter(ep, remote) : NULL;
         if (slot == NULL) {
             return EAGAIN;
         }
-        __atomic_store_n(&slot->stamp, region->key.generation, __ATOMIC_RELEASE);
+        __atomic_store_n(&slot->generation, region->key.generation, __ATOMIC_RELEASE);
         __atomic_thread_fence(__ATOMIC_SEQ_CST);
 
         const struct iovec *destination = &slot->guard.destination;
@@ -228,7 +230,7 @@ static int uct_cma_region_try(uct_cma_ep_t *ep, uct_remote_region_t *region,
                               const struct iovec *local, size_t count, struct iovec remote,
                               bool is_put)
 {
-    int error = ucs_likely(ep->gate != NULL) ? 0 : uct_cma_ep_attach(ep, &region->key);
+    int error = ucs_likely(ep->table != NULL) ? 0 : uct_cma_ep_attach(ep, &region->key);
 
     return error
                ?: (is_put ? uct_cma_region_write : uct_cma_region_read)(ep, region, local, count,
@@ -245,7 +247,7 @@ ucs_status_t uct_cma_region_copy(uct_base_ep_t *base_ep, uct_remote_region_t *re
     if (ucs_likely(error == 0)) {
         return UCS_OK;
     }
-    if (error == EPERM && uct_cma_knock(&region->key)) {
+    if (error == EPERM && uct_cma_request_admission(&region->key)) {
         error = uct_cma_region_try(ep, region, local, count, remote, is_put);
     }
 
@@ -257,6 +259,6 @@ ucs_status_t uct_cma_region_copy(uct_base_ep_t *base_ep, uct_remote_region_t *re
     if (error == 0 || error == EAGAIN) {
         return error == 0 ? UCS_OK : UCS_ERR_UNSUPPORTED;
     }
-    ucs_status_t status = uct_cma_ep_explain(ep, remote, error);
+    ucs_status_t status = uct_cma_ep_log_error(ep, remote, error);
     return error == EFAULT || error == ENOMEM ? UCS_ERR_UNSUPPORTED : status;
 }

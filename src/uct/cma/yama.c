@@ -23,7 +23,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#define UCT_CMA_MAX_GENERATIONS 64
+#define UCT_CMA_MAX_ANCESTORS 64
 
 /* Admitting a peer reads /proc, which would be most of the cost of a further endpoint to it. */
 #define UCT_CMA_ADMITTED_CACHE 256
@@ -32,11 +32,11 @@
 #define UCT_CMA_HOST_PID_NAMESPACE 0xeffffffcU
 
 /* The async thread answers at once, unless its process is stopped or starved. */
-#define UCT_CMA_KNOCK_TIMEOUT_NS (2 * UCS_NSEC_PER_SEC)
+#define UCT_CMA_ADMISSION_TIMEOUT_NS (2 * UCS_NSEC_PER_SEC)
 
 /* A process and those of its ancestors that have been looked up. */
 typedef struct {
-    pid_t pids[UCT_CMA_MAX_GENERATIONS];
+    pid_t pids[UCT_CMA_MAX_ANCESTORS];
     unsigned count;
     bool is_whole;
 } uct_cma_lineage_t;
@@ -44,7 +44,7 @@ typedef struct {
 typedef struct {
     uint64_t token;
     int64_t pid;
-} uct_cma_knock_t;
+} uct_cma_admission_request_t;
 
 /* Guarded by uct_segment_lock(). */
 static struct {
@@ -73,7 +73,7 @@ static pid_t uct_cma_lineage_extend(uct_cma_lineage_t *lineage, const uct_cma_li
 {
     pid_t parent = lineage->is_whole ? 0 : uct_cma_parent_of(lineage->pids[lineage->count - 1]);
 
-    if (parent <= 0 || lineage->count == UCT_CMA_MAX_GENERATIONS) {
+    if (parent <= 0 || lineage->count == UCT_CMA_MAX_ANCESTORS) {
         lineage->is_whole = true;
         return 0;
     }
@@ -160,47 +160,49 @@ void uct_cma_admit(pid_t peer, uint64_t iface_id)
 }
 
 /* Anyone can send to the socket, but only the holders of a key know the token. */
-static void uct_cma_door_answer(int fd, ucs_event_set_types_t events, void *arg)
+static void uct_cma_admission_on_request(int fd, ucs_event_set_types_t events, void *arg)
 {
-    const uct_cma_door_t *door = arg;
+    const uct_cma_admission_t *admission = arg;
     struct sockaddr_un from;
     socklen_t length = sizeof(from);
-    uct_cma_knock_t knock;
+    uct_cma_admission_request_t request;
 
-    if (recvfrom(fd, &knock, sizeof(knock), 0, (struct sockaddr *)&from, &length) ==
-            sizeof(knock) &&
-        knock.token == door->token) {
-        uct_cma_admit((pid_t)knock.pid, 0);
+    if (recvfrom(fd, &request, sizeof(request), 0, (struct sockaddr *)&from, &length) ==
+            sizeof(request) &&
+        request.token == admission->token) {
+        uct_cma_admit((pid_t)request.pid, 0);
         sendto(fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&from, length);
     }
 }
 
-void uct_cma_door_open(uct_cma_door_t *door)
+void uct_cma_admission_open(uct_cma_admission_t *admission)
 {
-    int fd = uct_shm_open_socket(door->name);
+    int fd = uct_shm_open_socket(admission->name);
     if (fd < 0) {
         ucs_diag("cannot listen for peers that cma turns away: %m%s", ucs_errno_cure(errno));
     } else if (ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, fd, UCS_EVENT_SET_EVREAD,
-                                           uct_cma_door_answer, door, NULL) == UCS_OK) {
-        door->fd = fd;
+                                           uct_cma_admission_on_request, admission,
+                                           NULL) == UCS_OK) {
+        admission->fd = fd;
         return;
     }
     ucs_fork_close(fd);
 }
 
-void uct_cma_door_close(uct_cma_door_t *door)
+void uct_cma_admission_close(uct_cma_admission_t *admission)
 {
-    if (door->fd >= 0) {
-        ucs_async_remove_handler(door->fd, true);
-        ucs_fork_close(door->fd);
+    if (admission->fd >= 0) {
+        ucs_async_remove_handler(admission->fd, true);
+        ucs_fork_close(admission->fd);
     }
 }
 
-bool uct_cma_knock(const uct_region_key_t *key)
+bool uct_cma_request_admission(const uct_region_key_t *key)
 {
-    const uct_cma_knock_t knock = {key->socket_token, getpid()};
+    const uct_cma_admission_request_t request = {key->socket_token, getpid()};
 
-    int socket = uct_shm_call(key->socket_name, &knock, sizeof(knock), UCT_CMA_KNOCK_TIMEOUT_NS);
+    int socket =
+        uct_shm_call(key->socket_name, &request, sizeof(request), UCT_CMA_ADMISSION_TIMEOUT_NS);
     ucs_fork_close(socket);
     return socket >= 0;
 }

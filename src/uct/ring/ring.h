@@ -86,7 +86,7 @@ UCS_INLINE uint8_t uct_ring_gap(const uct_ring_t *ring, uint32_t length)
     return length < UCT_RING_GAP_FROM ? 0 : ring->gap;
 }
 
-UCS_INLINE bool uct_ring_is_stamped(uint64_t header, uint32_t position)
+UCS_INLINE bool uct_ring_sequence_matches(uint64_t header, uint32_t position)
 {
     return (uint32_t)header == position + 1;
 }
@@ -105,13 +105,13 @@ static inline uint32_t uct_ring_tail(const uct_ring_t *ring)
 }
 
 /* Learns how much room there is, for a producer that uses the whole ring and never jumps. */
-static inline void uct_ring_look(uct_ring_t *ring)
+static inline void uct_ring_update_limit(uct_ring_t *ring)
 {
     ring->limit = uct_ring_tail(ring) + ring->mask + 1;
 }
 
 /* Forgets any free space beyond so many bytes, until the next look. */
-static inline void uct_ring_cap_room(uct_ring_t *ring, uint32_t bytes)
+static inline void uct_ring_cap_limit(uct_ring_t *ring, uint32_t bytes)
 {
     ring->limit = ring->position + ucs_min(ring->limit - ring->position, bytes);
 }
@@ -123,7 +123,7 @@ UCS_INLINE void *uct_ring_payload(const uct_ring_t *ring)
 }
 
 /* Takes lines for writing. The two offsets count from the next record. */
-UCS_INLINE void uct_ring_claim(const uct_ring_t *ring, uint32_t from, uint32_t to)
+UCS_INLINE void uct_ring_prefetch_for_write(const uct_ring_t *ring, uint32_t from, uint32_t to)
 {
     for (uint32_t at = from; at < to; at += UCT_RING_ALIGN) {
         ucs_prefetch_for_write((char *)uct_ring_header(ring, ring->position) + at);
@@ -169,7 +169,8 @@ UCS_INLINE void uct_ring_publish_up_to(uct_ring_t *ring, uint32_t description, u
     /* The consumer will look at `next` before we get there, and may find an old payload that reads
      * like a header. Only that rare one is wiped: a store would take the line from its cache. */
     uint64_t *next_header = uct_ring_header(ring, next);
-    if (ucs_unlikely(uct_ring_is_stamped(__atomic_load_n(next_header, __ATOMIC_RELAXED), next))) {
+    if (ucs_unlikely(
+            uct_ring_sequence_matches(__atomic_load_n(next_header, __ATOMIC_RELAXED), next))) {
         __atomic_store_n(next_header, 0, __ATOMIC_RELAXED);
     }
 
@@ -207,7 +208,7 @@ UCS_INLINE bool uct_ring_peek(const uct_ring_t *ring, uct_ring_record_t *record)
                                   .length = (uint16_t)(header >> 40),
                                   .id = header >> 32,
                                   .gap = header >> 56};
-    return uct_ring_is_stamped(header, ring->position);
+    return uct_ring_sequence_matches(header, ring->position);
 }
 
 UCS_INLINE bool uct_ring_is_empty(const uct_ring_t *ring)

@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     uint32_t position;
     uint32_t bytes; /* 0 if there is no room for the record that was asked for */
-} uct_ring_room_t;
+} uct_ring_space_t;
 
 static inline bool uct_ring_in_same_lap(const uct_ring_t *ring, uint32_t a, uint32_t b)
 {
@@ -38,12 +38,12 @@ static inline uint32_t uct_ring_next_lap(const uct_ring_t *ring)
 }
 
 /* The room from a position to an offset in its lap, if `need` bytes fit there. */
-static inline uct_ring_room_t uct_ring_room_up_to(const uct_ring_t *ring, uint32_t position,
-                                                  uint32_t end, uint32_t need)
+static inline uct_ring_space_t uct_ring_space_up_to(const uct_ring_t *ring, uint32_t position,
+                                                    uint32_t end, uint32_t need)
 {
     uint32_t taken = (position & ring->mask) + UCT_RING_ALIGN;
 
-    return (uct_ring_room_t){position, taken + need <= end ? end - taken : 0};
+    return (uct_ring_space_t){position, taken + need <= end ? end - taken : 0};
 }
 
 /* The offset at which the free space in front of the producer ends. */
@@ -57,51 +57,51 @@ static inline uint32_t uct_ring_free_end(const uct_ring_t *ring, const uct_ring_
 }
 
 /* Finds room within the home. A producer in the overflow returns once little there is unread. */
-static inline uct_ring_room_t uct_ring_room_at_home(const uct_ring_t *ring,
-                                                    const uct_ring_laps_t *laps, uint32_t tail,
-                                                    uint32_t need)
+static inline uct_ring_space_t uct_ring_space_at_home(const uct_ring_t *ring,
+                                                      const uct_ring_laps_t *laps, uint32_t tail,
+                                                      uint32_t need)
 {
     uint32_t end = ucs_min(uct_ring_free_end(ring, laps, tail), laps->home_bytes);
-    uct_ring_room_t room = uct_ring_room_up_to(ring, ring->position, end, need);
+    uct_ring_space_t space = uct_ring_space_up_to(ring, ring->position, end, need);
 
-    if (room.bytes == 0 && uct_ring_in_same_lap(ring, ring->position, tail) &&
+    if (space.bytes == 0 && uct_ring_in_same_lap(ring, ring->position, tail) &&
         ring->position - tail <= laps->home_bytes) {
         end = ucs_min(tail & ring->mask, laps->home_bytes);
-        room = uct_ring_room_up_to(ring, uct_ring_next_lap(ring), end, need);
+        space = uct_ring_space_up_to(ring, uct_ring_next_lap(ring), end, need);
     }
-    return room;
+    return space;
 }
 
 /* Finds room anywhere: straight ahead, behind the records of the last lap, or in the next lap. */
-static inline uct_ring_room_t uct_ring_room_anywhere(const uct_ring_t *ring,
-                                                     const uct_ring_laps_t *laps, uint32_t tail,
-                                                     uint32_t need)
+static inline uct_ring_space_t uct_ring_space_anywhere(const uct_ring_t *ring,
+                                                       const uct_ring_laps_t *laps, uint32_t tail,
+                                                       uint32_t need)
 {
     uint32_t size = ring->mask + 1, end = uct_ring_free_end(ring, laps, tail);
-    uct_ring_room_t room = uct_ring_room_up_to(ring, ring->position, end, need);
+    uct_ring_space_t space = uct_ring_space_up_to(ring, ring->position, end, need);
 
-    if (room.bytes == 0 && end < size && laps->last_lap_bytes < size) {
+    if (space.bytes == 0 && end < size && laps->last_lap_bytes < size) {
         uint32_t target = (ring->position & ~ring->mask) + laps->last_lap_bytes;
-        room = uct_ring_room_up_to(ring, target, size, need);
-    } else if (room.bytes == 0 && uct_ring_in_same_lap(ring, ring->position, tail)) {
-        room = uct_ring_room_up_to(ring, uct_ring_next_lap(ring), tail & ring->mask, need);
+        space = uct_ring_space_up_to(ring, target, size, need);
+    } else if (space.bytes == 0 && uct_ring_in_same_lap(ring, ring->position, tail)) {
+        space = uct_ring_space_up_to(ring, uct_ring_next_lap(ring), tail & ring->mask, need);
     }
-    return room;
+    return space;
 }
 
 /* Makes the room the ring's known free space. Returns whether it has published a jump for that. */
-static inline bool uct_ring_enter_room(uct_ring_t *ring, uct_ring_laps_t *laps,
-                                       uct_ring_room_t room)
+static inline bool uct_ring_enter_space(uct_ring_t *ring, uct_ring_laps_t *laps,
+                                        uct_ring_space_t space)
 {
-    bool must_jump = room.position != ring->position;
+    bool must_jump = space.position != ring->position;
 
-    if (!uct_ring_in_same_lap(ring, ring->position, room.position)) {
+    if (!uct_ring_in_same_lap(ring, ring->position, space.position)) {
         laps->last_lap_bytes = (ring->position & ring->mask) + UCT_RING_ALIGN;
     }
     if (must_jump) {
-        uct_ring_jump(ring, room.position);
+        uct_ring_jump(ring, space.position);
     }
-    ring->limit = room.position + room.bytes;
+    ring->limit = space.position + space.bytes;
     return must_jump;
 }
 

@@ -43,7 +43,7 @@ static UCS_COLD ucs_status_t uct_self_make_room(uct_ring_ep_t *ring_ep, uint32_t
         uct_ring_init(&ring_ep->tx, records, UCT_SELF_RING_SIZE, &ep->tail);
         ep->rx = ring_ep->tx;
     }
-    uct_ring_look(&ring_ep->tx);
+    uct_ring_update_limit(&ring_ep->tx);
     return uct_ring_fits(&ring_ep->tx, length) ? UCS_OK : uct_base_ep_starve(&ring_ep->super);
 }
 

@@ -47,10 +47,10 @@ typedef struct {
     ucs_list_link_t link; /* in one of the interface's lists: polled, idle or abandoned */
     uct_ring_t ring;
     uct_shm_ep_t *ep;
-    uct_shm_channel_t *channel;
+    uct_shm_control_t *control;
     uct_shm_rx_state_t state;
     uint32_t expected; /* bytes of the ring that the next message is likely to take */
-    uint32_t settled;  /* the ring's position when the producer's debt was last lowered */
+    uint32_t released; /* the ring's position when the producer's debt was last lowered */
     unsigned slot;
     uct_shm_peer_t *peer;
     ucs_fork_mapping_t mapping;
@@ -63,7 +63,7 @@ typedef struct {
     unsigned slot;
     uct_ring_laps_t laps;
     uint32_t full_home_bytes; /* what the home may grow to */
-    uint32_t reach;           /* our own copy of the channel's */
+    uint32_t extent;          /* our own copy of the channel's */
     uint32_t overflow_bytes;  /* how much of the ring behind the home may have pages */
     ucs_list_link_t link;     /* in the interface's `overflowed`, while that is not 0 */
     uint32_t stuck_tail;      /* where the consumer was last found to stand still */
@@ -76,13 +76,13 @@ typedef struct {
 
 struct uct_shm_ep {
     uct_ring_ep_t super;
-    uct_shm_channel_t *channel; /* the one that we produce into, or NULL */
+    uct_shm_control_t *control; /* the one that we produce into, or NULL */
     uct_shm_tx_t *tx;           /* valid with the channel */
     uct_shm_rx_t *rx;           /* NULL until the peer sends */
     uct_shm_peer_t *peer;       /* NULL until either side sends */
     ucs_list_link_t link;       /* in the interface's `used`, with a peer */
     uint32_t idle_position;     /* the ring's, when lines were last claimed for it */
-    bool is_put_off;            /* the channel could not be opened; the next review tries again */
+    bool is_open_deferred;      /* the channel could not be opened; the next review tries again */
     uct_shm_iface_address_t address;
 };
 
@@ -92,23 +92,23 @@ struct uct_shm_iface {
     uct_shm_inbox_t *inbox;
     unsigned period_left;
     ucs_watch_t watch;    /* of the socket */
-    uct_shm_ep_t *latest; /* the endpoint for uct_shm_tx_claim(), or NULL */
+    uct_shm_ep_t *latest; /* the endpoint for uct_shm_tx_prefetch(), or NULL */
     uct_shm_tuning_t tuning;
 
     ucs_list_link_t used;
-    ucs_list_link_t idle[UCT_SHM_BELL_GROUPS];
-    ucs_list_link_t abandoned;  /* channels that we have left, and their producers have not */
-    ucs_list_link_t overflowed; /* our own channels, with pages in their overflow */
-    size_t overflow_bytes;      /* the sum over those */
+    ucs_list_link_t idle[UCT_SHM_DOORBELL_GROUPS];
+    ucs_list_link_t half_closed; /* channels that we have left, and their producers have not */
+    ucs_list_link_t overflowed;  /* our own channels, with pages in their overflow */
+    size_t overflow_bytes;       /* the sum over those */
     unsigned periods;
     unsigned tx_count;
     uint32_t sleep_count; /* in units of UCT_SHM_ONE_SLEEP */
     size_t ring_size;     /* may be UCS_SIZE_AUTO */
     bool may_sleep;
-    bool uses_bell;
-    bool must_reserve; /* the kernel does not overcommit */
-    bool is_short;     /* of descriptors or memory, and has said so */
-    bool is_retrying;  /* something has been put off since the latest review began */
+    bool uses_doorbell;
+    bool must_reserve;        /* the kernel does not overcommit */
+    bool has_logged_shortage; /* of descriptors or memory, and has said so */
+    bool is_retrying;         /* something has been put off since the latest review began */
 
     /* Peers can write to the inbox, so we keep our own copies of its figures. */
     uint32_t max_ring_size;
@@ -134,15 +134,15 @@ static inline uct_shm_iface_t *uct_shm_ep_iface(const uct_shm_ep_t *ep)
 }
 
 /* Keeps the endpoint from opening its channel until the next review, if that will get to it. */
-static inline void uct_shm_ep_put_off(uct_shm_ep_t *ep)
+static inline void uct_shm_ep_defer_open(uct_shm_ep_t *ep)
 {
-    ep->is_put_off = ep->peer != NULL;
+    ep->is_open_deferred = ep->peer != NULL;
 }
 
-static inline void uct_shm_ring_bell(uct_shm_inbox_t *inbox, uint64_t bits)
+static inline void uct_shm_ring_doorbell(uct_shm_inbox_t *inbox, uint64_t bits)
 {
-    /* Pairs with the exchange in uct_shm_iface_answer_bell(). */
-    __atomic_fetch_or(&inbox->bell, bits, __ATOMIC_RELEASE);
+    /* Pairs with the exchange in uct_shm_iface_handle_doorbell(). */
+    __atomic_fetch_or(&inbox->doorbell, bits, __ATOMIC_RELEASE);
 }
 
 static inline bool uct_shm_slot_has(const uct_shm_inbox_t *inbox, unsigned slot, unsigned state)
@@ -160,8 +160,8 @@ static inline void uct_shm_slot_leave(uct_shm_inbox_t *inbox, unsigned slot, uns
 int uct_shm_open_socket(uint64_t id);
 int uct_shm_open_server(uint64_t id);
 /* Both are true if the socket of this id is readable now, or has gone. */
-bool uct_shm_signal(int socket, uint64_t id);
-bool uct_shm_signal_from_new_socket(uint64_t id);
+bool uct_shm_send_wakeup(int socket, uint64_t id);
+bool uct_shm_send_wakeup_from_new_socket(uint64_t id);
 bool uct_shm_socket_has_gone(int socket, uint64_t id);
 /* Sends a datagram. Returns the socket on which the answer lies, for ucs_fork_close(). */
 int uct_shm_call(uint64_t id, const void *request, size_t size, ucs_time_t wait_ns);
@@ -198,16 +198,16 @@ int uct_shm_inbox_take_slot(uct_shm_inbox_t *inbox);
 void uct_shm_inbox_give_back_slot(uct_shm_inbox_t *inbox, unsigned slot);
 void uct_shm_inbox_offer(uct_shm_inbox_t *inbox, unsigned slot);
 
-/* shm_room.c. Returns the size of the ring for a new channel, and sets the sizes of its home. */
-uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t max_ring_size);
+/* shm_space.c. Returns the size of the ring for a new channel, and sets the sizes of its home. */
+uint32_t uct_shm_space_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t max_ring_size);
 /* The size, or less, that ulimit -v allows for a ring of an interface which has `others` already.
  */
-uint32_t uct_shm_room_afford(uint32_t size, size_t others);
+uint32_t uct_shm_affordable_ring_size(uint32_t size, size_t others);
 /* Makes room for a record if it can. With may_wait, it waits briefly for a consumer that moves. */
-bool uct_shm_room_find(uct_shm_ep_t *ep, uint32_t length, bool may_wait);
+bool uct_shm_space_find(uct_shm_ep_t *ep, uint32_t length, bool may_wait);
 /* Gives back pages of overflow that has been read, if there are too many. */
-void uct_shm_room_trim(uct_shm_iface_t *iface);
-void uct_shm_room_forget(uct_shm_iface_t *iface, uct_shm_tx_t *tx);
+void uct_shm_space_trim(uct_shm_iface_t *iface);
+void uct_shm_space_forget(uct_shm_iface_t *iface, uct_shm_tx_t *tx);
 
 /* shm_tx.c */
 ucs_status_t uct_shm_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,
@@ -217,10 +217,10 @@ ssize_t uct_shm_am_bcopy(uct_ep_h ep, uint8_t id, uct_pack_callback_t pack, void
                          unsigned flags);
 bool uct_shm_ep_can_send(uct_base_ep_t *ep);
 /* Tells the consumer of a new record, in the ways that it has wished for. */
-ucs_status_t uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes);
+ucs_status_t uct_shm_tx_alert_consumer(uct_shm_ep_t *ep, uint32_t flags);
 /* For an empty poll, and returns its 0. */
-unsigned uct_shm_tx_claim(uct_shm_iface_t *iface);
-bool uct_shm_tx_is_abandoned(const uct_shm_tx_t *tx);
+unsigned uct_shm_tx_prefetch(uct_shm_iface_t *iface);
+bool uct_shm_tx_consumer_has_left(const uct_shm_tx_t *tx);
 void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep);
 
 /* shm_rx.c */
@@ -229,10 +229,10 @@ void uct_shm_rx_make_busy(uct_shm_iface_t *iface, uct_shm_rx_t *rx);
 /* Delivers all that is in the ring. Only within progress. */
 void uct_shm_rx_drain(uct_shm_iface_t *iface, uct_shm_rx_t *rx);
 /* Lets the producers of the inbox borrow up to so many bytes again, of those that this one owes. */
-void uct_shm_rx_lower_debt(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t most);
+void uct_shm_rx_release_overflow(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t most);
 
 /* shm_accept.c. A signal does not say what has happened, so a review looks at every connection. */
-void uct_shm_iface_review(uct_shm_iface_t *iface);
+void uct_shm_iface_scan(uct_shm_iface_t *iface);
 /* Attaches the channels that are offered. Only within progress. */
 void uct_shm_rx_accept(uct_shm_iface_t *iface);
 void uct_shm_rx_close(uct_shm_iface_t *iface, uct_shm_rx_t *rx);
@@ -240,7 +240,7 @@ void uct_shm_rx_close(uct_shm_iface_t *iface, uct_shm_rx_t *rx);
 void uct_shm_rx_cleanup(uct_shm_iface_t *iface);
 
 /* The peer has gone: delivers all that it sent, then fails the endpoint. Only within progress. */
-void uct_shm_ep_lose(uct_shm_ep_t *ep, ucs_status_t status, const char *cause);
+void uct_shm_ep_on_peer_gone(uct_shm_ep_t *ep, ucs_status_t status, const char *cause);
 
 /* shm_iface.c */
 extern const uct_transport_t uct_shm_transport;
@@ -250,7 +250,7 @@ bool uct_shm_ep_use(uct_shm_ep_t *ep);
 /* Has the peer's death noticed. If that cannot be done now, each review tries again. */
 void uct_shm_iface_watch_peer(uct_shm_iface_t *iface, uct_shm_peer_t *peer);
 /* Returns false if the signal had to be left to the async thread. */
-bool uct_shm_iface_signal(uct_shm_iface_t *iface, uint64_t peer_id);
+bool uct_shm_iface_send_wakeup(uct_shm_iface_t *iface, uint64_t peer_id);
 /* Signals a peer if it sleeps for this reason. Call it after the store that the peer waits for. */
 void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asleep,
                         uint32_t reason);

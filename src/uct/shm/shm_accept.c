@@ -6,7 +6,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-static bool uct_shm_rx_is_deserted(const uct_shm_iface_t *iface, const uct_shm_rx_t *rx)
+static bool uct_shm_rx_producer_is_gone(const uct_shm_iface_t *iface, const uct_shm_rx_t *rx)
 {
     return uct_shm_slot_has(iface->inbox, rx->slot, UCT_SHM_SLOT_PRODUCER_LEFT) ||
            uct_shm_peer_is_dead(rx->peer);
@@ -25,28 +25,28 @@ static void uct_shm_rx_free(uct_shm_rx_t *rx)
 /* Frees a channel that we have left, if the producer has too. Returns whether it did. */
 static bool uct_shm_rx_reap(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
-    bool is_deserted = uct_shm_rx_is_deserted(iface, rx);
+    bool is_gone = uct_shm_rx_producer_is_gone(iface, rx);
 
-    uct_shm_rx_lower_debt(iface, rx, UINT32_MAX);
-    if (is_deserted) {
+    uct_shm_rx_release_overflow(iface, rx, UINT32_MAX);
+    if (is_gone) {
         uct_shm_inbox_free_slot(iface, rx->slot);
         uct_shm_rx_free(rx);
     }
-    return is_deserted;
+    return is_gone;
 }
 
-static void uct_shm_rx_tell_of_leaving(uct_shm_iface_t *iface, unsigned slot, uint64_t peer_id)
+static void uct_shm_rx_leave_slot(uct_shm_iface_t *iface, unsigned slot, uint64_t peer_id)
 {
     uct_shm_slot_leave(iface->inbox, slot, UCT_SHM_SLOT_CONSUMER_LEFT);
-    uct_shm_iface_signal(iface, peer_id);
+    uct_shm_iface_send_wakeup(iface, peer_id);
 }
 
 void uct_shm_rx_close(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
     if (!uct_shm_rx_reap(iface, rx)) {
-        uct_shm_rx_tell_of_leaving(iface, rx->slot, rx->ep->address.id);
+        uct_shm_rx_leave_slot(iface, rx->slot, rx->ep->address.id);
         ucs_list_del(&rx->link);
-        ucs_list_add_tail(&iface->abandoned, &rx->link);
+        ucs_list_add_tail(&iface->half_closed, &rx->link);
         rx->ep = NULL;
     }
 }
@@ -60,10 +60,10 @@ void uct_shm_rx_cleanup(uct_shm_iface_t *iface)
     __atomic_store_n(&iface->inbox->is_closed, 1, __ATOMIC_SEQ_CST);
     for (int slot; (slot = uct_shm_inbox_next_offer(iface)) >= 0; uct_shm_inbox_drop_offer(iface)) {
         if (uct_shm_inbox_read_hello(iface, slot, &hello)) {
-            uct_shm_iface_signal(iface, hello.from.id);
+            uct_shm_iface_send_wakeup(iface, hello.from.id);
         }
     }
-    ucs_list_for_each_safe (rx, next, &iface->abandoned, link) {
+    ucs_list_for_each_safe (rx, next, &iface->half_closed, link) {
         uct_shm_rx_free(rx);
     }
 }
@@ -72,30 +72,30 @@ void uct_shm_rx_cleanup(uct_shm_iface_t *iface)
 static bool uct_shm_rx_settle_size(const uct_shm_iface_t *iface, unsigned slot,
                                    uct_shm_hello_t *hello)
 {
-    uint32_t size, affordable = uct_shm_room_afford(hello->ring_size, slot);
+    uint32_t size, affordable = uct_shm_affordable_ring_size(hello->ring_size, slot);
     ucs_fork_mapping_t mapping;
 
     if (affordable == hello->ring_size) {
         return true;
     }
 
-    uct_shm_channel_t *channel = uct_shm_segment_map_lazily(
+    uct_shm_control_t *control = uct_shm_segment_map_lazily(
         iface->member.address.inbox.fd, uct_shm_slot_offset(iface->max_ring_size, slot),
-        sizeof(*channel), &mapping);
-    if (channel == NULL) {
+        sizeof(*control), &mapping);
+    if (control == NULL) {
         return false;
     }
 
-    uint32_t reach = __atomic_load_n(&channel->reach, __ATOMIC_RELAXED);
+    uint32_t extent = __atomic_load_n(&control->extent, __ATOMIC_RELAXED);
     do {
-        size = reach & UCT_SHM_REACH_IS_FINAL ? reach - UCT_SHM_REACH_IS_FINAL
-                                              : ucs_max(reach, affordable);
-    } while (!__atomic_compare_exchange_n(&channel->reach, &reach, size | UCT_SHM_REACH_IS_FINAL,
+        size = extent & UCT_SHM_EXTENT_IS_FINAL ? extent - UCT_SHM_EXTENT_IS_FINAL
+                                                : ucs_max(extent, affordable);
+    } while (!__atomic_compare_exchange_n(&control->extent, &extent, size | UCT_SHM_EXTENT_IS_FINAL,
                                           false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 
     /* If the offer has to wait after all, the next attempt must read the new size. */
     if (uct_shm_is_ring_size(size, hello->ring_size)) {
-        channel->hello.ring_size = hello->ring_size = size;
+        control->hello.ring_size = hello->ring_size = size;
     }
     ucs_fork_unmap(&mapping);
     return true;
@@ -110,10 +110,10 @@ static bool uct_shm_rx_attach(uct_shm_iface_t *iface, unsigned slot, const uct_s
     }
 
     ucs_list_head_init(&rx->link);
-    rx->channel = uct_shm_segment_map_lazily(iface->member.address.inbox.fd,
+    rx->control = uct_shm_segment_map_lazily(iface->member.address.inbox.fd,
                                              uct_shm_slot_offset(iface->max_ring_size, slot),
-                                             uct_shm_channel_bytes(hello->ring_size), &rx->mapping);
-    if (rx->channel != NULL) {
+                                             uct_shm_ring_bytes(hello->ring_size), &rx->mapping);
+    if (rx->control != NULL) {
         rx->peer = uct_shm_peer_get(&iface->member, &hello->from.process);
     }
     if (rx->peer != NULL) {
@@ -128,14 +128,15 @@ static bool uct_shm_rx_attach(uct_shm_iface_t *iface, unsigned slot, const uct_s
         return false;
     }
 
-    uct_ring_init(&rx->ring, rx->channel->records, hello->ring_size, &rx->channel->tail);
+    uct_ring_init(&rx->ring, rx->control->records, hello->ring_size, &rx->control->tail);
     rx->ep->rx = rx;
     rx->slot = slot;
     rx->state = UCT_SHM_RX_IDLE;
     uct_shm_rx_make_busy(iface, rx);
     uct_shm_iface_watch_peer(iface, rx->peer);
-    if (uct_shm_rx_is_deserted(iface, rx)) {
-        uct_shm_ring_bell(iface->inbox, UCT_SHM_BELL_CLOSED); /* that news may have come first */
+    if (uct_shm_rx_producer_is_gone(iface, rx)) {
+        uct_shm_ring_doorbell(iface->inbox,
+                              UCT_SHM_DOORBELL_CLOSED); /* that news may have come first */
     }
     return true;
 }
@@ -155,7 +156,7 @@ static void uct_shm_ep_drain_and_fail(uct_shm_ep_t *ep, ucs_status_t status, con
  */
 static bool uct_shm_ep_is_replaced(const uct_shm_ep_t *ep, unsigned offered_slot)
 {
-    return ep->rx != NULL || (ep->tx != NULL && uct_shm_tx_is_abandoned(ep->tx) &&
+    return ep->rx != NULL || (ep->tx != NULL && uct_shm_tx_consumer_has_left(ep->tx) &&
                               !uct_shm_slot_has(uct_shm_ep_iface(ep)->inbox, offered_slot,
                                                 UCT_SHM_SLOT_PRODUCER_LEFT));
 }
@@ -170,7 +171,7 @@ static bool uct_shm_rx_answer_offer(uct_shm_iface_t *iface, unsigned slot)
     }
     if (!uct_shm_is_ring_size(hello.ring_size, iface->max_ring_size)) {
         ucs_diag("refused a shared memory connection with a ring of %u bytes", hello.ring_size);
-        uct_shm_rx_tell_of_leaving(iface, slot, hello.from.id);
+        uct_shm_rx_leave_slot(iface, slot, hello.from.id);
         return true;
     }
 
@@ -191,7 +192,7 @@ void uct_shm_rx_accept(uct_shm_iface_t *iface)
     }
 }
 
-void uct_shm_ep_lose(uct_shm_ep_t *ep, ucs_status_t status, const char *cause)
+void uct_shm_ep_on_peer_gone(uct_shm_ep_t *ep, ucs_status_t status, const char *cause)
 {
     uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
 
@@ -200,38 +201,40 @@ void uct_shm_ep_lose(uct_shm_ep_t *ep, ucs_status_t status, const char *cause)
         uct_shm_rx_accept(iface);
     }
     if (ep->rx == NULL && iface->offers != 0) {
-        uct_shm_ep_put_off(ep);
+        uct_shm_ep_defer_open(ep);
     } else {
         uct_shm_ep_drain_and_fail(ep, status, cause);
     }
 }
 
-static bool uct_shm_ep_is_deserted(const uct_shm_iface_t *iface, const uct_shm_ep_t *ep)
+static bool uct_shm_ep_peer_is_gone(const uct_shm_iface_t *iface, const uct_shm_ep_t *ep)
 {
-    return (ep->rx != NULL && uct_shm_rx_is_deserted(iface, ep->rx)) ||
-           (ep->tx != NULL && (uct_shm_tx_is_abandoned(ep->tx) || uct_shm_peer_is_dead(ep->peer)));
+    return (ep->rx != NULL && uct_shm_rx_producer_is_gone(iface, ep->rx)) ||
+           (ep->tx != NULL &&
+            (uct_shm_tx_consumer_has_left(ep->tx) || uct_shm_peer_is_dead(ep->peer)));
 }
 
-void uct_shm_iface_review(uct_shm_iface_t *iface)
+void uct_shm_iface_scan(uct_shm_iface_t *iface)
 {
     uct_shm_rx_t *rx, *next;
     uct_shm_ep_t *ep;
 
-    iface->is_short &= iface->is_retrying;
+    iface->has_logged_shortage &= iface->is_retrying;
     iface->is_retrying = false;
     uct_shm_rx_accept(iface);
     ucs_list_for_each (ep, &iface->used, link) {
-        ep->is_put_off = false;
+        ep->is_open_deferred = false;
         if (ep->super.super.status != UCS_OK) {
             continue;
         }
-        if (uct_shm_ep_is_deserted(iface, ep)) {
-            uct_shm_ep_lose(ep, UCS_ERR_CONNECTION_RESET, "has closed the connection or died");
+        if (uct_shm_ep_peer_is_gone(iface, ep)) {
+            uct_shm_ep_on_peer_gone(ep, UCS_ERR_CONNECTION_RESET,
+                                    "has closed the connection or died");
         } else if (ep->rx != NULL || ep->tx != NULL) {
             uct_shm_iface_watch_peer(iface, ep->peer);
         }
     }
-    ucs_list_for_each_safe (rx, next, &iface->abandoned, link) {
+    ucs_list_for_each_safe (rx, next, &iface->half_closed, link) {
         if (!uct_shm_rx_reap(iface, rx)) {
             uct_shm_iface_watch_peer(iface, rx->peer);
         }

@@ -30,13 +30,14 @@ static const ucs_settings_table_t uct_shm_settings = {
         UCT_COST_SETTINGS("", uct_shm_settings_t),
         {0}}};
 
-bool uct_shm_iface_signal(uct_shm_iface_t *iface, uint64_t peer_id)
+bool uct_shm_iface_send_wakeup(uct_shm_iface_t *iface, uint64_t peer_id)
 {
-    if (uct_shm_signal(iface->socket, peer_id) || uct_shm_process_is_inherited(&iface->member) ||
-        uct_shm_signal_from_new_socket(peer_id)) {
+    if (uct_shm_send_wakeup(iface->socket, peer_id) ||
+        uct_shm_process_is_inherited(&iface->member) ||
+        uct_shm_send_wakeup_from_new_socket(peer_id)) {
         return true;
     }
-    if (!uct_shm_process_signal_later(&iface->member, peer_id)) {
+    if (!uct_shm_process_wake_later(&iface->member, peer_id)) {
         ucs_error("no memory to wake a peer on this host");
     }
     return false;
@@ -50,29 +51,30 @@ void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asle
     uint32_t sleep = __atomic_load_n(asleep, __ATOMIC_RELAXED);
 
     /* The signal comes first. If we were stopped in between, other senders would not send one. */
-    if ((sleep & reason) && uct_shm_iface_signal(iface, peer_id)) {
+    if ((sleep & reason) && uct_shm_iface_send_wakeup(iface, peer_id)) {
         __atomic_compare_exchange_n(asleep, &sleep, 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     }
 }
 
-static void uct_shm_iface_review_later(uct_shm_iface_t *iface)
+static void uct_shm_iface_scan_later(uct_shm_iface_t *iface)
 {
-    if (!uct_shm_process_signal_later(&iface->member, iface->super.id)) {
-        uct_shm_ring_bell(iface->inbox, UCT_SHM_BELL_CLOSED); /* at the next progress call, then */
+    if (!uct_shm_process_wake_later(&iface->member, iface->super.id)) {
+        uct_shm_ring_doorbell(iface->inbox,
+                              UCT_SHM_DOORBELL_CLOSED); /* at the next progress call, then */
     }
 }
 
 void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *what_waits)
 {
-    if (error != EAGAIN && !iface->is_short) {
+    if (error != EAGAIN && !iface->has_logged_shortage) {
         ucs_error("%s has to wait: %s%s", what_waits, strerror(error),
                   error == ETOOMANYREFS
                       ? "; this user's processes have more descriptors in flight than ulimit -n"
                       : ucs_errno_cure(error));
-        iface->is_short = true;
+        iface->has_logged_shortage = true;
     }
     iface->is_retrying = true;
-    uct_shm_iface_review_later(iface);
+    uct_shm_iface_scan_later(iface);
 }
 
 void uct_shm_iface_watch_peer(uct_shm_iface_t *iface, uct_shm_peer_t *peer)
@@ -115,8 +117,8 @@ static void uct_shm_ep_stop(uct_base_ep_t *base_ep)
 static uint64_t *uct_shm_ep_shared_word(uct_base_ep_t *base_ep, bool own)
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)base_ep;
-    uct_shm_channel_t *channel = own ? ep->channel : ep->rx != NULL ? ep->rx->channel : NULL;
-    return channel != NULL ? &channel->shared.word : NULL;
+    uct_shm_control_t *control = own ? ep->control : ep->rx != NULL ? ep->rx->control : NULL;
+    return control != NULL ? &control->shared.word : NULL;
 }
 
 static ucs_status_t uct_shm_iface_event_fd_get(uct_iface_h tl_iface, int *fd_p)
@@ -126,12 +128,12 @@ static ucs_status_t uct_shm_iface_event_fd_get(uct_iface_h tl_iface, int *fd_p)
     if (!iface->may_sleep && !ucs_list_is_empty(&iface->used)) {
         uct_shm_ep_t *ep;
         ucs_list_for_each (ep, &iface->used, link) {
-            if (ep->channel != NULL) {
-                __atomic_fetch_or(&ep->channel->producer_wishes, UCT_SHM_MAY_SLEEP,
+            if (ep->control != NULL) {
+                __atomic_fetch_or(&ep->control->producer_flags, UCT_SHM_MAY_SLEEP,
                                   __ATOMIC_RELAXED);
             }
             if (ep->rx != NULL) {
-                __atomic_fetch_or(&ep->rx->channel->consumer_wishes, UCT_SHM_MAY_SLEEP,
+                __atomic_fetch_or(&ep->rx->control->consumer_flags, UCT_SHM_MAY_SLEEP,
                                   __ATOMIC_RELAXED);
             }
         }
@@ -141,7 +143,7 @@ static ucs_status_t uct_shm_iface_event_fd_get(uct_iface_h tl_iface, int *fd_p)
          * nohz_full refuses it. We then wake up once more, when that peer's store is long visible.
          */
         if (syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0, 0) != 0) {
-            uct_shm_iface_review_later(iface);
+            uct_shm_iface_scan_later(iface);
         }
     }
     iface->may_sleep = true;
@@ -165,19 +167,19 @@ static ucs_status_t uct_shm_iface_event_arm(uct_iface_h tl_iface, unsigned event
 
     uint32_t sleep = iface->sleep_count += UCT_SHM_ONE_SLEEP;
     __atomic_store_n(&iface->inbox->asleep,
-                     sleep | UCT_SHM_AWAITS_NEWS | (for_receive ? UCT_SHM_AWAITS_RECORDS : 0),
+                     sleep | UCT_SHM_AWAITS_EVENTS | (for_receive ? UCT_SHM_AWAITS_RECORDS : 0),
                      __ATOMIC_RELAXED);
     ucs_list_for_each (ep, &iface->super.attention, super.super.attention_link) {
-        if (ep->channel != NULL) {
-            __atomic_store_n(&ep->channel->producer_asleep, sleep | UCT_SHM_AWAITS_ROOM,
+        if (ep->control != NULL) {
+            __atomic_store_n(&ep->control->producer_asleep, sleep | UCT_SHM_AWAITS_SPACE,
                              __ATOMIC_RELAXED);
         }
     }
 
     /* Pairs with the fence in uct_shm_iface_wake(). The base looks for room after we return. */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    if (__atomic_load_n(&iface->inbox->bell, __ATOMIC_RELAXED) &
-        (UCT_SHM_BELL_OFFERED | UCT_SHM_BELL_CLOSED)) {
+    if (__atomic_load_n(&iface->inbox->doorbell, __ATOMIC_RELAXED) &
+        (UCT_SHM_DOORBELL_OFFERED | UCT_SHM_DOORBELL_CLOSED)) {
         return UCS_ERR_BUSY;
     }
     ucs_list_for_each (ep, &iface->used, link) {
@@ -303,9 +305,9 @@ static ucs_status_t uct_shm_iface_open(uct_md_h md, uct_worker_h worker,
     iface->period_left = 1;
     ucs_list_head_init(&iface->polled);
     ucs_list_head_init(&iface->used);
-    ucs_list_head_init(&iface->abandoned);
+    ucs_list_head_init(&iface->half_closed);
     ucs_list_head_init(&iface->overflowed);
-    for (unsigned group = 0; group < UCT_SHM_BELL_GROUPS; group++) {
+    for (unsigned group = 0; group < UCT_SHM_DOORBELL_GROUPS; group++) {
         ucs_list_head_init(&iface->idle[group]);
     }
 

@@ -88,7 +88,7 @@ void uct_shm_inbox_offer(uct_shm_inbox_t *inbox, unsigned slot)
         inbox->slots[slot].next = newest;
     } while (!__atomic_compare_exchange_n(&inbox->offers, &newest, slot + 1, true, __ATOMIC_SEQ_CST,
                                           __ATOMIC_RELAXED));
-    uct_shm_ring_bell(inbox, UCT_SHM_BELL_OFFERED);
+    uct_shm_ring_doorbell(inbox, UCT_SHM_DOORBELL_OFFERED);
 }
 
 /* A peer may use a key again, so channels must be attached in the order of their offers. */

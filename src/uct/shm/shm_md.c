@@ -63,7 +63,7 @@ static void uct_shm_rkey_release(const uct_rkey_bundle_t *bundle)
     free(mapping);
 }
 
-static bool uct_shm_key_is_sound(const uct_arena_key_t *key)
+static bool uct_shm_key_is_valid(const uct_arena_key_t *key)
 {
     return (key->address | key->offset) % ucs_sys_page_size() == 0 &&
            key->offset < key->window_length && key->length <= key->window_length - key->offset;
@@ -76,7 +76,7 @@ static ucs_status_t uct_shm_rkey_unpack(const void *buffer, uct_rkey_bundle_t *b
     void *window;
 
     memcpy(&key, buffer, sizeof(key));
-    uct_shm_mapping_t *mapping = uct_shm_key_is_sound(&key) ? malloc(sizeof(*mapping)) : NULL;
+    uct_shm_mapping_t *mapping = uct_shm_key_is_valid(&key) ? malloc(sizeof(*mapping)) : NULL;
     if (mapping != NULL) {
         view = uct_segment_attach(&key.arena, key.window_offset, key.window_length, &window);
     }

@@ -30,8 +30,8 @@ struct uct_shm_process {
     dev_t memfd_device; /* and for every memfd */
     ucs_list_link_t members;
     ucs_list_link_t peers;
-    uint64_t *owed; /* the ids of the interfaces that are to get a signal */
-    size_t owed_count;
+    uint64_t *wakeups; /* the ids of the interfaces that are to get a signal */
+    size_t wakeup_count;
 };
 
 struct uct_shm_peer {
@@ -48,40 +48,41 @@ struct uct_shm_peer {
 static uct_shm_process_t *uct_shm_current;
 
 /* Call it with the lock held. */
-static bool uct_shm_process_owe(uct_shm_process_t *process, uint64_t iface_id)
+static bool uct_shm_process_queue_wakeup(uct_shm_process_t *process, uint64_t iface_id)
 {
     const struct itimerspec once = {.it_value.tv_nsec = UCT_SHM_RETRY_NS};
 
-    for (size_t i = 0; i < process->owed_count; i++) {
-        if (process->owed[i] == iface_id) {
+    for (size_t i = 0; i < process->wakeup_count; i++) {
+        if (process->wakeups[i] == iface_id) {
             return true;
         }
     }
 
-    uint64_t *owed = realloc(process->owed, (process->owed_count + 1) * sizeof(*owed));
-    if (owed == NULL) {
+    uint64_t *wakeups = realloc(process->wakeups, (process->wakeup_count + 1) * sizeof(*wakeups));
+    if (wakeups == NULL) {
         return false;
     }
-    process->owed = owed;
-    owed[process->owed_count++] = iface_id;
-    if (process->owed_count == 1) {
+    process->wakeups = wakeups;
+    wakeups[process->wakeup_count++] = iface_id;
+    if (process->wakeup_count == 1) {
         timerfd_settime(process->timer, 0, &once, NULL);
     }
     return true;
 }
 
-bool uct_shm_process_signal_later(const uct_shm_member_t *member, uint64_t iface_id)
+bool uct_shm_process_wake_later(const uct_shm_member_t *member, uint64_t iface_id)
 {
     ucs_fork_lock();
-    bool is_owed = uct_shm_process_owe(member->process, iface_id);
+    bool is_queued = uct_shm_process_queue_wakeup(member->process, iface_id);
     ucs_fork_unlock();
-    return is_owed;
+    return is_queued;
 }
 
 /* The server's socket comes second, since signals that stay unread would use up its buffer. */
-static bool uct_shm_process_signal(const uct_shm_process_t *process, uint64_t iface_id)
+static bool uct_shm_process_send_wakeup(const uct_shm_process_t *process, uint64_t iface_id)
 {
-    return uct_shm_signal_from_new_socket(iface_id) || uct_shm_signal(process->server, iface_id);
+    return uct_shm_send_wakeup_from_new_socket(iface_id) ||
+           uct_shm_send_wakeup(process->server, iface_id);
 }
 
 static void uct_shm_process_on_timer(int fd, ucs_event_set_types_t events, void *arg)
@@ -90,12 +91,12 @@ static void uct_shm_process_on_timer(int fd, ucs_event_set_types_t events, void 
     size_t left = 0;
 
     ucs_fork_lock();
-    for (size_t i = 0; i < process->owed_count; i++) {
-        if (!uct_shm_process_signal(process, process->owed[i])) {
-            process->owed[left++] = process->owed[i];
+    for (size_t i = 0; i < process->wakeup_count; i++) {
+        if (!uct_shm_process_send_wakeup(process, process->wakeups[i])) {
+            process->wakeups[left++] = process->wakeups[i];
         }
     }
-    process->owed_count = left;
+    process->wakeup_count = left;
 
     /* Setting the timer also takes back the event that has brought us here. */
     const struct itimerspec next = {.it_value.tv_nsec = left > 0 ? UCT_SHM_RETRY_NS : 0};
@@ -153,7 +154,7 @@ static void uct_shm_process_destroy(uct_shm_process_t *process)
     }
     ucs_fork_close(process->lifeline[0]);
     ucs_fork_close(process->lifeline[1]);
-    free(process->owed);
+    free(process->wakeups);
     free(process);
 }
 
@@ -346,8 +347,8 @@ static void uct_shm_peer_report_death(uct_shm_peer_t *peer)
     }
     ucs_fork_lock();
     ucs_list_for_each (member, &process->members, link) {
-        are_all_told &= uct_shm_process_signal(process, member->address.id) ||
-                        uct_shm_process_owe(process, member->address.id);
+        are_all_told &= uct_shm_process_send_wakeup(process, member->address.id) ||
+                        uct_shm_process_queue_wakeup(process, member->address.id);
     }
     ucs_fork_unlock();
     if (!are_all_told) {

@@ -34,7 +34,7 @@ void uct_shm_process_leave(uct_shm_member_t *member);
 bool uct_shm_process_is_inherited(const uct_shm_member_t *member);
 
 /* Has the async thread signal an interface within 100 ms, and again until that has worked. */
-bool uct_shm_process_signal_later(const uct_shm_member_t *member, uint64_t iface_id);
+bool uct_shm_process_wake_later(const uct_shm_member_t *member, uint64_t iface_id);
 
 uct_shm_peer_t *uct_shm_peer_get(const uct_shm_member_t *member,
                                  const uct_shm_process_address_t *address);

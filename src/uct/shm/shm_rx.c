@@ -4,38 +4,39 @@
 #define UCT_SHM_PERIOD_CALLS  4096 /* rings age once in this many progress calls */
 #define UCT_SHM_SWEEP_PERIODS 16   /* between looks at the idle rings of one group */
 #define UCT_SHM_ALWAYS_POLLED 2    /* with no more rings than this, a bell is not worth having */
-#define UCT_SHM_SIGNAL_BATCH  64
+#define UCT_SHM_WAKEUP_BATCH  64
 
 /* Lines are fetched on a guess for records up to this size. For larger ones that does harm. */
-#define UCT_SHM_FORESEEN_BYTES (9 * UCT_RING_ALIGN)
+#define UCT_SHM_MAX_PREFETCH (9 * UCT_RING_ALIGN)
 
-void uct_shm_rx_lower_debt(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t most)
+void uct_shm_rx_release_overflow(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t most)
 {
-    uint32_t *wishes = &rx->channel->producer_wishes;
-    uint32_t bytes = ucs_min(__atomic_load_n(wishes, __ATOMIC_RELAXED) & UCT_SHM_DEBT, most);
+    uint32_t *flags = &rx->control->producer_flags;
+    uint32_t bytes =
+        ucs_min(__atomic_load_n(flags, __ATOMIC_RELAXED) & UCT_SHM_OVERFLOW_MASK, most);
 
     if (bytes > 0) {
-        __atomic_fetch_sub(wishes, bytes, __ATOMIC_RELAXED);
-        __atomic_fetch_sub(&iface->inbox->lent, bytes, __ATOMIC_RELAXED);
+        __atomic_fetch_sub(flags, bytes, __ATOMIC_RELAXED);
+        __atomic_fetch_sub(&iface->inbox->unread_overflow, bytes, __ATOMIC_RELAXED);
     }
 }
 
 /* Does what the producer has wished for, after a batch of its records has been read. */
-static UCS_F_NOINLINE void uct_shm_rx_grant(uct_shm_rx_t *rx)
+static UCS_F_NOINLINE void uct_shm_rx_serve_producer(uct_shm_rx_t *rx)
 {
     uct_shm_iface_t *iface = uct_shm_ep_iface(rx->ep);
-    uint32_t wishes = __atomic_load_n(&rx->channel->producer_wishes, __ATOMIC_RELAXED);
+    uint32_t flags = __atomic_load_n(&rx->control->producer_flags, __ATOMIC_RELAXED);
 
-    if (wishes & UCT_SHM_DEBT) {
+    if (flags & UCT_SHM_OVERFLOW_MASK) {
         /* What a jump has passed over was never written, so no more than a batch counts. */
-        uint32_t read = ucs_min(rx->ring.position - rx->settled,
+        uint32_t read = ucs_min(rx->ring.position - rx->released,
                                 (uint32_t)(UCT_RING_BATCH_BYTES + UCT_RING_MAX_RECORD));
-        rx->settled = rx->ring.position;
-        uct_shm_rx_lower_debt(iface, rx, uct_ring_is_empty(&rx->ring) ? UINT32_MAX : read);
+        rx->released = rx->ring.position;
+        uct_shm_rx_release_overflow(iface, rx, uct_ring_is_empty(&rx->ring) ? UINT32_MAX : read);
     }
-    if (wishes & UCT_SHM_MAY_SLEEP) {
-        uct_shm_iface_wake(iface, rx->ep->address.id, &rx->channel->producer_asleep,
-                           UCT_SHM_AWAITS_ROOM);
+    if (flags & UCT_SHM_MAY_SLEEP) {
+        uct_shm_iface_wake(iface, rx->ep->address.id, &rx->control->producer_asleep,
+                           UCT_SHM_AWAITS_SPACE);
     }
 }
 
@@ -43,8 +44,8 @@ UCS_INLINE unsigned uct_shm_rx_poll(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
     unsigned count = uct_ring_am_poll(&iface->super, &rx->ep->super.super, &rx->ring);
     if (count > 0 &&
-        ucs_unlikely(__atomic_load_n(&rx->channel->producer_wishes, __ATOMIC_RELAXED) != 0)) {
-        uct_shm_rx_grant(rx);
+        ucs_unlikely(__atomic_load_n(&rx->control->producer_flags, __ATOMIC_RELAXED) != 0)) {
+        uct_shm_rx_serve_producer(rx);
     }
     return count;
 }
@@ -55,10 +56,10 @@ static void uct_shm_rx_move(uct_shm_rx_t *rx, ucs_list_link_t *list)
     ucs_list_add_tail(list, &rx->link);
 }
 
-static void uct_shm_rx_wish(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t wishes)
+static void uct_shm_rx_set_flags(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t flags)
 {
-    wishes |= iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
-    __atomic_store_n(&rx->channel->consumer_wishes, wishes, __ATOMIC_RELEASE);
+    flags |= iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
+    __atomic_store_n(&rx->control->consumer_flags, flags, __ATOMIC_RELEASE);
 }
 
 void uct_shm_rx_make_busy(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
@@ -67,7 +68,7 @@ void uct_shm_rx_make_busy(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
         uct_shm_rx_move(rx, &iface->polled);
     }
     if (rx->state != UCT_SHM_RX_BUSY && rx->state != UCT_SHM_RX_QUIET) {
-        uct_shm_rx_wish(iface, rx, 0);
+        uct_shm_rx_set_flags(iface, rx, 0);
     }
     rx->state = UCT_SHM_RX_BUSY;
 }
@@ -82,7 +83,7 @@ void uct_shm_rx_drain(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 }
 
 /* Polls again those idle rings of one group that have messages. */
-static void uct_shm_rx_look_at_idle(uct_shm_iface_t *iface, unsigned group)
+static void uct_shm_rx_check_idle(uct_shm_iface_t *iface, unsigned group)
 {
     uct_shm_rx_t *rx, *next;
 
@@ -101,7 +102,8 @@ static void uct_shm_rx_look_at_idle(uct_shm_iface_t *iface, unsigned group)
 static void uct_shm_rx_age(uct_shm_iface_t *iface)
 {
     size_t staying = ucs_list_length(&iface->polled);
-    size_t kept = staying > UCT_SHM_ALWAYS_POLLED || iface->uses_bell ? 1 : UCT_SHM_ALWAYS_POLLED;
+    size_t kept =
+        staying > UCT_SHM_ALWAYS_POLLED || iface->uses_doorbell ? 1 : UCT_SHM_ALWAYS_POLLED;
     uct_shm_rx_t *rx, *next;
 
     ucs_list_for_each_safe (rx, next, &iface->polled, link) {
@@ -112,61 +114,61 @@ static void uct_shm_rx_age(uct_shm_iface_t *iface)
             staying--;
             if (uct_ring_is_empty(&rx->ring)) {
                 rx->state = UCT_SHM_RX_IDLE;
-                uct_shm_rx_move(rx, &iface->idle[rx->slot % UCT_SHM_BELL_GROUPS]);
+                uct_shm_rx_move(rx, &iface->idle[rx->slot % UCT_SHM_DOORBELL_GROUPS]);
             }
         } else if (staying > kept) {
-            iface->uses_bell = true;
+            iface->uses_doorbell = true;
             staying--;
             rx->state = UCT_SHM_RX_LEAVING;
-            uct_shm_rx_wish(iface, rx, UCT_SHM_WANTS_BELL);
+            uct_shm_rx_set_flags(iface, rx, UCT_SHM_WANTS_DOORBELL);
         }
     }
     if (++iface->periods % UCT_SHM_SWEEP_PERIODS == 0) {
-        uct_shm_rx_look_at_idle(iface,
-                                iface->periods / UCT_SHM_SWEEP_PERIODS % UCT_SHM_BELL_GROUPS);
+        uct_shm_rx_check_idle(iface,
+                              iface->periods / UCT_SHM_SWEEP_PERIODS % UCT_SHM_DOORBELL_GROUPS);
     }
 }
 
-static void uct_shm_iface_answer_bell(uct_shm_iface_t *iface)
+static void uct_shm_iface_handle_doorbell(uct_shm_iface_t *iface)
 {
-    /* Pairs with the release in uct_shm_ring_bell(). */
-    uint64_t bits = __atomic_exchange_n(&iface->inbox->bell, 0, __ATOMIC_ACQUIRE);
+    /* Pairs with the release in uct_shm_ring_doorbell(). */
+    uint64_t bits = __atomic_exchange_n(&iface->inbox->doorbell, 0, __ATOMIC_ACQUIRE);
     unsigned group;
 
-    ucs_for_each_bit (group, bits & (UCS_BIT(UCT_SHM_BELL_GROUPS) - 1)) {
-        uct_shm_rx_look_at_idle(iface, group);
+    ucs_for_each_bit (group, bits & (UCS_BIT(UCT_SHM_DOORBELL_GROUPS) - 1)) {
+        uct_shm_rx_check_idle(iface, group);
     }
-    if (bits & UCT_SHM_BELL_CLOSED) {
-        uct_shm_iface_review(iface);
-    } else if (bits & UCT_SHM_BELL_OFFERED) {
+    if (bits & UCT_SHM_DOORBELL_CLOSED) {
+        uct_shm_iface_scan(iface);
+    } else if (bits & UCT_SHM_DOORBELL_OFFERED) {
         uct_shm_rx_accept(iface);
     }
 }
 
 /* The review comes second, so it also covers a signal that found the socket's queue full. */
-static void uct_shm_iface_answer_signals(uct_shm_iface_t *iface)
+static void uct_shm_iface_handle_wakeups(uct_shm_iface_t *iface)
 {
     struct epoll_event event;
 
     if (ucs_watch_collect(&iface->watch, &event, 1) > 0) {
-        for (int i = 0; i < UCT_SHM_SIGNAL_BATCH && recv(iface->socket, NULL, 0, 0) >= 0; i++) {
+        for (int i = 0; i < UCT_SHM_WAKEUP_BATCH && recv(iface->socket, NULL, 0, 0) >= 0; i++) {
         }
-        uct_shm_iface_review(iface);
+        uct_shm_iface_scan(iface);
     }
 }
 
-static void uct_shm_iface_keep_house(uct_shm_iface_t *iface)
+static void uct_shm_iface_handle_events(uct_shm_iface_t *iface)
 {
-    if (__atomic_load_n(&iface->inbox->bell, __ATOMIC_RELAXED) != 0) {
-        uct_shm_iface_answer_bell(iface);
+    if (__atomic_load_n(&iface->inbox->doorbell, __ATOMIC_RELAXED) != 0) {
+        uct_shm_iface_handle_doorbell(iface);
     }
     if (iface->period_left == 0) {
         iface->period_left = UCT_SHM_PERIOD_CALLS;
         uct_shm_rx_age(iface);
-        uct_shm_room_trim(iface);
+        uct_shm_space_trim(iface);
     }
     if (ucs_watch_is_raised(&iface->watch)) {
-        uct_shm_iface_answer_signals(iface);
+        uct_shm_iface_handle_wakeups(iface);
     }
 }
 
@@ -182,7 +184,7 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_deliver(uct_shm_iface_t *iface, ucs
         unsigned delivered = uct_shm_rx_poll(iface, rx);
         if (delivered > 0) {
             uint32_t bytes = rx->ring.position - start;
-            rx->expected = delivered == 1 && bytes <= UCT_SHM_FORESEEN_BYTES ? bytes : 0;
+            rx->expected = delivered == 1 && bytes <= UCT_SHM_MAX_PREFETCH ? bytes : 0;
             if (ucs_unlikely(rx->state != UCT_SHM_RX_BUSY)) {
                 uct_shm_rx_make_busy(iface, rx);
             }
@@ -195,7 +197,7 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_deliver(uct_shm_iface_t *iface, ucs
 static UCS_F_NOINLINE unsigned uct_shm_iface_do_all(uct_shm_iface_t *iface)
 {
     uct_base_iface_enter(&iface->super);
-    uct_shm_iface_keep_house(iface);
+    uct_shm_iface_handle_events(iface);
     return uct_shm_iface_deliver(iface, iface->polled.next);
 }
 
@@ -204,7 +206,7 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_do_all(uct_shm_iface_t *iface)
  * they come with it and not a miss later: 100 to 500 bytes arrive 1.3 times as fast. Call it before
  * the poll, or the one that finds the header may have left them out.
  */
-UCS_INLINE void uct_shm_rx_foresee_body(const uct_shm_rx_t *rx)
+UCS_INLINE void uct_shm_rx_prefetch_record(const uct_shm_rx_t *rx)
 {
     for (uint32_t at = UCT_RING_ALIGN; at < rx->expected; at += UCT_RING_ALIGN) {
         __builtin_prefetch((char *)uct_ring_header(&rx->ring, rx->ring.position) + at);
@@ -218,15 +220,15 @@ unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
     uct_shm_rx_t *rx;
 
     if (ucs_unlikely(--iface->period_left == 0 || ucs_watch_is_raised(&iface->watch) ||
-                     __atomic_load_n(&iface->inbox->bell, __ATOMIC_RELAXED) != 0 ||
+                     __atomic_load_n(&iface->inbox->doorbell, __ATOMIC_RELAXED) != 0 ||
                      !ucs_list_is_empty(&iface->super.attention))) {
         return uct_shm_iface_do_all(iface);
     }
     ucs_list_for_each (rx, &iface->polled, link) {
-        uct_shm_rx_foresee_body(rx);
+        uct_shm_rx_prefetch_record(rx);
         if (!uct_ring_is_empty(&rx->ring)) {
             return uct_shm_iface_deliver(iface, &rx->link);
         }
     }
-    return iface->latest == NULL ? 0 : uct_shm_tx_claim(iface);
+    return iface->latest == NULL ? 0 : uct_shm_tx_prefetch(iface);
 }

@@ -17,7 +17,7 @@
 typedef union {
     struct cmsghdr header;
     char bytes[CMSG_SPACE(sizeof(struct ucred))];
-} uct_shm_control_t;
+} uct_shm_cmsg_t;
 
 static int uct_shm_close_failed(int fd, int error)
 {
@@ -67,7 +67,7 @@ static int uct_shm_send_empty(int socket, uint64_t id)
 
 /* EAGAIN proves nothing here: our socket's buffer may be full of signals that others leave unread.
  */
-bool uct_shm_signal(int socket, uint64_t id)
+bool uct_shm_send_wakeup(int socket, uint64_t id)
 {
     int error = uct_shm_send_empty(socket, id);
 
@@ -76,7 +76,7 @@ bool uct_shm_signal(int socket, uint64_t id)
 
 /* From a new socket, EAGAIN means that the receiver's queue is full, which is as good as a signal.
  */
-bool uct_shm_signal_from_new_socket(uint64_t id)
+bool uct_shm_send_wakeup_from_new_socket(uint64_t id)
 {
     /* It is not withheld: a child's copy does no harm, and the caller may hold the fork lock. */
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -109,7 +109,7 @@ static bool uct_shm_await(int socket, short events, ucs_time_t deadline_ns)
 
 static int uct_shm_receive_answer(int socket)
 {
-    uct_shm_control_t control;
+    uct_shm_cmsg_t control;
     int32_t error = EPROTO;
     struct iovec iov = {&error, sizeof(error)};
     struct msghdr message = {.msg_iov = &iov,
@@ -166,7 +166,7 @@ int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_n
 bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_caller_t *caller)
 {
     /* The credentials fill this, so the kernel drops any descriptors that a stranger sends. */
-    uct_shm_control_t control;
+    uct_shm_cmsg_t control;
     struct iovec iov = {request, sizeof(*request)};
     struct msghdr message = {.msg_name = &caller->name,
                              .msg_namelen = sizeof(caller->name),
@@ -191,7 +191,7 @@ bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_cal
 
 bool uct_shm_send_answer(int socket, const uct_shm_caller_t *caller, int32_t error, int fd)
 {
-    uct_shm_control_t control = {.bytes = {0}};
+    uct_shm_cmsg_t control = {.bytes = {0}};
     struct iovec iov = {&error, sizeof(error)};
     struct msghdr message = {.msg_name = (void *)&caller->name,
                              .msg_namelen = caller->name_length,

@@ -9,12 +9,12 @@ static void uct_shm_tx_wake(uct_shm_ep_t *ep, uint32_t reason)
     uct_shm_iface_wake(uct_shm_ep_iface(ep), ep->address.id, &ep->tx->inbox->asleep, reason);
 }
 
-UCS_F_NOINLINE ucs_status_t uct_shm_tx_grant(uct_shm_ep_t *ep, uint32_t wishes)
+UCS_F_NOINLINE ucs_status_t uct_shm_tx_alert_consumer(uct_shm_ep_t *ep, uint32_t flags)
 {
-    if (wishes & UCT_SHM_WANTS_BELL) {
-        uct_shm_ring_bell(ep->tx->inbox, UCS_BIT(ep->tx->slot % UCT_SHM_BELL_GROUPS));
+    if (flags & UCT_SHM_WANTS_DOORBELL) {
+        uct_shm_ring_doorbell(ep->tx->inbox, UCS_BIT(ep->tx->slot % UCT_SHM_DOORBELL_GROUPS));
     }
-    if (wishes & UCT_SHM_MAY_SLEEP) {
+    if (flags & UCT_SHM_MAY_SLEEP) {
         uct_shm_tx_wake(ep, UCT_SHM_AWAITS_RECORDS);
     }
     return UCS_OK;
@@ -24,8 +24,8 @@ UCS_INLINE ucs_status_t uct_shm_tx_notify(uct_ring_ep_t *ring_ep)
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
 
-    uint32_t wishes = __atomic_load_n(&ep->channel->consumer_wishes, __ATOMIC_RELAXED);
-    return ucs_likely(wishes == 0) ? UCS_OK : uct_shm_tx_grant(ep, wishes);
+    uint32_t flags = __atomic_load_n(&ep->control->consumer_flags, __ATOMIC_RELAXED);
+    return ucs_likely(flags == 0) ? UCS_OK : uct_shm_tx_alert_consumer(ep, flags);
 }
 
 UCS_INLINE ucs_status_t uct_shm_tx_note_and_notify(uct_ring_ep_t *ring_ep)
@@ -44,19 +44,19 @@ UCS_INLINE ucs_status_t uct_shm_tx_note_and_notify(uct_ring_ep_t *ring_ep)
  * the consumer's cache meanwhile makes an exchange of 2 to 12 KiB up to 1.2 times as fast. The
  * first line is left, since the consumer polls it.
  */
-unsigned uct_shm_tx_claim(uct_shm_iface_t *iface)
+unsigned uct_shm_tx_prefetch(uct_shm_iface_t *iface)
 {
     uct_shm_ep_t *ep = iface->latest;
     const uct_ring_t *ring = &ep->super.tx;
     uint32_t sent = ucs_min(ring->position - ep->idle_position, (uint32_t)UCT_RING_MAX_RECORD);
 
-    uct_ring_claim(ring, UCT_RING_ALIGN, ucs_min(sent, ring->limit - ring->position));
+    uct_ring_prefetch_for_write(ring, UCT_RING_ALIGN, ucs_min(sent, ring->limit - ring->position));
     ep->idle_position = ring->position;
     iface->latest = NULL;
     return 0;
 }
 
-bool uct_shm_tx_is_abandoned(const uct_shm_tx_t *tx)
+bool uct_shm_tx_consumer_has_left(const uct_shm_tx_t *tx)
 {
     return __atomic_load_n(&tx->inbox->is_closed, __ATOMIC_SEQ_CST) ||
            uct_shm_slot_has(tx->inbox, tx->slot, UCT_SHM_SLOT_CONSUMER_LEFT);
@@ -70,40 +70,40 @@ static void uct_shm_tx_free(uct_shm_tx_t *tx)
 }
 
 /* Maps the slot's channel, with less overflow if address space is short. Returns 0 or an errno. */
-static int uct_shm_tx_map_channel(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd,
-                                  uint32_t max_ring_size)
+static int uct_shm_tx_map_ring(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd,
+                               uint32_t max_ring_size)
 {
     size_t offset = uct_shm_slot_offset(max_ring_size, tx->slot);
     uct_shm_ep_t *ep = tx->ep;
-    uct_shm_channel_t *channel;
+    uct_shm_control_t *control;
     uint32_t size, most = max_ring_size;
 
     do {
-        size = uct_shm_room_plan(iface, tx, most);
-        channel = uct_shm_segment_map_lazily(fd, offset, uct_shm_channel_bytes(size), &tx->mapping);
+        size = uct_shm_space_plan(iface, tx, most);
+        control = uct_shm_segment_map_lazily(fd, offset, uct_shm_ring_bytes(size), &tx->mapping);
         most = size / 2;
-    } while (channel == NULL && errno == ENOMEM && most >= UCT_SHM_MIN_RING_SIZE);
-    if (channel == NULL ||
+    } while (control == NULL && errno == ENOMEM && most >= UCT_SHM_MIN_RING_SIZE);
+    if (control == NULL ||
         (iface->must_reserve &&
-         !uct_shm_segment_reserve(fd, offset, sizeof(*channel) + tx->laps.home_bytes))) {
+         !uct_shm_segment_reserve(fd, offset, sizeof(*control) + tx->laps.home_bytes))) {
         return errno;
     }
 
-    channel->hello =
+    control->hello =
         (uct_shm_hello_t){uct_base_ep_key(&ep->super.super), size, iface->member.address};
-    channel->reach = tx->reach;
-    channel->consumer_wishes = UCT_SHM_MAY_SLEEP; /* until it has seen the ring, and says not */
-    channel->producer_wishes = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
-    uct_ring_init(&ep->super.tx, channel->records, size, &channel->tail);
-    uct_ring_cap_room(&ep->super.tx, 0);
+    control->extent = tx->extent;
+    control->consumer_flags = UCT_SHM_MAY_SLEEP; /* until it has seen the ring, and says not */
+    control->producer_flags = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
+    uct_ring_init(&ep->super.tx, control->records, size, &control->tail);
+    uct_ring_cap_limit(&ep->super.tx, 0);
     ep->super.tx.copies_by_vectors = iface->tuning.copies_by_vectors;
-    ep->channel = channel;
+    ep->control = control;
     ep->tx = tx;
     return 0;
 }
 
 /* Makes a channel in the inbox that the descriptor leads to. Returns 0 or an errno. */
-static int uct_shm_tx_make_channel(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd)
+static int uct_shm_tx_make_ring(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd)
 {
     uct_shm_inbox_t *inbox =
         uct_shm_segment_map_lazily(fd, 0, UCT_SHM_INBOX_HEAD_BYTES, &tx->inbox_mapping);
@@ -129,7 +129,7 @@ static int uct_shm_tx_make_channel(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int
     tx->slot = slot;
     ucs_fork_shorten_mapping(&tx->inbox_mapping, (char *)&inbox->slots[slot + 1] - (char *)inbox);
 
-    int error = uct_shm_tx_map_channel(iface, tx, fd, max_ring_size);
+    int error = uct_shm_tx_map_ring(iface, tx, fd, max_ring_size);
     if (error != 0) {
         uct_shm_inbox_give_back_slot(inbox, slot);
     }
@@ -152,7 +152,7 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
     tx->ep = ep;
 
     int fd = uct_shm_peer_open_inbox(ep->peer, &ep->address);
-    int error = fd < 0 ? errno : uct_shm_tx_make_channel(iface, tx, fd);
+    int error = fd < 0 ? errno : uct_shm_tx_make_ring(iface, tx, fd);
     ucs_fork_close(fd);
     if (ep->tx != tx) {
         uct_shm_tx_free(tx);
@@ -161,12 +161,12 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
 
     iface->tx_count++;
     uct_shm_inbox_offer(tx->inbox, tx->slot);
-    uct_shm_tx_wake(ep, UCT_SHM_AWAITS_NEWS);
+    uct_shm_tx_wake(ep, UCT_SHM_AWAITS_EVENTS);
     uct_shm_iface_watch_peer(iface, ep->peer);
 
     /* A consumer that has closed before it could see the offer will send no signal. */
-    if (uct_shm_tx_is_abandoned(tx)) {
-        uct_shm_iface_signal(iface, iface->super.id);
+    if (uct_shm_tx_consumer_has_left(tx)) {
+        uct_shm_iface_send_wakeup(iface, iface->super.id);
     }
     return 0;
 }
@@ -175,17 +175,17 @@ void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
 {
     uct_shm_tx_t *tx = ep->tx;
 
-    if (ep->channel == NULL) {
+    if (ep->control == NULL) {
         return;
     }
 
-    uct_shared_revoke(&ep->channel->shared);
+    uct_shared_revoke(&ep->control->shared);
     uct_shm_slot_leave(tx->inbox, tx->slot, UCT_SHM_SLOT_PRODUCER_LEFT);
-    uct_shm_ring_bell(tx->inbox, UCT_SHM_BELL_CLOSED);
-    uct_shm_tx_wake(ep, UCT_SHM_AWAITS_NEWS);
-    uct_shm_room_forget(iface, tx);
+    uct_shm_ring_doorbell(tx->inbox, UCT_SHM_DOORBELL_CLOSED);
+    uct_shm_tx_wake(ep, UCT_SHM_AWAITS_EVENTS);
+    uct_shm_space_forget(iface, tx);
     uct_shm_tx_free(tx);
-    ep->channel = NULL;
+    ep->control = NULL;
     ep->tx = NULL;
     iface->latest = NULL; /* it may be this endpoint */
     iface->tx_count--;
@@ -196,8 +196,8 @@ static UCS_F_NOINLINE ucs_status_t uct_shm_tx_make_room(uct_ring_ep_t *ring_ep, 
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
 
-    if ((ep->channel != NULL || (!ep->is_put_off && uct_shm_tx_open(ep) == 0)) &&
-        uct_shm_room_find(ep, length, true)) {
+    if ((ep->control != NULL || (!ep->is_open_deferred && uct_shm_tx_open(ep) == 0)) &&
+        uct_shm_space_find(ep, length, true)) {
         return UCS_OK;
     }
     return uct_base_ep_starve(&ring_ep->super);
@@ -223,11 +223,12 @@ static void uct_shm_tx_handle_failed_open(uct_shm_ep_t *ep, int error)
 
     uct_shm_rx_accept(iface);
     if (error == ECONNREFUSED) {
-        uct_shm_ep_lose(ep, UCS_ERR_UNREACHABLE,
-                        "is unreachable: its worker has been destroyed, or its process has ended");
+        uct_shm_ep_on_peer_gone(
+            ep, UCS_ERR_UNREACHABLE,
+            "is unreachable: its worker has been destroyed, or its process has ended");
     } else if (error == EAGAIN || error == ETOOMANYREFS ||
                (uct_shm_is_shortage(error) && (ep->rx != NULL || iface->offers != 0))) {
-        uct_shm_ep_put_off(ep);
+        uct_shm_ep_defer_open(ep);
         uct_shm_iface_retry_later(iface, error, "a send to a peer on this host");
     } else {
         uct_base_ep_fail(&ep->super.super, ucs_status_from_errno(error),
@@ -240,14 +241,15 @@ bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)base_ep;
 
-    if (ep->channel != NULL) {
+    if (ep->control != NULL) {
         return uct_ring_fits(&ep->super.tx, UCT_RING_MAX_PAYLOAD) ||
-               uct_shm_room_find(ep, UCT_RING_MAX_PAYLOAD, false);
+               uct_shm_space_find(ep, UCT_RING_MAX_PAYLOAD, false);
     }
 
     /* A failure to open delivers messages, so only progress may try here, and no handler in it. */
-    if (ep->is_put_off || !base_ep->needs_attention || !uct_shm_ep_iface(ep)->super.in_progress) {
-        return !ep->is_put_off;
+    if (ep->is_open_deferred || !base_ep->needs_attention ||
+        !uct_shm_ep_iface(ep)->super.in_progress) {
+        return !ep->is_open_deferred;
     }
 
     int error = uct_shm_tx_open(ep);

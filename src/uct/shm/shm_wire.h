@@ -48,9 +48,10 @@ typedef struct {
 
 /* What one side of a channel asks of the other. While that is nothing, both caches keep the line.
  */
-#define UCT_SHM_MAY_SLEEP  0x1U /* fence after each store, and then look at my `asleep` */
-#define UCT_SHM_WANTS_BELL 0x2U /* consumer only: I am about to stop polling this ring */
-#define UCT_SHM_DEBT       (~(UCT_RING_ALIGN - 1U)) /* producer only: my part of the inbox's `lent` */
+#define UCT_SHM_MAY_SLEEP      0x1U /* fence after each store, and then look at my `asleep` */
+#define UCT_SHM_WANTS_DOORBELL 0x2U /* consumer only: I am about to stop polling this ring */
+#define UCT_SHM_OVERFLOW_MASK                                                                      \
+    (~(UCT_RING_ALIGN - 1U)) /* producer only: my part of the inbox's `unread_overflow` */
 
 /*
  * An `asleep` word says why a sleeper wants a signal, and counts its sleeps. Whoever has sent one
@@ -58,8 +59,8 @@ typedef struct {
  */
 enum {
     UCT_SHM_AWAITS_RECORDS = UCS_BIT(0),
-    UCT_SHM_AWAITS_NEWS = UCS_BIT(1), /* of channels that open and close */
-    UCT_SHM_AWAITS_ROOM = UCS_BIT(2),
+    UCT_SHM_AWAITS_EVENTS = UCS_BIT(1), /* of channels that open and close */
+    UCT_SHM_AWAITS_SPACE = UCS_BIT(2),
     UCT_SHM_ONE_SLEEP = UCS_BIT(3)
 };
 
@@ -71,24 +72,24 @@ typedef struct {
 } uct_shm_hello_t;
 
 /*
- * A channel's `reach` is a power of two: the producer has kept to so many bytes at the start of the
- * ring, and raises it before it goes further. A consumer that is short of address space sets this
- * bit, with a reach no smaller than it has found. That is the size of the ring from then on.
+ * A channel's `extent` is a power of two: the producer has kept to so many bytes at the start of
+ * the ring, and raises it before it goes further. A consumer that is short of address space sets
+ * this bit, with a reach no smaller than it has found. That is the size of the ring from then on.
  */
-#define UCT_SHM_REACH_IS_FINAL 0x1U
+#define UCT_SHM_EXTENT_IS_FINAL 0x1U
 
 typedef struct {
     uct_shm_hello_t hello;
-    uint32_t reach;
+    uint32_t extent;
     UCT_SHM_APART uint32_t tail;
-    UCT_SHM_APART uint32_t consumer_wishes;
-    UCT_SHM_APART uint32_t producer_wishes;
+    UCT_SHM_APART uint32_t consumer_flags;
+    UCT_SHM_APART uint32_t producer_flags;
     uint32_t producer_asleep;
     UCT_SHM_APART uct_shared_t shared;
     UCT_SHM_APART char records[];
-} uct_shm_channel_t;
+} uct_shm_control_t;
 
-_Static_assert(sizeof(uct_shm_channel_t) == 640, "both sides must agree on the layout");
+_Static_assert(sizeof(uct_shm_control_t) == 640, "both sides must agree on the layout");
 
 /* A slot's state. A producer takes a free one, and the consumer frees it once both have left. */
 enum {
@@ -103,9 +104,9 @@ typedef struct {
 } uct_shm_slot_t;
 
 /* The bell has a bit for each group of slots whose rings are not polled, and these two. */
-#define UCT_SHM_BELL_GROUPS  62
-#define UCT_SHM_BELL_OFFERED UCS_BIT(62)
-#define UCT_SHM_BELL_CLOSED  UCS_BIT(63)
+#define UCT_SHM_DOORBELL_GROUPS  62
+#define UCT_SHM_DOORBELL_OFFERED UCS_BIT(62)
+#define UCT_SHM_DOORBELL_CLOSED  UCS_BIT(63)
 
 /* The head of an inbox. Behind it lies a stretch of the file for the channel of each slot. */
 typedef struct {
@@ -114,10 +115,10 @@ typedef struct {
     uint32_t max_ring_size;
     uint32_t slot_count;
     uint32_t is_closed;
-    UCT_SHM_APART uint64_t bell;
+    UCT_SHM_APART uint64_t doorbell;
     UCT_SHM_APART uint32_t asleep;
     UCT_SHM_APART uint32_t offers; /* the newest offered slot's index + 1, or 0 */
-    int32_t lent;                  /* unread bytes in the overflow of all rings together */
+    int32_t unread_overflow;       /* unread bytes in the overflow of all rings together */
     UCT_SHM_APART uct_shm_slot_t slots[];
 } uct_shm_inbox_t;
 
@@ -128,14 +129,14 @@ _Static_assert(sizeof(uct_shm_inbox_t) == 512, "both sides must agree on the lay
 #define UCT_SHM_MAX_SLOTS                                                                          \
     ((UCT_SHM_INBOX_HEAD_BYTES - sizeof(uct_shm_inbox_t)) / sizeof(uct_shm_slot_t))
 
-static inline size_t uct_shm_channel_bytes(size_t ring_size)
+static inline size_t uct_shm_ring_bytes(size_t ring_size)
 {
-    return sizeof(uct_shm_channel_t) + UCT_RING_BYTES(ring_size);
+    return sizeof(uct_shm_control_t) + UCT_RING_BYTES(ring_size);
 }
 
 static inline size_t uct_shm_slot_bytes(size_t max_ring_size)
 {
-    return ucs_align_up(uct_shm_channel_bytes(max_ring_size), UCT_SHM_MAX_PAGE);
+    return ucs_align_up(uct_shm_ring_bytes(max_ring_size), UCT_SHM_MAX_PAGE);
 }
 
 static inline size_t uct_shm_slot_offset(size_t max_ring_size, size_t slot)

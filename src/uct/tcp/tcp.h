@@ -21,8 +21,8 @@
 
 /* How long we wait to close for a live peer that takes nothing: see uct_tcp_iface_close_sockets().
  */
-#define UCT_TCP_SHORT_PATIENCE_S 3
-#define UCT_TCP_LONG_PATIENCE_S  120
+#define UCT_TCP_SHORT_CLOSE_TIMEOUT_S 3
+#define UCT_TCP_LONG_CLOSE_TIMEOUT_S  120
 
 typedef struct {
     ucs_port_range_t ports;
@@ -64,7 +64,7 @@ typedef struct uct_tcp_flush uct_tcp_flush_t;
 
 /* A socket goes down this list, perhaps skipping states. PAUSED may return to OPEN. */
 typedef enum {
-    UCT_TCP_SOCKET_GREETING,  /* accepted, and its greeting is still to come */
+    UCT_TCP_SOCKET_ACCEPTED,  /* accepted, and its greeting is still to come */
     UCT_TCP_SOCKET_PARKED,    /* its key is held by an earlier connection that has yet to end */
     UCT_TCP_SOCKET_OPEN,      /* an endpoint's */
     UCT_TCP_SOCKET_PAUSED,    /* an endpoint's, but not read, since the other socket comes first */
@@ -76,26 +76,26 @@ typedef struct {
     int fd;
     uct_tcp_socket_state_t state;
     uct_tcp_ep_t *ep;
-    uct_tcp_ep_t *moved_ep; /* while LINGERING, the endpoint whose left_behind this is */
+    uct_tcp_ep_t *moved_ep; /* while LINGERING, the endpoint whose old_tx this is */
     bool is_abandoned;      /* at its end, the program has given up sends that found no room */
     uint32_t events;        /* what epoll watches it for; 0 if it is not in the set */
     unsigned streak;        /* visits that found work since it turned busy, or since an arm */
     unsigned misses;        /* visits since the last that did */
     bool is_busy;           /* visited by every progress call */
     bool connecting;        /* has not taken its first byte; changed under tx_lock */
-    bool brings_long;       /* what comes next is likely to have a body */
+    bool expects_body;      /* what comes next is likely to have a body */
     uint64_t body_left;
     char *stash; /* the start of an incoming frame, or what a lingering socket has yet to send */
     size_t stash_length;
-    uct_tcp_greeting_t greeting;
-    size_t greeting_length;
+    uct_tcp_hello_t hello;
+    size_t hello_length;
     uct_tcp_sockaddr_t peer;
     ucs_pending_conn_t pending_conn; /* while GREETING */
     ucs_list_link_t link;
 
     /* tcp_silence.c has the counts to itself. The others are atomic. */
     uint32_t segments_heard;
-    unsigned silent_looks;
+    unsigned silent_checks;
     uint64_t traffic;     /* changes with each probe of ours and each segment of data */
     int peer_probes_seen; /* behind the present full window; -1 if they have proved too rare */
     bool was_unanswered;  /* a probe of ours, at the last look */
@@ -132,8 +132,8 @@ struct uct_tcp_ep {
     uint64_t flush_end;    /* what the latest flush waits for */
     uint64_t asked_at;     /* the end of the latest ASK_ACK */
 
-    uct_tcp_socket_t *left_behind; /* our own socket of a crossing, while it lingers */
-    bool has_lost_output;          /* that socket has ended with bytes unacknowledged */
+    uct_tcp_socket_t *old_tx; /* our own socket of a crossing, while it lingers */
+    bool has_lost_output;     /* that socket has ended with bytes unacknowledged */
     bool is_flushing;
     ucs_list_link_t flushes; /* while is_flushing; oldest first */
     ucs_list_link_t flushing_link;
@@ -176,7 +176,7 @@ typedef struct {
     uint16_t port;
     uint16_t probe_s;
     ucs_alarm_t silence_alarm;
-    bool is_dead_end; /* no route of the device leads off its subnet */
+    bool is_subnet_only; /* no route of the device leads off its subnet */
     uct_tcp_device_t device;
     uct_tcp_settings_t settings;
 } uct_tcp_iface_t;
@@ -193,7 +193,7 @@ ucs_status_t uct_tcp_md_list_devices(uct_md_h md, uct_tl_resource_desc_t **list,
 const uct_tcp_device_t *uct_tcp_md_find_device(uct_md_h md, const char *name);
 void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_settings_t *settings,
                              uct_base_iface_t *iface);
-void uct_tcp_iface_survey(uct_tcp_iface_t *iface);
+void uct_tcp_iface_read_routes(uct_tcp_iface_t *iface);
 uct_tcp_device_address_t uct_tcp_iface_device_address(const uct_tcp_iface_t *iface);
 uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *device_address,
                                 const void *iface_address);
@@ -218,24 +218,24 @@ uct_tcp_wait_t uct_tcp_wait_start(void);
 ucs_time_t uct_tcp_wait_pause(uct_tcp_wait_t *wait, size_t output);
 
 /* tcp_exit.c */
-void uct_tcp_iface_enlist(uct_tcp_iface_t *iface, bool is_open);
+void uct_tcp_iface_set_listed(uct_tcp_iface_t *iface, bool is_open);
 
 /* tcp_connect.c */
 ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface);
 unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface);
-unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
+unsigned uct_tcp_socket_read_hello(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
 unsigned uct_tcp_iface_unpark(uct_tcp_iface_t *iface);
 void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error);
 ucs_status_t uct_tcp_ep_claim(uct_base_ep_t *ep, const void *device_address,
                               const void *iface_address);
-ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting);
+ucs_status_t uct_tcp_ep_start_connect(uct_tcp_ep_t *ep, uct_tcp_hello_t *hello);
 void uct_tcp_ep_merge(uct_tcp_ep_t *ep);
 void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length,
                            bool is_abandoned);
 
 /* tcp_silence.c */
-ucs_time_t uct_tcp_iface_look_for_silence(ucs_alarm_t *alarm);
-void uct_tcp_socket_enlist(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool is_open);
+ucs_time_t uct_tcp_iface_check_silence(ucs_alarm_t *alarm);
+void uct_tcp_socket_set_listed(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool is_open);
 
 /* tcp_rx.c */
 unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
@@ -251,8 +251,8 @@ void uct_tcp_ep_take_flushes(uct_tcp_ep_t *ep, ucs_list_link_t *list);
 unsigned uct_tcp_finish_flushes(ucs_list_link_t *list);
 
 /* tcp_tx.c. The first four need tx_lock. */
-void uct_tcp_ep_catch_up(uct_tcp_ep_t *ep);
-void uct_tcp_ep_settle(uct_tcp_ep_t *ep);
+void uct_tcp_ep_sync_with_queue(uct_tcp_ep_t *ep);
+void uct_tcp_ep_schedule_or_release_queue(uct_tcp_ep_t *ep);
 ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep);
 ucs_status_t uct_tcp_ep_send_word(uct_tcp_ep_t *ep, uct_tcp_frame_t frame);
 ucs_status_t uct_tcp_ep_am_short(uct_ep_h ep, uint8_t id, uint64_t header, const void *payload,
@@ -269,7 +269,7 @@ ucs_status_t uct_tcp_ep_connect(uct_base_ep_t *ep);
 bool uct_tcp_ep_can_send(uct_base_ep_t *ep);
 void uct_tcp_ep_stop(uct_base_ep_t *ep);
 unsigned uct_tcp_ep_resume(uct_tcp_ep_t *ep);
-void uct_tcp_iface_send_held(uct_tcp_iface_t *iface);
+void uct_tcp_iface_send_batches(uct_tcp_iface_t *iface);
 unsigned uct_tcp_iface_complete(uct_tcp_iface_t *iface);
 
 /* Says that traffic is expected on a socket. */

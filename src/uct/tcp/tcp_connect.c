@@ -124,7 +124,7 @@ unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface)
         }
         ucs_pending_conn_add(&socket->pending_conn, &iface->listener, fd);
         uct_tcp_socket_touch(iface, socket);
-        uct_tcp_socket_greet(iface, socket);
+        uct_tcp_socket_read_hello(iface, socket);
         uct_tcp_socket_watch(iface, socket);
     }
     return count;
@@ -141,11 +141,11 @@ static void uct_tcp_socket_set_state(uct_tcp_socket_t *socket, uct_tcp_ep_t *ep,
 /* Whether an earlier connection has the socket's key, or is waiting for it. */
 static bool uct_tcp_socket_must_park(uct_tcp_iface_t *iface, const uct_tcp_socket_t *socket)
 {
-    const uct_tcp_greeting_t *greeting = &socket->greeting;
+    const uct_tcp_hello_t *hello = &socket->hello;
     const uct_tcp_socket_t *other;
 
     const uct_tcp_ep_t *ep =
-        (uct_tcp_ep_t *)uct_base_ep_find(&iface->super, greeting->from_id, greeting->key);
+        (uct_tcp_ep_t *)uct_base_ep_find(&iface->super, hello->from_id, hello->key);
     if (ep != NULL && ep->tx != NULL) {
         return !ep->may_cross;
     }
@@ -154,7 +154,7 @@ static bool uct_tcp_socket_must_park(uct_tcp_iface_t *iface, const uct_tcp_socke
             break;
         }
         if (other->state == UCT_TCP_SOCKET_PARKED &&
-            memcmp(&other->greeting, greeting, sizeof(*greeting)) == 0) {
+            memcmp(&other->hello, hello, sizeof(*hello)) == 0) {
             return true;
         }
     }
@@ -164,7 +164,7 @@ static bool uct_tcp_socket_must_park(uct_tcp_iface_t *iface, const uct_tcp_socke
 /* Gives a socket that has greeted to the endpoint that it names. */
 static void uct_tcp_socket_adopt(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
-    const uct_tcp_greeting_t *greeting = &socket->greeting;
+    const uct_tcp_hello_t *hello = &socket->hello;
     const uct_tcp_frame_t invite = uct_tcp_frame(UCT_TCP_FRAME_INVITE, 0);
 
     if (uct_tcp_socket_must_park(iface, socket)) {
@@ -174,8 +174,7 @@ static void uct_tcp_socket_adopt(uct_tcp_iface_t *iface, uct_tcp_socket_t *socke
         return;
     }
 
-    uct_tcp_ep_t *ep =
-        (uct_tcp_ep_t *)uct_base_ep_get(&iface->super, greeting->from_id, greeting->key);
+    uct_tcp_ep_t *ep = (uct_tcp_ep_t *)uct_base_ep_get(&iface->super, hello->from_id, hello->key);
     if (ep == NULL) {
         uct_tcp_socket_close(iface, socket);
         return;
@@ -186,7 +185,7 @@ static void uct_tcp_socket_adopt(uct_tcp_iface_t *iface, uct_tcp_socket_t *socke
     uct_tcp_socket_set_state(socket, ep, UCT_TCP_SOCKET_OPEN);
     if (ep->tx == NULL) {
         ep->tx = socket;
-    } else if (iface->super.id < greeting->from_id) {
+    } else if (iface->super.id < hello->from_id) {
         /* If this is not sent, both sockets simply stay. */
         send(socket->fd, &invite, sizeof(invite), MSG_NOSIGNAL);
         uct_tcp_socket_set_state(ep->tx, ep, UCT_TCP_SOCKET_PAUSED);
@@ -209,31 +208,31 @@ unsigned uct_tcp_iface_unpark(uct_tcp_iface_t *iface)
     return 1;
 }
 
-unsigned uct_tcp_socket_greet(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
+unsigned uct_tcp_socket_read_hello(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
-    uct_tcp_greeting_t *greeting = &socket->greeting;
+    uct_tcp_hello_t *hello = &socket->hello;
 
-    ssize_t got = recv(socket->fd, (char *)greeting + socket->greeting_length,
-                       sizeof(*greeting) - socket->greeting_length, 0);
+    ssize_t got = recv(socket->fd, (char *)hello + socket->hello_length,
+                       sizeof(*hello) - socket->hello_length, 0);
     if (got < 0 && ucs_socket_must_wait()) {
         return 0;
     }
-    if (got > 0 && (socket->greeting_length += got) < sizeof(*greeting)) {
+    if (got > 0 && (socket->hello_length += got) < sizeof(*hello)) {
         return 1;
     }
 
-    const char *fault = got <= 0                               ? "it ended without a greeting"
-                        : greeting->magic != UCT_TCP_MAGIC     ? "it is not from Laneway"
-                        : greeting->version != UCT_TCP_VERSION ? "its wire format is not ours"
-                        : greeting->to_id != iface->super.id   ? "it is for another interface"
-                                                               : NULL;
+    const char *fault = got <= 0                            ? "it ended without a greeting"
+                        : hello->magic != UCT_TCP_MAGIC     ? "it is not from Laneway"
+                        : hello->version != UCT_TCP_VERSION ? "its wire format is not ours"
+                        : hello->to_id != iface->super.id   ? "it is for another interface"
+                                                            : NULL;
     if (fault != NULL) {
         ucs_diag("dropped a tcp connection from %s: %s", uct_tcp_sockaddr_name(&socket->peer).text,
                  fault);
         uct_tcp_socket_close(iface, socket);
     } else {
         ucs_pending_conn_remove(&socket->pending_conn);
-        __atomic_store_n(&socket->peer_probe_s, greeting->probe_s, __ATOMIC_RELAXED);
+        __atomic_store_n(&socket->peer_probe_s, hello->probe_s, __ATOMIC_RELAXED);
         uct_tcp_socket_adopt(iface, socket);
     }
     return 1;
@@ -260,7 +259,7 @@ static ucs_status_t uct_tcp_ep_fail_to_connect(uct_tcp_ep_t *ep, ucs_status_t st
  * Starts to connect, and writes the greeting for the caller to send. Until it is through, the
  * socket behaves like one that is full, and the kernel's own timer ends it if that takes too long.
  */
-ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
+ucs_status_t uct_tcp_ep_start_connect(uct_tcp_ep_t *ep, uct_tcp_hello_t *hello)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
@@ -283,12 +282,12 @@ ucs_status_t uct_tcp_ep_dial(uct_tcp_ep_t *ep, uct_tcp_greeting_t *greeting)
     ep->tx->connecting = ep->may_cross = true;
     __atomic_store_n(&ep->tx->peer_probe_s, ep->peer_probe_s, __ATOMIC_RELAXED);
     uct_tcp_socket_set_state(ep->tx, ep, UCT_TCP_SOCKET_OPEN);
-    *greeting = (uct_tcp_greeting_t){.magic = UCT_TCP_MAGIC,
-                                     .version = UCT_TCP_VERSION,
-                                     .probe_s = iface->probe_s,
-                                     .to_id = uct_base_ep_peer_id(&ep->super),
-                                     .from_id = iface->super.id,
-                                     .key = uct_base_ep_key(&ep->super)};
+    *hello = (uct_tcp_hello_t){.magic = UCT_TCP_MAGIC,
+                               .version = UCT_TCP_VERSION,
+                               .probe_s = iface->probe_s,
+                               .to_id = uct_base_ep_peer_id(&ep->super),
+                               .from_id = iface->super.id,
+                               .key = uct_base_ep_key(&ep->super)};
     return ep->super.status;
 }
 
@@ -299,15 +298,15 @@ void uct_tcp_ep_merge(uct_tcp_ep_t *ep)
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
     pthread_mutex_lock(&iface->tx_lock);
-    uct_tcp_ep_catch_up(ep);
+    uct_tcp_ep_sync_with_queue(ep);
     if (ep->merge == UCT_TCP_MERGE_PEER_MOVED) {
         uct_tcp_socket_retire(iface, ep->rx, NULL, 0);
         ep->rx = ep->tx;
         uct_tcp_socket_set_state(ep->rx, ep, UCT_TCP_SOCKET_OPEN);
         ep->merge = UCT_TCP_MERGE_NONE;
     } else if (ep->rx != ep->tx && !ep->blocked) { /* so we are between two frames */
-        ep->left_behind = ep->tx;
-        ep->left_behind->moved_ep = ep;
+        ep->old_tx = ep->tx;
+        ep->old_tx->moved_ep = ep;
         uct_tcp_socket_retire(iface, ep->tx, &moved, sizeof(moved));
         ep->tx = ep->rx;
         ep->merge = UCT_TCP_MERGE_NONE;
@@ -315,7 +314,7 @@ void uct_tcp_ep_merge(uct_tcp_ep_t *ep)
 
     /* If the async thread has just emptied the queue, no event will come for its completions. */
     if (ep->queue != NULL) {
-        uct_tcp_ep_settle(ep);
+        uct_tcp_ep_schedule_or_release_queue(ep);
     }
     pthread_mutex_unlock(&iface->tx_lock);
 }
@@ -326,14 +325,14 @@ static bool uct_tcp_peer_has_left(int error)
 }
 
 /* Adopts every connection that has reached this host by now. */
-static void uct_tcp_iface_greet_all(uct_tcp_iface_t *iface)
+static void uct_tcp_iface_read_all_hellos(uct_tcp_iface_t *iface)
 {
     uct_tcp_socket_t *socket, *next;
 
     uct_tcp_iface_accept(iface);
     ucs_list_for_each_safe (socket, next, &iface->sockets, link) {
-        if (socket->state == UCT_TCP_SOCKET_GREETING) {
-            uct_tcp_socket_greet(iface, socket);
+        if (socket->state == UCT_TCP_SOCKET_ACCEPTED) {
+            uct_tcp_socket_read_hello(iface, socket);
         }
     }
 }
@@ -346,7 +345,7 @@ void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
 
     /* The kernel tells the cause only once, perhaps to a write of the async thread. */
     pthread_mutex_lock(&iface->tx_lock);
-    uct_tcp_ep_catch_up(ep);
+    uct_tcp_ep_sync_with_queue(ep);
     ep->blocked = true;
     if (__atomic_load_n(&socket->has_timed_out, __ATOMIC_RELAXED)) {
         ep->error = ETIMEDOUT;
@@ -355,7 +354,7 @@ void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
     }
     pthread_mutex_unlock(&iface->tx_lock);
     if (ep->may_cross) {
-        uct_tcp_iface_greet_all(iface);
+        uct_tcp_iface_read_all_hellos(iface);
     }
 
     bool has_left = uct_tcp_peer_has_left(ep->error);
@@ -384,9 +383,9 @@ void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t leng
     if (ep->tx == NULL) {
         return;
     }
-    if (ep->left_behind != NULL) {
-        ep->left_behind->moved_ep = NULL;
-        ep->left_behind->is_abandoned = is_abandoned;
+    if (ep->old_tx != NULL) {
+        ep->old_tx->moved_ep = NULL;
+        ep->old_tx->is_abandoned = is_abandoned;
     }
     ep->tx->is_abandoned = ep->rx->is_abandoned = is_abandoned;
     uct_tcp_socket_retire(iface, ep->tx, last_bytes, length);

@@ -16,7 +16,7 @@
 
 typedef struct {
     struct uct_md super;
-    bool has_way_out; /* an interface has been opened on a device that is no dead end */
+    bool has_routed_device; /* an interface has been opened on a device that is no dead end */
     unsigned count;
     uct_tcp_device_t devices[];
 } uct_tcp_md_t;
@@ -162,35 +162,35 @@ const uct_tcp_device_t *uct_tcp_md_find_device(uct_md_h tl_md, const char *name)
 }
 
 /* Whether any route of an IPv4 device leads off its own subnet. */
-static bool uct_tcp_device_leads_out(const uct_tcp_device_t *device)
+static bool uct_tcp_device_is_routed(const uct_tcp_device_t *device)
 {
     char name[IF_NAMESIZE], target[16], mask[16];
-    bool leads_out = false;
+    bool is_routed = false;
 
     FILE *routes = fopen("/proc/thread-self/net/route", "re");
     if (routes == NULL) {
         return false;
     }
-    while (!leads_out &&
+    while (!is_routed &&
            fscanf(routes, "%15s %15s %*s %*s %*s %*s %*s %15s%*[^\n]", name, target, mask) == 3) {
         uint32_t ip = strtoul(target, NULL, 16);
-        leads_out =
+        is_routed =
             strcmp(name, device->name) == 0 &&
             (__builtin_popcountl(strtoul(mask, NULL, 16)) < device->address.prefix_bits ||
              !ucs_is_same_subnet((uint8_t *)&ip, device->address.ip, device->address.prefix_bits));
     }
     fclose(routes);
-    return leads_out;
+    return is_routed;
 }
 
-void uct_tcp_iface_survey(uct_tcp_iface_t *iface)
+void uct_tcp_iface_read_routes(uct_tcp_iface_t *iface)
 {
     const uct_tcp_device_address_t *address = &iface->device.address;
 
     if (address->ip_version == 4 && !address->is_loopback) {
-        iface->is_dead_end = !uct_tcp_device_leads_out(&iface->device);
-        if (!iface->is_dead_end) {
-            __atomic_store_n(&((uct_tcp_md_t *)iface->super.md)->has_way_out, true,
+        iface->is_subnet_only = !uct_tcp_device_is_routed(&iface->device);
+        if (!iface->is_subnet_only) {
+            __atomic_store_n(&((uct_tcp_md_t *)iface->super.md)->has_routed_device, true,
                              __ATOMIC_RELAXED);
         }
     }
@@ -202,14 +202,15 @@ uct_tcp_device_address_t uct_tcp_iface_device_address(const uct_tcp_iface_t *ifa
     const uct_tcp_md_t *md = (const uct_tcp_md_t *)iface->super.md;
     uct_tcp_device_address_t address = iface->device.address;
 
-    address.is_confined = iface->is_dead_end && __atomic_load_n(&md->has_way_out, __ATOMIC_RELAXED);
+    address.is_confined =
+        iface->is_subnet_only && __atomic_load_n(&md->has_routed_device, __ATOMIC_RELAXED);
     return address;
 }
 
 void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_settings_t *settings,
                              uct_base_iface_t *iface)
 {
-    const double payload_share = 0.94;
+    const double payload_fraction = 0.94;
     uct_costs_t costs = uct_costs_or(&settings->costs, &uct_tcp_costs);
     uct_iface_attr_t *attr = &iface->attr;
 
@@ -229,7 +230,7 @@ void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_setti
     attr->overhead = costs.overhead;
     attr->latency.c = 10e-6;
     attr->bandwidth.shared =
-        uct_bandwidth_or(settings->bandwidth, payload_share * ucs_min(link, kernel_bandwidth));
+        uct_bandwidth_or(settings->bandwidth, payload_fraction * ucs_min(link, kernel_bandwidth));
 }
 
 uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *device_address,

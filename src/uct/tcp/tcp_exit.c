@@ -16,10 +16,10 @@
 
 /* What one look at all interfaces has found. */
 typedef struct {
-    size_t output;       /* what peers that are still there have yet to acknowledge */
-    bool is_owed;        /* some of that is on a connection with no unfinished sends */
-    bool may_block_peer; /* a peer may be waiting for us to read, perhaps in its own exit */
-} uct_tcp_exit_look_t;
+    size_t output;            /* what peers that are still there have yet to acknowledge */
+    bool has_completed_sends; /* some of that is on a connection with no unfinished sends */
+    bool may_block_peer;      /* a peer may be waiting for us to read, perhaps in its own exit */
+} uct_tcp_exit_state_t;
 
 /* Changed under the alarm lock, which fork() holds. */
 static UCS_LIST_HEAD(uct_tcp_open_ifaces);
@@ -39,7 +39,7 @@ static void uct_tcp_watch_forks(void)
     pthread_atfork(NULL, NULL, uct_tcp_ifaces_in_child);
 }
 
-void uct_tcp_iface_enlist(uct_tcp_iface_t *iface, bool is_open)
+void uct_tcp_iface_set_listed(uct_tcp_iface_t *iface, bool is_open)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
@@ -86,7 +86,7 @@ static bool uct_tcp_socket_may_be_full(const uct_tcp_socket_t *socket)
 }
 
 /* Returns false if the interface is locked. */
-static bool uct_tcp_iface_look_at_exit(uct_tcp_iface_t *iface, uct_tcp_exit_look_t *look)
+static bool uct_tcp_iface_check_at_exit(uct_tcp_iface_t *iface, uct_tcp_exit_state_t *state)
 {
     const uct_tcp_socket_t *socket;
 
@@ -94,16 +94,16 @@ static bool uct_tcp_iface_look_at_exit(uct_tcp_iface_t *iface, uct_tcp_exit_look
     if (pthread_mutex_trylock(&iface->tx_lock) != 0) {
         return false;
     }
-    look->output += uct_tcp_iface_write_copies(iface);
-    look->may_block_peer |= uct_tcp_has_event(iface->listener.fd, POLLIN);
+    state->output += uct_tcp_iface_write_copies(iface);
+    state->may_block_peer |= uct_tcp_has_event(iface->listener.fd, POLLIN);
     ucs_list_for_each (socket, &iface->sockets, link) {
         int bytes = 0;
         ioctl(socket->fd, SIOCOUTQ, &bytes);
         if (bytes > 1 && !uct_tcp_has_event(socket->fd, POLLRDHUP)) {
-            look->output += bytes;
-            look->is_owed |= !socket->is_abandoned;
+            state->output += bytes;
+            state->has_completed_sends |= !socket->is_abandoned;
         }
-        look->may_block_peer |= uct_tcp_socket_may_be_full(socket);
+        state->may_block_peer |= uct_tcp_socket_may_be_full(socket);
     }
     pthread_mutex_unlock(&iface->tx_lock);
     return true;
@@ -113,7 +113,7 @@ static bool uct_tcp_iface_look_at_exit(uct_tcp_iface_t *iface, uct_tcp_exit_look
  * Returns false if it has not seen everything. Locks are only tried, since a signal handler may
  * call exit() while its thread holds one. What a child has inherited is its parent's to send.
  */
-static bool uct_tcp_look_at_exit(uct_tcp_exit_look_t *look)
+static bool uct_tcp_check_at_exit(uct_tcp_exit_state_t *state)
 {
     const pid_t pid = getpid();
     bool has_seen_all = true;
@@ -124,7 +124,7 @@ static bool uct_tcp_look_at_exit(uct_tcp_exit_look_t *look)
     }
     ucs_list_for_each (iface, &uct_tcp_open_ifaces, link) {
         if (iface->pid == pid) {
-            has_seen_all &= uct_tcp_iface_look_at_exit(iface, look);
+            has_seen_all &= uct_tcp_iface_check_at_exit(iface, state);
         }
     }
     ucs_alarm_unlock();
@@ -138,25 +138,26 @@ static bool uct_tcp_look_at_exit(uct_tcp_exit_look_t *look)
 static __attribute__((destructor)) void uct_tcp_at_exit(void)
 {
     uct_tcp_wait_t wait = uct_tcp_wait_start();
-    bool is_patient = false, has_grown = false, has_warned = false;
+    bool waits_long = false, has_grown = false, has_warned = false;
     size_t output = SIZE_MAX;
 
     for (;;) {
-        uct_tcp_exit_look_t look = {0};
-        if (uct_tcp_look_at_exit(&look)) {
-            has_grown |= look.output > output;
-            output = look.output;
-            is_patient = look.is_owed && !look.may_block_peer && !has_grown;
+        uct_tcp_exit_state_t state = {0};
+        if (uct_tcp_check_at_exit(&state)) {
+            has_grown |= state.output > output;
+            output = state.output;
+            waits_long = state.has_completed_sends && !state.may_block_peer && !has_grown;
         }
         if (output == 0) {
             return;
         }
 
         const ucs_time_t stalled_s = uct_tcp_wait_pause(&wait, output) / UCS_NSEC_PER_SEC;
-        if (stalled_s >= (is_patient ? UCT_TCP_LONG_PATIENCE_S : UCT_TCP_SHORT_PATIENCE_S)) {
+        if (stalled_s >=
+            (waits_long ? UCT_TCP_LONG_CLOSE_TIMEOUT_S : UCT_TCP_SHORT_CLOSE_TIMEOUT_S)) {
             return;
         }
-        if (stalled_s >= UCT_TCP_SHORT_PATIENCE_S && !has_warned) {
+        if (stalled_s >= UCT_TCP_SHORT_CLOSE_TIMEOUT_S && !has_warned) {
             has_warned = true;
             ucs_warn("closing waits for the tcp peers of this exiting process to take the last %zu "
                      "bytes that were sent; their programs have to call progress",

@@ -18,8 +18,8 @@
 #include <sys/ioctl.h>
 
 /* An acknowledgement raises no event, so a sleeper is woken to look, ever more seldom. */
-#define UCT_TCP_MIN_NAP_NS (50 * UCS_NSEC_PER_USEC)
-#define UCT_TCP_MAX_NAP_NS (128 * UCS_NSEC_PER_MSEC)
+#define UCT_TCP_MIN_SLEEP_NS (50 * UCS_NSEC_PER_USEC)
+#define UCT_TCP_MAX_SLEEP_NS (128 * UCS_NSEC_PER_MSEC)
 
 struct uct_tcp_flush {
     ucs_list_link_t link;
@@ -32,7 +32,7 @@ static void uct_tcp_ep_read_acknowledged(uct_tcp_ep_t *ep)
     int unacknowledged;
 
     /* The peer reads the socket that we have moved to only behind the one that we have left. */
-    if (ep->left_behind != NULL || ep->has_lost_output) {
+    if (ep->old_tx != NULL || ep->has_lost_output) {
         return;
     }
     if (ioctl(ep->tx->fd, SIOCOUTQ, &unacknowledged) != 0) {
@@ -99,7 +99,7 @@ ucs_status_t uct_tcp_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *
         ucs_list_head_init(&ep->flushes);
         ucs_list_add_tail(&iface->flushing, &ep->flushing_link);
         if (iface->armed) {
-            ucs_watch_timer_set(&iface->flush_timer, UCT_TCP_MIN_NAP_NS);
+            ucs_watch_timer_set(&iface->flush_timer, UCT_TCP_MIN_SLEEP_NS);
         }
     }
     if (comp != NULL) {
@@ -113,7 +113,7 @@ ucs_status_t uct_tcp_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *
     return UCS_INPROGRESS;
 }
 
-static void uct_tcp_ep_look_for_acknowledgement(uct_tcp_ep_t *ep)
+static void uct_tcp_ep_poll_acknowledged(uct_tcp_ep_t *ep)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
@@ -129,7 +129,7 @@ static void uct_tcp_ep_collect_flushes(uct_tcp_ep_t *ep, ucs_list_link_t *list, 
 {
     uct_tcp_flush_t *flush, *next;
 
-    uct_tcp_ep_look_for_acknowledgement(ep);
+    uct_tcp_ep_poll_acknowledged(ep);
     ucs_list_for_each_safe (flush, next, &ep->flushes, link) {
         if (!is_stopping && !uct_tcp_ep_is_flushed(ep, flush->until.end)) {
             return;
@@ -184,10 +184,10 @@ unsigned uct_tcp_iface_complete_flushes(uct_tcp_iface_t *iface)
 
 void uct_tcp_iface_arm_for_flushes(uct_tcp_iface_t *iface)
 {
-    ucs_time_t nap_ns = 0;
+    ucs_time_t sleep_ns = 0;
 
     if (!ucs_list_is_empty(&iface->flushing)) {
-        nap_ns = ucs_max((ucs_time_now_ns() - iface->asked_ns) / 2, UCT_TCP_MIN_NAP_NS);
+        sleep_ns = ucs_max((ucs_time_now_ns() - iface->asked_ns) / 2, UCT_TCP_MIN_SLEEP_NS);
     }
-    ucs_watch_timer_set(&iface->flush_timer, ucs_min(nap_ns, UCT_TCP_MAX_NAP_NS));
+    ucs_watch_timer_set(&iface->flush_timer, ucs_min(sleep_ns, UCT_TCP_MAX_SLEEP_NS));
 }

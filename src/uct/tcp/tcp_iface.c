@@ -41,8 +41,8 @@ static unsigned uct_tcp_iface_visit(uct_tcp_iface_t *iface, uct_tcp_socket_t *so
         if (ucs_unlikely(ep->merge != UCT_TCP_MERGE_NONE)) {
             uct_tcp_ep_merge(ep);
         }
-    } else if (socket->state == UCT_TCP_SOCKET_GREETING) {
-        count = uct_tcp_socket_greet(iface, socket);
+    } else if (socket->state == UCT_TCP_SOCKET_ACCEPTED) {
+        count = uct_tcp_socket_read_hello(iface, socket);
     } else if (socket->state == UCT_TCP_SOCKET_LINGERING) {
         uct_tcp_socket_linger(iface, socket);
     }
@@ -98,7 +98,7 @@ static __attribute__((noinline)) unsigned uct_tcp_iface_work(uct_tcp_iface_t *if
     unsigned count = 0;
 
     uct_base_iface_enter(&iface->super);
-    uct_tcp_iface_send_held(iface);
+    uct_tcp_iface_send_batches(iface);
     for (unsigned i = 0; i < UCT_TCP_MAX_BUSY; i++) {
         if (iface->busy[i] != NULL) {
             count += uct_tcp_iface_visit(iface, iface->busy[i], 0);
@@ -110,7 +110,7 @@ static __attribute__((noinline)) unsigned uct_tcp_iface_work(uct_tcp_iface_t *if
         count += uct_tcp_iface_poll(iface);
     }
     if (!ucs_list_is_empty(&iface->due)) {
-        uct_tcp_iface_send_held(iface);
+        uct_tcp_iface_send_batches(iface);
         count += uct_tcp_iface_complete(iface);
     }
     if (!ucs_list_is_empty(&iface->flushing)) {
@@ -119,7 +119,7 @@ static __attribute__((noinline)) unsigned uct_tcp_iface_work(uct_tcp_iface_t *if
     uct_tcp_iface_free_closed(iface);
     count = uct_base_iface_leave(&iface->super, count);
 
-    uct_tcp_iface_send_held(iface); /* for completion, pending and error callbacks */
+    uct_tcp_iface_send_batches(iface); /* for completion, pending and error callbacks */
     iface->armed &= count == 0;
     return count;
 }
@@ -179,7 +179,7 @@ static ucs_status_t uct_tcp_iface_get_address(uct_iface_h iface, uct_iface_addr_
 
 static ucs_status_t uct_tcp_iface_init_timers(uct_tcp_iface_t *iface)
 {
-    ucs_status_t status = ucs_alarm_init(&iface->silence_alarm, uct_tcp_iface_look_for_silence);
+    ucs_status_t status = ucs_alarm_init(&iface->silence_alarm, uct_tcp_iface_check_silence);
 
     /* Only the first can fail: it opens what all alarms share. */
     if (status == UCS_OK) {
@@ -200,7 +200,7 @@ static void uct_tcp_iface_cleanup(uct_base_iface_t *base)
 {
     uct_tcp_iface_t *iface = (uct_tcp_iface_t *)base;
 
-    uct_tcp_iface_enlist(iface, false);
+    uct_tcp_iface_set_listed(iface, false);
 
     /* Our last bytes go first, since closing the listener resets its backlog. */
     uct_tcp_iface_close_sockets(iface);
@@ -304,14 +304,14 @@ static ucs_status_t uct_tcp_iface_open(uct_md_h md, uct_worker_h worker,
     ucs_list_head_init(&iface->queues);
     ucs_list_head_init(&iface->sockets);
     ucs_list_head_init(&iface->closed);
-    uct_tcp_iface_survey(iface);
+    uct_tcp_iface_read_routes(iface);
     uct_tcp_iface_advertise(iface);
 
     iface->buffer = malloc(UCT_TCP_RX_BYTES);
     ucs_status_t status =
         iface->buffer != NULL ? uct_tcp_iface_start(iface) : ucs_no_memory("an interface");
     if (status == UCS_OK) {
-        uct_tcp_iface_enlist(iface, true);
+        uct_tcp_iface_set_listed(iface, true);
         *iface_p = &iface->super.super;
         return UCS_OK;
     }

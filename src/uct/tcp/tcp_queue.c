@@ -18,7 +18,7 @@ static void uct_tcp_queue_rewind(uct_tcp_queue_t *queue)
     queue->iov[0] = (struct iovec){queue->bytes, 0};
     queue->first = 0;
     queue->count = 1;
-    queue->is_owed = queue->is_stuck = queue->has_refused = false;
+    queue->has_completed_sends = queue->is_stuck = queue->has_refused = false;
 }
 
 ucs_status_t uct_tcp_queue_take(uct_tcp_ep_t *ep)
@@ -32,7 +32,7 @@ ucs_status_t uct_tcp_queue_take(uct_tcp_ep_t *ep)
     }
 
     uct_tcp_queue_rewind(queue);
-    queue->is_attended = false;
+    queue->worker_has_tried = false;
     queue->error = 0;
     queue->comp_count = 0;
     queue->comp_capacity = UCT_TCP_FIRST_COMPS;
@@ -145,10 +145,10 @@ ucs_time_t uct_tcp_iface_send_in_background(ucs_alarm_t *alarm)
         return UCT_TCP_ALARM_RETRY_NS;
     }
     ucs_list_for_each (queue, &iface->queues, link) {
-        if (!queue->is_stuck || !queue->is_attended) {
+        if (!queue->is_stuck || !queue->worker_has_tried) {
             has_written |= uct_tcp_queue_write(queue);
         }
-        queue->is_attended = false;
+        queue->worker_has_tried = false;
         has_more |= uct_tcp_queue_has_bytes(queue) && queue->error == 0 && queue->ep->error == 0;
     }
 

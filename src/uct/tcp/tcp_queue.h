@@ -26,11 +26,11 @@ struct uct_tcp_queue {
     struct iovec iov[1 + UCT_TCP_MAX_IOV + 1];
     unsigned first;
     unsigned count;
-    bool is_owed;     /* the copied run holds a send that was reported complete */
-    bool is_stuck;    /* the kernel has been offered all of it, and has not taken it all */
-    bool is_attended; /* the worker has tried to write since the async thread last looked */
-    bool has_refused; /* a send has found no room behind what is stuck */
-    int error;        /* of a write that has failed for good */
+    bool has_completed_sends; /* the copied run holds a send that was reported complete */
+    bool is_stuck;            /* the kernel has been offered all of it, and has not taken it all */
+    bool worker_has_tried;    /* the worker has tried to write since the async thread last looked */
+    bool has_refused;         /* a send has found no room behind what is stuck */
+    int error;                /* of a write that has failed for good */
     uct_tcp_ep_t *ep;
     ucs_list_link_t link; /* in the interface's queues */
 
@@ -65,7 +65,7 @@ UCS_INLINE bool uct_tcp_queue_has_bytes(const uct_tcp_queue_t *queue)
 /* Whether the queue holds, or has turned away, a send that has not been reported complete. */
 UCS_INLINE bool uct_tcp_queue_has_unfinished_sends(const uct_tcp_queue_t *queue)
 {
-    return queue->has_refused || (uct_tcp_queue_has_bytes(queue) && !queue->is_owed);
+    return queue->has_refused || (uct_tcp_queue_has_bytes(queue) && !queue->has_completed_sends);
 }
 
 /* The position behind the last byte in the queue. */

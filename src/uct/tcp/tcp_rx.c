@@ -27,7 +27,7 @@ static void uct_tcp_socket_deliver_body(uct_tcp_iface_t *iface, uct_tcp_socket_t
                                         void *data, size_t length)
 {
     socket->body_left -= length;
-    socket->brings_long = true;
+    socket->expects_body = true;
     uct_base_iface_deliver(&iface->super, &socket->ep->super, UCT_AM_ID_BODY, data, length);
 }
 
@@ -126,15 +126,15 @@ unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket
     }
 
     size_t stashed = socket->stash_length;
-    size_t room = socket->brings_long && socket->body_left == 0 ? UCT_TCP_HEADER_READ
-                                                                : UCT_TCP_RX_BYTES - stashed;
+    size_t room = socket->expects_body && socket->body_left == 0 ? UCT_TCP_HEADER_READ
+                                                                 : UCT_TCP_RX_BYTES - stashed;
     ssize_t got = uct_tcp_socket_read(socket, iface->buffer + stashed, room);
     if (got > 0) {
         if (stashed > 0) {
             memcpy(iface->buffer, socket->stash, stashed);
         }
         if ((size_t)got == room) {
-            socket->brings_long = false; /* until a body shows otherwise */
+            socket->expects_body = false; /* until a body shows otherwise */
         }
         uct_tcp_socket_parse(iface, socket, stashed + got);
     }

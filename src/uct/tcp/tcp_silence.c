@@ -12,7 +12,7 @@
 #include <sys/ioctl.h>
 
 /* There are two looks to an interval. They are counted, not timed: we may be stopped ourselves. */
-#define UCT_TCP_SILENT_LOOKS 7
+#define UCT_TCP_SILENT_CHECKS 7
 
 /* One segment that we did not ask for may be only a late answer. */
 #define UCT_TCP_PROOF_PROBES 2
@@ -67,8 +67,8 @@ static bool uct_tcp_socket_is_silent(uct_tcp_socket_t *socket, unsigned own_prob
         probe_s = ucs_max(probe_s, peer_probe_s);
     }
 
-    socket->silent_looks = is_excused ? 0 : socket->silent_looks + 1;
-    bool is_silent = socket->silent_looks * own_probe_s >= UCT_TCP_SILENT_LOOKS * probe_s;
+    socket->silent_checks = is_excused ? 0 : socket->silent_checks + 1;
+    bool is_silent = socket->silent_checks * own_probe_s >= UCT_TCP_SILENT_CHECKS * probe_s;
     if (is_window_full) {
         is_silent &= uct_tcp_socket_should_have_heard(socket, &info, is_silent);
     }
@@ -79,12 +79,12 @@ static bool uct_tcp_socket_is_silent(uct_tcp_socket_t *socket, unsigned own_prob
     return is_silent;
 }
 
-static ucs_time_t uct_tcp_iface_look_period_ns(const uct_tcp_iface_t *iface)
+static ucs_time_t uct_tcp_iface_check_period_ns(const uct_tcp_iface_t *iface)
 {
     return iface->probe_s * UCS_NSEC_PER_SEC / 2;
 }
 
-ucs_time_t uct_tcp_iface_look_for_silence(ucs_alarm_t *alarm)
+ucs_time_t uct_tcp_iface_check_silence(ucs_alarm_t *alarm)
 {
     const struct linger drop_output = {.l_onoff = 1};
     uct_tcp_iface_t *iface = ucs_container_of(alarm, uct_tcp_iface_t, silence_alarm);
@@ -98,11 +98,11 @@ ucs_time_t uct_tcp_iface_look_for_silence(ucs_alarm_t *alarm)
             shutdown(socket->fd, SHUT_RDWR);
         }
     }
-    return uct_tcp_iface_look_period_ns(iface);
+    return uct_tcp_iface_check_period_ns(iface);
 }
 
 /* The alarm is set only while there are sockets. */
-void uct_tcp_socket_enlist(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool is_open)
+void uct_tcp_socket_set_listed(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool is_open)
 {
     bool was_empty = ucs_list_is_empty(&iface->sockets);
 
@@ -113,7 +113,7 @@ void uct_tcp_socket_enlist(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, boo
         ucs_list_del(&socket->link);
     }
     if (was_empty != ucs_list_is_empty(&iface->sockets)) {
-        ucs_alarm_set(&iface->silence_alarm, is_open ? uct_tcp_iface_look_period_ns(iface) : 0);
+        ucs_alarm_set(&iface->silence_alarm, is_open ? uct_tcp_iface_check_period_ns(iface) : 0);
     }
     ucs_alarm_unlock();
 }

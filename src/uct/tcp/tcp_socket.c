@@ -19,9 +19,10 @@
 #define UCT_TCP_YIELD_MISSES  64   /* a busy socket then gives way to another */
 #define UCT_TCP_IDLE_MISSES   4096 /* about a millisecond of spinning */
 
-#define UCT_TCP_FIRST_PAUSE_NS (50 * UCS_NSEC_PER_USEC)
-#define UCT_TCP_MAX_PAUSE_NS   (20 * UCS_NSEC_PER_MSEC)
-#define UCT_TCP_TURN_AWAY_NS   (100 * UCS_NSEC_PER_MSEC) /* our greetings have arrived by then */
+#define UCT_TCP_FIRST_PAUSE_NS   (50 * UCS_NSEC_PER_USEC)
+#define UCT_TCP_MAX_PAUSE_NS     (20 * UCS_NSEC_PER_MSEC)
+#define UCT_TCP_RESET_BACKLOG_NS (100 * UCS_NSEC_PER_MSEC) /* our greetings have arrived by then   \
+                                                            */
 
 /* Takes over fd, even if it fails. The caller goes on to uct_tcp_socket_watch(). */
 uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_tcp_sockaddr_t *peer)
@@ -34,7 +35,7 @@ uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_t
 
     socket->fd = fd;
     socket->peer = *peer;
-    uct_tcp_socket_enlist(iface, socket, true);
+    uct_tcp_socket_set_listed(iface, socket, true);
     return socket;
 }
 
@@ -45,7 +46,7 @@ static uint32_t uct_tcp_socket_wanted_events(const uct_tcp_socket_t *socket)
     uint32_t out = ep != NULL && ep->tx == socket && ep->blocked ? EPOLLOUT : 0;
 
     switch (socket->state) {
-    case UCT_TCP_SOCKET_GREETING:
+    case UCT_TCP_SOCKET_ACCEPTED:
         return EPOLLIN;
     case UCT_TCP_SOCKET_OPEN:
         return socket->streak < UCT_TCP_STEADY_STREAK ? EPOLLIN | out : 0;
@@ -168,13 +169,13 @@ void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 
     /* Nothing that follows such a gap can be delivered, so have the peer end the connection. */
     if (moved_ep != NULL) {
-        moved_ep->left_behind = NULL;
+        moved_ep->old_tx = NULL;
         moved_ep->has_lost_output = true;
         shutdown(moved_ep->rx->fd, SHUT_WR);
     }
     uct_tcp_socket_make_idle(iface, socket);
     ucs_pending_conn_remove(&socket->pending_conn);
-    uct_tcp_socket_enlist(iface, socket, false);
+    uct_tcp_socket_set_listed(iface, socket, false);
     ucs_watch_close(&iface->watch, socket->fd);
     socket->state = UCT_TCP_SOCKET_CLOSED;
     socket->events = 0;
@@ -229,7 +230,7 @@ void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
         shutdown(socket->fd, SHUT_WR);
         bool is_acknowledged = uct_tcp_socket_output(socket) == 0;
         if (is_acknowledged && socket->moved_ep != NULL) {
-            socket->moved_ep->left_behind = NULL;
+            socket->moved_ep->old_tx = NULL;
             socket->moved_ep = NULL;
         }
         if (is_acknowledged || !may_get_input) {
@@ -275,14 +276,14 @@ ucs_time_t uct_tcp_wait_pause(uct_tcp_wait_t *wait, size_t output)
 static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket,
                                            ucs_time_t stalled_ns)
 {
-    ucs_time_t patience_s =
-        socket->is_abandoned ? UCT_TCP_SHORT_PATIENCE_S : UCT_TCP_LONG_PATIENCE_S;
+    ucs_time_t timeout_s =
+        socket->is_abandoned ? UCT_TCP_SHORT_CLOSE_TIMEOUT_S : UCT_TCP_LONG_CLOSE_TIMEOUT_S;
 
     uct_tcp_socket_linger(iface, socket);
     if (socket->state == UCT_TCP_SOCKET_CLOSED) {
         return 0;
     }
-    if (stalled_ns < patience_s * UCS_NSEC_PER_SEC) {
+    if (stalled_ns < timeout_s * UCS_NSEC_PER_SEC) {
         return uct_tcp_socket_output(socket);
     }
     ucs_log(socket->is_abandoned ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
@@ -297,7 +298,7 @@ static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socke
  * for us to read them. A peer that finds such a reset looks for a connection from us, so each of
  * ours has to be established first.
  */
-static void uct_tcp_iface_turn_away_backlog(uct_tcp_iface_t *iface)
+static void uct_tcp_iface_reset_backlog(uct_tcp_iface_t *iface)
 {
     const uct_tcp_socket_t *socket;
 
@@ -332,10 +333,10 @@ void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface)
             break;
         }
 
-        if (stalled_ns > UCT_TCP_TURN_AWAY_NS) {
-            uct_tcp_iface_turn_away_backlog(iface);
+        if (stalled_ns > UCT_TCP_RESET_BACKLOG_NS) {
+            uct_tcp_iface_reset_backlog(iface);
         }
-        if (stalled_ns > UCT_TCP_SHORT_PATIENCE_S * UCS_NSEC_PER_SEC && !has_warned) {
+        if (stalled_ns > UCT_TCP_SHORT_CLOSE_TIMEOUT_S * UCS_NSEC_PER_SEC && !has_warned) {
             has_warned = true;
             socket = ucs_list_head(&iface->sockets, uct_tcp_socket_t, link);
             ucs_warn("closing waits for the tcp peer at %s to take the last %zu bytes that were "

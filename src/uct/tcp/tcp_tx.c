@@ -6,8 +6,8 @@
  */
 #include <uct/tcp/tcp_queue.h>
 
-#define UCT_TCP_MAX_HELD   (17 * 1024) /* above this, a copy costs more than a batch saves */
-#define UCT_TCP_MAX_COPIED 2048        /* and above this, more than gathering in the kernel */
+#define UCT_TCP_MAX_BATCHED (17 * 1024) /* above this, a copy costs more than a batch saves */
+#define UCT_TCP_MAX_COPIED  2048        /* and above this, more than gathering in the kernel */
 
 /*
  * A held send needs a progress call to complete, which a program that sends only a few may not
@@ -21,7 +21,7 @@
 #define UCT_TCP_BURST_PAUSE_NS (50 * UCS_NSEC_PER_MSEC)
 
 /* Brings the endpoint's state into line with what either thread has written of its queue. */
-void uct_tcp_ep_catch_up(uct_tcp_ep_t *ep)
+void uct_tcp_ep_sync_with_queue(uct_tcp_ep_t *ep)
 {
     const uct_tcp_queue_t *queue = ep->queue;
 
@@ -43,7 +43,7 @@ void uct_tcp_ep_catch_up(uct_tcp_ep_t *ep)
 }
 
 /* Gives back a queue that is empty, or sees that progress comes for what it can do. */
-void uct_tcp_ep_settle(uct_tcp_ep_t *ep)
+void uct_tcp_ep_schedule_or_release_queue(uct_tcp_ep_t *ep)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
     uct_tcp_queue_t *queue = ep->queue;
@@ -52,7 +52,7 @@ void uct_tcp_ep_settle(uct_tcp_ep_t *ep)
     if (ep->is_due) {
         return;
     }
-    uct_tcp_ep_catch_up(ep);
+    uct_tcp_ep_sync_with_queue(ep);
     if ((queue->comp_count > 0 && queue->comps[0].end <= ep->written) ||
         (has_bytes && !ep->blocked)) {
         ep->is_due = true;
@@ -69,7 +69,7 @@ static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
     bool has_written = uct_tcp_queue_write(ep->queue);
-    uct_tcp_ep_catch_up(ep);
+    uct_tcp_ep_sync_with_queue(ep);
     if (has_written) {
         ucs_time_t now_ns = ucs_time_now_ns();
         if (now_ns - iface->written_ns > UCT_TCP_BURST_PAUSE_NS) {
@@ -90,9 +90,9 @@ unsigned uct_tcp_ep_resume(uct_tcp_ep_t *ep)
         return 0;
     }
     pthread_mutex_lock(&iface->tx_lock);
-    ep->queue->is_attended = true;
+    ep->queue->worker_has_tried = true;
     bool has_advanced = uct_tcp_ep_write(ep) || !ep->blocked;
-    uct_tcp_ep_settle(ep);
+    uct_tcp_ep_schedule_or_release_queue(ep);
     pthread_mutex_unlock(&iface->tx_lock);
     return has_advanced;
 }
@@ -109,8 +109,8 @@ ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep)
         if (!ep->queue->is_stuck) {
             uct_tcp_ep_write(ep);
         }
-        uct_tcp_ep_catch_up(ep);
-        uct_tcp_ep_settle(ep);
+        uct_tcp_ep_sync_with_queue(ep);
+        uct_tcp_ep_schedule_or_release_queue(ep);
     }
 
     /* A connection that has ended may well have delivered everything first. */
@@ -123,16 +123,16 @@ ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep)
 
 static ucs_status_t uct_tcp_ep_take_queue(uct_tcp_ep_t *ep)
 {
-    uct_tcp_greeting_t greeting;
+    uct_tcp_hello_t hello;
 
     if (ucs_likely(ep->tx != NULL)) {
         return uct_tcp_queue_take(ep);
     }
-    if (uct_tcp_ep_dial(ep, &greeting) != UCS_OK || uct_tcp_queue_take(ep) != UCS_OK) {
+    if (uct_tcp_ep_start_connect(ep, &hello) != UCS_OK || uct_tcp_queue_take(ep) != UCS_OK) {
         return ep->super.status;
     }
-    memcpy(ep->queue->bytes, &greeting, sizeof(greeting));
-    ep->queue->iov[0].iov_len = sizeof(greeting);
+    memcpy(ep->queue->bytes, &hello, sizeof(hello));
+    ep->queue->iov[0].iov_len = sizeof(hello);
     return UCS_OK;
 }
 
@@ -145,7 +145,7 @@ static bool uct_tcp_ep_may_await_connect(const uct_tcp_ep_t *ep)
 
 static UCS_F_NOINLINE ucs_status_t uct_tcp_ep_check_room(uct_tcp_ep_t *ep, bool has_comp)
 {
-    uct_tcp_ep_catch_up(ep);
+    uct_tcp_ep_sync_with_queue(ep);
     if (!ep->blocked || (has_comp && uct_tcp_ep_may_await_connect(ep))) {
         return UCS_OK;
     }
@@ -198,13 +198,13 @@ UCS_INLINE ucs_status_t uct_tcp_ep_reserve(uct_tcp_ep_t *ep, uint8_t id, size_t 
 }
 
 /* Writes or holds what has been appended. UCS_OK means that no completion is needed for it. */
-static ucs_status_t uct_tcp_ep_dispatch(uct_tcp_ep_t *ep, uct_completion_t *comp, bool hold)
+static ucs_status_t uct_tcp_ep_dispatch(uct_tcp_ep_t *ep, uct_completion_t *comp, bool batch)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
     uct_tcp_queue_t *queue = ep->queue;
     const uint64_t end = uct_tcp_queue_end_position(queue);
 
-    if (!hold || queue->iov[0].iov_len >= UCT_TCP_BATCH_BYTES) {
+    if (!batch || queue->iov[0].iov_len >= UCT_TCP_BATCH_BYTES) {
         uct_tcp_ep_write(ep);
         uct_tcp_socket_touch(iface, ep->blocked ? ep->tx : ep->rx);
     }
@@ -217,17 +217,17 @@ static ucs_status_t uct_tcp_ep_dispatch(uct_tcp_ep_t *ep, uct_completion_t *comp
         is_done = false;
     }
     if (has_bytes) {
-        queue->is_owed |= is_done;
+        queue->has_completed_sends |= is_done;
         uct_tcp_queue_set_alarm(iface, !ep->blocked || !iface->super.in_progress);
     }
-    uct_tcp_ep_settle(ep);
+    uct_tcp_ep_schedule_or_release_queue(ep);
     return is_done ? UCS_OK : UCS_INPROGRESS;
 }
 
 /* How every send ends. */
-UCS_INLINE ucs_status_t uct_tcp_ep_submit(uct_tcp_ep_t *ep, uct_completion_t *comp, bool hold)
+UCS_INLINE ucs_status_t uct_tcp_ep_submit(uct_tcp_ep_t *ep, uct_completion_t *comp, bool batch)
 {
-    ucs_status_t status = uct_tcp_ep_dispatch(ep, comp, hold);
+    ucs_status_t status = uct_tcp_ep_dispatch(ep, comp, batch);
 
     pthread_mutex_unlock(&uct_tcp_ep_iface(ep)->tx_lock);
     return status;
@@ -236,7 +236,7 @@ UCS_INLINE ucs_status_t uct_tcp_ep_submit(uct_tcp_ep_t *ep, uct_completion_t *co
 /* For a send that is complete as far as its caller can tell. */
 static ucs_status_t uct_tcp_ep_submit_copied(uct_tcp_ep_t *ep)
 {
-    ep->queue->is_owed = true;
+    ep->queue->has_completed_sends = true;
     uct_tcp_ep_submit(ep, NULL, false);
     return UCS_OK;
 }
@@ -314,10 +314,10 @@ UCS_INLINE ucs_status_t uct_tcp_ep_send_message(uct_tcp_ep_t *ep, uint8_t id, co
     }
 
     uct_tcp_queue_t *queue = ep->queue;
-    bool hold = uct_tcp_ep_is_in_burst(ep) && length <= UCT_TCP_MAX_HELD && comp != NULL;
-    if (hold || length <= UCT_TCP_MAX_COPIED || ep->tx->connecting) {
+    bool batch = uct_tcp_ep_is_in_burst(ep) && length <= UCT_TCP_MAX_BATCHED && comp != NULL;
+    if (batch || length <= UCT_TCP_MAX_COPIED || ep->tx->connecting) {
         uct_tcp_queue_copy(queue, id, header, header_length, iov, count, length);
-        return uct_tcp_ep_submit(ep, comp, hold);
+        return uct_tcp_ep_submit(ep, comp, batch);
     }
 
     char *place = uct_tcp_queue_append(queue, uct_tcp_frame(id, length), 0);
@@ -418,7 +418,7 @@ ucs_status_t uct_tcp_ep_send(uct_ep_h tl_ep, uint8_t id, const void *header, siz
     return uct_tcp_ep_submit(ep, comp, false);
 }
 
-void uct_tcp_iface_send_held(uct_tcp_iface_t *iface)
+void uct_tcp_iface_send_batches(uct_tcp_iface_t *iface)
 {
     uct_tcp_ep_t *ep;
 
@@ -452,7 +452,7 @@ static size_t uct_tcp_ep_complete(uct_tcp_ep_t *ep)
 
     pthread_mutex_lock(&iface->tx_lock);
     ep->is_due = false;
-    uct_tcp_ep_settle(ep);
+    uct_tcp_ep_schedule_or_release_queue(ep);
     pthread_mutex_unlock(&iface->tx_lock);
     return count;
 }
@@ -480,12 +480,12 @@ static void uct_tcp_ep_shut_down(uct_tcp_ep_t *ep)
 {
     uct_tcp_queue_t *queue = ep->queue;
     bool is_abandoned = ep->super.status != UCS_ERR_CANCELED;
-    struct iovec owed = {0};
+    struct iovec unsent = {0};
 
     if (queue != NULL) {
         uct_tcp_queue_write(queue);
-        if (queue->is_owed && queue->first == 0) {
-            owed = queue->iov[0];
+        if (queue->has_completed_sends && queue->first == 0) {
+            unsent = queue->iov[0];
         }
         is_abandoned |= uct_tcp_queue_has_unfinished_sends(queue);
         uct_tcp_queue_detach(queue);
@@ -493,7 +493,7 @@ static void uct_tcp_ep_shut_down(uct_tcp_ep_t *ep)
     if (ep->is_due) {
         ucs_list_del(&ep->due_link);
     }
-    uct_tcp_ep_disconnect(ep, owed.iov_base, owed.iov_len, is_abandoned);
+    uct_tcp_ep_disconnect(ep, unsent.iov_base, unsent.iov_len, is_abandoned);
 }
 
 void uct_tcp_ep_stop(uct_base_ep_t *base_ep)

@@ -46,7 +46,7 @@ typedef struct {
     uint64_t to_id;   /* shows that the sender holds our address */
     uint64_t from_id;
     uint64_t key;
-} uct_tcp_greeting_t;
+} uct_tcp_hello_t;
 
 /* A lower type is the id of a message, which is padded to UCT_TCP_ALIGN. */
 enum {
@@ -80,6 +80,6 @@ UCS_INLINE size_t uct_tcp_frame_size(size_t length)
 }
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are sent as they are stored");
-static_assert(sizeof(uct_tcp_greeting_t) == 32, "it has no holes, and keeps frames aligned");
+static_assert(sizeof(uct_tcp_hello_t) == 32, "it has no holes, and keeps frames aligned");
 
 #endif

@@ -34,7 +34,7 @@ void test_ring_shape(test_ring_t *ring, uint32_t home, bool may_overflow, uint8_
     ring->laps.home_bytes = home;
     ring->may_overflow = may_overflow;
     ring->producer.gap = gap;
-    uct_ring_cap_room(&ring->producer, 0);
+    uct_ring_cap_limit(&ring->producer, 0);
 }
 
 bool test_ring_is_untouched(const test_ring_t *ring, uint32_t from)
@@ -54,17 +54,17 @@ static void test_ring_make_room(test_ring_t *ring, uint32_t length)
     uint32_t need = uct_ring_record_size(length, uct_ring_gap(producer, length));
 
     if (ring->laps.home_bytes == 0) {
-        uct_ring_look(producer);
+        uct_ring_update_limit(producer);
         return;
     }
 
-    uct_ring_room_t room = uct_ring_room_at_home(producer, &ring->laps, ring->tail, need);
-    if (room.bytes == 0 && ring->may_overflow) {
-        room = uct_ring_room_anywhere(producer, &ring->laps, ring->tail, need);
-        room.bytes = ucs_min(room.bytes, need);
+    uct_ring_space_t space = uct_ring_space_at_home(producer, &ring->laps, ring->tail, need);
+    if (space.bytes == 0 && ring->may_overflow) {
+        space = uct_ring_space_anywhere(producer, &ring->laps, ring->tail, need);
+        space.bytes = ucs_min(space.bytes, need);
     }
-    if (room.bytes > 0) {
-        uct_ring_enter_room(producer, &ring->laps, room);
+    if (space.bytes > 0) {
+        uct_ring_enter_space(producer, &ring->laps, space);
     }
 }
 

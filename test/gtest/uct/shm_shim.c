@@ -27,7 +27,7 @@ uint64_t *test_shm_first_record(uct_ep_h ep)
 
 uint32_t *test_shm_ring_size(uct_ep_h ep)
 {
-    return &((uct_shm_ep_t *)ep)->channel->hello.ring_size;
+    return &((uct_shm_ep_t *)ep)->control->hello.ring_size;
 }
 
 void test_shm_link_offer_to_itself(uct_ep_h ep)

@@ -12,7 +12,7 @@ extern "C" {
 #include <unistd.h>
 
 /* These take the place of the C library's, to count what the main thread asks of the kernel. */
-static thread_local unsigned sends, looks;
+static thread_local unsigned sends, polls;
 
 extern "C" {
 ssize_t counted_send(int fd, const void *data, size_t size, int flags) __asm__("send");
@@ -27,13 +27,13 @@ ssize_t counted_send(int fd, const void *data, size_t size, int flags)
 
 ssize_t counted_recv(int fd, void *data, size_t size, int flags)
 {
-    looks++;
+    polls++;
     return recvfrom(fd, data, size, flags, nullptr, nullptr);
 }
 
 int counted_wait(int fd, epoll_event *events, int most, int timeout_ms)
 {
-    looks++;
+    polls++;
     return epoll_pwait(fd, events, most, timeout_ms, nullptr);
 }
 }
@@ -152,7 +152,7 @@ struct Assembler {
 class Tcp : public Pair
 {
 protected:
-    uct_tcp_greeting_t greeting(uint64_t key = KEY) const
+    uct_tcp_hello_t hello(uint64_t key = KEY) const
     {
         return {UCT_TCP_MAGIC, UCT_TCP_VERSION, 0, b->base()->id, 1, key};
     }
@@ -184,7 +184,7 @@ protected:
     }
 
     /* Sends until one is held. Returns how many have left before it. */
-    size_t start_holding()
+    size_t start_batching()
     {
         for (size_t count = 0; count < 100000; count++) {
             if (post(ep) == UCS_INPROGRESS) {
@@ -263,7 +263,7 @@ TEST_P(Tcp, ABodyMayExceed4GiB)
 TEST_P(Tcp, OnlyALongBurstIsGathered)
 {
     connect_now();
-    EXPECT_GT(start_holding(), 100U);
+    EXPECT_GT(start_batching(), 100U);
     EXPECT_EQ(UCS_ERR_BUSY, uct_iface_event_arm(a->iface, UCT_EVENT_RECV));
     sends = 0;
     for (int i = 0; i < 1000; i++) {
@@ -276,7 +276,7 @@ TEST_P(Tcp, OnlyALongBurstIsGathered)
     expect_posted();
 
     usleep(60000);
-    EXPECT_GT(start_holding(), 15U);
+    EXPECT_GT(start_batching(), 15U);
     flush(ep);
 }
 
@@ -288,14 +288,14 @@ TEST_P(Tcp, SendsThatAreSpacedOrAwaitedAreNotGathered)
         usleep(100);
     }
 
-    unsigned held = 0;
+    unsigned batched = 0;
     for (int i = 0; i < 2000; i++) {
         if (post(ep) == UCS_INPROGRESS) {
-            held++;
+            batched++;
             uct_worker_progress(a->worker);
         }
     }
-    EXPECT_LT(held, 20U);
+    EXPECT_LT(batched, 20U);
     expect_posted();
 }
 
@@ -304,7 +304,7 @@ TEST_P(Tcp, ABurstOfAnyLengthLeavesWithNoFurtherCall)
     connect_now();
     for (int length : {0, 1, 600, 20000}) {
         a->is_stalled = true;
-        start_holding();
+        start_batching();
         for (int i = 0; i < length; i++) {
             ASSERT_EQ(UCS_INPROGRESS, post(ep));
         }
@@ -349,10 +349,10 @@ TEST_P(Tcp, SendsBehindAConnectLeaveWithNoFurtherCall)
     require(is_readable(listener.fd, deadline_s()), "the connect is repeated");
 
     const Socket theirs{accept(listener.fd, nullptr, nullptr)};
-    Bytes got(sizeof(uct_tcp_greeting_t) + expected.size());
+    Bytes got(sizeof(uct_tcp_hello_t) + expected.size());
     require(is_readable(theirs.fd, deadline_s()), "the sends leave");
     ASSERT_EQ((ssize_t)got.size(), read(theirs.fd, got.data(), got.size()));
-    EXPECT_BYTES(expected, slice(got, sizeof(uct_tcp_greeting_t), expected.size()));
+    EXPECT_BYTES(expected, slice(got, sizeof(uct_tcp_hello_t), expected.size()));
     wait_until([&] { return comps.back().calls == 1; });
     EXPECT_EQ(UCS_OK, comps.back().status);
 }
@@ -361,7 +361,7 @@ TEST_P(Tcp, TheAsyncThreadRestsOnceEverythingHasLeft)
 {
     connect_now();
     a->is_stalled = true;
-    start_holding();
+    start_batching();
     expect_posted();
     wait_until([&] {
         pthread_mutex_lock(&inside(*a)->tx_lock);
@@ -406,7 +406,7 @@ TEST_P(Tcp, NothingIsHeldIfBatchingIsOffOrSomeoneMaySleep)
 TEST_P(Tcp, ASendWithoutCompletionTakesTheHeldOnesAlong)
 {
     connect_now();
-    const size_t before = start_holding() + 1;
+    const size_t before = start_batching() + 1;
     sends = 0;
     check(try_send(ep, numbered(0)));
     EXPECT_EQ(1U, sends);
@@ -422,7 +422,7 @@ TEST_P(Tcp, ASendWithoutCompletionTakesTheHeldOnesAlong)
 TEST_P(Tcp, DestroyingAnEndpointSendsWhatIsHeld)
 {
     connect_now();
-    start_holding();
+    start_batching();
     a->destroy(ep);
     EXPECT_EQ(1U, comps.back().calls);
     EXPECT_EQ(UCS_OK, comps.back().status);
@@ -449,7 +449,7 @@ TEST_P(Tcp, SendsByCallbacksCompleteAtOnceAndLeaveBeforeProgressReturns)
 TEST_P(Tcp, AFlushCompletesBehindHeldSends)
 {
     connect_now();
-    start_holding();
+    start_batching();
     flush(ep);
     EXPECT_EQ(1U, comps.back().calls);
 }
@@ -457,14 +457,14 @@ TEST_P(Tcp, AFlushCompletesBehindHeldSends)
 TEST_P(Tcp, ACompletionMayDestroyItsEndpoint)
 {
     connect_now();
-    const size_t held = start_holding();
+    const size_t batched = start_batching();
     post(ep);
-    comps[held].then = [&] {
+    comps[batched].then = [&] {
         post(ep);
         a->destroy(ep);
     };
-    wait_until([&] { return comps.size() == held + 3 && comps.back().calls > 0; });
-    EXPECT_EQ(1U, comps[held + 1].calls);
+    wait_until([&] { return comps.size() == batched + 3 && comps.back().calls > 0; });
+    EXPECT_EQ(1U, comps[batched + 1].calls);
 }
 
 TEST_P(Tcp, AnUnfinishedSendCompletesOnceWithTheFailure)
@@ -539,7 +539,7 @@ TEST_P(Tcp, AnAnswerFromALaterEndLosesNothingOfACrossing)
     const uct_tcp_iface_address_t peer{1, listener.listen(1), 0};
     send_numbered(b->connect({b->address.device, bytes_of(peer)}, KEY), 0, 1);
     theirs.connect(inside(*b)->port);
-    theirs.write(bytes_of(greeting()) + frame(numbered(0)));
+    theirs.write(bytes_of(hello()) + frame(numbered(0)));
     wait_until([&] { return !b->inbox.empty(); });
 
     const Socket ours{accept(listener.fd, nullptr, nullptr)};
@@ -566,10 +566,10 @@ TEST_P(Tcp, ASendThatTheAsyncThreadFinishesDuringACrossingCompletes)
 
     /* Our socket turns idle and theirs busy, so the next progress call reads theirs first. */
     progress(20000);
-    uct_tcp_greeting_t hello = greeting();
-    hello.from_id = peer.id;
+    uct_tcp_hello_t first = hello();
+    first.from_id = peer.id;
     theirs.connect(inside(*b)->port);
-    theirs.write(bytes_of(hello) + frame(numbered(0)));
+    theirs.write(bytes_of(first) + frame(numbered(0)));
     wait_until([&] { return !b->inbox.empty(); });
 
     b->is_stalled = true;
@@ -579,7 +579,7 @@ TEST_P(Tcp, ASendThatTheAsyncThreadFinishesDuringACrossingCompletes)
         pthread_mutex_lock(&inside(*b)->tx_lock);
         const uint64_t written = reinterpret_cast<uct_tcp_ep_t *>(crossing)->written;
         pthread_mutex_unlock(&inside(*b)->tx_lock);
-        return written >= sizeof(hello) + frame(numbered(0)).size() + 2 * sizeof(uct_tcp_frame_t) +
+        return written >= sizeof(first) + frame(numbered(0)).size() + 2 * sizeof(uct_tcp_frame_t) +
                               body.size();
     });
     theirs.write(bytes_of(uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0)));
@@ -596,7 +596,7 @@ TEST_P(Tcp, ConnectionsThatWaitForAKeyKeepTheirTurn)
             shutdown(sockets[1].fd, SHUT_WR);
         }
         sockets[n].connect(inside(*b)->port);
-        sockets[n].write(bytes_of(greeting()) + frame(numbered(n)));
+        sockets[n].write(bytes_of(hello()) + frame(numbered(n)));
         ucs_watch_raise(&inside(*b)->watch);
         progress(100000);
     }
@@ -605,16 +605,16 @@ TEST_P(Tcp, ConnectionsThatWaitForAKeyKeepTheirTurn)
 
 TEST_P(Tcp, AnIdleInterfaceKeepsOutOfTheKernel)
 {
-    looks = 0;
+    polls = 0;
     progress(100000);
-    EXPECT_EQ(0U, looks);
+    EXPECT_EQ(0U, polls);
 
     connect_now();
-    EXPECT_GT(looks, 0U);
+    EXPECT_GT(polls, 0U);
     progress(100000);
-    looks = 0;
+    polls = 0;
     progress(100000);
-    EXPECT_LT(looks, 100U);
+    EXPECT_LT(polls, 100U);
 }
 
 TEST_P(Tcp, AnIdleConnectionIsHeardWithoutTheAsyncThread)
@@ -643,7 +643,7 @@ TEST_P(Tcp, AWrongGreetingCostsOnlyItsConnection)
     silent.connect(inside(*b)->port);
     expect_dropped(pattern(1000, 1));
 
-    uct_tcp_greeting_t wrong[] = {greeting(), greeting(), greeting()};
+    uct_tcp_hello_t wrong[] = {hello(), hello(), hello()};
     wrong[0].magic++;
     wrong[1].version++;
     wrong[2].to_id++;
@@ -659,7 +659,7 @@ TEST_P(Tcp, ABadFrameCostsOnlyItsConnection)
           uct_tcp_frame(UCT_TCP_FRAME_BODY, UCT_TCP_MAX_BODY + 1),
           uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0), uct_tcp_frame(UCT_TCP_FRAME_INVITE, 1),
           uct_tcp_frame(200, 0)}) {
-        expect_dropped(bytes_of(greeting()) + bytes_of(bad) + frame(numbered(0)));
+        expect_dropped(bytes_of(hello()) + bytes_of(bad) + frame(numbered(0)));
     }
 }
 
@@ -675,7 +675,7 @@ TEST_P(Tcp, FramesMayBeCutAnywhereOnSocketsThatTakeTurns)
         Bytes streams[2];
         for (int i : {0, 1}) {
             sockets[i].connect(inside(*b)->port);
-            streams[i] = bytes_of(greeting(2 * piece + i)) + frames;
+            streams[i] = bytes_of(hello(2 * piece + i)) + frames;
         }
         for (size_t at = 0; at < streams[0].size(); at += piece) {
             for (int i : {0, 1}) {
@@ -780,7 +780,7 @@ TEST_P(Tcp, ManyPeersThatAreAboutToGreetAreAllSpared)
 
     for (size_t n = 0; n < count; n++) {
         sockets[n].connect(inside(*b)->port);
-        sockets[n].write(slice(bytes_of(greeting(n)), 0, 1));
+        sockets[n].write(slice(bytes_of(hello(n)), 0, 1));
     }
     wait_until([&] { return inside(*b)->listener.is_paused; });
     progress(1000);
@@ -788,7 +788,7 @@ TEST_P(Tcp, ManyPeersThatAreAboutToGreetAreAllSpared)
         GTEST_SKIP() << "this machine is so slow that a real peer would have connected anew";
     }
     for (size_t n = 0; n < count; n++) {
-        const Bytes whole = bytes_of(greeting(n)) + frame(numbered(0));
+        const Bytes whole = bytes_of(hello(n)) + frame(numbered(0));
         sockets[n].write(slice(whole, 1, whole.size() - 1));
     }
     wait_until([&] { return b->inbox.size() == count; });

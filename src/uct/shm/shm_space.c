@@ -31,21 +31,21 @@
 
 /* UCX buffers 256 messages of up to 8,256 bytes for a receiver, from all of its senders together.
  */
-#define UCT_SHM_RING_SIZE   (4 * 1024 * 1024U)
-#define UCT_SHM_LENT_BYTES  (8 * 1024 * 1024)
-#define UCT_SHM_LOAN_BYTES  (32 * 1024U)
-#define UCT_SHM_SPARE_BYTES (8 * 1024 * 1024U)
+#define UCT_SHM_RING_SIZE           (4 * 1024 * 1024U)
+#define UCT_SHM_MAX_UNREAD_OVERFLOW (8 * 1024 * 1024)
+#define UCT_SHM_PIECE_BYTES         (32 * 1024U)
+#define UCT_SHM_SPARE_BYTES         (8 * 1024 * 1024U)
 
 /* Under ulimit -v, rings of full size may take one part in so many of the free address space. */
 #define UCT_SHM_ADDRESS_SPACE_PARTS 8
 
 /* A consumer that is reading moves its position every microsecond or two. */
-#define UCT_SHM_LOOK_EVERY_NS 500
-#define UCT_SHM_STUCK_NS      5000
-#define UCT_SHM_PACE_NS       50000
+#define UCT_SHM_TAIL_POLL_NS 500
+#define UCT_SHM_STUCK_NS     5000
+#define UCT_SHM_HOME_WAIT_NS 50000
 
 /* Beyond that part, twice as many rings are a quarter of the size, so that their sum is bounded. */
-uint32_t uct_shm_room_afford(uint32_t size, size_t others)
+uint32_t uct_shm_affordable_ring_size(uint32_t size, size_t others)
 {
     size_t part = uct_shm_free_address_space() / UCT_SHM_ADDRESS_SPACE_PARTS;
 
@@ -55,7 +55,7 @@ uint32_t uct_shm_room_afford(uint32_t size, size_t others)
     return size;
 }
 
-uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t max_ring_size)
+uint32_t uct_shm_space_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t max_ring_size)
 {
     size_t home = UCT_SHM_MIN_RING_SIZE, full_home = home;
 
@@ -69,15 +69,15 @@ uint32_t uct_shm_room_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint3
 
     /* Up to a home's worth can lie unused, where the producer has jumped over it. */
     size_t size = ucs_min(ucs_max(4 * full_home, (size_t)UCT_SHM_RING_SIZE), (size_t)max_ring_size);
-    size = uct_shm_room_afford(size, iface->tx_count);
-    tx->reach = tx->laps.home_bytes = ucs_min(home, size);
+    size = uct_shm_affordable_ring_size(size, iface->tx_count);
+    tx->extent = tx->laps.home_bytes = ucs_min(home, size);
     tx->full_home_bytes = ucs_min(full_home, size);
     tx->stuck_tail = 1; /* no position is odd */
     return size;
 }
 
 /* Applies the advice to the pages that hold any of the ring's bytes between two offsets. */
-static bool uct_shm_room_advise(const uct_ring_t *ring, uint32_t from, uint32_t to, int advice)
+static bool uct_shm_space_advise(const uct_ring_t *ring, uint32_t from, uint32_t to, int advice)
 {
     char *start = ring->records + from;
     size_t into_page = (uintptr_t)start % ucs_sys_page_size();
@@ -86,17 +86,17 @@ static bool uct_shm_room_advise(const uct_ring_t *ring, uint32_t from, uint32_t 
 }
 
 /* Frees the pages that lie wholly between two offsets. */
-static void uct_shm_room_free_pages(const uct_ring_t *ring, uint32_t from, uint32_t to)
+static void uct_shm_space_free_pages(const uct_ring_t *ring, uint32_t from, uint32_t to)
 {
     size_t page = ucs_sys_page_size();
 
     if (from + 2 * page <= to) {
-        uct_shm_room_advise(ring, from + page - 1, to - (uintptr_t)(ring->records + to) % page,
-                            MADV_REMOVE);
+        uct_shm_space_advise(ring, from + page - 1, to - (uintptr_t)(ring->records + to) % page,
+                             MADV_REMOVE);
     }
 }
 
-void uct_shm_room_forget(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
+void uct_shm_space_forget(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
 {
     if (tx->overflow_bytes > 0) {
         iface->overflow_bytes -= tx->overflow_bytes;
@@ -106,19 +106,19 @@ void uct_shm_room_forget(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
 }
 
 /* The ring must be empty. The page that the consumer polls is kept, for the jump back home. */
-static void uct_shm_room_free_overflow(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
+static void uct_shm_space_free_overflow(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
 {
     uct_ring_t *ring = &tx->ep->super.tx;
     uint32_t home = tx->laps.home_bytes, offset = ring->position & ring->mask;
 
-    uct_shm_room_free_pages(ring, home, offset);
-    uct_shm_room_free_pages(ring, ucs_max(home, offset + UCT_RING_ALIGN),
-                            UCT_RING_BYTES(ring->mask + 1));
-    uct_ring_cap_room(ring, 0);
-    uct_shm_room_forget(iface, tx);
+    uct_shm_space_free_pages(ring, home, offset);
+    uct_shm_space_free_pages(ring, ucs_max(home, offset + UCT_RING_ALIGN),
+                             UCT_RING_BYTES(ring->mask + 1));
+    uct_ring_cap_limit(ring, 0);
+    uct_shm_space_forget(iface, tx);
 }
 
-void uct_shm_room_trim(uct_shm_iface_t *iface)
+void uct_shm_space_trim(uct_shm_iface_t *iface)
 {
     uct_shm_tx_t *tx, *next;
 
@@ -127,7 +127,7 @@ void uct_shm_room_trim(uct_shm_iface_t *iface)
             return;
         }
         if (uct_ring_tail(&tx->ep->super.tx) == tx->ep->super.tx.position) {
-            uct_shm_room_free_overflow(iface, tx);
+            uct_shm_space_free_overflow(iface, tx);
         }
     }
 }
@@ -136,7 +136,7 @@ void uct_shm_room_trim(uct_shm_iface_t *iface)
  * Reads the consumer's position. If that has moved, the read was a miss in our cache, whose time
  * tells how far away the consumer is. Topology would not: processes move, and so do virtual CPUs.
  */
-static uint32_t uct_shm_room_look(const uct_shm_iface_t *iface, uct_shm_tx_t *tx)
+static uint32_t uct_shm_space_read_tail(const uct_shm_iface_t *iface, uct_shm_tx_t *tx)
 {
     uct_ring_t *ring = &tx->ep->super.tx;
 
@@ -170,37 +170,37 @@ static uint32_t uct_shm_room_look(const uct_shm_iface_t *iface, uct_shm_tx_t *tx
  * Extends the reach to an offset, or returns false if the consumer has made the ring too small for
  * that. All positions so far lie within the reach, so a smaller mask gives them the same offsets.
  */
-static bool uct_shm_room_extend_reach(uct_shm_tx_t *tx, uint32_t end)
+static bool uct_shm_space_raise_extent(uct_shm_tx_t *tx, uint32_t end)
 {
     uct_ring_t *ring = &tx->ep->super.tx;
-    uint32_t found = tx->reach, wanted = ucs_roundup_pow2(end);
+    uint32_t found = tx->extent, wanted = ucs_roundup_pow2(end);
 
-    if (end <= tx->reach) {
+    if (end <= tx->extent) {
         return true;
     }
-    if (__atomic_compare_exchange_n(&tx->ep->channel->reach, &found, wanted, false,
+    if (__atomic_compare_exchange_n(&tx->ep->control->extent, &found, wanted, false,
                                     __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-        tx->reach = wanted;
+        tx->extent = wanted;
         return true;
     }
 
-    found &= ~UCT_SHM_REACH_IS_FINAL;
-    if (uct_shm_is_ring_size(found, ring->mask + 1) && found > tx->reach) {
-        tx->reach = found;
+    found &= ~UCT_SHM_EXTENT_IS_FINAL;
+    if (uct_shm_is_ring_size(found, ring->mask + 1) && found > tx->extent) {
+        tx->extent = found;
     }
-    ring->mask = tx->reach - 1;
+    ring->mask = tx->extent - 1;
     tx->full_home_bytes = tx->laps.home_bytes;
-    return end <= tx->reach;
+    return end <= tx->extent;
 }
 
-static void uct_shm_room_widen_home(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
+static void uct_shm_space_widen_home(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
 {
     /* If the ring turns out to be smaller, this lowers full_home_bytes. */
-    uct_shm_room_extend_reach(tx, tx->full_home_bytes);
+    uct_shm_space_raise_extent(tx, tx->full_home_bytes);
 
     /* Far cheaper than a fault on each page, which is what an old kernel is left with. */
-    uct_shm_room_advise(&tx->ep->super.tx, tx->laps.home_bytes, tx->full_home_bytes,
-                        MADV_POPULATE_WRITE);
+    uct_shm_space_advise(&tx->ep->super.tx, tx->laps.home_bytes, tx->full_home_bytes,
+                         MADV_POPULATE_WRITE);
     tx->laps.home_bytes = tx->full_home_bytes;
 }
 
@@ -208,15 +208,16 @@ static void uct_shm_room_widen_home(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
  * A producer that is merely faster than its consumer gains nothing from the overflow, and would
  * lose the use of the caches. So it waits a moment for room at home, as long as the consumer moves.
  */
-static uct_ring_room_t uct_shm_room_keep_pace(uct_shm_tx_t *tx)
+static uct_ring_space_t uct_shm_space_wait_at_home(uct_shm_tx_t *tx)
 {
     const uct_ring_t *ring = &tx->ep->super.tx;
     uint32_t most = uct_ring_record_size(UCT_RING_MAX_PAYLOAD, ring->gap);
     ucs_time_t start = ucs_time_now_ns(), now = start, moved_at = start;
-    uct_ring_room_t room = {0};
+    uct_ring_space_t space = {0};
 
-    while (room.bytes == 0 && tx->seen_tail != tx->stuck_tail && now - start < UCT_SHM_PACE_NS) {
-        for (ucs_time_t until = now + UCT_SHM_LOOK_EVERY_NS; now < until; now = ucs_time_now_ns()) {
+    while (space.bytes == 0 && tx->seen_tail != tx->stuck_tail &&
+           now - start < UCT_SHM_HOME_WAIT_NS) {
+        for (ucs_time_t until = now + UCT_SHM_TAIL_POLL_NS; now < until; now = ucs_time_now_ns()) {
             ucs_cpu_relax();
         }
 
@@ -224,34 +225,34 @@ static uct_ring_room_t uct_shm_room_keep_pace(uct_shm_tx_t *tx)
         if (tail != tx->seen_tail) {
             tx->seen_tail = tail;
             moved_at = now;
-            room = uct_ring_room_at_home(ring, &tx->laps, tail, most);
+            space = uct_ring_space_at_home(ring, &tx->laps, tail, most);
         } else if (now - moved_at > UCT_SHM_STUCK_NS) {
             tx->stuck_tail = tail;
         }
     }
-    return room;
+    return space;
 }
 
 /* Before Linux 5.14, locking is the way to get pages that says so if there are none. */
-static bool uct_shm_room_reserve(const uct_ring_t *ring, uint32_t from, uint32_t to)
+static bool uct_shm_space_reserve(const uct_ring_t *ring, uint32_t from, uint32_t to)
 {
-    return uct_shm_room_advise(ring, from, to, MADV_POPULATE_WRITE) ||
+    return uct_shm_space_advise(ring, from, to, MADV_POPULATE_WRITE) ||
            (errno == EINVAL && mlock(ring->records + from, to - from) == 0 &&
             munlock(ring->records + from, to - from) == 0);
 }
 
 /* Gets pages for the room and the line behind it. Fails only where a fault could raise SIGBUS. */
-static bool uct_shm_room_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct_ring_room_t room)
+static bool uct_shm_space_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct_ring_space_t space)
 {
     const uct_ring_t *ring = &tx->ep->super.tx;
-    uint32_t start = room.position & ring->mask, end = start + room.bytes + UCT_RING_ALIGN;
+    uint32_t start = space.position & ring->mask, end = start + space.bytes + UCT_RING_ALIGN;
     uint32_t used_end = tx->laps.home_bytes + tx->overflow_bytes;
 
-    if (iface->must_reserve && !uct_shm_room_reserve(ring, start, end)) {
+    if (iface->must_reserve && !uct_shm_space_reserve(ring, start, end)) {
         return false;
     }
     if (end > used_end) {
-        uct_shm_room_advise(ring, start, end, MADV_POPULATE_WRITE);
+        uct_shm_space_advise(ring, start, end, MADV_POPULATE_WRITE);
         if (tx->overflow_bytes == 0) {
             ucs_list_add_tail(&iface->overflowed, &tx->link);
         }
@@ -262,79 +263,82 @@ static bool uct_shm_room_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct_
 }
 
 /* The next piece of overflow, if there is one. It is within the reach. */
-static uct_ring_room_t uct_shm_room_next_piece(uct_shm_tx_t *tx, uint32_t need)
+static uct_ring_space_t uct_shm_space_next_piece(uct_shm_tx_t *tx, uint32_t need)
 {
     const uct_ring_t *ring = &tx->ep->super.tx;
-    uct_ring_room_t room;
+    uct_ring_space_t space;
 
     do {
-        room = uct_ring_room_anywhere(ring, &tx->laps, tx->seen_tail, need);
-        room.bytes = ucs_min(room.bytes, UCT_SHM_LOAN_BYTES) & UCT_SHM_DEBT;
-    } while (room.bytes > 0 && !uct_shm_room_extend_reach(tx, (room.position & ring->mask) +
-                                                                  room.bytes + UCT_RING_ALIGN));
-    return room;
+        space = uct_ring_space_anywhere(ring, &tx->laps, tx->seen_tail, need);
+        space.bytes = ucs_min(space.bytes, UCT_SHM_PIECE_BYTES) & UCT_SHM_OVERFLOW_MASK;
+    } while (space.bytes > 0 && !uct_shm_space_raise_extent(tx, (space.position & ring->mask) +
+                                                                    space.bytes + UCT_RING_ALIGN));
+    return space;
 }
 
 /* Takes a piece of overflow, and counts it against the inbox until the consumer has read as much.
  */
-static uct_ring_room_t uct_shm_room_borrow(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint32_t need)
+static uct_ring_space_t uct_shm_space_take_overflow(uct_shm_iface_t *iface, uct_shm_tx_t *tx,
+                                                    uint32_t need)
 {
-    uct_ring_room_t room = uct_shm_room_next_piece(tx, need);
+    uct_ring_space_t space = uct_shm_space_next_piece(tx, need);
 
-    if (room.bytes == 0 || uct_shm_tx_is_abandoned(tx) ||
-        __atomic_load_n(&tx->inbox->lent, __ATOMIC_RELAXED) >= UCT_SHM_LENT_BYTES) {
-        return (uct_ring_room_t){0};
+    if (space.bytes == 0 || uct_shm_tx_consumer_has_left(tx) ||
+        __atomic_load_n(&tx->inbox->unread_overflow, __ATOMIC_RELAXED) >=
+            UCT_SHM_MAX_UNREAD_OVERFLOW) {
+        return (uct_ring_space_t){0};
     }
 
-    uct_shm_room_trim(iface);
-    if (!uct_shm_room_populate(iface, tx, room)) {
-        return (uct_ring_room_t){0};
+    uct_shm_space_trim(iface);
+    if (!uct_shm_space_populate(iface, tx, space)) {
+        return (uct_ring_space_t){0};
     }
-    __atomic_fetch_add(&tx->inbox->lent, room.bytes, __ATOMIC_RELAXED);
-    __atomic_fetch_add(&tx->ep->channel->producer_wishes, room.bytes, __ATOMIC_RELAXED);
-    return room;
+    __atomic_fetch_add(&tx->inbox->unread_overflow, space.bytes, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&tx->ep->control->producer_flags, space.bytes, __ATOMIC_RELAXED);
+    return space;
 }
 
 /* Whether the next overflow lies so far into the ring that the sends look like a stream. */
-static bool uct_shm_room_is_streaming(const uct_shm_tx_t *tx, uint32_t need)
+static bool uct_shm_space_is_streaming(const uct_shm_tx_t *tx, uint32_t need)
 {
     const uct_ring_t *ring = &tx->ep->super.tx;
-    uct_ring_room_t room = uct_ring_room_anywhere(ring, &tx->laps, tx->seen_tail, need);
+    uct_ring_space_t space = uct_ring_space_anywhere(ring, &tx->laps, tx->seen_tail, need);
 
-    return room.bytes > 0 &&
-           (room.position & ring->mask) + UCT_SHM_LOAN_BYTES >= UCT_SHM_HOME_BYTES;
+    return space.bytes > 0 &&
+           (space.position & ring->mask) + UCT_SHM_PIECE_BYTES >= UCT_SHM_HOME_BYTES;
 }
 
-bool uct_shm_room_find(uct_shm_ep_t *ep, uint32_t length, bool may_wait)
+bool uct_shm_space_find(uct_shm_ep_t *ep, uint32_t length, bool may_wait)
 {
     uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
     uct_ring_t *ring = &ep->super.tx;
     uct_shm_tx_t *tx = ep->tx;
 
-    uint32_t tail = uct_shm_room_look(iface, tx);
+    uint32_t tail = uct_shm_space_read_tail(iface, tx);
     uint32_t need = uct_ring_record_size(length, uct_ring_gap(ring, length));
     if (tx->laps.home_bytes < tx->full_home_bytes && length >= UCT_RING_GAP_FROM &&
         iface->tx_count <= UCT_SHM_LARGE_HOMES &&
-        uct_ring_room_up_to(ring, ring->position, tx->laps.home_bytes, need).bytes == 0) {
-        uct_shm_room_widen_home(iface, tx);
+        uct_ring_space_up_to(ring, ring->position, tx->laps.home_bytes, need).bytes == 0) {
+        uct_shm_space_widen_home(iface, tx);
     }
 
-    uct_ring_room_t room = uct_ring_room_at_home(ring, &tx->laps, tail, need);
-    if (room.bytes == 0 && may_wait && uct_shm_room_is_streaming(tx, need)) {
-        room = uct_shm_room_keep_pace(tx);
+    uct_ring_space_t space = uct_ring_space_at_home(ring, &tx->laps, tail, need);
+    if (space.bytes == 0 && may_wait && uct_shm_space_is_streaming(tx, need)) {
+        space = uct_shm_space_wait_at_home(tx);
     }
-    if (room.bytes == 0) {
-        room = uct_shm_room_borrow(iface, tx, need);
+    if (space.bytes == 0) {
+        space = uct_shm_space_take_overflow(iface, tx, need);
     }
-    if (room.bytes == 0) {
+    if (space.bytes == 0) {
         return false;
     }
 
     /* No record may follow a jump for a long time, and the consumer must not be left behind it. */
-    if (uct_ring_enter_room(ring, &tx->laps, room)) {
-        uct_shm_tx_grant(ep, __atomic_load_n(&ep->channel->consumer_wishes, __ATOMIC_RELAXED));
+    if (uct_ring_enter_space(ring, &tx->laps, space)) {
+        uct_shm_tx_alert_consumer(ep,
+                                  __atomic_load_n(&ep->control->consumer_flags, __ATOMIC_RELAXED));
     }
-    uct_ring_cap_room(ring,
-                      UCT_SHM_HOME_BYTES); /* so that a move to another core is soon noticed */
+    uct_ring_cap_limit(ring,
+                       UCT_SHM_HOME_BYTES); /* so that a move to another core is soon noticed */
     return true;
 }
