@@ -1,4 +1,6 @@
-/* Active messages: a handler runs for each. A large one waits until the handler gives it a buffer.
+/*
+ * Active messages: a handler runs for each message. The data of a large message stays with the
+ * sender until the handler provides a buffer for it.
  */
 #include "example.h"
 

@@ -1,6 +1,6 @@
 /*
  * Connecting by socket address. The server sends one client's text back in capitals, as a stream.
- * The socket only introduces the two: the data takes the best transport that they share.
+ * The socket only sets up the connection: the data takes the best transport that both have.
  *
  *     ./client_server 127.0.0.1 13337 &
  *     ./client_server 127.0.0.1 13337 hello

@@ -1,7 +1,7 @@
 /*
- * What the examples share. Most run as two processes on this host, which swap addresses and keys
- * through a socket. A real program would use its launcher for that, or connect as client_server.c
- * does. Build one with:
+ * What the examples share. Most run as two processes on this host, which exchange addresses and
+ * rkeys through a socket. A real program would use its launcher for that, or connect as
+ * client_server.c does. Build one with:
  *
  *     cc tags.c -o tags $(pkg-config --cflags --libs ucx)
  */
@@ -22,7 +22,7 @@ typedef struct {
     ucp_context_h context;
     ucp_worker_h worker;
     ucp_ep_h ep; /* to the other process */
-    int socket;  /* likewise */
+    int socket;  /* to the other process too, for addresses and rkeys */
 } node_t;
 
 static inline void check(ucs_status_t status, const char *what)
@@ -67,7 +67,10 @@ static inline void node_close(node_t *node)
     ucp_cleanup(node->context);
 }
 
-/* Gives the other process some bytes, and takes its. It may need our progress to get this far. */
+/*
+ * Sends bytes to the other process, and receives its bytes. It calls progress while it waits, since
+ * the other process may need that to reach its own swap().
+ */
 static inline void swap(node_t *node, const void *ours, size_t length, void *theirs, size_t max)
 {
     ssize_t result = send(node->socket, ours, length, MSG_NOSIGNAL);
@@ -91,8 +94,8 @@ static inline void barrier(node_t *node)
 typedef struct {
     ucp_mem_h memh;
     void *local;     /* ours, zeroed */
-    uint64_t remote; /* the address of the other's */
-    ucp_rkey_h rkey; /* and its key */
+    uint64_t remote; /* the address of the other process's memory */
+    ucp_rkey_h rkey; /* the rkey for that memory */
 } window_t;
 
 static inline window_t window_open(node_t *node, size_t length)

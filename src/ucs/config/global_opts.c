@@ -13,7 +13,9 @@ ucs_global_opts_t ucs_global_opts = {.log_component = {UCS_LOG_LEVEL_WARN, "UCX"
 static const char *const ucs_cpu_tuning_names[] = {"auto", "generic", "zen3", "zen4", NULL};
 
 static const ucs_setting_t ucs_global_fields[] = {
-    {"LOG_LEVEL", "warn", "The least severe kind of message to log. \"info\" shows what is chosen.",
+    {"LOG_LEVEL", "warn",
+     "The least severe kind of message to log. \"info\" shows the chosen lanes, each fallback,\n"
+     "and the variables that are ignored.",
      UCS_SETTING_ENUM, offsetof(ucs_global_opts_t, log_component.log_level), ucs_log_level_names},
     {"LOG_FILE", "",
      "Where the log goes: stdout (also if empty), stderr, or a file to append to.\n"

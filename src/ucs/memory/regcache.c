@@ -20,13 +20,15 @@
 #define UCS_REGCACHE_MAX_GROWTH 8
 
 static const ucs_setting_t ucs_regcache_fields[] = {
-    {"ENABLE", "try", "Keep registrations for reuse. y warns where that cannot be done safely.",
+    {"ENABLE", "try",
+     "Cache memory registrations for reuse. With y, warn if that cannot be done safely.",
      UCS_SETTING_TERNARY, offsetof(ucs_regcache_settings_t, enable), NULL},
     {"MAX_SIZE", "auto",
-     "The most memory that a process keeps registered. auto is half of what it may lock.",
+     "The most memory that the cache keeps registered in a process. auto is half of ulimit -l,\n"
+     "or no limit for a process that may lock any amount.",
      UCS_SETTING_SIZE, offsetof(ucs_regcache_settings_t, max_size), NULL},
-    {"MAX_REGIONS", "inf", "The most registrations that a process keeps.", UCS_SETTING_UINT,
-     offsetof(ucs_regcache_settings_t, max_regions), NULL},
+    {"MAX_REGIONS", "inf", "The most registrations that the cache keeps in a process.",
+     UCS_SETTING_UINT, offsetof(ucs_regcache_settings_t, max_regions), NULL},
     {0}};
 
 const ucs_settings_table_t ucs_regcache_settings_table = {.title = "Registration cache",
