@@ -63,7 +63,7 @@ UCS_INLINE void ucs_cpu_relax(void)
     UCS_ARCH_INSN("pause", "yield");
 }
 
-/* Asks for a line in a state to be written. For plain x86-64 the builtin would only read it. */
+/* Prefetches a line for writing. On plain x86-64 the builtin would prefetch only for reading. */
 UCS_INLINE void ucs_prefetch_for_write(const void *address)
 {
 #if defined(__x86_64__)
@@ -78,7 +78,7 @@ enum {
     UCS_CPU_LS64 = UCS_BIT(1) /* has ST64B */
 };
 
-/* Which of the above both the CPU and the kernel support. */
+/* Returns the UCS_CPU_* features that both the CPU and the kernel support. */
 UCS_INLINE unsigned ucs_cpu_features(void)
 {
 #if defined(__x86_64__)
@@ -108,7 +108,9 @@ UCS_INLINE void ucs_copy_ends(void *dst, const void *src, size_t length, size_t 
 
 #define UCS_COPY_SMALL_MAX 64
 
-/* memcpy without the call for up to that size. With a length of 0 the pointers may be NULL. */
+/*
+ * memcpy, inline for up to UCS_COPY_SMALL_MAX bytes. With a length of 0 the pointers may be NULL.
+ */
 UCS_INLINE void ucs_copy_small(void *dst, const void *src, size_t length)
 {
     /* Hides the sizes of the objects, or gcc warns of the branches that they never take. */
@@ -133,7 +135,7 @@ UCS_INLINE void ucs_copy_small(void *dst, const void *src, size_t length)
     }
 }
 
-/* memcpy by vector moves. Beyond this length glibc's would use REP MOVSB. */
+/* glibc's memcpy uses vector moves up to this length, and REP MOVSB beyond it. */
 #define UCS_COPY_VECTOR_PIECE 2048
 
 UCS_INLINE void ucs_copy_by_vectors(void *dst, const void *src, size_t length)
@@ -146,8 +148,8 @@ UCS_INLINE void ucs_copy_by_vectors(void *dst, const void *src, size_t length)
 }
 
 /*
- * memcpy of a line or more that sends whole lines past the caches, and is ordered before later
- * stores as any other. The part of a line at the start is written last.
+ * memcpy for a cache line or more, which writes whole lines with non-temporal stores. Like any
+ * other store, the copy is ordered before later ones. A partial line at the start is written last.
  */
 UCS_INLINE void ucs_copy_streaming(void *dst, const void *src, size_t length)
 {

@@ -1,18 +1,19 @@
 /*
- * What the transports whose work a CPU does are assumed to cost. ucp chooses protocols from these
- * figures, and ucx_info --calibrate measures them on a host and writes them as settings.
+ * The assumed costs of the transports in which a CPU moves the data, and the settings that override
+ * them. ucp chooses protocols from these costs. ucx_info --calibrate measures them on a host and
+ * prints them as settings. The defaults are in shm/shm_tuning.c and tcp/tcp_device.c.
  */
 #ifndef UCT_COSTS_H
 #define UCT_COSTS_H
 
 #include <uct/ext.h>
 
-/* In settings, 0 or less stands for the default, as does a curve with no point. */
+/* In settings, a value of 0 or less stands for the default, and so does a curve with no points. */
 typedef struct {
     double overhead;
     double latency;
     double bandwidth;
-    ucs_curve_t times; /* of moving the data once; with a bandwidth, only their shape counts */
+    ucs_curve_t times; /* to move the data once; a bandwidth, if set, scales this curve */
 } uct_costs_t;
 
 #define UCT_COST_SETTING(name, auto_text, doc, kind, type, field)                                  \
@@ -33,7 +34,7 @@ typedef struct {
                          "Assumed bandwidth for 512K. It scales the times of all sizes.",          \
                          BANDWIDTH, type, bandwidth)
 
-/* Fills in what is not set, and keeps the rest finite. */
+/* Returns the costs that are set, limited to finite values, and the defaults for the others. */
 static inline uct_costs_t uct_costs_or(const uct_costs_t *set, const uct_costs_t *defaults)
 {
     uct_costs_t costs = {set->overhead > 0 ? ucs_min(set->overhead, 1.0) : defaults->overhead,

@@ -1,4 +1,4 @@
-/* The md, the interface and plain copies. See cma.h. */
+/* The cma memory domain and interface, and copies that check no region. See cma.h. */
 #include <uct/cma/cma.h>
 
 #include <uct/shm/shm_tuning.h>
@@ -14,10 +14,10 @@
 
 #define UCT_CMA_MAX_IOV 16
 
-/* The kernel cuts a call short at a little under 2 GiB. */
+/* The kernel copies a little under 2 GiB at most in one system call. */
 #define UCT_CMA_MAX_LENGTH (1UL << 30)
 
-/* No process dies, is reaped and has its id given to another within this time. */
+/* A check of the peer's process id holds for so long: no id is freed and reused this fast. */
 #define UCT_CMA_TRUST_NS (100 * UCS_NSEC_PER_USEC)
 
 /* A process id means the same to two processes with equal device addresses. */
@@ -30,7 +30,7 @@ typedef struct {
 typedef struct __attribute__((packed)) {
     uint64_t id;
     int32_t pid;
-    uint64_t id_address; /* the process has the id there for as long as it has the interface */
+    uint64_t id_address; /* where the process keeps the id while the interface is open */
 } uct_cma_iface_address_t;
 
 typedef struct {
@@ -80,7 +80,7 @@ int uct_cma_ep_write(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
                ?: uct_cma_outcome(process_vm_writev(ep->pid, local, count, remote, 1, 0), length);
 }
 
-/* The endpoint stays usable, and ucp has another way to move the data: hence not an error. */
+/* The level is DIAG, not ERROR: the endpoint stays usable, and ucp has another protocol to use. */
 ucs_status_t uct_cma_ep_log_error(const uct_cma_ep_t *ep, struct iovec remote, int error)
 {
     ucs_diag("cannot copy %zu bytes at %p in process %d: %s%s", remote.iov_len, remote.iov_base,
@@ -92,13 +92,13 @@ ucs_status_t uct_cma_ep_log_error(const uct_cma_ep_t *ep, struct iovec remote, i
                              : UCS_ERR_IO_ERROR;
 }
 
-/* Writes nothing once the peer has stopped its shared word. */
+/* Writes under a guard (see base/guard.h), and not at all once the peer has revoked the copy. */
 static int uct_cma_write_guarded(uct_cma_ep_t *ep, uct_shared_t *shared, const struct iovec *local,
                                  size_t count, struct iovec remote)
 {
     int error = EFAULT;
 
-    /* This guard has no other writer, so it is ours to initialise. */
+    /* We are this guard's only writer, so it is safe for us to initialise it. */
     if (!uct_guard_init(&shared->guard) || !uct_guard_enter(&shared->guard, remote)) {
         return ENOTSUP;
     }
@@ -172,7 +172,7 @@ static ucs_status_t uct_cma_ep_claim(uct_base_ep_t *base_ep, const void *device_
 
     ep->pid = address->pid;
     ep->id_address = address->id_address;
-    ep->slot = uct_base_iface(base_ep->super.iface)->id >> 32; /* so that writers spread out */
+    ep->slot = uct_base_iface(base_ep->super.iface)->id >> 32; /* spreads writers over slots */
     uct_cma_admit(address->pid, address->id);
     return UCS_OK;
 }

@@ -1,6 +1,7 @@
 /*
- * Puts and gets between processes of one host by the kernel's single copy (cross-memory attach).
- * The calling thread does the copy, so every operation is complete when it returns.
+ * The cma transport: puts and gets between processes of one host, by process_vm_writev() and
+ * process_vm_readv() (cross-memory attach). The calling thread does the copy, so every operation is
+ * complete when it returns.
  */
 #ifndef UCT_CMA_H
 #define UCT_CMA_H
@@ -12,14 +13,14 @@
 
 typedef struct uct_cma_table uct_cma_table_t;
 
-/* A socket on which the async thread admits peers that Yama has turned away. */
+/* A socket on which peers that Yama has denied ask the async thread for access. See yama.c. */
 typedef struct {
     uint64_t name;
     uint64_t token;
     int fd; /* -1 while it is closed */
 } uct_cma_admission_t;
 
-/* The gate and the door are opened with the first region. */
+/* The table (see region.c) and the admission socket are opened with the first region. */
 typedef struct {
     struct uct_md super;
     pthread_mutex_t lock;
@@ -35,16 +36,16 @@ typedef struct {
     pid_t pid;
     uint64_t id_address;
     ucs_time_t trusted_until_ns;
-    uct_segment_view_t *table_view; /* NULL until the peer's gate is mapped */
+    uct_segment_view_t *table_view; /* NULL until the peer's table is mapped */
     uct_cma_table_t *table;
-    unsigned slot; /* in the gate, that the latest write took */
+    unsigned slot; /* the table's slot that the latest write took */
 } uct_cma_ep_t;
 
 /* cma.c */
 
 /*
- * One system call, once the process id is known to be the peer's. Logs nothing. Returns 0, or an
- * errno: EFAULT for a short copy, and ESRCH if the peer has gone.
+ * These check that the process id is still the peer's, and copy with one system call. They log
+ * nothing, and return 0 or an errno: EFAULT for a short copy, and ESRCH if the peer has gone.
  */
 int uct_cma_ep_read(uct_cma_ep_t *ep, const struct iovec *local, size_t count, struct iovec remote);
 int uct_cma_ep_write(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
@@ -66,10 +67,10 @@ ucs_status_t uct_cma_region_copy(uct_base_ep_t *ep, uct_remote_region_t *region,
 
 /* yama.c */
 
-/* Lets a peer attach to this process, and as few others as possible. The id is 0 if unknown. */
+/* Lets a peer attach to this process, and as few others as possible. iface_id is 0 if unknown. */
 void uct_cma_admit(pid_t peer, uint64_t iface_id);
 
-/* A door that cannot be opened stays closed, and costs a line of log. */
+/* If the socket cannot be opened, that is logged, and its descriptor stays -1. */
 void uct_cma_admission_open(uct_cma_admission_t *admission);
 void uct_cma_admission_close(uct_cma_admission_t *admission);
 

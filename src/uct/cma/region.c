@@ -1,14 +1,16 @@
 /*
- * Puts and gets on a region that its owner may close at any moment. The kernel checks no key, and
- * the owner's program takes no part, so the initiator makes the checks.
+ * Puts and gets on a region that its owner may close at any moment. The kernel checks no rkey, and
+ * the owner's program takes no part in a copy, so the initiator makes the checks.
  *
- * An open region has a stamp in its owner's memory, which the initiator reads by cma. The owner's
- * gate is a segment that initiators map. It counts the regions that have been closed, so a stamp is
- * read again only when that count has moved. It also has a guard for each write that is under way.
+ * An open region has a generation: a unique number that is in its key, and also in the owner's
+ * memory, where the initiator reads it by cma. The owner's "table" is a small segment that
+ * initiators map. Its epoch rises whenever a region is closed, so an initiator reads a generation
+ * again only when the epoch has changed. Each write in progress takes a slot of the table, with a
+ * guard (see base/guard.h) by which the owner can cancel that write or wait for its end.
  *
- *   the owner closes:   clear the stamp, raise the count, revoke the guards that name the stamp
- *   an initiator puts:  enter a guard and name the stamp, check the count, write
- *   an initiator gets:  check the count, read, check the count
+ *   the owner closes:   clear the generation, raise the epoch, revoke the slots that name it
+ *   an initiator puts:  enter a slot and name the generation, check the epoch, write
+ *   an initiator gets:  check the epoch, read, check the epoch
  */
 #include <uct/cma/cma.h>
 
@@ -26,7 +28,7 @@
 /* How many threads can be writing to one context at once. */
 #define UCT_CMA_TABLE_SLOTS 255
 
-/* As a result beside the errnos: the region has been closed. */
+/* Returned in place of an errno if the region has been closed. */
 #define UCT_CMA_CLOSED ESTALE
 
 typedef struct {
@@ -39,9 +41,10 @@ struct uct_cma_table {
     uct_cma_slot_t slots[UCT_CMA_TABLE_SLOTS];
 };
 
+/* What a key's generation_address points to, in the owner's memory. */
 typedef struct {
     uint64_t generation;
-    uct_segment_name_t table; /* its id is 0 if there is none, and then peers cannot put by cma */
+    uct_segment_name_t table; /* its id is 0 if there is none; peers then cannot put by cma */
 } uct_cma_region_info_t;
 
 static uct_cma_table_t *uct_cma_table_map(int fd)
@@ -146,7 +149,7 @@ static int uct_cma_read_region_info(uct_cma_ep_t *ep, const uct_region_key_t *ke
                                                                                   : error;
 }
 
-/* The gate stays unmapped if the peer has none, or if we cannot open it now. */
+/* Maps the peer's table. It stays unmapped if the peer has none, or if we cannot open it now. */
 static int uct_cma_ep_attach(uct_cma_ep_t *ep, const uct_region_key_t *key)
 {
     uct_cma_region_info_t info;
@@ -154,7 +157,7 @@ static int uct_cma_ep_attach(uct_cma_ep_t *ep, const uct_region_key_t *key)
 
     int error = uct_cma_read_region_info(ep, key, &info);
     if (error == 0 && info.table.id != 0) {
-        info.table.pid = ep->pid; /* which may have inherited it */
+        info.table.pid = ep->pid; /* the peer may have inherited the table through fork() */
         ep->table_view = uct_segment_attach(&info.table, 0, sizeof(*ep->table), &table);
         ep->table = ep->table_view != NULL ? table : NULL;
     }
@@ -166,7 +169,7 @@ static int uct_cma_region_check(uct_cma_ep_t *ep, uct_remote_region_t *region)
 {
     uct_cma_region_info_t info;
 
-    /* Pairs with the release in uct_cma_region_close(), which follows the clearing of a stamp. */
+    /* Pairs with the release in uct_cma_region_close(), which has cleared the generation before. */
     uint64_t epoch = ep->table != NULL ? __atomic_load_n(&ep->table->epoch, __ATOMIC_ACQUIRE) : 0;
     if (ucs_likely(epoch != 0 && epoch == __atomic_load_n(&region->epoch, __ATOMIC_RELAXED))) {
         return 0;
@@ -197,7 +200,7 @@ static int uct_cma_region_write(uct_cma_ep_t *ep, uct_remote_region_t *region,
     bool is_cancelled;
     int error;
 
-    /* The owner may cancel the wrong write, when one follows another in a slot. That is redone. */
+    /* If one write follows another in a slot, the owner may cancel the wrong one. It is retried. */
     do {
         uct_cma_slot_t *slot = ep->table != NULL ? uct_cma_slot_enter(ep, remote) : NULL;
         if (slot == NULL) {
@@ -221,7 +224,7 @@ static int uct_cma_region_read(uct_cma_ep_t *ep, uct_remote_region_t *region,
 {
     int error = uct_cma_region_check(ep, region) ?: uct_cma_ep_read(ep, local, count, remote);
 
-    /* If the copy has read what the owner wrote after closing, the second check sees the close. */
+    /* If the copy has read data from after the close, the second check must see the close. */
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
     return error == 0 || error == EFAULT ? uct_cma_region_check(ep, region) ?: error : error;
 }
@@ -251,7 +254,7 @@ ucs_status_t uct_cma_region_copy(uct_base_ep_t *base_ep, uct_remote_region_t *re
         error = uct_cma_region_try(ep, region, local, count, remote, is_put);
     }
 
-    /* A peer that has gone has closed its regions too, and that is the better explanation. */
+    /* A peer that has gone has closed its regions too. Its going is then the cause to report. */
     if (error == UCT_CMA_CLOSED) {
         ep->trusted_until_ns = 0;
         return uct_cma_ep_check_peer(ep) == ESRCH ? UCS_ERR_CONNECTION_RESET : UCS_ERR_INVALID_ADDR;

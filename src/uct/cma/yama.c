@@ -1,10 +1,11 @@
 /*
- * Who may attach to this process. With ptrace_scope 1, Yama allows its ancestors, and one more
- * process that it names, the tracer, along with all that descend from the tracer. We name the
- * nearest ancestor that we share with our peers, which is usually the job's launcher.
+ * Who may attach to this process. With ptrace_scope 1, the kernel's Yama module allows a process's
+ * ancestors, and one more process that it names as its tracer, along with the tracer's descendants.
+ * We name the nearest ancestor that we share with our peers, which is usually the job's launcher.
  *
- * A peer is admitted when its address is first used here. One that puts or gets before that is
- * denied, and knocks at the door that the region's key names. The async thread then admits it.
+ * A peer is admitted when its address is first used here. A peer that puts or gets before that is
+ * denied, and sends a request to the admission socket that the region's key names. The async thread
+ * then admits it.
  */
 #include <uct/cma/cma.h>
 
@@ -25,7 +26,7 @@
 
 #define UCT_CMA_MAX_ANCESTORS 64
 
-/* Admitting a peer reads /proc, which would be most of the cost of a further endpoint to it. */
+/* Admitting a peer reads /proc. Without a cache, that would be most of the cost of an endpoint. */
 #define UCT_CMA_ADMITTED_CACHE 256
 
 /* The kernel gives the host's own PID namespace this inode number. */
@@ -46,15 +47,15 @@ typedef struct {
     int64_t pid;
 } uct_cma_admission_request_t;
 
-/* Guarded by uct_segment_lock(). */
+/* Protected by uct_segment_lock(). */
 static struct {
     pid_t self;   /* a forked child starts anew, since it inherits no tracer */
     pid_t tracer; /* or 0 */
     bool has_warned;
-    uint64_t admitted[UCT_CMA_ADMITTED_CACHE]; /* ids of interfaces, at their remainders */
+    uint64_t admitted[UCT_CMA_ADMITTED_CACHE]; /* interface ids, indexed by id modulo the size */
 } uct_cma_yama;
 
-/* Returns 0 if there is none in this PID namespace, and -1 if /proc does not say. */
+/* Returns 0 if the parent is outside this PID namespace, and -1 if /proc does not say. */
 static pid_t uct_cma_parent_of(pid_t pid)
 {
     char stat[128];
@@ -68,7 +69,7 @@ static pid_t uct_cma_parent_of(pid_t pid)
     return name_end != NULL && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : -1;
 }
 
-/* Adds one generation, and returns it if the other lineage has it too. Otherwise returns 0. */
+/* Adds the next ancestor. Returns its pid if the other lineage has it too, and otherwise 0. */
 static pid_t uct_cma_lineage_extend(uct_cma_lineage_t *lineage, const uct_cma_lineage_t *other)
 {
     pid_t parent = lineage->is_whole ? 0 : uct_cma_parent_of(lineage->pids[lineage->count - 1]);
@@ -86,7 +87,7 @@ static pid_t uct_cma_lineage_extend(uct_cma_lineage_t *lineage, const uct_cma_li
     return 0;
 }
 
-/* The nearest process that both are or descend from, or 0. It climbs no further than it must. */
+/* Returns the nearest common ancestor, which may be one of the two processes, or else 0. */
 static pid_t uct_cma_common_ancestor(pid_t first, pid_t second)
 {
     uct_cma_lineage_t a = {{first}, 1, false}, b = {{second}, 1, false};
@@ -98,7 +99,9 @@ static pid_t uct_cma_common_ancestor(pid_t first, pid_t second)
     return common;
 }
 
-/* Everything descends from the host's init. A container's first process is often the launcher. */
+/*
+ * Naming the host's init would admit everyone. A container's pid 1 is allowed: it often launches.
+ */
 static bool uct_cma_may_be_tracer(pid_t pid)
 {
     struct stat info;
@@ -107,7 +110,7 @@ static bool uct_cma_may_be_tracer(pid_t pid)
                        info.st_ino != UCT_CMA_HOST_PID_NAMESPACE);
 }
 
-/* Returns false if only init would cover this peer along with the earlier ones. */
+/* Names a tracer that covers this peer and the earlier ones. Returns false if only init would. */
 static bool uct_cma_widen(pid_t peer)
 {
     pid_t earlier = uct_cma_yama.tracer;
@@ -120,11 +123,11 @@ static bool uct_cma_widen(pid_t peer)
         return false;
     }
 
-    /* Where we share only init with the peers, as two services do, the peers alone are named. */
+    /* If we share only init with the peers, as two services do, name the peers' own ancestor. */
     pid_t shared = uct_cma_common_ancestor(uct_cma_yama.self, peers);
     uct_cma_yama.tracer = uct_cma_may_be_tracer(shared) ? shared : peers;
 
-    /* Without Yama the call fails, and nothing needs allowing. */
+    /* Without Yama this call fails, but then no permission is needed. */
     prctl(PR_SET_PTRACER, (unsigned long)uct_cma_yama.tracer, 0, 0, 0);
     return true;
 }

@@ -1,12 +1,18 @@
 /*
- * A ring of variable-length records between one producer and one consumer, which may be different
- * processes. Neither side does an atomic read-modify-write, and the consumer writes only its index.
+ * A ring buffer between one producer and one consumer, which may be different processes. Its
+ * entries are called records, and have variable lengths. Neither side does an atomic
+ * read-modify-write, and the consumer writes only its own position, the tail.
  *
- * A record starts on a cache line with one header word, stored last, so a small message costs one
- * line. The header holds the record's position as a stamp, which tells it from earlier laps.
- * A record never wraps: it runs on into slack behind the ring, and the next one starts where it
- * would have if it had. Positions count bytes, modulo 2^32. The producer may jump over a part of
- * the ring, which then takes no memory; see ring_laps.h.
+ * A position counts the bytes that have passed through the ring, modulo 2^32. A lap is one pass
+ * over the ring's memory, and a line is a cache line.
+ *
+ * A record starts on a line with one header word, which the producer stores last, so a small
+ * message costs one line. The header holds a sequence number, the record's position + 1, by which
+ * the consumer tells a new record from one of an earlier lap.
+ *
+ * A record never wraps: it continues into spare bytes behind the ring, and the next record starts
+ * where it would have started after a wrap. The producer may also jump over a part of the ring, so
+ * that this part needs no pages; see ring_laps.h.
  */
 #ifndef UCT_RING_H
 #define UCT_RING_H
@@ -22,40 +28,41 @@
 #define UCT_RING_MAX_RECORD  (8192 + 2 * UCT_RING_ALIGN)
 #define UCT_RING_MAX_PAYLOAD (UCT_RING_MAX_RECORD - UCT_RING_HEADER)
 
-/* How many bytes fit behind a word of payload in a record of one line. */
+/* The bytes that a one-line record holds besides its header and one word of payload. */
 #define UCT_RING_ONE_LINE (UCT_RING_ALIGN - UCT_RING_HEADER - sizeof(uint64_t))
 
-/* The memory, zeroed, for a ring of `size` bytes: a power of two above UCT_RING_MAX_RECORD. */
+/* The zeroed memory that a ring needs. Its size is a power of two above UCT_RING_MAX_RECORD. */
 #define UCT_RING_BYTES(size) ((size) + UCT_RING_MAX_RECORD)
 
 /*
- * Each record's place follows from the one before it, so the CPU cannot overlap their misses by
- * itself. Prefetching this far ahead makes a stream of 8-byte messages 1.4 times as fast.
+ * A record's address depends on the record before it, so the CPU cannot overlap their cache misses
+ * by itself. Prefetching this far ahead makes a stream of 8-byte messages 1.4 times as fast.
  */
 #define UCT_RING_WRITE_AHEAD (8 * UCT_RING_ALIGN)
 #define UCT_RING_READ_AHEAD  (4 * UCT_RING_ALIGN)
 
 /*
- * Between groups of cores, memory is faster than the other's cache once a copy is this long. A
- * stream of 4 KiB messages then runs twice as fast; within a group it would be slower.
+ * If the two sides' cores share no cache, a copy of this length or more is faster through memory,
+ * by non-temporal stores, than from cache to cache. A stream of 4 KiB messages then runs twice as
+ * fast. Between cores that share a cache it would be slower.
  */
 #define UCT_RING_STREAMING_MIN 1280
 
-/* A record from this length on may have a gap behind it, which nobody writes. */
+/* A record of this length or more may be followed by a gap: lines that nobody writes. */
 #define UCT_RING_GAP_FROM (9 * UCT_RING_ALIGN)
 
-/* The id of a record whose payload is only the position of the next one. */
+/* The id of a jump: a record whose payload is only the position of the next record. */
 #define UCT_RING_JUMP 0xff
 
-/* One side's private view. */
+/* The producer's or the consumer's private view of a ring. */
 typedef struct {
     char *records;
     uint32_t *tail;         /* shared: the consumer's position, as it last published it */
     uint32_t mask;          /* size - 1 */
     uint32_t position;      /* of this side's next record */
     uint32_t limit;         /* producer: where known free space ends */
-    uint8_t gap;            /* producer: the lines to leave behind a long record */
-    bool is_far;            /* producer: the consumer is in another group of cores */
+    uint8_t gap;            /* producer: unused lines behind a long record */
+    bool is_far;            /* producer: the consumer's core shares no cache with ours */
     bool copies_by_vectors; /* producer: see uct_shm_tuning_t */
 } uct_ring_t;
 
@@ -91,26 +98,26 @@ UCS_INLINE bool uct_ring_sequence_matches(uint64_t header, uint32_t position)
     return (uint32_t)header == position + 1;
 }
 
-/* Whether a record is known to fit, without a look at the consumer. Never, in a zeroed view. */
+/* Whether a record fits below the limit. The tail is not read. A zeroed view always says no. */
 UCS_INLINE bool uct_ring_fits(const uct_ring_t *ring, uint32_t length)
 {
     return uct_ring_record_size(length, uct_ring_gap(ring, length)) <= ring->limit - ring->position;
 }
 
-/* The consumer's position. Reading it costs a cache miss. */
+/* Returns the consumer's position. Reading it costs a cache miss. */
 static inline uint32_t uct_ring_tail(const uct_ring_t *ring)
 {
     /* Pairs with uct_ring_release(): the consumer has finished with what we will overwrite. */
     return __atomic_load_n(ring->tail, __ATOMIC_ACQUIRE);
 }
 
-/* Learns how much room there is, for a producer that uses the whole ring and never jumps. */
+/* Reads the tail, and sets the limit from it. Only for a producer that never jumps. */
 static inline void uct_ring_update_limit(uct_ring_t *ring)
 {
     ring->limit = uct_ring_tail(ring) + ring->mask + 1;
 }
 
-/* Forgets any free space beyond so many bytes, until the next look. */
+/* Lowers the limit, so that the producer checks for space again after at most so many bytes. */
 static inline void uct_ring_cap_limit(uct_ring_t *ring, uint32_t bytes)
 {
     ring->limit = ring->position + ucs_min(ring->limit - ring->position, bytes);
@@ -122,7 +129,7 @@ UCS_INLINE void *uct_ring_payload(const uct_ring_t *ring)
     return uct_ring_header(ring, ring->position) + 1;
 }
 
-/* Takes lines for writing. The two offsets count from the next record. */
+/* Prefetches lines for writing. The two offsets count from the start of the next record. */
 UCS_INLINE void uct_ring_prefetch_for_write(const uct_ring_t *ring, uint32_t from, uint32_t to)
 {
     for (uint32_t at = from; at < to; at += UCT_RING_ALIGN) {
@@ -143,8 +150,9 @@ UCS_INLINE void uct_ring_copy_in(const uct_ring_t *ring, void *dest, const void 
 }
 
 /*
- * Writes a word and the bytes behind it as the payload. The consumer is polling the record's first
- * line and would pull it away between our stores, so that line is filled last and in one go.
+ * Writes the next record's payload: a word, and then the data. The consumer is polling the record's
+ * first line, and would take it from our cache between two stores. So that line is filled last, and
+ * all at once.
  */
 UCS_INLINE void uct_ring_fill(const uct_ring_t *ring, uint64_t word, const void *data,
                               size_t length)
@@ -166,8 +174,11 @@ UCS_INLINE void uct_ring_publish_up_to(uct_ring_t *ring, uint32_t description, u
 {
     uint32_t position = ring->position;
 
-    /* The consumer will look at `next` before we get there, and may find an old payload that reads
-     * like a header. Only that rare one is wiped: a store would take the line from its cache. */
+    /*
+     * The consumer will poll `next` before we write a header there, and may find an old payload
+     * that looks like a valid header. We clear the word only in that rare case, since a store would
+     * take the line from the consumer's cache.
+     */
     uint64_t *next_header = uct_ring_header(ring, next);
     if (ucs_unlikely(
             uct_ring_sequence_matches(__atomic_load_n(next_header, __ATOMIC_RELAXED), next))) {
@@ -191,14 +202,17 @@ UCS_INLINE void uct_ring_publish(uct_ring_t *ring, uint8_t id, uint32_t length)
     }
 }
 
-/* Takes one line, which must be free. */
+/* Publishes a jump to the target position. The jump takes one line, which must be free. */
 static inline void uct_ring_jump(uct_ring_t *ring, uint32_t target)
 {
     memcpy(uct_ring_payload(ring), &target, sizeof(target));
     uct_ring_publish_up_to(ring, sizeof(target) << 8 | UCT_RING_JUMP, target);
 }
 
-/* The length is the producer's word: check it against UCT_RING_MAX_PAYLOAD. */
+/*
+ * Returns whether a record is ready. Its length is untrusted: check it against
+ * UCT_RING_MAX_PAYLOAD.
+ */
 UCS_INLINE bool uct_ring_peek(const uct_ring_t *ring, uct_ring_record_t *record)
 {
     uint64_t *slot = uct_ring_header(ring, ring->position);
@@ -217,14 +231,14 @@ UCS_INLINE bool uct_ring_is_empty(const uct_ring_t *ring)
     return !uct_ring_peek(ring, &record);
 }
 
-/* Gives the record that was peeked back to the producer. */
+/* Gives the space of a record from uct_ring_peek() back to the producer. */
 UCS_INLINE void uct_ring_release(uct_ring_t *ring, const uct_ring_record_t *record)
 {
     ring->position += uct_ring_record_size(record->length, record->gap);
     __atomic_store_n(ring->tail, ring->position, __ATOMIC_RELEASE);
 }
 
-/* The same for a jump. */
+/* Releases a jump record, and moves the consumer to the jump's target. */
 UCS_INLINE void uct_ring_follow_jump(uct_ring_t *ring, const uct_ring_record_t *record)
 {
     uint32_t target;

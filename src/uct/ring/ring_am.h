@@ -1,6 +1,6 @@
 /*
- * Active messages over a ring: the bodies that self and shm specialise. Their endpoints start with
- * a uct_ring_ep_t, and they differ in how a ring comes to be and how its consumer is told.
+ * Active messages over a ring, as inline functions that self and shm specialise. The endpoints of
+ * both start with a uct_ring_ep_t. They differ in how they create a ring and notify its consumer.
  */
 #ifndef UCT_RING_AM_H
 #define UCT_RING_AM_H
@@ -15,10 +15,10 @@ typedef struct {
     uct_ring_t tx; /* zeroed until the first send, which therefore finds no room */
 } uct_ring_ep_t;
 
-/* Runs when a record does not seem to fit. Makes the ring if there is none. */
+/* Called when a record does not fit below the ring's limit. Creates the ring if there is none. */
 typedef ucs_status_t (*uct_ring_make_room_t)(uct_ring_ep_t *ep, uint32_t length);
 
-/* Runs after each record. Always returns UCS_OK, so that a send can end with a jump to it. */
+/* Called after each record. It always returns UCS_OK, so that a send can end with a tail call. */
 typedef ucs_status_t (*uct_ring_notify_t)(uct_ring_ep_t *ep);
 
 UCS_INLINE ucs_status_t uct_ring_am_reserve(uct_ring_ep_t *ep, uint8_t id, size_t length,
@@ -102,12 +102,13 @@ static inline void uct_ring_am_advertise(uct_iface_attr_t *attr)
 }
 
 /*
- * One progress call takes no more than this from a ring. It bounds the call, and lets a program
- * that posts receives one at a time post the next before much has arrived unexpected.
+ * A progress call stops reading a ring after so many bytes. That bounds the time of the call. It
+ * also lets a program that posts one receive at a time post the next before many messages have
+ * arrived unexpected.
  */
 #define UCT_RING_BATCH_BYTES 2048
 
-/* Delivers a batch from a ring as coming from ep. Returns how many records there were. */
+/* Delivers a batch of records, with ep as their source. Returns how many records it has read. */
 UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep, uct_ring_t *ring)
 {
     uct_ring_record_t record;
@@ -121,7 +122,7 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
                 if (count++ > 0) {
                     break;
                 }
-                continue; /* so that a call that finds a record delivers one */
+                continue; /* a call that finds a jump first also delivers the record behind it */
             }
             uct_base_ep_fail(ep, UCS_ERR_IO_ERROR,
                              "the peer put a record of id %u and %u bytes in its ring", record.id,

@@ -1,30 +1,32 @@
 /*
  * Where a producer puts its next records in a ring that is much larger than it usually needs.
- * It keeps to the start of the ring, its home, and jumps to the next lap at the end of that. The
- * rest is overflow, which takes memory only once the consumer has fallen behind.
+ *
+ * The first part of the ring is the "home". At the end of the home the producer normally jumps to
+ * the start of the next lap. The rest of the ring is the "overflow", which the producer enters only
+ * if the consumer has fallen behind. Until then the overflow needs no pages.
  *
  *     0                               home                                         size
  *     | this lap |  | unread, last lap |  overflow ...                               |
  *          position  tail              last_lap_bytes
  *
- * If the producer catches up with the unread records of the last lap, it can jump over them. So
- * nearly all of the ring can be filled, wherever the consumer has stopped.
+ * If the producer catches up with the unread records of the last lap, it can jump over them. So it
+ * can fill nearly all of the ring, wherever the consumer has stopped.
  */
 #ifndef UCT_RING_LAPS_H
 #define UCT_RING_LAPS_H
 
 #include <uct/ring/ring.h>
 
-/* The producer's. */
+/* The producer's private state. */
 typedef struct {
     uint32_t home_bytes;     /* enough for three of the largest records; it may grow */
     uint32_t last_lap_bytes; /* the offset behind the jump that ended the last lap */
 } uct_ring_laps_t;
 
-/* Free space. One more line is free behind it, so that a jump always fits. */
+/* A stretch of free bytes. One more line is free behind it, so that a jump always fits. */
 typedef struct {
     uint32_t position;
-    uint32_t bytes; /* 0 if there is no room for the record that was asked for */
+    uint32_t bytes; /* 0 if the record that was asked for does not fit */
 } uct_ring_space_t;
 
 static inline bool uct_ring_in_same_lap(const uct_ring_t *ring, uint32_t a, uint32_t b)
@@ -37,7 +39,9 @@ static inline uint32_t uct_ring_next_lap(const uct_ring_t *ring)
     return (ring->position | ring->mask) + 1;
 }
 
-/* The room from a position to an offset in its lap, if `need` bytes fit there. */
+/*
+ * Returns the space from a position up to the offset `end` of its lap, if `need` bytes fit there.
+ */
 static inline uct_ring_space_t uct_ring_space_up_to(const uct_ring_t *ring, uint32_t position,
                                                     uint32_t end, uint32_t need)
 {
@@ -46,7 +50,7 @@ static inline uct_ring_space_t uct_ring_space_up_to(const uct_ring_t *ring, uint
     return (uct_ring_space_t){position, taken + need <= end ? end - taken : 0};
 }
 
-/* The offset at which the free space in front of the producer ends. */
+/* Returns the offset at which the free space in front of the producer ends. */
 static inline uint32_t uct_ring_free_end(const uct_ring_t *ring, const uct_ring_laps_t *laps,
                                          uint32_t tail)
 {
@@ -56,7 +60,10 @@ static inline uint32_t uct_ring_free_end(const uct_ring_t *ring, const uct_ring_
     return has_unread_in_front ? tail & ring->mask : ring->mask + 1;
 }
 
-/* Finds room within the home. A producer in the overflow returns once little there is unread. */
+/*
+ * Finds space in the home. A producer in the overflow goes back to the home once no more than the
+ * home's size is unread.
+ */
 static inline uct_ring_space_t uct_ring_space_at_home(const uct_ring_t *ring,
                                                       const uct_ring_laps_t *laps, uint32_t tail,
                                                       uint32_t need)
@@ -72,7 +79,7 @@ static inline uct_ring_space_t uct_ring_space_at_home(const uct_ring_t *ring,
     return space;
 }
 
-/* Finds room anywhere: straight ahead, behind the records of the last lap, or in the next lap. */
+/* Finds space anywhere: straight ahead, behind the records of the last lap, or in the next lap. */
 static inline uct_ring_space_t uct_ring_space_anywhere(const uct_ring_t *ring,
                                                        const uct_ring_laps_t *laps, uint32_t tail,
                                                        uint32_t need)
@@ -89,7 +96,7 @@ static inline uct_ring_space_t uct_ring_space_anywhere(const uct_ring_t *ring,
     return space;
 }
 
-/* Makes the room the ring's known free space. Returns whether it has published a jump for that. */
+/* Moves the producer to the space, and sets its limit. Returns whether that took a jump. */
 static inline bool uct_ring_enter_space(uct_ring_t *ring, uct_ring_laps_t *laps,
                                         uct_ring_space_t space)
 {

@@ -18,7 +18,7 @@
 typedef struct {
     uct_base_iface_t super;
     ucs_list_link_t busy; /* endpoints with messages to deliver */
-    int event_fd;         /* -1 until asked for */
+    int event_fd;         /* -1 until the user asks for it */
     bool armed;
 } uct_self_iface_t;
 
@@ -86,7 +86,7 @@ static bool uct_self_ep_can_send(uct_base_ep_t *ep)
     return !((uct_self_ep_t *)ep)->is_busy;
 }
 
-/* Messages go with their endpoint, so a flush waits for their delivery. */
+/* Destroying an endpoint drops its undelivered messages, so a flush waits for their delivery. */
 static ucs_status_t uct_self_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_completion_t *comp)
 {
     uct_self_ep_t *ep = (uct_self_ep_t *)tl_ep;

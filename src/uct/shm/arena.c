@@ -1,4 +1,4 @@
-/* The owner's side of arena.h. uct_segment_lock() guards the arenas and their windows. */
+/* The owner's side of arena.h. uct_segment_lock() protects the arenas and their windows. */
 #include <uct/shm/arena.h>
 
 #include <uct/shm/shm.h>
@@ -9,8 +9,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Each window is as large as all that is allocated, within these bounds. So a peer needs few
- * mappings for many allocations, and little address space for a few. */
+/*
+ * A new window is as large as all present allocations together, within these bounds. So a peer
+ * needs few mappings for many allocations, and little address space for a few.
+ */
 #define UCT_ARENA_MIN_WINDOW (1UL << 20)
 #define UCT_ARENA_MAX_WINDOW (1UL << 30)
 
@@ -21,7 +23,7 @@ typedef struct {
     size_t windows;
 } uct_arena_t;
 
-/* It lasts until its last allocation is freed. */
+/* A window lasts until its last allocation is freed. */
 typedef struct uct_arena_window {
     uct_arena_t *arena;
     size_t offset;
@@ -31,7 +33,7 @@ typedef struct uct_arena_window {
     uint8_t *flags;
 } uct_arena_window_t;
 
-/* The window with the most room in the newest arena, and that arena. Either may be NULL. */
+/* The newest arena, and its window with the most free space. Either may be NULL. */
 static uct_arena_window_t *uct_arena_open_window;
 static uct_arena_t *uct_arena_newest;
 
@@ -46,7 +48,7 @@ size_t uct_arena_flag_offset(const uct_arena_key_t *key)
     return key->offset / ucs_sys_page_size();
 }
 
-/* A forked child shares its parent's arena, and must neither add to it nor take from it. */
+/* A forked child shares its parent's arena, and must neither allocate nor free pages in it. */
 static bool uct_arena_is_ours(const uct_arena_t *arena)
 {
     return arena != NULL && arena->name.pid == getpid();
@@ -68,7 +70,7 @@ static void uct_arena_punch(const uct_arena_t *arena, size_t offset, size_t leng
     }
 }
 
-/* Keeps errno. */
+/* Leaves errno unchanged. */
 static void uct_arena_release_window(uct_arena_window_t *window)
 {
     uct_arena_t *arena = window->arena;
@@ -89,7 +91,7 @@ static void uct_arena_release_window(uct_arena_window_t *window)
     errno = error;
 }
 
-/* Another arena is needed only after a fork, or when ulimit -f ends the newest. */
+/* A further arena is needed only after a fork, or when the newest one has reached ulimit -f. */
 static uct_arena_t *uct_arena_with_room(size_t length, size_t most)
 {
     if (uct_arena_is_ours(uct_arena_newest) && length <= most &&

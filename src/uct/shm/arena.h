@@ -1,18 +1,20 @@
 /*
- * Shared memory for the user's allocations. All of a process's come from one sparse memfd, the
- * arena. Freeing punches a hole, and no offset is used twice, so a stale key reaches nothing.
+ * Shared memory for the user's allocations. A process takes them all from one sparse memfd, its
+ * "arena". Freeing punches a hole in the file, and no offset is used twice, so a stale rkey never
+ * reaches a later allocation.
  *
- * The arena grows by windows, and a peer maps a whole window at a time. A window starts with a byte
- * for each of its pages, which is set while an allocation begins at that page.
+ * The arena grows in parts called windows, and a peer maps a whole window at a time. A window
+ * starts with one flag byte for each of its pages, which is set while an allocation begins at that
+ * page.
  *
- * Any thread may call these.
+ * Any thread may call these functions.
  */
 #ifndef UCT_ARENA_H
 #define UCT_ARENA_H
 
 #include <uct/shm/segment.h>
 
-/* An allocation as a peer needs to know it: the packed key. */
+/* The packed rkey: what a peer needs to know of an allocation. */
 typedef struct {
     uct_segment_name_t arena;
     uint64_t window_offset; /* in the arena */
@@ -31,7 +33,7 @@ typedef struct {
 bool uct_arena_alloc(size_t length, void *address, int flags, uct_arena_block_t *block);
 void uct_arena_free(const uct_arena_block_t *block);
 
-/* Where in its window the byte lies that says that the allocation is live. */
+/* Returns the offset, in the window, of the flag that is set while the allocation exists. */
 size_t uct_arena_flag_offset(const uct_arena_key_t *key);
 
 #endif

@@ -52,8 +52,10 @@ bool uct_segment_create(size_t length, uct_segment_name_t *name)
     return true;
 }
 
-/* In another PID namespace, or after the owner has closed it, the numbers may name anything at
- * all. So take a mere path, check what it is, and only then open it. */
+/*
+ * In another PID namespace, or after the owner has closed the memfd, the pid and descriptor may
+ * name any file. So this takes an O_PATH descriptor, checks the file, and only then opens it.
+ */
 static int uct_segment_open(const uct_segment_name_t *name)
 {
     char text[64];

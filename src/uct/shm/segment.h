@@ -1,6 +1,7 @@
 /*
- * A memfd that its owner keeps open, and that other processes of the same user map through /proc.
- * A process maps each part of it once, however many keys lead there. Any thread may call these.
+ * A segment is a memfd that its owner keeps open, and that other processes of the same user map
+ * through /proc. A process maps each part of it once, however many rkeys lead there. Any thread may
+ * call these functions.
  */
 #ifndef UCT_SEGMENT_H
 #define UCT_SEGMENT_H
@@ -27,7 +28,7 @@ uct_segment_view_t *uct_segment_attach(const uct_segment_name_t *name, size_t of
                                        void **address_p);
 void uct_segment_detach(uct_segment_view_t *view);
 
-/* The lock that the two calls above take. A forked child never inherits it held. */
+/* The lock that attaching and detaching take. A forked child never inherits it locked. */
 void uct_segment_lock(void);
 void uct_segment_unlock(void);
 

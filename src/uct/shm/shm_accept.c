@@ -1,4 +1,4 @@
-/* The life of the consumer's end of a channel: accepting it, closing it, and losing the peer. */
+/* The life of the consumer's end of a ring: accepting it, closing it, and losing the peer. */
 #include <uct/shm/shm.h>
 
 #include <ucs/debug/log.h>
@@ -22,7 +22,7 @@ static void uct_shm_rx_free(uct_shm_rx_t *rx)
     free(rx);
 }
 
-/* Frees a channel that we have left, if the producer has too. Returns whether it did. */
+/* Frees a ring that we have left, if the producer has left it too. Returns whether it did. */
 static bool uct_shm_rx_reap(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
     bool is_gone = uct_shm_rx_producer_is_gone(iface, rx);
@@ -56,7 +56,7 @@ void uct_shm_rx_cleanup(uct_shm_iface_t *iface)
     uct_shm_rx_t *rx, *next;
     uct_shm_hello_t hello;
 
-    /* Either we see a producer's offer below, or it sees this after it has made the offer. */
+    /* Either we see a producer's offer below, or the producer sees is_closed after its offer. */
     __atomic_store_n(&iface->inbox->is_closed, 1, __ATOMIC_SEQ_CST);
     for (int slot; (slot = uct_shm_inbox_next_offer(iface)) >= 0; uct_shm_inbox_drop_offer(iface)) {
         if (uct_shm_inbox_read_hello(iface, slot, &hello)) {
@@ -68,7 +68,7 @@ void uct_shm_rx_cleanup(uct_shm_iface_t *iface)
     }
 }
 
-/* Makes the hello's ring smaller if address space is short. Returns false with errno set. */
+/* Shrinks an offered ring if address space is short. Returns false, with errno set, on failure. */
 static bool uct_shm_rx_settle_size(const uct_shm_iface_t *iface, unsigned slot,
                                    uct_shm_hello_t *hello)
 {
@@ -93,7 +93,7 @@ static bool uct_shm_rx_settle_size(const uct_shm_iface_t *iface, unsigned slot,
     } while (!__atomic_compare_exchange_n(&control->extent, &extent, size | UCT_SHM_EXTENT_IS_FINAL,
                                           false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 
-    /* If the offer has to wait after all, the next attempt must read the new size. */
+    /* If accepting is deferred after all, the next attempt must read the new size. */
     if (uct_shm_is_ring_size(size, hello->ring_size)) {
         control->hello.ring_size = hello->ring_size = size;
     }
@@ -135,8 +135,8 @@ static bool uct_shm_rx_attach(uct_shm_iface_t *iface, unsigned slot, const uct_s
     uct_shm_rx_make_busy(iface, rx);
     uct_shm_iface_watch_peer(iface, rx->peer);
     if (uct_shm_rx_producer_is_gone(iface, rx)) {
-        uct_shm_ring_doorbell(iface->inbox,
-                              UCT_SHM_DOORBELL_CLOSED); /* that news may have come first */
+        /* The doorbell for the producer's leaving may have been handled before its offer. */
+        uct_shm_ring_doorbell(iface->inbox, UCT_SHM_DOORBELL_CLOSED);
     }
     return true;
 }
@@ -151,8 +151,9 @@ static void uct_shm_ep_drain_and_fail(uct_shm_ep_t *ep, ucs_status_t status, con
 }
 
 /*
- * A peer uses a key again only after it has closed the connection that had it. In closing, it
- * leaves its own channel before ours. So if it has left only ours, the offer is a new connection's.
+ * Whether an offer with the endpoint's key belongs to a new connection. A peer reuses a key only
+ * after closing the connection that had it, and in closing it leaves its own send ring before it
+ * leaves ours. So if the peer has left our send ring but not the offered one, the offer is new.
  */
 static bool uct_shm_ep_is_replaced(const uct_shm_ep_t *ep, unsigned offered_slot)
 {
@@ -161,7 +162,7 @@ static bool uct_shm_ep_is_replaced(const uct_shm_ep_t *ep, unsigned offered_slot
                                                 UCT_SHM_SLOT_PRODUCER_LEFT));
 }
 
-/* Returns false, with errno set, if the offer has to wait. */
+/* Returns false, with errno set, if accepting the offer must be deferred. */
 static bool uct_shm_rx_answer_offer(uct_shm_iface_t *iface, unsigned slot)
 {
     uct_shm_hello_t hello;
@@ -196,7 +197,9 @@ void uct_shm_ep_on_peer_gone(uct_shm_ep_t *ep, ucs_status_t status, const char *
 {
     uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
 
-    /* Its ring may still be on the way in. If that has to wait, so does the failure. */
+    /*
+     * The peer's ring may be offered and not yet accepted. If that is deferred, so is the failure.
+     */
     if (ep->rx == NULL) {
         uct_shm_rx_accept(iface);
     }

@@ -45,12 +45,17 @@ bool uct_shm_iface_send_wakeup(uct_shm_iface_t *iface, uint64_t peer_id)
 
 void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asleep, uint32_t reason)
 {
-    /* Orders our store before the load of `asleep`. The sleeper fences between its store to
-     * `asleep` and its last look at what it waits for, so one of us sees the other. */
+    /*
+     * Orders our store before the load of `asleep`. The sleeper fences between its store to
+     * `asleep` and its last check of what it waits for, so at least one of us sees the other.
+     */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     uint32_t sleep = __atomic_load_n(asleep, __ATOMIC_RELAXED);
 
-    /* The signal comes first. If we were stopped in between, other senders would not send one. */
+    /*
+     * The wake-up is sent before the word is cleared. In the other order, if we were stopped in
+     * between, no other producer would send one.
+     */
     if ((sleep & reason) && uct_shm_iface_send_wakeup(iface, peer_id)) {
         __atomic_compare_exchange_n(asleep, &sleep, 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     }
@@ -59,8 +64,7 @@ void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asle
 static void uct_shm_iface_scan_later(uct_shm_iface_t *iface)
 {
     if (!uct_shm_process_wake_later(&iface->member, iface->super.id)) {
-        uct_shm_ring_doorbell(iface->inbox,
-                              UCT_SHM_DOORBELL_CLOSED); /* at the next progress call, then */
+        uct_shm_ring_doorbell(iface->inbox, UCT_SHM_DOORBELL_CLOSED); /* forces a scan instead */
     }
 }
 
@@ -139,8 +143,9 @@ static ucs_status_t uct_shm_iface_event_fd_get(uct_iface_h tl_iface, int *fd_p)
         }
 
         /*
-         * Stands in for the fence of any peer that has just read the old wishes. A kernel with
-         * nohz_full refuses it. We then wake up once more, when that peer's store is long visible.
+         * A peer that has just read the old flags will not fence, so membarrier() does that for it.
+         * A kernel with nohz_full refuses the call. We then schedule one extra wake-up, by which
+         * time that peer's store is long visible.
          */
         if (syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0, 0) != 0) {
             uct_shm_iface_scan_later(iface);
@@ -158,7 +163,7 @@ static ucs_status_t uct_shm_iface_event_arm(uct_iface_h tl_iface, unsigned event
     struct epoll_event event;
     uct_shm_ep_t *ep;
 
-    /* Progress takes in the wake-ups, now or after the sleep, without waiting to be told. */
+    /* The next progress call reads the socket, without waiting for the async thread's report. */
     bool is_busy = ucs_watch_collect(&iface->watch, &event, 1) > 0;
     ucs_watch_raise(&iface->watch);
     if (is_busy) {
@@ -176,7 +181,10 @@ static ucs_status_t uct_shm_iface_event_arm(uct_iface_h tl_iface, unsigned event
         }
     }
 
-    /* Pairs with the fence in uct_shm_iface_wake(). The base looks for room after we return. */
+    /*
+     * Pairs with the fence in uct_shm_iface_wake(). After we return, uct/base checks once more
+     * whether a blocked endpoint can send.
+     */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     if (__atomic_load_n(&iface->inbox->doorbell, __ATOMIC_RELAXED) &
         (UCT_SHM_DOORBELL_OFFERED | UCT_SHM_DOORBELL_CLOSED)) {

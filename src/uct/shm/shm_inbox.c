@@ -1,6 +1,6 @@
 /*
  * An interface's inbox, and the life of its slots. Producers in many processes take and offer slots
- * with one atomic operation each, so one that dies half way costs only its own slot.
+ * with one atomic operation each, so a producer that dies half way loses only its own slot.
  */
 #include <uct/shm/shm.h>
 
@@ -83,7 +83,10 @@ void uct_shm_inbox_offer(uct_shm_inbox_t *inbox, unsigned slot)
 {
     uint32_t newest = __atomic_load_n(&inbox->offers, __ATOMIC_RELAXED);
 
-    /* Pairs with the exchange below, and with the store of is_closed that may come before that. */
+    /*
+     * Pairs with the exchange in uct_shm_inbox_next_offer(), and with the store of is_closed in
+     * uct_shm_rx_cleanup().
+     */
     do {
         inbox->slots[slot].next = newest;
     } while (!__atomic_compare_exchange_n(&inbox->offers, &newest, slot + 1, true, __ATOMIC_SEQ_CST,
@@ -91,7 +94,10 @@ void uct_shm_inbox_offer(uct_shm_inbox_t *inbox, unsigned slot)
     uct_shm_ring_doorbell(inbox, UCT_SHM_DOORBELL_OFFERED);
 }
 
-/* A peer may use a key again, so channels must be attached in the order of their offers. */
+/*
+ * The shared list is newest first, and this reverses it. A peer may reuse a key, so its rings must
+ * be accepted in the order of their offers.
+ */
 int uct_shm_inbox_next_offer(uct_shm_iface_t *iface)
 {
     if (iface->offers == 0) {
@@ -111,7 +117,7 @@ int uct_shm_inbox_next_offer(uct_shm_iface_t *iface)
 
 void uct_shm_inbox_drop_offer(uct_shm_iface_t *iface)
 {
-    /* The link is cleared, so that even a list that a faulty peer has made a circle of ends. */
+    /* Clearing the link ends the list even if a faulty peer has made it a cycle. */
     uint16_t *link = &iface->inbox->slots[iface->offers - 1].next;
     unsigned next = __atomic_exchange_n(link, 0, __ATOMIC_RELAXED);
 
@@ -124,7 +130,7 @@ bool uct_shm_inbox_read_hello(const uct_shm_iface_t *iface, unsigned slot, uct_s
                  uct_shm_slot_offset(iface->max_ring_size, slot)) == sizeof(*hello);
 }
 
-/* A channel must start as zeros, so a slot whose pages cannot be dropped stays taken. */
+/* A ring must start as zeros, so a slot whose pages cannot be freed stays taken. */
 void uct_shm_inbox_free_slot(uct_shm_iface_t *iface, unsigned slot)
 {
     if (fallocate(iface->member.address.inbox.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,

@@ -1,4 +1,6 @@
-/* Memory that peers on this host can map, and keys to it. arena.h says where it comes from. */
+/*
+ * The shm memory domain: allocations that peers on this host can map, and their rkeys. See arena.h.
+ */
 #include <uct/shm/shm.h>
 
 #include <uct/shm/arena.h>
@@ -15,7 +17,7 @@ typedef struct {
     uct_segment_view_t *window;
 } uct_shm_mapping_t;
 
-/* The kernel refuses private memory beyond this, but would grant a memfd of any size. */
+/* The kernel refuses private memory beyond RAM plus swap, but would grant a memfd of any size. */
 static bool uct_shm_exceeds_host(size_t length)
 {
     struct sysinfo host;
@@ -105,7 +107,7 @@ static ucs_status_t uct_shm_md_open(uct_component_h component, const char *name,
                                      .mem_free = uct_shm_mem_free,
                                      .mkey_pack = uct_shm_mkey_pack};
 
-    /* Better now than at the first send, when it is too late to choose another transport. */
+    /* Test memfd_create() now: at the first send it is too late to choose another transport. */
     int fd = uct_shm_segment_create_sparse(UCT_SHM_MIN_INBOX_BYTES);
     if (fd < 0 && (errno == EPERM || errno == EACCES || errno == ENOSYS || errno == EFBIG)) {
         ucs_warn("shared memory is left out, since there is no memfd to be had: %m%s",

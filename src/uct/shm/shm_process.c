@@ -1,6 +1,6 @@
 /*
- * See shm_process.h. The fork lock guards the lists and reference counts here, so that a child
- * inherits them whole. It is never held while waiting, or while calling the async module.
+ * See shm_process.h. The fork lock protects the lists and reference counts here, so that a child
+ * inherits them in a consistent state. It is never held while waiting, or while calling ucs/async.
  */
 #include <uct/shm/shm.h>
 
@@ -17,7 +17,10 @@
 
 #define UCT_SHM_RETRY_NS (100 * UCS_NSEC_PER_MSEC)
 
-/* How long to wait for a peer's async thread. A peer that was silent before is probably stopped. */
+/*
+ * How long to wait for a peer's async thread. A peer that has not answered once is probably
+ * stopped.
+ */
 #define UCT_SHM_FIRST_ASK_NS (500 * UCS_NSEC_PER_MSEC)
 #define UCT_SHM_LATER_ASK_NS (10 * UCS_NSEC_PER_MSEC)
 
@@ -25,12 +28,12 @@ struct uct_shm_process {
     uct_shm_process_address_t address;
     int lifeline[2];
     int server;         /* a datagram socket, on which peers ask for descriptors */
-    int timer;          /* runs while signals are owed */
-    dev_t pipe_device;  /* the same for every pipe of the host */
-    dev_t memfd_device; /* and for every memfd */
+    int timer;          /* runs while wake-ups are queued */
+    dev_t pipe_device;  /* st_dev, which is the same for every pipe of the host */
+    dev_t memfd_device; /* likewise for every memfd */
     ucs_list_link_t members;
     ucs_list_link_t peers;
-    uint64_t *wakeups; /* the ids of the interfaces that are to get a signal */
+    uint64_t *wakeups; /* the ids of the interfaces that are yet to get a wake-up */
     size_t wakeup_count;
 };
 
@@ -44,7 +47,7 @@ struct uct_shm_peer {
     ucs_time_t silent_at; /* when it last left a request unanswered, or 0 */
 };
 
-/* NULL while the process has no interface of its own making. */
+/* NULL while the process has no interface, not counting those inherited through fork(). */
 static uct_shm_process_t *uct_shm_current;
 
 /* Call it with the lock held. */
@@ -78,7 +81,7 @@ bool uct_shm_process_wake_later(const uct_shm_member_t *member, uint64_t iface_i
     return is_queued;
 }
 
-/* The server's socket comes second, since signals that stay unread would use up its buffer. */
+/* The server's socket is only the fallback, since unread wake-ups would use up its send buffer. */
 static bool uct_shm_process_send_wakeup(const uct_shm_process_t *process, uint64_t iface_id)
 {
     return uct_shm_send_wakeup_from_new_socket(iface_id) ||
@@ -98,7 +101,7 @@ static void uct_shm_process_on_timer(int fd, ucs_event_set_types_t events, void 
     }
     process->wakeup_count = left;
 
-    /* Setting the timer also takes back the event that has brought us here. */
+    /* Setting the timer also clears the expiry for which this handler was called. */
     const struct itimerspec next = {.it_value.tv_nsec = left > 0 ? UCT_SHM_RETRY_NS : 0};
     timerfd_settime(process->timer, 0, &next, NULL);
     ucs_fork_unlock();
@@ -119,7 +122,9 @@ static int uct_shm_process_find_file(const uct_shm_process_t *process,
     return request->token == 0 && request->file.fd == process->lifeline[0] ? request->file.fd : -1;
 }
 
-/* Needs no free descriptor. An answer that cannot be sent is dropped, and the peer asks again. */
+/*
+ * Works without a free descriptor. An answer that cannot be sent is dropped, and the peer retries.
+ */
 static void uct_shm_process_on_request(int fd, ucs_event_set_types_t events, void *arg)
 {
     uct_shm_request_t request;
@@ -216,7 +221,10 @@ static ucs_status_t uct_shm_process_create(int inbox_fd, uct_shm_process_t **pro
     return UCS_OK;
 }
 
-/* A child is another process. What it has inherited lasts until it closes those interfaces. */
+/*
+ * A child needs its own lifeline and id. The parent's struct lasts in the child until the child
+ * closes the interfaces that it has inherited.
+ */
 static void uct_shm_process_in_child(void)
 {
     uct_shm_current = NULL;
@@ -227,7 +235,7 @@ static void uct_shm_process_watch_forks(void)
     pthread_atfork(NULL, NULL, uct_shm_process_in_child);
 }
 
-/* Joins the current process, or else makes `spare` the current one. Either may be NULL. */
+/* Joins uct_shm_current, or else makes `spare` the current one. Returns false if both are NULL. */
 static bool uct_shm_process_try_join(uct_shm_member_t *member, uct_shm_process_t *spare)
 {
     ucs_fork_lock();
@@ -269,7 +277,7 @@ void uct_shm_process_leave(uct_shm_member_t *member)
     }
     ucs_fork_unlock();
 
-    /* Signals that are still owed need not be sent: the lifeline wakes the peers as it ends. */
+    /* Queued wake-ups need not be sent: closing the lifeline wakes the peers. */
     if (is_last) {
         uct_shm_process_destroy(process);
     }
@@ -368,7 +376,7 @@ static bool uct_shm_is_file(const struct stat *info, dev_t device, uct_shm_file_
     return info->st_dev == device && (uint32_t)info->st_ino == file.inode;
 }
 
-/* Returns the descriptor if it is that file, and else closes it. */
+/* Returns the descriptor if it refers to the expected file. Otherwise closes it, and returns -1. */
 static int uct_shm_check_file(int fd, dev_t device, uct_shm_file_t file)
 {
     struct stat info;
@@ -403,8 +411,7 @@ static int uct_shm_peer_ask(uct_shm_peer_t *peer, uct_shm_file_t file, uint64_t 
     return fd;
 }
 
-/* In another PID namespace the path may name anything at all, so it is checked before it is opened.
- */
+/* In another PID namespace the /proc path may name any file, so it is checked before opening. */
 static int uct_shm_peer_open(uct_shm_peer_t *peer, uct_shm_file_t file, dev_t device, int access,
                              uint64_t token)
 {
@@ -430,7 +437,9 @@ int uct_shm_peer_open_inbox(uct_shm_peer_t *peer, const uct_shm_iface_address_t 
                              address->token);
 }
 
-/* Takes the descriptor. If two threads have opened the lifeline at once, only one copy is kept. */
+/*
+ * Takes over the descriptor. If two threads have opened the lifeline at once, one copy is closed.
+ */
 static bool uct_shm_peer_adopt_lifeline(uct_shm_peer_t *peer, int fd)
 {
     int none = -1;
@@ -450,7 +459,9 @@ static bool uct_shm_peer_adopt_lifeline(uct_shm_peer_t *peer, int fd)
     return true;
 }
 
-/* Without the lifeline, this finds out with no new descriptor whether the peer is still there. */
+/*
+ * Finds out whether the peer is alive when its lifeline cannot be opened. It needs no descriptor.
+ */
 static void uct_shm_peer_probe(uct_shm_peer_t *peer)
 {
     int error = errno;

@@ -1,12 +1,12 @@
-/* The consumer's end of the channels: reading them, and all that a progress call does. */
+/* The consumer's end of the rings: reading them, and all that a progress call does. */
 #include <uct/shm/shm.h>
 
-#define UCT_SHM_PERIOD_CALLS  4096 /* rings age once in this many progress calls */
-#define UCT_SHM_SWEEP_PERIODS 16   /* between looks at the idle rings of one group */
-#define UCT_SHM_ALWAYS_POLLED 2    /* with no more rings than this, a bell is not worth having */
+#define UCT_SHM_PERIOD_CALLS  4096 /* progress calls in a period; see uct_shm_rx_age() */
+#define UCT_SHM_SWEEP_PERIODS 16   /* between two checks of a group of idle rings */
+#define UCT_SHM_ALWAYS_POLLED 2    /* with no more rings than this, the doorbell is not used */
 #define UCT_SHM_WAKEUP_BATCH  64
 
-/* Lines are fetched on a guess for records up to this size. For larger ones that does harm. */
+/* The next record is prefetched only up to this size. For larger records that does harm. */
 #define UCT_SHM_MAX_PREFETCH (9 * UCT_RING_ALIGN)
 
 void uct_shm_rx_release_overflow(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint32_t most)
@@ -21,14 +21,16 @@ void uct_shm_rx_release_overflow(uct_shm_iface_t *iface, uct_shm_rx_t *rx, uint3
     }
 }
 
-/* Does what the producer has wished for, after a batch of its records has been read. */
+/* Does what the producer's flags ask for, after a batch of its records has been read. */
 static UCS_F_NOINLINE void uct_shm_rx_serve_producer(uct_shm_rx_t *rx)
 {
     uct_shm_iface_t *iface = uct_shm_ep_iface(rx->ep);
     uint32_t flags = __atomic_load_n(&rx->control->producer_flags, __ATOMIC_RELAXED);
 
     if (flags & UCT_SHM_OVERFLOW_MASK) {
-        /* What a jump has passed over was never written, so no more than a batch counts. */
+        /*
+         * The position also advances by jumps, whose bytes were never written. So cap at a batch.
+         */
         uint32_t read = ucs_min(rx->ring.position - rx->released,
                                 (uint32_t)(UCT_RING_BATCH_BYTES + UCT_RING_MAX_RECORD));
         rx->released = rx->ring.position;
@@ -73,7 +75,7 @@ void uct_shm_rx_make_busy(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
     rx->state = UCT_SHM_RX_BUSY;
 }
 
-/* The limit is for a peer that is not as dead as it looks. */
+/* The loop is bounded, in case a peer that seems to be dead is still sending. */
 void uct_shm_rx_drain(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
 {
     uint32_t left = rx->ring.mask / UCT_RING_ALIGN;
@@ -82,7 +84,7 @@ void uct_shm_rx_drain(uct_shm_iface_t *iface, uct_shm_rx_t *rx)
     }
 }
 
-/* Polls again those idle rings of one group that have messages. */
+/* Resumes polling those idle rings of one group that have records. */
 static void uct_shm_rx_check_idle(uct_shm_iface_t *iface, unsigned group)
 {
     uct_shm_rx_t *rx, *next;
@@ -95,9 +97,12 @@ static void uct_shm_rx_check_idle(uct_shm_iface_t *iface, unsigned group)
 }
 
 /*
- * A producer does not fence between its record and its look at our wishes, so it may miss the wish
- * for the bell while we miss the record. A ring is therefore polled for a whole period after the
- * wish, by when the record is long visible; and in case it is not, idle rings are swept in turn.
+ * Ends a period: each ring that had no traffic moves one state towards IDLE.
+ *
+ * A producer does not fence between publishing a record and reading our flags. So it may miss our
+ * request for the doorbell while we miss its record. A ring is therefore polled for a whole period
+ * after the request, by which time the record is long visible. As a safeguard, the groups of idle
+ * rings are also checked in turn.
  */
 static void uct_shm_rx_age(uct_shm_iface_t *iface)
 {
@@ -145,7 +150,7 @@ static void uct_shm_iface_handle_doorbell(uct_shm_iface_t *iface)
     }
 }
 
-/* The review comes second, so it also covers a signal that found the socket's queue full. */
+/* The scan follows the reads, so it also covers a wake-up that found the socket's queue full. */
 static void uct_shm_iface_handle_wakeups(uct_shm_iface_t *iface)
 {
     struct epoll_event event;
@@ -172,7 +177,7 @@ static void uct_shm_iface_handle_events(uct_shm_iface_t *iface)
     }
 }
 
-/* Polls the rings from this link of the list on. */
+/* Polls the rings in iface->polled, starting at this link. */
 static UCS_F_NOINLINE unsigned uct_shm_iface_deliver(uct_shm_iface_t *iface, ucs_list_link_t *link)
 {
     unsigned count = 0;
@@ -202,9 +207,10 @@ static UCS_F_NOINLINE unsigned uct_shm_iface_do_all(uct_shm_iface_t *iface)
 }
 
 /*
- * The next record is likely as long as the last. If its further lines are polled with the header,
- * they come with it and not a miss later: 100 to 500 bytes arrive 1.3 times as fast. Call it before
- * the poll, or the one that finds the header may have left them out.
+ * The next record is likely to be as long as the last. Prefetching its further lines with each poll
+ * makes them arrive along with the header, and not one cache miss later. Between Zen 4 cores that
+ * share no cache, a ping-pong of 256 bytes gains 1.2 times with one peer and 1.15 times with eight.
+ * Call this before the poll: after it, the poll that finds the header may come without a prefetch.
  */
 UCS_INLINE void uct_shm_rx_prefetch_record(const uct_shm_rx_t *rx)
 {
@@ -213,7 +219,10 @@ UCS_INLINE void uct_shm_rx_prefetch_record(const uct_shm_rx_t *rx)
     }
 }
 
-/* A call that finds nothing saves no register: that more than halves its instructions. */
+/*
+ * A call that finds nothing saves no register on the stack, which more than halves its
+ * instructions.
+ */
 unsigned uct_shm_iface_progress(uct_iface_h tl_iface)
 {
     uct_shm_iface_t *iface = (uct_shm_iface_t *)tl_iface;

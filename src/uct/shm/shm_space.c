@@ -1,11 +1,11 @@
 /*
- * How much of its ring a producer uses. It keeps to the home (see ring_laps.h) while the consumer
- * keeps up. Otherwise it goes on in the overflow, so that sends complete while the consumer is
- * busy.
+ * How much of its ring a producer uses. While the consumer keeps up, the producer stays in the home
+ * (see ring/ring_laps.h). Otherwise it continues in the overflow, so that sends complete while the
+ * consumer is busy.
  *
- * Two limits keep the memory of a large node small. All producers to one inbox together may have
- * only so much unread in their overflow, and a producer keeps only so many pages that have been
- * read.
+ * Two limits keep memory use small on a large node. One bounds the unread bytes in the overflow of
+ * all rings of an inbox together. The other bounds the overflow pages that a producer keeps after
+ * their records have been read.
  */
 #include <uct/shm/shm.h>
 
@@ -16,27 +16,32 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
-/* The first few peers get the configured home, and the rest the smallest. */
+/*
+ * The rings to the first few peers get a home of the configured size, and the others the smallest.
+ */
 #define UCT_SHM_LARGE_HOMES 4
 #define UCT_SHM_HOME_BYTES  (256 * 1024U)
 
 /*
- * On AMD's CPUs a line is slow to write while the consumer's own cache holds it. A wide home
- * outgrows that cache, and a gap behind each long record takes what the consumer's CPU reads ahead.
- * Together they make messages of 2 to 24 KiB twice as fast. A home starts with the usual size, and
- * becomes wide when room for a long record is wanted at its end while the peers are few.
+ * With the tuning widens_home, a home starts at the usual size. It grows to this size when a long
+ * record does not fit at its end, if the interface still has few peers. So a ring of short messages
+ * touches only an eighth of the memory, and never waits the up to 2 ms that getting the pages
+ * takes.
  */
 #define UCT_SHM_WIDE_HOME_BYTES (2 * 1024 * 1024U)
-#define UCT_SHM_TIMING_BYTES    (128 * 1024U)
+/* The distance to the consumer is measured at most once in so many bytes. */
+#define UCT_SHM_TIMING_BYTES (128 * 1024U)
 
-/* UCX buffers 256 messages of up to 8,256 bytes for a receiver, from all of its senders together.
+/*
+ * UCX buffers 256 messages of up to 8,256 bytes for a receiver, from all of its senders together.
+ * Sends must complete for at least as long here.
  */
 #define UCT_SHM_RING_SIZE           (4 * 1024 * 1024U)
 #define UCT_SHM_MAX_UNREAD_OVERFLOW (8 * 1024 * 1024)
 #define UCT_SHM_PIECE_BYTES         (32 * 1024U)
 #define UCT_SHM_SPARE_BYTES         (8 * 1024 * 1024U)
 
-/* Under ulimit -v, rings of full size may take one part in so many of the free address space. */
+/* Under ulimit -v, rings of full size may take the free address space divided by this number. */
 #define UCT_SHM_ADDRESS_SPACE_PARTS 8
 
 /* A consumer that is reading moves its position every microsecond or two. */
@@ -44,7 +49,10 @@
 #define UCT_SHM_STUCK_NS     5000
 #define UCT_SHM_HOME_WAIT_NS 50000
 
-/* Beyond that part, twice as many rings are a quarter of the size, so that their sum is bounded. */
+/*
+ * Once the rings exceed their part of the address space, each doubling of their number quarters the
+ * size of a new ring. So the sum of all sizes is bounded.
+ */
 uint32_t uct_shm_affordable_ring_size(uint32_t size, size_t others)
 {
     size_t part = uct_shm_free_address_space() / UCT_SHM_ADDRESS_SPACE_PARTS;
@@ -67,12 +75,12 @@ uint32_t uct_shm_space_plan(const uct_shm_iface_t *iface, uct_shm_tx_t *tx, uint
         home = full_home = ucs_roundup_pow2(ucs_min(iface->ring_size, UCT_SHM_MAX_RING_SIZE / 2));
     }
 
-    /* Up to a home's worth can lie unused, where the producer has jumped over it. */
+    /* The ring is several homes long, since a jump can leave up to a home's size unused. */
     size_t size = ucs_min(ucs_max(4 * full_home, (size_t)UCT_SHM_RING_SIZE), (size_t)max_ring_size);
     size = uct_shm_affordable_ring_size(size, iface->tx_count);
     tx->extent = tx->laps.home_bytes = ucs_min(home, size);
     tx->full_home_bytes = ucs_min(full_home, size);
-    tx->stuck_tail = 1; /* no position is odd */
+    tx->stuck_tail = 1; /* matches no position, since none is odd */
     return size;
 }
 
@@ -105,7 +113,9 @@ void uct_shm_space_forget(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
     }
 }
 
-/* The ring must be empty. The page that the consumer polls is kept, for the jump back home. */
+/*
+ * The ring must be empty. The page that the consumer polls is kept, for the jump back to the home.
+ */
 static void uct_shm_space_free_overflow(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
 {
     uct_ring_t *ring = &tx->ep->super.tx;
@@ -133,8 +143,9 @@ void uct_shm_space_trim(uct_shm_iface_t *iface)
 }
 
 /*
- * Reads the consumer's position. If that has moved, the read was a miss in our cache, whose time
- * tells how far away the consumer is. Topology would not: processes move, and so do virtual CPUs.
+ * Reads the consumer's position. If the position has changed, the read was a cache miss, and its
+ * time tells whether the two cores share a cache. The system's topology would not tell: processes
+ * move between cores, and so do virtual CPUs.
  */
 static uint32_t uct_shm_space_read_tail(const uct_shm_iface_t *iface, uct_shm_tx_t *tx)
 {
@@ -159,7 +170,7 @@ static uint32_t uct_shm_space_read_tail(const uct_shm_iface_t *iface, uct_shm_tx
         tx->far_votes = tx->far_votes << 1 | (miss_ns > iface->tuning.far_ns);
         ring->is_far = __builtin_popcount(tx->far_votes & 0x1f) >= 3;
 
-        /* What comes through memory is better read ahead. */
+        /* A far consumer reads from memory, where its prefetcher helps, so it gets no gaps. */
         bool has_gaps = !ring->is_far && tx->full_home_bytes > UCT_SHM_HOME_BYTES;
         ring->gap = has_gaps ? iface->tuning.gap_lines : 0;
     }
@@ -167,8 +178,9 @@ static uint32_t uct_shm_space_read_tail(const uct_shm_iface_t *iface, uct_shm_tx
 }
 
 /*
- * Extends the reach to an offset, or returns false if the consumer has made the ring too small for
- * that. All positions so far lie within the reach, so a smaller mask gives them the same offsets.
+ * Raises the ring's extent to cover an offset. Returns false if the consumer has made the ring too
+ * small for that. All positions so far lie within the extent, so a smaller mask gives them the same
+ * offsets.
  */
 static bool uct_shm_space_raise_extent(uct_shm_tx_t *tx, uint32_t end)
 {
@@ -198,15 +210,16 @@ static void uct_shm_space_widen_home(uct_shm_iface_t *iface, uct_shm_tx_t *tx)
     /* If the ring turns out to be smaller, this lowers full_home_bytes. */
     uct_shm_space_raise_extent(tx, tx->full_home_bytes);
 
-    /* Far cheaper than a fault on each page, which is what an old kernel is left with. */
+    /* One call is far cheaper than a fault on each page. An old kernel refuses it, and faults. */
     uct_shm_space_advise(&tx->ep->super.tx, tx->laps.home_bytes, tx->full_home_bytes,
                          MADV_POPULATE_WRITE);
     tx->laps.home_bytes = tx->full_home_bytes;
 }
 
 /*
- * A producer that is merely faster than its consumer gains nothing from the overflow, and would
- * lose the use of the caches. So it waits a moment for room at home, as long as the consumer moves.
+ * A producer that is merely faster than its consumer gains nothing from the overflow, and its
+ * records would no longer fit in the caches. So it waits briefly for space in the home, as long as
+ * the consumer's position keeps moving.
  */
 static uct_ring_space_t uct_shm_space_wait_at_home(uct_shm_tx_t *tx)
 {
@@ -233,7 +246,7 @@ static uct_ring_space_t uct_shm_space_wait_at_home(uct_shm_tx_t *tx)
     return space;
 }
 
-/* Before Linux 5.14, locking is the way to get pages that says so if there are none. */
+/* Gets pages, or fails if there are none. Before Linux 5.14 only mlock() can do that. */
 static bool uct_shm_space_reserve(const uct_ring_t *ring, uint32_t from, uint32_t to)
 {
     return uct_shm_space_advise(ring, from, to, MADV_POPULATE_WRITE) ||
@@ -241,7 +254,7 @@ static bool uct_shm_space_reserve(const uct_ring_t *ring, uint32_t from, uint32_
             munlock(ring->records + from, to - from) == 0);
 }
 
-/* Gets pages for the room and the line behind it. Fails only where a fault could raise SIGBUS. */
+/* Gets pages for the space and the line behind it. Fails only where a fault could raise SIGBUS. */
 static bool uct_shm_space_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct_ring_space_t space)
 {
     const uct_ring_t *ring = &tx->ep->super.tx;
@@ -262,7 +275,7 @@ static bool uct_shm_space_populate(uct_shm_iface_t *iface, uct_shm_tx_t *tx, uct
     return true;
 }
 
-/* The next piece of overflow, if there is one. It is within the reach. */
+/* Returns the next piece of overflow, if there is one, and raises the extent to cover it. */
 static uct_ring_space_t uct_shm_space_next_piece(uct_shm_tx_t *tx, uint32_t need)
 {
     const uct_ring_t *ring = &tx->ep->super.tx;
@@ -276,7 +289,9 @@ static uct_ring_space_t uct_shm_space_next_piece(uct_shm_tx_t *tx, uint32_t need
     return space;
 }
 
-/* Takes a piece of overflow, and counts it against the inbox until the consumer has read as much.
+/*
+ * Takes a piece of overflow, and adds its size to the inbox's unread_overflow. The consumer
+ * subtracts it again as it reads.
  */
 static uct_ring_space_t uct_shm_space_take_overflow(uct_shm_iface_t *iface, uct_shm_tx_t *tx,
                                                     uint32_t need)
@@ -298,7 +313,9 @@ static uct_ring_space_t uct_shm_space_take_overflow(uct_shm_iface_t *iface, uct_
     return space;
 }
 
-/* Whether the next overflow lies so far into the ring that the sends look like a stream. */
+/*
+ * Whether the next piece of overflow lies so far into the ring that the sends look like a stream.
+ */
 static bool uct_shm_space_is_streaming(const uct_shm_tx_t *tx, uint32_t need)
 {
     const uct_ring_t *ring = &tx->ep->super.tx;
@@ -333,7 +350,7 @@ bool uct_shm_space_find(uct_shm_ep_t *ep, uint32_t length, bool may_wait)
         return false;
     }
 
-    /* No record may follow a jump for a long time, and the consumer must not be left behind it. */
+    /* The next record may be long in coming, so the consumer is told of the jump itself. */
     if (uct_ring_enter_space(ring, &tx->laps, space)) {
         uct_shm_tx_alert_consumer(ep,
                                   __atomic_load_n(&ep->control->consumer_flags, __ATOMIC_RELAXED));

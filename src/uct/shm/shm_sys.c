@@ -1,4 +1,4 @@
-/* The sockets and segments of the shm transport, as plain system calls. */
+/* The system calls for the sockets and the memfds ("segments") of the shm transport. */
 #include <uct/shm/shm.h>
 
 #include <errno.h>
@@ -65,7 +65,8 @@ static int uct_shm_send_empty(int socket, uint64_t id)
     return sendto(socket, "", 0, MSG_NOSIGNAL, (struct sockaddr *)&name, length) < 0 ? errno : 0;
 }
 
-/* EAGAIN proves nothing here: our socket's buffer may be full of signals that others leave unread.
+/*
+ * EAGAIN is a failure here: our send buffer may be full of wake-ups that other peers have not read.
  */
 bool uct_shm_send_wakeup(int socket, uint64_t id)
 {
@@ -74,11 +75,12 @@ bool uct_shm_send_wakeup(int socket, uint64_t id)
     return error == 0 || error == ECONNREFUSED;
 }
 
-/* From a new socket, EAGAIN means that the receiver's queue is full, which is as good as a signal.
- */
+/* From a new socket, EAGAIN means that the receiver's queue is full, so it will wake up anyway. */
 bool uct_shm_send_wakeup_from_new_socket(uint64_t id)
 {
-    /* It is not withheld: a child's copy does no harm, and the caller may hold the fork lock. */
+    /*
+     * No ucs_fork_withhold(): a child's copy does no harm, and the caller may hold the fork lock.
+     */
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0) {
         return false;
@@ -94,7 +96,7 @@ bool uct_shm_socket_has_gone(int socket, uint64_t id)
     return uct_shm_send_empty(socket, id) == ECONNREFUSED;
 }
 
-/* Returns false, with EAGAIN, at the deadline. */
+/* Waits for an event on the socket. At the deadline it returns false, with errno EAGAIN. */
 static bool uct_shm_await(int socket, short events, ucs_time_t deadline_ns)
 {
     for (ucs_time_t now = ucs_time_now_ns(); now < deadline_ns; now = ucs_time_now_ns()) {
@@ -124,14 +126,14 @@ static int uct_shm_receive_answer(int socket)
 
     struct cmsghdr *header = CMSG_FIRSTHDR(&message);
     if (header == NULL || header->cmsg_type != SCM_RIGHTS) {
-        errno = error != 0 ? error : EMFILE; /* the kernel drops what it has no descriptor for */
+        errno = error != 0 ? error : EMFILE; /* EMFILE: the kernel has dropped the descriptor */
         return -1;
     }
     memcpy(&fd, CMSG_DATA(header), sizeof(fd));
     return ucs_fork_withhold(fd);
 }
 
-/* Each request has a socket of its own. Once that is closed, a late answer is never in flight. */
+/* Each request has its own socket. Once that is closed, no late answer can stay in flight. */
 int uct_shm_call(uint64_t id, const void *request, size_t size, ucs_time_t wait_ns)
 {
     const sa_family_t any_name = AF_UNIX;
@@ -165,7 +167,9 @@ int uct_shm_ask(uint64_t id, const uct_shm_request_t *request, ucs_time_t wait_n
 
 bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_caller_t *caller)
 {
-    /* The credentials fill this, so the kernel drops any descriptors that a stranger sends. */
+    /*
+     * The credentials fill this buffer, so the kernel drops any descriptors that a stranger sends.
+     */
     uct_shm_cmsg_t control;
     struct iovec iov = {request, sizeof(*request)};
     struct msghdr message = {.msg_name = &caller->name,
@@ -182,7 +186,7 @@ bool uct_shm_receive_request(int socket, uct_shm_request_t *request, uct_shm_cal
         return false;
     }
 
-    /* The kernel gives the sender's real user. */
+    /* The kernel reports the sender's real user id. */
     memcpy(&sender, CMSG_DATA(&control.header), sizeof(sender));
     caller->name_length = message.msg_namelen;
     caller->is_own_user = sender.uid == geteuid() || sender.uid == getuid();
@@ -298,7 +302,7 @@ void *uct_shm_segment_map_part(int fd, size_t offset, size_t length, void *addre
     return address == MAP_FAILED ? NULL : address;
 }
 
-/* Nothing else is to give it pages: not mlockall(MCL_FUTURE), huge pages or a core dump. */
+/* Only use may give the mapping pages: mlockall(MCL_FUTURE), huge pages and core dumps must not. */
 void *uct_shm_segment_map_lazily(int fd, size_t offset, size_t length, ucs_fork_mapping_t *mapping)
 {
     if (!uct_shm_segment_is_safe(fd, offset, length)) {

@@ -47,7 +47,7 @@ typedef struct {
 
     /*
      * The first empty progress call after a send prefetches the ring's next lines for writing. On
-     * Intel's CPUs an exchange of 2 to 12 KiB gains up to 1.2 times.
+     * the CPUs of the generic set, an exchange of 2 to 12 KiB gains up to 1.2 times.
      */
     bool prefetches_when_idle;
 

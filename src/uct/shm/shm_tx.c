@@ -1,4 +1,4 @@
-/* The producer's end of a channel: opening it, sending, and telling the consumer. */
+/* The producer's end of a ring: opening it, sending, and notifying the consumer. */
 #include <uct/shm/shm.h>
 
 #include <errno.h>
@@ -40,9 +40,9 @@ UCS_INLINE ucs_status_t uct_shm_tx_note_and_notify(uct_ring_ep_t *ring_ep)
 }
 
 /*
- * A program that has sent and now waits is likely to send as much again. Taking those lines from
- * the consumer's cache meanwhile makes an exchange of 2 to 12 KiB up to 1.2 times as fast. The
- * first line is left, since the consumer polls it.
+ * A program that has sent and now waits is likely to send as much again, so this takes that many
+ * lines from the consumer's cache meanwhile. It skips the first line, which the consumer is
+ * polling. See prefetches_when_idle in shm_tuning.h.
  */
 unsigned uct_shm_tx_prefetch(uct_shm_iface_t *iface)
 {
@@ -69,7 +69,7 @@ static void uct_shm_tx_free(uct_shm_tx_t *tx)
     free(tx);
 }
 
-/* Maps the slot's channel, with less overflow if address space is short. Returns 0 or an errno. */
+/* Maps the slot's ring, with less overflow if address space is short. Returns 0 or an errno. */
 static int uct_shm_tx_map_ring(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd,
                                uint32_t max_ring_size)
 {
@@ -92,7 +92,7 @@ static int uct_shm_tx_map_ring(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd,
     control->hello =
         (uct_shm_hello_t){uct_base_ep_key(&ep->super.super), size, iface->member.address};
     control->extent = tx->extent;
-    control->consumer_flags = UCT_SHM_MAY_SLEEP; /* until it has seen the ring, and says not */
+    control->consumer_flags = UCT_SHM_MAY_SLEEP; /* until it accepts the ring and says otherwise */
     control->producer_flags = iface->may_sleep ? UCT_SHM_MAY_SLEEP : 0;
     uct_ring_init(&ep->super.tx, control->records, size, &control->tail);
     uct_ring_cap_limit(&ep->super.tx, 0);
@@ -102,7 +102,7 @@ static int uct_shm_tx_map_ring(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd,
     return 0;
 }
 
-/* Makes a channel in the inbox that the descriptor leads to. Returns 0 or an errno. */
+/* Makes a ring in the inbox that the descriptor leads to. Returns 0 or an errno. */
 static int uct_shm_tx_make_ring(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd)
 {
     uct_shm_inbox_t *inbox =
@@ -136,7 +136,7 @@ static int uct_shm_tx_make_ring(uct_shm_iface_t *iface, uct_shm_tx_t *tx, int fd
     return error;
 }
 
-/* Returns 0 or an errno. The consumer's program has no part in it. */
+/* Opens the send ring, without any call by the consumer's program. Returns 0 or an errno. */
 static int uct_shm_tx_open(uct_shm_ep_t *ep)
 {
     uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
@@ -164,7 +164,7 @@ static int uct_shm_tx_open(uct_shm_ep_t *ep)
     uct_shm_tx_wake(ep, UCT_SHM_AWAITS_EVENTS);
     uct_shm_iface_watch_peer(iface, ep->peer);
 
-    /* A consumer that has closed before it could see the offer will send no signal. */
+    /* A consumer that closed before it could see the offer sends no wake-up, so we send our own. */
     if (uct_shm_tx_consumer_has_left(tx)) {
         uct_shm_iface_send_wakeup(iface, iface->super.id);
     }
@@ -191,7 +191,7 @@ void uct_shm_tx_close(uct_shm_iface_t *iface, uct_shm_ep_t *ep)
     iface->tx_count--;
 }
 
-/* A failure to open is left to progress, which can first deliver what the peer has sent. */
+/* If the ring cannot be opened, progress reports that, after delivering what the peer has sent. */
 static UCS_F_NOINLINE ucs_status_t uct_shm_tx_make_room(uct_ring_ep_t *ring_ep, uint32_t length)
 {
     uct_shm_ep_t *ep = (uct_shm_ep_t *)ring_ep;
@@ -216,7 +216,7 @@ static const char *uct_shm_tx_cure(int error)
                              : ucs_errno_cure(error);
 }
 
-/* A shortage does not fail an endpoint that the peer has sent on: its messages would be lost. */
+/* A shortage does not fail an endpoint on which the peer has sent: its messages would be lost. */
 static void uct_shm_tx_handle_failed_open(uct_shm_ep_t *ep, int error)
 {
     uct_shm_iface_t *iface = uct_shm_ep_iface(ep);
@@ -246,7 +246,10 @@ bool uct_shm_ep_can_send(uct_base_ep_t *base_ep)
                uct_shm_space_find(ep, UCT_RING_MAX_PAYLOAD, false);
     }
 
-    /* A failure to open delivers messages, so only progress may try here, and no handler in it. */
+    /*
+     * Handling a failed open delivers messages. So only progress itself may try to open the ring
+     * here, and not a message handler that it calls.
+     */
     if (ep->is_open_deferred || !base_ep->needs_attention ||
         !uct_shm_ep_iface(ep)->super.in_progress) {
         return !ep->is_open_deferred;
@@ -267,8 +270,8 @@ static UCS_F_NOINLINE ucs_status_t uct_shm_am_short_any(uct_ep_h ep, uint8_t id,
 }
 
 /*
- * A stream of small messages is as fast as the store buffer can hold their cache misses. So the
- * message of one line has a path with no call in it, on which no register is pushed.
+ * A stream of small messages is limited by how many of their cache misses the store buffer can
+ * hold. So a message of one line has a fast path that makes no call and pushes no register.
  */
 ucs_status_t uct_shm_am_short(uct_ep_h tl_ep, uint8_t id, uint64_t header, const void *payload,
                               unsigned length)

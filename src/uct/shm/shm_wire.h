@@ -1,4 +1,7 @@
-/* What two processes must agree on to talk over shm: addresses, shared layouts and datagrams. */
+/*
+ * What two processes must agree on to talk over shm: addresses, shared layouts and datagrams. shm.h
+ * explains the design and its words.
+ */
 #ifndef UCT_SHM_WIRE_H
 #define UCT_SHM_WIRE_H
 
@@ -24,7 +27,9 @@ typedef struct __attribute__((packed)) {
     uct_shm_file_t lifeline; /* the read end of a pipe whose only write end the process holds */
 } uct_shm_process_address_t;
 
-/* The id names the interface's socket, which anyone can list. So it takes a token to get in. */
+/*
+ * The id names the interface's socket, and anyone can list sockets. So access needs the token too.
+ */
 typedef struct __attribute__((packed)) {
     uint64_t id;
     uint64_t token;
@@ -39,32 +44,35 @@ typedef struct {
     uint64_t user;
 } uct_shm_device_address_t;
 
-/* Asks a process for a descriptor. The answer is an int32_t errno; with 0 comes the descriptor. */
+/* Asks a process for a descriptor. The answer is an int32_t errno, and with 0 the descriptor. */
 typedef struct {
     uint64_t magic;
     uint64_t token; /* the interface's for an inbox, and 0 for the lifeline */
     uct_shm_file_t file;
 } uct_shm_request_t;
 
-/* What one side of a channel asks of the other. While that is nothing, both caches keep the line.
+/*
+ * The bits of consumer_flags and producer_flags, by which one side of a ring asks something of the
+ * other. The words seldom change, so both sides' caches keep them.
  */
-#define UCT_SHM_MAY_SLEEP      0x1U /* fence after each store, and then look at my `asleep` */
+#define UCT_SHM_MAY_SLEEP      0x1U /* fence after each record or release, then read my `asleep` */
 #define UCT_SHM_WANTS_DOORBELL 0x2U /* consumer only: I am about to stop polling this ring */
-#define UCT_SHM_OVERFLOW_MASK                                                                      \
-    (~(UCT_RING_ALIGN - 1U)) /* producer only: my part of the inbox's `unread_overflow` */
+
+/* Producer only. These bits hold this ring's part of the inbox's unread_overflow, in bytes. */
+#define UCT_SHM_OVERFLOW_MASK (~(UCT_RING_ALIGN - 1U))
 
 /*
- * An `asleep` word says why a sleeper wants a signal, and counts its sleeps. Whoever has sent one
- * clears the word, unless a new sleep has begun.
+ * An `asleep` word says what a sleeper wants a wake-up for, and counts its sleeps. The side
+ * that sends the wake-up clears the word, unless a new sleep has begun.
  */
 enum {
     UCT_SHM_AWAITS_RECORDS = UCS_BIT(0),
-    UCT_SHM_AWAITS_EVENTS = UCS_BIT(1), /* of channels that open and close */
+    UCT_SHM_AWAITS_EVENTS = UCS_BIT(1), /* a ring is offered or closed */
     UCT_SHM_AWAITS_SPACE = UCS_BIT(2),
     UCT_SHM_ONE_SLEEP = UCS_BIT(3)
 };
 
-/* Written by the producer before it offers the channel. */
+/* The producer writes this before it offers the slot. */
 typedef struct {
     uint64_t key;
     uint32_t ring_size;
@@ -72,12 +80,14 @@ typedef struct {
 } uct_shm_hello_t;
 
 /*
- * A channel's `extent` is a power of two: the producer has kept to so many bytes at the start of
- * the ring, and raises it before it goes further. A consumer that is short of address space sets
- * this bit, with a reach no smaller than it has found. That is the size of the ring from then on.
+ * A ring's `extent` is a power of two. The producer has used only so many bytes at the start of the
+ * ring, and raises the extent before it goes further. A consumer that is short of address space
+ * sets this bit, along with an extent no smaller than the one that it found. That extent is the
+ * size of the ring from then on.
  */
 #define UCT_SHM_EXTENT_IS_FINAL 0x1U
 
+/* A ring's control block, with the ring's memory behind it. */
 typedef struct {
     uct_shm_hello_t hello;
     uint32_t extent;
@@ -91,7 +101,7 @@ typedef struct {
 
 _Static_assert(sizeof(uct_shm_control_t) == 640, "both sides must agree on the layout");
 
-/* A slot's state. A producer takes a free one, and the consumer frees it once both have left. */
+/* A slot's state. A producer takes a free slot, and the consumer frees it once both have left. */
 enum {
     UCT_SHM_SLOT_TAKEN = UCS_BIT(0),
     UCT_SHM_SLOT_PRODUCER_LEFT = UCS_BIT(1),
@@ -103,12 +113,12 @@ typedef struct {
     uint16_t next; /* in a list of offered slots: the next one's index + 1, or 0 */
 } uct_shm_slot_t;
 
-/* The bell has a bit for each group of slots whose rings are not polled, and these two. */
+/* The doorbell has one bit for each group of slots, for rings that are not polled, and two more. */
 #define UCT_SHM_DOORBELL_GROUPS  62
 #define UCT_SHM_DOORBELL_OFFERED UCS_BIT(62)
 #define UCT_SHM_DOORBELL_CLOSED  UCS_BIT(63)
 
-/* The head of an inbox. Behind it lies a stretch of the file for the channel of each slot. */
+/* The head of an inbox. Behind it, each slot has a stretch of the file for its ring. */
 typedef struct {
     uint64_t magic;
     uint64_t token;

@@ -1,4 +1,10 @@
-/* What the files of the tcp transport share. Unless it says otherwise, it is the worker's. */
+/*
+ * The declarations that the files of the tcp transport share. Only the worker's thread uses a
+ * field, unless its comment names the async thread or tx_lock.
+ *
+ * Two endpoints that connect to each other at the same time get two sockets. That is called a
+ * "crossing", and tcp_wire.h tells how the two are merged into one.
+ */
 #ifndef UCT_TCP_H
 #define UCT_TCP_H
 
@@ -15,12 +21,11 @@
 #include <pthread.h>
 
 #define UCT_TCP_MAX_IOV      16
-#define UCT_TCP_MAX_BUSY     4 /* beyond this, one epoll call is cheaper than a read of each */
+#define UCT_TCP_MAX_BUSY     4 /* for more sockets, one epoll call beats a read of each */
 #define UCT_TCP_SPARE_QUEUES 16
 #define UCT_TCP_RX_BYTES     (3 * UCT_TCP_MAX_MESSAGE) /* a partial frame and a full segment */
 
-/* How long we wait to close for a live peer that takes nothing: see uct_tcp_iface_close_sockets().
- */
+/* How long closing waits for a live peer that reads nothing: see uct_tcp_iface_close_sockets(). */
 #define UCT_TCP_SHORT_CLOSE_TIMEOUT_S 3
 #define UCT_TCP_LONG_CLOSE_TIMEOUT_S  120
 
@@ -51,7 +56,7 @@ typedef struct {
     char text[INET6_ADDRSTRLEN + sizeof(" port 65535")];
 } uct_tcp_name_t;
 
-/* A wait, with no event to end it, for output to be acknowledged. */
+/* The state of a wait for output to be acknowledged. No event reports that, so the wait polls. */
 typedef struct {
     size_t least_output;
     ucs_time_t advanced_ns;
@@ -62,14 +67,14 @@ typedef struct uct_tcp_ep uct_tcp_ep_t;
 typedef struct uct_tcp_queue uct_tcp_queue_t;
 typedef struct uct_tcp_flush uct_tcp_flush_t;
 
-/* A socket goes down this list, perhaps skipping states. PAUSED may return to OPEN. */
+/* A socket moves down this list, and may skip states. Only PAUSED may go back, to OPEN. */
 typedef enum {
-    UCT_TCP_SOCKET_ACCEPTED,  /* accepted, and its greeting is still to come */
-    UCT_TCP_SOCKET_PARKED,    /* its key is held by an earlier connection that has yet to end */
-    UCT_TCP_SOCKET_OPEN,      /* an endpoint's */
-    UCT_TCP_SOCKET_PAUSED,    /* an endpoint's, but not read, since the other socket comes first */
-    UCT_TCP_SOCKET_LINGERING, /* given up, and kept open until its output is acknowledged */
-    UCT_TCP_SOCKET_CLOSED     /* freed once no list of events can name it */
+    UCT_TCP_SOCKET_ACCEPTED,  /* the peer's hello is still to come */
+    UCT_TCP_SOCKET_PARKED,    /* waits until an earlier connection with its key has ended */
+    UCT_TCP_SOCKET_OPEN,      /* belongs to an endpoint */
+    UCT_TCP_SOCKET_PAUSED,    /* belongs to an endpoint, which must read its other socket first */
+    UCT_TCP_SOCKET_LINGERING, /* has no endpoint, and waits for its output's acknowledgement */
+    UCT_TCP_SOCKET_CLOSED     /* freed once no batch of epoll events can refer to it */
 } uct_tcp_socket_state_t;
 
 typedef struct {
@@ -77,63 +82,63 @@ typedef struct {
     uct_tcp_socket_state_t state;
     uct_tcp_ep_t *ep;
     uct_tcp_ep_t *moved_ep; /* while LINGERING, the endpoint whose old_tx this is */
-    bool is_abandoned;      /* at its end, the program has given up sends that found no room */
+    bool is_abandoned;      /* the program closed it with sends unfinished */
     uint32_t events;        /* what epoll watches it for; 0 if it is not in the set */
-    unsigned streak;        /* visits that found work since it turned busy, or since an arm */
-    unsigned misses;        /* visits since the last that did */
-    bool is_busy;           /* visited by every progress call */
-    bool connecting;        /* has not taken its first byte; changed under tx_lock */
-    bool expects_body;      /* what comes next is likely to have a body */
+    unsigned streak;        /* polls with work since it turned busy, or since an arm */
+    unsigned misses;        /* polls since the last one that found work */
+    bool is_busy;           /* polled by every progress call */
+    bool connecting;        /* has yet to send its first byte; changed under tx_lock */
+    bool expects_body;      /* the next frames are likely to include a BODY */
     uint64_t body_left;
-    char *stash; /* the start of an incoming frame, or what a lingering socket has yet to send */
+    char *stash; /* an incomplete incoming frame, or a lingering socket's unsent bytes */
     size_t stash_length;
     uct_tcp_hello_t hello;
     size_t hello_length;
     uct_tcp_sockaddr_t peer;
-    ucs_pending_conn_t pending_conn; /* while GREETING */
+    ucs_pending_conn_t pending_conn; /* while ACCEPTED */
     ucs_list_link_t link;
 
-    /* tcp_silence.c has the counts to itself. The others are atomic. */
+    /* For tcp_silence.c, on the async thread. The worker uses only the last two, atomically. */
     uint32_t segments_heard;
     unsigned silent_checks;
     uint64_t traffic;     /* changes with each probe of ours and each segment of data */
-    int peer_probes_seen; /* behind the present full window; -1 if they have proved too rare */
-    bool was_unanswered;  /* a probe of ours, at the last look */
+    int peer_probes_seen; /* while the peer's window is full; -1 if they are too rare */
+    bool was_unanswered;  /* a probe of ours was unanswered at the last check */
     uint16_t peer_probe_s;
     bool has_timed_out;
 } uct_tcp_socket_t;
 
-/* How far two connects that crossed have been merged; see tcp_wire.h. */
+/* How far the two sockets of a crossing have been merged; see tcp_wire.h. */
 typedef enum {
     UCT_TCP_MERGE_NONE,
-    UCT_TCP_MERGE_INVITED,   /* to NONE when we move */
-    UCT_TCP_MERGE_PEER_MOVED /* to NONE when we follow */
+    UCT_TCP_MERGE_INVITED,   /* to NONE when we have moved to the peer's socket */
+    UCT_TCP_MERGE_PEER_MOVED /* to NONE when we have left the peer's socket */
 } uct_tcp_merge_t;
 
-/* While it has a queue, the async thread uses tx, error and written, under tx_lock. */
+/* While an endpoint has a queue, the async thread uses its tx, error and written, under tx_lock. */
 struct uct_tcp_ep {
     uct_base_ep_t super;
-    uct_tcp_socket_t *tx;   /* NULL until the first send or greeting */
-    uct_tcp_socket_t *rx;   /* differs after a crossing, and between an interface and itself */
+    uct_tcp_socket_t *tx;   /* NULL until we first send, or the peer's hello arrives */
+    uct_tcp_socket_t *rx;   /* differs from tx after a crossing, and in a connection to self */
     uct_tcp_queue_t *queue; /* only while bytes or completions wait */
-    uint64_t round;         /* the interface's, at the last send */
-    bool blocked;           /* the kernel takes no more, and so neither do we */
+    uint64_t round;         /* the interface's round at the last send */
+    bool blocked;           /* the socket is full, so new sends get UCS_ERR_NO_RESOURCE */
     bool is_due;
-    bool may_cross; /* we connected, and the peer has not been heard from */
+    bool may_cross; /* we have connected, and have received nothing from the peer yet */
     uct_tcp_merge_t merge;
     int error; /* why the connection is lost; reported when rx has been read to its end */
     ucs_list_link_t due_link;
     uct_tcp_sockaddr_t peer;
     uint16_t peer_probe_s;
 
-    /* These are positions: see tcp_queue.h. */
+    /* These are positions in the byte stream: see tcp_queue.h. */
     uint64_t written;      /* by either thread, to our kernel */
-    uint64_t acknowledged; /* by the peer's kernel, when we last looked */
+    uint64_t acknowledged; /* by the peer's kernel, when we last checked */
     uint64_t flush_end;    /* what the latest flush waits for */
     uint64_t asked_at;     /* the end of the latest ASK_ACK */
 
     uct_tcp_socket_t *old_tx; /* our own socket of a crossing, while it lingers */
-    bool has_lost_output;     /* that socket has ended with bytes unacknowledged */
+    bool has_lost_output;     /* old_tx has closed with bytes unacknowledged */
     bool is_flushing;
     ucs_list_link_t flushes; /* while is_flushing; oldest first */
     ucs_list_link_t flushing_link;
@@ -142,33 +147,33 @@ struct uct_tcp_ep {
 typedef struct {
     uct_base_iface_t super;
     uint64_t round;    /* counts progress calls */
-    int64_t countdown; /* progress calls until epoll is asked unprompted */
+    int64_t countdown; /* progress calls until the next routine epoll_wait() */
     unsigned busy_count;
     ucs_watch_t watch;
-    ucs_list_link_t due;      /* endpoints with held bytes or finished sends */
+    ucs_list_link_t due;      /* endpoints with a batch to write or sends to complete */
     ucs_list_link_t flushing; /* endpoints that wait for an acknowledgement */
-    bool armed;               /* someone may be asleep, so nothing is held */
+    bool armed;               /* the program may be asleep, so no send is batched */
     unsigned burst_sends;     /* recent sends that closely followed another */
     ucs_time_t written_ns;    /* when the worker last wrote to a socket */
 
-    /* The async thread only tries this lock, so its holder may take any other. */
+    /* The async thread never blocks on this lock, so its holder may take any other lock. */
     pthread_mutex_t tx_lock;
     ucs_list_link_t queues;   /* those in use, under tx_lock */
     ucs_time_t send_alarm_ns; /* the alarm's present period, or 0; under tx_lock */
     ucs_alarm_t send_alarm;
-    ucs_watch_timer_t flush_timer; /* its tag is the interface */
+    ucs_watch_timer_t flush_timer; /* its epoll tag is the interface */
     ucs_time_t asked_ns;           /* when the latest ASK_ACK was sent */
 
-    uct_tcp_socket_t *busy[UCT_TCP_MAX_BUSY]; /* with gaps */
+    uct_tcp_socket_t *busy[UCT_TCP_MAX_BUSY]; /* any entry may be NULL */
     unsigned interval;                        /* what countdown starts from */
     ucs_time_t polled_ns;
     char *buffer; /* UCT_TCP_RX_BYTES, which every socket reads into */
     uct_tcp_queue_t *spares[UCT_TCP_SPARE_QUEUES];
     unsigned spare_count;
-    ucs_list_link_t sockets; /* changed under the alarm lock, for the async thread reads it */
+    ucs_list_link_t sockets; /* changed under the alarm lock, since the async thread reads it */
     ucs_list_link_t closed;
     bool has_parked; /* some socket may be parked */
-    bool may_unpark; /* and a key has come free since */
+    bool may_unpark; /* a key has come free since a socket was parked */
 
     ucs_list_link_t link; /* in the list of tcp_exit.c */
     pid_t pid;            /* of the process that opened it */
@@ -214,7 +219,7 @@ void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket);
 void uct_tcp_iface_free_closed(uct_tcp_iface_t *iface);
 void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface);
 uct_tcp_wait_t uct_tcp_wait_start(void);
-/* Sleeps a little longer each time. Returns for how long the output has not shrunk. */
+/* Sleeps, a little longer at each call. Returns for how long the output has not shrunk. */
 ucs_time_t uct_tcp_wait_pause(uct_tcp_wait_t *wait, size_t output);
 
 /* tcp_exit.c */
@@ -250,7 +255,7 @@ void uct_tcp_iface_arm_for_flushes(uct_tcp_iface_t *iface);
 void uct_tcp_ep_take_flushes(uct_tcp_ep_t *ep, ucs_list_link_t *list);
 unsigned uct_tcp_finish_flushes(ucs_list_link_t *list);
 
-/* tcp_tx.c. The first four need tx_lock. */
+/* tcp_tx.c. The caller of the first four functions holds tx_lock. */
 void uct_tcp_ep_sync_with_queue(uct_tcp_ep_t *ep);
 void uct_tcp_ep_schedule_or_release_queue(uct_tcp_ep_t *ep);
 ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep);
@@ -272,7 +277,7 @@ unsigned uct_tcp_ep_resume(uct_tcp_ep_t *ep);
 void uct_tcp_iface_send_batches(uct_tcp_iface_t *iface);
 unsigned uct_tcp_iface_complete(uct_tcp_iface_t *iface);
 
-/* Says that traffic is expected on a socket. */
+/* Notes that traffic is expected on a socket, so that progress polls it. */
 UCS_INLINE void uct_tcp_socket_touch(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
     socket->misses = 0;

@@ -1,4 +1,4 @@
-/* The life of a connection: listening, connecting, greeting, merging two that crossed, ending. */
+/* The life of a connection: listening, connecting, the hello, merging a crossing, and the end. */
 #include <uct/tcp/tcp.h>
 
 #include <ucs/debug/log.h>
@@ -10,24 +10,24 @@
 /* With the kernel's overhead, the receive buffer becomes twice this. */
 #define UCT_TCP_RECEIVE_ROOM (3 * 1024 * 1024)
 
-/* Two ticks of the slowest usual clock, which is the least that the kernel accepts. */
+/* Two ticks of the slowest usual kernel clock, which is the least that the kernel accepts. */
 #define UCT_TCP_MAX_ACK_DELAY_US 8000
 #ifndef TCP_DELACK_MAX_US
 #define TCP_DELACK_MAX_US 46 /* since Linux 6.15 */
 #endif
 
 /*
- * Lets our kernel acknowledge, while the program is busy, as much as the peer's send buffer would
- * hold by default: 4 MiB. The peer can then flush that much, or leave, without waiting for us.
- * Raising the low-water mark for a moment is the one way to a large buffer that needs no privilege
- * and leaves the kernel's tuning on. Memory is used only for what has arrived.
+ * Lets our kernel receive and acknowledge 4 MiB while the program is busy, which is what the peer's
+ * send buffer holds by default. The peer can then flush that much, or exit, without waiting for us.
+ * Raising SO_RCVLOWAT for a moment is the only way to get a large buffer that needs no privilege
+ * and leaves the kernel's autotuning on. Memory is used only for data that has arrived.
  */
 static int uct_tcp_widen_receive_buffer(int fd)
 {
     const int usual_mark = 1;
 
     ucs_socket_set(fd, SOL_SOCKET, SO_RCVLOWAT, UCT_TCP_RECEIVE_ROOM);
-    ucs_socket_set(fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, 0); /* which older kernels have just set */
+    ucs_socket_set(fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, 0); /* older kernels have just set a clamp */
     return setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &usual_mark, sizeof(usual_mark));
 }
 
@@ -63,7 +63,7 @@ static int uct_tcp_open_socket(const uct_tcp_iface_t *iface, int family)
     return fd;
 }
 
-/* Returns 0 or an error number. An event with no tag is a reason to accept. */
+/* Returns 0 or an errno. The listener's epoll events have a NULL tag. */
 static int uct_tcp_iface_listen_on(uct_tcp_iface_t *iface, uint16_t port)
 {
     uct_tcp_sockaddr_t address = uct_tcp_sockaddr(&iface->device.address, port);
@@ -110,7 +110,7 @@ ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
     return ucs_status_from_errno(error);
 }
 
-/* Delivers nothing, so it may run in the middle of a read. */
+/* Accepts connections. It delivers no message, so it may run in the middle of a read. */
 unsigned uct_tcp_iface_accept(uct_tcp_iface_t *iface)
 {
     uct_tcp_sockaddr_t peer;
@@ -138,7 +138,7 @@ static void uct_tcp_socket_set_state(uct_tcp_socket_t *socket, uct_tcp_ep_t *ep,
     uct_tcp_socket_watch(uct_tcp_ep_iface(ep), socket);
 }
 
-/* Whether an earlier connection has the socket's key, or is waiting for it. */
+/* Whether an earlier connection has the socket's key, or is already waiting for that key. */
 static bool uct_tcp_socket_must_park(uct_tcp_iface_t *iface, const uct_tcp_socket_t *socket)
 {
     const uct_tcp_hello_t *hello = &socket->hello;
@@ -161,7 +161,7 @@ static bool uct_tcp_socket_must_park(uct_tcp_iface_t *iface, const uct_tcp_socke
     return false;
 }
 
-/* Gives a socket that has greeted to the endpoint that it names. */
+/* Gives an accepted socket to the endpoint that its hello names. */
 static void uct_tcp_socket_adopt(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
     const uct_tcp_hello_t *hello = &socket->hello;
@@ -186,7 +186,7 @@ static void uct_tcp_socket_adopt(uct_tcp_iface_t *iface, uct_tcp_socket_t *socke
     if (ep->tx == NULL) {
         ep->tx = socket;
     } else if (iface->super.id < hello->from_id) {
-        /* If this is not sent, both sockets simply stay. */
+        /* If the INVITE cannot be sent, both sockets simply stay open. */
         send(socket->fd, &invite, sizeof(invite), MSG_NOSIGNAL);
         uct_tcp_socket_set_state(ep->tx, ep, UCT_TCP_SOCKET_PAUSED);
     }
@@ -256,8 +256,8 @@ static ucs_status_t uct_tcp_ep_fail_to_connect(uct_tcp_ep_t *ep, ucs_status_t st
 }
 
 /*
- * Starts to connect, and writes the greeting for the caller to send. Until it is through, the
- * socket behaves like one that is full, and the kernel's own timer ends it if that takes too long.
+ * Starts to connect, and fills in the hello for the caller to send. Until the connect completes,
+ * the socket behaves like a full one. TCP_USER_TIMEOUT ends a connect that takes too long.
  */
 ucs_status_t uct_tcp_ep_start_connect(uct_tcp_ep_t *ep, uct_tcp_hello_t *hello)
 {
@@ -291,7 +291,7 @@ ucs_status_t uct_tcp_ep_start_connect(uct_tcp_ep_t *ep, uct_tcp_hello_t *hello)
     return ep->super.status;
 }
 
-/* Drops the spare socket of a crossing, if the time has come. */
+/* Gives up the redundant socket of a crossing, as soon as that is possible. */
 void uct_tcp_ep_merge(uct_tcp_ep_t *ep)
 {
     const uct_tcp_frame_t moved = uct_tcp_frame(UCT_TCP_FRAME_MOVED, 0);
@@ -304,7 +304,7 @@ void uct_tcp_ep_merge(uct_tcp_ep_t *ep)
         ep->rx = ep->tx;
         uct_tcp_socket_set_state(ep->rx, ep, UCT_TCP_SOCKET_OPEN);
         ep->merge = UCT_TCP_MERGE_NONE;
-    } else if (ep->rx != ep->tx && !ep->blocked) { /* so we are between two frames */
+    } else if (ep->rx != ep->tx && !ep->blocked) { /* we are between two frames */
         ep->old_tx = ep->tx;
         ep->old_tx->moved_ep = ep;
         uct_tcp_socket_retire(iface, ep->tx, &moved, sizeof(moved));
@@ -312,7 +312,7 @@ void uct_tcp_ep_merge(uct_tcp_ep_t *ep)
         ep->merge = UCT_TCP_MERGE_NONE;
     }
 
-    /* If the async thread has just emptied the queue, no event will come for its completions. */
+    /* If the async thread has just emptied the queue, no event will prompt its completions. */
     if (ep->queue != NULL) {
         uct_tcp_ep_schedule_or_release_queue(ep);
     }
@@ -324,7 +324,7 @@ static bool uct_tcp_peer_has_left(int error)
     return error == ECONNRESET || error == EPIPE || error == ECONNREFUSED;
 }
 
-/* Adopts every connection that has reached this host by now. */
+/* Accepts every connection that has reached this host by now, and reads its hello. */
 static void uct_tcp_iface_read_all_hellos(uct_tcp_iface_t *iface)
 {
     uct_tcp_socket_t *socket, *next;
@@ -337,13 +337,13 @@ static void uct_tcp_iface_read_all_hellos(uct_tcp_iface_t *iface)
     }
 }
 
-/* Nothing more will come on a socket. The endpoint fails once that is so of its rx. */
+/* Handles the end of a socket's input. The endpoint fails only when its rx socket has ended. */
 void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
 {
     uct_tcp_ep_t *ep = socket->ep;
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
 
-    /* The kernel tells the cause only once, perhaps to a write of the async thread. */
+    /* The kernel reports the cause only once, and a write by the async thread may have got it. */
     pthread_mutex_lock(&iface->tx_lock);
     uct_tcp_ep_sync_with_queue(ep);
     ep->blocked = true;
@@ -359,7 +359,7 @@ void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
 
     bool has_left = uct_tcp_peer_has_left(ep->error);
     if (socket != ep->rx) {
-        /* A peer that has left is sure to end rx, after its last bytes. Otherwise we must. */
+        /* A peer that has left will end rx itself, after its last bytes. Otherwise we end it. */
         shutdown(ep->rx->fd, has_left ? SHUT_WR : SHUT_RDWR);
         uct_tcp_socket_set_state(socket, ep, UCT_TCP_SOCKET_PAUSED);
     } else if (socket->connecting || (ep->tx->connecting && !has_left)) {
@@ -374,7 +374,7 @@ void uct_tcp_socket_ended(uct_tcp_socket_t *socket, int error)
     }
 }
 
-/* Gives up the endpoint's sockets, and lets in a connection that was waiting for its key. */
+/* Gives up the endpoint's sockets, and unparks a connection that was waiting for its key. */
 void uct_tcp_ep_disconnect(uct_tcp_ep_t *ep, const void *last_bytes, size_t length,
                            bool is_abandoned)
 {

@@ -1,6 +1,6 @@
 /*
- * The network devices, their addresses and what they reach. The md lists them once, when it opens,
- * and they are constant from then on.
+ * The network devices, their addresses and what they reach. The memory domain lists the devices
+ * once, when it opens.
  */
 #include <uct/tcp/tcp.h>
 
@@ -16,7 +16,7 @@
 
 typedef struct {
     struct uct_md super;
-    bool has_routed_device; /* an interface has been opened on a device that is no dead end */
+    bool has_routed_device; /* an interface is open on a device with a route off its subnet */
     unsigned count;
     uct_tcp_device_t devices[];
 } uct_tcp_md_t;
@@ -84,8 +84,9 @@ static bool uct_tcp_sysfs_has(const char *device, const char *entry)
 }
 
 /*
- * A bridge leads only to containers and VMs unless a port of it is hardware, or stands on another
- * device as a bond or a VLAN does. The names are for their other devices, and for want of sysfs.
+ * Whether a device leads only to containers and VMs. That is so of a bridge, unless one of its
+ * ports is hardware or is stacked on another device, as a bond or a VLAN is. The list of names
+ * catches their other virtual devices, and their bridges where there is no sysfs.
  */
 static bool uct_tcp_md_is_for_guests(uct_md_h md, const char *device)
 {
@@ -196,7 +197,10 @@ void uct_tcp_iface_read_routes(uct_tcp_iface_t *iface)
     }
 }
 
-/* A dead end gives way only to a better device: routes may lie in tables that we do not read. */
+/*
+ * A device with no route off its subnet is confined to that subnet only if another device has such
+ * a route. Otherwise its routes may lie in tables that we do not read.
+ */
 uct_tcp_device_address_t uct_tcp_iface_device_address(const uct_tcp_iface_t *iface)
 {
     const uct_tcp_md_t *md = (const uct_tcp_md_t *)iface->super.md;
@@ -220,7 +224,7 @@ void uct_tcp_device_estimate(const uct_tcp_device_t *device, const uct_tcp_setti
         return;
     }
 
-    /* No link improves on what one core can push through the kernel. */
+    /* No link is faster than what one core can push through the kernel. */
     double kernel_bandwidth = costs.bandwidth / uct_costs_nominal_bandwidth(&costs.times) /
                               ucs_curve_line(&costs.times, costs.times.count - 1).m;
     long megabits = 0;
@@ -247,7 +251,7 @@ uct_reach_t uct_tcp_iface_reach(const uct_base_iface_t *iface, const void *devic
         return UCT_REACH_NONE;
     }
 
-    /* Such an address leads to our own stack, whoever else may have it too. */
+    /* Loopback and our own IP address lead to our own network stack, whoever else has them too. */
     if (own->is_loopback || memcmp(peer->ip, own->ip, sizeof(own->ip)) == 0) {
         return peer->stack == own->stack ? UCT_REACH_DIRECT : UCT_REACH_NONE;
     }

@@ -1,8 +1,8 @@
 /*
- * A process that calls exit() with interfaces open. The kernel would go on sending for it, but the
- * next frame from the peer, such as a grant of credit, would reset the connection and drop the
- * rest. So the exit waits for the acknowledgements. Other threads may still be using the
- * interfaces.
+ * What happens when a process calls exit() with interfaces open. The kernel would go on sending its
+ * output, but the next frame from the peer, such as a flow-control update, would reset the
+ * connection and drop the rest. So exit() waits for the acknowledgements. Other threads may still
+ * be using the interfaces meanwhile.
  */
 #include <uct/tcp/tcp_queue.h>
 
@@ -14,17 +14,17 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-/* What one look at all interfaces has found. */
+/* The result of one check of all interfaces. */
 typedef struct {
-    size_t output;            /* what peers that are still there have yet to acknowledge */
-    bool has_completed_sends; /* some of that is on a connection with no unfinished sends */
+    size_t output;            /* bytes that connected peers have yet to acknowledge */
+    bool has_completed_sends; /* some are on a connection with no unfinished sends */
     bool may_block_peer;      /* a peer may be waiting for us to read, perhaps in its own exit */
 } uct_tcp_exit_state_t;
 
 /* Changed under the alarm lock, which fork() holds. */
 static UCS_LIST_HEAD(uct_tcp_open_ifaces);
 
-/* The child may close what it has inherited, though another thread was sending at the fork. */
+/* Unlocks tx_lock, which another thread may have held at the fork, so that the child can close. */
 static void uct_tcp_ifaces_in_child(void)
 {
     uct_tcp_iface_t *iface;
@@ -54,7 +54,7 @@ void uct_tcp_iface_set_listed(uct_tcp_iface_t *iface, bool is_open)
     ucs_alarm_unlock();
 }
 
-/* Writes what has been copied, and returns what is left. The program's buffers may be gone. */
+/* Writes only copied frames, since the program's buffers may be gone. Returns the bytes left. */
 static size_t uct_tcp_iface_write_copies(uct_tcp_iface_t *iface)
 {
     uct_tcp_queue_t *queue;
@@ -75,7 +75,7 @@ static bool uct_tcp_has_event(int fd, short event)
     return poll(&(struct pollfd){fd, event, 0}, 1, 0) != 0;
 }
 
-/* The kernel closes the window somewhere above half of the buffer. */
+/* The kernel closes the receive window at over half of the buffer, so a quarter is a safe test. */
 static bool uct_tcp_socket_may_be_full(const uct_tcp_socket_t *socket)
 {
     uint32_t memory[SK_MEMINFO_VARS] = {0};
@@ -110,8 +110,9 @@ static bool uct_tcp_iface_check_at_exit(uct_tcp_iface_t *iface, uct_tcp_exit_sta
 }
 
 /*
- * Returns false if it has not seen everything. Locks are only tried, since a signal handler may
- * call exit() while its thread holds one. What a child has inherited is its parent's to send.
+ * Returns false if a lock was taken, so that the check is incomplete. Locks are only tried, since a
+ * signal handler may call exit() while its thread holds one. A child skips the interfaces that it
+ * has inherited: their output is its parent's.
  */
 static bool uct_tcp_check_at_exit(uct_tcp_exit_state_t *state)
 {
@@ -132,8 +133,9 @@ static bool uct_tcp_check_at_exit(uct_tcp_exit_state_t *state)
 }
 
 /*
- * This is as patient as closing an interface, with two exceptions. Input cannot be thrown away
- * here, so a peer that it blocks might wait for us in turn. And another thread may send for ever.
+ * This waits as long as closing an interface does, but only for the short time in two cases. Input
+ * cannot be discarded here, so a peer that our full buffer blocks might be waiting for us in turn.
+ * And if the output grows, another thread is sending, and may never stop.
  */
 static __attribute__((destructor)) void uct_tcp_at_exit(void)
 {

@@ -1,12 +1,12 @@
 /*
- * Flushing. What our own kernel holds can still be lost: once the socket is closed, any input
- * resets it and its output is dropped. What the peer's kernel has acknowledged stays readable
- * there, even after a reset and even if the connection has not been accepted yet. So a flush
- * completes when the peer's kernel has acknowledged all that was sent before it.
+ * Flushing. Data that our own kernel holds can still be lost: once the socket is closed, any input
+ * resets the connection and drops the output. Data that the peer's kernel has acknowledged stays
+ * readable there, even after a reset and even if the connection has not been accepted yet. So a
+ * flush completes when the peer's kernel has acknowledged all that was sent before it.
  *
  * A kernel may delay its acknowledgement by 40 ms, so a flush that has to wait sends ASK_ACK. A
- * peer that reads this has its kernel acknowledge at once. A busy peer's kernel does so a few
- * milliseconds later, when ours probes for the loss of the last segment.
+ * peer that reads this frame has its kernel acknowledge at once. A busy peer's kernel acknowledges
+ * a few milliseconds later, in answer to our kernel's tail loss probe.
  */
 #include <uct/tcp/tcp_queue.h>
 
@@ -17,7 +17,7 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 
-/* An acknowledgement raises no event, so a sleeper is woken to look, ever more seldom. */
+/* An acknowledgement raises no event, so a timer wakes a sleeping worker, at growing intervals. */
 #define UCT_TCP_MIN_SLEEP_NS (50 * UCS_NSEC_PER_USEC)
 #define UCT_TCP_MAX_SLEEP_NS (128 * UCS_NSEC_PER_MSEC)
 
@@ -26,12 +26,12 @@ struct uct_tcp_flush {
     uct_tcp_comp_t until;
 };
 
-/* Brings ep->acknowledged up to date. The caller holds tx_lock, so `written` stands still. */
+/* Updates ep->acknowledged. The caller holds tx_lock, so that ep->written cannot change. */
 static void uct_tcp_ep_read_acknowledged(uct_tcp_ep_t *ep)
 {
     int unacknowledged;
 
-    /* The peer reads the socket that we have moved to only behind the one that we have left. */
+    /* After a crossing, the peer reads our new socket only once it has all of the old one. */
     if (ep->old_tx != NULL || ep->has_lost_output) {
         return;
     }
@@ -44,7 +44,7 @@ static void uct_tcp_ep_read_acknowledged(uct_tcp_ep_t *ep)
     }
 }
 
-/* Whether a flush up to this position is done. It comes behind the completions of its sends. */
+/* Whether a flush up to this position is done. The sends before it must have completed first. */
 static bool uct_tcp_ep_is_flushed(const uct_tcp_ep_t *ep, uint64_t end)
 {
     const uct_tcp_queue_t *queue = ep->queue;
@@ -53,7 +53,7 @@ static bool uct_tcp_ep_is_flushed(const uct_tcp_ep_t *ep, uint64_t end)
            (queue == NULL || queue->comp_count == 0 || queue->comps[0].end > end);
 }
 
-/* Sends what is held, and asks for its acknowledgement. The caller holds tx_lock. */
+/* Writes any batch, and asks for an acknowledgement if need be. The caller holds tx_lock. */
 static ucs_status_t uct_tcp_ep_start_flush(uct_tcp_ep_t *ep)
 {
     ucs_status_t status = uct_tcp_ep_drain(ep);

@@ -11,11 +11,13 @@
 
 #define UCT_TCP_MAX_EVENTS 32
 
-/* Progress calls between two looks at epoll: while a socket is busy, and long after. */
+/*
+ * Progress calls between two calls of epoll: while a socket is busy, and long after the last was.
+ */
 #define UCT_TCP_MIN_INTERVAL 32
 #define UCT_TCP_MAX_INTERVAL 8192U
 
-/* Does what can be done for a socket. `events` are from epoll, or 0 on a guess. */
+/* Writes and reads a socket, as its state allows. `events` are epoll's, or 0 for a busy socket. */
 static unsigned uct_tcp_iface_visit(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket,
                                     uint32_t events)
 {
@@ -27,7 +29,7 @@ static unsigned uct_tcp_iface_visit(uct_tcp_iface_t *iface, uct_tcp_socket_t *so
             bool was_connecting = socket->connecting;
             count += uct_tcp_ep_resume(ep);
             if (was_connecting && ep->error == 0) {
-                events = 0; /* they may be those of a connection that has been made anew */
+                events = 0; /* they may be stale, if the connect has been restarted */
             }
         }
         if (ucs_unlikely(ep->super.status != UCS_OK)) {
@@ -54,8 +56,9 @@ static unsigned uct_tcp_iface_visit(uct_tcp_iface_t *iface, uct_tcp_socket_t *so
 }
 
 /*
- * The async thread may wait milliseconds for a core while programs spin, so an interface with
- * connections also looks by itself: often while they are busy, and ever less often afterwards.
+ * Calls epoll. The async thread may wait milliseconds for a core while programs spin, so an
+ * interface with connections does not rely on it. It calls epoll often while a socket is busy, and
+ * at growing intervals afterwards.
  */
 static unsigned uct_tcp_iface_poll(uct_tcp_iface_t *iface)
 {
@@ -68,14 +71,14 @@ static unsigned uct_tcp_iface_poll(uct_tcp_iface_t *iface)
         if (tag == NULL) {
             count += uct_tcp_iface_accept(iface);
         } else if (tag == iface) {
-            ucs_watch_timer_set(&iface->flush_timer, 0); /* it was only to wake a sleeper */
+            ucs_watch_timer_set(&iface->flush_timer, 0); /* it only had to wake the worker */
         } else {
             count += uct_tcp_iface_visit(iface, tag, events[i].events);
         }
     }
 
     if (iface->busy_count == UCT_TCP_MAX_BUSY) {
-        iface->interval = 1; /* others may be just as busy */
+        iface->interval = 1; /* other sockets may be just as busy */
     } else if (iface->busy_count > 0) {
         iface->interval = UCT_TCP_MIN_INTERVAL;
     } else {
@@ -86,7 +89,10 @@ static unsigned uct_tcp_iface_poll(uct_tcp_iface_t *iface)
     return count;
 }
 
-/* The clock is for a program that seldom calls progress: the async thread is not watching. */
+/*
+ * The clock serves a program that seldom calls progress: while a socket is busy, the async thread
+ * does not watch the epoll set.
+ */
 static bool uct_tcp_iface_should_poll(const uct_tcp_iface_t *iface)
 {
     return iface->countdown <= 0 || ucs_watch_is_raised(&iface->watch) ||
@@ -105,7 +111,9 @@ static __attribute__((noinline)) unsigned uct_tcp_iface_work(uct_tcp_iface_t *if
         }
     }
 
-    /* Whoever has just got a message is in a hurry, so the look can wait for a few more calls. */
+    /*
+     * A message that has just arrived should reach the program first, so epoll may wait a little.
+     */
     if ((count == 0 || iface->countdown < -UCT_TCP_MAX_BUSY) && uct_tcp_iface_should_poll(iface)) {
         count += uct_tcp_iface_poll(iface);
     }
@@ -119,7 +127,7 @@ static __attribute__((noinline)) unsigned uct_tcp_iface_work(uct_tcp_iface_t *if
     uct_tcp_iface_free_closed(iface);
     count = uct_base_iface_leave(&iface->super, count);
 
-    uct_tcp_iface_send_batches(iface); /* for completion, pending and error callbacks */
+    uct_tcp_iface_send_batches(iface); /* sends made by the callbacks above */
     iface->armed &= count == 0;
     return count;
 }
@@ -143,7 +151,7 @@ static ucs_status_t uct_tcp_iface_event_fd_get(uct_iface_h iface, int *fd_p)
     return UCS_OK;
 }
 
-/* The descriptor is level-triggered, so it is enough that every socket is in the set. */
+/* The epoll descriptor is level-triggered, so arming only has to put every socket into the set. */
 static ucs_status_t uct_tcp_iface_event_arm(uct_iface_h tl_iface, unsigned events)
 {
     uct_tcp_iface_t *iface = (uct_tcp_iface_t *)tl_iface;
@@ -160,7 +168,7 @@ static ucs_status_t uct_tcp_iface_event_arm(uct_iface_h tl_iface, unsigned event
     }
     uct_tcp_iface_arm_for_flushes(iface);
     iface->armed = true;
-    ucs_watch_raise(&iface->watch); /* the sleeper may well wake before the async thread */
+    ucs_watch_raise(&iface->watch); /* the worker may wake before the async thread does */
     return UCS_OK;
 }
 
@@ -181,7 +189,7 @@ static ucs_status_t uct_tcp_iface_init_timers(uct_tcp_iface_t *iface)
 {
     ucs_status_t status = ucs_alarm_init(&iface->silence_alarm, uct_tcp_iface_check_silence);
 
-    /* Only the first can fail: it opens what all alarms share. */
+    /* Only the first alarm can fail to start, since it opens what all alarms share. */
     if (status == UCS_OK) {
         ucs_alarm_init(&iface->send_alarm, uct_tcp_iface_send_in_background);
         ucs_watch_timer_init(&iface->flush_timer, &iface->watch, iface);
@@ -202,7 +210,7 @@ static void uct_tcp_iface_cleanup(uct_base_iface_t *base)
 
     uct_tcp_iface_set_listed(iface, false);
 
-    /* Our last bytes go first, since closing the listener resets its backlog. */
+    /* Our output goes first, since closing the listener resets the connections in its backlog. */
     uct_tcp_iface_close_sockets(iface);
     ucs_listener_close(&iface->listener);
     ucs_fork_close(iface->listener.fd);

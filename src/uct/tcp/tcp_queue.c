@@ -1,6 +1,7 @@
 /*
- * Writing a send queue to its socket, and the alarm by which the async thread does that while the
- * program is busy elsewhere. The async thread only writes; the worker finds out afterwards.
+ * Writing a send queue to its socket. While the program makes no call, the async thread does that
+ * from a timer, the send alarm. The async thread only writes, and the worker handles the results
+ * later.
  */
 #include <uct/tcp/tcp_queue.h>
 
@@ -8,7 +9,10 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 
-/* A held send leaves within the first two together. A full socket is tried ever more seldom. */
+/*
+ * A batch is written within ALARM_NS, plus RETRY_NS if tx_lock was taken. While a socket stays
+ * full, the alarm's period doubles up to MAX_NS.
+ */
 #define UCT_TCP_ALARM_NS       (500 * UCS_NSEC_PER_USEC)
 #define UCT_TCP_ALARM_RETRY_NS (250 * UCS_NSEC_PER_USEC)
 #define UCT_TCP_ALARM_MAX_NS   (128 * UCS_NSEC_PER_MSEC)
@@ -117,13 +121,13 @@ bool uct_tcp_queue_write(uct_tcp_queue_t *queue)
     }
     uct_tcp_queue_advance(queue, sent);
     if (ucs_unlikely(is_first)) {
-        /* Left on, the connect timeout would also end the connection to a slow reader. */
+        /* If the connect timeout stayed on, it would also end a connection to a slow reader. */
         ucs_socket_set(ep->tx->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
     }
     return true;
 }
 
-/* A burst costs one setting of the timer in each period, however many sends it has. */
+/* A burst sets the timer once in each of its periods, however many sends the burst has. */
 void uct_tcp_queue_set_alarm(uct_tcp_iface_t *iface, bool is_urgent)
 {
     if (iface->send_alarm_ns == 0 || (is_urgent && iface->send_alarm_ns > UCT_TCP_ALARM_NS)) {
@@ -134,7 +138,7 @@ void uct_tcp_queue_set_alarm(uct_tcp_iface_t *iface, bool is_urgent)
     }
 }
 
-/* A full socket that the worker keeps trying is left to the worker, whose core has the data. */
+/* A full socket that the worker keeps retrying is left to the worker, whose cache has the data. */
 ucs_time_t uct_tcp_iface_send_in_background(ucs_alarm_t *alarm)
 {
     uct_tcp_iface_t *iface = ucs_container_of(alarm, uct_tcp_iface_t, send_alarm);

@@ -1,9 +1,9 @@
 /*
- * An endpoint's send queue: a run of copied frames, and perhaps the caller's buffers of one last
- * send. The worker fills it, and either the worker or the async thread writes it to the socket.
- * Both hold the interface's tx_lock meanwhile. The completions are the worker's alone.
+ * An endpoint's send queue: a buffer of copied frames, and perhaps the caller's own buffers for one
+ * last send. The worker fills the queue, and either the worker or the async thread writes it to the
+ * socket. Both hold the interface's tx_lock meanwhile. Only the worker touches the completions.
  *
- * A position is a count of all the bytes that an endpoint has sent up to some point.
+ * A position is the number of bytes that an endpoint has sent up to some point of its stream.
  */
 #ifndef UCT_TCP_QUEUE_H
 #define UCT_TCP_QUEUE_H
@@ -12,24 +12,24 @@
 
 #include <string.h>
 
-#define UCT_TCP_BATCH_BYTES (56 * 1024UL) /* with one more small frame, a segment of full size */
+#define UCT_TCP_BATCH_BYTES (56 * 1024UL) /* plus one small frame, this fills a tcp segment */
 #define UCT_TCP_FIRST_COMPS 512
 
-/* It is due when the kernel has taken everything up to this position. */
+/* A completion, which is due once the kernel has taken the stream up to the position `end`. */
 typedef struct {
     uct_completion_t *comp;
     uint64_t end;
 } uct_tcp_comp_t;
 
 struct uct_tcp_queue {
-    /* The first is the copied run, and the last may be padding. Those before `first` are sent. */
+    /* iov[0] is the copied frames, and the last may be padding. Those before `first` are sent. */
     struct iovec iov[1 + UCT_TCP_MAX_IOV + 1];
     unsigned first;
     unsigned count;
-    bool has_completed_sends; /* the copied run holds a send that was reported complete */
-    bool is_stuck;            /* the kernel has been offered all of it, and has not taken it all */
-    bool worker_has_tried;    /* the worker has tried to write since the async thread last looked */
-    bool has_refused;         /* a send has found no room behind what is stuck */
+    bool has_completed_sends; /* the copied frames include a send reported as complete */
+    bool is_stuck;            /* the kernel has taken only a part of the queue */
+    bool worker_has_tried;    /* the worker has tried a write since the last alarm */
+    bool has_refused;         /* a send has been refused because the queue is stuck */
     int error;                /* of a write that has failed for good */
     uct_tcp_ep_t *ep;
     ucs_list_link_t link; /* in the interface's queues */
@@ -44,14 +44,16 @@ struct uct_tcp_queue {
 /* Gives the endpoint an empty queue, or fails it. */
 ucs_status_t uct_tcp_queue_take(uct_tcp_ep_t *ep);
 
-/* Takes the queue from its endpoint, and so from the async thread. */
+/* Takes the queue from its endpoint, and out of the async thread's reach. */
 void uct_tcp_queue_detach(uct_tcp_queue_t *queue);
 void uct_tcp_queue_release(uct_tcp_iface_t *iface, uct_tcp_queue_t *queue);
 
 /* Makes room for more completions, or fails the endpoint. */
 ucs_status_t uct_tcp_queue_grow(uct_tcp_queue_t *queue);
 
-/* Offers the whole queue to the kernel, on either thread. Returns whether it took any. */
+/*
+ * Writes as much of the queue as the kernel takes, on either thread. Returns whether it took any.
+ */
 bool uct_tcp_queue_write(uct_tcp_queue_t *queue);
 
 /* Has the async thread write the queue unless the worker does so first. */
@@ -62,7 +64,7 @@ UCS_INLINE bool uct_tcp_queue_has_bytes(const uct_tcp_queue_t *queue)
     return queue->iov[0].iov_len > 0;
 }
 
-/* Whether the queue holds, or has turned away, a send that has not been reported complete. */
+/* Whether a send that has not been reported complete is in the queue, or has been refused by it. */
 UCS_INLINE bool uct_tcp_queue_has_unfinished_sends(const uct_tcp_queue_t *queue)
 {
     return queue->has_refused || (uct_tcp_queue_has_bytes(queue) && !queue->has_completed_sends);

@@ -1,6 +1,7 @@
 /*
- * Receiving. Every socket reads into the interface's buffer, and keeps for itself only the start
- * of a frame that was cut. The body of a long message goes straight to its place if it has one.
+ * Receiving. Every socket reads into the interface's buffer, and keeps only an incomplete frame in
+ * its own "stash". The body of a long message is read straight into its destination, if ucp names
+ * one.
  */
 #include <uct/tcp/tcp.h>
 
@@ -8,10 +9,13 @@
 #include <netinet/tcp.h>
 #include <string.h>
 
-/* Enough for the header of a long message. What comes with it of the body is copied twice. */
+/*
+ * The size of a read when a long message is expected. It covers the header, and is small because
+ * any bytes of the body that come along are copied twice.
+ */
 #define UCT_TCP_HEADER_READ 1024
 
-/* Returns the number of bytes; 0 if there are none yet; -1 if there will be none. */
+/* Returns the number of bytes read, 0 if there are none yet, or -1 if the input has ended. */
 static ssize_t uct_tcp_socket_read(uct_tcp_socket_t *socket, void *place, size_t room)
 {
     ssize_t got = recv(socket->fd, place, room, 0);
@@ -31,7 +35,7 @@ static void uct_tcp_socket_deliver_body(uct_tcp_iface_t *iface, uct_tcp_socket_t
     uct_base_iface_deliver(&iface->super, &socket->ep->super, UCT_AM_ID_BODY, data, length);
 }
 
-/* Takes any frame that is not a well-formed message. */
+/* Handles every frame that is not a well-formed active message. */
 static void uct_tcp_socket_take_frame(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket,
                                       uct_tcp_frame_t frame)
 {
@@ -51,7 +55,10 @@ static void uct_tcp_socket_take_frame(uct_tcp_iface_t *iface, uct_tcp_socket_t *
     } else if (frame == uct_tcp_frame(UCT_TCP_FRAME_ASK_ACK, 0) && socket == ep->rx) {
         ucs_socket_set(socket->fd, IPPROTO_TCP, TCP_QUICKACK, 1);
     } else if (socket != ep->rx) {
-        /* Only a later end would send here. So the peer's has closed, and rx has its last bytes. */
+        /*
+         * Only a newer endpoint of the peer would send on this socket. So the endpoint that we know
+         * has closed, and its last bytes are on rx.
+         */
         uct_tcp_socket_ended(socket, ECONNRESET);
     } else {
         uct_base_ep_fail(&ep->super, UCS_ERR_IO_ERROR,
@@ -61,7 +68,7 @@ static void uct_tcp_socket_take_frame(uct_tcp_iface_t *iface, uct_tcp_socket_t *
     }
 }
 
-/* Delivers what is complete of `left` bytes in the buffer, and stashes the rest. */
+/* Delivers the complete frames among the buffer's first `left` bytes, and stashes the rest. */
 static void uct_tcp_socket_parse(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, size_t left)
 {
     uct_tcp_ep_t *ep = socket->ep;
@@ -106,7 +113,7 @@ static void uct_tcp_socket_parse(uct_tcp_iface_t *iface, uct_tcp_socket_t *socke
     }
 }
 
-/* Reads an open socket once. Returns 1 if anything came of it. */
+/* Reads an open socket once. Returns 1 if there was data, or if the input has ended. */
 unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
     if (socket->body_left > 0 && iface->super.receiver.place_body != NULL) {
@@ -134,7 +141,7 @@ unsigned uct_tcp_socket_receive(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket
             memcpy(iface->buffer, socket->stash, stashed);
         }
         if ((size_t)got == room) {
-            socket->expects_body = false; /* until a body shows otherwise */
+            socket->expects_body = false; /* until the next BODY frame */
         }
         uct_tcp_socket_parse(iface, socket, stashed + got);
     }

@@ -1,20 +1,24 @@
 /*
- * Finding that a link has gone silent. It runs on the async thread, whatever the program does.
+ * Detecting a dead link or host. This runs on the async thread, whatever the program does.
  *
- * The kernel probes only an idle connection; with data under way it tries for a quarter of an
- * hour. TCP_USER_TIMEOUT shortens that, but also gives up on a peer that is only slow to read.
- * So we count incoming segments instead. A live host sends some however busy or stopped its
- * process is: it answers our data and our probes, and while its window is full it probes us.
+ * The kernel sends keepalive probes only on an idle connection. With data in flight it retries for
+ * a quarter of an hour. TCP_USER_TIMEOUT shortens that, but also gives up on a peer that is only
+ * slow to read. So we count incoming tcp segments instead. A live host sends some, even if its
+ * process is busy or stopped: it answers our data and our probes, and while its receive window is
+ * full it sends keepalive probes of its own.
  */
 #include <uct/tcp/tcp.h>
 
 #include <linux/tcp.h>
 #include <sys/ioctl.h>
 
-/* There are two looks to an interval. They are counted, not timed: we may be stopped ourselves. */
+/*
+ * A socket is checked twice in each keepalive interval, and fails after so many silent checks. They
+ * are counted and not timed, since this process may itself have been stopped.
+ */
 #define UCT_TCP_SILENT_CHECKS 7
 
-/* One segment that we did not ask for may be only a late answer. */
+/* So many unprompted segments show that the peer probes us. One alone may be a late answer. */
 #define UCT_TCP_PROOF_PROBES 2
 
 static bool uct_tcp_socket_has_input(const uct_tcp_socket_t *socket)
@@ -26,8 +30,9 @@ static bool uct_tcp_socket_has_input(const uct_tcp_socket_t *socket)
 }
 
 /*
- * A proxy that ends tcp connections need not probe us as the peer would. So silence behind a full
- * window counts only if the other end has been seen to probe, or once our own probe is unanswered.
+ * Whether silence counts while the peer's window is full. A proxy that terminates tcp need not
+ * probe us as the peer would. So silence counts only if the other end has been seen to probe, or
+ * once a probe of our own has gone unanswered.
  */
 static bool uct_tcp_socket_should_have_heard(uct_tcp_socket_t *socket, const struct tcp_info *info,
                                              bool is_overdue)
@@ -53,13 +58,15 @@ static bool uct_tcp_socket_is_silent(uct_tcp_socket_t *socket, unsigned own_prob
     socklen_t size = sizeof(info);
     unsigned probe_s = own_probe_s;
 
-    /* The connect timeout and the listener see to a connection that has carried nothing. */
+    /* A connection that has carried no data is left to the connect timeout and to the listener. */
     getsockopt(socket->fd, IPPROTO_TCP, TCP_INFO, &info, &size);
     bool is_excused = info.tcpi_segs_in != socket->segments_heard ||
                       (info.tcpi_data_segs_in | info.tcpi_data_segs_out) == 0;
 
-    /* Behind a full window our own probes grow rare, so the peer's are all that we hear. It sends
-     * none if our window is full too. */
+    /*
+     * While the peer's window is full our own probes back off, so we hear only the peer's keepalive
+     * probes. The peer sends none if our window is full too.
+     */
     const bool is_window_full = info.tcpi_unacked == 0 && info.tcpi_notsent_bytes > 0;
     if (is_window_full) {
         unsigned peer_probe_s = __atomic_load_n(&socket->peer_probe_s, __ATOMIC_RELAXED);
@@ -73,7 +80,7 @@ static bool uct_tcp_socket_is_silent(uct_tcp_socket_t *socket, unsigned own_prob
         is_silent &= uct_tcp_socket_should_have_heard(socket, &info, is_silent);
     }
     if (!is_window_full || uct_tcp_socket_has_input(socket)) {
-        socket->peer_probes_seen = 0; /* what comes may then be probes of our own full window */
+        socket->peer_probes_seen = 0; /* segments may then be probes of our own full window */
     }
     socket->segments_heard = info.tcpi_segs_in;
     return is_silent;
@@ -91,7 +98,7 @@ ucs_time_t uct_tcp_iface_check_silence(ucs_alarm_t *alarm)
     uct_tcp_socket_t *socket;
 
     ucs_list_for_each (socket, &iface->sockets, link) {
-        /* The reader finds the end, behind whatever has arrived. */
+        /* The receive path reports the failure, after delivering what has arrived. */
         if (uct_tcp_socket_is_silent(socket, iface->probe_s)) {
             __atomic_store_n(&socket->has_timed_out, true, __ATOMIC_RELAXED);
             setsockopt(socket->fd, SOL_SOCKET, SO_LINGER, &drop_output, sizeof(drop_output));
@@ -101,7 +108,7 @@ ucs_time_t uct_tcp_iface_check_silence(ucs_alarm_t *alarm)
     return uct_tcp_iface_check_period_ns(iface);
 }
 
-/* The alarm is set only while there are sockets. */
+/* Adds a socket to the interface's list, or removes it. The alarm runs while the list has any. */
 void uct_tcp_socket_set_listed(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, bool is_open)
 {
     bool was_empty = ucs_list_is_empty(&iface->sockets);

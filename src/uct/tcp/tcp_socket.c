@@ -1,9 +1,9 @@
 /*
- * How a socket is watched, and how it is closed.
+ * How a socket is polled, and how it is closed.
  *
- * An idle socket waits in the epoll set. A busy one is read by every progress call, and leaves the
- * set once its traffic is steady, which spares the kernel a wake-up for each segment. While any
- * socket is busy, progress asks epoll by itself and the async thread is left asleep.
+ * An idle socket waits in the epoll set. A busy socket is read by every progress call, and leaves
+ * the set once its traffic is steady, which saves the kernel a wake-up for each tcp segment. While
+ * any socket is busy, progress calls epoll itself, and the async thread does not watch the set.
  */
 #include <uct/tcp/tcp.h>
 
@@ -16,15 +16,14 @@
 #include <sys/ioctl.h>
 
 #define UCT_TCP_STEADY_STREAK 8
-#define UCT_TCP_YIELD_MISSES  64   /* a busy socket then gives way to another */
+#define UCT_TCP_YIELD_MISSES  64   /* after so many, a busy socket may be replaced */
 #define UCT_TCP_IDLE_MISSES   4096 /* about a millisecond of spinning */
 
 #define UCT_TCP_FIRST_PAUSE_NS   (50 * UCS_NSEC_PER_USEC)
 #define UCT_TCP_MAX_PAUSE_NS     (20 * UCS_NSEC_PER_MSEC)
-#define UCT_TCP_RESET_BACKLOG_NS (100 * UCS_NSEC_PER_MSEC) /* our greetings have arrived by then   \
-                                                            */
+#define UCT_TCP_RESET_BACKLOG_NS (100 * UCS_NSEC_PER_MSEC) /* our hellos have arrived by then */
 
-/* Takes over fd, even if it fails. The caller goes on to uct_tcp_socket_watch(). */
+/* Takes over fd, even on failure. The caller must go on to call uct_tcp_socket_watch(). */
 uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_tcp_sockaddr_t *peer)
 {
     uct_tcp_socket_t *socket = calloc(1, sizeof(*socket));
@@ -39,7 +38,9 @@ uct_tcp_socket_t *uct_tcp_socket_new(uct_tcp_iface_t *iface, int fd, const uct_t
     return socket;
 }
 
-/* A socket that is not read to the end is edge-triggered, or it would keep a sleeper awake. */
+/*
+ * A socket whose input may stay unread is edge-triggered, or a sleeping worker would keep waking.
+ */
 static uint32_t uct_tcp_socket_wanted_events(const uct_tcp_socket_t *socket)
 {
     const uct_tcp_ep_t *ep = socket->ep;
@@ -98,7 +99,7 @@ static void uct_tcp_socket_make_idle(uct_tcp_iface_t *iface, uct_tcp_socket_t *s
     }
 }
 
-/* With no place free, the socket stays with epoll. */
+/* If every entry of iface->busy has had recent traffic, the socket stays idle, in the epoll set. */
 void uct_tcp_socket_make_busy(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
     uct_tcp_socket_t **place = &iface->busy[0];
@@ -158,7 +159,7 @@ static size_t uct_tcp_socket_output(const uct_tcp_socket_t *socket)
 {
     int bytes = 0;
 
-    /* The FIN counts as one, and matters to no one who gets a reset instead. */
+    /* The FIN counts as one byte. It is ignored, since a reset tells the peer as much. */
     ioctl(socket->fd, SIOCOUTQ, &bytes);
     return socket->stash_length + (bytes > 1 ? bytes : 0);
 }
@@ -167,7 +168,10 @@ void uct_tcp_socket_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
     uct_tcp_ep_t *moved_ep = socket->moved_ep;
 
-    /* Nothing that follows such a gap can be delivered, so have the peer end the connection. */
+    /*
+     * If this is the old socket of a crossing, its lost output leaves a gap in the stream. Nothing
+     * behind the gap may be delivered, so have the peer end the connection.
+     */
     if (moved_ep != NULL) {
         moved_ep->old_tx = NULL;
         moved_ep->has_lost_output = true;
@@ -193,10 +197,10 @@ void uct_tcp_iface_free_closed(uct_tcp_iface_t *iface)
     ucs_list_head_init(&iface->closed);
 }
 
-/* Throws the input away, and says whether more can come. */
+/* Discards the socket's input, and returns whether more can come. */
 static bool uct_tcp_socket_discard_input(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
-    /* Bounded, against a peer that never stops: each further segment is a new event. */
+    /* The loop is bounded in case the peer never stops. Each further segment raises a new event. */
     for (unsigned i = 0; i < 1024; i++) {
         ssize_t got = recv(socket->fd, iface->buffer, UCT_TCP_RX_BYTES, MSG_TRUNC);
         if (got <= 0) {
@@ -207,8 +211,9 @@ static bool uct_tcp_socket_discard_input(uct_tcp_iface_t *iface, uct_tcp_socket_
 }
 
 /*
- * Input for a closed socket, early or late, makes the kernel reset the connection and drop its
- * output. So a socket stays open, and reads, until it has no output left or no input can come.
+ * If a closed socket has unread input or gets more, the kernel resets the connection and drops the
+ * socket's output. So a socket lingers, discarding its input, until it has no output left or no
+ * more input can come.
  */
 void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
 {
@@ -222,7 +227,9 @@ void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
         } else if (!ucs_socket_must_wait()) {
             socket->stash_length = 0;
         } else if (errno != EAGAIN && socket->events != 0) {
-            /* The end of the kernel's shortage is no new edge, so ask for one. */
+            /*
+             * The kernel is short of memory, and no edge will report the end of that. Re-arm epoll.
+             */
             ucs_watch_set(&iface->watch, EPOLL_CTL_MOD, socket->fd, socket->events, socket);
         }
     }
@@ -239,7 +246,7 @@ void uct_tcp_socket_linger(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
     }
 }
 
-/* Takes a socket from its endpoint. It still sends last_bytes, and all that it took before. */
+/* Takes a socket from its endpoint. The socket lingers to send its output, and then last_bytes. */
 void uct_tcp_socket_retire(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, const void *last_bytes,
                            size_t length)
 {
@@ -271,8 +278,7 @@ ucs_time_t uct_tcp_wait_pause(uct_tcp_wait_t *wait, size_t output)
     return ucs_time_now_ns() - wait->advanced_ns;
 }
 
-/* Gives up on a socket whose peer has taken nothing for so long. Returns the output that is left.
- */
+/* Returns a socket's remaining output. Closes it if nothing has been acknowledged for too long. */
 static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket,
                                            ucs_time_t stalled_ns)
 {
@@ -294,9 +300,9 @@ static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socke
 }
 
 /*
- * Resets the connections that have not been accepted. Their owners may be closing too, and waiting
- * for us to read them. A peer that finds such a reset looks for a connection from us, so each of
- * ours has to be established first.
+ * Resets the connections that have not been accepted, since their owners may be closing too, and
+ * waiting for us to read. A peer that sees such a reset checks for a connection from us, so this
+ * does nothing until each of our own connections is established.
  */
 static void uct_tcp_iface_reset_backlog(uct_tcp_iface_t *iface)
 {
@@ -314,9 +320,10 @@ static void uct_tcp_iface_reset_backlog(uct_tcp_iface_t *iface)
 }
 
 /*
- * The process may end next, so this waits until the peers' kernels have all the output. The wait
- * is long only for a peer that is busy with its receive buffer full, and it has an end, since that
- * peer may be waiting for us to exit. The kernel then goes on alone, unless the peer sends again.
+ * The process may exit next, so this waits until the peers' kernels have acknowledged all output.
+ * The wait is long only for a busy peer whose receive buffer is full. It has a time limit, since
+ * that peer may be waiting for us to exit. After the limit our kernel goes on sending the rest,
+ * unless the peer sends to us again.
  */
 void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface)
 {

@@ -1,26 +1,28 @@
 /*
- * Sending. Every send is appended to the endpoint's queue, which is then written at once, or held
- * so that a burst leaves in one system call. What is held leaves at the next progress call, or
- * else from the async thread. While the kernel has not taken all that it was offered, the endpoint
- * is blocked and takes no more.
+ * Sending. Every send is appended to the endpoint's queue. The queue is written at once, unless the
+ * send is batched so that a burst takes one system call. A batch is written by the next progress
+ * call, or else by the async thread. While the kernel has taken only a part of the queue, the
+ * endpoint is blocked and refuses new sends.
  */
 #include <uct/tcp/tcp_queue.h>
 
-#define UCT_TCP_MAX_BATCHED (17 * 1024) /* above this, a copy costs more than a batch saves */
-#define UCT_TCP_MAX_COPIED  2048        /* and above this, more than gathering in the kernel */
+#define UCT_TCP_MAX_BATCHED (17 * 1024) /* above this, the copy costs more than a batch saves */
+#define UCT_TCP_MAX_COPIED  2048        /* above this, a copy costs more than an iovec */
 
 /*
- * A held send needs a progress call to complete, which a program that sends only a few may not
- * expect. So holding begins only after this many sends have each followed another within the gap,
- * and the count starts again after a pause. A program that was in a burst before the pause is
- * likely to go on with another, and needs fewer.
+ * A batched send needs a progress call to complete, which a program that sends only a few messages
+ * may not expect. So batching begins only after BURST_SENDS sends have each followed another within
+ * GAP_NS. The count restarts after a pause of PAUSE_NS. A program that was in a burst before the
+ * pause is likely to start another, and needs only RESUME_SENDS.
  */
 #define UCT_TCP_BURST_SENDS    128
 #define UCT_TCP_RESUME_SENDS   16
 #define UCT_TCP_BURST_GAP_NS   (50 * UCS_NSEC_PER_USEC)
 #define UCT_TCP_BURST_PAUSE_NS (50 * UCS_NSEC_PER_MSEC)
 
-/* Brings the endpoint's state into line with what either thread has written of its queue. */
+/*
+ * Updates the endpoint's state from the result of the latest write, which either thread has made.
+ */
 void uct_tcp_ep_sync_with_queue(uct_tcp_ep_t *ep)
 {
     const uct_tcp_queue_t *queue = ep->queue;
@@ -32,7 +34,7 @@ void uct_tcp_ep_sync_with_queue(uct_tcp_ep_t *ep)
         ep->tx->connecting = false;
     }
     if (ucs_unlikely(queue->error != 0) && ep->error == 0) {
-        /* The reader finds the end, and reports it behind whatever has arrived. */
+        /* The receive path reports the failure, after delivering what has arrived. */
         ep->error = queue->error;
         shutdown(ep->tx->fd, SHUT_RDWR);
     }
@@ -42,7 +44,7 @@ void uct_tcp_ep_sync_with_queue(uct_tcp_ep_t *ep)
     }
 }
 
-/* Gives back a queue that is empty, or sees that progress comes for what it can do. */
+/* Has the next progress call visit the queue if it has work to do, and releases an empty queue. */
 void uct_tcp_ep_schedule_or_release_queue(uct_tcp_ep_t *ep)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
@@ -63,7 +65,7 @@ void uct_tcp_ep_schedule_or_release_queue(uct_tcp_ep_t *ep)
     }
 }
 
-/* Offers the whole queue to the kernel. Returns whether it took any. */
+/* Writes as much of the queue as the kernel takes. Returns whether it took any. */
 static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
@@ -81,7 +83,7 @@ static bool uct_tcp_ep_write(uct_tcp_ep_t *ep)
     return has_written;
 }
 
-/* Tries a blocked endpoint again. */
+/* Retries the write of a blocked endpoint. Returns 1 if anything came of it. */
 unsigned uct_tcp_ep_resume(uct_tcp_ep_t *ep)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
@@ -102,7 +104,7 @@ bool uct_tcp_ep_can_send(uct_base_ep_t *ep)
     return !((uct_tcp_ep_t *)ep)->blocked;
 }
 
-/* Writes what is held. UCS_OK means that the kernel has everything. */
+/* Writes any batch. UCS_OK means that the kernel has taken the whole queue. */
 ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep)
 {
     if (ep->queue != NULL) {
@@ -113,7 +115,7 @@ ucs_status_t uct_tcp_ep_drain(uct_tcp_ep_t *ep)
         uct_tcp_ep_schedule_or_release_queue(ep);
     }
 
-    /* A connection that has ended may well have delivered everything first. */
+    /* Test the queue, not `blocked`: a connection may have ended after taking everything. */
     if (ep->queue != NULL && uct_tcp_queue_has_bytes(ep->queue)) {
         ep->queue->has_refused = true;
         return uct_base_ep_starve(&ep->super);
@@ -136,7 +138,7 @@ static ucs_status_t uct_tcp_ep_take_queue(uct_tcp_ep_t *ep)
     return UCS_OK;
 }
 
-/* Sends that can wait for a completion gather behind the greeting, and leave along with it. */
+/* During a connect, sends that have a completion may queue behind the hello, and leave with it. */
 static bool uct_tcp_ep_may_await_connect(const uct_tcp_ep_t *ep)
 {
     return ep->error == 0 && ep->tx->connecting && ep->queue->count == 1 &&
@@ -173,7 +175,7 @@ UCS_INLINE ucs_status_t uct_tcp_ep_make_room(uct_tcp_ep_t *ep, bool has_comp)
                                                                 : uct_tcp_queue_grow(queue);
 }
 
-/* How every send starts. After UCS_OK it holds tx_lock, which uct_tcp_ep_submit() drops. */
+/* The first step of every send. On UCS_OK tx_lock is held, until uct_tcp_ep_submit(). */
 UCS_INLINE ucs_status_t uct_tcp_ep_reserve(uct_tcp_ep_t *ep, uint8_t id, size_t length,
                                            bool has_comp)
 {
@@ -197,7 +199,7 @@ UCS_INLINE ucs_status_t uct_tcp_ep_reserve(uct_tcp_ep_t *ep, uint8_t id, size_t 
     return status;
 }
 
-/* Writes or holds what has been appended. UCS_OK means that no completion is needed for it. */
+/* Writes or batches what has been appended. UCS_OK means that the send is already complete. */
 static ucs_status_t uct_tcp_ep_dispatch(uct_tcp_ep_t *ep, uct_completion_t *comp, bool batch)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
@@ -209,7 +211,10 @@ static ucs_status_t uct_tcp_ep_dispatch(uct_tcp_ep_t *ep, uct_completion_t *comp
         uct_tcp_socket_touch(iface, ep->blocked ? ep->tx : ep->rx);
     }
 
-    /* A callback cannot wait for a completion, and progress writes the queue before it returns. */
+    /*
+     * A send from a callback completes at once: the callback cannot wait for a completion, and
+     * progress writes the queue before it returns.
+     */
     bool has_bytes = uct_tcp_queue_has_bytes(queue);
     bool is_done = !has_bytes || (!ep->blocked && iface->super.in_progress);
     if (comp != NULL && (!is_done || queue->comp_count > 0)) {
@@ -224,7 +229,7 @@ static ucs_status_t uct_tcp_ep_dispatch(uct_tcp_ep_t *ep, uct_completion_t *comp
     return is_done ? UCS_OK : UCS_INPROGRESS;
 }
 
-/* How every send ends. */
+/* The last step of every send. It unlocks tx_lock. */
 UCS_INLINE ucs_status_t uct_tcp_ep_submit(uct_tcp_ep_t *ep, uct_completion_t *comp, bool batch)
 {
     ucs_status_t status = uct_tcp_ep_dispatch(ep, comp, batch);
@@ -233,7 +238,7 @@ UCS_INLINE ucs_status_t uct_tcp_ep_submit(uct_tcp_ep_t *ep, uct_completion_t *co
     return status;
 }
 
-/* For a send that is complete as far as its caller can tell. */
+/* Ends a send that has no completion. Its data has been copied, so its caller sees it as done. */
 static ucs_status_t uct_tcp_ep_submit_copied(uct_tcp_ep_t *ep)
 {
     ep->queue->has_completed_sends = true;
@@ -241,7 +246,7 @@ static ucs_status_t uct_tcp_ep_submit_copied(uct_tcp_ep_t *ep)
     return UCS_OK;
 }
 
-/* Sends a frame with no bytes, unless the connection has ended. Nothing is stuck in the queue. */
+/* Sends a frame with no payload, unless the connection has ended. The queue must not be stuck. */
 ucs_status_t uct_tcp_ep_send_word(uct_tcp_ep_t *ep, uct_tcp_frame_t frame)
 {
     if (ep->error == 0 && uct_tcp_ep_make_room(ep, false) == UCS_OK) {
@@ -251,7 +256,7 @@ ucs_status_t uct_tcp_ep_send_word(uct_tcp_ep_t *ep, uct_tcp_frame_t frame)
     return ep->super.status;
 }
 
-/* The greeting goes by itself. A socket that has taken it is connected. */
+/* Connects, and sends only the hello. The socket is connected once the kernel has taken that. */
 ucs_status_t uct_tcp_ep_connect(uct_base_ep_t *base_ep)
 {
     uct_tcp_ep_t *ep = (uct_tcp_ep_t *)base_ep;
@@ -266,7 +271,7 @@ ucs_status_t uct_tcp_ep_connect(uct_base_ep_t *base_ep)
                                                            : base_ep->status;
 }
 
-/* Notes a send, and says whether it is part of a burst that is worth gathering. */
+/* Counts a send, and returns whether it is part of a burst that is worth batching. */
 UCS_INLINE bool uct_tcp_ep_is_in_burst(uct_tcp_ep_t *ep)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
@@ -301,7 +306,7 @@ UCS_INLINE void uct_tcp_queue_copy(uct_tcp_queue_t *queue, uint8_t id, const voi
     uct_iov_gather(place + header_length, iov, count);
 }
 
-/* Sends `length` bytes in all as one message, and holds it if it is small and in a burst. */
+/* Sends `length` bytes in all as one message, which is batched if it is small and in a burst. */
 UCS_INLINE ucs_status_t uct_tcp_ep_send_message(uct_tcp_ep_t *ep, uint8_t id, const void *header,
                                                 size_t header_length, const uct_iov_t *iov,
                                                 size_t count, size_t length, uct_completion_t *comp)
@@ -434,7 +439,9 @@ void uct_tcp_iface_send_batches(uct_tcp_iface_t *iface)
     pthread_mutex_unlock(&iface->tx_lock);
 }
 
-/* Runs the completions that are due now. Those that the callbacks cause wait for the next call. */
+/*
+ * Runs the completions that are due. Those of sends made by the callbacks wait for the next call.
+ */
 static size_t uct_tcp_ep_complete(uct_tcp_ep_t *ep)
 {
     uct_tcp_iface_t *iface = uct_tcp_ep_iface(ep);
@@ -468,14 +475,14 @@ unsigned uct_tcp_iface_complete(uct_tcp_iface_t *iface)
         total += uct_tcp_ep_complete(ucs_list_extract_head(&due, uct_tcp_ep_t, due_link));
     }
 
-    /* A program that waits for each send in turn gains nothing from holding. */
+    /* A program that waits for each send in turn gains nothing from batching. */
     if (total == 1) {
         iface->burst_sends = 0;
     }
     return total;
 }
 
-/* Takes the endpoint's queue and sockets from it. What is held is written first. */
+/* Takes the queue and the sockets from the endpoint, after writing any batch. */
 static void uct_tcp_ep_shut_down(uct_tcp_ep_t *ep)
 {
     uct_tcp_queue_t *queue = ep->queue;
@@ -511,7 +518,7 @@ void uct_tcp_ep_stop(uct_base_ep_t *base_ep)
     pthread_mutex_unlock(&iface->tx_lock);
     uct_tcp_iface_free_closed(iface);
 
-    /* Last, since a callback may destroy the endpoint. */
+    /* The completions run last, since a callback may destroy the endpoint. */
     if (queue != NULL) {
         for (size_t i = 0; i < queue->comp_count; i++) {
             uct_completion_finish(queue->comps[i].comp,

@@ -1,12 +1,13 @@
 /*
- * All that one tcp interface shows to another. Numbers are little-endian.
+ * The addresses and the wire format of the tcp transport. Numbers are little-endian.
  *
- * The end that connects starts with a greeting, which gets no answer. Frames follow in both
- * directions, each behind one word that holds its length and its type.
+ * The end that connects first sends a hello, which gets no answer. Frames follow in both
+ * directions. Each starts with one word that holds its length and its type.
  *
- * When both ends connect, each sends on the socket that it opened. The lower id answers the other's
- * greeting with INVITE. The higher id then ends its own socket with MOVED, and goes on over the
- * lower one's. So each end has, at any time, exactly one socket that brings it messages.
+ * If both ends connect at once, each sends on the socket that it opened. The end with the lower
+ * interface id answers the other's hello with INVITE. The end with the higher id then sends MOVED
+ * as the last frame on its own socket, and continues on the other socket. So at any time each end
+ * has exactly one socket from which it reads messages.
  */
 #ifndef UCT_TCP_WIRE_H
 #define UCT_TCP_WIRE_H
@@ -25,35 +26,35 @@
 #define UCT_TCP_MAX_BODY    (1UL << 48)
 
 typedef struct __attribute__((packed)) {
-    uint64_t stack; /* equal for the users of one network namespace of one host */
+    uint64_t stack; /* identifies the host and the network namespace */
     uint8_t ip[16]; /* IPv4 takes the first four */
     uint8_t ip_version;
     uint8_t prefix_bits;
     uint8_t is_loopback;
-    uint8_t is_confined; /* to its subnet */
+    uint8_t is_confined; /* reaches only its own subnet */
 } uct_tcp_device_address_t;
 
 typedef struct __attribute__((packed)) {
     uint64_t id;
     uint16_t port;
-    uint16_t probe_s; /* silence after which its sockets probe their peers; 0 for never */
+    uint16_t probe_s; /* idle time before its sockets send keepalive probes; 0 for never */
 } uct_tcp_iface_address_t;
 
 typedef struct {
     uint32_t magic;
     uint16_t version;
-    uint16_t probe_s; /* the sender's */
+    uint16_t probe_s; /* the sender's keepalive interval */
     uint64_t to_id;   /* shows that the sender holds our address */
     uint64_t from_id;
     uint64_t key;
 } uct_tcp_hello_t;
 
-/* A lower type is the id of a message, which is padded to UCT_TCP_ALIGN. */
+/* Frame types. A type below these is the id of an active message, padded to UCT_TCP_ALIGN. */
 enum {
     UCT_TCP_FRAME_BODY = UCT_AM_ID_MAX, /* the rest of a long message, without padding */
     UCT_TCP_FRAME_INVITE,
     UCT_TCP_FRAME_MOVED,
-    UCT_TCP_FRAME_ASK_ACK /* has the receiver's kernel acknowledge now; no frame answers it */
+    UCT_TCP_FRAME_ASK_ACK /* asks for a tcp acknowledgement now; no frame answers it */
 };
 
 typedef uint64_t uct_tcp_frame_t;
@@ -73,7 +74,7 @@ UCS_INLINE uint64_t uct_tcp_frame_length(uct_tcp_frame_t frame)
     return frame >> 8;
 }
 
-/* What a message takes on the wire. */
+/* The bytes that a message of this length takes on the wire. */
 UCS_INLINE size_t uct_tcp_frame_size(size_t length)
 {
     return sizeof(uct_tcp_frame_t) + ucs_align_up(length, UCT_TCP_ALIGN);
