@@ -23,10 +23,12 @@ typedef struct {
 
 /* Rows for a table of settings whose struct has a uct_costs_t named costs. */
 #define UCT_COST_SETTINGS(prefix, type)                                                            \
-    UCT_COST_SETTING(prefix "OVERHEAD", "0", "Assumed CPU time for a call. 0 is built in.", TIME,  \
-                     type, overhead),                                                              \
-        UCT_COST_SETTING(prefix "LATENCY", "0", "Assumed time on the way. 0 is built in.", TIME,   \
-                         type, latency),                                                           \
+    UCT_COST_SETTING(prefix "OVERHEAD", "0",                                                       \
+                     "Assumed CPU time for a call. 0 is the built-in value.", TIME, type,          \
+                     overhead),                                                                    \
+        UCT_COST_SETTING(prefix "LATENCY", "0",                                                    \
+                         "Assumed one-way latency. 0 is the built-in value.", TIME, type,          \
+                         latency),                                                                 \
         UCT_COST_SETTING(prefix "COPY_TIMES", "auto",                                              \
                          "Assumed time to move the data once, by size, such as 8K:1us,1M:90us.",   \
                          CURVE, type, times),                                                      \

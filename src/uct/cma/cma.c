@@ -83,7 +83,7 @@ int uct_cma_ep_write(uct_cma_ep_t *ep, const struct iovec *local, size_t count,
 /* The level is DIAG, not ERROR: the endpoint stays usable, and ucp has another protocol to use. */
 ucs_status_t uct_cma_ep_log_error(const uct_cma_ep_t *ep, struct iovec remote, int error)
 {
-    ucs_diag("cannot copy %zu bytes at %p in process %d: %s%s", remote.iov_len, remote.iov_base,
+    ucs_diag("cma cannot copy %zu bytes at %p in process %d: %s%s", remote.iov_len, remote.iov_base,
              ep->pid, strerror(error),
              error == EPERM || error == ENOSYS ? "; allow process_vm_readv, or set UCX_TLS=^cma"
                                                : "");

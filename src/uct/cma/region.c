@@ -75,8 +75,8 @@ static void uct_cma_table_open(uct_cma_md_t *md)
         return;
     }
     ucs_log(md->has_warned ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
-            "puts from this host will need this process's progress, since it cannot make a shared "
-            "segment: %m%s",
+            "cma cannot create a shared segment, so puts from peers on this host will need this "
+            "process to call progress: %m%s",
             ucs_errno_cure(errno));
     md->has_warned = true;
     ucs_fork_close(name.fd);

@@ -156,8 +156,9 @@ void uct_cma_admit(pid_t peer, uint64_t iface_id)
     uct_segment_unlock();
 
     if (must_warn) {
-        ucs_warn("process %d is not let in for cma, since it shares no ancestor but init with the "
-                 "other peers; its data takes a slower way. Start the job from one parent",
+        ucs_warn("Yama denies process %d the use of cma, since it shares no ancestor but init with "
+                 "the other peers; its data will go more slowly, through shm. Start the job from "
+                 "one parent process",
                  peer);
     }
 }
@@ -182,7 +183,8 @@ void uct_cma_admission_open(uct_cma_admission_t *admission)
 {
     int fd = uct_shm_open_socket(admission->name);
     if (fd < 0) {
-        ucs_diag("cannot listen for peers that cma turns away: %m%s", ucs_errno_cure(errno));
+        ucs_diag("cannot open the socket on which peers ask for cma access: %m%s",
+                 ucs_errno_cure(errno));
     } else if (ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD, fd, UCS_EVENT_SET_EVREAD,
                                            uct_cma_admission_on_request, admission,
                                            NULL) == UCS_OK) {

@@ -125,8 +125,8 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
                 continue; /* a call that finds a jump first also delivers the record behind it */
             }
             uct_base_ep_fail(ep, UCS_ERR_IO_ERROR,
-                             "the peer put a record of id %u and %u bytes in its ring", record.id,
-                             record.length);
+                             "the shm peer sent an invalid record, with id %u and length %u",
+                             record.id, record.length);
             break;
         }
         __builtin_prefetch(uct_ring_header(ring, ring->position + UCT_RING_READ_AHEAD));

@@ -38,7 +38,7 @@ static UCS_COLD ucs_status_t uct_self_make_room(uct_ring_ep_t *ring_ep, uint32_t
         void *records = calloc(1, UCT_RING_BYTES(UCT_SELF_RING_SIZE));
         if (records == NULL) {
             return uct_base_ep_fail(&ring_ep->super, UCS_ERR_NO_MEMORY,
-                                    "no memory for a self ring");
+                                    "no memory for the ring of a self endpoint");
         }
         uct_ring_init(&ring_ep->tx, records, UCT_SELF_RING_SIZE, &ep->tail);
         ep->rx = ring_ep->tx;

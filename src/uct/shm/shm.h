@@ -281,6 +281,6 @@ bool uct_shm_iface_send_wakeup(uct_shm_iface_t *iface, uint64_t peer_id);
 void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asleep,
                         uint32_t reason);
 /* Schedules a scan. Any error but EAGAIN is a shortage, which is logged once. */
-void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *what_waits);
+void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *action);
 
 #endif

@@ -171,7 +171,8 @@ static bool uct_shm_rx_answer_offer(uct_shm_iface_t *iface, unsigned slot)
         return false;
     }
     if (!uct_shm_is_ring_size(hello.ring_size, iface->max_ring_size)) {
-        ucs_diag("refused a shared memory connection with a ring of %u bytes", hello.ring_size);
+        ucs_diag("refused an shm connection, since its ring size of %u bytes is invalid",
+                 hello.ring_size);
         uct_shm_rx_leave_slot(iface, slot, hello.from.id);
         return true;
     }
@@ -187,7 +188,7 @@ void uct_shm_rx_accept(uct_shm_iface_t *iface)
 {
     for (int slot; (slot = uct_shm_inbox_next_offer(iface)) >= 0; uct_shm_inbox_drop_offer(iface)) {
         if (!uct_shm_rx_answer_offer(iface, slot)) {
-            uct_shm_iface_retry_later(iface, errno, "a peer on this host");
+            uct_shm_iface_retry_later(iface, errno, "accept a connection");
             return;
         }
     }

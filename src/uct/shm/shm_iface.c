@@ -38,7 +38,7 @@ bool uct_shm_iface_send_wakeup(uct_shm_iface_t *iface, uint64_t peer_id)
         return true;
     }
     if (!uct_shm_process_wake_later(&iface->member, peer_id)) {
-        ucs_error("no memory to wake a peer on this host");
+        ucs_error("no memory to wake an shm peer");
     }
     return false;
 }
@@ -68,10 +68,10 @@ static void uct_shm_iface_scan_later(uct_shm_iface_t *iface)
     }
 }
 
-void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *what_waits)
+void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *action)
 {
     if (error != EAGAIN && !iface->has_logged_shortage) {
-        ucs_error("%s has to wait: %s%s", what_waits, strerror(error),
+        ucs_error("shm cannot %s now, and will retry: %s%s", action, strerror(error),
                   error == ETOOMANYREFS
                       ? "; this user's processes have more descriptors in flight than ulimit -n"
                       : ucs_errno_cure(error));
@@ -84,7 +84,7 @@ void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *wh
 void uct_shm_iface_watch_peer(uct_shm_iface_t *iface, uct_shm_peer_t *peer)
 {
     if (!uct_shm_peer_watch(peer)) {
-        uct_shm_iface_retry_later(iface, errno, "watching for the end of a peer on this host");
+        uct_shm_iface_retry_later(iface, errno, "watch a peer process for its exit");
     }
 }
 
@@ -272,7 +272,7 @@ static ucs_status_t uct_shm_iface_listen(uct_shm_iface_t *iface)
         uct_shm_inbox_destroy(iface);
     } else {
         status = ucs_status_from_errno(errno);
-        ucs_error("cannot listen for peers on this host: %m%s", ucs_errno_cure(errno));
+        ucs_error("shm cannot listen for peers: %m%s", ucs_errno_cure(errno));
     }
     ucs_fork_close(iface->socket);
     ucs_watch_cleanup(&iface->watch);

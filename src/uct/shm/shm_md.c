@@ -95,7 +95,8 @@ static ucs_status_t uct_shm_rkey_unpack(const void *buffer, uct_rkey_bundle_t *b
     }
 
     free(mapping);
-    ucs_diag("cannot map the shared memory of process %d: it is freed, or not ours to open",
+    ucs_diag("cannot map the shared memory of process %d: it has been freed, or this process may "
+             "not open it",
              key.arena.pid);
     return UCS_ERR_SHMEM_SEGMENT;
 }
@@ -110,7 +111,7 @@ static ucs_status_t uct_shm_md_open(uct_component_h component, const char *name,
     /* Test memfd_create() now: at the first send it is too late to choose another transport. */
     int fd = uct_shm_segment_create_sparse(UCT_SHM_MIN_INBOX_BYTES);
     if (fd < 0 && (errno == EPERM || errno == EACCES || errno == ENOSYS || errno == EFBIG)) {
-        ucs_warn("shared memory is left out, since there is no memfd to be had: %m%s",
+        ucs_warn("the shm transport is disabled, since it cannot create a memfd: %m%s",
                  errno == EFBIG ? ucs_errno_cure(errno) : "; allow memfd_create");
         return UCS_ERR_UNSUPPORTED;
     }

@@ -206,7 +206,7 @@ static ucs_status_t uct_shm_process_create(int inbox_fd, uct_shm_process_t **pro
                                              process, NULL);
     } else {
         status = ucs_status_from_errno(errno);
-        ucs_error("cannot listen for peers on this host: %m%s", ucs_errno_cure(errno));
+        ucs_error("shm cannot listen for peers: %m%s", ucs_errno_cure(errno));
     }
     if (status == UCS_OK) {
         status =
@@ -360,7 +360,7 @@ static void uct_shm_peer_report_death(uct_shm_peer_t *peer)
     }
     ucs_fork_unlock();
     if (!are_all_told) {
-        ucs_error("no memory to tell a worker that a peer on this host has ended");
+        ucs_error("no memory to tell a worker that an shm peer has exited");
     }
 }
 

@@ -210,10 +210,11 @@ static bool uct_shm_is_shortage(int error)
 
 static const char *uct_shm_tx_cure(int error)
 {
-    return error == EACCES   ? "; it is another user's, so set UCX_TLS=^sm"
-           : error == EMLINK ? "; it has all the rings that it can take, which ulimit -f may limit"
-           : error == EBADF  ? "; a forked child cannot use its parent's worker"
-                             : ucs_errno_cure(error);
+    return error == EACCES ? "; the peer belongs to another user, so set UCX_TLS=^sm"
+           : error == EMLINK
+               ? "; the peer has no slot for another connection; ulimit -f may limit their number"
+           : error == EBADF ? "; a forked child cannot use its parent's worker"
+                            : ucs_errno_cure(error);
 }
 
 /* A shortage does not fail an endpoint on which the peer has sent: its messages would be lost. */
@@ -229,10 +230,10 @@ static void uct_shm_tx_handle_failed_open(uct_shm_ep_t *ep, int error)
     } else if (error == EAGAIN || error == ETOOMANYREFS ||
                (uct_shm_is_shortage(error) && (ep->rx != NULL || iface->offers != 0))) {
         uct_shm_ep_defer_open(ep);
-        uct_shm_iface_retry_later(iface, error, "a send to a peer on this host");
+        uct_shm_iface_retry_later(iface, error, "connect to a peer");
     } else {
         uct_base_ep_fail(&ep->super.super, ucs_status_from_errno(error),
-                         "cannot open a ring to a peer: %s%s", strerror(error),
+                         "cannot connect by shm to a peer: %s%s", strerror(error),
                          uct_shm_tx_cure(error));
     }
 }

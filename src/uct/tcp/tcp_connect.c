@@ -221,11 +221,12 @@ unsigned uct_tcp_socket_read_hello(uct_tcp_iface_t *iface, uct_tcp_socket_t *soc
         return 1;
     }
 
-    const char *fault = got <= 0                            ? "it ended without a greeting"
-                        : hello->magic != UCT_TCP_MAGIC     ? "it is not from Laneway"
-                        : hello->version != UCT_TCP_VERSION ? "its wire format is not ours"
-                        : hello->to_id != iface->super.id   ? "it is for another interface"
-                                                            : NULL;
+    const char *fault = got <= 0                        ? "it ended before its hello"
+                        : hello->magic != UCT_TCP_MAGIC ? "it is not from Laneway"
+                        : hello->version != UCT_TCP_VERSION
+                            ? "it has another version of the wire format"
+                        : hello->to_id != iface->super.id ? "it is for another interface"
+                                                          : NULL;
     if (fault != NULL) {
         ucs_diag("dropped a tcp connection from %s: %s", uct_tcp_sockaddr_name(&socket->peer).text,
                  fault);

@@ -161,9 +161,10 @@ static __attribute__((destructor)) void uct_tcp_at_exit(void)
         }
         if (stalled_s >= UCT_TCP_SHORT_CLOSE_TIMEOUT_S && !has_warned) {
             has_warned = true;
-            ucs_warn("closing waits for the tcp peers of this exiting process to take the last %zu "
-                     "bytes that were sent; their programs have to call progress",
-                     output);
+            ucs_warn(
+                "closing waits for the tcp peers of this exiting process to receive the last %zu "
+                "bytes that were sent; their programs have to call progress",
+                output);
         }
     }
 }

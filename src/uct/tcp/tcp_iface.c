@@ -340,14 +340,15 @@ static const ucs_setting_t uct_tcp_fields[] = {
     {"NODELAY", "y", "Keep the kernel from delaying small segments.", UCS_SETTING_BOOL,
      offsetof(uct_tcp_settings_t, nodelay), NULL},
     {"BATCH", "y",
-     "Gather the small sends of a long burst. They leave together at the next\n"
+     "Batch the small sends of a long burst. They leave together at the next\n"
      "progress call, or within a millisecond without one.",
      UCS_SETTING_BOOL, offsetof(uct_tcp_settings_t, batch), NULL},
-    {"CONNECT_TIMEOUT", "10s", "How long a peer's host has to answer a connect, or to greet.",
-     UCS_SETTING_TIME, offsetof(uct_tcp_settings_t, connect_timeout), NULL},
+    {"CONNECT_TIMEOUT", "10s",
+     "Time limit for a connect, and for the hello of an accepted connection.", UCS_SETTING_TIME,
+     offsetof(uct_tcp_settings_t, connect_timeout), NULL},
     {"KEEPIDLE", "auto",
-     "Silence after which a connection is probed. It fails within four times this\n"
-     "without an answer. auto is UCX_KEEPALIVE_INTERVAL, and inf is never.",
+     "Idle time before a connection is probed. With no answer it fails within four\n"
+     "times this. auto is UCX_KEEPALIVE_INTERVAL, and inf is never.",
      UCS_SETTING_STRING, offsetof(uct_tcp_settings_t, keepidle), NULL},
     {"BW", "auto", "Bandwidth of every device, as protocol selection assumes it.",
      UCS_SETTING_BANDWIDTH, offsetof(uct_tcp_settings_t, bandwidth), NULL},

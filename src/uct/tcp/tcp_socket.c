@@ -251,7 +251,8 @@ void uct_tcp_socket_retire(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket, con
                            size_t length)
 {
     if (!uct_tcp_socket_stash(socket, last_bytes, length)) {
-        ucs_error("no memory for the last bytes to %s", uct_tcp_sockaddr_name(&socket->peer).text);
+        ucs_error("no memory to send the last bytes of the tcp connection to %s",
+                  uct_tcp_sockaddr_name(&socket->peer).text);
     }
     socket->ep = NULL;
     socket->state = UCT_TCP_SOCKET_LINGERING;
@@ -293,7 +294,7 @@ static size_t uct_tcp_socket_wait_to_close(uct_tcp_iface_t *iface, uct_tcp_socke
         return uct_tcp_socket_output(socket);
     }
     ucs_log(socket->is_abandoned ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
-            "closing the tcp connection to %s, which has not taken all that was sent",
+            "closing the tcp connection to %s, which has not received all that was sent",
             uct_tcp_sockaddr_name(&socket->peer).text);
     uct_tcp_socket_close(iface, socket);
     return 0;
@@ -346,7 +347,7 @@ void uct_tcp_iface_close_sockets(uct_tcp_iface_t *iface)
         if (stalled_ns > UCT_TCP_SHORT_CLOSE_TIMEOUT_S * UCS_NSEC_PER_SEC && !has_warned) {
             has_warned = true;
             socket = ucs_list_head(&iface->sockets, uct_tcp_socket_t, link);
-            ucs_warn("closing waits for the tcp peer at %s to take the last %zu bytes that were "
+            ucs_warn("closing waits for the tcp peer at %s to receive the last %zu bytes that were "
                      "sent; its program has to call progress",
                      uct_tcp_sockaddr_name(&socket->peer).text, uct_tcp_socket_output(socket));
         }
