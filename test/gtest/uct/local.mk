@@ -16,7 +16,10 @@ test_gtest_test_uct_SOURCES = \
     test/gtest/uct/shm_shim.c \
     test/gtest/uct/shm_shim.h \
     test/gtest/uct/tcp.cc \
-    test/gtest/uct/tcp_flush.cc
+    test/gtest/uct/tcp.h \
+    test/gtest/uct/tcp_calls.cc \
+    test/gtest/uct/tcp_flush.cc \
+    test/gtest/uct/tcp_sends.cc
 if HAVE_RDMA
 test_gtest_test_uct_SOURCES += \
     test/gtest/uct/mlx5.cc \
