@@ -1,5 +1,4 @@
-/* What is particular to shm: how much it buffers, its memory and descriptors, signals and tunings.
- */
+/* What is particular to shm: how much it buffers, its memory and descriptors, wake-ups, tunings. */
 #include "harness.h"
 
 #include "../common/memory.h"
@@ -26,7 +25,7 @@ constexpr size_t UCX_MESSAGES = 256, UCX_MESSAGE_BYTES = 8256;
 
 using Nodes = std::vector<std::unique_ptr<Node>>;
 using Rings = Pair;
-using Signals = Pair;
+using WakeUps = Pair;
 
 Nodes make_nodes(size_t count, bool are_stalled)
 {
@@ -140,8 +139,7 @@ protected:
 class Faulty : public Pair
 {
 protected:
-    /* Returns whether a spoilt channel's record was delivered. Otherwise its endpoint has failed.
-     */
+    /* Returns whether a spoilt ring's record was delivered. Otherwise its endpoint has failed. */
     bool is_taken(const std::function<void(uct_ep_h)> &spoil)
     {
         uct_ep_h there = a->connect(b->address);
@@ -465,7 +463,7 @@ TEST_P(Rings, AKeyThatThePeerUsesAgainIsANewConnection)
 
 RUN_ON(Rings, SHM);
 
-TEST_P(Signals, ManyThatStayUnreadHoldUpNoOther)
+TEST_P(WakeUps, ManyThatStayUnreadHoldUpNoOther)
 {
     const Nodes sleepers = make_nodes(20, true);
     const int least = 1;
@@ -478,7 +476,7 @@ TEST_P(Signals, ManyThatStayUnreadHoldUpNoOther)
     }
 }
 
-TEST_P(Signals, OneThatTheKernelRefusesIsSentWithNoFurtherCall)
+TEST_P(WakeUps, OneThatTheKernelRefusesIsSentWithNoFurtherCall)
 {
     Child child([&](const Channel &channel) {
         a->is_stalled = b->is_stalled = true;
@@ -497,7 +495,7 @@ TEST_P(Signals, OneThatTheKernelRefusesIsSentWithNoFurtherCall)
     expect_numbered(*b, 2);
 }
 
-TEST_P(Signals, ASenderThatDiesWhileItSendsOneHoldsUpNoOther)
+TEST_P(WakeUps, ASenderThatDiesWhileItSendsOneHoldsUpNoOther)
 {
     send_numbered(ep, 0, 1);
     expect_numbered(*b, 1);
@@ -514,7 +512,7 @@ TEST_P(Signals, ASenderThatDiesWhileItSendsOneHoldsUpNoOther)
 }
 
 /* A peer may have sent without a fence, just as the interface began to sleep for the first time. */
-TEST_P(Signals, WithoutMembarrierTheFirstSleepIsShort)
+TEST_P(WakeUps, WithoutMembarrierTheFirstSleepIsShort)
 {
     Child child([&](const Channel &) {
         a->is_stalled = b->is_stalled = true;
@@ -527,7 +525,7 @@ TEST_P(Signals, WithoutMembarrierTheFirstSleepIsShort)
     EXPECT_TRUE(child.succeeded());
 }
 
-RUN_ON(Signals, SHM);
+RUN_ON(WakeUps, SHM);
 
 /* The CPU's make picks the tuning, and a measurement says whether the peer is far: try them all. */
 TEST_P(Tunings, EachCarriesEverySizeNearAndFar)
