@@ -92,7 +92,8 @@ typedef struct {
     uct_component_h component;
     uint64_t atomic_flags; /* of a NIC: the UCT_IFACE_FLAG_ATOMIC_* of its interfaces */
     ucs_linear_func_t transient_reg_cost; /* for a buffer that is used again and again */
-    bool has_plain_keys; /* it reaches any registered memory, by keys that need no release */
+    bool has_plain_keys; /* it reaches any registered memory, by rkeys below 256 bytes that need no
+                            release */
     bool has_regions;    /* see uct_ext_region_open() */
 } uct_md_info_t;
 

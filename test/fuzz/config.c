@@ -4,7 +4,7 @@
  */
 #include "fuzz.h"
 
-#include <ucp/core/context.h>
+#include <ucp/context/context.h>
 
 /* A process reads its files once, and only from inside can that be done again. */
 #include <ucs/config/file.c> /* NOLINT(bugprone-suspicious-include) */

@@ -189,7 +189,7 @@ static void connect_sides(void)
     CHECK(side_connect(&scene.peer, scene.user.address) == UCS_OK);
     ucp_ep_h ep = scene.peer.ep;
     await_hello(UCS_BIT(UCP_LANE_ORDERED));
-    ucp_lanes_t side = ep->route->key.paths & ~UCS_BIT(UCP_LANE_ORDERED);
+    ucp_lanes_t side = ep->config->key.message_lanes & ~UCS_BIT(UCP_LANE_ORDERED);
     while (ucp_lanes_connect(ep, &side, true) != UCS_OK) {
         scene_settle();
     }
@@ -238,12 +238,12 @@ static void say_hello(const wire_t *wire, const step_t *step, input_t bits)
 
 static void say(const wire_t *wire, const step_t *step, input_t bytes)
 {
-    static uint8_t message[sizeof(ucp_wire_record_t) + UINT8_MAX + UINT16_MAX];
+    static uint8_t message[sizeof(ucp_wire_replay_t) + UINT8_MAX + UINT16_MAX];
     uint8_t *end = message, id = step->argument % UCT_AM_ID_MAX;
 
     if (kind_of(step) == STEP_RECORD) {
-        end = mempcpy(end, &(ucp_wire_record_t){peer.records++, 0, id}, sizeof(ucp_wire_record_t));
-        id = UCP_WIRE_RECORD;
+        end = mempcpy(end, &(ucp_wire_replay_t){peer.records++, 0, id}, sizeof(ucp_wire_replay_t));
+        id = UCP_WIRE_REPLAY;
     }
     end = memset(mempcpy(end, bytes.bytes, bytes.length), 0, step->filler);
     wire->write(step, id, (input_t){message, end + step->filler - message});

@@ -1,7 +1,7 @@
 /* Seeds for script.c: each conversation that a proper peer might have with the user. */
 #include "script.h"
 
-#include <ucp/core/wire.h>
+#include <ucp/wire/message.h>
 
 #include <uct/tcp/tcp_wire.h>
 
@@ -203,9 +203,9 @@ static void generate_connections(void)
 
 static void generate_below_ucp(void)
 {
-    const ucp_wire_record_t bare = {.received = 1, .id = UCP_WIRE_RECORD};
+    const ucp_wire_replay_t bare = {.received = 1, .id = UCP_WIRE_REPLAY};
 
-    add_step(STEP_MESSAGE, UCP_WIRE_RECORD, &bare, sizeof(bare), 0);
+    add_step(STEP_MESSAGE, UCP_WIRE_REPLAY, &bare, sizeof(bare), 0);
     add_step(STEP_POKE, 0, "\1\0\0", 4, 0);
     add_step(STEP_RECORD | STEP_OTHER, UCP_WIRE_HELLO, "", 0, 8);
     end_seed();

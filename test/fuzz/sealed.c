@@ -5,7 +5,7 @@
 #include "user.h"
 
 #include <ucp/core/ep.h>
-#include <ucp/rma/mem.h>
+#include <ucp/mem/rkey.h>
 
 enum {
     SEALED_BROKEN = UCS_BIT(4), /* the flips come after the sealing. Lower bits are the variant */
@@ -41,7 +41,7 @@ static void say_hello(const void *address, size_t length, unsigned flags)
     CHECK(side_connect(&scene.peer, scene.user.address) == UCS_OK);
     ucp_ep_h ep = scene.peer.ep;
     ucp_wire_hello_t hello = {.key = ucp_ep_key(ep) + UCP_WIRE_KEY_STEP,
-                              .resource = ep->route->key.lanes[UCP_LANE_ORDERED].resource};
+                              .resource = ep->config->key.lanes[UCP_LANE_ORDERED].resource};
     uct_ep_keyed_params_t params = {
         .super = {.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR |
                                 UCT_EP_PARAM_FIELD_IFACE_ADDR | UCT_EP_PARAM_FIELD_KEY,

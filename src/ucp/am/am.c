@@ -5,19 +5,48 @@
  */
 #include <ucp/am/am.h>
 
-#include <ucp/proto/message.h>
-#include <ucp/rndv/rndv.h>
+#include <ucp/proto/rndv.h>
 
 #include <ucs/debug/log.h>
 
 #include <stdlib.h>
 
-typedef struct ucp_am_handler {
+typedef struct {
     ucp_am_recv_callback_t callback;
     ucp_am_callback_t legacy_callback; /* takes no header and no rendezvous */
     void *arg;
     uint32_t flags;
 } ucp_am_handler_t;
+
+/* A worker's. */
+typedef struct {
+    ucp_am_handler_t *handlers;
+    unsigned handler_count;
+    size_t alignment;
+    size_t max_header;
+} ucp_am_t;
+
+UCS_INLINE ucp_am_t *ucp_am(ucp_worker_h worker)
+{
+    return worker->states[UCP_SLOT_AM];
+}
+
+ucs_status_t ucp_am_configure(ucp_worker_h worker, size_t alignment, size_t max_message)
+{
+    if (!ucs_is_pow2(alignment) || alignment > UINT32_MAX) {
+        ucs_error("the alignment of active messages, %zu, is not a power of two", alignment);
+        return UCS_ERR_INVALID_PARAM;
+    }
+    ucp_am(worker)->alignment = alignment;
+    ucp_am(worker)->max_header = ucs_align_down(
+        max_message - sizeof(ucp_wire_head_t) - sizeof(ucp_wire_replay_t), sizeof(uint64_t));
+    return UCS_OK;
+}
+
+size_t ucp_am_max_header(ucp_worker_h worker)
+{
+    return ucp_am(worker)->max_header;
+}
 
 static ucs_status_t ucp_am_set_handler(ucp_worker_h worker, unsigned id, ucp_am_handler_t handler)
 {
@@ -27,19 +56,19 @@ static ucs_status_t ucp_am_set_handler(ucp_worker_h worker, unsigned id, ucp_am_
     }
 
     ucp_worker_lock(worker);
-    if (id >= worker->am_handler_count) {
+    if (id >= ucp_am(worker)->handler_count) {
         unsigned count = ucs_roundup_pow2(id + 1);
-        ucp_am_handler_t *handlers = realloc(worker->am_handlers, count * sizeof(*handlers));
+        ucp_am_handler_t *handlers = realloc(ucp_am(worker)->handlers, count * sizeof(*handlers));
         if (handlers == NULL) {
             ucp_worker_unlock(worker);
             return ucs_no_memory("a handler of active messages");
         }
-        memset(handlers + worker->am_handler_count, 0,
-               (count - worker->am_handler_count) * sizeof(*handlers));
-        worker->am_handlers = handlers;
-        worker->am_handler_count = count;
+        memset(handlers + ucp_am(worker)->handler_count, 0,
+               (count - ucp_am(worker)->handler_count) * sizeof(*handlers));
+        ucp_am(worker)->handlers = handlers;
+        ucp_am(worker)->handler_count = count;
     }
-    worker->am_handlers[id] = handler;
+    ucp_am(worker)->handlers[id] = handler;
     ucp_worker_unlock(worker);
     return UCS_OK;
 }
@@ -73,24 +102,27 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
     uint32_t flags = ucp_param_flags(param);
     ucp_wire_head_t head = {.message.am = {id, !!(flags & UCP_AM_SEND_FLAG_REPLY), header_length}};
 
-    if (ucs_unlikely(id > UINT16_MAX || header_length > ep->worker->max_am_header)) {
+    if (ucs_unlikely(id > UINT16_MAX || header_length > ucp_am(ep->worker)->max_header)) {
         ucs_error(
             "cannot send active message %u with a header of %zu bytes: the most are %u and %zu", id,
-            header_length, UINT16_MAX, ep->worker->max_am_header);
+            header_length, UINT16_MAX, ucp_am(ep->worker)->max_header);
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     }
     if (header_length == 0 && !(flags & UCP_AM_SEND_FLAG_RNDV)) {
-        return ucp_message_send_quickly(ep, buffer, count, head.word, param, UCP_WIRE_AM);
+        return ucp_message_send_call(ep, buffer, count, head.word, param, UCP_WIRE_AM);
     }
 
     ucp_message_t message = {UCP_WIRE_AM, head.word, UCP_OPERATION_SEND,
                              flags,       header,    header_length};
-    return ucp_message_send(ep, &message, buffer, count, param);
+    ucp_worker_h worker = ep->worker;
+    ucp_worker_lock(worker);
+    return ucp_worker_leave(worker, ucp_message_send(ep, &message, buffer, count, param));
 }
 
 static ucp_am_handler_t ucp_am_handler(ucp_worker_h worker, unsigned id)
 {
-    return id < worker->am_handler_count ? worker->am_handlers[id] : (ucp_am_handler_t){0};
+    return id < ucp_am(worker)->handler_count ? ucp_am(worker)->handlers[id]
+                                              : (ucp_am_handler_t){0};
 }
 
 /* Returns what the handler returns. */
@@ -103,10 +135,9 @@ UCS_INLINE ucs_status_t ucp_am_call(ucp_ep_h ep, ucp_wire_am_t am, const void *h
     if (am.wants_reply) {
         param = (ucp_am_recv_param_t){attributes | UCP_AM_RECV_ATTR_FIELD_REPLY_EP, ep};
         if (ep->holder == UCP_EP_HIDDEN) {
-            ep->holder = UCP_EP_LENT;
-        } else if (ep->holder == UCP_EP_CLOSED && !ep->is_lent_closed) {
-            ep->is_lent_closed = true;
-            ep->pins++;
+            ep->holder = UCP_EP_REPLY;
+        } else if (ep->holder == UCP_EP_CLOSED) {
+            ep->holder = UCP_EP_CLOSED_REPLY;
         }
     }
 
@@ -127,7 +158,7 @@ UCS_INLINE ucs_status_t ucp_am_call(ucp_ep_h ep, ucp_wire_am_t am, const void *h
 static void ucp_am_discard(ucp_worker_h worker, ucp_recv_desc_t *desc, ucs_status_t status)
 {
     if ((desc->flags & UCP_DESC_RTS) && !(desc->flags & UCP_DESC_CONSUMED)) {
-        ucp_ep_reply_done(desc->ep, ucp_rndv_kept(desc)->request, status);
+        ucp_channel_reply_done(desc->ep, ucp_rndv_kept(desc)->request, status);
     }
     if (desc->flags & UCP_DESC_IN_HANDLER) {
         desc->flags |= UCP_DESC_CONSUMED;
@@ -143,7 +174,7 @@ static void ucp_am_call_with_desc(ucp_recv_desc_t *desc, const void *header)
     bool is_rndv = desc->flags & UCP_DESC_RTS;
 
     desc->flags |= UCP_DESC_IN_HANDLER;
-    ucs_list_add_tail(&worker->held_descs, &desc->link);
+    ucs_list_add_tail(&ucp_budget(worker)->held_descs, &desc->link);
     ucs_status_t status =
         ucp_am_call(desc->ep, desc->am, header, desc->data, desc->length,
                     is_rndv ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA);
@@ -164,7 +195,7 @@ static ucp_recv_desc_t *ucp_am_desc_alloc(ucp_ep_h ep, ucp_wire_am_t am, const v
 {
     size_t size = ucs_min(length, (size_t)PTRDIFF_MAX) + sizeof(uint64_t) + am.header_length;
 
-    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, size, ep->worker->am_alignment);
+    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, size, ucp_am(ep->worker)->alignment);
     if (desc != NULL) {
         desc->am = am;
         desc->length = length;
@@ -187,12 +218,12 @@ static void ucp_am_on_assembled(void *handle, ucs_status_t status, void *arg)
 /* Leaves the payload behind the user's header. On false the endpoint has failed. */
 UCS_INLINE bool ucp_am_skip_header(ucp_ep_h ep, ucp_wire_am_t am, ucp_payload_t *payload)
 {
-    size_t padded = ucs_align_up(am.header_length, sizeof(uint64_t));
+    size_t padded = ucp_wire_pad(am.header_length);
     if (ucs_unlikely(padded > payload->length)) {
         ucp_ep_fail_protocol(ep, "an active message shorter than its header");
         return false;
     }
-    *payload = (ucp_payload_t){payload->bytes + padded, payload->length - padded};
+    ucp_payload_skip(payload, padded);
     return true;
 }
 
@@ -213,31 +244,31 @@ UCS_INLINE void ucp_am_deliver(ucp_ep_h ep, ucp_wire_am_t am, ucp_payload_t payl
         return;
     }
     if (ucs_unlikely((ucp_am_handler(ep->worker, am.id).flags & UCP_AM_FLAG_PERSISTENT_DATA) ||
-                     ((uintptr_t)payload.bytes & (ep->worker->am_alignment - 1)))) {
+                     ((uintptr_t)payload.bytes & (ucp_am(ep->worker)->alignment - 1)))) {
         ucp_am_assemble(ep, am, header, payload.length, payload);
     } else {
         ucp_am_call(ep, am, header, (void *)payload.bytes, payload.length, 0);
     }
 }
 
-ucs_status_t ucp_am_on_single(void *arg, void *data, size_t length, unsigned flags)
+static void ucp_am_on_single(void *owner, void *data, size_t length, uct_ep_h source, unsigned id)
 {
-    ucp_ep_h ep = ucp_dispatch_single(arg, length);
     ucp_wire_am_t am;
 
-    if (ucs_likely(ep != NULL)) {
+    if (ucp_dispatch_accepts(owner, length)) {
         memcpy(&am, data, sizeof(am));
-        ucp_am_deliver(ep, am, (ucp_payload_t){(char *)data + sizeof(am), length - sizeof(am)});
+        ucp_am_deliver(
+            owner, am,
+            (ucp_payload_t){(char *)data + sizeof(am), length - sizeof(am), UCP_LANE_ORDERED});
     }
-    return UCS_OK;
 }
 
-void ucp_am_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+static void ucp_am_on_replayed(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     ucp_am_deliver(ep, head->message.am, payload);
 }
 
-void ucp_am_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+static void ucp_am_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     const void *header = payload.bytes;
 
@@ -248,34 +279,39 @@ void ucp_am_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payl
 
 /* A legacy handler gets the data itself, so we fetch it first. */
 static void ucp_am_fetch_for_legacy(ucp_ep_h ep, const ucp_wire_message_t *message,
-                                    const void *header)
+                                    const char *tail, const void *header)
 {
     ucp_recv_desc_t *desc = ucp_am_desc_alloc(ep, message->am, header, message->rts.length);
     ucp_request_t *request = desc ? ucp_request_get_internal(ep, ucp_am_on_assembled, desc) : NULL;
 
     if (request != NULL) {
         ucp_data_init_bytes(&request->data, desc->data, desc->length);
-        ucp_rndv_receive(ep, request, &message->rts, NULL);
-        ucp_request_drop(request, UCS_OK);
+        ucp_rndv_receive(ep, request, &message->rts, tail);
+        ucp_request_unref(request, UCS_OK);
     } else if (desc != NULL) {
         ucp_desc_free(ep->worker, desc);
     }
 }
 
-void ucp_am_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+static void ucp_am_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     const ucp_wire_message_t *message = &head->message;
-    const void *header = payload.bytes;
+    const char *tail = payload.bytes;
 
-    if (!ucp_rndv_check(ep, &message->rts, 0) || !ucp_am_skip_header(ep, message->am, &payload)) {
+    if (!ucp_rndv_check(ep, &message->rts, payload.length)) {
+        return;
+    }
+    ucp_payload_skip(&payload, ucp_rndv_tail_length(&message->rts));
+    const void *header = payload.bytes;
+    if (!ucp_am_skip_header(ep, message->am, &payload)) {
         return;
     }
     if (ucp_am_handler(ep->worker, message->am.id).legacy_callback != NULL) {
-        ucp_am_fetch_for_legacy(ep, message, header);
+        ucp_am_fetch_for_legacy(ep, message, tail, header);
         return;
     }
 
-    ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, (ucp_payload_t){NULL, 0});
+    ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, tail);
     if (desc != NULL) {
         desc->am = message->am;
         ucp_am_call_with_desc(desc, header);
@@ -302,23 +338,23 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data, void *buf
     }
 
     request->info.length = desc->length;
-    ucp_request_note(request, ucp_data_init(&request->data, buffer, count, param, false));
+    ucp_request_set_data(request, buffer, count, param, false);
     if (desc->flags & UCP_DESC_CONSUMED) {
         ucs_error("this active message's data has been received or released already");
-        ucp_request_note(request, UCS_ERR_INVALID_PARAM);
-    } else if (request->holds.status != UCS_OK) {
+        ucp_request_set_error(request, UCS_ERR_INVALID_PARAM);
+    } else if (request->refs.status != UCS_OK) {
         ucp_am_discard(worker, desc, UCS_OK); /* it is ours even if the call fails */
     } else if (is_rndv && (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
-        ucp_request_note(request, UCS_ERR_NO_RESOURCE);
+        ucp_request_set_error(request, UCS_ERR_NO_RESOURCE);
     }
-    if (request->holds.status != UCS_OK) {
+    if (request->refs.status != UCS_OK) {
         return ucp_worker_leave(worker, ucp_request_return(request, param));
     }
 
     if (desc->length > request->data.length) {
-        ucp_request_note(request, UCS_ERR_MESSAGE_TRUNCATED);
+        ucp_request_set_error(request, UCS_ERR_MESSAGE_TRUNCATED);
     } else if (!is_rndv) {
-        ucp_request_note(request, ucp_data_unpack(&request->data, desc->data, desc->length));
+        ucp_request_set_error(request, ucp_data_unpack(&request->data, desc->data, desc->length));
     }
     if (is_rndv) {
         ucp_rndv_receive_kept(request, desc);
@@ -330,3 +366,16 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data, void *buf
     return ucp_worker_leave(worker, is_rndv ? ucp_request_return_later(request)
                                             : ucp_request_return(request, param));
 }
+
+static void ucp_am_worker_cleanup(ucp_worker_h worker)
+{
+    free(ucp_am(worker)->handlers);
+}
+
+const ucp_feature_t ucp_am_feature = {
+    .messages = UCP_MESSAGES(
+        {UCP_WIRE_AM, ucp_am_on_replayed, UCP_WIRE_SINGLE_SIZE, .direct = ucp_am_on_single},
+        {UCP_WIRE_AM_LONG, ucp_am_on_long, .head_length = UCP_WIRE_LONG_SIZE},
+        {UCP_WIRE_AM_RTS, ucp_am_on_rts, .head_length = UCP_WIRE_RTS_SIZE}),
+    .worker_size = sizeof(ucp_am_t),
+    .worker_cleanup = ucp_am_worker_cleanup};

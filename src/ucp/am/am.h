@@ -1,12 +1,14 @@
-/* Active messages as they arrive. */
+/* Active messages. */
 #ifndef UCP_AM_H
 #define UCP_AM_H
 
-#include <ucp/core/receive.h>
+#include <ucp/core/feature.h>
 
-ucs_status_t ucp_am_on_single(void *arg, void *data, size_t length, unsigned flags);
-void ucp_am_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_am_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_am_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
+extern const ucp_feature_t ucp_am_feature;
+
+/* For a new worker, whose lanes all take messages of max_message bytes. Logs a failure. */
+ucs_status_t ucp_am_configure(ucp_worker_h worker, size_t alignment, size_t max_message);
+
+size_t ucp_am_max_header(ucp_worker_h worker);
 
 #endif

@@ -1,183 +1,144 @@
 /*
- * An endpoint: one end of a two-way connection between workers. The nth endpoint that A makes to B
- * is paired with the nth that B makes to A. If a peer speaks first, our end is made for it, and the
- * user's ucp_ep_create() later takes it over.
+ * An endpoint: one end of a two-way connection between workers.
  *
- * Endpoints fail in two steps. ucp_ep_fail() only records the failure, and can be called from
- * anywhere; progress then aborts the requests, runs the handler, and alone retires endpoints.
+ * An endpoint fails in two steps. ucp_ep_fail() only records the failure, and may be called from
+ * anywhere. Progress then aborts the requests and runs the user's error handler.
  */
 #ifndef UCP_EP_H
 #define UCP_EP_H
 
 #include <ucp/core/worker.h>
 
+/* ucp_ep_set_state() makes every transition. Each state before FAILED can also go to FAILED. */
 typedef enum {
-    UCP_EP_CONNECTING, /* by socket address, and operations wait; to any later state */
-    UCP_EP_UNUSED,     /* has a route, but no lane is open; to READY or FAILED */
-    UCP_EP_READY,      /* to FAILED; a reply endpoint also to UNUSED */
+    UCP_EP_CONNECTING, /* has no lanes yet, and operations wait; to UNUSED or READY */
+    UCP_EP_UNUSED,     /* has chosen its lanes, but opened none; to READY */
+    UCP_EP_READY,      /* to RELEASING or BYE_SENT */
+    UCP_EP_RELEASING,  /* an idle reply endpoint whose peer has closed; to READY, UNUSED or BYE_SENT
+                        */
+    UCP_EP_BYE_SENT,   /* closed, and serving the peer until that is done with the connection too */
     UCP_EP_FAILED,     /* to ABORTED, in progress */
-    UCP_EP_ABORTED     /* has no lanes or queued requests, and refuses new ones */
+    UCP_EP_ABORTED,    /* has no lanes or queued requests, and refuses new ones; to either below */
+    UCP_EP_REPORTED,   /* the same, and the error handler has run; to RETIRED */
+    UCP_EP_RETIRED     /* only refuses calls, until its memory is used for another endpoint */
 } ucp_ep_state_t;
 
+/* Who has the endpoint's handle. This is apart from the state: the user may close in any state. */
 typedef enum {
-    UCP_EP_HIDDEN, /* made for the peer; to LENT or OWNED */
-    UCP_EP_LENT,   /* shown to a handler as a reply endpoint, so it must last; to OWNED */
-    UCP_EP_OWNED,  /* to CLOSED */
-    UCP_EP_CLOSED, /* serves the peer until that is done with the connection too; to RETIRED */
-    UCP_EP_RETIRED /* only refuses calls, until its memory is used for another endpoint */
+    UCP_EP_HIDDEN,      /* nobody: it was made for the peer; to REPLY or OWNED */
+    UCP_EP_REPLY,       /* a handler was given it as a reply endpoint, so it must last; to OWNED */
+    UCP_EP_OWNED,       /* the user; to CLOSED */
+    UCP_EP_CLOSED,      /* nobody again; to CLOSED_REPLY */
+    UCP_EP_CLOSED_REPLY /* a handler was given it after the close, so it never retires */
 } ucp_ep_holder_t;
 
-/* One-sided operations on a path, counted as they are issued and as they are known to be done. */
+enum {
+    UCP_EP_SCHEDULED = UCS_BIT(0),      /* on the worker's busy list, for progress to attend to */
+    UCP_EP_STALLED = UCS_BIT(1),        /* and only to wait for an event, so the worker may sleep */
+    UCP_EP_MAY_NEED_FLUSH = UCS_BIT(2), /* see ucp_ep_note_work() */
+    UCP_EP_HANDLES_ERRORS = UCS_BIT(3), /* the user wants to know when the connection ends */
+    UCP_EP_HAS_UNREAD_DATA = UCS_BIT(4), /* that only this endpoint can give to the user */
+};
+
+/* What an endpoint knows of the other end. */
 typedef struct {
-    uint32_t issued;
-    uint32_t confirmed;
-} ucp_rma_count_t;
+    uint64_t key; /* of the connection */
+    uint64_t context_id;
+    uint32_t first_window;         /* from its address */
+    bool handles_errors;           /* from its hello */
+    ucp_address_entry_t entries[]; /* one for each lane, end to end */
+} ucp_ep_peer_t;
 
-/* The low byte of rma.device_lanes has the lanes with an unconfirmed put or atomic. This gives the
- * high byte: those with an unconfirmed get or atomic, which a later operation could pass. */
-#define UCP_RMA_PASSABLE(lanes) ((lanes) << UCP_MAX_LANES)
+struct ucp_request;
 
-/* A message whose body is still arriving. */
+/* How an endpoint's messages travel, in order. The three kinds are in channel/. */
 typedef struct {
-    struct ucp_request *request; /* NULL for a stream */
-    size_t left;
-    char *stage; /* collects it for a generic datatype, or NULL */
-    size_t staged;
-} ucp_arrival_t;
+    ucs_status_t (*send)(struct ucp_request *request);  /* a step: the request's next message */
+    ucs_status_t (*flush)(struct ucp_request *request); /* a step: waits until all have left */
+    bool (*is_flushed)(const struct ucp_ep *ep);        /* a flush would not wait */
 
-/* Flow control in both directions; see flow.h. An "end" is a total of the costs of messages. */
-typedef struct {
-    size_t credit;       /* that the fast paths may spend */
-    uint64_t credit_end; /* what we will have sent when that is gone */
-    uint64_t window_end; /* as the peer last advertised it */
-    uint64_t resume_ns;  /* when the peer's pause lapses, or 0 */
-
-    size_t allowance;            /* that may arrive before we renew the peer's window */
-    uint64_t allowance_end;      /* what we will have received by then */
-    uint64_t granted_end;        /* of the last open window that we advertised */
-    size_t excess;               /* what the peer has added to our backlog beyond the budget */
-    bool is_stopped;             /* and its window is closed, because we are over the limit */
-    ucs_list_link_t paused_link; /* linked to itself unless we have paused the peer */
-} ucp_flow_t;
+    ucp_lanes_t
+        fixed_lane; /* the bit of the one lane that all messages take; 0 if that can change */
+    bool is_zcopy;  /* the transport reads a long message's data after the send returns */
+} ucp_channel_t;
 
 typedef struct ucp_ep {
-    size_t short_limit; /* the route's while a send may skip the queue, else 0 */
-    size_t quick_send_limit, quick_put_limit; /* the same, for calls that take no lock */
-    uint32_t message_fences; /* the worker's count of fences when the last message was let go */
-    uint32_t marked_fences;  /* and when a marker was last queued; see rma/fence.c */
-    ucp_worker_h worker;
-    const ucp_route_t *route;
-    struct ucp_failover *failover; /* NULL unless messages go as records */
-    uct_ep_h lanes[UCP_MAX_LANES];
-
-    struct {
-        ucp_rma_count_t by_message, by_device;
-        uint32_t waiting;     /* queued, with no path chosen yet */
-        uint32_t fences;      /* the worker's count when all before it was known to be done */
-        uint32_t lane_fences; /* the same count, when a fence was last passed to a lane */
-        uint32_t reads;       /* incomplete gets and fetches; the gets lie within these bounds: */
-        uint64_t reads_start, reads_end;
-        uint32_t unsettled;    /* those in by_device that only their own completion confirms */
-        uint16_t device_lanes; /* of the others in by_device */
-        bool has_refused;      /* one of the peer's operations, since its last flush */
-        bool in_barrier;
-        ucs_status_t error; /* of a put or atomic that has completed; for the next flush */
-
-        uint32_t last_put_message; /* by_message.issued after the latest put that was a message */
-        bool has_awaited_shutdown; /* see rma/kernel.c */
-    } rma;
-
-    ucp_flow_t flow;
-
+    /* One cache line has all that the fast paths read. Each of these closes one when it is 0. */
+    uint32_t short_limit;     /* a send below this size may skip the queue */
+    uint32_t short_put_limit; /* and so may a put */
+    uint32_t send_epoch;      /* the worker's fence epoch, once sends have waited for that fence */
+    uint32_t put_epoch;       /* the same for puts, while no get is under way */
+    size_t credit;            /* that sends may spend */
+    size_t allowance;         /* that may arrive before the peer needs more credit */
+    bool may_copy; /* loads and stores of mapped memory would pass no earlier operation */
     ucp_ep_state_t state : 8;
     ucp_ep_holder_t holder : 8;
+    uint8_t flags;
     ucs_status_t status;
-    bool is_busy;        /* on the worker's list, for progress to attend to */
-    bool is_stalled;     /* and only because a queue waits for an event */
-    bool may_need_flush; /* see ucp_ep_note_work() */
-    bool reports_resets; /* the user wants to know when the connection ends */
-    bool said_bye, heard_bye;
-    bool is_closed_by_force;
-    bool peer_handles_errors; /* by its hello */
-    bool is_lent_closed;      /* shown as a reply endpoint after its close, and pinned for good */
-    bool is_releasing; /* a reply endpoint has asked for an echo, and has sent nothing since */
-    bool wants_failover;
+    ucp_worker_h worker;
+    const ucp_lane_config_t *config; /* NULL until the peer's address is known */
+    uct_ep_h lanes[UCP_MAX_LANES];
+
+    void *states[UCP_SLOT_COUNT]; /* each feature's struct, made at its first use */
+    const ucp_channel_t *channel;
+    ucp_ep_peer_t *peer;
     ucp_lanes_t lost_lanes;
-    ucp_lanes_t greeted_lanes; /* by a hello of ucp_lanes_connect() */
-    ucp_lane_t rx_lane;        /* during a handler, where its message came in */
-    bool is_explained;         /* the failure has been logged */
-    bool is_reported;          /* and the handler has run */
-    uint32_t requests;         /* attached */
-    uint32_t pins;             /* other things that point here */
-    uint32_t round;            /* of shared copies; see rndv/share.h */
+    uint32_t requests; /* that are attached */
+    uint32_t refs;     /* by other things, which keep it from retiring */
 
-    ucs_list_link_t sends;       /* the user's operations, in order */
-    ucs_list_link_t replies;     /* what the peer waits for; never held up by a fence */
-    ucs_list_link_t awaiting;    /* requests that wait for the peer */
-    struct ucp_request *sending; /* its message is partly sent */
-    struct ucp_request *closing; /* a close that waits for the abort */
-
-    struct ucp_adapt *adapt;   /* NULL until large messages pass to or from a peer on this host */
-    ucs_time_t rails_deadline; /* for those that are slow to connect; see ucp_lanes_connect() */
-
-    ucp_arrival_t rx;
-    ucp_arrival_t *side_rx; /* for each of the other lanes, once one has had a message */
-
-    struct {
-        ucs_list_link_t data;
-        ucs_list_link_t receives;
-        ucs_list_link_t readable_link; /* linked to itself unless it is on the worker's list */
-        size_t bytes;
-    } stream;
-
+    ucs_list_link_t sends;    /* the user's operations, in order */
+    ucs_list_link_t replies;  /* what the peer waits for; never held up by a fence */
+    ucs_list_link_t awaiting; /* requests that wait for the peer */
     ucs_list_link_t link;
     ucs_list_link_t busy_link;
-    ucs_list_link_t fence_link; /* linked to itself unless it is on the worker's list */
-    ucs_hash_node_t node; /* keyed by the peer's id and the key, while it has a route and lives */
-    uint64_t peer_context;
-    uint32_t peer_window;              /* that a connection starts with */
-    ucp_address_entry_t *peer_entries; /* one for each lane, end to end */
-    ucp_ep_h twin; /* the other end, if both are on this worker and are not one endpoint */
-    struct ucp_socket *socket;          /* while it connects by socket address */
-    struct sockaddr_storage *sockaddrs; /* local, then remote; NULL if made from a worker address */
-    char *reason;
-    ucp_err_handler_cb_t on_error; /* gets user_data */
-    void *user_data;
+
+    char *reason;              /* the failure in words, until it has been logged */
+    ucp_err_handler_t handler; /* its argument is also the user data */
     char name[UCP_ENTITY_NAME_MAX];
 } ucp_ep_t;
+
+_Static_assert(offsetof(ucp_ep_t, lanes[1]) <= 64 && sizeof(ucp_ep_t) <= 400,
+               "the fast paths read one cache line, and an endpoint stays small");
+
+void ucp_ep_set_state(ucp_ep_h ep, ucp_ep_state_t state);
+
+/* Whether its ordered lane is open, so that messages can leave and arrive. */
+UCS_INLINE bool ucp_ep_is_open(const ucp_ep_t *ep)
+{
+    return ep->state >= UCP_EP_READY && ep->state < UCP_EP_FAILED;
+}
 
 UCS_INLINE bool ucp_ep_has_failed(const ucp_ep_t *ep)
 {
     return ep->state >= UCP_EP_FAILED;
 }
 
-UCS_INLINE uint64_t ucp_ep_key(const ucp_ep_t *ep)
+/* Whether the user has closed it, or has never had it and would find nothing in it. */
+UCS_INLINE bool ucp_ep_is_unwanted(const ucp_ep_t *ep)
 {
-    return ep->node.key[1];
+    return ep->holder >= UCP_EP_CLOSED ||
+           (ep->holder == UCP_EP_HIDDEN && !(ep->flags & UCP_EP_HAS_UNREAD_DATA));
 }
 
-UCS_INLINE uct_base_iface_t *ucp_ep_iface(const ucp_ep_t *ep, ucp_lane_t lane)
+UCS_INLINE const ucp_iface_t *ucp_ep_iface(const ucp_ep_t *ep, ucp_lane_t lane)
 {
-    return ep->route->ifaces[lane];
+    return ep->config->ifaces[lane];
 }
 
-/* Lets small sends and puts skip the queue, or stops that. Other threads read the quick limits. */
-UCS_INLINE void ucp_ep_set_clear(ucp_ep_h ep, bool is_clear)
+/* Lets small sends and puts skip the queue, or stops that. */
+UCS_INLINE void ucp_ep_set_fast_paths(ucp_ep_h ep, bool are_open)
 {
-    ep->short_limit = is_clear ? ep->route->short_limit : 0;
-    if (!ep->worker->is_shared) {
-        ep->quick_send_limit = ep->short_limit;
-        ep->quick_put_limit = is_clear && ep->rma.reads == 0 ? ep->route->short_put_limit : 0;
-    }
+    ep->short_limit = are_open ? ep->config->short_limit : 0;
+    ep->short_put_limit = are_open ? ep->config->short_put_limit : 0;
 }
 
+/* Has the next progress call attend to the endpoint. */
 UCS_INLINE void ucp_ep_schedule(ucp_ep_h ep)
 {
-    ep->is_stalled = false;
-    if (!ep->is_busy) {
-        ep->is_busy = true;
+    if (!(ep->flags & UCP_EP_SCHEDULED)) {
         ucs_list_add_tail(&ep->worker->busy_eps, &ep->busy_link);
     }
+    ep->flags = (ep->flags | UCP_EP_SCHEDULED) & ~UCP_EP_STALLED;
 }
 
 /*
@@ -186,9 +147,11 @@ UCS_INLINE void ucp_ep_schedule(ucp_ep_h ep)
  */
 UCS_INLINE void ucp_ep_note_work(ucp_ep_h ep)
 {
-    ep->is_releasing = false;
-    if (ucs_unlikely(!ep->may_need_flush)) {
-        ep->may_need_flush = true;
+    if (ucs_unlikely(ep->state == UCP_EP_RELEASING)) {
+        ucp_ep_set_state(ep, UCP_EP_READY);
+    }
+    if (ucs_unlikely(!(ep->flags & UCP_EP_MAY_NEED_FLUSH))) {
+        ep->flags |= UCP_EP_MAY_NEED_FLUSH;
         ucs_list_del(&ep->link);
         ucs_list_add_head(&ep->worker->eps, &ep->link);
     }
@@ -197,8 +160,8 @@ UCS_INLINE void ucp_ep_note_work(ucp_ep_h ep)
 /* Undoes ucp_ep_note_work(), for an endpoint that has nothing to flush. */
 UCS_INLINE void ucp_ep_note_idle(ucp_ep_h ep)
 {
-    ep->may_need_flush = false;
-    ucp_ep_set_clear(ep, false);
+    ep->flags &= ~UCP_EP_MAY_NEED_FLUSH;
+    ucp_ep_set_fast_paths(ep, false);
     ucs_list_del(&ep->link);
     ucs_list_add_tail(&ep->worker->eps, &ep->link);
 }
@@ -211,13 +174,30 @@ UCS_INLINE void ucp_ep_drop_count(ucp_ep_h ep, uint32_t *count)
     }
 }
 
-/* ep.c */
-
 /* In state CONNECTING, and hidden. Returns NULL, with a line of log, when memory has run out. */
 ucp_ep_h ucp_ep_new(ucp_worker_h worker);
 
-/* Frees what it has gathered while it was connected. */
-void ucp_ep_free_connection(ucp_ep_h ep);
+/* Gives a feature its zeroed struct. Returns NULL, with a line of log, when memory has run out. */
+void *ucp_ep_make_state(ucp_ep_h ep, ucp_slot_t slot, size_t size);
+void ucp_ep_free_state(ucp_ep_h ep, ucp_slot_t slot);
+
+/* Makes it OWNED. The name may be NULL. */
+void ucp_ep_give_to_user(ucp_ep_h ep, const char *name, bool handles_errors);
+
+/* Runs each feature's hook for the event. */
+void ucp_ep_notify(ucp_ep_h ep, ucp_ep_event_t event);
+
+/* Whether a request or a feature still needs the connection. */
+bool ucp_ep_is_busy(const ucp_ep_t *ep);
+
+/* For each message of the user's, before it is posted: keeps it behind the fences so far. */
+UCS_INLINE void ucp_ep_respect_fences(ucp_ep_h ep)
+{
+    if (ucs_unlikely(ep->send_epoch != ep->worker->fence_epoch)) {
+        ep->send_epoch = ep->worker->fence_epoch;
+        ucp_ep_notify(ep, UCP_EP_ON_FENCE);
+    }
+}
 
 /* Records the first failure. The words are logged later, if the failure costs something. */
 void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...) UCS_F_PRINTF(3, 4)
@@ -226,13 +206,20 @@ void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...) UCS_
 /* The peer has sent something that no peer of ours would. */
 void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what) __attribute__((cold));
 
+/* Keeps the failure out of the log, for a cause that has been logged already or needs no line. */
+void ucp_ep_forget_reason(ucp_ep_h ep);
+
 /* A request ends with an error: notices a failed lane, and logs the failure once if it matters. */
 ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters) __attribute__((cold));
 
-/* Runs its queues, aborts it, says bye or retires it, as is due. Returns how much it did. */
+/* The second step of a failure. This and the next need the worker's in_progress to be set. */
+void ucp_ep_abort(ucp_ep_h ep);
+
+/* Runs its queues and its features, then aborts or retires it if due. Returns how much it did. */
 unsigned ucp_ep_attend(ucp_ep_h ep);
 
-/* Aborts and frees every endpoint of a worker that is going away. */
-void ucp_ep_destroy_all(ucp_worker_h worker);
+/* For a worker that is going away. Features may still refer to endpoints between the two calls. */
+void ucp_ep_retire_all(ucp_worker_h worker);
+void ucp_ep_free_all(ucp_worker_h worker);
 
 #endif

@@ -23,8 +23,7 @@ static void ucp_inherit_unlock(void)
 
 /*
  * Another thread may have been inside a worker at the fork, and most children never touch one. So
- * this only diverts every call to ucp_worker_lock(): each fast path is closed to a shared worker,
- * or by a new fence.
+ * this only diverts every call to ucp_worker_lock(), by marking the worker as shared.
  */
 static void ucp_inherit_in_child(void)
 {
@@ -32,9 +31,8 @@ static void ucp_inherit_in_child(void)
 
     ucs_list_for_each (worker, &ucp_workers, link) {
         worker->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-        worker->is_inherited = worker->is_shared = true;
+        worker->is_inherited = worker->is_shared = worker->checks_calls = true;
         worker->is_armed = false;
-        worker->fences++;
     }
     ucp_inherit_unlock();
 }
@@ -83,21 +81,4 @@ ucs_status_t ucp_inherit_refuse(ucp_worker_h worker)
                   worker->name);
     }
     return UCP_INHERITED_STATUS;
-}
-
-unsigned ucp_inherit_progress(ucp_worker_h worker)
-{
-    ucs_list_link_t *posted = &worker->matcher.posted.list;
-
-    if (worker->inherited.in_progress || worker->is_dying) {
-        return 0;
-    }
-    worker->inherited.in_progress = true;
-    ucs_status_t status = ucp_inherit_refuse(worker);
-    unsigned count = ucp_worker_attend(worker);
-    for (; !ucs_list_is_empty(posted); count++) {
-        ucp_request_withdraw_receive(ucs_list_head(posted, ucp_request_t, posted.link), status);
-    }
-    worker->inherited.in_progress = false;
-    return count;
 }

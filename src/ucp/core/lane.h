@@ -1,12 +1,17 @@
-/* An endpoint's lanes: opening each at its first use, greeting the peer on it, and losing it. */
+/* An endpoint's lanes: opening each at its first use, and knowing which have failed. */
 #ifndef UCP_LANE_H
 #define UCP_LANE_H
 
 #include <ucp/core/ep.h>
 
-/* Keeps what is needed to open each lane of the route later. */
-ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_route_t *route,
-                            const ucp_address_entry_t *const *entries);
+/*
+ * Chooses the lanes to a peer, and keeps what is needed to open them later. Both sides come to the
+ * same lanes if they know the same addresses. A side that the peer has reached first is told its
+ * ordered lane instead: our interface `ours` (NULL to choose), and the peer's resource `theirs`.
+ * Logs a failure.
+ */
+ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key,
+                            uct_iface_h ours, uint64_t theirs);
 
 /* What arrives on the lane goes to `receiver`. */
 ucs_status_t ucp_lane_open(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver);
@@ -17,26 +22,29 @@ uct_ep_h ucp_lane_get(ucp_ep_h ep, ucp_lane_t lane);
 /* Why ucp_lane_get() has returned NULL. */
 ucs_status_t ucp_lane_error(const ucp_ep_t *ep, ucp_lane_t lane);
 
+/* Returns the error of a put or get. A lane that the system forbids, as it may cma, stays lost. */
+static inline ucs_status_t ucp_lane_note_error(ucp_ep_h ep, ucp_lane_t lane, ucs_status_t status)
+{
+    ep->lost_lanes |= status == UCS_ERR_IO_ERROR ? UCS_BIT(lane) : 0;
+    return status;
+}
+
 /* Those of the given lanes that are not known to have failed. */
 ucp_lanes_t ucp_lanes_alive(const ucp_ep_t *ep, ucp_lanes_t lanes);
 
-/*
- * Takes the lanes that have failed out of the set. Returns UCS_ERR_NO_RESOURCE until the others are
- * connected, and then UCS_OK. With `greet`, the peer's end of each then also takes messages.
- * Lanes that are much slower to connect than another in the set are taken out too, for this once.
- */
-ucs_status_t ucp_lanes_connect(ucp_ep_h ep, ucp_lanes_t *lanes, bool greet);
-
-ucp_wire_hello_t ucp_lane_hello(const ucp_ep_t *ep, ucp_lane_t lane);
-
-/* Which of the endpoint's lanes this is. */
-ucp_lane_t ucp_lane_of(const ucp_ep_t *ep, const uct_base_ep_t *uct_ep);
+/* Which of the endpoint's lanes this is. The peer's lane in a loopback pair counts as ordered. */
+UCS_INLINE ucp_lane_t ucp_lane_of(const ucp_ep_t *ep, uct_ep_h uct_ep)
+{
+    for (ucp_lane_t lane = 0; lane < UCP_MAX_LANES; lane++) {
+        if (ep->lanes[lane] == uct_ep) {
+            return lane;
+        }
+    }
+    return UCP_LANE_ORDERED;
+}
 
 /* Fails the endpoint with the status and the words of a lane that has failed. */
-void ucp_lane_fail_ep(ucp_ep_h ep, const uct_base_ep_t *uct_ep);
-
-/* The error handler of every interface. */
-ucs_status_t ucp_lane_on_failure(void *arg, uct_ep_h uct_ep, ucs_status_t status);
+void ucp_lane_fail_ep(ucp_ep_h ep, uct_ep_h uct_ep);
 
 void ucp_lanes_close(ucp_ep_h ep);
 

@@ -1,43 +1,23 @@
 /* How requests end, and the public calls that look at them or let them go. */
 #include <ucp/core/request.h>
 
-#include <ucp/core/bulk.h>
-#include <ucp/proto/adapt.h>
-#include <ucp/proto/message.h>
-#include <ucp/rma/rma.h>
-#include <ucp/stream/stream.h>
-
-#include <stdlib.h>
-
 static const ucp_request_param_t ucp_request_no_param;
 
-void ucp_request_on_last_hold(uct_completion_t *holds)
+void ucp_request_on_last_ref(uct_completion_t *refs)
 {
-    ucp_request_complete(ucs_container_of(holds, ucp_request_t, holds));
+    ucp_request_complete(ucs_container_of(refs, ucp_request_t, refs));
 }
 
 /* Undoes what the request did to its endpoint, and gives the status that the user sees. */
-ucs_status_t ucp_request_wind_up(ucp_request_t *request, ucs_status_t status)
+ucs_status_t ucp_request_detach(ucp_request_t *request, ucs_status_t status)
 {
     ucp_ep_h ep = request->ep;
 
-    if (request->flags & UCP_REQUEST_REGISTERED) {
-        ucp_bulk_release(request);
-    }
-    if (request->flags & UCP_REQUEST_TIMED) {
-        ucp_adapt_end(ep->adapt, request->data.length);
-    }
-    if (request->flags & UCP_REQUEST_OWNS_EXTRA) {
-        free((void *)request->out.extra);
-    }
-    if (request->flags & (UCP_REQUEST_AIMED | UCP_REQUEST_CONFIRMS)) {
-        status = ucp_rma_wind_up(request, status);
+    if (request->undo != NULL) {
+        status = request->undo(request, status);
     }
     if (ucs_unlikely(status != UCS_OK)) {
-        /* A flush that was still waiting when the link timed out has lost what it waited for. */
-        bool has_timed_out =
-            status == UCS_ERR_ENDPOINT_TIMEOUT && (request->flags & UCP_REQUEST_CONFIRMS);
-        bool is_harmless = (request->flags & UCP_REQUEST_HARMLESS) && !has_timed_out;
+        bool is_harmless = request->flags & UCP_REQUEST_HARMLESS;
         status = ucp_ep_blame(ep, status, !is_harmless && request->kind != UCP_REQUEST_INTERNAL);
         status = is_harmless ? UCS_OK : status;
     }
@@ -70,8 +50,8 @@ ucs_status_ptr_t ucp_request_return_done(ucp_request_t *request, const ucp_reque
 
 ucs_status_ptr_t ucp_request_return_later(ucp_request_t *request)
 {
-    if (request->holds.count > 1) {
-        request->holds.count--;
+    if (request->refs.count > 1) {
+        request->refs.count--;
     } else {
         ucs_list_add_tail(&request->worker->deferred, &request->link);
         ucp_wakeup_sleeper(request->worker);
@@ -102,7 +82,7 @@ ucp_request_t *ucp_request_get_internal(ucp_ep_h ep, ucp_send_nbx_callback_t cal
 
 static void ucp_request_on_child_done(void *handle, ucs_status_t status, void *parent)
 {
-    ucp_request_drop(parent, status);
+    ucp_request_unref(parent, status);
 }
 
 ucp_request_t *ucp_request_get_child(ucp_request_t *parent)
@@ -113,9 +93,9 @@ ucp_request_t *ucp_request_get_child(ucp_request_t *parent)
     ucp_request_t *child =
         ucp_request_get_own(parent->worker, kind, ucp_request_on_child_done, parent);
     if (child == NULL) {
-        ucp_request_note(parent, UCS_ERR_NO_MEMORY);
+        ucp_request_set_error(parent, UCS_ERR_NO_MEMORY);
     } else {
-        ucp_request_hold(parent);
+        ucp_request_ref(parent);
     }
     return child;
 }
@@ -184,53 +164,4 @@ ucs_status_t ucp_stream_recv_request_test(void *handle, size_t *length_p)
         *length_p = ucp_request_of(handle)->info.length;
     }
     return status;
-}
-
-void ucp_request_withdraw_receive(ucp_request_t *request, ucs_status_t status)
-{
-    request->flags &= ~UCP_REQUEST_POSTED;
-    ucp_match_remove_posted(&request->worker->matcher, &request->posted);
-    ucp_request_drop(request, status);
-}
-
-void ucp_request_cancel(ucp_worker_h worker, void *handle)
-{
-    ucp_request_t *request = ucp_request_of(handle);
-
-    ucp_worker_lock(worker);
-    if (request->flags & UCP_REQUEST_POSTED) {
-        if (request->kind == UCP_REQUEST_TAG_RECV) {
-            ucp_request_withdraw_receive(request, UCS_ERR_CANCELED);
-        } else {
-            ucp_stream_cancel(request);
-        }
-    } else if ((request->flags & UCP_REQUEST_UNMATCHED) && request->status == UCS_INPROGRESS) {
-        ucp_message_cancel(request);
-    }
-    ucp_worker_unlock(worker);
-}
-
-ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
-{
-    static const char *const kinds[] = {[UCP_REQUEST_INTERNAL] = "internal",
-                                        [UCP_REQUEST_SEND] = "send",
-                                        [UCP_REQUEST_FLUSH] = "flush",
-                                        [UCP_REQUEST_TAG_RECV] = "tag receive",
-                                        [UCP_REQUEST_DATA_RECV] = "receive"};
-    ucs_status_t status = ucp_request_check_status(handle);
-
-    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
-        if (!(attr->field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE)) {
-            return UCS_ERR_INVALID_PARAM;
-        }
-        snprintf(attr->debug_string, attr->debug_string_size, "%s request %p, host memory: %s",
-                 kinds[ucp_request_of(handle)->kind], handle, ucs_status_string(status));
-    }
-    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_STATUS) {
-        attr->status = status;
-    }
-    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_MEM_TYPE) {
-        attr->mem_type = UCS_MEMORY_TYPE_HOST;
-    }
-    return UCS_OK;
 }

@@ -1,16 +1,16 @@
 /*
  * A request: one operation, the user's or our own. The user's handle points just past it.
  *
- * There is one way to finish. A request keeps its first error and a count of holds: by the call
- * that posts it, a queue, a transport, an awaited reply, a body that is still arriving. It
- * completes when the last hold is dropped, so aborting it is dropping holds, whatever the protocol.
+ * There is one way to finish. A request keeps its first error and a count of references: by the
+ * call that posts it, a queue, a transport, an awaited reply, a body that is still arriving. It
+ * completes when the last one is dropped, so aborting it is the same for every protocol.
  */
 #ifndef UCP_REQUEST_H
 #define UCP_REQUEST_H
 
 #include <ucp/api/ucpx.h>
 #include <ucp/core/ep.h>
-#include <ucp/dt/dt.h>
+#include <ucp/mem/region.h>
 
 typedef enum {
     UCP_REQUEST_INTERNAL,
@@ -23,28 +23,15 @@ typedef enum {
 enum {
     UCP_REQUEST_EXTERNAL = UCP_OP_ATTR_FIELD_REQUEST, /* bit 0: in the user's memory */
 
-    UCP_REQUEST_RELEASED = UCS_BIT(1), /* goes back to the pool when it completes */
-    UCP_REQUEST_POSTED = UCS_BIT(2),   /* a receive that can be cancelled */
+    UCP_REQUEST_RELEASED = UCS_BIT(1),   /* goes back to the pool when it completes */
+    UCP_REQUEST_CANCELABLE = UCS_BIT(2), /* a receive or a message that has not been matched */
     UCP_REQUEST_QUEUED = UCS_BIT(3),
-    UCP_REQUEST_HARMLESS = UCS_BIT(4), /* a flush that a peer's departure cannot fail */
-
-    /* What completion must undo. */
-    UCP_REQUEST_REGISTERED = UCS_BIT(5), /* bulk.registered */
-    UCP_REQUEST_OWNS_EXTRA = UCS_BIT(6), /* out.extra */
-    UCP_REQUEST_AIMED = UCS_BIT(7),      /* rma.rkey, rma.signal.rkey and rma.list */
-    UCP_REQUEST_READS = UCS_BIT(8),      /* counts in the endpoint's rma.reads */
-    UCP_REQUEST_UNSETTLED = UCS_BIT(9),  /* counts in the endpoint's rma.unsettled */
-    UCP_REQUEST_CONFIRMS = UCS_BIT(10),  /* its completion confirms rma.covers */
-
-    UCP_REQUEST_AT_ONCE = UCS_BIT(11),   /* FORCE_IMM_CMPL: its step does all of it, or nothing */
-    UCP_REQUEST_UNMATCHED = UCS_BIT(12), /* a message that no receiver is known to have taken */
-    UCP_REQUEST_IN_REGION = UCS_BIT(13), /* its data is in rma.region, which may get unmapped */
-    UCP_REQUEST_EXPECTED = UCS_BIT(14),  /* a tagged receive that was posted before its RTS came */
-    UCP_REQUEST_BUFFERED = UCS_BIT(15),  /* a send that goes as UCP_WIRE_TAG_BUFFERED_RTS */
+    UCP_REQUEST_HARMLESS = UCS_BIT(4),  /* succeeds even if its endpoint fails */
+    UCP_REQUEST_AT_ONCE = UCS_BIT(5),   /* FORCE_IMM_CMPL: its step does all of it, or nothing */
+    UCP_REQUEST_IN_REGION = UCS_BIT(6), /* its data is from ucp_data_init_region() */
 
     UCP_REQUEST_FAST = UCP_OP_ATTR_FLAG_FAST_CMPL,
-    UCP_REQUEST_MULTI = UCP_OP_ATTR_FLAG_MULTI_SEND,
-    UCP_REQUEST_TIMED = UCS_BIT(20) /* a receive that counts in the endpoint's adapt */
+    UCP_REQUEST_MULTI = UCP_OP_ATTR_FLAG_MULTI_SEND
 };
 
 typedef struct ucp_request ucp_request_t;
@@ -56,20 +43,44 @@ typedef struct ucp_request ucp_request_t;
  */
 typedef ucs_status_t (*ucp_step_t)(ucp_request_t *request);
 
-/* A tagged or active message, until it becomes a rendezvous. */
+/* Whether a message has the request's data behind its head, and what the transport gets of it. */
+typedef enum {
+    UCP_BODY_NONE,
+    UCP_BODY_COPIED,
+    UCP_BODY_ZCOPY /* a byte stream may read plain data in place, until the request completes */
+} ucp_body_t;
+
+/* The message that a request sends next; see channel/channel.h. */
 typedef struct {
-    uint32_t flags; /* UCP_AM_SEND_FLAG_* */
-    ucp_operation_t operation;
-    ucp_proto_t proto;
-} ucp_send_state_t;
+    ucp_wire_head_t head;
+    const void *header; /* the user's, or a worker address */
+    uint16_t header_length;
+    uint16_t rkeys_length;
+    uint8_t id;
+    uint8_t head_length;
+    ucp_lane_t lane;
+    ucp_body_t body : 7;
+    bool is_started : 1;
+} ucp_outgoing_t;
+
+/* A request's buffer and the peer's, for puts and gets; see channel/transfer.h. */
+typedef struct {
+    ucp_lanes_t lanes;      /* that it takes */
+    ucp_lanes_t registered; /* whose handles are its own */
+    uint64_t address;
+    uct_mem_h memhs[UCP_MAX_LANES];
+    uct_rkey_t keys[UCP_MAX_LANES];
+    uct_completion_t comp;
+    ucp_step_t sequel; /* runs when the transfer has ended */
+} ucp_transfer_t;
 
 struct ucp_request {
     ucs_list_link_t link;
     ucs_status_t status; /* what the user sees: UCS_INPROGRESS until completion */
     ucp_request_kind_t kind : 8;
     uint32_t flags;
-    uint32_t expects; /* bits for the kinds of message that it awaits, or 0 */
-    uct_completion_t holds;
+    uint32_t expects;      /* bits for the kinds of message that it awaits, or 0 */
+    uct_completion_t refs; /* the count of references, and the first error */
     ucp_worker_h worker;
     ucp_ep_h ep;
     void (*callback)(void); /* of the type that goes with the kind, or NULL */
@@ -77,76 +88,32 @@ struct ucp_request {
     ucp_data_t data;
     ucp_mem_h memh; /* the user's for the buffer, or NULL */
     ucp_tag_recv_info_t info;
-    uint64_t padding; /* see the assertion below */
 
-    union {
-        ucp_match_entry_t posted;
+    uint64_t area[10]; /* for its protocol; see UCP_REQUEST_AREA() */
 
-        struct {
-            size_t unit; /* a partial receive is a multiple of this; 0 to wait for all */
-        } stream;
+    /* The rest is only for a request that is attached to an endpoint. */
+    ucp_step_t step;
 
-        /* A request that talks to a peer. */
-        struct {
-            ucp_step_t step;
-            uint64_t id;
-            ucs_list_link_t awaiting_link;
-            void (*on_done)(ucp_request_t *request, ucs_status_t status);
+    /* Optional. Releases what the protocol has taken, at completion. Returns the final status. */
+    ucs_status_t (*undo)(ucp_request_t *request, ucs_status_t status);
 
-            /* The message that it sends next. */
-            struct {
-                ucp_wire_head_t head;
-                size_t cost; /* that a tagged message has spent of the window */
-                const void *extra;
-                uint32_t extra_length;
-                uint32_t fences; /* the worker's count when the user's send was posted */
-                uint8_t id;
-                uint8_t head_length;
-                ucp_lane_t lane;
-                bool with_data;
-                bool is_started;
-            } out;
-
-            /* Its buffer and the peer's, for puts and gets. */
-            struct {
-                ucp_lanes_t lanes;      /* that it takes */
-                ucp_lanes_t registered; /* whose handles are its own */
-                uint64_t address;
-                uct_mem_h memhs[UCP_MAX_LANES];
-                uct_rkey_t keys[UCP_MAX_LANES];
-                uct_completion_t transfer;
-                ucp_step_t sequel; /* runs when the transfer has ended */
-            } bulk;
-
-            union {
-                ucp_send_state_t send;
-                struct {
-                    size_t length; /* of all; the data ends with the piece that is being sent */
-                    bool has_piece;
-                } stream_send;
-                struct {
-                    uint64_t peer_request;
-                    ucp_rndv_scheme_t scheme; /* that the sender has proposed */
-                } rndv;
-                struct {
-                    ucp_rkey_h rkey;           /* NULL for a list, or a signal alone */
-                    struct ucp_put_list *list; /* or NULL */
-                    ucpx_signal_t signal;      /* its rkey is NULL if there is none */
-                    union {
-                        uint64_t region; /* at the target */
-                        uint64_t guess;  /* what a NIC's compare-swap expects */
-                    };
-                    uint64_t old_word; /* and what it has found */
-                    uint32_t fences;   /* the worker's count when it was posted */
-                    uint32_t access;   /* the one UCT_MD_MEM_ACCESS_REMOTE_* right that it needs */
-                    struct {
-                        uint32_t by_message, by_device;
-                    } covers;
-                } rma;
-            };
-        };
-    };
+    uint64_t id; /* while it awaits a reply */
+    ucs_list_link_t awaiting_link;
+    void (*on_done)(ucp_request_t *request, ucs_status_t status); /* if set, takes a DONE */
+    ucp_outgoing_t out;
+    ucp_transfer_t transfer;
 };
+
+/* Marks a struct for the area, whose bytes have had other types before. */
+#define UCP_MAY_ALIAS __attribute__((may_alias))
+
+/* Defines a function that lays a protocol's own struct over a request's area. */
+#define UCP_REQUEST_AREA(type, function)                                                           \
+    _Static_assert(sizeof(type) <= sizeof(((ucp_request_t *)0)->area), #type " fits a request");   \
+    UCS_INLINE __typeof__(type) *function(const ucp_request_t *request)                            \
+    {                                                                                              \
+        return (void *)request->area;                                                              \
+    }
 
 /* By its size, and not by an attribute: a request in the user's memory is only word-aligned. */
 _Static_assert(sizeof(ucp_request_t) % 16 == 0 && _Alignof(ucp_request_t) == sizeof(void *),
@@ -157,8 +124,8 @@ UCS_INLINE ucp_request_t *ucp_request_of(void *handle)
     return (ucp_request_t *)handle - 1;
 }
 
-void ucp_request_on_last_hold(uct_completion_t *holds);
-ucs_status_t ucp_request_wind_up(ucp_request_t *request, ucs_status_t status);
+void ucp_request_on_last_ref(uct_completion_t *refs);
+ucs_status_t ucp_request_detach(ucp_request_t *request, ucs_status_t status);
 ucs_status_ptr_t ucp_request_return_done(ucp_request_t *request, const ucp_request_param_t *param);
 
 /* Whether ucp_request_take() has a request to give: the user's own, or a free one. */
@@ -184,7 +151,7 @@ UCS_INLINE void ucp_request_init(ucp_request_t *request, ucp_worker_h worker,
     request->flags =
         flags | (fields & (UCP_REQUEST_EXTERNAL | UCP_REQUEST_FAST | UCP_REQUEST_MULTI));
     request->expects = 0;
-    request->holds = (uct_completion_t){ucp_request_on_last_hold, 1, UCS_OK};
+    request->refs = (uct_completion_t){ucp_request_on_last_ref, 1, UCS_OK};
     request->worker = worker;
     request->ep = NULL;
     request->callback = fields & UCP_OP_ATTR_FIELD_CALLBACK ? (void (*)(void))param->cb.send : NULL;
@@ -192,7 +159,7 @@ UCS_INLINE void ucp_request_init(ucp_request_t *request, ucp_worker_h worker,
     request->memh = fields & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
 }
 
-/* Held once, by the caller, and with no data. Returns NULL when memory has run out. */
+/* With one reference, the caller's, and with no data. Returns NULL when memory has run out. */
 UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_t kind,
                                           const ucp_request_param_t *param)
 {
@@ -207,13 +174,15 @@ UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_
 /* One of our own, which frees itself. Without the memory for it, the endpoint fails. */
 ucp_request_t *ucp_request_get_internal(ucp_ep_h ep, ucp_send_nbx_callback_t callback, void *arg);
 
-/* A part of the parent's work: it holds the parent, and passes its error on. May return NULL. */
+/* A part of the parent's work: it has a reference to it, and passes its error on. May return NULL.
+ */
 ucp_request_t *ucp_request_get_child(ucp_request_t *parent);
 
 UCS_INLINE void ucp_request_attach(ucp_request_t *request, ucp_ep_h ep)
 {
     if (request->ep == NULL) {
         request->ep = ep;
+        request->undo = NULL;
         ep->requests++;
     }
 }
@@ -226,23 +195,31 @@ UCS_INLINE ucp_buffer_kind_t ucp_request_buffer_kind(const ucp_request_t *reques
 }
 
 /* Keeps the first error. UCS_OK changes nothing. */
-UCS_INLINE void ucp_request_note(ucp_request_t *request, ucs_status_t status)
+UCS_INLINE void ucp_request_set_error(ucp_request_t *request, ucs_status_t status)
 {
-    uct_completion_update_status(&request->holds, status);
+    uct_completion_update_status(&request->refs, status);
 }
 
-UCS_INLINE void ucp_request_hold(ucp_request_t *request)
+/* Makes the user's buffer the request's data, or sets the request's error. */
+UCS_INLINE void ucp_request_set_data(ucp_request_t *request, const void *buffer, size_t count,
+                                     const ucp_request_param_t *param, bool is_source)
 {
-    request->holds.count++;
+    ucp_request_set_error(request, ucp_data_init(&request->data, request->worker->context, buffer,
+                                                 count, param, is_source));
 }
 
-/* For the result of a transport call that was given &request->holds. */
-UCS_INLINE ucs_status_t ucp_request_hold_if_posted(ucp_request_t *request, ucs_status_t status)
+UCS_INLINE void ucp_request_ref(ucp_request_t *request)
+{
+    request->refs.count++;
+}
+
+/* For the result of a transport call that was given &request->refs. */
+UCS_INLINE ucs_status_t ucp_request_ref_if_posted(ucp_request_t *request, ucs_status_t status)
 {
     if (status != UCS_INPROGRESS) {
         return status;
     }
-    ucp_request_hold(request);
+    ucp_request_ref(request);
     ucp_wakeup_sleeper(request->worker);
     return UCS_OK;
 }
@@ -250,8 +227,8 @@ UCS_INLINE ucs_status_t ucp_request_hold_if_posted(ucp_request_t *request, ucs_s
 UCS_INLINE ucs_status_t ucp_request_final_status(ucp_request_t *request)
 {
     ucp_data_finish(&request->data);
-    return request->ep == NULL ? request->holds.status
-                               : ucp_request_wind_up(request, request->holds.status);
+    return request->ep == NULL ? request->refs.status
+                               : ucp_request_detach(request, request->refs.status);
 }
 
 /* Whether its completion takes more than a store of the status. */
@@ -260,7 +237,7 @@ UCS_INLINE bool ucp_request_is_watched(const ucp_request_t *request)
     return request->callback != NULL || (request->flags & UCP_REQUEST_RELEASED);
 }
 
-UCS_INLINE void ucp_request_announce(ucp_request_t *request, ucs_status_t status)
+UCS_INLINE void ucp_request_call_back(ucp_request_t *request, ucs_status_t status)
 {
     /* Once the status is out, another thread may reuse a request in the user's memory; and the
      * callback may free this one. So nothing is read from it afterwards unless it is ours. */
@@ -288,26 +265,23 @@ UCS_INLINE void ucp_request_complete(ucp_request_t *request)
     ucs_status_t status = ucp_request_final_status(request);
 
     if (ucp_request_is_watched(request)) {
-        ucp_request_announce(request, status);
+        ucp_request_call_back(request, status);
     } else {
         __atomic_store_n(&request->status, status, __ATOMIC_RELEASE);
     }
 }
 
-/* Drops a hold, with its outcome. */
-UCS_INLINE void ucp_request_drop(ucp_request_t *request, ucs_status_t status)
+/* Drops a reference, with its outcome. */
+UCS_INLINE void ucp_request_unref(ucp_request_t *request, ucs_status_t status)
 {
-    uct_completion_finish(&request->holds, status);
+    uct_completion_finish(&request->refs, status);
 }
 
-/* Ends a tagged receive that is posted and has not matched. */
-void ucp_request_withdraw_receive(ucp_request_t *request, ucs_status_t status);
-
-/* Drops the posting call's hold, and gives what that call returns. */
+/* Drops the posting call's reference, and gives what that call returns. */
 UCS_INLINE ucs_status_ptr_t ucp_request_return(ucp_request_t *request,
                                                const ucp_request_param_t *param)
 {
-    if (--request->holds.count > 0) {
+    if (--request->refs.count > 0) {
         return request + 1;
     }
     return ucp_request_return_done(request, param);
@@ -325,11 +299,12 @@ UCS_INLINE ucs_status_ptr_t ucp_request_none(const ucp_request_param_t *param)
         request->kind = UCP_REQUEST_SEND;
         request->flags = UCP_REQUEST_EXTERNAL;
         request->worker = NULL;
+        request->data.memory_type = UCS_MEMORY_TYPE_HOST;
     }
     return NULL;
 }
 
-/* Whether a call may be done without a request: plain host memory, and no callback is owed. */
+/* Whether a call may go without a request: no callback is owed, and no device memory is named. */
 UCS_INLINE bool ucp_request_is_optional(const ucp_request_param_t *param)
 {
     uint32_t fields = param->op_attr_mask;
@@ -355,6 +330,18 @@ UCS_INLINE size_t ucp_param_plain_length(const ucp_request_param_t *param, size_
     }
     ucp_request_none(param);
     return ucp_dt_contiguous_length(datatype, count);
+}
+
+/* The same where the buffer's memory type may have to be detected. */
+UCS_INLINE size_t ucp_param_host_length(ucp_worker_h worker, const ucp_request_param_t *param,
+                                        const void *buffer, size_t count)
+{
+    size_t length = ucp_param_plain_length(param, count);
+
+    return length == SIZE_MAX || (param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) ||
+                   ucp_memory_is_host(worker->context, buffer, length)
+               ? length
+               : SIZE_MAX;
 }
 
 /*

@@ -1,6 +1,5 @@
 /* Sleeping until there is work: one epoll descriptor over the interfaces' own and a signal. */
 #include <ucp/core/ep.h>
-#include <ucp/flow/flow.h>
 
 #include <ucs/arch/cpu.h>
 #include <ucs/debug/log.h>
@@ -26,9 +25,9 @@ ucs_status_t ucp_wakeup_add(ucp_worker_h worker, int fd)
     return worker->epoll_fd < 0 ? UCS_OK : ucp_wakeup_watch(worker->epoll_fd, fd, 0, NULL);
 }
 
-static bool ucp_wakeup_covers(const uct_base_iface_t *iface)
+static bool ucp_wakeup_covers(const ucp_iface_t *iface)
 {
-    return iface->attr.cap.event_flags & UCT_IFACE_FLAG_EVENT_FD;
+    return iface->info.attr.cap.event_flags & UCT_IFACE_FLAG_EVENT_FD;
 }
 
 ucs_status_t ucp_wakeup_init(ucp_worker_h worker, const ucp_worker_params_t *params)
@@ -42,8 +41,8 @@ ucs_status_t ucp_wakeup_init(ucp_worker_h worker, const ucp_worker_params_t *par
     ucs_status_t status = ucp_wakeup_watch(worker->epoll_fd, worker->signal_fd, 0, NULL);
     for (unsigned i = 0; i < worker->context->resource_count && status == UCS_OK; i++) {
         int fd;
-        if (ucp_wakeup_covers(worker->ifaces[i])) {
-            status = uct_iface_event_fd_get(&worker->ifaces[i]->super, &fd);
+        if (ucp_wakeup_covers(&worker->ifaces[i])) {
+            status = uct_iface_event_fd_get(worker->ifaces[i].handle, &fd);
             status = status == UCS_OK ? ucp_wakeup_add(worker, fd) : status;
         }
     }
@@ -99,7 +98,7 @@ static bool ucp_wakeup_has_work(ucp_worker_h worker)
 {
     ucp_ep_h ep;
     ucs_list_for_each (ep, &worker->busy_eps, busy_link) {
-        if (!ep->is_stalled) {
+        if (!(ep->flags & UCP_EP_STALLED)) {
             return true;
         }
     }
@@ -119,14 +118,18 @@ ucs_status_t ucp_worker_arm(ucp_worker_h worker)
     }
 
     ucp_worker_lock(worker);
-    ucp_budget_note_sleep(worker);
+    ucp_for_each_feature (feature, worker) {
+        if ((*feature)->worker_sleep != NULL) {
+            (*feature)->worker_sleep(worker);
+        }
+    }
     if (eventfd_read(worker->signal_fd, &signals) == 0 || ucp_wakeup_has_work(worker)) {
         status = UCS_ERR_BUSY;
     }
     for (unsigned i = 0; i < worker->context->resource_count && status == UCS_OK; i++) {
-        if (ucp_wakeup_covers(worker->ifaces[i])) {
-            status = uct_iface_event_arm(&worker->ifaces[i]->super,
-                                         UCT_EVENT_SEND_COMP | UCT_EVENT_RECV);
+        if (ucp_wakeup_covers(&worker->ifaces[i])) {
+            status =
+                uct_iface_event_arm(worker->ifaces[i].handle, UCT_EVENT_SEND_COMP | UCT_EVENT_RECV);
         }
     }
     worker->is_armed = status == UCS_OK;

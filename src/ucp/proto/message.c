@@ -1,50 +1,52 @@
 #include <ucp/proto/message.h>
 
-#include <ucp/proto/eager_sizes.h>
-#include <ucp/proto/tables.h>
-#include <ucp/rma/rma.h>
-#include <ucp/rndv/rndv.h>
-#include <ucp/wireup/wireup.h>
+#include <ucp/core/tables.h>
+#include <ucp/model/eager_sizes.h>
+#include <ucp/proto/rndv.h>
 
 #include <ucs/debug/log.h>
 
 #include <stdlib.h>
 
-enum {
-    UCP_FORM_SINGLE,
-    UCP_FORM_LONG,
-    UCP_FORM_RTS
-};
-
-_Static_assert(UCP_WIRE_TAG + UCP_FORM_RTS == UCP_WIRE_TAG_RTS &&
-                   UCP_WIRE_AM + UCP_FORM_RTS == UCP_WIRE_AM_RTS,
-               "the three forms of a kind have consecutive ids");
-
 static UCS_F_NOINLINE ucp_proto_t ucp_message_choose_rndv(const ucp_request_t *request)
 {
-    ucp_select_key_t key = ucp_request_key(request, request->send.operation);
-    ucp_model_t model = request->ep->route->model;
+    ucp_select_key_t key = ucp_request_key(request, ucp_send(request)->operation);
+    ucp_model_t model = request->ep->config->model;
     ucp_choice_t choice;
 
     model.rndv_threshold = 0;
     return ucp_model_choose(&model, &key, request->data.length, &choice);
 }
 
+/* For a send that must be eager, whatever the tables say of its size. */
+static ucp_proto_t ucp_message_choose_eager(const ucp_request_t *request)
+{
+    return request->ep->channel->is_zcopy && ucp_data_is_plain(&request->data)
+               ? UCP_PROTO_ZCOPY
+               : UCP_PROTO_FRAGMENTS;
+}
+
 static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
 {
-    if (request->send.flags & UCP_AM_SEND_FLAG_EAGER) {
-        return UCP_PROTO_FRAGMENTS;
-    }
-    if (request->send.flags & UCP_AM_SEND_FLAG_RNDV) {
+    const ucp_send_t *send = ucp_send(request);
+    ucp_ep_h ep = request->ep;
+
+    if (send->flags & UCP_AM_SEND_FLAG_RNDV && !(send->flags & UCP_AM_SEND_FLAG_EAGER)) {
         return ucp_message_choose_rndv(request);
     }
+
     /* As it would have been without a request. A program with only these never builds a table. */
-    if (request->data.length < request->ep->route->short_limit &&
-        request->send.operation == UCP_OPERATION_SEND && ucp_data_is_contiguous(&request->data)) {
-        return UCP_PROTO_SHORT;
-    }
-    return ucp_ep_select(request->ep, ucp_request_key(request, request->send.operation),
-                         request->data.length);
+    bool is_short = request->data.length < ep->config->short_limit &&
+                    send->operation == UCP_OPERATION_SEND && ucp_data_is_plain(&request->data);
+    ucp_proto_t proto =
+        is_short ? UCP_PROTO_SHORT
+        : send->flags & UCP_AM_SEND_FLAG_EAGER
+            ? ucp_message_choose_eager(request)
+            : ucp_ep_select(ep, ucp_request_key(request, send->operation), request->data.length);
+
+    /* The model knows neither the user's header nor the channel. */
+    bool may_be_short = request->out.header_length == 0 && ep->channel->fixed_lane != 0;
+    return proto == UCP_PROTO_SHORT && !may_be_short ? UCP_PROTO_COPY : proto;
 }
 
 /*
@@ -53,87 +55,63 @@ static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
  */
 static void ucp_message_keep_buffered(ucp_request_t *request)
 {
-    const ucp_route_t *route = request->ep->route;
+    const ucp_lane_config_t *config = request->ep->config;
+    ucp_send_t *send = ucp_send(request);
     size_t length = request->data.length;
 
-    if (request->send.operation != UCP_OPERATION_SEND || (request->flags & UCP_REQUEST_FAST) ||
-        (request->send.flags & UCP_AM_SEND_FLAG_RNDV) ||
-        route->model.rndv_threshold != UCS_SIZE_AUTO ||
-        (route->model.forbidden[UCP_OPERATION_SEND] & UCS_BIT(UCP_PROTO_FRAGMENTS))) {
+    if (send->operation != UCP_OPERATION_SEND || (request->flags & UCP_REQUEST_FAST) ||
+        (send->flags & UCP_AM_SEND_FLAG_RNDV) || config->model.rndv_threshold != UCS_SIZE_AUTO ||
+        (config->model.forbidden[UCP_OPERATION_SEND] & UCS_BIT(UCP_PROTO_FRAGMENTS))) {
         return;
     }
 
     /* With peer error handling UCX leaves shared memory out, and takes tcp. */
-    bool is_tcp_on_ucx = (request->ep->reports_resets || request->ep->peer_handles_errors) &&
-                         route->model.ordered.copies_by_cpu;
+    bool is_tcp_on_ucx =
+        ((request->ep->flags & UCP_EP_HANDLES_ERRORS) || request->ep->peer->handles_errors) &&
+        config->model.ordered.copies_by_cpu;
     if ((is_tcp_on_ucx && length < UCP_EAGER_ON_TCP) ||
-        (request->out.id == UCP_WIRE_AM && length < route->buffered_limit)) {
-        request->send.proto = UCP_PROTO_FRAGMENTS;
-    } else if (length < route->buffered_limit) {
-        request->flags |= UCP_REQUEST_BUFFERED;
+        (request->out.id == UCP_WIRE_AM && length < config->buffered_limit)) {
+        send->proto = ucp_message_choose_eager(request);
+    } else if (length < config->buffered_limit) {
+        send->is_buffered = true;
     }
 }
 
-/* The eager protocols differ only in the transport's calls, which ucp_message_step() picks by the
- * same limits as the model. */
-static ucs_status_t ucp_message_launch(ucp_request_t *request)
-{
-    ucp_proto_t proto = request->send.proto;
-    size_t room = request->ep->route->model.ordered.am.max_copy - UCP_WIRE_SINGLE_SIZE;
-    size_t size = ucs_align_up(request->out.extra_length, sizeof(uint64_t)) + request->data.length;
-
-    if (ucp_proto_is_rndv(proto) || request->send.operation == UCP_OPERATION_SEND_SYNC) {
-        if (request->flags & UCP_REQUEST_AT_ONCE) {
-            return UCS_ERR_NO_RESOURCE;
-        }
-        request->out.id = request->flags & UCP_REQUEST_BUFFERED ? UCP_WIRE_TAG_BUFFERED_RTS
-                                                                : request->out.id + UCP_FORM_RTS;
-        return ucp_rndv_announce(request, proto);
-    }
-
-    /* A generic datatype may pack less than it is asked to, so its length is always stated. */
-    if (size > room || request->data.kind == UCP_DATATYPE_GENERIC) {
-        request->out.id += UCP_FORM_LONG;
-        request->out.head.message.length = request->data.length;
-        request->out.head_length = UCP_WIRE_LONG_SIZE;
-    }
-    return ucp_request_go_on(request, ucp_message_step);
-}
-
-/* Not until now is the route sure to be known. */
+/* Not until now are the lanes sure to be known. */
 static ucs_status_t ucp_message_start(ucp_request_t *request)
 {
+    ucp_send_t *send = ucp_send(request);
     ucp_ep_h ep = request->ep;
     bool is_at_once = request->flags & UCP_REQUEST_AT_ONCE;
 
-    if (!ucp_wireup_is_ready(ep) || !ucp_fence_lets_message_go(request)) {
+    if (!ucp_channel_is_ready(ep)) {
         return UCS_ERR_NO_RESOURCE;
     }
-    request->send.proto = ucp_message_choose(request);
-    if (ucs_unlikely(request->send.proto == UCP_PROTO_NONE)) {
-        return ucp_ep_refuse(ep, ucp_request_key(request, request->send.operation),
-                             request->data.length);
+    send->is_buffered = false;
+    send->proto = ucp_message_choose(request);
+    if (ucs_unlikely(send->proto == UCP_PROTO_NONE)) {
+        return ucp_ep_refuse(ep, ucp_request_key(request, send->operation), request->data.length);
     }
-    if (ucp_proto_is_rndv(request->send.proto)) {
+    if (ucp_proto_is_rndv(send->proto)) {
         ucp_message_keep_buffered(request);
     }
+    if (ucs_unlikely(is_at_once) &&
+        (ucp_proto_is_rndv(send->proto) || send->operation == UCP_OPERATION_SEND_SYNC)) {
+        return UCS_ERR_NO_RESOURCE;
+    }
     if (request->out.id == UCP_WIRE_TAG) {
-        if (ucp_proto_is_rndv(request->send.proto) && ucp_rndv_may_skip(request)) {
-            request->send.proto = UCP_PROTO_FRAGMENTS;
-        }
-        bool is_kept_whole =
-            !ucp_proto_is_rndv(request->send.proto) || (request->flags & UCP_REQUEST_BUFFERED);
+        bool is_kept_whole = !ucp_proto_is_rndv(send->proto) || send->is_buffered;
         size_t cost = UCP_FLOW_OVERHEAD + (is_kept_whole ? request->data.length : 0);
         ucs_status_t status = ucp_flow_spend(request, cost);
         if (ucs_unlikely(status != UCS_OK)) {
             return status;
         }
-        request->out.cost = cost;
+        send->cost = cost;
     }
 
-    ucs_status_t status = ucp_request_go_on(request, ucp_message_launch);
+    ucs_status_t status = ucp_request_run(request, ucp_protocol(request, send->proto)->start);
     if (ucs_unlikely(is_at_once) && status != UCS_OK) {
-        ucp_flow_refund(ep, request->out.cost);
+        ucp_flow_refund(ep, send->cost);
     }
     return status;
 }
@@ -142,98 +120,88 @@ void ucp_message_cancel(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
 
-    request->flags &= ~UCP_REQUEST_UNMATCHED;
+    request->flags &= ~UCP_REQUEST_CANCELABLE;
     if (ucp_ep_has_failed(ep)) {
         return;
     }
     if ((request->flags & UCP_REQUEST_QUEUED) && !request->out.is_started) {
-        ucp_flow_refund(ep, request->out.cost);
+        ucp_flow_refund(ep, ucp_send(request)->cost);
         if (request->expects != 0) {
             ucp_request_stop_awaiting(request);
-            ucp_request_drop(request, UCS_OK);
+            ucp_request_unref(request, UCS_OK);
         }
         ucp_ep_schedule(ep); /* the next in the queue may wait for nothing */
         ucp_wakeup_sleeper(ep->worker);
         ucp_ep_dequeue(request, UCS_ERR_CANCELED);
     } else if (request->expects != 0 && request->out.id == UCP_WIRE_TAG_RTS) {
-        ucp_ep_reply(ep, UCP_WIRE_CANCEL, &request->id, sizeof(request->id));
+        ucp_channel_reply(ep, UCP_WIRE_CANCEL, &request->id, sizeof(request->id));
     }
 }
 
-static void ucp_message_set_header(ucp_request_t *request, const ucp_message_t *message,
-                                   ucp_ep_h ep)
+static ucs_status_t ucp_message_free_header(ucp_request_t *request, ucs_status_t status)
 {
-    request->out.extra = message->header;
-    request->out.extra_length = message->header_length;
-    if (message->flags & UCP_AM_SEND_FLAG_COPY_HEADER) {
-        void *copy = malloc(message->header_length);
-        if (copy == NULL) {
-            ucp_request_note(request, ucs_no_memory("a copy of a header"));
-            return;
-        }
-        request->out.extra = memcpy(copy, message->header, message->header_length);
-        request->flags |= UCP_REQUEST_OWNS_EXTRA;
-        ucp_request_attach(request, ep);
+    free(ucp_send(request)->header_copy);
+    return status;
+}
+
+static void ucp_message_copy_header(ucp_request_t *request, ucp_ep_h ep)
+{
+    void *copy = ucp_send(request)->header_copy = malloc(request->out.header_length);
+
+    if (copy == NULL) {
+        ucp_request_set_error(request, ucs_no_memory("a copy of a header"));
+        return;
     }
+    request->out.header = memcpy(copy, request->out.header, request->out.header_length);
+    ucp_request_attach(request, ep);
+    request->undo = ucp_message_free_header;
 }
 
 ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, const void *buffer,
                                   size_t count, const ucp_request_param_t *param)
 {
-    ucp_worker_h worker = ep->worker;
-
-    ucp_worker_lock(worker);
-    ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_SEND, param);
+    ucp_request_t *request = ucp_request_get(ep->worker, UCP_REQUEST_SEND, param);
     if (ucs_unlikely(request == NULL)) {
-        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
 
-    ucp_request_note(request, ucp_data_init(&request->data, buffer, count, param, true));
-    request->send.operation = message->operation;
-    request->send.flags = message->flags;
-    request->flags |= UCP_REQUEST_UNMATCHED;
-    request->out.cost = 0;
-    request->out.fences = worker->fences;
-    ucp_fence_enter(ep);
+    ucp_request_set_data(request, buffer, count, param, true);
+    *ucp_send(request) = (ucp_send_t){.flags = message->flags, .operation = message->operation};
+    request->flags |= UCP_REQUEST_CANCELABLE;
     request->out.head.word = message->word;
-    ucp_message_prepare(request, message->id, UCP_WIRE_SINGLE_SIZE, true);
-    if (message->header_length > 0) {
-        ucp_message_set_header(request, message, ep);
+    ucp_channel_prepare(request, message->id, UCP_WIRE_SINGLE_SIZE, UCP_BODY_COPIED);
+    request->out.header = message->header;
+    request->out.header_length = message->header_length;
+    if (message->header_length > 0 && (message->flags & UCP_AM_SEND_FLAG_COPY_HEADER)) {
+        ucp_message_copy_header(request, ep);
     }
-    return ucp_worker_leave(worker, ucp_ep_submit(ep, request, ucp_message_start, param));
+    ucp_ep_respect_fences(ep);
+    return ucp_channel_submit(ep, request, ucp_message_start, param);
 }
 
-static bool ucp_message_try_short(ucp_ep_h ep, ucp_wire_id_t id, uint64_t word, const void *buffer,
-                                  size_t length)
-{
-    size_t *credit = &ep->flow.credit;
-
-    ucp_worker_lock(ep->worker);
-    bool is_sent = length < ep->short_limit && ep->message_fences == ep->worker->fences &&
-                   *credit >= ucp_message_cost(id, length) &&
-                   uct_ep_am_short(ep->lanes[UCP_LANE_ORDERED], id, word, buffer, length) == UCS_OK;
-    *credit -= is_sent ? ucp_message_cost(id, length) : 0;
-    ucp_worker_unlock(ep->worker);
-    return is_sent;
-}
-
-/* The caller has tried a short send, unless that needs the lock. */
 ucs_status_ptr_t ucp_message_send_plain(ucp_ep_h ep, const void *buffer, size_t count,
                                         uint64_t word, const ucp_request_param_t *param,
                                         ucp_wire_id_t id)
 {
     ucp_message_t message = {
         id, word, UCP_OPERATION_SEND, id == UCP_WIRE_AM ? ucp_param_flags(param) : 0, NULL, 0};
-
-    if (ep->worker->is_shared &&
-        ucp_message_try_short(ep, id, word, buffer, ucp_param_plain_length(param, count))) {
-        return NULL;
-    }
     return ucp_message_send(ep, &message, buffer, count, param);
 }
 
 ucs_status_ptr_t ucp_message_send_refused(const ucp_plain_send_t *call, ucp_wire_id_t id)
 {
-    call->ep->flow.credit += ucp_message_cost(id, ucp_param_plain_length(call->param, call->count));
+    call->ep->credit += ucp_message_cost(id, ucp_param_plain_length(call->param, call->count));
     return ucp_message_send_plain(call->ep, call->buffer, call->count, call->word, call->param, id);
+}
+
+ucs_status_ptr_t ucp_message_check_and_send(ucp_ep_h ep, const void *buffer, size_t count,
+                                            uint64_t word, const ucp_request_param_t *param,
+                                            ucp_wire_id_t id)
+{
+    ucp_worker_h worker = ep->worker;
+    size_t length = ucp_param_host_length(worker, param, buffer, count);
+
+    ucp_worker_lock(worker);
+    return ucp_worker_leave(worker,
+                            ucp_message_send_short(ep, buffer, count, word, param, id, length));
 }

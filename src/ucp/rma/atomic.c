@@ -1,8 +1,6 @@
 /* Atomics. A request's data is where its result goes, and is empty if it fetches nothing. */
 #include <ucp/rma/rma.h>
 
-#include <uct/base/direct.h>
-
 #include <ucs/debug/log.h>
 
 UCS_INLINE uint64_t ucp_atomic_load(const void *operand, size_t size)
@@ -36,14 +34,12 @@ void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *word, void *result)
     ucp_atomic_do(atomic, word, result);
 }
 
-/* The whole of an atomic on mapped memory. A shared worker must be locked. */
-UCS_INLINE bool ucp_atomic_try_direct(ucp_ep_h ep, const ucp_wire_atomic_t *atomic, void *result,
-                                      ucp_rkey_h rkey, const ucp_request_param_t *param)
+/* The whole of an atomic on a peer's memory that is mapped here. */
+UCS_INLINE bool ucp_atomic_try_mapped(ucp_ep_h ep, const ucp_wire_atomic_t *atomic, void *result,
+                                      ucp_rkey_h rkey)
 {
-    void *word = ucp_request_is_optional(param)
-                     ? ucp_rma_direct(ep, rkey, atomic->access.address, atomic->access.length,
-                                      UCT_MD_MEM_ACCESS_REMOTE_ATOMIC)
-                     : NULL;
+    void *word = ucp_rma_direct(ep, rkey, atomic->access.address, atomic->access.length,
+                                UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
     if (word != NULL) {
         ucp_atomic_do(atomic, word, result);
     }
@@ -58,48 +54,85 @@ static bool ucp_atomic_try_own(ucp_ep_h ep, const ucp_wire_atomic_t *atomic, voi
                                        UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
     if (own != NULL) {
         ucp_atomic_do(atomic, (void *)atomic->access.address, result);
-        ucp_mem_unpin(own);
+        ucp_mem_unref(own);
     }
     return own != NULL;
 }
 
+/* Any atomic that ucp_atomic_try_mapped() has not done. */
 static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
                                                                ucp_wire_atomic_t atomic,
                                                                void *result, ucp_rkey_h rkey,
-                                                               const ucp_request_param_t *param)
+                                                               const ucp_request_param_t *param,
+                                                               bool needs_request)
 {
-    /* Open MPI's OpenSHMEM neither waits for nor frees an atomic that fetches nothing. Its operand
-     * has been copied, so it is complete as far as the caller can tell. */
+    static const ucp_request_param_t bytes;
     const uint32_t insisting = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-    ucp_worker_h worker = ep->worker;
+    const ucp_wire_access_t *access = &atomic.access;
 
-    ucp_worker_lock(worker);
-    if ((worker->is_shared && ucp_atomic_try_direct(ep, &atomic, result, rkey, param)) ||
-        (ucp_request_is_optional(param) && ucp_atomic_try_own(ep, &atomic, result, rkey))) {
-        return ucp_worker_leave(worker, ucp_request_none(param));
+    if (!needs_request && ucp_atomic_try_own(ep, &atomic, result, rkey)) {
+        return ucp_request_none(param);
     }
 
-    bool is_detached =
-        result == NULL && !(param->op_attr_mask & insisting) && !ucp_ep_has_failed(ep);
-    ucp_request_t *request = is_detached ? ucp_request_get_internal(ep, NULL, ep)
-                                         : ucp_request_get(worker, UCP_REQUEST_SEND, param);
+    /* Open MPI's OpenSHMEM neither waits for nor frees an atomic that fetches nothing. Its operand
+     * has been copied, so it is complete as far as the caller can tell. */
+    bool is_detached = result == NULL && !(param->op_attr_mask & insisting) &&
+                       !ucp_ep_has_failed(ep) && rkey != NULL &&
+                       ucp_rkey_check(rkey, access->address, access->length,
+                                      UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) == UCS_OK;
+    ucp_request_t *request = is_detached ? ucp_request_get_internal(ep, NULL, NULL)
+                                         : ucp_request_get(ep->worker, UCP_REQUEST_SEND, param);
     if (request == NULL) {
-        return ucp_worker_leave(worker, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
 
     request->out.head.atomic = atomic;
-    ucp_data_init_bytes(&request->data, result, result != NULL ? atomic.access.length : 0);
-    ucp_rma_aim(request, ep, rkey, atomic.access.address, atomic.access.length,
-                UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+    ucp_request_set_data(request, result, result != NULL ? access->length : 0, &bytes, false);
+    ucp_rma_set_target(request, ep, rkey, access->address, access->length,
+                       UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
     if (!is_detached) {
-        return ucp_worker_leave(worker, ucp_rma_submit(request, param));
+        return ucp_rma_submit(request, param);
     }
 
-    ucs_status_t status = request->holds.status;
-    request->callback = status == UCS_OK ? (void (*)(void))ucp_flush_keep_error : NULL;
+    ucs_status_t status = request->refs.status;
     ucp_rma_post(request);
-    return ucp_worker_leave(worker,
-                            status == UCS_OK ? ucp_request_none(param) : UCS_STATUS_PTR(status));
+    return status == UCS_OK ? ucp_request_none(param) : UCS_STATUS_PTR(status);
+}
+
+/* Compare-and-swap compares with the operand. The reply buffer brings the new value. */
+UCS_INLINE ucs_status_ptr_t ucp_atomic(ucp_ep_h ep, ucp_wire_atomic_t atomic, const void *operand,
+                                       const void *swap, void *result, ucp_rkey_h rkey,
+                                       const ucp_request_param_t *param, bool needs_request)
+{
+    atomic.compare = ucp_atomic_load(operand, atomic.access.length);
+    atomic.value = atomic.op == UCT_ATOMIC_OP_CSWAP ? ucp_atomic_load(swap, atomic.access.length)
+                                                    : atomic.compare;
+    return !needs_request && ucp_atomic_try_mapped(ep, &atomic, result, rkey)
+               ? ucp_request_none(param)
+               : ucp_atomic_post_request(ep, atomic, result, rkey, param, needs_request);
+}
+
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_checked(ucp_ep_h ep, ucp_wire_atomic_t atomic,
+                                                          const void *buffer, void *result,
+                                                          ucp_rkey_h rkey,
+                                                          const ucp_request_param_t *param)
+{
+    ucp_worker_h worker = ep->worker;
+    size_t size = atomic.access.length;
+    uint64_t operand, swap = 0;
+
+    ucs_status_t status = ucp_memory_read(worker->context, &operand, buffer, size)
+                              ?: atomic.op == UCT_ATOMIC_OP_CSWAP
+                                 ? ucp_memory_read(worker->context, &swap, result, size)
+                                 : UCS_OK;
+    if (status != UCS_OK) {
+        return UCS_STATUS_PTR(status);
+    }
+    bool needs_request = !ucp_request_is_optional(param) ||
+                         !ucp_memory_is_host(worker->context, result, result != NULL ? size : 0);
+    ucp_worker_lock(worker);
+    return ucp_worker_leave(
+        worker, ucp_atomic(ep, atomic, &operand, &swap, result, rkey, param, needs_request));
 }
 
 ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const void *buffer,
@@ -123,17 +156,9 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     }
 
-    /* Compare-and-swap compares with the operand. The reply buffer brings the new value. */
-    uint64_t operand = ucp_atomic_load(buffer, size);
-    ucp_wire_atomic_t atomic = {
-        .access = {.address = address, .length = size},
-        .op = ops[opcode],
-        .value = opcode == UCP_ATOMIC_OP_CSWAP ? ucp_atomic_load(result, size) : operand,
-        .compare = operand};
-
-    if (ucs_likely(!ep->worker->is_shared) &&
-        ucp_atomic_try_direct(ep, &atomic, result, rkey, param)) {
-        return ucp_request_none(param);
-    }
-    return ucp_atomic_post_request(ep, atomic, result, rkey, param);
+    ucp_wire_atomic_t atomic = {.access = {.address = address, .length = size}, .op = ops[opcode]};
+    return ucs_unlikely(ep->worker->checks_calls)
+               ? ucp_atomic_checked(ep, atomic, buffer, result, rkey, param)
+               : ucp_atomic(ep, atomic, buffer, result, result, rkey, param,
+                            !ucp_request_is_optional(param));
 }

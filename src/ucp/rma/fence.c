@@ -1,6 +1,6 @@
 /*
  * ucp_worker_fence(), and the order that it puts between endpoints, and between messages and
- * one-sided operations. The order among one endpoint's one-sided operations is in rma.c.
+ * one-sided operations. The order among one endpoint's one-sided operations is in choose.c.
  *
  * UCX's fence is a blocking flush of the worker, so programs count on its order across endpoints.
  * Ours never blocks. It notes the endpoints that have unfinished one-sided operations. The first
@@ -9,67 +9,96 @@
  */
 #include <ucp/rma/rma.h>
 
-#include <ucp/core/send.h>
-
-bool ucp_fence_check_message(ucp_request_t *request)
+static bool ucp_fence_has_unfinished(const ucp_ep_t *ep)
 {
-    ucp_ep_h ep = request->ep;
+    return !ucp_rma_is_idle(ep) && !ucp_ep_has_failed(ep);
+}
 
-    /* A one-sided operation may have waited for this fence already. */
-    if (request->out.fences != ep->rma.fences) {
-        /* The message may carry what a get or an atomic is still fetching. */
-        if (ep->rma.in_barrier || ep->rma.reads > 0 || ep->rma.unsettled > 0) {
-            return false;
-        }
+/* Whether a message may carry what a get or an atomic from before the fence is still fetching. */
+static bool ucp_fence_awaits_completions(const ucp_rma_ep_t *rma)
+{
+    return rma->in_barrier || rma->reads > 0 || rma->unsettled > 0;
+}
 
-        /* A message stays behind earlier messages, and behind a NIC's puts on its own lane. */
-        unsigned lanes_in_order = ep->failover == NULL ? UCS_BIT(UCP_LANE_ORDERED) : 0;
-        if (ep->rma.device_lanes & ~lanes_in_order) {
-            if (!(request->flags & UCP_REQUEST_AT_ONCE)) {
-                ucp_flush_start_barrier(ep);
-            }
-            return false;
-        }
+/* A message stays behind earlier messages, and behind a NIC's puts on its own lane. */
+static bool ucp_fence_needs_barrier(const ucp_rma_ep_t *rma)
+{
+    return rma->device_lanes & ~rma->ep->channel->fixed_lane;
+}
+
+/* Holds up the messages behind it. Its id is the epoch that they were posted in. */
+static ucs_status_t ucp_fence_gate_step(ucp_request_t *request)
+{
+    const ucp_rma_ep_t *rma = ucp_rma_ep(request->ep);
+
+    if (request->id == rma->done_epoch) {
+        return UCS_OK; /* a one-sided operation has waited for this fence already */
     }
-    ep->message_fences = request->out.fences;
-    return true;
+    if (ucp_fence_awaits_completions(rma)) {
+        return UCS_ERR_NO_RESOURCE;
+    }
+    if (ucp_fence_needs_barrier(rma)) {
+        ucp_flush_start_barrier(request->ep);
+        return UCS_ERR_NO_RESOURCE;
+    }
+    return UCS_OK;
+}
+
+void ucp_fence_on_message(ucp_ep_h ep)
+{
+    ucp_fence_enter(ep);
+
+    const ucp_rma_ep_t *rma = ucp_rma_ep(ep);
+    bool may_wait = rma != NULL && !ucp_ep_has_failed(ep) &&
+                    (ucp_fence_awaits_completions(rma) || ucp_fence_needs_barrier(rma) ||
+                     (!ucp_rma_is_idle(ep) && !ucs_list_is_empty(&ep->sends)));
+    ucp_request_t *gate = may_wait ? ucp_request_get_internal(ep, NULL, NULL) : NULL;
+    if (gate != NULL) {
+        gate->id = ep->worker->fence_epoch;
+        ucp_ep_post(ep, &ep->sends, gate, ucp_fence_gate_step);
+        ucp_request_unref(gate, UCS_OK);
+    }
+}
+
+void ucp_fence_untrack(ucp_ep_h ep)
+{
+    if (ucp_rma_ep(ep) != NULL) {
+        ucs_list_del(&ucp_rma_ep(ep)->fence_link);
+        ucs_list_head_init(&ucp_rma_ep(ep)->fence_link);
+    }
 }
 
 static ucs_status_t ucp_fence_marker_step(ucp_request_t *request)
 {
-    if (request->worker->fence.flushed < request->id) {
-        return UCS_ERR_NO_RESOURCE;
-    }
-    request->ep->rma.waiting--;
-    return UCS_OK;
+    return ucp_rma_worker(request->worker)->flushed < request->id ? UCS_ERR_NO_RESOURCE : UCS_OK;
 }
 
-/* An aborted marker has lost nothing for a later flush to report. The failure's own count stays. */
-static void ucp_fence_on_marker_done(void *handle, ucs_status_t status, void *arg)
+static void ucp_fence_on_marker_done(void *handle, ucs_status_t status, void *ep)
 {
-    ucp_ep_h ep = arg;
-
-    if (status != UCS_OK && ep->rma.waiting > 1) {
-        ep->rma.waiting--;
-    }
+    ucp_rma_ep(ep)->waiting--;
 }
 
 /*
- * A marker waits for the flush with this number. It counts as a one-sided operation that is
- * waiting, so those on mapped memory do not skip the queue.
+ * A marker waits for the flush with this number. It counts as waiting, so that operations on mapped
+ * memory do not skip the queue.
  */
 static void ucp_fence_post_marker(ucp_ep_h ep, uint64_t flush)
 {
+    ucp_rma_ep_t *rma = ucp_ep_has_failed(ep) ? NULL : ucp_rma_get_ep(ep);
     ucp_request_t *marker =
-        ucp_ep_has_failed(ep) ? NULL : ucp_request_get_internal(ep, ucp_fence_on_marker_done, ep);
+        rma != NULL ? ucp_request_get_internal(ep, ucp_fence_on_marker_done, ep) : NULL;
 
-    if (marker != NULL) {
-        marker->id = flush;
-        ep->rma.waiting++;
-        ucp_fence_track(ep);
-        ucp_ep_post(ep, &ep->sends, marker, ucp_fence_marker_step);
-        ucp_request_drop(marker, UCS_OK);
+    if (marker == NULL) {
+        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory for a fence");
+        return;
     }
+    marker->id = flush;
+    rma->waiting++;
+    rma->marked_epoch = flush != 0 ? ep->worker->fence_epoch : rma->marked_epoch;
+    ep->may_copy = false;
+    ucp_fence_track(rma);
+    ucp_ep_post(ep, &ep->sends, marker, ucp_fence_marker_step);
+    ucp_request_unref(marker, UCS_OK);
 }
 
 /* A later fence's flush covers what an earlier one's does, so either may end first. */
@@ -79,57 +108,52 @@ static void ucp_fence_on_flushed(void *handle, ucs_status_t status, void *arg)
     uint64_t flush = ucp_request_of(handle)->id;
     ucp_ep_h ep;
 
-    worker->fence.flushed = ucs_max(worker->fence.flushed, flush);
-    if (worker->fence.is_flushing && flush == worker->fence.flushes) {
-        worker->fence.is_pending = false;
+    ucp_rma_worker(worker)->flushed = ucs_max(ucp_rma_worker(worker)->flushed, flush);
+    if (ucp_rma_worker(worker)->is_flushing && flush == ucp_rma_worker(worker)->flushes) {
+        worker->is_fencing = false;
     }
     ucs_list_for_each (ep, &worker->busy_eps, busy_link) {
-        ep->is_stalled = false;
+        ep->flags &= ~UCP_EP_STALLED;
     }
-}
-
-static bool ucp_fence_has_unfinished(const ucp_ep_t *ep)
-{
-    return !ucp_rma_is_idle(ep) && !ucp_ep_has_failed(ep);
 }
 
 /* Returns false if `user`, the endpoint that needs it, has failed for lack of memory. */
 static bool ucp_fence_start_flush(ucp_ep_h user)
 {
     ucp_worker_h worker = user->worker;
-    ucp_ep_h ep;
+    ucp_rma_ep_t *rma;
 
     ucp_request_t *all = ucp_request_get_internal(user, ucp_fence_on_flushed, worker);
     if (all == NULL) {
         return false;
     }
-    all->id = ++worker->fence.flushes;
-    worker->fence.is_flushing = true;
-    worker->fence.only_ep = NULL;
-    ucs_list_for_each (ep, &worker->fence.eps, fence_link) {
+    all->id = ++ucp_rma_worker(worker)->flushes;
+    ucp_rma_worker(worker)->is_flushing = true;
+    ucp_rma_worker(worker)->only_ep = NULL;
+    ucs_list_for_each (rma, &ucp_rma_worker(worker)->eps, fence_link) {
+        ucp_ep_h ep = rma->ep;
         ucp_request_t *child = ucp_fence_has_unfinished(ep) ? ucp_request_get_child(all) : NULL;
         if (child != NULL) {
             ucp_flush_start(ep, child, true);
-            ucp_request_drop(child, UCS_OK);
+            ucp_request_unref(child, UCS_OK);
         } else if (ucp_fence_has_unfinished(ep)) {
             ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory for a fence");
         }
     }
-    ucp_request_drop(all, UCS_OK);
+    ucp_request_unref(all, UCS_OK);
     return true;
 }
 
 void ucp_fence_wait_for_others(ucp_ep_h ep)
 {
     ucp_worker_h worker = ep->worker;
-    ucp_ep_h only_ep = worker->fence.only_ep;
+    ucp_ep_h only_ep = ucp_rma_worker(worker)->only_ep;
 
     if (only_ep != NULL && !ucp_fence_has_unfinished(only_ep)) {
-        worker->fence.is_pending = false;
-    } else if (ep != only_ep && ep->marked_fences != worker->fences &&
-               (worker->fence.is_flushing || ucp_fence_start_flush(ep))) {
-        ep->marked_fences = worker->fences;
-        ucp_fence_post_marker(ep, worker->fence.flushes);
+        worker->is_fencing = false;
+    } else if (ep != only_ep && ucp_rma_peek(ep)->marked_epoch != worker->fence_epoch &&
+               (ucp_rma_worker(worker)->is_flushing || ucp_fence_start_flush(ep))) {
+        ucp_fence_post_marker(ep, ucp_rma_worker(worker)->flushes);
     }
 }
 
@@ -144,10 +168,11 @@ static void ucp_fence_mark_queue(ucp_ep_h ep)
 
 ucs_status_t ucp_worker_fence(ucp_worker_h worker)
 {
-    ucp_ep_h ep, next;
+    ucp_rma_ep_t *rma, *next;
+    ucp_ep_h ep;
     unsigned count = 0;
 
-    /* Orders the operations that are loads and stores; the count does so for the others. */
+    /* Orders the operations that are loads and stores; the new epoch does so for the others. */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     ucp_worker_lock(worker);
     ucs_list_for_each (ep, &worker->busy_eps, busy_link) {
@@ -157,16 +182,17 @@ ucs_status_t ucp_worker_fence(ucp_worker_h worker)
         ucp_fence_mark_queue(worker->attended_ep);
     }
 
-    ucs_list_for_each_safe (ep, next, &worker->fence.eps, fence_link) {
+    ucs_list_for_each_safe (rma, next, &ucp_rma_worker(worker)->eps, fence_link) {
+        ep = rma->ep;
         if (ucp_fence_has_unfinished(ep)) {
-            worker->fence.only_ep = count++ == 0 ? ep : NULL;
+            ucp_rma_worker(worker)->only_ep = count++ == 0 ? ep : NULL;
         } else {
             ucp_fence_untrack(ep);
         }
     }
-    worker->fences++;
-    worker->fence.is_pending = count > 0;
-    worker->fence.is_flushing = false;
+    ucp_worker_next_epoch(worker);
+    worker->is_fencing = count > 0;
+    ucp_rma_worker(worker)->is_flushing = false;
     ucp_worker_unlock(worker);
     return UCS_OK;
 }

@@ -1,9 +1,6 @@
-/* Puts of the SGL datatype. A NIC takes them as lists; on any other path each element is a put. */
+/* Puts of the SGL datatype. A NIC takes them as lists; with any other protocol each element is a
+ * put. */
 #include <ucp/rma/rma.h>
-
-#include <ucp/core/bulk.h>
-#include <ucp/core/lane.h>
-#include <ucp/rma/kernel.h>
 
 #include <ucs/debug/log.h>
 
@@ -99,11 +96,12 @@ static ucp_put_list_t *ucp_list_new(ucp_ep_h ep, ucp_lane_t lane, const ucp_dt_l
         if (length == 0) {
             continue;
         }
-        if (length > ep->route->model.lanes[lane].put.max_zcopy ||
+        if (length > ep->config->model.lanes[lane].put.max_zcopy ||
             remote->rkeys[i]->mapper != NULL ||
-            !ucp_rkey_for_lane(remote->rkeys[i], ep->route, lane, &list->keys[at]) ||
-            !ucp_bulk_handle(ep, lane, local->buffers[i], length, UCT_MD_MEM_ACCESS_LOCAL_READ,
-                             ucp_list_memh(local, i), &list->memhs[at], &list->is_own[at])) {
+            !ucp_memory_is_host(ep->worker->context, local->buffers[i], length) ||
+            !ucp_rkey_for_lane(remote->rkeys[i], ep->config, lane, &list->keys[at]) ||
+            !ucp_transfer_handle(ep, lane, local->buffers[i], length, UCT_MD_MEM_ACCESS_LOCAL_READ,
+                                 ucp_list_memh(local, i), &list->memhs[at], &list->is_own[at])) {
             ucp_list_free(ep, list);
             return NULL;
         }
@@ -117,8 +115,8 @@ static ucp_put_list_t *ucp_list_new(ucp_ep_h ep, ucp_lane_t lane, const ucp_dt_l
 
 ucs_status_t ucp_list_step(ucp_request_t *request)
 {
-    ucp_put_list_t *list = request->rma.list;
-    size_t most = ucp_ep_iface(request->ep, list->lane)->max_sgl_count;
+    ucp_put_list_t *list = ucp_rma_op(request)->list;
+    size_t most = ucp_ep_iface(request->ep, list->lane)->info.max_sgl_count;
     ucs_status_t status = UCS_OK;
 
     while (status == UCS_OK && list->posted < list->count) {
@@ -141,38 +139,41 @@ static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
 {
     const ucp_ep_t *ep = request->ep;
 
-    if (ep->route == NULL || ep->state == UCP_EP_CONNECTING || ep->wants_failover ||
-        ep->failover != NULL) {
+    if (ep->config == NULL || ep->state == UCP_EP_CONNECTING || ucp_channel_keeps_transfers(ep)) {
         return UCP_NO_LANE;
     }
-    ucp_lane_t lane =
-        request->rma.signal.rkey != NULL ? ucp_signal_lane(ep, &request->rma.signal) : UCP_NO_LANE;
-    if (lane == UCP_NO_LANE && ep->route->key.bulk != UCP_NO_LANE) {
+    ucp_lane_t lane = ucp_rma_op(request)->signal.rkey != NULL
+                          ? ucp_signal_lane(ep, &ucp_rma_op(request)->signal)
+                          : UCP_NO_LANE;
+    if (lane == UCP_NO_LANE && ep->config->key.bulk != UCP_NO_LANE) {
         lane = ucp_lanes_first(ucp_model_choose_rails(
-            &ep->route->model, ucp_lanes_alive(ep, ep->route->key.rails), false, 0));
+            &ep->config->model, ucp_lanes_alive(ep, ep->config->key.rails), false, 0));
     }
-    return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->put_sgl != NULL ? lane : UCP_NO_LANE;
+    return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->info.max_sgl_count > 0 ? lane
+                                                                                 : UCP_NO_LANE;
 }
 
 /* What the request is then left with is its signal, if it has one, which goes behind them all. */
 static void ucp_list_put_singly(ucp_request_t *request, const ucp_dt_local_sgl_t *local,
                                 const ucp_dt_remote_sgl_t *remote, size_t count)
 {
-    for (size_t i = 0; i < count && request->holds.status == UCS_OK; i++) {
+    static const ucp_request_param_t bytes;
+
+    for (size_t i = 0; i < count && request->refs.status == UCS_OK; i++) {
         ucp_request_t *child = local->lengths[i] > 0 ? ucp_request_get_child(request) : NULL;
         if (child != NULL) {
             child->memh = ucp_list_memh(local, i);
-            ucp_data_init_bytes(&child->data, local->buffers[i], local->lengths[i]);
-            ucp_rma_aim(child, request->ep, remote->rkeys[i], remote->remote_addrs[i],
-                        local->lengths[i], UCT_MD_MEM_ACCESS_REMOTE_PUT);
+            ucp_request_set_data(child, local->buffers[i], local->lengths[i], &bytes, true);
+            ucp_rma_set_target(child, request->ep, remote->rkeys[i], remote->remote_addrs[i],
+                               local->lengths[i], UCT_MD_MEM_ACCESS_REMOTE_PUT);
             if (ucp_kernel_try_at_once(child)) {
-                ucp_request_drop(child, UCS_OK);
+                ucp_request_unref(child, UCS_OK);
             } else {
                 ucp_rma_post(child);
             }
         }
     }
-    request->rma.signal.flags = UCPX_SIGNAL_FLAG_STRONG;
+    ucp_rma_op(request)->signal.flags = UCPX_SIGNAL_FLAG_STRONG;
 }
 
 ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_local_sgl_t *local,
@@ -193,17 +194,17 @@ ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_
             end = ucs_max(end, remote->remote_addrs[i] + local->lengths[i]);
         }
     }
-    ucp_request_note(request, status);
-    ucp_rma_aim(request, ep, NULL, 0, 0, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+    ucp_request_set_error(request, status);
+    ucp_rma_set_target(request, ep, NULL, 0, 0, UCT_MD_MEM_ACCESS_REMOTE_PUT);
     if (signal != NULL) {
         ucp_signal_attach(request, signal);
     }
 
-    if (request->holds.status == UCS_OK && end > 0) {
+    if (request->refs.status == UCS_OK && end > 0) {
         ucp_lane_t lane = ucp_list_choose_lane(request);
-        request->rma.list =
+        ucp_rma_op(request)->list =
             lane != UCP_NO_LANE ? ucp_list_new(ep, lane, local, remote, count) : NULL;
-        if (request->rma.list != NULL) {
+        if (ucp_rma_op(request)->list != NULL) {
             request->out.head.access = (ucp_wire_access_t){.address = start, .length = end - start};
         } else {
             ucp_list_put_singly(request, local, remote, count);

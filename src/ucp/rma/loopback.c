@@ -21,7 +21,7 @@ typedef struct ucp_loopback {
 
 void ucp_loopback_close(ucp_worker_h worker)
 {
-    ucp_loopback_t *loopback = worker->loopback;
+    ucp_loopback_t *loopback = ucp_rma_worker(worker)->loopback;
 
     if (loopback == NULL) {
         return;
@@ -33,7 +33,7 @@ void ucp_loopback_close(ucp_worker_h worker)
         uct_worker_destroy(loopback->worker);
     }
     free(loopback);
-    worker->loopback = NULL;
+    ucp_rma_worker(worker)->loopback = NULL;
 }
 
 static ucs_status_t ucp_loopback_connect(ucp_loopback_t *loopback)
@@ -65,7 +65,7 @@ static ucs_status_t ucp_loopback_open(ucp_worker_h worker)
         .open_mode = UCT_IFACE_OPEN_MODE_DEVICE,
         .mode.device = {resource->desc.tl_name, resource->desc.dev_name}};
 
-    ucp_loopback_t *loopback = worker->loopback = calloc(1, sizeof(*loopback));
+    ucp_loopback_t *loopback = ucp_rma_worker(worker)->loopback = calloc(1, sizeof(*loopback));
     if (loopback == NULL) {
         return ucs_no_memory("a connection to the NIC that does atomics");
     }
@@ -133,12 +133,14 @@ ucs_status_t ucp_domain_serve(ucp_worker_h worker, ucp_mem_h mem, const ucp_wire
     uct_md_h md = worker->context->mds[mem->domain.md];
     uct_rkey_bundle_t key;
     uint64_t packed;
-    ucs_status_t status = uct_md_mkey_pack(md, mem->handles[mem->domain.md], &packed)
-                              ?: uct_rkey_unpack(md->component, &packed, &key);
-    if (status == UCS_OK && worker->loopback == NULL) {
+    ucs_status_t status =
+        uct_md_mkey_pack(md, mem->handles[mem->domain.md], &packed)
+            ?: uct_rkey_unpack(worker->context->md_infos[mem->domain.md].component, &packed, &key);
+    if (status == UCS_OK && ucp_rma_worker(worker)->loopback == NULL) {
         status = ucp_loopback_open(worker);
     }
-    status = status ?: ucp_loopback_update(worker->loopback, atomic, key.rkey, result);
+    status =
+        status ?: ucp_loopback_update(ucp_rma_worker(worker)->loopback, atomic, key.rkey, result);
     if (status != UCS_OK) {
         ucp_loopback_close(worker);
     }

@@ -1,21 +1,109 @@
 /*
- * One-sided operations. Each takes one of three paths:
+ * One-sided operations. Their protocols are of three sorts:
  *
  *   at once     loads and stores of mapped memory, or a copy by the kernel
  *   by device   a NIC's own put, get or atomic
  *   by message  served in order by the target's progress, which checks it against a live region
  *
  * The last two leave an operation unconfirmed until a flush, or a later reply, says that it is
- * done. One that may take several goes is "unsettled" until it completes, and a flush waits for it.
+ * done. One that may take several attempts is "unsettled" until it completes, and a flush waits
+ * for it.
  *
- * A fence only counts. The next operation that could pass an unconfirmed one puts a flush ahead of
- * itself and waits in the queue. A write also waits for earlier gets that it may overlap.
+ * A fence only starts a new epoch. The next operation that could pass an unconfirmed one puts a
+ * flush ahead of itself and waits in the queue. A write also waits for earlier gets that it may
+ * overlap.
  */
 #ifndef UCP_RMA_H
 #define UCP_RMA_H
 
-#include <ucp/core/receive.h>
-#include <ucp/rma/mem.h>
+#include <ucp/channel/transfer.h>
+#include <ucp/mem/rkey.h>
+#include <ucp/proto/protocol.h>
+
+extern const ucp_feature_t ucp_rma_feature;
+
+/* One-sided operations of one sort, counted as they are issued and as they are known to be done. */
+typedef struct {
+    uint32_t issued;
+    uint32_t confirmed;
+} ucp_rma_count_t;
+
+/* The low byte of device_lanes has the lanes with an unconfirmed put or atomic. This gives the
+ * high byte: those with an unconfirmed get or atomic, which a later operation could pass. */
+#define UCP_RMA_PASSABLE(lanes) ((lanes) << UCP_MAX_LANES)
+
+/* An endpoint's, made by its first one-sided operation that needs a request. */
+typedef struct {
+    ucp_ep_h ep;
+    ucp_rma_count_t by_message, by_device;
+    uint32_t last_put_message; /* by_message.issued after the latest put that was a message */
+    uint32_t waiting;   /* operations and fence markers in the queue, which nothing may pass */
+    uint32_t unsettled; /* those in by_device that only their own completion confirms */
+    uint32_t reads;     /* incomplete gets and fetches; the gets lie within these bounds: */
+    uint64_t reads_start, reads_end;
+    uint16_t device_lanes; /* of the others in by_device */
+
+    uint32_t done_epoch;   /* all operations from before this fence epoch are known to be done */
+    uint32_t lane_epoch;   /* in which a fence was last passed on to a lane */
+    uint32_t marked_epoch; /* in which a marker was last queued; see fence.c */
+    ucs_list_link_t fence_link; /* linked to itself unless it is on the worker's list */
+
+    ucs_status_t error;        /* of an operation that is over, for the next flush to report */
+    bool is_failure_reported;  /* a flush has, and nothing has been posted since */
+    bool in_barrier;           /* see ucp_flush_start_barrier() */
+    bool has_refused;          /* one of the peer's operations, since its last flush */
+    bool has_awaited_shutdown; /* see kernel.c */
+} ucp_rma_ep_t;
+
+/* A worker's. All but the last is for the order across endpoints; see fence.c. */
+typedef struct {
+    ucs_list_link_t eps; /* that may have unfinished one-sided operations */
+    bool is_flushing;    /* the flush for the latest fence has been started */
+    ucp_ep_h only_ep;    /* until then, the endpoint that has all those operations, or NULL */
+    uint64_t flushes;    /* that have been started */
+    uint64_t flushed;    /* the number of the latest that has ended */
+    struct ucp_loopback *loopback; /* NULL until needed; see loopback.c */
+} ucp_rma_worker_t;
+
+/* A request's area. */
+typedef struct UCP_MAY_ALIAS {
+    ucp_rkey_h rkey;           /* NULL for a list, or a signal alone */
+    struct ucp_put_list *list; /* or NULL */
+    ucpx_signal_t signal;      /* its rkey is NULL if there is none */
+    union {
+        struct {
+            uint32_t by_message, by_device;
+        } covers; /* what its completion confirms */
+        struct {
+            uint64_t guess, old_word; /* what a NIC's compare-swap expects, and what it has found */
+        };
+    };
+    uint32_t epoch;  /* the worker's fence epoch when it was posted */
+    uint16_t access; /* the one UCT_MD_MEM_ACCESS_REMOTE_* right that it needs */
+    ucp_proto_t proto : 8;
+    bool is_waiting : 1, is_read : 1, is_unsettled : 1; /* it is in those counts of the endpoint */
+    bool confirms : 1;
+} ucp_rma_op_t;
+
+UCP_REQUEST_AREA(ucp_rma_op_t, ucp_rma_op)
+
+/* May be NULL, but not for a request that ucp_rma_set_target() has left without an error. */
+UCS_INLINE ucp_rma_ep_t *ucp_rma_ep(const ucp_ep_t *ep)
+{
+    return ep->states[UCP_SLOT_RMA];
+}
+
+/* For reading: an endpoint that has no struct yet gives one of zeros. */
+UCS_INLINE const ucp_rma_ep_t *ucp_rma_peek(const ucp_ep_t *ep)
+{
+    static const ucp_rma_ep_t unused;
+    return ucp_rma_ep(ep) ?: &unused;
+}
+
+UCS_INLINE ucp_rma_worker_t *ucp_rma_worker(ucp_worker_h worker)
+{
+    return worker->states[UCP_SLOT_RMA];
+}
 
 UCS_INLINE bool ucp_rma_is_confirmed(ucp_rma_count_t count)
 {
@@ -25,14 +113,27 @@ UCS_INLINE bool ucp_rma_is_confirmed(ucp_rma_count_t count)
 /* Whether the endpoint has no one-sided operation that is unconfirmed or waiting. */
 UCS_INLINE bool ucp_rma_is_idle(const ucp_ep_t *ep)
 {
-    return ep->rma.waiting == 0 && ucp_rma_is_confirmed(ep->rma.by_message) &&
-           ucp_rma_is_confirmed(ep->rma.by_device);
+    const ucp_rma_ep_t *rma = ucp_rma_peek(ep);
+    return rma->waiting == 0 && ucp_rma_is_confirmed(rma->by_message) &&
+           ucp_rma_is_confirmed(rma->by_device);
 }
 
-/* The same, and no fence has to wait for another endpoint. */
-UCS_INLINE bool ucp_rma_is_unhindered(const ucp_ep_t *ep)
+/*
+ * Whether loads and stores may do an operation now. ep->may_copy remembers a yes for the fast
+ * paths, so whatever makes the endpoint busy must clear that.
+ */
+UCS_INLINE bool ucp_rma_is_unhindered(ucp_ep_h ep)
 {
-    return ucp_rma_is_idle(ep) && !ep->worker->fence.is_pending;
+    if (ucs_unlikely(!ep->may_copy)) {
+        ep->may_copy = ucp_rma_is_idle(ep) && !ucp_ep_has_failed(ep);
+    }
+    return ep->may_copy && !ep->worker->is_fencing;
+}
+
+/* Opens or closes the fast path of puts, after a change of `reads` or `done_epoch`. */
+UCS_INLINE void ucp_rma_set_put_epoch(ucp_rma_ep_t *rma)
+{
+    rma->ep->put_epoch = rma->reads == 0 ? rma->done_epoch : 0;
 }
 
 UCS_INLINE ucs_status_t ucp_rkey_check(const ucp_rkey_t *rkey, uint64_t address, size_t size,
@@ -42,8 +143,8 @@ UCS_INLINE ucs_status_t ucp_rkey_check(const ucp_rkey_t *rkey, uint64_t address,
 }
 
 /* The local address for an operation that needs nothing but loads and stores; or NULL. */
-UCS_INLINE void *ucp_rma_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint64_t address,
-                                size_t size, unsigned access)
+UCS_INLINE void *ucp_rma_direct(ucp_ep_h ep, const ucp_rkey_t *rkey, uint64_t address, size_t size,
+                                unsigned access)
 {
     bool is_direct =
         rkey != NULL && (rkey->direct_access & access) && ucp_rma_is_unhindered(ep) &&
@@ -52,57 +153,40 @@ UCS_INLINE void *ucp_rma_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint
     return ucs_likely(is_direct) ? (void *)(address + rkey->mapped.rkey) : NULL;
 }
 
-/* The same for a region of this context, at its own address. Returns it pinned, or NULL. */
-UCS_INLINE ucp_mem_h ucp_rma_direct_own(const ucp_ep_t *ep, const ucp_rkey_t *rkey,
-                                        uint64_t address, size_t size, unsigned access)
+/* The same for a region of this context, at its own address. Returns it with a reference, or NULL.
+ */
+UCS_INLINE ucp_mem_h ucp_rma_direct_own(ucp_ep_h ep, const ucp_rkey_t *rkey, uint64_t address,
+                                        size_t size, unsigned access)
 {
     ucp_mem_h mem = NULL;
 
     if (rkey != NULL && (rkey->direct_access & access) && rkey->mapped.handle == NULL &&
         ucp_rma_is_unhindered(ep)) {
-        ucp_mem_pin(ep->worker->context, rkey->region, address, size, access, &mem);
+        ucp_mem_ref(ep->worker->context, rkey->region, address, size, access, &mem);
     }
     return mem;
 }
 
 /* Whether a lane has a key to the region, or needs none. */
-UCS_INLINE bool ucp_rkey_for_lane(const ucp_rkey_t *rkey, const ucp_route_t *route, ucp_lane_t lane,
-                                  uct_rkey_t *key_p)
+UCS_INLINE bool ucp_rkey_for_lane(const ucp_rkey_t *rkey, const ucp_lane_config_t *config,
+                                  ucp_lane_t lane, uct_rkey_t *key_p)
 {
-    unsigned md = route->key.lanes[lane].peer_md;
+    unsigned md = config->key.lanes[lane].peer_md;
     bool has_key = rkey->mds & UCS_BIT(md);
 
     *key_p = has_key ? rkey->keys[md] : 0;
-    return has_key || !(route->ifaces[lane]->md->attr.cap.flags & UCT_MD_FLAG_NEED_RKEY);
-}
-
-/*
- * A word is copied by one load and one store. memcpy and ucs_copy_small() store it twice, and so
- * could set a flag again that the target has seen and cleared in between.
- */
-UCS_INLINE void ucp_rma_copy(void *dest, const void *source, size_t length)
-{
-    if (ucs_likely(length == sizeof(uint64_t))) {
-        memcpy(dest, source, sizeof(uint64_t));
-    } else if (length == sizeof(uint32_t)) {
-        memcpy(dest, source, sizeof(uint32_t));
-    } else if (length == sizeof(uint16_t)) {
-        memcpy(dest, source, sizeof(uint16_t));
-    } else if (length == sizeof(uint8_t)) {
-        memcpy(dest, source, sizeof(uint8_t));
-    } else {
-        ucs_copy_small(dest, source, length);
-    }
+    return has_key || (!(config->ifaces[lane]->md_info->attr.cap.flags & UCT_MD_FLAG_NEED_RKEY) &&
+                       (config->ifaces[lane]->info.memory_types & UCS_BIT(rkey->memory_type)));
 }
 
 UCS_INLINE bool ucp_rma_is_put(const ucp_request_t *request)
 {
-    return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
+    return ucp_rma_op(request)->access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
 }
 
 UCS_INLINE bool ucp_rma_is_get(const ucp_request_t *request)
 {
-    return request->rma.access == UCT_MD_MEM_ACCESS_REMOTE_GET;
+    return ucp_rma_op(request)->access == UCT_MD_MEM_ACCESS_REMOTE_GET;
 }
 
 /* NICs are given only 64-bit atomics. Doing a narrower one on the word round it would write its
@@ -115,47 +199,76 @@ UCS_INLINE bool ucp_atomic_fits_nic(const ucp_wire_atomic_t *atomic)
 /* Counts an operation that a flush of these lanes confirms. See UCP_RMA_PASSABLE(). */
 UCS_INLINE void ucp_rma_note_by_device(ucp_ep_h ep, unsigned lanes)
 {
-    ep->rma.by_device.issued++;
-    ep->rma.device_lanes |= lanes;
+    ucp_rma_ep(ep)->by_device.issued++;
+    ucp_rma_ep(ep)->device_lanes |= lanes;
 }
 
-/* rma.c */
+/* op.c, and choose.c */
 
 /* Logs why, unless the key allows the operation. */
 ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, uint64_t address, size_t size, unsigned access);
 
-/* Makes the request this operation, or notes why it cannot be. The key is NULL for size 0. */
-void ucp_rma_aim(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, uint64_t address,
-                 size_t size, unsigned access);
+/* Makes it at the first call. Returns NULL, with a line of log, when memory has run out. */
+ucp_rma_ep_t *ucp_rma_get_ep(ucp_ep_h ep);
 
-/* Lets go of its keys and its list. */
-void ucp_rma_unaim(ucp_request_t *request);
+/* Makes the request this operation, or sets its error. The rkey may be NULL for size 0. */
+void ucp_rma_set_target(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, uint64_t address,
+                        size_t size, unsigned access);
 
-/* Posts a request that has been aimed, and gives what the call returns. */
+/* Posts a request that has its target, and gives what the call returns. */
 ucs_status_ptr_t ucp_rma_submit(ucp_request_t *request, const ucp_request_param_t *param);
 
-/* The same for one of our own requests. Drops the caller's hold. */
+/* The same for one of our own requests. Drops the caller's reference. */
 void ucp_rma_post(ucp_request_t *request);
 
-/* The step that chooses the path, and waits for its turn. */
+/* The step that chooses the protocol, and waits for the operation's turn. */
 ucs_status_t ucp_rma_start(ucp_request_t *request);
+
+/* Takes the operation out of the endpoint's `waiting`, if it is in it. */
+void ucp_rma_stop_waiting(ucp_request_t *request);
 
 /* Counts an operation that only its own completion confirms. */
 void ucp_rma_note_unsettled(ucp_request_t *request);
 
-/* move.c: the steps of each path, on bulk.lanes. */
-ucs_status_t ucp_rma_in_place(ucp_request_t *request);
+/* Counts a get or a fetch until it completes. Does nothing for other operations. */
+void ucp_rma_note_if_read(ucp_request_t *request);
+
+/* Leaves the first error to the next flush of the endpoint. UCS_OK changes nothing. */
+static inline void ucp_rma_keep_error(ucp_ep_h ep, ucs_status_t status)
+{
+    if (ucp_rma_ep(ep) != NULL && ucp_rma_ep(ep)->error == UCS_OK) {
+        ucp_rma_ep(ep)->error = status;
+    }
+}
+
+static inline void ucp_rma_count(const ucp_request_t *request, ucp_proto_t proto)
+{
+    ucp_protocol_count(request, proto, ucp_rma_is_get(request));
+}
+
+/* by_message.c: the first step of UCP_PROTO_RMA_MESSAGE, which the others fall back to. */
 ucs_status_t ucp_rma_by_message(ucp_request_t *request);
-ucs_status_t ucp_rma_by_parts(ucp_request_t *request);
-ucs_status_t ucp_rma_by_bulk(ucp_request_t *request, ucp_proto_t proto);
+
+/* The same for an operation that is counted already, as a PUT or GET on each of transfer.lanes. */
+ucs_status_t ucp_rma_parts_step(ucp_request_t *request);
+
+/* kernel.c */
+
+/* For a request at the head of its queue: whether the kernel can copy it. Sets transfer.lanes. */
+bool ucp_kernel_choose(ucp_request_t *request);
+
+/* Does a put or get that has just got its target, if this is its protocol and it need not wait. */
+bool ucp_kernel_try_at_once(ucp_request_t *request);
+
+/* mapped.c */
 
 /* Fails an operation whose region is found unmapped here. The next flush reports a put's too. */
 void ucp_rma_refuse(ucp_request_t *request, ucs_status_t status);
 
-/* The rails that have a key to the request's region. Fills in bulk.keys. */
+/* by_device.c: the rails that have a key to the request's region. Fills in transfer.keys. */
 ucp_lanes_t ucp_rma_keyed_rails(ucp_request_t *request);
 
-/* put_get.c: any put, with a signal or NULL; or any get. Takes the worker's lock. */
+/* put_get.c: any put, with a signal or NULL; or any get. The caller has the worker's lock. */
 ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t address, ucp_rkey_h rkey,
                          const ucp_request_param_t *param, unsigned access,
                          const ucpx_signal_t *signal);
@@ -170,7 +283,7 @@ void ucp_list_free(ucp_ep_h ep, struct ucp_put_list *list);
 
 /* signal.c */
 
-/* Adds a signal to a put that has been aimed. */
+/* Adds a signal to a put that has its target. */
 void ucp_signal_attach(ucp_request_t *request, const ucpx_signal_t *signal);
 
 /* The lane whose list the signal could follow, or UCP_NO_LANE. */
@@ -207,19 +320,16 @@ static inline uint64_t ucp_atomic_outcome(const ucp_wire_atomic_t *atomic, uint6
 
 /* loopback.c */
 
-/* At the target: does an atomic in the domain of its region, which is pinned, and gives the old
- * value. */
+/* At the target: does an atomic in the domain of its region, which the caller has a reference to,
+ * and gives the old value. */
 ucs_status_t ucp_domain_serve(ucp_worker_h worker, ucp_mem_h mem, const ucp_wire_atomic_t *atomic,
                               uint64_t *result);
 void ucp_loopback_close(ucp_worker_h worker);
 
-/* domain.c */
+/* nic_atomic.c */
 
 /* A lane that is alive and leads to the NIC of the key's domain, or UCP_NO_LANE. */
 ucp_lane_t ucp_domain_lane(const ucp_ep_t *ep, const ucp_rkey_t *rkey);
-
-/* The step of an atomic, or of a SET signal alone, that the NIC does on the request's one lane. */
-ucs_status_t ucp_domain_atomic(ucp_request_t *request);
 
 /*
  * Takes what the posting of an atomic on the request's one lane has returned, and counts it in the
@@ -227,43 +337,29 @@ ucs_status_t ucp_domain_atomic(ucp_request_t *request);
  */
 ucs_status_t ucp_domain_posted(ucp_request_t *request, ucs_status_t status, uct_completion_t *comp);
 
-#define UCP_DOMAIN_TEXT_MAX 96
-const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX]);
-
 /* fence.c */
 
 void ucp_fence_wait_for_others(ucp_ep_h ep);
 
-/* For each operation of the user's, before it is posted. */
+/* For each one-sided operation of the user's, before it is posted. */
 UCS_INLINE void ucp_fence_enter(ucp_ep_h ep)
 {
-    if (ucs_unlikely(ep->worker->fence.is_pending)) {
+    if (ucs_unlikely(ep->worker->is_fencing)) {
         ucp_fence_wait_for_others(ep);
     }
 }
 
 /* Has the next fence look at the endpoint. After a fence, no fast path opens before this. */
-UCS_INLINE void ucp_fence_track(ucp_ep_h ep)
+UCS_INLINE void ucp_fence_track(ucp_rma_ep_t *rma)
 {
-    if (ucs_unlikely(ucs_list_is_empty(&ep->fence_link)) && !ucp_ep_has_failed(ep)) {
-        ucs_list_add_tail(&ep->worker->fence.eps, &ep->fence_link);
+    if (ucs_unlikely(ucs_list_is_empty(&rma->fence_link)) && !ucp_ep_has_failed(rma->ep)) {
+        ucs_list_add_tail(&ucp_rma_worker(rma->ep->worker)->eps, &rma->fence_link);
     }
 }
 
-UCS_INLINE void ucp_fence_untrack(ucp_ep_h ep)
-{
-    ucs_list_del(&ep->fence_link);
-    ucs_list_head_init(&ep->fence_link);
-}
-
-bool ucp_fence_check_message(ucp_request_t *request);
-
-/* Whether a tagged, active or stream send at the head of the queue has no fence to wait for. */
-UCS_INLINE bool ucp_fence_lets_message_go(ucp_request_t *request)
-{
-    return ucs_likely(request->out.fences == request->ep->message_fences) ||
-           ucp_fence_check_message(request);
-}
+/* The hooks for UCP_EP_ON_FENCE and UCP_EP_ON_RETIRE. */
+void ucp_fence_on_message(ucp_ep_h ep);
+void ucp_fence_untrack(ucp_ep_h ep);
 
 /* flush.c */
 
@@ -273,49 +369,22 @@ void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict);
 /* Puts a flush at the head of the queue, and holds back one-sided operations until it is done. */
 void ucp_flush_start_barrier(ucp_ep_h ep);
 
-/* The callback of a request that nobody waits for: leaves its error to the next flush of `ep`. */
-void ucp_flush_keep_error(void *handle, ucs_status_t status, void *ep);
-
-ucs_status_t ucp_rma_wind_up(ucp_request_t *request, ucs_status_t status);
-void ucp_rma_on_refusal(ucp_ep_h ep, ucs_status_t status);
+/* For a request that has completed: confirms what it covers. */
+void ucp_rma_confirm(const ucp_request_t *request);
 
 /* target.c */
-void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_rma_on_flush(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
+
+/* Logs that a put or an atomic has met an unmapped region, and leaves that to the next flush. */
+void ucp_rma_on_refusal(ucp_ep_h ep, ucs_status_t status);
 
 /*
- * A peer's put may take several progress calls, and the user may unmap in between. So a request
- * with UCP_REQUEST_IN_REGION is pinned for each piece. Returns false if the region has gone. For
- * other requests these do nothing.
- */
-bool ucp_rma_pin_region(ucp_request_t *request);
-
-UCS_INLINE bool ucp_rma_pin(ucp_request_t *request)
-{
-    return ucs_likely(!(request->flags & UCP_REQUEST_IN_REGION)) || ucp_rma_pin_region(request);
-}
-
-UCS_INLINE void ucp_rma_unpin(ucp_request_t *request)
-{
-    if (ucs_unlikely(request->flags & UCP_REQUEST_IN_REGION)) {
-        ucp_mem_unpin(request->memh);
-        request->memh = NULL;
-    }
-}
-
-/*
- * Whether the answer to a get is sent straight from the region. The transport may then read it
+ * Whether the answer to a get may be sent straight from the region. The transport may then read it
  * after an unmap, so a DONE follows the data, and says whether the region is still mapped.
  */
-UCS_INLINE bool ucp_rma_get_is_lent(const ucp_ep_t *ep, ucp_lane_t lane, size_t length)
+UCS_INLINE bool ucp_rma_get_is_zcopy(const ucp_ep_t *ep, ucp_lane_t lane, size_t length)
 {
-    const ucp_lane_limits_t *limits = &ep->route->model.ordered.am;
-
     return lane != UCP_LANE_ORDERED ||
-           (limits->max_zcopy > 0 && ep->failover == NULL && length > limits->max_copy);
+           (ep->channel->is_zcopy && length > ep->config->model.ordered.am.max_copy);
 }
 
 #endif

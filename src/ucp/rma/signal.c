@@ -1,12 +1,9 @@
 /*
- * Put with signal. A signal rides on a put's request, and goes with the data where the two share a
- * path: a copy and a release, one message, or a list and its trailer. Otherwise the data is split
- * off, and what is left is a strong signal with no data.
+ * Put with signal. A signal rides on a put's request, and goes with the data where one protocol can
+ * take both: a copy and a release, one message, or a list and its trailer. Otherwise the data is
+ * split off, and what is left is a strong signal with no data.
  */
 #include <ucp/rma/rma.h>
-
-#include <ucp/core/lane.h>
-#include <ucp/core/send.h>
 
 #include <ucs/debug/log.h>
 #include <ucs/time/time.h>
@@ -24,13 +21,13 @@ static bool ucp_signal_is_valid(const ucpx_signal_t *signal)
 
 void ucp_signal_attach(ucp_request_t *request, const ucpx_signal_t *signal)
 {
-    ucs_status_t status = request->holds.status
+    ucs_status_t status = request->refs.status
                               ?: ucp_rma_check(signal->rkey, signal->remote_addr, sizeof(uint64_t),
                                                UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
-    ucp_request_note(request, status);
+    ucp_request_set_error(request, status);
     if (status == UCS_OK) {
-        request->rma.signal = *signal;
-        ucp_rkey_hold(signal->rkey);
+        ucp_rma_op(request)->signal = *signal;
+        ucp_rkey_ref(signal->rkey);
     }
 }
 
@@ -42,8 +39,9 @@ ucp_lane_t ucp_signal_lane(const ucp_ep_t *ep, const ucpx_signal_t *signal)
         return UCP_NO_LANE;
     }
     ucp_lane_t lane = ucp_domain_lane(ep, rkey);
-    lane = lane == UCP_NO_LANE && ep->failover == NULL ? UCP_LANE_ORDERED : lane;
-    return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->put_sgl != NULL ? lane : UCP_NO_LANE;
+    lane = lane == UCP_NO_LANE && !ucp_channel_keeps_transfers(ep) ? UCP_LANE_ORDERED : lane;
+    return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->info.max_sgl_count > 0 ? lane
+                                                                                 : UCP_NO_LANE;
 }
 
 ucs_status_t ucp_signal_split(ucp_request_t *request)
@@ -54,21 +52,24 @@ ucs_status_t ucp_signal_split(ucp_request_t *request)
     }
 
     /* This way round, since the signal may have to wait for the data's request to complete. */
-    put->flags |= UCP_REQUEST_AIMED | (request->flags & (UCP_REQUEST_FAST | UCP_REQUEST_MULTI));
+    ucp_request_attach(put, request->ep);
+    put->undo = request->undo;
+    put->flags |= request->flags & (UCP_REQUEST_FAST | UCP_REQUEST_MULTI);
     put->data = request->data;
     put->memh = request->memh;
     put->out.head.access = request->out.head.access;
-    put->bulk.address = request->bulk.address;
-    put->rma = request->rma;
-    put->rma.signal.rkey = NULL;
+    put->transfer.address = request->transfer.address;
+    put->transfer.registered = 0;
+    *ucp_rma_op(put) = *ucp_rma_op(request);
+    ucp_rma_op(put)->signal.rkey = NULL;
 
     ucp_data_init_bytes(&request->data, NULL, 0);
     request->out.head.access = (ucp_wire_access_t){0};
-    request->rma.rkey = NULL;
-    request->rma.list = NULL;
-    request->rma.signal.flags |= UCPX_SIGNAL_FLAG_STRONG;
+    ucp_rma_op(request)->rkey = NULL;
+    ucp_rma_op(request)->list = NULL;
+    ucp_rma_op(request)->signal.flags |= UCPX_SIGNAL_FLAG_STRONG;
 
-    request->ep->rma.waiting++;
+    ucp_rma_ep(request->ep)->waiting++;
     ucp_ep_post_first(request->ep, put, ucp_rma_start);
     return UCS_ERR_NO_RESOURCE;
 }
@@ -84,9 +85,9 @@ void ucp_signal_write(const ucpx_signal_t *signal, ucp_wire_signal_t *head)
 
 ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool is_last)
 {
-    const ucpx_signal_t *signal = &request->rma.signal;
+    const ucpx_signal_t *signal = &ucp_rma_op(request)->signal;
     ucp_ep_h ep = request->ep;
-    ucp_lane_t lane = ucp_lanes_first(request->bulk.lanes);
+    ucp_lane_t lane = ucp_lanes_first(request->transfer.lanes);
     ucp_wire_signal_t message = {0};
     uct_trailer_t trailer = {UCT_TRAILER_MESSAGE, .id = UCP_WIRE_SIGNAL, .message = &message,
                              .length = sizeof(message)};
@@ -96,8 +97,7 @@ ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool i
         return ucp_lane_error(ep, lane);
     }
     if (!is_last || signal->rkey == NULL) {
-        return ucp_request_hold_if_posted(
-            request, ucp_ep_iface(ep, lane)->put_sgl(uct_ep, sgl, &request->holds));
+        return ucp_request_ref_if_posted(request, uct_ext_ep_put_sgl(uct_ep, sgl, &request->refs));
     }
 
     /* A SET in a NIC's domain takes several goes, and so never comes here. */
@@ -105,61 +105,59 @@ ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool i
     if (by_device) {
         trailer = (uct_trailer_t){UCT_TRAILER_ADD, .address = signal->remote_addr,
                                   .value = signal->value};
-        ucp_rkey_for_lane(signal->rkey, ep->route, lane, &trailer.rkey);
+        ucp_rkey_for_lane(signal->rkey, ep->config, lane, &trailer.rkey);
     } else {
         ucp_signal_write(signal, &message);
     }
     uct_sgl_t whole = *sgl;
     whole.trailer = &trailer;
 
-    ucs_status_t status = ucp_ep_iface(ep, lane)->put_sgl(uct_ep, &whole, &request->holds);
+    ucs_status_t status = uct_ext_ep_put_sgl(uct_ep, &whole, &request->refs);
     if (status >= 0) {
-        ep->rma.by_message.issued += !by_device;
-        ep->rma.device_lanes |=
-            by_device && ep->failover == NULL ? UCP_RMA_PASSABLE(UCS_BIT(lane)) : 0;
+        ucp_rma_ep(ep)->by_message.issued += !by_device;
+        ucp_rma_ep(ep)->device_lanes |=
+            by_device && !ucp_channel_keeps_transfers(ep) ? UCP_RMA_PASSABLE(UCS_BIT(lane)) : 0;
     }
-    return ucp_domain_posted(request, status, &request->holds);
+    return ucp_domain_posted(request, status, &request->refs);
 }
 
-/* The whole of it on mapped memory. A shared worker must be locked. */
-UCS_INLINE bool ucp_signal_try_direct(ucp_ep_h ep, const void *buffer, size_t count,
-                                      uint64_t address, ucp_rkey_h rkey,
-                                      const ucpx_signal_t *signal, const ucp_request_param_t *param)
+/* `length` is from ucp_param_host_length(). On mapped memory this is all of the operation. */
+UCS_INLINE ucs_status_ptr_t ucp_put_signal(ucp_ep_h ep, const void *buffer, size_t count,
+                                           uint64_t address, ucp_rkey_h rkey,
+                                           const ucpx_signal_t *signal,
+                                           const ucp_request_param_t *param, size_t length)
 {
-    ucp_datatype_t datatype = ucp_param_datatype(param);
-    size_t length = ucp_dt_contiguous_length(datatype, count);
     uint64_t *word = ucp_rma_direct(ep, signal->rkey, signal->remote_addr, sizeof(*word),
                                     UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+    void *place = length > 0 && word != NULL
+                      ? ucp_rma_direct(ep, rkey, address, length, UCT_MD_MEM_ACCESS_REMOTE_PUT)
+                      : word;
 
-    if (word == NULL || ep->rma.error != UCS_OK || !ucp_dt_is_contiguous(datatype) ||
-        !ucp_request_is_optional(param)) {
-        return false;
+    if (place == NULL || length == SIZE_MAX || ucp_rma_peek(ep)->error != UCS_OK) {
+        return ucp_rma(ep, (void *)buffer, count, address, rkey, param,
+                       UCT_MD_MEM_ACCESS_REMOTE_PUT, signal);
     }
     if (length > 0) {
-        void *place = ucp_rma_direct(ep, rkey, address, length, UCT_MD_MEM_ACCESS_REMOTE_PUT);
-        if (place == NULL) {
-            return false;
-        }
-        ucp_rma_copy(place, buffer, length);
+        ucp_copy_once(place, buffer, length);
     }
     ucp_signal_raise(word, signal->op == UCPX_SIGNAL_SET, signal->value);
-    return true;
+    return NULL;
 }
 
 ucs_status_ptr_t ucpx_put_signal_nbx(ucp_ep_h ep, const void *buffer, size_t count,
                                      uint64_t remote_addr, ucp_rkey_h rkey,
                                      const ucpx_signal_t *signal, const ucp_request_param_t *param)
 {
+    ucp_worker_h worker = ep->worker;
+
     if (ucs_unlikely(!ucp_signal_is_valid(signal))) {
         ucs_error("a put with signal needs a signal, with a known operation and flags");
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     }
-    if (ucs_likely(!ep->worker->is_shared) &&
-        ucp_signal_try_direct(ep, buffer, count, remote_addr, rkey, signal, param)) {
-        return ucp_request_none(param);
-    }
-    return ucp_rma(ep, (void *)buffer, count, remote_addr, rkey, param,
-                   UCT_MD_MEM_ACCESS_REMOTE_PUT, signal);
+    size_t length = ucp_param_host_length(worker, param, buffer, count);
+    ucp_worker_lock(worker);
+    return ucp_worker_leave(
+        worker, ucp_put_signal(ep, buffer, count, remote_addr, rkey, signal, param, length));
 }
 
 ucs_status_t ucpx_signal_at(const ucpx_signal_table_t *table, size_t index, ucpx_signal_t *signal)

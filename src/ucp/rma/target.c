@@ -1,45 +1,34 @@
 /* The target's side of one-sided operations that come by message. Replies keep their order. */
 #include <ucp/rma/rma.h>
 
-#include <ucp/core/send.h>
+#include <ucs/debug/log.h>
 
 static void ucp_rma_answer(ucp_ep_h ep, uint64_t peer_request, ucs_status_t status)
 {
-    if (ucs_unlikely(status != UCS_OK || peer_request != 0)) {
-        ep->rma.has_refused |= peer_request == 0;
-        ucp_ep_reply_done(ep, peer_request, status);
+    const int64_t word = status;
+
+    if (peer_request != 0) {
+        ucp_channel_reply_done(ep, peer_request, status);
+    } else if (ucs_likely(status == UCS_OK)) {
+        return;
+    } else if (ucp_rma_get_ep(ep) != NULL) {
+        ucp_rma_ep(ep)->has_refused = true;
+        ucp_channel_reply(ep, UCP_WIRE_REFUSED, &word, sizeof(word));
+    } else {
+        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to refuse an operation");
     }
 }
 
-/* Refuses the operation unless a live region allows it. That is then pinned in *mem_p. */
+/* Refuses the operation unless a live region allows it. *mem_p then has a reference. */
 static ucs_status_t ucp_rma_admit(ucp_ep_h ep, const ucp_wire_access_t *access, unsigned right,
                                   ucp_mem_h *mem_p)
 {
-    ucs_status_t status = ucp_mem_pin(ep->worker->context, access->region, access->address,
+    ucs_status_t status = ucp_mem_ref(ep->worker->context, access->region, access->address,
                                       access->length, right, mem_p);
     if (ucs_unlikely(status != UCS_OK)) {
         ucp_rma_answer(ep, access->request, status);
     }
     return status;
-}
-
-bool ucp_rma_pin_region(ucp_request_t *request)
-{
-    return ucp_mem_pin(request->worker->context, request->rma.region,
-                       (uintptr_t)request->data.buffer, request->data.length,
-                       UCT_MD_MEM_ACCESS_LOCAL_READ, &request->memh) == UCS_OK;
-}
-
-static ucp_request_t *ucp_rma_get_request(ucp_ep_h ep, const ucp_wire_access_t *access,
-                                          ucp_send_nbx_callback_t callback)
-{
-    ucp_request_t *request = ucp_request_get_internal(ep, callback, ep);
-    if (request != NULL) {
-        request->flags |= UCP_REQUEST_IN_REGION;
-        request->rma.region = access->region;
-        ucp_data_init_bytes(&request->data, (void *)access->address, access->length);
-    }
-    return request;
 }
 
 /* The region may have been unmapped half way. */
@@ -50,35 +39,41 @@ static void ucp_rma_on_put_done(void *handle, ucs_status_t status, void *ep)
 
 /* Returns true if the put is done. One that is refused is answered, and its data dropped. */
 UCS_INLINE bool ucp_rma_take_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload,
-                                 ucs_status_t status, ucp_send_nbx_callback_t when_done)
+                                 ucs_status_t status, const ucp_mem_t *mem,
+                                 ucp_send_nbx_callback_t when_done)
 {
     const ucp_wire_access_t *access = &head->access;
 
     /* There may have been a fence, so other CPUs must see the earlier puts before this one. */
     __atomic_thread_fence(__ATOMIC_RELEASE);
 
-    if (ucs_likely(status == UCS_OK && payload.length == access->length)) {
-        ucp_rma_copy((void *)access->address, payload.bytes, payload.length);
+    if (ucs_likely(status == UCS_OK && payload.length == access->length &&
+                   (mem == NULL || mem->memory_type == UCS_MEMORY_TYPE_HOST))) {
+        ucp_copy_once((void *)access->address, payload.bytes, payload.length);
         return true;
     }
 
-    ucp_request_t *request = ucp_rma_get_request(ep, access, status == UCS_OK ? when_done : NULL);
+    ucp_request_t *request = ucp_request_get_internal(ep, status == UCS_OK ? when_done : NULL, ep);
     if (request != NULL) {
+        if (mem != NULL) {
+            ucp_data_init_region(&request->data, mem, access->address, access->length);
+            request->flags |= UCP_REQUEST_IN_REGION;
+        }
         request->out.head = *head;
-        ucp_request_note(request, status);
-        ucp_ep_receive(ep, request, access->length, payload);
-        ucp_request_drop(request, UCS_OK);
+        ucp_request_set_error(request, status);
+        ucp_channel_receive(ep, request, access->length, payload);
+        ucp_request_unref(request, UCS_OK);
     }
     return false;
 }
 
-void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+static void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     ucp_mem_h mem;
 
     ucs_status_t status = ucp_rma_admit(ep, &head->access, UCT_MD_MEM_ACCESS_REMOTE_PUT, &mem);
-    bool is_done = ucp_rma_take_put(ep, head, payload, status, ucp_rma_on_put_done);
-    ucp_mem_unpin(mem);
+    bool is_done = ucp_rma_take_put(ep, head, payload, status, mem, ucp_rma_on_put_done);
+    ucp_mem_unref(mem);
     if (is_done) {
         ucp_rma_answer(ep, head->access.request, UCS_OK);
     }
@@ -91,7 +86,7 @@ static ucs_status_t ucp_rma_admit_signal(ucp_ep_h ep, const ucp_wire_signal_t *s
     ucp_wire_access_t word = {signal->region, signal->address & ~UCP_WIRE_SIGNAL_BITS,
                               sizeof(uint64_t), 0};
 
-    return ep->rma.has_refused && (signal->address & UCP_WIRE_SIGNAL_STRONG)
+    return ucp_rma_peek(ep)->has_refused && (signal->address & UCP_WIRE_SIGNAL_STRONG)
                ? UCS_ERR_CANCELED
                : ucp_rma_admit(ep, &word, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC, mem_p);
 }
@@ -121,11 +116,11 @@ static void ucp_rma_on_signalled_put_done(void *handle, ucs_status_t status, voi
         ucp_rma_answer(ep, 0, status);
     } else if (ucp_rma_admit_signal(ep, signal, &mem) == UCS_OK) {
         ucp_rma_raise(ep, mem, signal);
-        ucp_mem_unpin(mem);
+        ucp_mem_unref(mem);
     }
 }
 
-void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+static void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     ucp_mem_h signal_mem = NULL, data_mem = NULL;
 
@@ -133,23 +128,23 @@ void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t p
     if (status == UCS_OK && head->access.length > 0) {
         status = ucp_rma_admit(ep, &head->access, UCT_MD_MEM_ACCESS_REMOTE_PUT, &data_mem);
     }
-    if (ucp_rma_take_put(ep, head, payload, status, ucp_rma_on_signalled_put_done)) {
+    if (ucp_rma_take_put(ep, head, payload, status, data_mem, ucp_rma_on_signalled_put_done)) {
         ucp_rma_raise(ep, signal_mem, &head->signal);
     }
-    ucp_mem_unpin(data_mem);
-    ucp_mem_unpin(signal_mem);
+    ucp_mem_unref(data_mem);
+    ucp_mem_unref(signal_mem);
 }
 
 static void ucp_rma_prepare_done(ucp_request_t *request, uint64_t peer_request, ucs_status_t status)
 {
     ucp_lane_t lane = request->out.lane;
 
-    ucp_message_prepare_done(request, peer_request, status);
+    ucp_channel_prepare_done(request, peer_request, status);
     request->out.lane = lane;
 }
 
 /* The transport has finished reading the region. The DONE takes the data's lane, to follow it. */
-static void ucp_rma_on_lent_data_sent(void *handle, ucs_status_t status, void *arg)
+static void ucp_rma_on_zcopy_data_sent(void *handle, ucs_status_t status, void *arg)
 {
     ucp_request_t *sent = ucp_request_of(handle);
     ucp_ep_h ep = arg;
@@ -157,21 +152,24 @@ static void ucp_rma_on_lent_data_sent(void *handle, ucs_status_t status, void *a
     ucp_request_t *done = status == UCS_OK ? ucp_request_get_internal(ep, NULL, NULL) : NULL;
     if (done != NULL) {
         __atomic_thread_fence(__ATOMIC_ACQUIRE); /* the reads come before the look at the region */
-        status = ucp_rma_pin_region(sent) ? UCS_OK : UCS_ERR_INVALID_ADDR;
-        ucp_mem_unpin(sent->memh);
+        ucp_mem_h mem = ucp_data_ref_region(&sent->data, ep->worker->context);
+        status = mem != NULL ? UCS_OK : UCS_ERR_INVALID_ADDR;
+        ucp_mem_unref(mem);
         done->out.lane = sent->out.lane;
         ucp_rma_prepare_done(done, sent->out.head.data.request, status);
-        ucp_ep_post(ep, &ep->replies, done, ucp_message_step);
-        ucp_request_drop(done, UCS_OK);
+        ucp_ep_post(ep, &ep->replies, done, ucp_channel_send);
+        ucp_request_unref(done, UCS_OK);
     }
 }
 
 /* A get whose region has gone is refused, unless a part of its data has left already. */
 static ucs_status_t ucp_rma_get_data_step(ucp_request_t *request)
 {
-    if (ucp_rma_pin_region(request)) {
-        ucs_status_t status = ucp_message_step(request);
-        ucp_mem_unpin(request->memh);
+    ucp_mem_h mem = ucp_data_ref_region(&request->data, request->worker->context);
+
+    if (mem != NULL) {
+        ucs_status_t status = ucp_channel_send(request);
+        ucp_mem_unref(mem);
         return status;
     }
     if (request->out.is_started) {
@@ -181,35 +179,41 @@ static ucs_status_t ucp_rma_get_data_step(ucp_request_t *request)
     }
     request->callback = NULL;
     ucp_rma_prepare_done(request, request->out.head.data.request, UCS_ERR_INVALID_ADDR);
-    return ucp_request_go_on(request, ucp_message_step);
+    return ucp_request_run(request, ucp_channel_send);
 }
 
-void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+static void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     const ucp_wire_access_t *access = &head->access;
-    bool is_lent = ucp_rma_get_is_lent(ep, ep->rx_lane, access->length);
+    ucp_data_t data;
     ucp_mem_h mem;
 
     if (ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_GET, &mem) != UCS_OK) {
         return;
     }
-    ucp_mem_unpin(mem);
+    ucp_data_init_region(&data, mem, access->address, access->length);
+    ucp_mem_unref(mem);
 
+    bool is_zcopy =
+        ucp_data_is_plain(&data) && ucp_rma_get_is_zcopy(ep, payload.lane, access->length);
     ucp_request_t *request =
-        ucp_rma_get_request(ep, access, is_lent ? ucp_rma_on_lent_data_sent : NULL);
-    if (request != NULL) {
-        ucp_message_prepare_data(request, access->request);
-        if (is_lent) {
-            request->flags &= ~UCP_REQUEST_IN_REGION;
-            request->out.head.data.length |= UCP_WIRE_DATA_LENT;
-        }
-        request->out.lane = ep->rx_lane;
-        ucp_ep_post(ep, &ep->replies, request, ucp_rma_get_data_step);
-        ucp_request_drop(request, UCS_OK);
+        ucp_request_get_internal(ep, is_zcopy ? ucp_rma_on_zcopy_data_sent : NULL, ep);
+    if (request == NULL) {
+        return;
     }
+    request->data = data;
+    ucp_channel_prepare_data(request, access->request);
+    if (is_zcopy) {
+        request->out.head.data.length |= UCP_WIRE_DATA_TENTATIVE;
+        request->out.lane = payload.lane;
+    } else {
+        request->out.body = UCP_BODY_COPIED; /* the region has a reference only during a step */
+    }
+    ucp_ep_post(ep, &ep->replies, request, ucp_rma_get_data_step);
+    ucp_request_unref(request, UCS_OK);
 }
 
-void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+static void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     const ucp_wire_access_t *access = &head->atomic.access;
     struct {
@@ -223,17 +227,58 @@ void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t p
         ucp_ep_fail_protocol(ep, "a malformed atomic");
     } else if (ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC, &mem) == UCS_OK) {
         ucs_status_t status = ucp_domain_serve(ep->worker, mem, &head->atomic, &reply.result);
-        ucp_mem_unpin(mem);
+        ucp_mem_unref(mem);
         if (ucs_unlikely(status != UCS_OK)) {
             ucp_rma_answer(ep, access->request, status);
         } else if (access->request != 0) {
-            ucp_ep_reply(ep, UCP_WIRE_DATA, &reply, sizeof(reply.head) + access->length);
+            ucp_channel_reply(ep, UCP_WIRE_DATA, &reply, sizeof(reply.head) + access->length);
         }
     }
 }
 
-void ucp_rma_on_flush(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+static void ucp_rma_on_flush(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
-    ep->rma.has_refused = false;
-    ucp_ep_reply_done(ep, head->word, UCS_OK);
+    if (ucp_rma_ep(ep) != NULL) {
+        ucp_rma_ep(ep)->has_refused = false;
+    }
+    ucp_channel_reply_done(ep, head->word, UCS_OK);
 }
+
+void ucp_rma_on_refusal(ucp_ep_h ep, ucs_status_t status)
+{
+    if (ucp_rma_peek(ep)->error == UCS_OK) {
+        ucs_error(
+            "endpoint %s: the peer refused a put or an atomic, whose region it has unmapped: %s",
+            ep->name, ucs_status_string(status));
+        ucp_rma_keep_error(ep, status);
+    }
+}
+
+static void ucp_rma_on_refused(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucp_rma_on_refusal(ep, ucp_wire_status(head->word));
+}
+
+static void ucp_rma_worker_init(ucp_worker_h worker)
+{
+    ucs_list_head_init(&ucp_rma_worker(worker)->eps);
+}
+
+static bool ucp_rma_is_busy(const ucp_ep_t *ep)
+{
+    return !ucp_rma_is_idle(ep);
+}
+
+const ucp_feature_t ucp_rma_feature = {
+    .messages = UCP_MESSAGES(
+        {UCP_WIRE_PUT, ucp_rma_on_put, sizeof(ucp_wire_access_t), .lanes = UCP_ON_BYTE_STREAMS},
+        {UCP_WIRE_GET, ucp_rma_on_get, sizeof(ucp_wire_access_t), .lanes = UCP_ON_BYTE_STREAMS},
+        {UCP_WIRE_ATOMIC, ucp_rma_on_atomic, .head_length = sizeof(ucp_wire_atomic_t)},
+        {UCP_WIRE_SIGNAL, ucp_rma_on_signal, .head_length = sizeof(ucp_wire_signal_t)},
+        {UCP_WIRE_FLUSH, ucp_rma_on_flush, .head_length = sizeof(uint64_t)},
+        {UCP_WIRE_REFUSED, ucp_rma_on_refused, .head_length = sizeof(uint64_t)}),
+    .worker_size = sizeof(ucp_rma_worker_t),
+    .worker_init = ucp_rma_worker_init,
+    .worker_cleanup = ucp_loopback_close,
+    .ep_is_busy = ucp_rma_is_busy,
+    .on_ep = {[UCP_EP_ON_FENCE] = ucp_fence_on_message, [UCP_EP_ON_RETIRE] = ucp_fence_untrack}};

@@ -2,10 +2,9 @@
 #ifndef UCP_STREAM_H
 #define UCP_STREAM_H
 
-#include <ucp/core/receive.h>
+#include <ucp/core/request.h>
 
-void ucp_stream_on_message(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_stream_append(ucp_ep_h ep, ucp_payload_t piece);
+extern const ucp_feature_t ucp_stream_feature;
 
 /* Puts the endpoint on the list for ucp_stream_worker_poll(), or takes it off, as is due. */
 void ucp_stream_note_readable(ucp_ep_h ep);

@@ -1,8 +1,8 @@
 #include <ucp/tag/match.h>
 
-void ucp_match_init(ucp_matcher_t *matcher)
+void ucp_match_init(ucp_matcher_t *matcher, size_t *index_bytes)
 {
-    *matcher = (ucp_matcher_t){0};
+    *matcher = (ucp_matcher_t){.unexpected.index_bytes = index_bytes};
     ucs_list_head_init(&matcher->posted.list);
     ucs_list_head_init(&matcher->posted.others);
     ucs_hash_init(&matcher->posted.index);

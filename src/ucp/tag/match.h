@@ -18,7 +18,7 @@
 /* So many masks are indexed, and the full mask besides. Any further mask is searched linearly. */
 #define UCP_MATCH_MAX_MASKS 32
 
-typedef struct {
+typedef struct UCP_MAY_ALIAS {
     ucs_list_link_t link;
     ucp_tag_t tag;
     ucp_tag_t mask;
@@ -41,7 +41,7 @@ typedef struct {
     ucp_posted_t posted;
 } ucp_matcher_t;
 
-void ucp_match_init(ucp_matcher_t *matcher);
+void ucp_match_init(ucp_matcher_t *matcher, size_t *index_bytes);
 void ucp_match_cleanup(ucp_matcher_t *matcher);
 
 void ucp_match_index_posted(ucp_matcher_t *matcher, ucp_match_entry_t *entry);

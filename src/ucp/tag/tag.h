@@ -1,14 +1,12 @@
-/* Tagged messages as they arrive. */
+/* Tagged messages. */
 #ifndef UCP_TAG_H
 #define UCP_TAG_H
 
-#include <ucp/core/receive.h>
+#include <ucp/core/request.h>
 
-ucs_status_t ucp_tag_on_single(void *arg, void *data, size_t length, unsigned flags);
-void ucp_tag_on_recorded(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_tag_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_tag_on_buffered_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
-void ucp_tag_on_cancel(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
+extern const ucp_feature_t ucp_tag_feature;
+
+/* Ends a receive that is posted and has not matched. */
+void ucp_tag_cancel(ucp_request_t *request, ucs_status_t status);
 
 #endif

@@ -41,7 +41,7 @@ static void ucp_unexpected_drop_indexes(ucp_unexpected_t *queue)
         queue->indexes = index->next_index;
         free(index);
     }
-    queue->index_bytes = 0;
+    *queue->index_bytes = 0;
 }
 
 /* Closes the holes, and leaves room for a quarter more. Without memory, the array stays as large.
@@ -80,7 +80,6 @@ void ucp_unexpected_release(ucp_unexpected_t *queue, ucs_list_link_t *list)
     }
     ucp_unexpected_drop_indexes(queue);
     free(queue->slots);
-    *queue = (ucp_unexpected_t){0};
 }
 
 bool ucp_unexpected_add(ucp_unexpected_t *queue, ucp_recv_desc_t *desc)
@@ -160,7 +159,7 @@ static ucp_unexpected_index_t *ucp_unexpected_get_index(ucp_unexpected_t *queue,
                                       index->next + queue->capacity};
     memset(index->buckets, 0xff, array_bytes);
     queue->indexes = index;
-    queue->index_bytes += 2 * array_bytes;
+    *queue->index_bytes += 2 * array_bytes;
     return index;
 }
 

@@ -9,14 +9,13 @@
 #ifndef UCP_UNEXPECTED_H
 #define UCP_UNEXPECTED_H
 
-#include <ucp/core/desc.h>
+#include <ucp/proto/desc.h>
 
 typedef struct {
     ucp_tag_t tag;
     ucp_recv_desc_t *desc; /* NULL in a hole */
 } ucp_unexpected_slot_t;
 
-/* All zeros is an empty queue. */
 typedef struct {
     uint32_t count; /* of messages */
     uint32_t first; /* the oldest message's slot */
@@ -24,7 +23,7 @@ typedef struct {
     uint32_t capacity;
     ucp_unexpected_slot_t *slots;
     struct ucp_unexpected_index *indexes;
-    size_t index_bytes;
+    size_t *index_bytes; /* where their size is counted */
 } ucp_unexpected_t;
 
 /* Moves every message to a list, and frees the rest. */

@@ -159,10 +159,7 @@ ucs_status_t uct_base_ep_create_keyed(const uct_ep_params_t *params, uint64_t ke
 
 static ucs_status_t uct_base_ep_create(const uct_ep_params_t *params, uct_ep_h *ep_p)
 {
-    uint64_t key = params->field_mask & UCT_EP_PARAM_FIELD_KEY
-                       ? ((const uct_ep_keyed_params_t *)params)->key
-                       : uct_base_iface(params->iface)->next_key++;
-    return uct_base_ep_create_keyed(params, key, ep_p);
+    return uct_base_ep_create_keyed(params, uct_base_iface(params->iface)->next_key++, ep_p);
 }
 
 ucs_status_t uct_base_ep_fail(uct_base_ep_t *ep, ucs_status_t status, const char *format, ...)

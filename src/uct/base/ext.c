@@ -66,7 +66,8 @@ void uct_ext_md_query(uct_md_h md, uct_md_info_t *info)
                             .atomic_flags = md->atomic_flags,
                             .transient_reg_cost = md->transient_reg_cost,
                             .has_plain_keys = (md->attr.cap.flags & UCT_MD_FLAG_REG) &&
-                                              md->component->rkey_release == NULL,
+                                              md->component->rkey_release == NULL &&
+                                              md->attr.rkey_packed_size <= UINT8_MAX,
                             .has_regions = md->ops->region_open != NULL};
 }
 

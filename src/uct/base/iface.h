@@ -36,14 +36,6 @@ static inline void uct_shared_revoke(uct_shared_t *shared)
     }
 }
 
-/* In uct_ep_params_t.field_mask: the parameters are the start of a uct_ep_keyed_params_t. */
-#define UCT_EP_PARAM_FIELD_KEY UCS_BIT(63)
-
-typedef struct {
-    uct_ep_params_t super;
-    uint64_t key;
-} uct_ep_keyed_params_t;
-
 typedef enum {
     UCT_EP_UNCLAIMED, /* opened by the peer; to CLAIMED, or to DESTROYED when it fails */
     UCT_EP_CLAIMED,   /* to DESTROYED */
@@ -67,7 +59,6 @@ typedef struct uct_base_ep {
     ucs_list_link_t link;
     ucs_list_link_t attention_link;
     ucs_list_link_t pending;
-    uct_shared_t *guard; /* while set, cma writes only until the peer has stopped this word */
 } uct_base_ep_t;
 
 typedef struct uct_base_iface uct_base_iface_t;
@@ -128,7 +119,6 @@ typedef struct {
 
 struct uct_base_iface {
     uct_iface_t super;
-    uct_base_ep_t *source; /* during a handler, the endpoint that the message came in on */
     bool in_progress;
     bool is_closing; /* its endpoints are going because it is, so their sends get no later chance */
     ucs_list_link_t attention; /* endpoints that are starved, failed or destroyed */
@@ -247,7 +237,6 @@ UCS_INLINE void uct_base_iface_deliver(uct_base_iface_t *iface, uct_base_ep_t *s
                                        void *data, size_t length)
 {
     id %= UCT_AM_ID_MAX;
-    iface->source = source;
     iface->receiver.handlers[id](source->owner, data, length, &source->super, id);
 }
 

@@ -139,10 +139,8 @@ static ucs_status_t uct_cma_copy(uct_ep_h tl_ep, const uct_iov_t *iov, size_t co
         return uct_base_ep_refuse("length", remote.iov_len, UCT_CMA_MAX_LENGTH);
     }
 
-    int error = !is_put ? uct_cma_ep_read(ep, local, count, remote)
-                : ep->super.guard == NULL
-                    ? uct_cma_ep_write(ep, local, count, &remote, remote.iov_len)
-                    : uct_cma_write_guarded(ep, ep->super.guard, local, count, remote);
+    int error = is_put ? uct_cma_ep_write(ep, local, count, &remote, remote.iov_len)
+                       : uct_cma_ep_read(ep, local, count, remote);
     return ucs_likely(error == 0) ? UCS_OK : uct_cma_ep_log_error(ep, remote, error);
 }
 

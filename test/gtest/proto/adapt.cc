@@ -1,13 +1,12 @@
 /* The correction of the estimates, on a made-up machine with its own clock. */
 #include "lanes.h"
 
-#include <ucp/proto/adapt.h>
+#include <ucp/model/adapt.h>
 
 #include <gtest/gtest.h>
 
 #include <map>
 #include <random>
-#include <set>
 
 constexpr size_t SIZE = 1 << 20;
 constexpr ucp_proto_t RING = UCP_PROTO_RNDV_MESSAGE, GET = UCP_PROTO_RNDV_GET,
@@ -341,147 +340,4 @@ TEST_F(Adapt, PageFaultsOfANewRingDoNotPutOffItsNextTrial)
     us[RING] = 4;
     run(5000, 1, size);
     EXPECT_NEAR(4e-6, ucp_adapt_time(&adapt, size), 0.2e-6);
-}
-
-class Runs : public Adapt
-{
-protected:
-    static constexpr size_t MEDIUM = 64 << 10;
-
-    /* One announcement, behind so many eager sends. Returns what is granted then. */
-    unsigned announce(size_t size, bool is_expected = true, unsigned behind = 0)
-    {
-        ucp_adapt_note_match(&adapt, size, behind, is_expected);
-        run(1, 1, size);
-        return ucp_adapt_grant(&adapt, size);
-    }
-
-    /* Of a thousand announcements, those that are answered with a run. */
-    int grants(size_t size)
-    {
-        int count = 0;
-        for (int i = 0; i < 1000; i++) {
-            count += announce(size) > 0;
-        }
-        return count;
-    }
-};
-
-TEST_F(Runs, AreGrantedOnlyForMediumSizesThatTheRingCarriesBest)
-{
-    grants(MEDIUM);
-    EXPECT_EQ(0, grants(MEDIUM));
-    us[RING] = 20;
-    while (grants(MEDIUM) == 0) {
-        ASSERT_LT(now_ns, UINT64_C(1) << 40);
-    }
-    EXPECT_GT(grants(MEDIUM), 950);
-    EXPECT_EQ(0, grants(UCP_ADAPT_RUN_LIMIT));
-}
-
-TEST_F(Runs, OfSmallerMessagesHoldAsManyBytes)
-{
-    us = {{RING, 1}, {GET, 1000}, {BOTH, 1000}};
-    for (size_t size : {MEDIUM / 4, MEDIUM / 2, MEDIUM}) {
-        unsigned longest = 0;
-        for (int i = 0; i < 1000; i++) {
-            longest = std::max(longest, announce(size));
-        }
-        EXPECT_EQ(UCP_ADAPT_RUN * MEDIUM, longest * size);
-    }
-}
-
-TEST_F(Runs, OfTheSmallestMessagesDifferAndAreTakenWhole)
-{
-    std::set<unsigned> lengths;
-
-    us = {{RING, 1}, {GET, 1000}, {BOTH, 1000}};
-    grants(UCP_ADAPT_MIN_SIZE);
-    for (int i = 0; i < 1000; i++) {
-        unsigned granted = announce(UCP_ADAPT_MIN_SIZE), taken = 0;
-        ucp_adapt_start_run(&adapt, UCP_ADAPT_MIN_SIZE, granted);
-        while (ucp_adapt_extend_run(&adapt, UCP_ADAPT_MIN_SIZE)) {
-            taken++;
-        }
-        ASSERT_EQ(granted, taken);
-        lengths.insert(ucp_adapt_end_run(&adapt, UCP_ADAPT_MIN_SIZE));
-    }
-    lengths.erase(0);
-    EXPECT_GT(lengths.size(), 1);
-}
-
-/* Behind the announcement that ends a run, the rest of its burst is announced too. */
-TEST_F(Runs, DoNotFallInStepWithBurstsOfAnyLength)
-{
-    for (unsigned burst = 32; burst <= 2 * UCP_ADAPT_RUN; burst++) {
-        unsigned granted = 0;
-        int shared = 0;
-
-        for (int i = 0; i < 300; i++) {
-            unsigned announced = burst - granted % burst;
-            us = {{RING, announced == 1 ? 16 : 10}, {GET, 30}, {BOTH, 13}};
-            ucp_adapt_note_match(&adapt, MEDIUM, granted, true);
-            run(1, announced, MEDIUM);
-            granted = ucp_adapt_grant(&adapt, MEDIUM);
-            shared += uses[BOTH] > 0;
-        }
-        EXPECT_LT(shared, 60) << burst;
-    }
-}
-
-TEST_F(Runs, MakeTheRingWinWhereOnlyItsHandshakeLoses)
-{
-    us = {{RING, 1.29}, {GET, 10}, {BOTH, 1}}; /* and a hop takes 0.16 */
-    for (int i = 0; i < 20000; i++) {
-        announce(UCP_ADAPT_MIN_SIZE, false);
-    }
-    EXPECT_NEAR(1.16e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.05e-6);
-    for (int i = 0; i < 100; i++) {
-        grants(UCP_ADAPT_MIN_SIZE);
-    }
-    EXPECT_GT(grants(UCP_ADAPT_MIN_SIZE), 500);
-    EXPECT_NEAR(0.97e-6, ucp_adapt_time(&adapt, UCP_ADAPT_MIN_SIZE), 0.05e-6);
-}
-
-TEST_F(Runs, StopForAWhileAfterAnUnexpectedMessage)
-{
-    us = {{RING, 1}, {GET, 1000}, {BOTH, 1000}};
-    grants(MEDIUM);
-    EXPECT_GT(announce(MEDIUM), 0);
-    EXPECT_EQ(0, announce(MEDIUM, false));
-    for (int i = 0; i < 7; i++) {
-        EXPECT_EQ(0, announce(MEDIUM));
-    }
-    EXPECT_GT(announce(MEDIUM), 0);
-}
-
-TEST_F(Runs, CountTowardsTheNextTrial)
-{
-    auto trials = [&](unsigned behind) {
-        int count = 0;
-        for (int i = 0; i < 3000; i++) {
-            announce(MEDIUM, true, behind);
-            count += uses[BOTH];
-        }
-        return count;
-    };
-
-    us[RING] = 40;
-    grants(MEDIUM);
-    int without_runs = trials(0);
-    EXPECT_GT(trials(UCP_ADAPT_RUN), 5 * without_runs);
-}
-
-TEST_F(Runs, SenderTakesWhatIsGrantedForThatSizeAndNoMore)
-{
-    ucp_adapt_start_run(&adapt, MEDIUM, 2);
-    EXPECT_FALSE(ucp_adapt_extend_run(&adapt, 2 * MEDIUM));
-    EXPECT_TRUE(ucp_adapt_extend_run(&adapt, MEDIUM));
-    EXPECT_TRUE(ucp_adapt_extend_run(&adapt, MEDIUM + 1));
-    EXPECT_FALSE(ucp_adapt_extend_run(&adapt, MEDIUM));
-    EXPECT_EQ(2, ucp_adapt_end_run(&adapt, MEDIUM));
-    EXPECT_FALSE(ucp_adapt_extend_run(&adapt, MEDIUM));
-
-    ucp_adapt_start_run(&adapt, SIZE, 2); /* no sound peer grants this */
-    EXPECT_FALSE(ucp_adapt_extend_run(&adapt, SIZE));
 }

@@ -1,7 +1,7 @@
 /* Made-up lanes, which resemble the real ones but do not follow their constants. */
 #pragma once
 
-#include <ucp/proto/model.h>
+#include <ucp/model/model.h>
 
 inline ucp_lane_model_t lane(double overhead, double latency, double bandwidth)
 {

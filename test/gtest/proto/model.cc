@@ -218,7 +218,7 @@ TEST(Model, SecondRailBringsRendezvousForwardAndSharesByBandwidth)
     ucp_model_t one = nic_with_cache(), two = with_second_rail(one, 0.5);
     EXPECT_NEAR(
         1.5, time_of(one, UCP_PROTO_RNDV_GET, size) / time_of(two, UCP_PROTO_RNDV_GET, size), 0.01);
-    EXPECT_NEAR(size * 2 / 3.0, ucp_model_share_end(&two, 3, 0, size), 4096);
+    EXPECT_NEAR(size * 2 / 3.0, ucp_model_stripe_end(&two, 3, 0, size), 4096);
     EXPECT_EQ(1, ucp_model_choose_rails(&two, 3, true, 10000));
 
     two.max_rndv_rails = 1;
@@ -366,11 +366,11 @@ TEST(Model, OverridesHoldToTheByte)
 TEST(Model, OverrideNeverForbidsTheOnlyWay)
 {
     ucp_model_t model = byte_stream();
-    model.scheme = UCP_SCHEME_GET;
+    model.scheme = UCP_PROTO_RNDV_GET;
     EXPECT_EQ(UCP_PROTO_RNDV_MESSAGE, chosen(model, 16 << 20));
 
     model = shared_memory();
-    model.scheme = UCP_SCHEME_PUT;
+    model.scheme = UCP_PROTO_RNDV_PUT;
     EXPECT_EQ(UCP_PROTO_RNDV_PUT, chosen(model, 16 << 20));
 
     model.rndv_threshold = UCS_SIZE_INF;

@@ -1,0 +1,223 @@
+/* Opening an endpoint's channel and its lanes, and going on when one of the lanes fails. */
+#include <ucp/channel/state.h>
+
+#include <ucs/debug/log.h>
+
+/* A rail that drops everything takes many seconds to fail, which the others should not await. */
+#define UCP_RAIL_PATIENCE_NS (500 * UCS_NSEC_PER_MSEC)
+
+/* On NULL the endpoint has failed. */
+static ucp_channel_state_t *ucp_channel_make_state(ucp_ep_h ep)
+{
+    if (ucp_channel_state(ep) == NULL &&
+        ucp_ep_make_state(ep, UCP_SLOT_CHANNEL, sizeof(ucp_channel_state_t)) == NULL) {
+        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory for a connection");
+    }
+    return ucp_channel_state(ep);
+}
+
+void ucp_channel_select(ucp_ep_h ep, bool wants_replay)
+{
+    ucp_channel_state_t *channel =
+        wants_replay ? ucp_channel_make_state(ep) : ucp_channel_state(ep);
+    const ucp_lane_config_t *config = ep->config;
+
+    if (channel != NULL && channel->replay != NULL) {
+        return;
+    }
+    ep->channel = config != NULL && config->ifaces[UCP_LANE_ORDERED]->info.is_byte_stream
+                      ? &ucp_bytestream_channel
+                      : &ucp_packet_channel;
+    if (channel != NULL) {
+        channel->wants_replay |= wants_replay;
+        if (channel->wants_replay && ep->state != UCP_EP_CONNECTING && !ucp_ep_has_failed(ep) &&
+            ucp_lanes_count(config->key.message_lanes) > 1) {
+            ucp_replay_start(ep);
+        }
+    }
+}
+
+bool ucp_channel_open(ucp_ep_h ep, ucp_ep_h receiver)
+{
+    if (ucp_ep_has_failed(ep) || ucp_channel_make_state(ep) == NULL) {
+        return false;
+    }
+    ucs_status_t status = ucp_lane_open(ep, UCP_LANE_ORDERED, receiver);
+    if (status != UCS_OK) {
+        ucp_ep_fail(ep, status, "cannot open a lane: %s", ucs_status_string(status));
+        return false;
+    }
+    ucp_ep_set_state(ep, UCP_EP_READY);
+    ucp_ep_note_work(ep);
+    ucp_channel_select(ep, false);
+    if (ep->channel == &ucp_replay_channel) {
+        ucp_channel_state(ep)->uses_side_lanes = true;
+        ucp_ep_schedule(ep); /* to open the standby lanes */
+        ucp_wakeup_sleeper(ep->worker);
+    }
+    return true;
+}
+
+ucp_wire_hello_t ucp_channel_hello(const ucp_ep_t *ep, ucp_lane_t lane)
+{
+    return (ucp_wire_hello_t){ep->peer->key, ep->config->key.lanes[lane].resource,
+                              ep->channel == &ucp_replay_channel,
+                              !!(ep->flags & UCP_EP_HANDLES_ERRORS)};
+}
+
+void ucp_channel_say_hello(ucp_ep_h ep, ucp_send_nbx_callback_t on_sent)
+{
+    const ucp_address_head_t *address = ep->worker->address.head;
+
+    ucp_request_t *request =
+        ucp_channel_open(ep, ep) ? ucp_request_get_internal(ep, on_sent, ep) : NULL;
+    if (request != NULL) {
+        request->out.head.hello = ucp_channel_hello(ep, UCP_LANE_ORDERED);
+        ucp_channel_prepare(request, UCP_WIRE_HELLO, sizeof(ucp_wire_hello_t), UCP_BODY_NONE);
+        request->out.header = address;
+        request->out.header_length = address->seal.length;
+        ucp_ep_post_first(ep, request, ucp_channel_send);
+    }
+}
+
+void ucp_channel_connect(ucp_ep_h ep)
+{
+    if (!ucp_channel_is_ready(ep)) {
+        ucp_ep_run_queue(ep, &ep->sends);
+    }
+}
+
+typedef struct {
+    ucp_wire_hello_t hello;
+    const ucp_address_head_t *address;
+} ucp_lane_hello_t;
+
+static size_t ucp_lane_pack_hello(void *dest, void *arg)
+{
+    const ucp_lane_hello_t *message = arg;
+
+    memcpy(mempcpy(dest, &message->hello, sizeof(message->hello)), message->address,
+           message->address->seal.length);
+    return sizeof(message->hello) + message->address->seal.length;
+}
+
+static ucs_status_t ucp_lane_connect(ucp_ep_h ep, ucp_lane_t lane, bool for_messages)
+{
+    ucp_channel_state_t *channel = ucp_channel_state(ep);
+    uct_ep_h uct_ep = ucp_lane_get(ep, lane);
+
+    if (uct_ep == NULL) {
+        return UCS_ERR_UNREACHABLE;
+    }
+    if (channel->hello_lanes & UCS_BIT(lane)) {
+        return UCS_OK;
+    }
+    ucs_status_t status = uct_ext_ep_connect(uct_ep);
+    if (status != UCS_OK || !for_messages || (ep->channel->fixed_lane & UCS_BIT(lane))) {
+        return status;
+    }
+
+    ucp_lane_hello_t message = {ucp_channel_hello(ep, lane), ep->worker->address.head};
+    if (sizeof(message.hello) + message.address->seal.length >
+        ep->config->model.ordered.am.max_copy) {
+        return UCS_ERR_EXCEEDS_LIMIT;
+    }
+    ssize_t length = uct_ep_am_bcopy(uct_ep, UCP_WIRE_HELLO, ucp_lane_pack_hello, &message, 0);
+    if (length < 0) {
+        return (ucs_status_t)length;
+    }
+    channel->hello_lanes |= UCS_BIT(lane);
+    channel->uses_side_lanes = true;
+    return UCS_OK;
+}
+
+ucs_status_t ucp_lanes_connect(ucp_ep_h ep, ucp_lanes_t *lanes, bool for_messages)
+{
+    ucp_channel_state_t *channel = ucp_channel_state(ep);
+    ucp_lanes_t slow = 0;
+
+    ucp_for_each_lane (lane, *lanes) {
+        ucs_status_t status = ucp_lane_connect(ep, lane, for_messages);
+        if (status == UCS_ERR_NO_RESOURCE) {
+            slow |= UCS_BIT(lane);
+        } else if (status != UCS_OK) {
+            ep->lost_lanes |= UCS_BIT(lane);
+            *lanes &= ~UCS_BIT(lane);
+        }
+    }
+    if (slow != 0 && slow != *lanes) {
+        ucs_time_t now = ucs_time_now_ns();
+        channel->rails_deadline = channel->rails_deadline ?: now + UCP_RAIL_PATIENCE_NS;
+        *lanes &= now < channel->rails_deadline ? UINT8_MAX : ~slow;
+    }
+    return *lanes & slow ? UCS_ERR_NO_RESOURCE : UCS_OK;
+}
+
+void ucp_channel_accept_lane(ucp_ep_h ep, ucp_lane_t lane)
+{
+    if (ucp_lane_get(ep, lane) != NULL) {
+        ucp_channel_state(ep)->uses_side_lanes = true;
+    }
+}
+
+bool ucp_channel_uses_side_lanes(const ucp_ep_t *ep)
+{
+    const ucp_channel_state_t *channel = ucp_channel_state(ep);
+    return channel != NULL && channel->uses_side_lanes;
+}
+
+/* A lane that has failed, and on which a request has asked for something; or NULL. */
+static uct_ep_h ucp_lane_find_stranded(const ucp_ep_t *ep)
+{
+    ucp_request_t *request;
+
+    ucs_list_for_each (request, &ep->awaiting, awaiting_link) {
+        uct_ep_h uct_ep = ep->lanes[request->out.lane];
+        if (request->out.lane != UCP_LANE_ORDERED && uct_ep != NULL &&
+            uct_ext_ep_status(uct_ep) != UCS_OK) {
+            return uct_ep;
+        }
+    }
+    return NULL;
+}
+
+static void ucp_lane_on_last_answers(void *handle, ucs_status_t status, void *ep)
+{
+    uct_ep_h uct_ep = ucp_lane_find_stranded(ep);
+    if (uct_ep != NULL) {
+        ucp_lane_fail_ep(ep, uct_ep);
+    }
+}
+
+/*
+ * Another lane than the ordered one may fail first, with messages still on their way, so it takes
+ * only itself out unless it has lost a part of one. An answer to what it carried may be on the
+ * ordered lane, and a round trip there shows whether it is.
+ */
+ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_t status)
+{
+    uct_ep_info_t info = uct_ext_ep_query(uct_ep);
+    ucp_ep_h ep = info.owner;
+
+    if (ep == NULL) {
+        return UCS_OK;
+    }
+
+    const ucp_channel_state_t *channel = ucp_channel_state(ep);
+    ucp_lane_t lane = ucp_lane_of(ep, uct_ep);
+    ep->lost_lanes |= UCS_BIT(lane);
+    ucp_lanes_t message_lanes = ep->channel->fixed_lane ?: ep->config->key.message_lanes;
+    if ((message_lanes & ~ep->lost_lanes) == 0 ||
+        (channel->side_arrivals != NULL && channel->side_arrivals[lane].left > 0)) {
+        ucp_lane_fail_ep(ep, uct_ep);
+        return UCS_OK;
+    }
+
+    ucs_log(status == UCS_ERR_CONNECTION_RESET ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
+            "%s; the other lanes take over", info.reason);
+    ucp_ep_schedule(ep);
+    if (ucp_lane_find_stranded(ep) != NULL) {
+        ucp_channel_round_trip(ep, ucp_lane_on_last_answers, ep);
+    }
+    return UCS_OK;
+}

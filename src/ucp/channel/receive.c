@@ -1,0 +1,247 @@
+/* Receiving: bodies that come in pieces, the replies DATA and DONE, and the channel's hooks. */
+#include <ucp/channel/state.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
+
+/*
+ * A peer's put may take several progress calls, and the user may unmap in between. So the request
+ * has a reference to its region only for each piece. Returns false if the region has gone.
+ */
+UCS_INLINE bool ucp_channel_enter_data(ucp_request_t *request)
+{
+    return ucs_likely(!(request->flags & UCP_REQUEST_IN_REGION)) ||
+           (request->memh = ucp_data_ref_region(&request->data, request->worker->context)) != NULL;
+}
+
+UCS_INLINE void ucp_channel_leave_data(ucp_request_t *request)
+{
+    if (ucs_unlikely(request->flags & UCP_REQUEST_IN_REGION)) {
+        ucp_mem_unref(request->memh);
+        request->memh = NULL;
+    }
+}
+
+static void ucp_channel_unpack(ucp_request_t *request, const void *bytes, size_t length)
+{
+    if (request->refs.status == UCS_OK) {
+        ucp_request_set_error(request, ucp_channel_enter_data(request)
+                                           ? ucp_data_unpack(&request->data, bytes, length)
+                                           : UCS_ERR_INVALID_ADDR);
+        ucp_channel_leave_data(request);
+    }
+}
+
+/* NULL for a lane, other than the ordered one, that has never had a long body. */
+static ucp_arrival_t *ucp_channel_arrival(const ucp_ep_t *ep, ucp_lane_t lane)
+{
+    ucp_channel_state_t *channel = ucp_channel_state(ep);
+
+    return ucs_likely(lane == UCP_LANE_ORDERED) ? &channel->arrival
+           : channel->side_arrivals != NULL     ? &channel->side_arrivals[lane]
+                                                : NULL;
+}
+
+static void ucp_channel_end_body(ucp_arrival_t *arrival, ucs_status_t status)
+{
+    ucp_request_t *request = arrival->request;
+
+    if (arrival->stage != NULL) {
+        if (status == UCS_OK) {
+            ucp_channel_unpack(request, arrival->stage, arrival->staged);
+        }
+        free(arrival->stage);
+    }
+    *arrival = (ucp_arrival_t){0};
+    if (request != NULL) {
+        ucp_request_unref(request, status);
+    }
+}
+
+static void ucp_channel_on_body(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t piece)
+{
+    ucp_arrival_t *arrival = ucp_channel_arrival(ep, piece.lane);
+
+    if (arrival == NULL || piece.length > arrival->left) {
+        ucp_ep_fail_protocol(ep, "more data than it had announced");
+        return;
+    }
+
+    arrival->left -= piece.length;
+    if (arrival->stage != NULL) {
+        ucs_copy_small(arrival->stage + arrival->staged, piece.bytes, piece.length);
+        arrival->staged += piece.length;
+    } else if (piece.length > 0 && arrival->request != NULL) {
+        ucp_channel_unpack(arrival->request, piece.bytes, piece.length);
+    } else if (piece.length > 0) {
+        arrival->sink(ep, piece);
+    }
+    if (arrival->left == 0) {
+        ucp_channel_end_body(arrival, UCS_OK);
+    }
+}
+
+/* Starts a body that continues in later messages. On NULL the endpoint has failed. */
+static ucp_arrival_t *ucp_channel_begin_body(ucp_ep_h ep, size_t total, ucp_payload_t payload)
+{
+    if (ucp_channel_arrival(ep, payload.lane) == NULL) {
+        ucp_channel_state(ep)->side_arrivals = calloc(UCP_MAX_LANES, sizeof(ucp_arrival_t));
+    }
+
+    ucp_arrival_t *arrival = ucp_channel_arrival(ep, payload.lane);
+    if (arrival == NULL) {
+        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to receive on a further lane");
+    } else if (ucs_unlikely(payload.length > total || arrival->left > 0)) {
+        ucp_ep_fail_protocol(ep, "a long message out of step");
+        return NULL;
+    } else {
+        arrival->left = total;
+    }
+    return arrival;
+}
+
+void ucp_channel_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_payload_t payload)
+{
+    if (payload.length == total) {
+        ucp_channel_unpack(request, payload.bytes, payload.length);
+        return;
+    }
+    ucp_arrival_t *arrival = ucp_channel_begin_body(ep, total, payload);
+    if (arrival == NULL) {
+        ucp_request_set_error(request, ep->status);
+        return;
+    }
+
+    arrival->request = request;
+    ucp_request_attach(request, ep);
+    ucp_request_ref(request);
+
+    /* A byte stream cuts anywhere, and some generic datatypes cannot unpack half a number. */
+    if (request->data.kind == UCP_DATATYPE_GENERIC && request->refs.status == UCS_OK &&
+        ucp_ep_iface(ep, payload.lane)->info.is_byte_stream) {
+        arrival->stage = malloc(total);
+    }
+    ucp_channel_on_body(ep, NULL, payload);
+}
+
+void ucp_channel_receive_to(ucp_ep_h ep, ucp_sink_t sink, size_t total, ucp_payload_t payload)
+{
+    ucp_arrival_t *arrival;
+
+    if (payload.length == total) {
+        sink(ep, payload);
+    } else if ((arrival = ucp_channel_begin_body(ep, total, payload)) != NULL) {
+        arrival->sink = sink;
+        ucp_channel_on_body(ep, NULL, payload);
+    }
+}
+
+void *ucp_channel_place_body(void *owner, uct_ep_h source, size_t *length)
+{
+    const ucp_arrival_t *arrival = owner != NULL && ucp_ep_is_open(owner)
+                                       ? ucp_channel_arrival(owner, ucp_lane_of(owner, source))
+                                       : NULL;
+    ucp_request_t *request = arrival != NULL ? arrival->request : NULL;
+
+    if (request == NULL || request->refs.status != UCS_OK || !ucp_data_is_plain(&request->data) ||
+        !ucp_channel_enter_data(request)) {
+        return NULL;
+    }
+    *length = ucs_min(*length, arrival->left);
+    return ucp_data_here(&request->data);
+}
+
+void ucp_channel_leave_place(void *owner, uct_ep_h source)
+{
+    ucp_channel_leave_data(ucp_channel_arrival(owner, ucp_lane_of(owner, source))->request);
+}
+
+static void ucp_channel_on_data(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucp_request_t *request = ucp_ep_find_awaiting(ep, head->data.request, UCP_WIRE_DATA);
+    if (request == NULL) {
+        return;
+    }
+    if ((head->data.length & ~UCP_WIRE_DATA_TENTATIVE) != request->data.length ||
+        request->data.offset != 0) {
+        ucp_ep_fail_protocol(ep, "data of another length than was asked for");
+        return;
+    }
+
+    if (head->data.length & UCP_WIRE_DATA_TENTATIVE) {
+        request->expects = UCS_BIT(UCP_WIRE_DONE);
+        ucp_request_ref(request);
+    } else {
+        ucp_request_stop_awaiting(request);
+    }
+    ucp_channel_receive(ep, request, request->data.length, payload);
+    ucp_request_unref(request, UCS_OK);
+}
+
+static void ucp_channel_on_done(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucs_status_t status = ucp_wire_status(head->done.status);
+
+    ucp_request_t *request = ucp_ep_find_awaiting(ep, head->done.request, UCP_WIRE_DONE);
+    if (request != NULL) {
+        ucp_request_stop_awaiting(request);
+        if (request->on_done != NULL) {
+            request->on_done(request, status);
+            status = UCS_OK;
+        }
+        ucp_request_unref(request, status);
+    }
+}
+
+/* Ends the bodies that will never arrive in full. */
+static void ucp_channel_on_abort(ucp_ep_h ep)
+{
+    for (ucp_lane_t lane = 0; ucp_channel_state(ep) != NULL && lane < UCP_MAX_LANES; lane++) {
+        if (ucp_channel_arrival(ep, lane) != NULL) {
+            ucp_channel_end_body(ucp_channel_arrival(ep, lane), ep->status);
+        }
+    }
+}
+
+/* The wish for replay outlasts a connection, and a later hook may ask about its side lanes. */
+static void ucp_channel_reset(ucp_ep_h ep)
+{
+    ucp_channel_state_t *channel = ucp_channel_state(ep);
+
+    if (channel != NULL) {
+        ucp_replay_free(channel->replay);
+        free(channel->side_arrivals);
+        *channel = (ucp_channel_state_t){.wants_replay = channel->wants_replay,
+                                         .uses_side_lanes = channel->uses_side_lanes};
+        ep->channel = &ucp_packet_channel;
+    }
+}
+
+static void ucp_channel_worker_cleanup(ucp_worker_h worker)
+{
+    free(*(void **)worker->states[UCP_SLOT_CHANNEL]);
+}
+
+ucs_status_t ucp_channel_reserve(ucp_worker_h worker, size_t max_message)
+{
+    void **buffer_p = worker->states[UCP_SLOT_CHANNEL];
+
+    *buffer_p = malloc(max_message);
+    return *buffer_p != NULL ? UCS_OK : ucs_no_memory("a worker");
+}
+
+/* A lane besides the ordered one carries only what names its own place, and needs no order. */
+const ucp_feature_t ucp_channel_feature = {
+    .messages = UCP_MESSAGES(
+        {UCP_WIRE_DATA, ucp_channel_on_data, sizeof(ucp_wire_data_t), .lanes = UCP_ON_BYTE_STREAMS},
+        {UCP_WIRE_DONE, ucp_channel_on_done, sizeof(ucp_wire_done_t), .lanes = UCP_ON_BYTE_STREAMS},
+        {UCP_WIRE_BODY, ucp_channel_on_body, 0, .lanes = UCP_ON_BYTE_STREAMS},
+        {UCP_WIRE_REPLAY, ucp_replay_on_message, sizeof(ucp_wire_replay_t),
+         .lanes = UCP_ON_ANY_LANE}),
+    .worker_size = sizeof(void *),
+    .worker_cleanup = ucp_channel_worker_cleanup,
+    .ep_attend = ucp_replay_attend,
+    .on_ep = {[UCP_EP_ON_DISCONNECT] = ucp_channel_reset,
+              [UCP_EP_ON_ABORT] = ucp_channel_on_abort,
+              [UCP_EP_ON_RETIRE] = ucp_channel_reset}};

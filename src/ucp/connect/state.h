@@ -1,0 +1,64 @@
+/* What the files of this folder share. */
+#ifndef UCP_CONNECT_STATE_H
+#define UCP_CONNECT_STATE_H
+
+#include <ucp/connect/connect.h>
+
+#include <ucs/datastruct/hash.h>
+#include <ucs/sys/sys.h>
+
+/* Every endpoint has one until it retires. */
+typedef struct {
+    ucp_ep_h ep;
+    ucs_hash_node_t
+        node; /* keyed by the peer's id and the key, while the endpoint has its lanes chosen */
+    ucp_ep_h partner;          /* the other end, if the two are a loopback pair on this worker */
+    struct ucp_socket *socket; /* while it connects by socket address */
+    struct sockaddr_storage *sockaddrs; /* local, then remote; or NULL */
+    ucp_request_t *closing;             /* a close that waits for the abort */
+    bool heard_bye;
+    bool is_closed_by_force;
+} ucp_connection_t;
+
+/* A worker's. */
+typedef struct {
+    ucs_hash_t connections;
+    ucs_hash_t peers_by_id;
+    struct ucp_peer *peers;
+    ucp_ep_h spare_partner; /* the second end of a loopback pair, until the user asks for it */
+    ucs_list_link_t sockets;
+} ucp_connector_t;
+
+static inline ucp_connection_t *ucp_connection(const ucp_ep_t *ep)
+{
+    return ep->states[UCP_SLOT_CONNECT];
+}
+
+static inline ucp_connector_t *ucp_connector(ucp_worker_h worker)
+{
+    return worker->states[UCP_SLOT_CONNECT];
+}
+
+static inline uint64_t ucp_connect_random_key(void)
+{
+    return ucs_align_down(ucs_sys_random64(), UCP_WIRE_KEY_STEP) | UCP_WIRE_KEY_SOCKADDR;
+}
+
+/* pair.c */
+
+/* In state CONNECTING. Returns NULL, with a line of log, when memory has run out. */
+ucp_ep_h ucp_connect_new_ep(ucp_worker_h worker);
+
+/* Chooses an endpoint's lanes, and files it under its key. Logs a failure. */
+ucs_status_t ucp_connect_bind(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key);
+
+/* Makes two bound endpoints of one worker a loopback pair. They are then READY, or have failed. */
+void ucp_connect_join(ucp_ep_h ep, ucp_ep_h partner);
+
+/* Takes a bound endpoint out of the table, and sees that its key is not used again. */
+void ucp_connect_unbind(ucp_ep_h ep);
+
+void ucp_connect_on_hello(void *owner, void *data, size_t length, uct_ep_h source, unsigned id);
+void ucp_connect_free_peers(ucp_worker_h worker);
+
+#endif

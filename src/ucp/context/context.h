@@ -1,0 +1,127 @@
+/*
+ * A context: the settings, the open memory domains, the devices that its workers will use, and the
+ * regions that peers may reach. All but the regions is fixed once ucp_init returns.
+ */
+#ifndef UCP_CONTEXT_H
+#define UCP_CONTEXT_H
+
+#include <ucp/api/ucp.h>
+#include <ucp/model/model.h>
+#include <ucp/wire/rkey.h>
+
+#include <ucs/datastruct/idtable.h>
+
+#include <pthread.h>
+
+/* UCX_ATOMIC_MODE */
+typedef enum {
+    UCP_ATOMIC_MODE_CPU,
+    UCP_ATOMIC_MODE_DEVICE,
+    UCP_ATOMIC_MODE_GUESS
+} ucp_atomic_mode_t;
+
+typedef struct {
+    ucs_config_allow_list_t transports;
+    ucs_config_allow_list_t devices[UCT_DEVICE_TYPE_LAST];
+    ucs_scoped_size_t rndv_threshold;
+    size_t fast_rndv_floor;
+    int rndv_scheme;
+    size_t zcopy_threshold;
+    size_t copy_threshold;
+    double copy_bandwidth;
+    double share_speedup;
+    double rndv_overhead;
+    ucs_config_allow_list_t protocols;
+    int adapts;
+    char *print_protocols;
+    unsigned max_rndv_rails;
+    unsigned max_rma_rails;
+    ucp_atomic_mode_t atomic_mode;
+    double keepalive_interval;
+    size_t unexpected_budget;
+    size_t unexpected_limit;
+} ucp_settings_t;
+
+/* A ucp_config_modify() for a transport, kept until the transport's settings are read. */
+typedef struct ucp_config_change {
+    struct ucp_config_change *next;
+    char *value;
+    char name[];
+} ucp_config_change_t;
+
+struct ucp_config {
+    ucp_settings_t settings;
+    char *env_prefix;
+    ucp_config_change_t *changes;
+};
+
+/* A transport on a device. */
+typedef struct {
+    uct_tl_resource_desc_t desc;
+    uint8_t md;
+    uct_iface_config_t *config;
+} ucp_resource_t;
+
+typedef struct ucp_context {
+    ucp_params_t params; /* with defaults for what the mask left out */
+    ucp_settings_t settings;
+    char name[UCP_ENTITY_NAME_MAX];
+    uint64_t id;
+    uint64_t memory_types; /* a bit for each type besides host that a buffer may have */
+
+    unsigned md_count;
+    uct_md_h mds[UCP_MAX_MDS];
+    uct_md_info_t md_infos[UCP_MAX_MDS];
+    unsigned resource_count;
+    ucp_resource_t resources[UCP_MAX_RESOURCES];
+
+    ucp_atomic_domain_t domain;
+
+    pthread_spinlock_t regions_lock;
+    ucs_idtable_t regions; /* of ucp_mem_t */
+} ucp_context_t;
+
+extern const ucs_settings_table_t ucp_settings_table;
+
+/* The rendezvous protocol that UCX_RNDV_SCHEME asks for, or UCP_PROTO_NONE. */
+ucp_proto_t ucp_settings_rndv_scheme(const ucp_settings_t *settings);
+
+/* Logs the variables and the user's changes that no table of settings knows. */
+void ucp_config_check_names(const ucp_config_t *config, const uct_component_h *components,
+                            unsigned component_count);
+
+/* Sets the atomic domain of a context that has its resources. */
+void ucp_domain_choose(ucp_context_h context, const ucp_params_t *params);
+
+#define UCP_DOMAIN_TEXT_MAX 96
+const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX]);
+
+/* Makes the user's changes to an md's or an interface's configuration. */
+ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config);
+
+/* Opens what UCX_TLS and the device lists allow. Close after a failure too. */
+ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *config);
+void ucp_resources_close(ucp_context_h context);
+
+/* Warns, once for the process, that an active RDMA port goes unused. */
+void ucp_warn_of_unused_port(const char *port, const char *cause, const char *cure);
+
+/* Gives that warning if the settings allow an active port that no transport can use. */
+void ucp_resources_check_ports(ucp_context_h context);
+
+/* A field of a parameter struct, or the fallback if its bit is not in the mask. */
+#define UCP_PARAM(params, bit, field, fallback)                                                    \
+    ((params)->field_mask & (bit) ? (params)->field : (fallback))
+
+/* The name that the user gave, or else the object's address. */
+static inline void ucp_name_entity(char name[UCP_ENTITY_NAME_MAX], const char *given,
+                                   const void *entity)
+{
+    if (given != NULL) {
+        snprintf(name, UCP_ENTITY_NAME_MAX, "%s", given);
+    } else {
+        snprintf(name, UCP_ENTITY_NAME_MAX, "%p", entity);
+    }
+}
+
+#endif

@@ -1,0 +1,315 @@
+/* Choosing the lanes to a peer, from the two addresses. */
+#include <ucp/core/tables.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A lane is judged by the time for a message of the size that its role is for. */
+#define UCP_TYPICAL_MESSAGE  1024
+#define UCP_TYPICAL_TRANSFER (1024 * 1024)
+
+/* A way through a router may not exist at all, so it must be much better to be preferred. */
+#define UCP_ROUTED_PENALTY 4
+
+typedef enum {
+    UCP_ROLE_MESSAGES,
+    UCP_ROLE_BULK,
+    UCP_ROLE_ATOMICS
+} ucp_role_t;
+
+typedef struct {
+    unsigned resource;
+    const ucp_address_entry_t *entry; /* NULL if there is no candidate */
+    double time;
+    uint64_t tie_breaker;
+} ucp_candidate_t;
+
+/* A lane configuration in the making. */
+typedef struct {
+    ucp_worker_h worker;
+    const ucp_peer_address_t *peer;
+    ucp_lane_config_key_t key;
+    const ucp_address_entry_t **entries;
+} ucp_selection_t;
+
+static bool ucp_selection_is_network(const ucp_selection_t *selection, unsigned resource)
+{
+    return selection->worker->context->resources[resource].desc.dev_type == UCT_DEVICE_TYPE_NET;
+}
+
+static bool ucp_lane_qualifies(const ucp_selection_t *selection, ucp_role_t role,
+                               const ucp_iface_t *iface, const ucp_address_entry_t *entry)
+{
+    const uint64_t one_sided = UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_ZCOPY;
+    uint64_t flags = iface->info.attr.cap.flags;
+
+    switch (role) {
+    case UCP_ROLE_MESSAGES:
+        return (flags & UCT_IFACE_FLAG_AM_BCOPY) &&
+               ucs_min(iface->info.attr.cap.am.max_bcopy, entry->max_copy) >= UCP_MIN_COPY;
+    case UCP_ROLE_BULK:
+        return (flags & one_sided) == one_sided && iface->md_info->has_plain_keys;
+    default:
+        return (flags & UCT_IFACE_FLAG_ATOMIC_DEVICE) &&
+               entry->md == selection->peer->head->atomic_md;
+    }
+}
+
+/* Everything here is symmetric in the two sides, so that they agree. */
+static void ucp_lane_consider(const ucp_selection_t *selection, ucp_role_t role, unsigned resource,
+                              const ucp_address_entry_t *theirs, uct_reach_t least_reach,
+                              ucp_candidate_t *best)
+{
+    const ucp_address_entry_t *ours = selection->worker->address.entries[resource];
+    const ucp_iface_t *iface = &selection->worker->ifaces[resource];
+
+    if (ours->transport != theirs->transport || ours->device_length != theirs->device_length ||
+        ours->iface_length != theirs->iface_length ||
+        !ucp_lane_qualifies(selection, role, iface, theirs)) {
+        return;
+    }
+    uct_reach_t reach =
+        uct_ext_iface_reach(iface->handle, theirs->bytes, ucp_address_entry_iface(theirs));
+    if (reach < least_reach) {
+        return;
+    }
+
+    double size = role == UCP_ROLE_BULK ? UCP_TYPICAL_TRANSFER : UCP_TYPICAL_MESSAGE;
+    ucp_candidate_t candidate = {.resource = resource, .entry = theirs};
+    candidate.time = iface->info.attr.overhead + (ours->latency + theirs->latency) / 2 +
+                     size / ucs_min(ours->bandwidth, theirs->bandwidth);
+    if (role == UCP_ROLE_BULK) {
+        candidate.time += ucs_linear_func_apply(iface->md_info->attr.reg_cost, size);
+    }
+    candidate.time *= reach == UCT_REACH_ROUTED ? UCP_ROUTED_PENALTY : 1;
+
+    /* Like hosts are cabled device to like device. Among those, chance spreads the load. */
+    uint64_t their_id;
+    memcpy(&their_id, ucp_address_entry_iface(theirs), sizeof(their_id));
+    candidate.tie_breaker =
+        (their_id ^ iface->info.id) >> 1 | (uint64_t)(resource != theirs->resource) << 63;
+
+    if (best->entry == NULL || candidate.time < best->time ||
+        (candidate.time == best->time && candidate.tie_breaker < best->tie_breaker)) {
+        *best = candidate;
+    }
+}
+
+/* The lane for a candidate, which may have another role already. */
+static ucp_lane_t ucp_lane_add(ucp_selection_t *selection, ucp_candidate_t chosen)
+{
+    ucp_lane_config_key_t *key = &selection->key;
+    const ucp_address_entry_t *entry = chosen.entry;
+
+    for (ucp_lane_t lane = 0; lane < key->lane_count; lane++) {
+        if (key->lanes[lane].resource == chosen.resource && selection->entries[lane] == entry) {
+            return lane;
+        }
+    }
+    if (entry == NULL || key->lane_count == UCP_MAX_LANES) {
+        return UCP_NO_LANE;
+    }
+    selection->entries[key->lane_count] = entry;
+    key->lanes[key->lane_count] = (ucp_lane_key_t){entry->latency,
+                                                   entry->bandwidth,
+                                                   entry->max_copy,
+                                                   chosen.resource,
+                                                   entry->resource,
+                                                   entry->md,
+                                                   0};
+    return key->lane_count++;
+}
+
+/* The lanes for atomics all lead to one device of the peer's. */
+static bool ucp_lanes_share_a_device(const ucp_lane_config_key_t *key, ucp_role_t role,
+                                     ucp_lanes_t lanes, unsigned resource,
+                                     const ucp_address_entry_t *entry)
+{
+    ucp_for_each_lane (lane, lanes) {
+        if (key->lanes[lane].resource == resource ||
+            (key->lanes[lane].peer_resource == entry->resource && role != UCP_ROLE_ATOMICS)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Adds the best lane for a role. Beside others, it must be a sure way between further devices. */
+static ucp_lane_t ucp_lane_select(ucp_selection_t *selection, ucp_role_t role, ucp_lanes_t beside)
+{
+    ucp_candidate_t best = {0};
+
+    for (unsigned i = 0; i < selection->worker->context->resource_count; i++) {
+        for (unsigned j = 0; j < selection->peer->head->count; j++) {
+            const ucp_address_entry_t *entry = selection->peer->entries[j];
+            if (beside == 0) {
+                ucp_lane_consider(selection, role, i, entry, UCT_REACH_ROUTED, &best);
+            } else if (ucp_selection_is_network(selection, i) &&
+                       !ucp_lanes_share_a_device(&selection->key, role, beside, i, entry)) {
+                ucp_lane_consider(selection, role, i, entry, UCT_REACH_DIRECT, &best);
+            }
+        }
+    }
+    return ucp_lane_add(selection, best);
+}
+
+/* A lane, and if that is a network's, those that can work beside it. */
+static ucp_lanes_t ucp_lanes_select(ucp_selection_t *selection, ucp_role_t role, ucp_lane_t lane)
+{
+    ucp_lanes_t lanes = UCS_BIT(lane);
+
+    while (ucp_selection_is_network(selection, selection->key.lanes[lane].resource) &&
+           ucp_lanes_count(lanes) < UCP_MAX_RAILS &&
+           (lane = ucp_lane_select(selection, role, lanes)) != UCP_NO_LANE) {
+        lanes |= UCS_BIT(lane);
+    }
+    return lanes;
+}
+
+static void ucp_select_told(ucp_selection_t *selection, uct_iface_h ours, uint64_t theirs)
+{
+    ucp_candidate_t told = {0};
+
+    for (unsigned i = 0; i < selection->worker->context->resource_count; i++) {
+        for (unsigned j = 0; j < selection->peer->head->count; j++) {
+            const ucp_address_entry_t *entry = selection->peer->entries[j];
+            if (selection->worker->ifaces[i].handle == ours && entry->resource == theirs) {
+                ucp_lane_consider(selection, UCP_ROLE_MESSAGES, i, entry, UCT_REACH_ROUTED, &told);
+            }
+        }
+    }
+    ucp_lane_add(selection, told);
+}
+
+/* The message lanes that are byte streams. One from a device to itself crosses no wire, so is no
+ * gain. */
+static ucp_lanes_t ucp_select_streams(const ucp_selection_t *selection)
+{
+    ucp_lanes_t streams = 0;
+
+    ucp_for_each_lane (lane, selection->key.message_lanes) {
+        unsigned resource = selection->key.lanes[lane].resource;
+        const ucp_address_entry_t *ours = selection->worker->address.entries[resource];
+        if (selection->worker->ifaces[resource].info.is_byte_stream &&
+            memcmp(ours->bytes, selection->entries[lane]->bytes, ours->device_length) != 0) {
+            streams |= UCS_BIT(lane);
+        }
+    }
+    return streams & UCS_BIT(UCP_LANE_ORDERED) ? streams : 0;
+}
+
+const char *ucp_lane_name(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lane_t lane,
+                          char name[UCP_LANE_NAME_MAX])
+{
+    const uct_tl_resource_desc_t *desc =
+        &worker->context->resources[config->key.lanes[lane].resource].desc;
+    snprintf(name, UCP_LANE_NAME_MAX, "%s/%s", desc->tl_name, desc->dev_name);
+    return name;
+}
+
+static void ucp_lane_config_log(ucp_worker_h worker, const ucp_lane_config_t *config)
+{
+    const ucp_lane_config_key_t *key = &config->key;
+    ucp_lanes_t sets[] = {UCS_BIT(UCP_LANE_ORDERED), key->rails ?: UCS_BIT(UCP_LANE_ORDERED)};
+    char lists[2][UCP_MAX_RAILS * (UCP_LANE_NAME_MAX + 1)], name[UCP_LANE_NAME_MAX];
+
+    for (size_t i = 0; i < ucs_array_size(sets); i++) {
+        char *end = lists[i];
+        ucp_for_each_lane (lane, sets[i]) {
+            end = stpcpy(stpcpy(end, " "), ucp_lane_name(worker, config, lane, name));
+        }
+    }
+    ucs_info("worker %s: new lanes: messages by%s, puts and gets by%s", worker->name, lists[0],
+             lists[1]);
+}
+
+static const ucp_lane_config_t *ucp_lane_config_get(ucp_worker_h worker,
+                                                    const ucp_peer_address_t *peer,
+                                                    const ucp_lane_config_key_t *key)
+{
+    ucp_lane_config_t *config;
+    for (config = worker->configs; config != NULL; config = config->next) {
+        if (memcmp((const char *)&config->key, (const char *)key, sizeof(*key)) == 0) {
+            return config;
+        }
+    }
+
+    config = calloc(1, sizeof(*config));
+    if (config == NULL) {
+        ucs_error("no memory for an endpoint's protocol tables");
+        return NULL;
+    }
+    config->key = *key;
+    config->next = worker->configs;
+    worker->configs = config;
+    for (ucp_lane_t lane = 0; lane < key->lane_count; lane++) {
+        config->ifaces[lane] = &worker->ifaces[key->lanes[lane].resource];
+    }
+    ucp_lane_config_log(worker, config);
+    ucp_lane_config_check_rdma(worker, peer, config);
+    ucp_tables_init(worker, config);
+    return config;
+}
+
+void ucp_lane_configs_free(ucp_worker_h worker)
+{
+    while (worker->configs != NULL) {
+        ucp_lane_config_t *config = worker->configs;
+        worker->configs = config->next;
+        for (ucs_memory_type_t type = 0; type < UCS_MEMORY_TYPE_LAST; type++) {
+            free(config->tables[type]);
+        }
+        free(config);
+    }
+}
+
+static void ucp_lane_config_explain_unreachable(ucp_worker_h worker, const ucp_peer_address_t *peer)
+{
+    char tried[256] = "";
+
+    for (unsigned i = 0; i < worker->context->resource_count; i++) {
+        const uct_tl_resource_desc_t *desc = &worker->context->resources[i].desc;
+        size_t used = strlen(tried);
+        snprintf(tried + used, sizeof(tried) - used, " %s/%s", desc->tl_name, desc->dev_name);
+    }
+    ucs_error("the peer, on %s host, is unreachable: none of its %u transports can be reached by"
+              "%s; check UCX_TLS and UCX_NET_DEVICES on both sides",
+              peer->head->host_id == ucs_sys_host_id() ? "this" : "another", peer->head->count,
+              tried);
+}
+
+ucs_status_t ucp_lanes_choose(ucp_worker_h worker, const ucp_peer_address_t *peer, uct_iface_h ours,
+                              uint64_t theirs, const ucp_lane_config_t **config_p,
+                              const ucp_address_entry_t *entries[UCP_MAX_LANES])
+{
+    ucp_selection_t selection = {.worker = worker, .peer = peer, .entries = entries};
+    ucp_lane_config_key_t *key = &selection.key;
+
+    if (ours != NULL) {
+        ucp_select_told(&selection, ours, theirs);
+    } else {
+        ucp_lane_select(&selection, UCP_ROLE_MESSAGES, 0);
+    }
+    if (key->lane_count == 0) {
+        ucp_lane_config_explain_unreachable(worker, peer);
+        return UCS_ERR_UNREACHABLE;
+    }
+
+    key->is_same_host = peer->head->host_id == worker->address.head->host_id;
+    key->is_loopback = peer->head->worker_id == worker->id;
+    key->bulk = ucp_lane_select(&selection, UCP_ROLE_BULK, 0);
+    key->atomic = ucp_lane_select(&selection, UCP_ROLE_ATOMICS, 0);
+    key->message_lanes = key->is_loopback
+                             ? UCS_BIT(UCP_LANE_ORDERED)
+                             : ucp_lanes_select(&selection, UCP_ROLE_MESSAGES, UCP_LANE_ORDERED);
+    key->rails = key->bulk != UCP_NO_LANE ? ucp_lanes_select(&selection, UCP_ROLE_BULK, key->bulk)
+                                          : ucp_select_streams(&selection);
+    if (key->atomic != UCP_NO_LANE && !key->is_loopback) {
+        ucp_lane_select(&selection, UCP_ROLE_ATOMICS, UCS_BIT(key->atomic)); /* a spare */
+    }
+
+    *config_p = ucp_lane_config_get(worker, peer, key);
+    return *config_p != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+}

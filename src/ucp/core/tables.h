@@ -1,0 +1,61 @@
+/* Looking up the protocol for an operation, and saying why. The worker's lock guards the tables. */
+#ifndef UCP_TABLES_H
+#define UCP_TABLES_H
+
+#include <ucp/core/request.h>
+
+/* Programs seldom flag their streams, but earlier operations that are still out give one away. */
+UCS_INLINE ucp_select_key_t ucp_request_key(const ucp_request_t *request, ucp_operation_t operation)
+{
+    bool is_one_of_many = (request->flags & UCP_REQUEST_MULTI) || request->ep->requests > 1;
+
+    return (ucp_select_key_t){operation, ucp_request_buffer_kind(request),
+                              request->flags & UCP_REQUEST_FAST ? UCP_PATTERN_FAST
+                              : is_one_of_many                  ? UCP_PATTERN_STREAM
+                                                                : ucp_usual_pattern(operation),
+                              request->data.memory_type};
+}
+
+/* Fills in the model and the limits of a configuration that has its key and interfaces. */
+void ucp_tables_init(ucp_worker_h worker, ucp_lane_config_t *config);
+
+ucp_proto_t ucp_tables_build_and_select(ucp_ep_h ep, ucp_select_key_t key, size_t size)
+    __attribute__((cold));
+
+UCS_INLINE ucp_proto_t ucp_ep_select(ucp_ep_h ep, ucp_select_key_t key, size_t size)
+{
+    ucp_proto_tables_t *tables = ep->config->tables[key.memory_type];
+    const ucp_proto_table_t *table =
+        tables != NULL ? &(*tables)[key.pattern][key.operation][key.buffer] : NULL;
+
+    return ucs_likely(table != NULL && table->ranges[0].lanes != 0)
+               ? ucp_proto_lookup(table, size)
+               : ucp_tables_build_and_select(ep, key, size);
+}
+
+/* tables_print.c */
+
+#define UCP_TITLE_MAX 128
+#define UCP_CELL_MAX  (UCP_MAX_RAILS * (UCP_LANE_NAME_MAX + 16))
+
+/* These two return their buffer. The second names one lane, or each with its part of the data. */
+const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char title[UCP_TITLE_MAX]);
+const char *ucp_lanes_text(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lanes_t lanes,
+                           char text[UCP_CELL_MAX]);
+
+/* Whether the receiver may choose another protocol, from what it has measured. */
+bool ucp_may_adapt(const ucp_lane_config_t *config, ucp_select_key_t key, ucp_proto_t proto,
+                   size_t size);
+
+/* For a choice of UCP_PROTO_NONE: logs every refusal, and returns the error. */
+ucs_status_t ucp_ep_refuse(ucp_ep_h ep, ucp_select_key_t key, size_t size) __attribute__((cold));
+
+/* Prints one table if its title matches the pattern. With no stream it looks like the log. */
+void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_select_key_t key,
+                     const char *pattern, FILE *stream);
+
+/* The same for each usual key of the context's features, and whether a key is one of those. */
+void ucp_tables_print(ucp_worker_h worker, const ucp_lane_config_t *config, FILE *stream);
+bool ucp_key_is_shown(ucp_worker_h worker, ucp_select_key_t key);
+
+#endif

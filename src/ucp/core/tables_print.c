@@ -1,0 +1,190 @@
+/* The protocol tables in UCX's form, for UCX_PROTO_INFO, and the line for a refusal. */
+#include <ucp/core/tables.h>
+
+#include <ucp/model/adapt.h>
+
+#include <ucs/config/value.h>
+#include <ucs/debug/log.h>
+
+#include <fnmatch.h>
+#include <string.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#define UCP_PREFIX_MAX  128
+#define UCP_TABLE_WIDTH 3
+
+const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char title[UCP_TITLE_MAX])
+{
+    static const char *const operations[] = {
+        "tagged message by ucp_tag_send*", "synchronous tagged message by ucp_tag_send_sync*",
+        "remote memory write by ucp_put*", "remote memory read by ucp_get*"};
+    static const char *const patterns[] = {"", "(multi)", "(fast-completion)"};
+    static const char *const buffers[] = {"iov or generic ", "", "registered "};
+    bool is_am = key.operation == UCP_OPERATION_SEND &&
+                 !(worker->context->params.features & UCP_FEATURE_TAG);
+
+    snprintf(title, UCP_TITLE_MAX, "%s%s %s %s%s memory",
+             is_am ? "active message by ucp_am_send*" : operations[key.operation],
+             key.pattern == ucp_usual_pattern(key.operation) ? "" : patterns[key.pattern],
+             key.operation == UCP_OPERATION_GET ? "into" : "from", buffers[key.buffer],
+             ucs_memory_type_names[key.memory_type]);
+    return title;
+}
+
+bool ucp_may_adapt(const ucp_lane_config_t *config, ucp_select_key_t key, ucp_proto_t proto,
+                   size_t size)
+{
+    return config->model.adapts && ucp_proto_is_rndv(proto) && key.buffer != UCP_BUFFER_SCATTERED &&
+           size >= UCP_ADAPT_MIN_SIZE;
+}
+
+static const char *ucp_lane_config_place(const ucp_lane_config_t *config)
+{
+    return config->key.is_loopback    ? "self"
+           : config->key.is_same_host ? "intra-node"
+                                      : "inter-node";
+}
+
+const char *ucp_lanes_text(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lanes_t lanes,
+                           char text[UCP_CELL_MAX])
+{
+    char name[UCP_LANE_NAME_MAX];
+    double total = 0;
+
+    ucp_for_each_lane (lane, lanes) {
+        total += config->model.lanes[lane].bandwidth;
+    }
+    text[0] = '\0';
+    ucp_for_each_lane (lane, lanes) {
+        if (ucp_lanes_count(lanes) > 1) {
+            ucs_text_append(text, UCP_CELL_MAX, "%s%.0f%% on ", text[0] != '\0' ? " and " : "",
+                            100 * config->model.lanes[lane].bandwidth / total);
+        }
+        ucs_text_append(text, UCP_CELL_MAX, "%s", ucp_lane_name(worker, config, lane, name));
+    }
+    return text;
+}
+
+static void ucp_print_rule(const char *prefix, const int *widths, FILE *stream)
+{
+    fprintf(stream, "%s+", prefix);
+    for (int column = 0; column < UCP_TABLE_WIDTH; column++) {
+        for (int i = 0; i < widths[column] + 2; i++) {
+            fputc('-', stream);
+        }
+        fputc('+', stream);
+    }
+    fputc('\n', stream);
+}
+
+/* The first row is the heading. */
+static void ucp_print_box(const char *prefix, char titles[2][UCP_TITLE_MAX],
+                          char (*rows)[UCP_TABLE_WIDTH][UCP_CELL_MAX], unsigned count, FILE *stream)
+{
+    int widths[UCP_TABLE_WIDTH] = {0};
+
+    for (unsigned i = 0; i < count * UCP_TABLE_WIDTH; i++) {
+        unsigned column = i % UCP_TABLE_WIDTH;
+        widths[column] = ucs_max(widths[column], (int)strlen(rows[i / UCP_TABLE_WIDTH][column]));
+    }
+    int sides = widths[0] + widths[2] + 6;
+    int longest = ucs_max(strlen(titles[0]), strlen(titles[1]));
+    widths[1] = ucs_max(widths[1], longest - sides);
+
+    ucp_print_rule(prefix, widths, stream);
+    for (unsigned i = 0; i < 2; i++) {
+        fprintf(stream, "%s| %-*s |\n", prefix, sides + widths[1], titles[i]);
+    }
+    for (unsigned i = 0; i < count; i++) {
+        if (i <= 1) {
+            ucp_print_rule(prefix, widths, stream);
+        }
+        fprintf(stream, "%s| %*s | %-*s | %-*s |\n", prefix, widths[0], rows[i][0], widths[1],
+                rows[i][1], widths[2], rows[i][2]);
+    }
+    ucp_print_rule(prefix, widths, stream);
+}
+
+void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_select_key_t key,
+                     const char *pattern, FILE *stream)
+{
+    char rows[UCP_TABLE_MAX_RANGES + 1][UCP_TABLE_WIDTH][UCP_CELL_MAX] = {
+        {"Range", "Description", "Config"}};
+    char titles[2][UCP_TITLE_MAX], first[UCS_SIZE_TEXT_MAX], last[UCS_SIZE_TEXT_MAX];
+    char prefix[UCP_PREFIX_MAX] = "# ";
+    unsigned count = 1, number = 0;
+    ucp_proto_table_t table;
+
+    if (fnmatch(pattern, ucp_key_title(worker, key, titles[1]), FNM_CASEFOLD) != 0) {
+        return;
+    }
+    for (const ucp_lane_config_t *older = config->next; older != NULL; older = older->next) {
+        number++;
+    }
+    snprintf(titles[0], UCP_TITLE_MAX, "%s %s cfg#%u", worker->context->name,
+             ucp_lane_config_place(config), number);
+
+    ucp_model_tabulate(&config->model, &key, UINT_MAX, &table);
+    for (size_t start = 0; count == 1 || start != 0; count++) {
+        const ucp_proto_range_t *range = &table.ranges[count - 1];
+        bool may_change = ucp_may_adapt(config, key, range->proto, range->max);
+        sprintf(rows[count][0], "%s..%s", ucs_size_to_text(start, first, sizeof(first)),
+                ucs_size_to_text(range->max, last, sizeof(last)));
+        sprintf(rows[count][1], "%s%s", may_change ? "(?) " : "",
+                ucp_proto_description(range->proto));
+        ucp_lanes_text(worker, config, range->proto != UCP_PROTO_NONE ? range->lanes : 0,
+                       rows[count][2]);
+        start = range->max + 1;
+    }
+
+    if (stream == NULL) {
+        char host[64] = "";
+        struct timeval now;
+        gettimeofday(&now, NULL);
+        gethostname(host, sizeof(host) - 1);
+        snprintf(prefix, sizeof(prefix), "[%ld.%06ld] [%s:%d:0]   ", now.tv_sec, now.tv_usec, host,
+                 getpid());
+    }
+    ucp_print_box(prefix, titles, rows, count, stream ?: stdout);
+    fflush(stream ?: stdout);
+}
+
+bool ucp_key_is_shown(ucp_worker_h worker, ucp_select_key_t key)
+{
+    static const uint64_t features[] = {UCP_FEATURE_TAG | UCP_FEATURE_AM, UCP_FEATURE_TAG,
+                                        UCP_FEATURE_RMA, UCP_FEATURE_RMA};
+
+    return (worker->context->params.features & features[key.operation]) &&
+           key.buffer == UCP_BUFFER_CONTIGUOUS && key.memory_type == UCS_MEMORY_TYPE_HOST &&
+           (key.operation == UCP_OPERATION_SEND || key.pattern == ucp_usual_pattern(key.operation));
+}
+
+void ucp_tables_print(ucp_worker_h worker, const ucp_lane_config_t *config, FILE *stream)
+{
+    ucp_select_key_t key = {.buffer = UCP_BUFFER_CONTIGUOUS};
+
+    for (; key.operation < UCP_OPERATION_COUNT; key.operation++) {
+        for (key.pattern = 0; key.pattern < UCP_PATTERN_COUNT; key.pattern++) {
+            if (ucp_key_is_shown(worker, key)) {
+                ucp_table_print(worker, config, key, "*", stream);
+            }
+        }
+    }
+}
+
+ucs_status_t ucp_ep_refuse(ucp_ep_h ep, ucp_select_key_t key, size_t size)
+{
+    char title[UCP_TITLE_MAX], reasons[1024] = "";
+
+    for (ucp_proto_t proto = 0; proto < UCP_PROTO_COUNT; proto++) {
+        if (ucp_proto_serves(proto, key.operation)) {
+            ucs_text_append(reasons, sizeof(reasons), "; %s: %s",
+                            ucp_proto_name(proto, key.operation),
+                            ucp_model_estimate(&ep->config->model, &key, proto, size).refusal);
+        }
+    }
+    ucs_error("no protocol fits a %s of %zu bytes%s", ucp_key_title(ep->worker, key, title), size,
+              reasons);
+    return UCS_ERR_UNSUPPORTED;
+}

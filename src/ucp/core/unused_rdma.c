@@ -1,0 +1,42 @@
+/* Finding out why the lanes to another host leave RDMA out. */
+#include <ucp/core/worker.h>
+
+/* Only a peer that has the transport, and that it cannot reach, leaves it without a lane. */
+static void ucp_blame_peer(ucp_worker_h worker, const ucp_peer_address_t *peer, unsigned resource)
+{
+    const char *port = worker->context->resources[resource].desc.dev_name;
+
+    for (unsigned i = 0; i < peer->head->count; i++) {
+        if (peer->entries[i]->transport == worker->address.entries[resource]->transport) {
+            ucp_warn_of_unused_port(
+                port, "a peer's ports are in another subnet, partition or kind of network",
+                "compare what ucx_info --doctor shows on both hosts, and set "
+                "UCX_IB_PKEY or UCX_IB_GID_INDEX");
+            return;
+        }
+    }
+    ucp_warn_of_unused_port(port, "a peer does not offer the same RDMA transport",
+                            "run ucx_info --doctor on its host, and check its UCX_TLS and "
+                            "UCX_NET_DEVICES; on mixed adapters, set UCX_TLS=^rc_mlx5 everywhere");
+}
+
+void ucp_lane_config_check_rdma(ucp_worker_h worker, const ucp_peer_address_t *peer,
+                                const ucp_lane_config_t *config)
+{
+    if (config->key.is_same_host) {
+        return;
+    }
+    for (ucp_lane_t lane = 0; lane < config->key.lane_count; lane++) {
+        if (config->ifaces[lane]->info.device_checks_keys) {
+            return;
+        }
+    }
+
+    for (unsigned i = 0; i < worker->context->resource_count; i++) {
+        if (worker->ifaces[i].info.device_checks_keys) {
+            ucp_blame_peer(worker, peer, i);
+            return;
+        }
+    }
+    ucp_resources_check_ports(worker->context);
+}

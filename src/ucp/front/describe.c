@@ -1,0 +1,171 @@
+/* What objects say about themselves: queries of an endpoint, and the print functions. */
+#include <ucp/connect/connect.h>
+#include <ucp/core/tables.h>
+
+#include <ucs/debug/log.h>
+
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+/* Open MPI reads the resource lines, to decide whether to use us at all. */
+void ucp_context_print_info(ucp_context_h context, FILE *stream)
+{
+    fprintf(stream, "#\n# UCP context '%s', Laneway %s\n#\n", context->name, PACKAGE_VERSION);
+    for (unsigned i = 0; i < context->md_count; i++) {
+        fprintf(stream, "#            md %-2u :  component %s\n", i,
+                context->md_infos[i].attr.component_name);
+    }
+    fprintf(stream, "#\n");
+    for (unsigned i = 0; i < context->resource_count; i++) {
+        const ucp_resource_t *resource = &context->resources[i];
+        unsigned device = 0;
+        while (strcmp(context->resources[device].desc.dev_name, resource->desc.dev_name) != 0) {
+            device++;
+        }
+        fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- %s/%s\n", i,
+                resource->md, device, resource->desc.tl_name, resource->desc.dev_name);
+    }
+    fprintf(stream, "#\n");
+}
+
+/* Small operations that have gone without a request are not counted. */
+void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
+{
+    fprintf(stream, "#\n# UCP worker '%s'\n#\n#                 address: %u bytes\n#\n",
+            worker->name, worker->address.head->seal.length);
+
+    ucp_worker_lock(worker);
+    for (ucp_proto_t proto = 0; proto < UCP_PROTO_COUNT; proto++) {
+        for (int is_get = 0; is_get <= 1; is_get++) {
+            if (worker->transfers[is_get][proto] > 0) {
+                fprintf(stream, "# %23s: %" PRIu64 " transfers (%s)\n",
+                        ucp_proto_name(proto, is_get ? UCP_OPERATION_GET : UCP_OPERATION_PUT),
+                        worker->transfers[is_get][proto], ucp_proto_description(proto));
+            }
+        }
+    }
+    ucp_worker_unlock(worker);
+}
+
+void ucp_mem_print_info(const char *spec, ucp_context_h context, FILE *stream)
+{
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                 UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                   .flags = UCP_MEM_MAP_ALLOCATE};
+    size_t size_length = strcspn(spec, ",");
+    char text[UCS_SIZE_TEXT_MAX];
+    ucp_mem_h mem;
+
+    snprintf(text, sizeof(text), "%.*s", (int)size_length, spec);
+    if (ucs_size_from_text(text, &params.length) != UCS_OK ||
+        (spec[size_length] != '\0' && strcasecmp(spec + size_length, ",host") != 0) ||
+        ucp_mem_map(context, &params, &mem) != UCS_OK) {
+        fprintf(stream, "# cannot allocate '%s': give a size of host memory, such as 1m\n", spec);
+        return;
+    }
+
+    const char *allocator = "mmap";
+    for (unsigned i = 0; i < context->md_count; i++) {
+        allocator = context->mds[i] == mem->allocation.md ? context->md_infos[i].attr.component_name
+                                                          : allocator;
+    }
+    fprintf(stream, "#\n# UCP memory allocation\n#\n#  allocated %s at address %p with: %s\n",
+            ucs_size_to_text(mem->length, text, sizeof(text)), (void *)mem->address, allocator);
+    fprintf(stream, "#  keys for:");
+    for (unsigned i = 0; i < context->md_count; i++) {
+        if (mem->handles[i] != UCT_MEM_HANDLE_NULL) {
+            fprintf(stream, " %s", context->md_infos[i].attr.component_name);
+        }
+    }
+    fprintf(stream, "\n#\n");
+    ucp_mem_unmap(context, mem);
+}
+
+static unsigned ucp_ep_lane_count(const ucp_ep_t *ep)
+{
+    return ep->config != NULL ? ep->config->key.lane_count : 0;
+}
+
+static void ucp_lane_config_print_lane(ucp_worker_h worker, const ucp_lane_config_t *config,
+                                       ucp_lane_t lane, FILE *stream)
+{
+    const ucp_lane_config_key_t *key = &config->key;
+    const char *roles[] = {lane == UCP_LANE_ORDERED             ? "ordered"
+                           : key->message_lanes & UCS_BIT(lane) ? "failover"
+                                                                : NULL,
+                           key->rails & UCS_BIT(lane) ? "bulk" : NULL,
+                           lane == key->atomic ? "atomics" : NULL};
+    char name[UCP_LANE_NAME_MAX];
+    const char *separator = "";
+
+    fprintf(stream, "#                 lane[%u]: %s", lane,
+            ucp_lane_name(worker, config, lane, name));
+    for (size_t i = 0; i < ucs_array_size(roles); i++) {
+        if (roles[i] != NULL) {
+            fprintf(stream, "%s %s", separator, roles[i]);
+            separator = ",";
+        }
+    }
+    fprintf(stream, "\n");
+}
+
+void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
+{
+    char domain[UCP_DOMAIN_TEXT_MAX];
+
+    ucp_worker_lock(ep->worker);
+    fprintf(stream, "#\n# UCP endpoint %s\n#\n", ep->name);
+    for (unsigned lane = 0; lane < ucp_ep_lane_count(ep); lane++) {
+        ucp_lane_config_print_lane(ep->worker, ep->config, lane, stream);
+    }
+    fprintf(stream, "#           atomic domain: %s\n",
+            ucp_domain_text(ep->worker->context, domain));
+    if (ep->config != NULL) {
+        fprintf(stream, "#\n");
+        ucp_tables_print(ep->worker, ep->config, stream);
+    }
+    fprintf(stream, "#\n");
+    ucp_worker_unlock(ep->worker);
+}
+
+/* The caller's entries may be shorter than ours, or longer. */
+static void ucp_ep_query_transports(ucp_ep_h ep, ucp_transports_t *transports)
+{
+    transports->num_entries = ucs_min(transports->num_entries, ucp_ep_lane_count(ep));
+    for (unsigned lane = 0; lane < transports->num_entries; lane++) {
+        const uct_tl_resource_desc_t *desc =
+            &ep->worker->context->resources[ep->config->key.lanes[lane].resource].desc;
+        ucp_transport_entry_t entry = {desc->tl_name, desc->dev_name};
+        memcpy(UCS_PTR_BYTE_OFFSET(transports->entries, lane * transports->entry_size), &entry,
+               ucs_align_down(ucs_min(transports->entry_size, sizeof(entry)), sizeof(char *)));
+    }
+}
+
+ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr)
+{
+    const uint64_t sockaddrs = UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR;
+
+    ucp_worker_lock(ep->worker);
+    if ((attr->field_mask & sockaddrs) && ucp_connect_sockaddrs(ep) == NULL) {
+        ucp_worker_unlock(ep->worker);
+        return UCS_ERR_NOT_CONNECTED;
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_NAME) {
+        ucp_name_entity(attr->name, ep->name[0] != '\0' ? ep->name : NULL, ep);
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR) {
+        attr->local_sockaddr = ucp_connect_sockaddrs(ep)[0];
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR) {
+        attr->remote_sockaddr = ucp_connect_sockaddrs(ep)[1];
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_TRANSPORTS) {
+        ucp_ep_query_transports(ep, &attr->transports);
+    }
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_USER_DATA) {
+        attr->user_data = ep->handler.arg;
+    }
+    ucp_worker_unlock(ep->worker);
+    return UCS_OK;
+}

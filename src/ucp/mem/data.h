@@ -1,0 +1,189 @@
+/*
+ * A user's buffer of any datatype and memory type, as a sequence of bytes that is packed or
+ * unpacked in order. Code outside this folder never loads or stores those bytes itself. It may give
+ * the address to a transport if the data is plain, or if the lane reaches its memory type.
+ */
+#ifndef UCP_DATA_H
+#define UCP_DATA_H
+
+#include <ucp/context/context.h>
+
+#include <ucs/arch/cpu.h>
+
+typedef struct {
+    ucp_generic_dt_ops_t ops;
+    void *context;
+} ucp_dt_generic_t;
+
+typedef struct {
+    void *buffer; /* the bytes, the IOV entry at `offset`, or a generic type's state */
+    size_t length;
+    size_t offset;
+    uint8_t kind;            /* enum ucp_dt_type */
+    uint8_t memory_type;     /* ucs_memory_type_t; host for a generic datatype */
+    ucs_sys_device_t device; /* set only for other memory than the host's */
+    union {
+        size_t entry_offset; /* within the IOV entry */
+        const ucp_dt_generic_t *generic;
+        uint64_t region; /* the id of ours that a peer's put or get names */
+    };
+} ucp_data_t;
+
+/* Host memory is what no other type claims. *device_p is set only for those. */
+ucs_memory_type_t ucp_memory_detect(ucp_context_h context, const void *buffer, size_t length,
+                                    ucs_sys_device_t *device_p);
+
+/* Costs nothing in a context that has no other memory type. */
+UCS_INLINE bool ucp_memory_is_host(ucp_context_h context, const void *buffer, size_t length)
+{
+    ucs_sys_device_t device;
+    return ucs_likely(context->memory_types == 0) ||
+           ucp_memory_detect(context, buffer, length, &device) == UCS_MEMORY_TYPE_HOST;
+}
+
+/* Sets *type_p by the user's hint, or by detection if that is unknown. Logs a failure. */
+ucs_status_t ucp_memory_classify(ucp_context_h context, const void *buffer, size_t length,
+                                 ucs_memory_type_t hint, uint8_t *type_p,
+                                 ucs_sys_device_t *device_p);
+
+/* Copies from a buffer of any memory type. */
+ucs_status_t ucp_memory_read(ucp_context_h context, void *host_dest, const void *source,
+                             size_t length);
+
+UCS_INLINE ucp_datatype_t ucp_param_datatype(const ucp_request_param_t *param)
+{
+    return param->op_attr_mask & UCP_OP_ATTR_FIELD_DATATYPE ? param->datatype
+                                                            : ucp_dt_make_contig(1);
+}
+
+UCS_INLINE bool ucp_dt_is_contiguous(ucp_datatype_t datatype)
+{
+    return (datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_CONTIG;
+}
+
+UCS_INLINE size_t ucp_dt_contiguous_length(ucp_datatype_t datatype, size_t count)
+{
+    return count * (datatype >> UCP_DATATYPE_SHIFT);
+}
+
+UCS_INLINE void ucp_data_init_bytes(ucp_data_t *data, const void *buffer, size_t length)
+{
+    data->buffer = (void *)buffer;
+    data->length = length;
+    data->offset = 0;
+    data->kind = UCP_DATATYPE_CONTIG;
+    data->memory_type = UCS_MEMORY_TYPE_HOST;
+}
+
+ucs_status_t ucp_data_init_other(ucp_data_t *data, ucp_context_h context, const void *buffer,
+                                 size_t count, const ucp_request_param_t *param, bool is_source);
+
+/* Starts a generic type, which ucp_data_finish() ends. After a failure the data is empty. */
+UCS_INLINE ucs_status_t ucp_data_init(ucp_data_t *data, ucp_context_h context, const void *buffer,
+                                      size_t count, const ucp_request_param_t *param,
+                                      bool is_source)
+{
+    ucp_datatype_t datatype = ucp_param_datatype(param);
+    if (ucs_unlikely(!ucp_dt_is_contiguous(datatype) || context->memory_types != 0 ||
+                     (param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE))) {
+        return ucp_data_init_other(data, context, buffer, count, param, is_source);
+    }
+    ucp_data_init_bytes(data, buffer, ucp_dt_contiguous_length(datatype, count));
+    return UCS_OK;
+}
+
+UCS_INLINE void ucp_data_finish(ucp_data_t *data)
+{
+    if (ucs_unlikely(data->kind == UCP_DATATYPE_GENERIC)) {
+        data->generic->ops.finish(data->buffer); /* which may destroy the type */
+    }
+}
+
+UCS_INLINE bool ucp_data_is_contiguous(const ucp_data_t *data)
+{
+    return data->kind == UCP_DATATYPE_CONTIG;
+}
+
+/* Whether it is contiguous host memory, which the CPU and every transport can use in place. */
+UCS_INLINE bool ucp_data_is_plain(const ucp_data_t *data)
+{
+    return (data->kind | data->memory_type) == 0;
+}
+
+_Static_assert(UCP_DATATYPE_CONTIG == 0 && UCS_MEMORY_TYPE_HOST == 0, "see ucp_data_is_plain()");
+
+/* Whether packing runs code of others, which may give fewer bytes than are asked for. */
+UCS_INLINE bool ucp_data_may_pack_less(const ucp_data_t *data)
+{
+    return data->kind == UCP_DATATYPE_GENERIC || data->memory_type != UCS_MEMORY_TYPE_HOST;
+}
+
+UCS_INLINE size_t ucp_data_left(const ucp_data_t *data)
+{
+    return data->length - data->offset;
+}
+
+/* For contiguous data. */
+UCS_INLINE void *ucp_data_here(const ucp_data_t *data)
+{
+    return UCS_PTR_BYTE_OFFSET(data->buffer, data->offset);
+}
+
+/* Packs up to max of the bytes that are left, and returns how many. A failure gives 0. */
+size_t ucp_data_pack(ucp_data_t *data, void *dest, size_t max);
+
+ucs_status_t ucp_data_unpack_other(ucp_data_t *data, const void *source, size_t length);
+
+/* The bytes must fit. They may have been placed at their destination already. */
+UCS_INLINE ucs_status_t ucp_data_unpack(ucp_data_t *data, const void *source, size_t length)
+{
+    if (ucs_unlikely(!ucp_data_is_plain(data))) {
+        return ucp_data_unpack_other(data, source, length);
+    }
+    if (ucs_likely(source != ucp_data_here(data))) {
+        ucs_copy_small(ucp_data_here(data), source, length);
+    }
+    data->offset += length;
+    return UCS_OK;
+}
+
+/* Fills a plain buffer from its start with up to UCS_COPY_SMALL_MAX bytes, making no call. */
+UCS_INLINE void ucp_data_fill_small(ucp_data_t *data, const void *source, size_t length)
+{
+    ucs_copy_small(data->buffer, source, length);
+}
+
+/*
+ * Lists the next buffers of contiguous or IOV data, up to max_count of them and max_length bytes in
+ * all, and advances past them. Returns their count.
+ */
+size_t ucp_data_take_buffers(ucp_data_t *data, struct iovec *buffers, size_t max_count,
+                             size_t max_length);
+
+/*
+ * A word is copied by one load and one store. memcpy and ucs_copy_small() store it twice, and so
+ * could set a flag again that the target has seen and cleared in between.
+ */
+UCS_INLINE void ucp_copy_once(void *dest, const void *source, size_t length)
+{
+    if (ucs_likely(length == sizeof(uint64_t))) {
+        memcpy(dest, source, sizeof(uint64_t));
+    } else if (length == sizeof(uint32_t)) {
+        memcpy(dest, source, sizeof(uint32_t));
+    } else if (length == sizeof(uint16_t)) {
+        memcpy(dest, source, sizeof(uint16_t));
+    } else if (length == sizeof(uint8_t)) {
+        memcpy(dest, source, sizeof(uint8_t));
+    } else {
+        ucs_copy_small(dest, source, length);
+    }
+}
+
+/* A uct_unpack_callback_t, for a piece of plain data. */
+void ucp_data_copy_piece(void *dest, const void *source, size_t length);
+
+/* Copies all of the data to or from a range of host memory that a peer may be watching. */
+ucs_status_t ucp_data_copy_to(ucp_data_t *data, void *dest);
+ucs_status_t ucp_data_copy_from(ucp_data_t *data, const void *source);
+
+#endif

@@ -1,0 +1,262 @@
+#include <ucp/mem/region.h>
+
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define UCP_MEM_REF_POLL_US 20
+
+static unsigned ucp_mem_access(unsigned prot)
+{
+    const unsigned both = UCP_MEM_MAP_PROT_REMOTE_READ | UCP_MEM_MAP_PROT_REMOTE_WRITE;
+
+    return UCT_MD_MEM_ACCESS_LOCAL_READ |
+           (prot & UCP_MEM_MAP_PROT_REMOTE_READ ? UCT_MD_MEM_ACCESS_REMOTE_GET : 0) |
+           (prot & UCP_MEM_MAP_PROT_LOCAL_WRITE ? UCT_MD_MEM_ACCESS_LOCAL_WRITE : 0) |
+           (prot & UCP_MEM_MAP_PROT_REMOTE_WRITE
+                ? UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT
+                : 0) |
+           ((prot & both) == both ? UCT_MD_MEM_ACCESS_REMOTE_ATOMIC : 0);
+}
+
+/* Memory that an md allocates can be mapped by peers on this host. */
+static ucs_status_t ucp_mem_allocate(ucp_mem_h mem, bool is_fixed)
+{
+    static const uct_alloc_method_t methods[] = {UCT_ALLOC_METHOD_MD, UCT_ALLOC_METHOD_THP};
+    ucp_context_h context = mem->context;
+    uct_mem_alloc_params_t params = {.field_mask = UCT_MEM_ALLOC_PARAM_FIELD_FLAGS |
+                                                   UCT_MEM_ALLOC_PARAM_FIELD_ADDRESS |
+                                                   UCT_MEM_ALLOC_PARAM_FIELD_MDS,
+                                     .flags = is_fixed ? UCT_MD_MEM_FLAG_FIXED : 0,
+                                     .address = (void *)mem->address,
+                                     .mds = {context->mds, context->md_count}};
+
+    ucs_status_t status =
+        uct_mem_alloc(mem->length, methods, ucs_array_size(methods), &params, &mem->allocation);
+    if (status != UCS_OK) {
+        mem->allocation.address = NULL;
+        return status;
+    }
+
+    mem->address = (uintptr_t)mem->allocation.address;
+    mem->length = mem->allocation.length;
+    for (unsigned i = 0; i < context->md_count; i++) {
+        mem->handles[i] = context->mds[i] == mem->allocation.md ? mem->allocation.memh : NULL;
+    }
+    return UCS_OK;
+}
+
+/* Where a device will not have the memory, peers reach it by message, atomics included. */
+static void ucp_mem_register(ucp_mem_h mem)
+{
+    const uint64_t keyed = UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_RKEY;
+
+    for (unsigned i = 0; i < mem->context->md_count && mem->length > 0; i++) {
+        const uct_md_attr_t *attr = &mem->context->md_infos[i].attr;
+        if ((attr->cap.flags & keyed) == keyed &&
+            (attr->cap.reg_mem_types & UCS_BIT(mem->memory_type)) &&
+            uct_md_mem_reg(mem->context->mds[i], (void *)mem->address, mem->length,
+                           mem->access | UCT_MD_MEM_FLAG_HIDE_ERRORS, &mem->handles[i]) != UCS_OK) {
+            mem->handles[i] = UCT_MEM_HANDLE_NULL;
+        }
+    }
+
+    mem->domain = mem->context->domain;
+    if (mem->domain.md != UCP_NO_MD && mem->handles[mem->domain.md] == UCT_MEM_HANDLE_NULL) {
+        mem->domain = (ucp_atomic_domain_t){true, UCP_NO_MD};
+    }
+}
+
+static ucs_status_t ucp_mem_open_to_kernel(ucp_mem_h mem)
+{
+    for (unsigned i = 0; i < mem->context->md_count && mem->length > 0; i++) {
+        uct_md_h md = mem->context->mds[i];
+        const uct_md_info_t *info = &mem->context->md_infos[i];
+        if (info->has_regions && (info->attr.cap.reg_mem_types & UCS_BIT(mem->memory_type))) {
+            ucs_status_t status = uct_ext_region_open(md, &mem->kernel_key);
+            mem->kernel_md = status == UCS_OK ? md : NULL;
+            return status;
+        }
+    }
+    return UCS_OK;
+}
+
+static void ucp_mem_free(ucp_mem_h mem)
+{
+    if (mem->kernel_md != NULL) {
+        uct_ext_region_close(mem->kernel_md, &mem->kernel_key);
+    }
+    for (unsigned i = 0; i < mem->context->md_count; i++) {
+        if (mem->handles[i] != UCT_MEM_HANDLE_NULL && mem->context->mds[i] != mem->allocation.md) {
+            uct_md_mem_dereg(mem->context->mds[i], mem->handles[i]);
+        }
+    }
+    if (mem->allocation.address != NULL) {
+        uct_mem_free(&mem->allocation);
+    }
+    free(mem);
+}
+
+static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, unsigned flags,
+                                         const void *address, ucs_memory_type_t hint)
+{
+    if (UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER, exported_memh_buffer,
+                  NULL) != NULL) {
+        ucs_error("only this process's own memory can be mapped");
+        return UCS_ERR_UNSUPPORTED;
+    }
+    if ((flags & UCP_MEM_MAP_ALLOCATE) && hint != UCS_MEMORY_TYPE_HOST &&
+        hint != UCS_MEMORY_TYPE_UNKNOWN) {
+        ucs_error("only host memory can be allocated");
+        return UCS_ERR_UNSUPPORTED;
+    }
+
+    const char *fault = NULL;
+    if (!(params->field_mask & UCP_MEM_MAP_PARAM_FIELD_LENGTH)) {
+        fault = "it needs a length";
+    } else if ((flags & UCP_MEM_MAP_FIXED) &&
+               (!(flags & UCP_MEM_MAP_ALLOCATE) || address == NULL)) {
+        fault = "UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and an address";
+    } else if (!(flags & UCP_MEM_MAP_ALLOCATE) && address == NULL && params->length > 0) {
+        fault = "it needs an address, or UCP_MEM_MAP_ALLOCATE";
+    }
+    if (fault != NULL) {
+        ucs_error("cannot map memory: %s", fault);
+        return UCS_ERR_INVALID_PARAM;
+    }
+    return UCS_OK;
+}
+
+ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *params,
+                         ucp_mem_h *mem_p)
+{
+    unsigned flags = UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_FLAGS, flags, 0);
+    void *address = UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_ADDRESS, address, NULL);
+    ucs_memory_type_t hint = UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type,
+                                       UCS_MEMORY_TYPE_UNKNOWN);
+
+    ucs_status_t status = ucp_mem_check_params(params, flags, address, hint);
+    if (status != UCS_OK) {
+        return status;
+    }
+    ucp_mem_h mem = calloc(1, sizeof(*mem) + context->md_count * sizeof(mem->handles[0]));
+    if (mem == NULL) {
+        return ucs_no_memory("a region");
+    }
+
+    mem->context = context;
+    mem->pid = getpid();
+    mem->address = (uintptr_t)address;
+    mem->length = params->length;
+    mem->access = ucp_mem_access(UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot, UINT_MAX));
+    if ((flags & UCP_MEM_MAP_ALLOCATE) && mem->length > 0) {
+        status = ucp_mem_allocate(mem, flags & UCP_MEM_MAP_FIXED);
+    } else {
+        status = ucp_memory_classify(context, address, mem->length, hint, &mem->memory_type,
+                                     &mem->device);
+    }
+    if (mem->memory_type != UCS_MEMORY_TYPE_HOST) {
+        mem->access &= ~UCT_MD_MEM_ACCESS_REMOTE_ATOMIC; /* no atomic domain covers it */
+    }
+    status = status ?: ucp_mem_open_to_kernel(mem);
+    if (status == UCS_OK) {
+        ucp_mem_register(mem);
+        pthread_spin_lock(&context->regions_lock);
+        mem->id = ucs_idtable_add(&context->regions, mem);
+        pthread_spin_unlock(&context->regions_lock);
+        status = mem->id != 0 ? UCS_OK : ucs_no_memory("a region");
+    }
+    if (status != UCS_OK) {
+        ucp_mem_free(mem);
+        return status;
+    }
+    *mem_p = mem;
+    return UCS_OK;
+}
+
+ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h mem)
+{
+    pthread_spin_lock(&context->regions_lock);
+    bool is_ours = mem != NULL && ucs_idtable_find(&context->regions, mem->id) == mem;
+    if (is_ours) {
+        ucs_idtable_remove(&context->regions, mem->id);
+    }
+    pthread_spin_unlock(&context->regions_lock);
+
+    if (!is_ours) {
+        ucs_error("cannot unmap %p: it is not a mapping of this context", mem);
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    /* A forked child inherits the references, but not the threads that would release them. */
+    while (__atomic_load_n(&mem->refs, __ATOMIC_ACQUIRE) > 0 && mem->pid == getpid()) {
+        usleep(UCP_MEM_REF_POLL_US);
+    }
+    ucp_mem_free(mem);
+    return UCS_OK;
+}
+
+/* Allocated memory stays: programs that never unmap it may go on using it, as they can with UCX. */
+void ucp_mem_cleanup(ucp_context_h context)
+{
+    for (uint32_t i = 0; i < context->regions.capacity; i++) {
+        ucp_mem_h mem = context->regions.slots[i].object;
+        if (mem != NULL) {
+            mem->allocation.address = NULL;
+            ucp_mem_free(mem);
+        }
+    }
+    ucs_idtable_cleanup(&context->regions);
+}
+
+ucs_status_t ucp_mem_ref(ucp_context_h context, uint64_t region, uint64_t address, uint64_t size,
+                         unsigned access, ucp_mem_h *mem_p)
+{
+    pthread_spin_lock(&context->regions_lock);
+    ucp_mem_h mem = ucs_idtable_find(&context->regions, region);
+    ucs_status_t status = mem == NULL ? UCS_ERR_INVALID_ADDR
+                                      : ucp_region_check(mem->address, mem->length, mem->access,
+                                                         address, size, access);
+    if (ucs_likely(status == UCS_OK)) {
+        __atomic_add_fetch(&mem->refs, 1, __ATOMIC_RELAXED);
+    }
+    pthread_spin_unlock(&context->regions_lock);
+    *mem_p = status == UCS_OK ? mem : NULL;
+    return status;
+}
+
+ucs_status_t ucp_mem_query(ucp_mem_h mem, ucp_mem_attr_t *attr)
+{
+    if (attr->field_mask & UCP_MEM_ATTR_FIELD_ADDRESS) {
+        attr->address = (void *)mem->address;
+    }
+    if (attr->field_mask & UCP_MEM_ATTR_FIELD_LENGTH) {
+        attr->length = mem->length;
+    }
+    if (attr->field_mask & UCP_MEM_ATTR_FIELD_MEM_TYPE) {
+        attr->mem_type = mem->memory_type;
+    }
+    return UCS_OK;
+}
+
+ucs_status_t ucp_mem_advise(ucp_context_h context, ucp_mem_h mem, ucp_mem_advise_params_t *params)
+{
+    const uint64_t needed = UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH |
+                            UCP_MEM_ADVISE_PARAM_FIELD_ADVICE;
+
+    if ((params->field_mask & needed) != needed ||
+        !ucp_range_contains(mem->address, mem->length, (uintptr_t)params->address,
+                            params->length)) {
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    /* Advice may go unheeded, so its failure is none of the caller's. */
+    uintptr_t start = ucs_align_down((uintptr_t)params->address, ucs_sys_page_size());
+    if (params->advice == UCP_MADV_WILLNEED && mem->memory_type == UCS_MEMORY_TYPE_HOST) {
+        madvise((void *)start, (uintptr_t)params->address + params->length - start, MADV_WILLNEED);
+    }
+    return UCS_OK;
+}

@@ -1,0 +1,88 @@
+/* A region: memory that the user has mapped, so that peers may reach it. */
+#ifndef UCP_REGION_H
+#define UCP_REGION_H
+
+#include <ucp/mem/data.h>
+
+typedef struct ucp_mem {
+    ucp_context_h context;
+    uint64_t id; /* in the context's regions */
+    uintptr_t address;
+    size_t length;
+    unsigned access; /* UCT_MD_MEM_ACCESS_* */
+    ucp_atomic_domain_t domain;
+    uint8_t memory_type;
+    ucs_sys_device_t device;
+    uint32_t refs; /* copies that threads of this process are making; an unmap waits for them */
+    pid_t pid;     /* of the process that mapped it */
+    uct_md_h kernel_md; /* through which peers have the kernel copy; or NULL */
+    uct_region_key_t kernel_key;
+    uct_allocated_memory_t allocation; /* its address is NULL for the user's own memory */
+    uct_mem_h handles[];               /* for each of the context's mds; NULL where there is none */
+} ucp_mem_t;
+
+UCS_INLINE bool ucp_range_contains(uint64_t start, uint64_t length, uint64_t inner,
+                                   uint64_t inner_length)
+{
+    uint64_t room = length - (inner - start);
+    return ucs_likely(room <= length) && ucs_likely(inner_length <= room);
+}
+
+/*
+ * Whether a region allows an operation that needs these rights. An aligned atomic may overlap an
+ * edge: Open MPI completes one-sided requests by one at an address that it has rounded down.
+ */
+UCS_INLINE ucs_status_t ucp_region_check(uint64_t start, uint64_t length, unsigned rights,
+                                         uint64_t address, uint64_t size, unsigned access)
+{
+    if (access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) {
+        if (ucs_unlikely(address & (size - 1))) {
+            return UCS_ERR_INVALID_ADDR;
+        }
+        address = address < start && start - address < size ? start : address;
+        size = 1;
+    }
+    if (ucs_unlikely(!ucp_range_contains(start, length, address, size))) {
+        return UCS_ERR_INVALID_ADDR;
+    }
+    return ucs_likely(rights & access) ? UCS_OK : UCS_ERR_REJECTED;
+}
+
+/*
+ * The same for one of our own regions, on any thread. On success *mem_p has a reference. An
+ * unmap waits until that is dropped, so keep it only for a copy. On failure *mem_p is NULL.
+ */
+ucs_status_t ucp_mem_ref(ucp_context_h context, uint64_t region, uint64_t address, uint64_t size,
+                         unsigned access, ucp_mem_h *mem_p);
+
+/* Takes NULL too. Pairs with the acquire in ucp_mem_unmap(). */
+UCS_INLINE void ucp_mem_unref(ucp_mem_h mem)
+{
+    if (mem != NULL) {
+        __atomic_sub_fetch(&mem->refs, 1, __ATOMIC_RELEASE);
+    }
+}
+
+/* Makes data of a range of a region. It may outlast the region, so each use needs a reference. */
+static inline void ucp_data_init_region(ucp_data_t *data, const ucp_mem_t *mem, uint64_t address,
+                                        size_t length)
+{
+    ucp_data_init_bytes(data, (void *)address, length);
+    data->memory_type = mem->memory_type;
+    data->device = mem->device;
+    data->region = mem->id;
+}
+
+/* Returns the region of such data with a reference, or NULL if it has been unmapped. */
+static inline ucp_mem_h ucp_data_ref_region(const ucp_data_t *data, ucp_context_h context)
+{
+    ucp_mem_h mem;
+    ucp_mem_ref(context, data->region, (uintptr_t)data->buffer, data->length,
+                UCT_MD_MEM_ACCESS_LOCAL_READ, &mem);
+    return mem;
+}
+
+/* Unmaps what the user has left mapped. */
+void ucp_mem_cleanup(ucp_context_h context);
+
+#endif

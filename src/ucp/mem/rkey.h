@@ -1,0 +1,59 @@
+/* An unpacked rkey: a peer's region, and how this process can reach it. */
+#ifndef UCP_RKEY_H
+#define UCP_RKEY_H
+
+#include <ucp/mem/region.h>
+
+typedef struct ucp_rkey {
+    uint64_t address;
+    uint64_t length;
+    uint64_t end; /* their sum, which saves a put three instructions */
+    unsigned access;
+    unsigned direct_access;   /* what loads and stores may do; 0 unless the region is mapped here */
+    const uint8_t *is_live;   /* see ucp_rkey_is_live() */
+    uct_rkey_bundle_t mapped; /* its rkey turns a remote address into a local one */
+    uct_component_h mapper;   /* or NULL */
+    const struct ucp_lane_config *put_config; /* whose ordered lane can put by `put_key`; or NULL */
+    uct_rkey_t put_key;
+    uint64_t region;
+    uint64_t context_id;
+    uct_remote_region_t by_kernel;
+    ucp_atomic_domain_t domain;
+    uint8_t memory_type;
+    uint32_t refs;     /* the program's, and one for each request that uses it */
+    uint32_t mds;      /* bits for the owner's mds that have a key here */
+    uct_rkey_t keys[]; /* by the owner's md */
+} ucp_rkey_t;
+
+/*
+ * Whether a region that is mapped here is a peer's allocation that has not been freed. False for a
+ * region of this context, which needs a reference instead.
+ */
+UCS_INLINE bool ucp_rkey_is_live(const ucp_rkey_t *rkey)
+{
+    return ucs_likely(__atomic_load_n(rkey->is_live, __ATOMIC_RELAXED));
+}
+
+/* A store that races with the freeing does no harm, but a load may give zeros: so ask after it. */
+UCS_INLINE bool ucp_rkey_is_still_live(const ucp_rkey_t *rkey)
+{
+    /* Keeps the loads from the region ahead of the flag's; pairs with uct_arena_free(). */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return ucp_rkey_is_live(rkey);
+}
+
+/* Open MPI destroys keys before it flushes. ucp_rkey_destroy() undoes this, on any thread. */
+static inline ucp_rkey_h ucp_rkey_ref(ucp_rkey_h rkey)
+{
+    __atomic_add_fetch(&rkey->refs, 1, __ATOMIC_RELAXED);
+    return rkey;
+}
+
+/*
+ * If `mapper` is an md that can map the peer's memory, it does. With *peer_context, an rkey of
+ * any other context is refused. Both may be NULL. Logs a failure.
+ */
+ucs_status_t ucp_rkey_unpack(ucp_context_h context, const void *buffer, const uct_md_info_t *mapper,
+                             const uint64_t *peer_context, ucp_rkey_h *rkey_p);
+
+#endif

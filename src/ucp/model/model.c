@@ -1,0 +1,129 @@
+/* The protocols' names, and the choice among their estimates. */
+#include <ucp/model/model.h>
+
+#include <ucs/sys/sys.h>
+
+/* No buffer is larger, and doubles still count exactly up to here. */
+#define UCP_MODEL_MAX_SIZE (1UL << 52)
+
+#define UCP_PROTO_TEXTS(id, kind, estimate, steps, ...) {__VA_ARGS__},
+
+static const struct {
+    const char *name, *get_name, *description;
+} ucp_protos[] = {{"none", "none", "no protocol"}, UCP_PROTOCOLS(UCP_PROTO_TEXTS)};
+
+const char *ucp_proto_name(ucp_proto_t proto, ucp_operation_t operation)
+{
+    return operation == UCP_OPERATION_GET ? ucp_protos[proto].get_name : ucp_protos[proto].name;
+}
+
+const char *ucp_proto_description(ucp_proto_t proto)
+{
+    return ucp_protos[proto].description;
+}
+
+bool ucp_span_is_less(ucp_span_t *span, ucs_linear_func_t a, ucs_linear_func_t b)
+{
+    if (a.m == b.m) {
+        return a.c < b.c;
+    }
+    double crossing = (b.c - a.c) / (a.m - b.m);
+    bool is_beyond =
+        crossing < 0 || (crossing < UCP_MODEL_MAX_SIZE && ucp_span_is_beyond(span, crossing));
+    return is_beyond == (a.m < b.m);
+}
+
+/* Whether a threshold puts this size on the other side from the protocol. */
+static bool ucp_model_breaks(ucp_span_t *span, size_t threshold, bool is_upper_kind)
+{
+    return threshold != UCS_SIZE_AUTO &&
+           (threshold == 0 || (threshold != UCS_SIZE_INF &&
+                               ucp_span_is_beyond(span, threshold - 1))) != is_upper_kind;
+}
+
+static unsigned ucp_model_broken_overrides(const ucp_model_t *model, const ucp_select_key_t *key,
+                                           ucp_choice_t *choice, ucp_proto_t proto)
+{
+    ucp_proto_t wanted = model->scheme; /* for auto NONE, which is always refused */
+    ucp_span_t *span = &choice->span;
+    bool is_rndv = ucp_proto_is_rndv(proto);
+    bool is_rma = ucp_proto_kind(proto) == UCP_KIND_RMA;
+    bool is_short = proto == UCP_PROTO_SHORT || proto == UCP_PROTO_RMA_SHORT;
+    bool has_floor =
+        is_rndv && key->operation == UCP_OPERATION_SEND && model->rndv_threshold == UCS_SIZE_AUTO;
+    bool is_fast = key->pattern == UCP_PATTERN_FAST;
+    size_t floor = is_fast                               ? model->fast_rndv_floor
+                   : key->buffer == UCP_BUFFER_SCATTERED ? model->scattered_rndv_floor
+                                                         : model->rndv_floor;
+
+    return (is_fast ? UCP_OVERRIDE_RNDV_SEND_NBR_THRESH : UCP_OVERRIDE_RNDV_FLOOR) *
+               (has_floor && ucp_model_breaks(span, floor, true)) +
+           UCP_OVERRIDE_RNDV_THRESH *
+               (!is_rma && ucp_model_breaks(span, model->rndv_threshold, is_rndv)) +
+           UCP_OVERRIDE_RNDV_SCHEME *
+               (is_rndv && choice->estimates[wanted].refusal == NULL && proto != wanted) +
+           UCP_OVERRIDE_ZCOPY_THRESH * (is_rma && ucp_model_breaks(span, model->zcopy_threshold,
+                                                                   proto == UCP_PROTO_RMA_ZCOPY)) +
+           UCP_OVERRIDE_BCOPY_THRESH *
+               (is_short && ucp_model_breaks(span, model->copy_threshold, false));
+}
+
+/* Makes anew those estimates that do not reach as far as this size. */
+static void ucp_model_advance(const ucp_model_t *model, const ucp_select_key_t *key, size_t size,
+                              bool is_first, ucp_choice_t *choice)
+{
+    ucp_estimate_t *estimates = choice->estimates;
+
+    choice->span = ucp_span_make(size);
+    for (ucp_proto_t proto = 0; proto < UCP_PROTO_COUNT; proto++) {
+        if (is_first || size > estimates[proto].span.max) {
+            estimates[proto] = ucp_model_estimate(model, key, proto, size);
+        }
+        ucp_span_is_beyond(&choice->span, estimates[proto].span.max);
+    }
+
+    ucp_proto_t best = UCP_PROTO_NONE;
+    for (ucp_proto_t proto = 0; proto < UCP_PROTO_COUNT; proto++) {
+        if (estimates[proto].refusal != NULL) {
+            continue;
+        }
+        unsigned broken = choice->broken[proto] =
+            ucp_model_broken_overrides(model, key, choice, proto);
+        if (best == UCP_PROTO_NONE || broken < choice->broken[best] ||
+            (broken == choice->broken[best] &&
+             ucp_span_is_less(&choice->span, ucp_estimate_score(&estimates[proto]),
+                              ucp_estimate_score(&estimates[best])))) {
+            best = proto;
+        }
+    }
+    choice->proto = best;
+}
+
+ucp_proto_t ucp_model_choose(const ucp_model_t *model, const ucp_select_key_t *key, size_t size,
+                             ucp_choice_t *choice)
+{
+    ucp_model_advance(model, key, size, true, choice);
+    return choice->proto;
+}
+
+void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key, unsigned wanted,
+                        ucp_proto_table_t *table)
+{
+    ucp_proto_range_t *last = NULL;
+    ucp_choice_t choice;
+
+    for (size_t size = 0; last == NULL || last->max < UCP_MODEL_MAX_SIZE; size = last->max + 1) {
+        ucp_model_advance(model, key, size, last == NULL, &choice);
+        ucp_lanes_t lanes = choice.estimates[choice.proto].lanes;
+        if (last == NULL || last->proto != choice.proto || last->lanes != lanes) {
+            size_t count = last == NULL ? 0 : last - table->ranges + 1;
+            if (count == wanted) {
+                return;
+            }
+            /* In a full table the last range gives way, so that it ends with one for any size. */
+            last = &table->ranges[ucs_min(count, UCP_TABLE_MAX_RANGES - 1UL)];
+        }
+        *last = (ucp_proto_range_t){choice.span.max, choice.proto, lanes};
+    }
+    last->max = SIZE_MAX;
+}

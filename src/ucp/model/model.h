@@ -1,0 +1,260 @@
+/*
+ * The performance model: what each protocol would cost over given lanes, and which is the cheapest
+ * at each size. It is pure code over plain structs, and knows transports only by these numbers.
+ * Times are in seconds and bandwidths in bytes a second.
+ */
+#ifndef UCP_MODEL_H
+#define UCP_MODEL_H
+
+#include <ucp/model/protocols.h>
+
+#include <uct/ext.h>
+
+BEGIN_C_DECLS
+
+#define UCP_MAX_LANES 8
+#define UCP_MAX_RAILS 4
+#define UCP_NO_LANE   UCP_MAX_LANES
+
+typedef uint8_t ucp_lane_t;
+typedef uint8_t ucp_lanes_t; /* a bit for each */
+
+/* UCP_NO_LANE if there is none. */
+UCS_INLINE ucp_lane_t ucp_lanes_first(unsigned lanes)
+{
+    return __builtin_ctz(lanes | 1U << UCP_NO_LANE);
+}
+
+UCS_INLINE unsigned ucp_lanes_count(ucp_lanes_t lanes)
+{
+    return __builtin_popcount(lanes);
+}
+
+/* The set is read once, so the body may change it. */
+#define ucp_for_each_lane(lane, lanes)                                                             \
+    for (unsigned lane##s_left = (lanes), lane;                                                    \
+         ((lane) = ucp_lanes_first(lane##s_left)) < UCP_NO_LANE; lane##s_left &= lane##s_left - 1)
+
+typedef enum {
+    UCP_OPERATION_SEND,      /* a tagged or active message */
+    UCP_OPERATION_SEND_SYNC, /* one that must wait for its receiver */
+    UCP_OPERATION_PUT,
+    UCP_OPERATION_GET,
+    UCP_OPERATION_COUNT
+} ucp_operation_t;
+
+/* Which time counts. */
+typedef enum {
+    UCP_PATTERN_SINGLE, /* from the call until the data is in place */
+    UCP_PATTERN_STREAM, /* from one of many operations to the next */
+    UCP_PATTERN_FAST,   /* from the call until it completes */
+    UCP_PATTERN_COUNT
+} ucp_pattern_t;
+
+/* The most bytes in one call of each kind; 0 if the lane lacks it. */
+typedef struct {
+    size_t max_short;
+    size_t max_copy;
+    size_t max_zcopy;
+    size_t min_zcopy;
+} ucp_lane_limits_t;
+
+typedef struct {
+    double overhead; /* CPU time for one operation, at each end that takes part */
+    double latency;
+    double distance;          /* the latency between memory and device, of both sides together */
+    double bandwidth;         /* this process's share, on the slower side */
+    const ucs_curve_t *times; /* how that changes with the size; NULL if a device sets the pace */
+    ucs_linear_func_t registration;       /* of a buffer that is used again and again */
+    ucs_linear_func_t first_registration; /* the same, unless there is a cache */
+    bool copies_by_cpu; /* no device moves the data: the "wire" is a copy that a CPU makes */
+    ucp_lane_limits_t am, put, get;
+    uint64_t memory_types; /* a bit for each type besides host that its puts and gets reach */
+} ucp_lane_model_t;
+
+typedef struct {
+    ucp_lane_model_t ordered;
+    ucp_lane_model_t bulk; /* all zeros if there is none */
+    bool can_share_copy;   /* the two sides can divide a copy between them */
+    double share_speedup;  /* and are then so many times as fast as one */
+    bool is_irrevocable;   /* the peer's CPU would copy, and cannot be told to stop */
+    bool adapts;           /* see adapt.h */
+    double copy_bandwidth;
+    uint64_t memory_types; /* a bit for each type besides host that can be copied in and out */
+    double rndv_overhead;  /* of keeping track of a rendezvous, on each side */
+
+    /* The rails can share a large transfer: by puts and gets, or without `bulk` by messages. */
+    ucp_lane_model_t lanes[UCP_MAX_LANES];
+    ucp_lanes_t rails;
+    unsigned max_rndv_rails;
+    unsigned max_rma_rails;
+
+    /* The user's overrides: the first size for each kind, or UCS_SIZE_AUTO. */
+    size_t copy_threshold;
+    size_t zcopy_threshold;
+    size_t rndv_threshold;
+    size_t fast_rndv_floor; /* without that, a send of UCP_PATTERN_FAST below this is eager */
+    size_t rndv_floor;      /* and so is any other send below this: see eager_sizes.h */
+    size_t scattered_rndv_floor;
+    ucp_proto_t scheme;                      /* UCX_RNDV_SCHEME, or UCP_PROTO_NONE for auto */
+    uint32_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
+} ucp_model_t;
+
+/* The seconds for an announcement or its answer, from the send to the end of the handler. */
+static inline double ucp_model_hop_time(const ucp_model_t *model)
+{
+    return 2 * model->ordered.overhead + model->ordered.latency + model->rndv_overhead;
+}
+
+typedef enum {
+    UCP_BUFFER_SCATTERED, /* an IOV or a generic datatype */
+    UCP_BUFFER_CONTIGUOUS,
+    UCP_BUFFER_REGISTERED, /* contiguous, and the user has given its memory handle */
+    UCP_BUFFER_KINDS
+} ucp_buffer_kind_t;
+
+typedef struct {
+    ucp_operation_t operation;
+    ucp_buffer_kind_t buffer;
+    ucp_pattern_t pattern;
+    ucs_memory_type_t memory_type;
+} ucp_select_key_t;
+
+/* With no flag. Nothing answers a put, so they come in streams. */
+static inline ucp_pattern_t ucp_usual_pattern(ucp_operation_t operation)
+{
+    return operation == UCP_OPERATION_PUT ? UCP_PATTERN_STREAM : UCP_PATTERN_SINGLE;
+}
+
+static inline ucp_select_key_t ucp_usual_key(ucp_operation_t operation)
+{
+    ucp_select_key_t key = {operation, UCP_BUFFER_CONTIGUOUS, ucp_usual_pattern(operation),
+                            UCS_MEMORY_TYPE_HOST};
+    return key;
+}
+
+/* A size, and the largest one for which every question asked of it so far has the same answer. */
+typedef struct {
+    size_t size;
+    size_t max;
+} ucp_span_t;
+
+static inline ucp_span_t ucp_span_make(size_t size)
+{
+    ucp_span_t span = {size, SIZE_MAX};
+    return span;
+}
+
+static inline bool ucp_span_is_beyond(ucp_span_t *span, size_t limit)
+{
+    if (span->size <= limit && limit < span->max) {
+        span->max = limit;
+    }
+    return span->size > limit;
+}
+
+/* Whether line a is below line b at the span's size. */
+bool ucp_span_is_less(ucp_span_t *span, ucs_linear_func_t a, ucs_linear_func_t b);
+
+typedef enum {
+    UCP_PART_SEND, /* these three are the CPUs' overheads */
+    UCP_PART_RECEIVE,
+    UCP_PART_COMPLETION,
+    UCP_PART_LATENCY,
+    UCP_PART_DISTANCE,
+    UCP_PART_WIRE,
+    UCP_PART_COPY,
+    UCP_PART_REGISTRATION,
+    UCP_PART_RISK, /* what may go worse than in a benchmark: in the choice, but not in the time */
+    UCP_PART_COUNT
+} ucp_part_t;
+
+/* The piece of a protocol's piecewise-linear time that holds over a span. */
+typedef struct {
+    const char *refusal; /* why it cannot be used, or NULL */
+    ucp_span_t span;
+    ucp_lanes_t lanes; /* that the data takes */
+    ucs_linear_func_t time;
+    ucs_linear_func_t parts[UCP_PART_COUNT];
+} ucp_estimate_t;
+
+ucp_estimate_t ucp_model_estimate(const ucp_model_t *model, const ucp_select_key_t *key,
+                                  ucp_proto_t proto, size_t size);
+
+static inline ucs_linear_func_t ucp_estimate_score(const ucp_estimate_t *estimate)
+{
+    return ucs_linear_func_add(estimate->time, estimate->parts[UCP_PART_RISK]);
+}
+
+/* The overrides that a protocol may go against, by weight. They never forbid the only way. */
+enum {
+    UCP_OVERRIDE_BCOPY_THRESH = 1,
+    UCP_OVERRIDE_ZCOPY_THRESH = 2,
+    UCP_OVERRIDE_RNDV_SCHEME = 4,
+    UCP_OVERRIDE_RNDV_THRESH = 8,
+    UCP_OVERRIDE_RNDV_SEND_NBR_THRESH = 16,
+    UCP_OVERRIDE_RNDV_FLOOR = 32
+};
+
+typedef struct {
+    ucp_proto_t proto;
+    ucp_span_t span;
+    ucp_estimate_t estimates[UCP_PROTO_COUNT];
+    unsigned broken[UCP_PROTO_COUNT]; /* of those that are not refused */
+} ucp_choice_t;
+
+/* The protocol of the least score for one size, among those of the least broken. */
+ucp_proto_t ucp_model_choose(const ucp_model_t *model, const ucp_select_key_t *key, size_t size,
+                             ucp_choice_t *choice);
+
+#define UCP_TABLE_MAX_RANGES 12
+
+typedef struct {
+    size_t max;
+    ucp_proto_t proto;
+    ucp_lanes_t lanes; /* never none, so that a table of zeros is one that has not been built */
+} ucp_proto_range_t;
+
+/* Rising sizes. The last range ends at SIZE_MAX. */
+typedef struct {
+    ucp_proto_range_t ranges[UCP_TABLE_MAX_RANGES];
+} ucp_proto_table_t;
+
+/* That choice for every size, which is the lower envelope: as many ranges as are wanted. */
+void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key, unsigned wanted,
+                        ucp_proto_table_t *table);
+
+/* Which of the usable rails a rendezvous, or else a put or get, of this size should take. */
+ucp_lanes_t ucp_model_span_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
+                                 ucp_span_t *span);
+
+static inline ucp_lanes_t ucp_model_choose_rails(const ucp_model_t *model, ucp_lanes_t usable,
+                                                 bool is_rndv, size_t size)
+{
+    ucp_span_t span = ucp_span_make(size);
+    return ucp_model_span_rails(model, usable, is_rndv, &span);
+}
+
+/* Where a rail's share of a transfer ends. The shares lie in the order of the lanes. */
+size_t ucp_model_stripe_end(const ucp_model_t *model, ucp_lanes_t rails, ucp_lane_t lane,
+                            size_t size);
+
+/* Whether the model can choose the protocol for this operation. */
+bool ucp_proto_serves(ucp_proto_t proto, ucp_operation_t operation);
+
+/* For UCX_PROTOS. Only an RMA protocol has a name as a get. */
+const char *ucp_proto_name(ucp_proto_t proto, ucp_operation_t operation);
+const char *ucp_proto_description(ucp_proto_t proto);
+
+UCS_INLINE ucp_proto_t ucp_proto_lookup(const ucp_proto_table_t *table, size_t size)
+{
+    unsigned i = 0;
+    while (size > table->ranges[i].max) {
+        i++;
+    }
+    return table->ranges[i].proto;
+}
+
+END_C_DECLS
+
+#endif

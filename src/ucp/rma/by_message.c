@@ -1,0 +1,73 @@
+/* One-sided operations as messages, at the initiator. target.c serves them. */
+#include <ucp/rma/rma.h>
+
+/* A reply confirms its own operation and, since messages are served in order, all before it. */
+static ucs_status_t ucp_rma_await_reply(ucp_request_t *request)
+{
+    ucp_ep_h ep = request->ep;
+
+    ucp_rma_op(request)->confirms = true;
+    ucp_rma_op(request)->covers.by_message = ucp_rma_ep(ep)->by_message.issued;
+    ucp_rma_op(request)->covers.by_device = ucp_rma_ep(ep)->by_device.confirmed;
+    ucs_status_t status =
+        ucp_request_await(request, UCS_BIT(UCP_WIRE_DATA) | UCS_BIT(UCP_WIRE_DONE));
+    request->out.head.access.request = request->id;
+    return status;
+}
+
+ucs_status_t ucp_rma_by_message(ucp_request_t *request)
+{
+    ucs_status_t status = UCS_OK;
+
+    ucp_rma_count(request, UCP_PROTO_RMA_MESSAGE);
+    request->data.offset = 0;
+    ucp_rma_ep(request->ep)->by_message.issued++;
+    ucp_rma_note_if_read(request);
+    if (ucp_rma_op(request)->signal.rkey != NULL) {
+        ucp_signal_write(&ucp_rma_op(request)->signal, &request->out.head.signal);
+        ucp_channel_prepare(request, UCP_WIRE_SIGNAL, sizeof(ucp_wire_signal_t), UCP_BODY_ZCOPY);
+    } else if (ucp_rma_is_put(request)) {
+        ucp_rma_ep(request->ep)->last_put_message = ucp_rma_ep(request->ep)->by_message.issued;
+        ucp_channel_prepare(request, UCP_WIRE_PUT, sizeof(ucp_wire_access_t), UCP_BODY_ZCOPY);
+    } else if (ucp_rma_is_get(request)) {
+        if (ucp_rma_get_is_zcopy(request->ep, UCP_LANE_ORDERED, request->data.length)) {
+            ucp_rma_note_unsettled(request); /* the answer to a flush could pass its DONE */
+        }
+        ucp_channel_prepare(request, UCP_WIRE_GET, sizeof(ucp_wire_access_t), UCP_BODY_NONE);
+    } else {
+        ucp_channel_prepare(request, UCP_WIRE_ATOMIC, sizeof(ucp_wire_atomic_t), UCP_BODY_NONE);
+    }
+
+    /* The data of a get or an atomic is where its result goes. */
+    if (!ucp_rma_is_put(request) && request->data.length > 0) {
+        status = ucp_rma_await_reply(request);
+    }
+    return status == UCS_OK ? ucp_request_run(request, ucp_channel_send) : status;
+}
+
+static void ucp_rma_write_part(ucp_request_t *part, const ucp_request_t *whole, size_t offset)
+{
+    bool is_put = ucp_rma_is_put(whole);
+
+    part->out.head.access =
+        (ucp_wire_access_t){ucp_rma_op(whole)->rkey->region, whole->transfer.address + offset,
+                            part->data.length, part->id};
+    ucp_channel_prepare(part, is_put ? UCP_WIRE_PUT : UCP_WIRE_GET, sizeof(ucp_wire_access_t),
+                        is_put ? UCP_BODY_ZCOPY : UCP_BODY_NONE);
+}
+
+ucs_status_t ucp_rma_parts_step(ucp_request_t *request)
+{
+    return ucp_transfer_send_parts(request, ucp_rma_write_part);
+}
+
+static ucs_status_t ucp_rma_by_parts(ucp_request_t *request)
+{
+    ucp_rma_count(request, UCP_PROTO_RMA_PARTS);
+    ucp_rma_note_unsettled(request);
+    ucp_rma_note_if_read(request);
+    return ucp_request_run(request, ucp_rma_parts_step);
+}
+
+const ucp_protocol_t ucp_rma_message = {.start = ucp_rma_by_message};
+const ucp_protocol_t ucp_rma_parts = {.start = ucp_rma_by_parts};

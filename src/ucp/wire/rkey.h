@@ -1,0 +1,37 @@
+/* A packed rkey: a region's bounds and rights, and its key for each memory domain (md). */
+#ifndef UCP_WIRE_RKEY_H
+#define UCP_WIRE_RKEY_H
+
+#include <ucp/wire/address.h>
+
+#include <uct/ext.h>
+
+/* Who may do the atomics on a region. Both may only if the NIC is coherent with the CPUs. */
+typedef struct {
+    uint8_t by_cpu;
+    uint8_t md; /* of the owner's NIC, or UCP_NO_MD */
+} ucp_atomic_domain_t;
+
+#define UCP_RKEY_MAGIC "LWk"
+
+/* Entries follow, up to the length in the seal. */
+typedef struct __attribute__((packed)) {
+    ucp_wire_seal_t seal;
+    uint32_t access;
+    uint64_t context_id;
+    uint64_t region;
+    uint64_t address;
+    uint64_t length;
+    uct_region_key_t kernel_key; /* zeros if there is none */
+    ucp_atomic_domain_t domain;
+    uint8_t memory_type;
+} ucp_packed_rkey_t;
+
+typedef struct {
+    uint8_t md;
+    uint8_t component; /* a checksum of its name */
+    uint8_t length;
+    uint8_t bytes[];
+} ucp_packed_md_key_t;
+
+#endif
