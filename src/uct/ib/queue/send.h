@@ -157,7 +157,7 @@ UCS_INLINE ucs_status_t uct_ib_sq_send_zcopy(uct_ib_tx_t *tx, uct_ib_sq_t *sq,
     if (UCT_IB_REQUEST_CAN_MIX) {
         uct_ib_request_begin_inline(&request, header_length);
         uct_ib_request_add_bytes(&request, header, header_length);
-    } else if (header_length > 0) {
+    } else if (needs & UCT_IB_NEED_BUFFER) {
         memcpy(op->buffer, header, header_length);
         uct_ib_request_add_pointer(&request, op->buffer, header_length, op->lkey);
     }

@@ -139,7 +139,7 @@ void uct_ib_sq_allow_reads(uct_ib_sq_t *sq, uint8_t max_reads);
  */
 void uct_ib_sq_cleanup(uct_ib_tx_t *tx, uct_ib_sq_t *sq);
 
-/* For a queue from uct_ib_tx_next_due(): runs the callbacks of the ops that have succeeded. */
+/* For a queue from uct_ib_tx_take_due(): runs the callbacks of the ops that have succeeded. */
 void uct_ib_sq_report(uct_ib_tx_t *tx, uct_ib_sq_t *sq);
 
 /* Posts a NOP if need be, so that a completion will come for everything that has been posted. */
@@ -325,16 +325,11 @@ UCS_INLINE bool uct_ib_sq_fail(uct_ib_sq_t *sq, uint16_t end, bool is_empty)
     return is_first;
 }
 
-/*
- * Takes the next queue with new acknowledgements, and ends a fence that waited for them; or NULL.
- */
-UCS_INLINE uct_ib_sq_t *uct_ib_tx_next_due(uct_ib_tx_t *tx)
+/* Takes the first queue from tx->due, and ends a fence that waited for its acknowledgements. */
+UCS_INLINE uct_ib_sq_t *uct_ib_tx_take_due(uct_ib_tx_t *tx)
 {
-    if (ucs_list_is_empty(&tx->due)) {
-        return NULL;
-    }
-
     uct_ib_sq_t *sq = ucs_list_extract_head(&tx->due, uct_ib_sq_t, due_link);
+
     sq->is_due = false;
     sq->has_passed_read_back |= sq->acked != sq->read_back_end;
     if (sq->acked == sq->posted) {

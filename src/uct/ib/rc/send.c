@@ -1,28 +1,5 @@
-/*
- * What sending needs of a connection: connecting at first use, watching for stalls, and draining.
- */
+/* Sending on an RC endpoint: connecting at first use, waiting for room, flush and fence. */
 #include <uct/ib/rc/send.h>
-
-void uct_rc_iface_report_sends(uct_rc_iface_t *iface)
-{
-    uct_ib_sq_t *sq;
-
-    while ((sq = uct_ib_tx_next_due(&iface->tx)) != NULL) {
-        uct_rc_conn_t *conn = uct_rc_sq_conn(sq);
-
-        conn->stalled_ticks = 0;
-        if (ucs_unlikely(conn->is_watched) && sq->acked == sq->signalled) {
-            uct_rc_stall_unwatch(iface, conn);
-        }
-        uct_ib_sq_report(&iface->tx, sq);
-        if (ucs_unlikely(conn->ep == NULL) && sq->acked == sq->posted) {
-            uct_rc_iface_release_conn(iface, conn);
-        }
-    }
-    if (ucs_unlikely(!ucs_list_is_empty(&iface->tx.read_backs))) {
-        uct_ib_tx_post_read_backs(&iface->tx);
-    }
-}
 
 ucs_status_t uct_rc_ep_make_room(uct_rc_ep_t *ep, unsigned needs)
 {

@@ -1,4 +1,4 @@
-/* How an RC endpoint gets room in its connection's send queue, on the worker's thread. */
+/* How RC reserves room in a send queue, and reports completed sends. For the worker's thread. */
 #ifndef UCT_RC_SEND_H
 #define UCT_RC_SEND_H
 
@@ -9,11 +9,6 @@ ucs_status_t uct_rc_ep_await_peer(uct_base_ep_t *ep);
 bool uct_rc_ep_can_send(uct_base_ep_t *ep);
 ucs_status_t uct_rc_ep_flush(uct_ep_h ep, unsigned flags, uct_completion_t *comp);
 ucs_status_t uct_rc_ep_fence(uct_ep_h ep, unsigned flags);
-
-/*
- * Runs the callbacks of the sends that have succeeded, and releases connections that have drained.
- */
-void uct_rc_iface_report_sends(uct_rc_iface_t *iface);
 
 /* The slow part of uct_rc_ep_reserve(). It starts the connection at the endpoint's first send. */
 ucs_status_t uct_rc_ep_make_room(uct_rc_ep_t *ep, unsigned needs) UCS_COLD;
@@ -41,6 +36,27 @@ UCS_INLINE bool uct_rc_ep_charge_fast(uct_rc_ep_t *ep, uint16_t *index)
         return false;
     }
     return uct_ib_sq_charge_fast(uct_rc_ep_tx(ep), ep->sq, index);
+}
+
+/* Runs the callbacks of the sends that have succeeded, and releases drained connections. */
+UCS_INLINE void uct_rc_iface_report_sends(uct_rc_iface_t *iface)
+{
+    while (!ucs_list_is_empty(&iface->tx.due)) {
+        uct_ib_sq_t *sq = uct_ib_tx_take_due(&iface->tx);
+        uct_rc_conn_t *conn = uct_rc_sq_conn(sq);
+
+        conn->stalled_ticks = 0;
+        if (ucs_unlikely(conn->is_watched) && sq->acked == sq->signalled) {
+            uct_rc_stall_unwatch(iface, conn);
+        }
+        uct_ib_sq_report(&iface->tx, sq);
+        if (ucs_unlikely(conn->ep == NULL) && sq->acked == sq->posted) {
+            uct_rc_iface_release_conn(iface, conn);
+        }
+    }
+    if (ucs_unlikely(!ucs_list_is_empty(&iface->tx.read_backs))) {
+        uct_ib_tx_post_read_backs(&iface->tx);
+    }
 }
 
 #endif

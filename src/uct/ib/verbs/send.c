@@ -37,18 +37,18 @@ static UCS_COLD void uct_verbs_sq_break(uct_ib_tx_t *tx, uct_verbs_sq_t *sq, uin
 static void uct_verbs_post(uct_ib_tx_t *tx, uct_ib_sq_t *ib_sq, struct ibv_send_wr *first)
 {
     uct_verbs_sq_t *sq = (uct_verbs_sq_t *)ib_sq;
-    pthread_mutex_t *lock = sq->doorbell_lock;
     struct ibv_send_wr *refused;
+    int error;
 
     if (ucs_unlikely(sq->is_broken)) {
         return;
     }
-    if (lock != NULL) {
-        pthread_mutex_lock(lock);
-    }
-    const int error = ibv_post_send(sq->qp, first, &refused);
-    if (lock != NULL) {
-        pthread_mutex_unlock(lock);
+    if (ucs_likely(sq->doorbell_lock == NULL)) {
+        error = ibv_post_send(sq->qp, first, &refused);
+    } else {
+        pthread_mutex_lock(sq->doorbell_lock);
+        error = ibv_post_send(sq->qp, first, &refused);
+        pthread_mutex_unlock(sq->doorbell_lock);
     }
     if (ucs_unlikely(error != 0)) {
         uct_verbs_sq_break(tx, sq, first->wr_id, error);
