@@ -1,6 +1,5 @@
 /* A walk over UCT's memory domains, for both tools. */
-#ifndef TOOLS_DOMAINS_H
-#define TOOLS_DOMAINS_H
+#pragma once
 
 #include <uct/api/uct.h>
 
@@ -27,5 +26,3 @@ bool tools_resource_is_called(const uct_tl_resource_desc_t *resource, const char
 ucs_status_t tools_iface_open(uct_md_h md, uct_worker_h worker,
                               const uct_tl_resource_desc_t *resource, uct_error_handler_t on_error,
                               void *arg, uct_iface_h *iface_p);
-
-#endif

@@ -1,6 +1,5 @@
 /* The internal interface to the handlers of memory events. */
-#ifndef UCM_EVENT_H
-#define UCM_EVENT_H
+#pragma once
 
 #include <ucm/api/ucm.h>
 
@@ -12,5 +11,3 @@
  * 0. The handlers that run after it cannot change errno.
  */
 void ucm_event_dispatch(ucm_event_type_t type, ucm_event_t *event, void (*perform)(ucm_event_t *));
-
-#endif

@@ -10,8 +10,7 @@
  *
  * Calls on an interface or an endpoint run on the thread that drives the worker.
  */
-#ifndef UCT_EXT_H
-#define UCT_EXT_H
+#pragma once
 
 #include <uct/api/uct.h>
 
@@ -100,7 +99,7 @@ typedef struct {
 UCT_EXT void uct_ext_md_query(uct_md_h md, uct_md_info_t *info);
 
 /* Whether a device leads only to this host's containers or virtual machines. */
-UCT_EXT bool uct_ext_device_is_for_guests(uct_md_h md, const char *device);
+UCT_EXT bool uct_ext_device_is_host_only(uct_md_h md, const char *device);
 
 /* What the handle of an unpacked rkey points to, if the rkey has mapped a peer's memory. */
 typedef struct {
@@ -347,5 +346,3 @@ UCS_INLINE uint64_t uct_direct_atomic(void *word, size_t size, uct_atomic_op_t o
 }
 
 END_C_DECLS
-
-#endif

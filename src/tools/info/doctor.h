@@ -1,6 +1,5 @@
 /* The checks of ucx_info --doctor. Each prints a line for each finding, and goes on. */
-#ifndef TOOLS_INFO_DOCTOR_H
-#define TOOLS_INFO_DOCTOR_H
+#pragma once
 
 #include <tools/info/info.h>
 
@@ -29,5 +28,3 @@ void doctor_check_locked_memory(bool has_rdma);
 
 /* Returns whether the host has an RDMA port. */
 bool doctor_check_network(void);
-
-#endif

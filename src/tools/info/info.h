@@ -1,6 +1,5 @@
 /* The parts of ucx_info. Each prints one topic, and ends the program with one line if it cannot. */
-#ifndef TOOLS_INFO_INFO_H
-#define TOOLS_INFO_INFO_H
+#pragma once
 
 #include <ucp/api/ucp.h>
 
@@ -83,5 +82,3 @@ void info_print_endpoint(void);
 void info_print_explanation(void);
 void info_print_calibration(void);
 void info_print_diagnosis(void);
-
-#endif

@@ -2,8 +2,7 @@
  * Times messages between two processes that are bound to CPUs of this host, under one forced
  * protocol at a time.
  */
-#ifndef TOOLS_INFO_TIMING_H
-#define TOOLS_INFO_TIMING_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -49,5 +48,3 @@ timing_t timing_measure(const int cpus[2]);
 
 /* Sorts the values. */
 double timing_median(double *values, size_t count);
-
-#endif

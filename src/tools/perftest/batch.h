@@ -2,8 +2,7 @@
  * Batch files and sweeps. Each line of a file is a name and options; with several files, every
  * combination runs. A sweep is like one more file, with a line for each size.
  */
-#ifndef TOOLS_PERFTEST_BATCH_H
-#define TOOLS_PERFTEST_BATCH_H
+#pragma once
 
 #include <tools/perftest/params.h>
 
@@ -22,5 +21,3 @@ typedef struct perf_job {
  * that a mistake in the last line shows before the first is run. They last as long as the program.
  */
 perf_job_t *perf_batch_expand(const perf_options_t *options, char name_separator);
-
-#endif

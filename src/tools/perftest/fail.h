@@ -1,8 +1,7 @@
 /*
  * How ucx_perftest fails: it prints one line, sends that line to the peer, and exits with status 1.
  */
-#ifndef TOOLS_PERFTEST_FAIL_H
-#define TOOLS_PERFTEST_FAIL_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 #include <ucs/type/status.h>
@@ -45,5 +44,3 @@ UCS_INLINE void *perf_allocated(void *pointer)
     }
     return pointer;
 }
-
-#endif

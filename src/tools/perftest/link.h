@@ -3,8 +3,7 @@
  * ends the program when the peer fails, dies or falls silent, or the test stalls, so that the
  * measured loops need no check of their own. In loopback, what is sent comes back.
  */
-#ifndef TOOLS_PERFTEST_LINK_H
-#define TOOLS_PERFTEST_LINK_H
+#pragma once
 
 #include <tools/perftest/socket.h>
 
@@ -47,5 +46,3 @@ void perf_link_allow_for(double bytes, const char *hint);
 
 /* For perf_fail(): sends the line to the peer, if it can be reached. */
 void perf_link_send_failure(const char *line);
-
-#endif

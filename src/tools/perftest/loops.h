@@ -2,8 +2,7 @@
  * The measured loops, written once. A driver defines the six functions declared first, and gets
  * its own perf_round(), in which the operation is a constant and so has straight code of its own.
  */
-#ifndef TOOLS_PERFTEST_LOOPS_H
-#define TOOLS_PERFTEST_LOOPS_H
+#pragma once
 
 #include <tools/perftest/run.h>
 
@@ -205,5 +204,3 @@ static inline void perf_round(perf_run_t *run, uint64_t count)
         return perf_loop(run, PERF_CSWAP, count);
     }
 }
-
-#endif

@@ -2,8 +2,7 @@
  * Counts and times the iterations of a loop. Reading the clock costs as much as a fast operation,
  * so of such operations only one in 37 is timed for percentiles; averages cover them all.
  */
-#ifndef TOOLS_PERFTEST_METER_H
-#define TOOLS_PERFTEST_METER_H
+#pragma once
 
 #include <tools/perftest/report.h>
 
@@ -57,5 +56,3 @@ UCS_INLINE void perf_meter_tick(perf_meter_t *meter)
 
 /* The final row of all threads. The first meter takes over the samples of the others. */
 void perf_meter_report(perf_meter_t *const *meters, unsigned count, const char *lanes);
-
-#endif

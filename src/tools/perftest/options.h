@@ -3,8 +3,7 @@
  * overrides the command line by assignment, and the server checks what the client sends with the
  * code that checks a command line. Whatever is wrong ends the program through perf_fail().
  */
-#ifndef TOOLS_PERFTEST_OPTIONS_H
-#define TOOLS_PERFTEST_OPTIONS_H
+#pragma once
 
 #include <tools/perftest/tests.h>
 
@@ -40,5 +39,3 @@ uint64_t perf_options_number(const perf_options_t *options, char letter, uint64_
 void perf_options_narrow(perf_options_t *options, const perf_test_t *test);
 
 void perf_options_print_help(void);
-
-#endif

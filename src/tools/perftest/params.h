@@ -1,6 +1,5 @@
 /* One test, checked and with its defaults filled in. */
-#ifndef TOOLS_PERFTEST_PARAMS_H
-#define TOOLS_PERFTEST_PARAMS_H
+#pragma once
 
 #include <tools/perftest/options.h>
 
@@ -80,5 +79,3 @@ UCS_INLINE size_t perf_piece_step(const perf_params_t *params, size_t index)
 {
     return params->piece_stride ?: params->pieces[index];
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What ucx_perftest prints about a test, in the forms that scripts written for UCX read. */
-#ifndef TOOLS_PERFTEST_REPORT_H
-#define TOOLS_PERFTEST_REPORT_H
+#pragma once
 
 #include <tools/perftest/batch.h>
 
@@ -50,5 +49,3 @@ void perf_report_row(const perf_report_t *report, const perf_row_t *row);
 void perf_report_progress(const perf_report_t *report, bool is_warmup, uint64_t done,
                           double seconds);
 void perf_report_erase_progress(void);
-
-#endif

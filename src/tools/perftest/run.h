@@ -9,8 +9,7 @@
  * the stride is 0 and one round does it all. With -V each operation has a slot of its own, filled
  * before the round and checked after it, so the loop that is checked is the loop that is measured.
  */
-#ifndef TOOLS_PERFTEST_RUN_H
-#define TOOLS_PERFTEST_RUN_H
+#pragma once
 
 #include <tools/perftest/fail.h>
 #include <tools/perftest/link.h>
@@ -130,5 +129,3 @@ UCS_INLINE void perf_run_polled(perf_run_t *run, unsigned events)
         sched_yield();
     }
 }
-
-#endif

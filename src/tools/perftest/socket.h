@@ -1,6 +1,5 @@
 /* Makes the TCP connection between two ucx_perftest processes of the same protocol version. */
-#ifndef TOOLS_PERFTEST_SOCKET_H
-#define TOOLS_PERFTEST_SOCKET_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 
@@ -21,5 +20,3 @@ int perf_socket_connect(const perf_server_t *server, unsigned seconds, const cha
 
 /* NULL if all the bytes came within `seconds`, or else what happened. */
 const char *perf_socket_read(int fd, void *buffer, size_t length, unsigned seconds);
-
-#endif

@@ -1,6 +1,5 @@
 /* What ucx_perftest can measure. A test is an API, an operation and a pattern. */
-#ifndef TOOLS_PERFTEST_TESTS_H
-#define TOOLS_PERFTEST_TESTS_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 
@@ -58,5 +57,3 @@ UCS_INLINE bool perf_op_is_atomic(perf_op_t op)
 {
     return op >= PERF_ADD;
 }
-
-#endif

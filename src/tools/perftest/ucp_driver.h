@@ -1,6 +1,5 @@
 /* The tests of UCP: for each thread an endpoint on a worker of its own, in one context. */
-#ifndef TOOLS_PERFTEST_UCP_DRIVER_H
-#define TOOLS_PERFTEST_UCP_DRIVER_H
+#pragma once
 
 #include <tools/perftest/run.h>
 
@@ -65,5 +64,3 @@ UCS_INLINE unsigned perf_ucp_progress(perf_run_t *run)
 {
     return ucp_worker_progress(((perf_ucp_t *)run)->worker);
 }
-
-#endif

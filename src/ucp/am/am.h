@@ -1,6 +1,5 @@
 /* Active messages. */
-#ifndef UCP_AM_H
-#define UCP_AM_H
+#pragma once
 
 #include <ucp/core/feature.h>
 
@@ -10,5 +9,3 @@ extern const ucp_feature_t ucp_am_feature;
 ucs_status_t ucp_am_configure(ucp_worker_h worker, size_t alignment, size_t max_message);
 
 size_t ucp_am_max_header(ucp_worker_h worker);
-
-#endif

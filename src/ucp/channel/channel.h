@@ -3,8 +3,7 @@
  * is for a lane that takes messages of a limited size, bytestream.c for one that takes any length,
  * and replay.c for an endpoint that must outlive the loss of a lane.
  */
-#ifndef UCP_CHANNEL_H
-#define UCP_CHANNEL_H
+#pragma once
 
 #include <ucp/core/lane.h>
 #include <ucp/core/queue.h>
@@ -129,5 +128,3 @@ void ucp_channel_receive_to(ucp_ep_h ep, ucp_sink_t sink, size_t total, ucp_payl
 /* These let a byte stream read a body straight into its buffer; see uct_receiver_t. */
 void *ucp_channel_place_body(void *owner, uct_ep_h source, size_t *length);
 void ucp_channel_leave_place(void *owner, uct_ep_h source);
-
-#endif

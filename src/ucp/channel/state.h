@@ -1,6 +1,5 @@
 /* What the files of this folder share. */
-#ifndef UCP_CHANNEL_STATE_H
-#define UCP_CHANNEL_STATE_H
+#pragma once
 
 #include <ucp/channel/channel.h>
 
@@ -77,5 +76,3 @@ void ucp_replay_start(ucp_ep_h ep);
 unsigned ucp_replay_attend(ucp_ep_h ep);
 void ucp_replay_on_message(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 void ucp_replay_free(struct ucp_replay *replay);
-
-#endif

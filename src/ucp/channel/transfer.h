@@ -1,6 +1,5 @@
 /* A request's contiguous buffer on the rails: what rendezvous and RMA have in common. */
-#ifndef UCP_TRANSFER_H
-#define UCP_TRANSFER_H
+#pragma once
 
 #include <ucp/channel/channel.h>
 
@@ -60,5 +59,3 @@ typedef void (*ucp_part_writer_t)(ucp_request_t *part, const ucp_request_t *whol
 
 /* For a step: sends a part on each of transfer.lanes. */
 ucs_status_t ucp_transfer_send_parts(ucp_request_t *request, ucp_part_writer_t write);
-
-#endif

@@ -3,8 +3,7 @@
  * that B makes to A. If the peer speaks first, our end is made for it, and the user's
  * ucp_ep_create() later takes it over.
  */
-#ifndef UCP_CONNECT_H
-#define UCP_CONNECT_H
+#pragma once
 
 #include <ucp/channel/channel.h>
 
@@ -23,5 +22,3 @@ void ucp_connect_close(ucp_ep_h ep, bool by_force);
 
 /* Gives a request a reference until the endpoint, which has failed, has been aborted. */
 void ucp_connect_await_abort(ucp_ep_h ep, ucp_request_t *request);
-
-#endif

@@ -10,8 +10,7 @@
  *
  * Only the client opens connections, since a server may not be able to reach it.
  */
-#ifndef UCP_SOCKET_H
-#define UCP_SOCKET_H
+#pragma once
 
 #include <ucp/connect/state.h>
 #include <ucp/wire/frame.h>
@@ -90,5 +89,3 @@ void ucp_server_on_event(ucp_socket_t *socket);
 
 /* Puts the requests that the user has neither accepted nor rejected among the worker's sockets. */
 void ucp_server_take_back_requests(ucp_worker_h worker);
-
-#endif

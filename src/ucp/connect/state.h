@@ -1,6 +1,5 @@
 /* What the files of this folder share. */
-#ifndef UCP_CONNECT_STATE_H
-#define UCP_CONNECT_STATE_H
+#pragma once
 
 #include <ucp/connect/connect.h>
 
@@ -60,5 +59,3 @@ void ucp_connect_unbind(ucp_ep_h ep);
 
 void ucp_connect_on_hello(void *owner, void *data, size_t length, uct_ep_h source, unsigned id);
 void ucp_connect_free_peers(ucp_worker_h worker);
-
-#endif

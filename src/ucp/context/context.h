@@ -2,8 +2,7 @@
  * A context: the settings, the open memory domains, the devices that its workers will use, and the
  * regions that peers may reach. All but the regions is fixed once ucp_init returns.
  */
-#ifndef UCP_CONTEXT_H
-#define UCP_CONTEXT_H
+#pragma once
 
 #include <ucp/api/ucp.h>
 #include <ucp/model/model.h>
@@ -123,5 +122,3 @@ static inline void ucp_name_entity(char name[UCP_ENTITY_NAME_MAX], const char *g
         snprintf(name, UCP_ENTITY_NAME_MAX, "%p", entity);
     }
 }
-
-#endif

@@ -151,7 +151,7 @@ static bool ucp_device_is_allowed(ucp_search_t *search, uct_md_h md,
         return is_listed;
     }
     return (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW_ALL || !is_listed) &&
-           !uct_ext_device_is_for_guests(md, desc->dev_name);
+           !uct_ext_device_is_host_only(md, desc->dev_name);
 }
 
 /* Whether UCX_TLS and UCX_NET_DEVICES would let an RDMA port, as DEVICE:PORT, be used. */

@@ -4,8 +4,7 @@
  * An endpoint fails in two steps. ucp_ep_fail() only records the failure, and may be called from
  * anywhere. Progress then aborts the requests and runs the user's error handler.
  */
-#ifndef UCP_EP_H
-#define UCP_EP_H
+#pragma once
 
 #include <ucp/core/worker.h>
 
@@ -221,5 +220,3 @@ unsigned ucp_ep_attend(ucp_ep_h ep);
 /* For a worker that is going away. Features may still refer to endpoints between the two calls. */
 void ucp_ep_retire_all(ucp_worker_h worker);
 void ucp_ep_free_all(ucp_worker_h worker);
-
-#endif

@@ -2,8 +2,7 @@
  * How core/ calls the layers above it without naming them. Each feature has a table of hooks, and
  * an opaque pointer in every worker and endpoint. front/features.c lists the features.
  */
-#ifndef UCP_FEATURE_H
-#define UCP_FEATURE_H
+#pragma once
 
 #include <ucp/context/context.h>
 #include <ucp/wire/message.h>
@@ -79,5 +78,3 @@ typedef struct {
 } ucp_feature_t;
 
 #define UCP_MESSAGES(...) ((const ucp_message_kind_t[]){__VA_ARGS__, {0}})
-
-#endif

@@ -1,6 +1,5 @@
 /* An endpoint's lanes: opening each at its first use, and knowing which have failed. */
-#ifndef UCP_LANE_H
-#define UCP_LANE_H
+#pragma once
 
 #include <ucp/core/ep.h>
 
@@ -47,5 +46,3 @@ UCS_INLINE ucp_lane_t ucp_lane_of(const ucp_ep_t *ep, uct_ep_h uct_ep)
 void ucp_lane_fail_ep(ucp_ep_h ep, uct_ep_h uct_ep);
 
 void ucp_lanes_close(ucp_ep_h ep);
-
-#endif

@@ -9,8 +9,7 @@
  *   rail      takes a stripe of large transfers: by puts and gets, or else as messages
  *   atomic    leads to the NIC that does the peer's atomics; a spare does so from another device
  */
-#ifndef UCP_LANE_CONFIG_H
-#define UCP_LANE_CONFIG_H
+#pragma once
 
 #include <ucp/context/context.h>
 
@@ -80,5 +79,3 @@ void ucp_lane_config_check_rdma(ucp_worker_h worker, const ucp_peer_address_t *p
 #define UCP_LANE_NAME_MAX (UCT_TL_NAME_MAX + UCT_DEVICE_NAME_MAX)
 const char *ucp_lane_name(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lane_t lane,
                           char name[UCP_LANE_NAME_MAX]);
-
-#endif

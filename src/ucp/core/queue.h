@@ -1,6 +1,5 @@
 /* An endpoint's two queues of requests, the replies that they await, and what arrives for it. */
-#ifndef UCP_QUEUE_H
-#define UCP_QUEUE_H
+#pragma once
 
 #include <ucp/core/request.h>
 
@@ -61,5 +60,3 @@ UCS_INLINE bool ucp_dispatch_accepts(ucp_ep_h ep, size_t length)
     }
     return true;
 }
-
-#endif

@@ -5,8 +5,7 @@
  * call that posts it, a queue, a transport, an awaited reply, a body that is still arriving. It
  * completes when the last one is dropped, so aborting it is the same for every protocol.
  */
-#ifndef UCP_REQUEST_H
-#define UCP_REQUEST_H
+#pragma once
 
 #include <ucp/api/ucpx.h>
 #include <ucp/core/ep.h>
@@ -354,5 +353,3 @@ UCS_INLINE uint32_t ucp_param_flags(const ucp_request_param_t *param)
 {
     return param->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS ? param->flags : 0;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Looking up the protocol for an operation, and saying why. The worker's lock guards the tables. */
-#ifndef UCP_TABLES_H
-#define UCP_TABLES_H
+#pragma once
 
 #include <ucp/core/request.h>
 
@@ -57,5 +56,3 @@ void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_s
 /* The same for each usual key of the context's features, and whether a key is one of those. */
 void ucp_tables_print(ucp_worker_h worker, const ucp_lane_config_t *config, FILE *stream);
 bool ucp_key_is_shown(ucp_worker_h worker, ucp_select_key_t key);
-
-#endif

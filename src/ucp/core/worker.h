@@ -2,8 +2,7 @@
  * A worker: its interfaces, endpoints and requests. One thread at a time is inside it. In
  * UCS_THREAD_MODE_MULTI every public call takes its lock, and callbacks run under that lock.
  */
-#ifndef UCP_WORKER_H
-#define UCP_WORKER_H
+#pragma once
 
 #include <ucp/core/feature.h>
 #include <ucp/core/lane_config.h>
@@ -135,5 +134,3 @@ UCS_INLINE void ucp_wakeup_sleeper(ucp_worker_h worker)
         ucp_worker_signal(worker);
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What the files of this folder share. Only they know every feature. */
-#ifndef UCP_FRONT_H
-#define UCP_FRONT_H
+#pragma once
 
 #include <ucp/core/ep.h>
 
@@ -17,5 +16,3 @@ void ucp_ep_set_user_fields(ucp_ep_h ep, const ucp_ep_params_t *params);
  */
 ucp_address_head_t *ucp_address_pack(ucp_worker_h worker, uint64_t host_id);
 ucp_address_head_t *ucp_address_copy(ucp_worker_h worker, bool network_only);
-
-#endif

@@ -3,8 +3,7 @@
  * unpacked in order. Code outside this folder never loads or stores those bytes itself. It may give
  * the address to a transport if the data is plain, or if the lane reaches its memory type.
  */
-#ifndef UCP_DATA_H
-#define UCP_DATA_H
+#pragma once
 
 #include <ucp/context/context.h>
 
@@ -185,5 +184,3 @@ void ucp_data_copy_piece(void *dest, const void *source, size_t length);
 /* Copies all of the data to or from a range of host memory that a peer may be watching. */
 ucs_status_t ucp_data_copy_to(ucp_data_t *data, void *dest);
 ucs_status_t ucp_data_copy_from(ucp_data_t *data, const void *source);
-
-#endif

@@ -1,6 +1,5 @@
 /* A region: memory that the user has mapped, so that peers may reach it. */
-#ifndef UCP_REGION_H
-#define UCP_REGION_H
+#pragma once
 
 #include <ucp/mem/data.h>
 
@@ -84,5 +83,3 @@ static inline ucp_mem_h ucp_data_ref_region(const ucp_data_t *data, ucp_context_
 
 /* Unmaps what the user has left mapped. */
 void ucp_mem_cleanup(ucp_context_h context);
-
-#endif

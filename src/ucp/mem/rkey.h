@@ -1,6 +1,5 @@
 /* An unpacked rkey: a peer's region, and how this process can reach it. */
-#ifndef UCP_RKEY_H
-#define UCP_RKEY_H
+#pragma once
 
 #include <ucp/mem/region.h>
 
@@ -55,5 +54,3 @@ static inline ucp_rkey_h ucp_rkey_ref(ucp_rkey_h rkey)
  */
 ucs_status_t ucp_rkey_unpack(ucp_context_h context, const void *buffer, const uct_md_info_t *mapper,
                              const uint64_t *peer_context, ucp_rkey_h *rkey_p);
-
-#endif

@@ -11,8 +11,7 @@
  * times over before its next. A way that wins takes over at once, and the loser gets an early
  * trial.
  */
-#ifndef UCP_ADAPT_H
-#define UCP_ADAPT_H
+#pragma once
 
 #include <ucp/model/model.h>
 
@@ -80,5 +79,3 @@ void ucp_adapt_end(ucp_adapt_t *adapt, size_t size);
 double ucp_adapt_time(const ucp_adapt_t *adapt, size_t size);
 
 END_C_DECLS
-
-#endif

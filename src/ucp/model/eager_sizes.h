@@ -4,8 +4,7 @@
  * here too, whatever the estimates say, unless UCX_RNDV_THRESH is set. Each is a little above the
  * threshold that UCX_PROTO_INFO shows for UCX 1.22, which is given in brackets.
  */
-#ifndef UCP_EAGER_SIZES_H
-#define UCP_EAGER_SIZES_H
+#pragma once
 
 #define UCP_EAGER_BESIDE_CMA 8257UL         /* also to oneself [6,031] */
 #define UCP_EAGER_ON_RDMA    (48 * 1024UL)  /* [43,957] */
@@ -19,5 +18,3 @@
 #define UCP_EAGER_SLOW_BANDWIDTH 11e9
 #define UCP_EAGER_SLOW_SECONDS   300e-6
 #define UCP_EAGER_SLOW_LEAST     (384 * 1024UL)
-
-#endif

@@ -3,8 +3,7 @@
  * at each size. It is pure code over plain structs, and knows transports only by these numbers.
  * Times are in seconds and bandwidths in bytes a second.
  */
-#ifndef UCP_MODEL_H
-#define UCP_MODEL_H
+#pragma once
 
 #include <ucp/model/protocols.h>
 
@@ -256,5 +255,3 @@ UCS_INLINE ucp_proto_t ucp_proto_lookup(const ucp_proto_table_t *table, size_t s
 }
 
 END_C_DECLS
-
-#endif

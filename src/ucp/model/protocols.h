@@ -9,8 +9,7 @@
  * Then come its name for UCX_PROTOS, its name as a get, and a description. The names are UCX's, so
  * that users' settings and scripts carry over. Of two equal estimates, the earlier row wins.
  */
-#ifndef UCP_PROTOCOLS_H
-#define UCP_PROTOCOLS_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -76,5 +75,3 @@ static inline bool ucp_proto_is_rndv(ucp_proto_t proto)
 {
     return ucp_proto_kind(proto) == UCP_KIND_RNDV;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A message, or the RTS of one, that is kept until the user wants it. */
-#ifndef UCP_DESC_H
-#define UCP_DESC_H
+#pragma once
 
 #include <ucp/channel/channel.h>
 
@@ -59,5 +58,3 @@ UCS_INLINE ucp_recv_desc_t *ucp_desc_of(void *data)
 {
     return (ucp_recv_desc_t *)data - 1;
 }
-
-#endif

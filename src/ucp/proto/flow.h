@@ -16,8 +16,7 @@
  *
  * A paused send waits at the head of its endpoint's queue, so nothing changes its order.
  */
-#ifndef UCP_FLOW_H
-#define UCP_FLOW_H
+#pragma once
 
 #include <ucp/proto/desc.h>
 
@@ -125,5 +124,3 @@ UCS_INLINE bool ucp_flow_admit(ucp_ep_h ep, size_t length)
 /* Counts a descriptor against the budget until it is freed, and may pause its sender. */
 void ucp_budget_keep(ucp_ep_h ep, ucp_recv_desc_t *desc);
 void ucp_budget_release(ucp_worker_h worker, const ucp_recv_desc_t *desc);
-
-#endif

@@ -1,6 +1,5 @@
 /* Sending a tagged or an active message: the two differ only in their first word and a header. */
-#ifndef UCP_MESSAGE_H
-#define UCP_MESSAGE_H
+#pragma once
 
 #include <ucp/proto/flow.h>
 #include <ucp/proto/protocol.h>
@@ -88,5 +87,3 @@ UCS_INLINE ucs_status_ptr_t ucp_message_send_call(ucp_ep_h ep, const void *buffe
 
 /* Ends a send that has not left. For an RTS that has, it asks the receiver. */
 void ucp_message_cancel(ucp_request_t *request);
-
-#endif

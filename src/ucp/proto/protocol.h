@@ -1,6 +1,5 @@
 /* The steps of a protocol. Its name and its estimate are in its row of model/protocols.h. */
-#ifndef UCP_PROTOCOL_H
-#define UCP_PROTOCOL_H
+#pragma once
 
 #include <ucp/channel/channel.h>
 
@@ -24,5 +23,3 @@ UCS_INLINE void ucp_protocol_count(const ucp_request_t *request, ucp_proto_t pro
 {
     request->worker->transfers[is_get][proto]++;
 }
-
-#endif

@@ -3,8 +3,7 @@
  * buffer too. The RTS proposes a protocol, each of which has a file of its own. A side that cannot
  * follow it, at the start or half way, falls back to sending the whole as messages (rndv_am.c).
  */
-#ifndef UCP_RNDV_H
-#define UCP_RNDV_H
+#pragma once
 
 #include <ucp/channel/transfer.h>
 #include <ucp/model/adapt.h>
@@ -123,5 +122,3 @@ bool ucp_rndv_is_revoked(ucp_ep_h ep);
  * receiver's endpoint has been aborted. Without a shared word that cannot be, and it is refused.
  */
 ucs_status_t ucp_rndv_write(ucp_request_t *request, size_t end, uct_completion_t *comp);
-
-#endif

@@ -13,8 +13,7 @@
  * flush ahead of itself and waits in the queue. A write also waits for earlier gets that it may
  * overlap.
  */
-#ifndef UCP_RMA_H
-#define UCP_RMA_H
+#pragma once
 
 #include <ucp/channel/transfer.h>
 #include <ucp/mem/rkey.h>
@@ -386,5 +385,3 @@ UCS_INLINE bool ucp_rma_get_is_zcopy(const ucp_ep_t *ep, ucp_lane_t lane, size_t
     return lane != UCP_LANE_ORDERED ||
            (ep->channel->is_zcopy && length > ep->config->model.ordered.am.max_copy);
 }
-
-#endif

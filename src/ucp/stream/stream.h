@@ -1,6 +1,5 @@
 /* An endpoint's stream of bytes: what has arrived, and the receives that wait for more. */
-#ifndef UCP_STREAM_H
-#define UCP_STREAM_H
+#pragma once
 
 #include <ucp/core/request.h>
 
@@ -14,5 +13,3 @@ void ucp_stream_cancel(ucp_request_t *request);
 /* Ends every waiting receive. What has arrived stays readable. */
 void ucp_stream_abort(ucp_ep_h ep, ucs_status_t status);
 void ucp_stream_discard(ucp_ep_h ep);
-
-#endif

@@ -5,8 +5,7 @@
  * list gets an index until it is next empty: a hash table keyed by a mask and the tag under that
  * mask. Programs use a handful of masks, so a search is then a handful of lookups.
  */
-#ifndef UCP_MATCH_H
-#define UCP_MATCH_H
+#pragma once
 
 #include <ucp/tag/unexpected.h>
 
@@ -113,5 +112,3 @@ UCS_INLINE ucp_match_entry_t *ucp_match_take_posted(ucp_matcher_t *matcher, ucp_
     }
     return entry;
 }
-
-#endif

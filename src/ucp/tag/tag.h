@@ -1,6 +1,5 @@
 /* Tagged messages. */
-#ifndef UCP_TAG_H
-#define UCP_TAG_H
+#pragma once
 
 #include <ucp/core/request.h>
 
@@ -8,5 +7,3 @@ extern const ucp_feature_t ucp_tag_feature;
 
 /* Ends a receive that is posted and has not matched. */
 void ucp_tag_cancel(ucp_request_t *request, ucs_status_t status);
-
-#endif

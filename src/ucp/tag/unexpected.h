@@ -6,8 +6,7 @@
  * slots that it has passed. So each message is passed once for each mask, and adding or taking one
  * touches no index. A slot takes 16 bytes, and 8 more in each index.
  */
-#ifndef UCP_UNEXPECTED_H
-#define UCP_UNEXPECTED_H
+#pragma once
 
 #include <ucp/proto/desc.h>
 
@@ -38,5 +37,3 @@ ucp_recv_desc_t *ucp_unexpected_find(ucp_unexpected_t *queue, ucp_tag_t tag, ucp
 
 /* The RTS of a sender's request, or NULL. */
 ucp_recv_desc_t *ucp_unexpected_find_rts(ucp_unexpected_t *queue, ucp_ep_h ep, uint64_t request);
-
-#endif

@@ -1,6 +1,5 @@
 /* A worker's address: who it is, and for each interface how to reach it and at what cost. */
-#ifndef UCP_ADDRESS_H
-#define UCP_ADDRESS_H
+#pragma once
 
 #include <ucp/wire/seal.h>
 
@@ -50,5 +49,3 @@ static inline const void *ucp_address_entry_iface(const ucp_address_entry_t *ent
 {
     return entry->bytes + entry->device_length;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What a client and a listener send each other over their socket; see connect/socket.h. */
-#ifndef UCP_FRAME_H
-#define UCP_FRAME_H
+#pragma once
 
 #include <stdint.h>
 
@@ -13,5 +12,3 @@ typedef struct {
     uint64_t key;
     uint64_t client_id;
 } ucp_wire_frame_t;
-
-#endif

@@ -7,8 +7,7 @@
  * messages that need no BODY may come in between. A request or a region is named by an id from a
  * ucs_idtable_t, never by a pointer.
  */
-#ifndef UCP_WIRE_MESSAGE_H
-#define UCP_WIRE_MESSAGE_H
+#pragma once
 
 #include <uct/ext.h>
 
@@ -182,5 +181,3 @@ static inline ucs_status_t ucp_wire_status(int64_t status)
     bool is_final = status <= UCS_OK && status > UCS_ERR_LAST && status != UCS_ERR_NO_RESOURCE;
     return is_final ? (ucs_status_t)status : UCS_ERR_IO_ERROR;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A packed rkey: a region's bounds and rights, and its key for each memory domain (md). */
-#ifndef UCP_WIRE_RKEY_H
-#define UCP_WIRE_RKEY_H
+#pragma once
 
 #include <ucp/wire/address.h>
 
@@ -33,5 +32,3 @@ typedef struct {
     uint8_t length;
     uint8_t bytes[];
 } ucp_packed_md_key_t;
-
-#endif

@@ -1,6 +1,5 @@
 /* The seal that starts an address or a packed rkey. Programs pass those back without a length. */
-#ifndef UCP_SEAL_H
-#define UCP_SEAL_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -21,5 +20,3 @@ void ucp_wire_seal(void *blob, const char *magic, size_t length);
 /* Returns NULL if the blob is whole and min_length to max_length long, or else what is wrong. */
 const char *ucp_wire_check_seal(const void *blob, const char *magic, size_t min_length,
                                 size_t max_length);
-
-#endif

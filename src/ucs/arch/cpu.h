@@ -9,8 +9,7 @@
  * and polling it:              see that an entry is valid
  *                              ucs_fence_from_device(); read the rest of the entry, and the data
  */
-#ifndef UCS_ARCH_CPU_H
-#define UCS_ARCH_CPU_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 
@@ -226,5 +225,3 @@ UCS_INLINE void ucs_copy_to_device_64(void *dst, const void *src, bool use_st64b
 }
 
 END_C_DECLS
-
-#endif

@@ -5,8 +5,7 @@
  * Callbacks run under the alarm lock, which fork() waits for. They may take ucs_fork_lock(), and
  * may try other locks but not wait for them. In the child of a fork, inherited alarms do nothing.
  */
-#ifndef UCS_ALARM_H
-#define UCS_ALARM_H
+#pragma once
 
 #include <ucs/datastruct/list.h>
 #include <ucs/time/time.h>
@@ -48,5 +47,3 @@ void ucs_alarm_unlock(void);
  * that sleeps on that set.
  */
 int ucs_alarm_ready_fd(void);
-
-#endif

@@ -8,8 +8,7 @@
  * prevent that, the async thread accepts connections whenever the backlog is more than half full,
  * and queues them for the owner.
  */
-#ifndef UCS_LISTENER_H
-#define UCS_LISTENER_H
+#pragma once
 
 #include <ucs/async/watch.h>
 #include <ucs/datastruct/list.h>
@@ -60,5 +59,3 @@ int ucs_listener_accept(ucs_listener_t *listener, void *peer, socklen_t length);
 /* Add a connection before accepting the next one. Removing it twice does no harm. */
 void ucs_pending_conn_add(ucs_pending_conn_t *conn, ucs_listener_t *listener, int fd);
 void ucs_pending_conn_remove(ucs_pending_conn_t *conn);
-
-#endif

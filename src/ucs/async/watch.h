@@ -3,8 +3,7 @@
  * thread waits on the set and raises a flag, and the owner then collects the events on its own
  * thread. The owner serialises all calls.
  */
-#ifndef UCS_WATCH_H
-#define UCS_WATCH_H
+#pragma once
 
 #include <ucs/async/alarm.h>
 
@@ -70,5 +69,3 @@ static inline void ucs_watch_raise(ucs_watch_t *watch)
 {
     __atomic_store_n(&watch->raised, true, __ATOMIC_RELAXED);
 }
-
-#endif

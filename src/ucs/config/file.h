@@ -1,6 +1,5 @@
 /* The variables that the ucx.conf files set. */
-#ifndef UCS_CONFIG_FILE_H
-#define UCS_CONFIG_FILE_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 #include <ucs/type/status.h>
@@ -23,5 +22,3 @@ void ucs_config_file_library_loaded(void);
 char *const *ucs_config_file_variables(void);
 
 END_C_DECLS
-
-#endif

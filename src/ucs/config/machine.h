@@ -1,6 +1,5 @@
 /* The properties of the machine that a [section] of ucx.conf can be conditional on. */
-#ifndef UCS_CONFIG_MACHINE_H
-#define UCS_CONFIG_MACHINE_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 
@@ -12,5 +11,3 @@ BEGIN_C_DECLS
 bool ucs_machine_fact(const char *name, char value[UCS_MACHINE_FACT_MAX]);
 
 END_C_DECLS
-
-#endif

@@ -9,8 +9,7 @@
  *     static const ucs_settings_table_t table = {
  *         .title = "TCP", .prefix = "TCP_", .size = sizeof(tcp_config_t), .fields = fields};
  */
-#ifndef UCS_CONFIG_SETTINGS_H
-#define UCS_CONFIG_SETTINGS_H
+#pragma once
 
 #include <ucs/config/types.h>
 #include <ucs/datastruct/curve.h>
@@ -144,5 +143,3 @@ void ucs_settings_check_name(const ucs_settings_catalog_t *catalog, const char *
 int ucs_names_find(const ucs_config_names_array_t *names, const char *name);
 
 END_C_DECLS
-
-#endif

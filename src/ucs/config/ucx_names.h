@@ -2,8 +2,7 @@
  * The names of UCX's variables. unused.c looks here only for a name that no table of this build
  * has, so the lists may include names that Laneway has too. Spaces separate the words of a list.
  */
-#ifndef UCS_CONFIG_UCX_NAMES_H
-#define UCS_CONFIG_UCX_NAMES_H
+#pragma once
 
 /*
  * Parts of UCX that Laneway lacks, or has as a module. Any name is accepted after these prefixes.
@@ -86,5 +85,3 @@ static const struct {
      "TUNING_PATH UNIFIED_MODE USE_MT_MUTEX WARN_INVALID_CONFIG WARN_UNUSED_ENV_VARS "
      "WIREUP_VIA_AM_LANE"},
 };
-
-#endif

@@ -2,8 +2,7 @@
  * Converts one configuration value to and from text, for settings.c and the parser of compat/.
  * Nothing here logs, keeps state or depends on the locale.
  */
-#ifndef UCS_CONFIG_VALUE_H
-#define UCS_CONFIG_VALUE_H
+#pragma once
 
 #include <ucs/config/settings.h>
 
@@ -60,5 +59,3 @@ char *ucs_text_trim(char *text);
 void ucs_text_append(char *text, size_t max, const char *format, ...) UCS_F_PRINTF(3, 4);
 
 END_C_DECLS
-
-#endif

@@ -2,8 +2,7 @@
  * Time as a piecewise linear function of size. It starts at the origin and passes through the
  * points, and its last segment extends to infinity.
  */
-#ifndef UCS_CURVE_H
-#define UCS_CURVE_H
+#pragma once
 
 #include <ucs/datastruct/linear_func.h>
 
@@ -47,5 +46,3 @@ static inline double ucs_curve_at(const ucs_curve_t *curve, size_t size)
 {
     return ucs_linear_func_apply(ucs_curve_line(curve, ucs_curve_find(curve, size)), (double)size);
 }
-
-#endif

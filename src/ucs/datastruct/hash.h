@@ -3,8 +3,7 @@
  * first. Adding cannot fail: without memory to grow, the table only gets slower.
  * The caller serialises access, and does not move an initialised table.
  */
-#ifndef UCS_HASH_H
-#define UCS_HASH_H
+#pragma once
 
 #include <ucs/datastruct/list.h>
 
@@ -42,5 +41,3 @@ void ucs_hash_cleanup(ucs_hash_t *hash);
 void ucs_hash_add(ucs_hash_t *hash, ucs_hash_node_t *node, uint64_t key0, uint64_t key1);
 void ucs_hash_remove(ucs_hash_t *hash, ucs_hash_node_t *node);
 ucs_hash_node_t *ucs_hash_find(const ucs_hash_t *hash, uint64_t key0, uint64_t key1);
-
-#endif

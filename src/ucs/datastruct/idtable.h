@@ -3,8 +3,7 @@
  * stale or made-up id finds nothing. No id is 0. The caller serialises access. A zeroed table is
  * empty.
  */
-#ifndef UCS_IDTABLE_H
-#define UCS_IDTABLE_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -34,5 +33,3 @@ static inline void *ucs_idtable_find(const ucs_idtable_t *table, uint64_t id)
     }
     return table->slots[index].object;
 }
-
-#endif

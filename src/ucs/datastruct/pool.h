@@ -2,8 +2,7 @@
  * A pool of equal objects that grows by chunks and never shrinks. The caller serialises access.
  * A free object's first word links it to the next; its other bytes survive reuse.
  */
-#ifndef UCS_POOL_H
-#define UCS_POOL_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 
@@ -44,5 +43,3 @@ UCS_INLINE void ucs_pool_put(ucs_pool_t *pool, void *object)
     *(void **)object = pool->free;
     pool->free = object;
 }
-
-#endif

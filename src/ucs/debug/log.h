@@ -1,6 +1,5 @@
 /* Logging (ucs_error down to ucs_debug) and assertions, for our own code. */
-#ifndef UCS_DEBUG_LOG_H
-#define UCS_DEBUG_LOG_H
+#pragma once
 
 #include <ucs/debug/log_def.h>
 
@@ -19,6 +18,4 @@
          : ucs_log_fatal_error("%s:%d: assertion failed: %s", __FILE__, __LINE__, #condition))
 #else
 #define ucs_assert(condition) ((void)(0 && (condition)))
-#endif
-
 #endif

@@ -3,8 +3,7 @@
  * may call. The caches of a process share one lock, and their bounds apply to the sum of them, as
  * the limit on locked memory does. See docs/registration.md.
  */
-#ifndef UCS_MEMORY_REGCACHE_H
-#define UCS_MEMORY_REGCACHE_H
+#pragma once
 
 #include <ucs/config/settings.h>
 #include <ucs/datastruct/list.h>
@@ -67,5 +66,3 @@ void ucs_regcache_put(ucs_region_t *region);
  * it releases idle regions. Returns whether another attempt may succeed, and preserves errno.
  */
 bool ucs_regcache_make_room(size_t size);
-
-#endif

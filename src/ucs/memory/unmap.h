@@ -3,8 +3,7 @@
  * the program's notifications (ucm's external events). Every call needs the cache's lock, unless
  * its comment says otherwise.
  */
-#ifndef UCS_MEMORY_UNMAP_H
-#define UCS_MEMORY_UNMAP_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 
@@ -47,5 +46,3 @@ bool ucs_unmap_is_settled(unsigned own_threads);
 
 /* Takes the oldest unmapped range from the queue. Returns false if the queue is empty. */
 bool ucs_unmap_next(ucs_range_t *range);
-
-#endif

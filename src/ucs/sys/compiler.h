@@ -1,6 +1,5 @@
 /* Attributes and arithmetic for our own code. Each macro evaluates its arguments once. */
-#ifndef UCS_SYS_COMPILER_H
-#define UCS_SYS_COMPILER_H
+#pragma once
 
 #include <ucs/sys/compiler_def.h>
 
@@ -55,5 +54,3 @@ UCS_INLINE size_t ucs_roundup_pow2(size_t value)
 {
     return value <= 1 ? 1 : (size_t)2 << (63 - __builtin_clzll(value - 1));
 }
-
-#endif

@@ -4,8 +4,7 @@
  * up. So in the child, fork() replaces each withheld descriptor by an inert one, and each withheld
  * mapping by zeroed memory. Any thread may make these calls.
  */
-#ifndef UCS_SYS_FORK_H
-#define UCS_SYS_FORK_H
+#pragma once
 
 #include <ucs/datastruct/list.h>
 
@@ -48,5 +47,3 @@ void ucs_fork_close(int fd);
  */
 void ucs_fork_lock(void);
 void ucs_fork_unlock(void);
-
-#endif

@@ -2,8 +2,7 @@
  * Memory placement and CPU masks, through libnuma. In a build without libnuma, these calls change
  * nothing. Any thread may make them.
  */
-#ifndef UCS_SYS_NUMA_H
-#define UCS_SYS_NUMA_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 #include <ucs/type/cpu_set.h>
@@ -22,5 +21,3 @@ void ucs_numa_reset_policy(void);
 void ucs_numa_read_local_cpus(const char *pci_path, ucs_cpu_set_t *cpus);
 
 END_C_DECLS
-
-#endif

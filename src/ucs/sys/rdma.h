@@ -1,6 +1,5 @@
 /* The RDMA ports that the kernel has, whether or not rdma-core can use them. Any thread may ask. */
-#ifndef UCS_SYS_RDMA_H
-#define UCS_SYS_RDMA_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -12,5 +11,3 @@ typedef struct {
 
 /* Returns the number of ports. As in rdma-core, the variable SYSFS_PATH overrides /sys. */
 unsigned ucs_rdma_for_each_port(void (*visit)(const ucs_rdma_port_t *port, void *arg), void *arg);
-
-#endif

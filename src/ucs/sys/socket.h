@@ -1,6 +1,5 @@
 /* What the stream sockets of uct and ucp have in common. Nothing here keeps state. */
-#ifndef UCS_SYS_SOCKET_H
-#define UCS_SYS_SOCKET_H
+#pragma once
 
 #include <ucs/time/time_def.h>
 
@@ -48,5 +47,3 @@ void ucs_socket_keep_alive(int fd, unsigned probe_s);
  * silent for so long that the peer's listener may evict it, this reconnects on the same descriptor.
  */
 void ucs_socket_refresh(int fd, const struct sockaddr *peer, socklen_t length);
-
-#endif

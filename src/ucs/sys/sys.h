@@ -1,6 +1,5 @@
 /* Facts about the host and the process, and small conversions. Any thread may ask. */
-#ifndef UCS_SYS_SYS_H
-#define UCS_SYS_SYS_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 #include <ucs/type/status.h>
@@ -75,5 +74,3 @@ ucs_status_t ucs_size_from_text(const char *text, size_t *size);
 char *ucs_size_to_text(size_t size, char *buffer, size_t max);
 
 END_C_DECLS
-
-#endif

@@ -1,6 +1,5 @@
 /* Monotonic time. Neither clock enters the kernel where it has a vDSO. */
-#ifndef UCS_TIME_TIME_H
-#define UCS_TIME_TIME_H
+#pragma once
 
 #include <ucs/sys/compiler.h>
 #include <ucs/time/time_def.h>
@@ -40,5 +39,3 @@ UCS_INLINE ucs_time_t ucs_time_from_sec(double seconds)
 
     return ns < (double)UCS_TIME_INFINITY ? (ucs_time_t)ns : UCS_TIME_INFINITY;
 }
-
-#endif

@@ -3,8 +3,7 @@
  * on which its transports open interfaces. All of it is constant data and plain functions;
  * component.c and md.c put the public API over it. An md may be used from any thread.
  */
-#ifndef UCT_COMPONENT_H
-#define UCT_COMPONENT_H
+#pragma once
 
 #include <uct/ext.h>
 
@@ -47,7 +46,7 @@ struct uct_md_ops {
     void (*region_close)(uct_md_h md, const uct_region_key_t *key);
 
     /* Whether a device leads only to this host's containers or VMs. NULL: none does. */
-    bool (*is_for_guests)(uct_md_h md, const char *device);
+    bool (*is_host_only)(uct_md_h md, const char *device);
 };
 
 struct uct_md {
@@ -92,5 +91,3 @@ ucs_status_t uct_md_new(uct_component_h component, const uct_md_ops_t *ops, uint
 ucs_status_t uct_resource_add(uct_tl_resource_desc_t **list, unsigned *count, const char *transport,
                               const char *device, uct_device_type_t type,
                               ucs_sys_device_t sys_device);
-
-#endif

@@ -3,8 +3,7 @@
  * them. ucp chooses protocols from these costs. ucx_info --calibrate measures them on a host and
  * prints them as settings. The defaults are in shm/shm_tuning.c and tcp/tcp_device.c.
  */
-#ifndef UCT_COSTS_H
-#define UCT_COSTS_H
+#pragma once
 
 #include <uct/ext.h>
 
@@ -49,5 +48,3 @@ static inline uct_costs_t uct_costs_or(const uct_costs_t *set, const uct_costs_t
     costs.bandwidth = ucs_min(costs.bandwidth, 1e15);
     return costs;
 }
-
-#endif

@@ -71,9 +71,9 @@ void uct_ext_md_query(uct_md_h md, uct_md_info_t *info)
                             .has_regions = md->ops->region_open != NULL};
 }
 
-bool uct_ext_device_is_for_guests(uct_md_h md, const char *device)
+bool uct_ext_device_is_host_only(uct_md_h md, const char *device)
 {
-    return md->ops->is_for_guests != NULL && md->ops->is_for_guests(md, device);
+    return md->ops->is_host_only != NULL && md->ops->is_host_only(md, device);
 }
 
 ucs_status_t uct_ext_region_open(uct_md_h md, uct_region_key_t *key)

@@ -7,8 +7,7 @@
  * even if the writer is stopped. The lock is a robust mutex, which the kernel releases when its
  * holder dies. The target never takes it.
  */
-#ifndef UCT_GUARD_H
-#define UCT_GUARD_H
+#pragma once
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -34,5 +33,3 @@ void uct_guard_leave(uct_guard_t *guard);
  * no write under this guard can land any more. Otherwise it sleeps briefly, and must be repeated.
  */
 bool uct_guard_try_revoke(uct_guard_t *guard);
-
-#endif

@@ -6,8 +6,7 @@
  * away with its connection. The public API draws a new key for each endpoint, and ucp chooses its
  * own. Messages arrive in order.
  */
-#ifndef UCT_IFACE_H
-#define UCT_IFACE_H
+#pragma once
 
 #include <uct/base/component.h>
 #include <uct/base/costs.h>
@@ -271,5 +270,3 @@ UCS_INLINE size_t uct_iov_total_length(const uct_iov_t *iov, size_t count)
 
 /* Copies the pieces to dest, one after another. */
 void uct_iov_gather(void *dest, const uct_iov_t *iov, size_t count);
-
-#endif

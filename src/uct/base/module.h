@@ -3,8 +3,7 @@
  * loads at run time, so that libuct itself loads everywhere. The module called NAME is the file
  * laneway/libuct_NAME.so in libuct's folder, and exports one symbol, uct_NAME_component.
  */
-#ifndef UCT_MODULE_H
-#define UCT_MODULE_H
+#pragma once
 
 #include <uct/base/component.h>
 
@@ -16,5 +15,3 @@ unsigned uct_module_count(void);
  * placeholder without devices. A module is never unloaded: components have no reference count.
  */
 uct_component_h uct_module_component(unsigned index);
-
-#endif

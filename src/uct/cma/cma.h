@@ -3,8 +3,7 @@
  * process_vm_readv() (cross-memory attach). The calling thread does the copy, so every operation is
  * complete when it returns.
  */
-#ifndef UCT_CMA_H
-#define UCT_CMA_H
+#pragma once
 
 #include <uct/base/iface.h>
 #include <uct/shm/segment.h>
@@ -76,5 +75,3 @@ void uct_cma_admission_close(uct_cma_admission_t *admission);
 
 /* Asks a region's owner to admit this process, and waits for it. Returns whether it answered. */
 bool uct_cma_request_admission(const uct_region_key_t *key);
-
-#endif

@@ -14,8 +14,7 @@
  * where it would have started after a wrap. The producer may also jump over a part of the ring, so
  * that this part needs no pages; see ring_laps.h.
  */
-#ifndef UCT_RING_H
-#define UCT_RING_H
+#pragma once
 
 #include <ucs/arch/cpu.h>
 #include <ucs/sys/compiler.h>
@@ -247,5 +246,3 @@ UCS_INLINE void uct_ring_follow_jump(uct_ring_t *ring, const uct_ring_record_t *
     ring->position = target / UCT_RING_ALIGN * UCT_RING_ALIGN;
     __atomic_store_n(ring->tail, ring->position, __ATOMIC_RELEASE);
 }
-
-#endif

@@ -2,8 +2,7 @@
  * Active messages over a ring, as inline functions that self and shm specialise. The endpoints of
  * both start with a uct_ring_ep_t. They differ in how they create a ring and notify its consumer.
  */
-#ifndef UCT_RING_AM_H
-#define UCT_RING_AM_H
+#pragma once
 
 #include <uct/base/iface.h>
 #include <uct/ring/ring.h>
@@ -139,5 +138,3 @@ UCS_INLINE unsigned uct_ring_am_poll(uct_base_iface_t *iface, uct_base_ep_t *ep,
     }
     return count;
 }
-
-#endif

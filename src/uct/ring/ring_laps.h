@@ -12,8 +12,7 @@
  * If the producer catches up with the unread records of the last lap, it can jump over them. So it
  * can fill nearly all of the ring, wherever the consumer has stopped.
  */
-#ifndef UCT_RING_LAPS_H
-#define UCT_RING_LAPS_H
+#pragma once
 
 #include <uct/ring/ring.h>
 
@@ -111,5 +110,3 @@ static inline bool uct_ring_enter_space(uct_ring_t *ring, uct_ring_laps_t *laps,
     ring->limit = space.position + space.bytes;
     return must_jump;
 }
-
-#endif

@@ -9,8 +9,7 @@
  *
  * Any thread may call these functions.
  */
-#ifndef UCT_ARENA_H
-#define UCT_ARENA_H
+#pragma once
 
 #include <uct/shm/segment.h>
 
@@ -35,5 +34,3 @@ void uct_arena_free(const uct_arena_block_t *block);
 
 /* Returns the offset, in the window, of the flag that is set while the allocation exists. */
 size_t uct_arena_flag_offset(const uct_arena_key_t *key);
-
-#endif

@@ -3,8 +3,7 @@
  * through /proc. A process maps each part of it once, however many rkeys lead there. Any thread may
  * call these functions.
  */
-#ifndef UCT_SEGMENT_H
-#define UCT_SEGMENT_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -31,5 +30,3 @@ void uct_segment_detach(uct_segment_view_t *view);
 /* The lock that attaching and detaching take. A forked child never inherits it locked. */
 void uct_segment_lock(void);
 void uct_segment_unlock(void);
-
-#endif

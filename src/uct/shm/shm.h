@@ -17,8 +17,7 @@
  * the shared memory: one that sleeps, or a producer whose consumer has left. A wake-up does not say
  * what has happened, so the interface then "scans" all of its connections.
  */
-#ifndef UCT_SHM_H
-#define UCT_SHM_H
+#pragma once
 
 #include <uct/ring/ring_am.h>
 #include <uct/ring/ring_laps.h>
@@ -282,5 +281,3 @@ void uct_shm_iface_wake(uct_shm_iface_t *iface, uint64_t peer_id, uint32_t *asle
                         uint32_t reason);
 /* Schedules a scan. Any error but EAGAIN is a shortage, which is logged once. */
 void uct_shm_iface_retry_later(uct_shm_iface_t *iface, int error, const char *action);
-
-#endif

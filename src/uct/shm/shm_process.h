@@ -10,8 +10,7 @@
  *
  * Any thread may call these functions. One that fails returns -1, NULL or false with errno set.
  */
-#ifndef UCT_SHM_PROCESS_H
-#define UCT_SHM_PROCESS_H
+#pragma once
 
 #include <uct/shm/shm_wire.h>
 
@@ -52,5 +51,3 @@ bool uct_shm_peer_watch(uct_shm_peer_t *peer);
 
 /* Whether the peer is already known to be dead. It makes no system call. */
 bool uct_shm_peer_is_dead(const uct_shm_peer_t *peer);
-
-#endif

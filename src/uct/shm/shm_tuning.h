@@ -5,8 +5,7 @@
  * A figure here is the speed with a tuning over the speed with that tuning alone switched off. Two
  * cores are "near" if they share a cache, and "far" if not, as in two core complexes of an AMD CPU.
  */
-#ifndef UCT_SHM_TUNING_H
-#define UCT_SHM_TUNING_H
+#pragma once
 
 #include <uct/base/costs.h>
 
@@ -57,5 +56,3 @@ typedef struct {
 
 /* Returns the set that UCX_CPU_TUNING names, or by default the one for this host's CPU. */
 uct_shm_tuning_t uct_shm_tuning(void);
-
-#endif

@@ -2,8 +2,7 @@
  * What two processes must agree on to talk over shm: addresses, shared layouts and datagrams. shm.h
  * explains the design and its words.
  */
-#ifndef UCT_SHM_WIRE_H
-#define UCT_SHM_WIRE_H
+#pragma once
 
 #include <uct/base/iface.h>
 #include <uct/ring/ring.h>
@@ -158,5 +157,3 @@ static inline bool uct_shm_is_ring_size(size_t size, size_t most)
 {
     return ucs_is_pow2(size) && size >= UCT_SHM_MIN_RING_SIZE && size <= most;
 }
-
-#endif

@@ -5,8 +5,7 @@
  * Two endpoints that connect to each other at the same time get two sockets. That is called a
  * "crossing", and tcp_wire.h tells how the two are merged into one.
  */
-#ifndef UCT_TCP_H
-#define UCT_TCP_H
+#pragma once
 
 #include <uct/base/iface.h>
 #include <uct/tcp/tcp_wire.h>
@@ -285,5 +284,3 @@ UCS_INLINE void uct_tcp_socket_touch(uct_tcp_iface_t *iface, uct_tcp_socket_t *s
         uct_tcp_socket_make_busy(iface, socket);
     }
 }
-
-#endif

@@ -88,7 +88,7 @@ static bool uct_tcp_sysfs_has(const char *device, const char *entry)
  * ports is hardware or is stacked on another device, as a bond or a VLAN is. The list of names
  * catches their other virtual devices, and their bridges where there is no sysfs.
  */
-static bool uct_tcp_md_is_for_guests(uct_md_h md, const char *device)
+static bool uct_tcp_md_is_host_only(uct_md_h md, const char *device)
 {
     static const char *const prefixes[] = {"docker",  "virbr",   "br-",       "cni",
                                            "podman",  "lxcbr",   "lxdbr",     "flannel",
@@ -104,7 +104,7 @@ static bool uct_tcp_md_is_for_guests(uct_md_h md, const char *device)
 ucs_status_t uct_tcp_md_open(uct_component_h component, const char *name, const void *settings,
                              uct_md_h *md_p)
 {
-    static const uct_md_ops_t ops = {.is_for_guests = uct_tcp_md_is_for_guests};
+    static const uct_md_ops_t ops = {.is_host_only = uct_tcp_md_is_host_only};
     struct ifaddrs *entries;
     size_t most = 0;
 

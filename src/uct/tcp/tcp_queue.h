@@ -5,8 +5,7 @@
  *
  * A position is the number of bytes that an endpoint has sent up to some point of its stream.
  */
-#ifndef UCT_TCP_QUEUE_H
-#define UCT_TCP_QUEUE_H
+#pragma once
 
 #include <uct/tcp/tcp.h>
 
@@ -103,5 +102,3 @@ UCS_INLINE void uct_tcp_queue_refer(uct_tcp_queue_t *queue, const void *buffer, 
         queue->iov[queue->count++] = (struct iovec){(void *)buffer, length};
     }
 }
-
-#endif

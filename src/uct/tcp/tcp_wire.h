@@ -9,8 +9,7 @@
  * as the last frame on its own socket, and continues on the other socket. So at any time each end
  * has exactly one socket from which it reads messages.
  */
-#ifndef UCT_TCP_WIRE_H
-#define UCT_TCP_WIRE_H
+#pragma once
 
 #include <uct/api/uct_def.h>
 
@@ -82,5 +81,3 @@ UCS_INLINE size_t uct_tcp_frame_size(size_t length)
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are sent as they are stored");
 static_assert(sizeof(uct_tcp_hello_t) == 32, "it has no holes, and keeps frames aligned");
-
-#endif

@@ -2,8 +2,7 @@
  * The device address of an RDMA port, as it is sent to peers, in little-endian order. Tools read it
  * too, so this header does not need rdma-core. See docs/wire.md.
  */
-#ifndef UCT_IB_ADDRESS_H
-#define UCT_IB_ADDRESS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -46,5 +45,3 @@ static inline bool uct_ib_address_is_valid(const uct_ib_device_address_t *addres
            address->subnet_bits <= 128 && address->lid < 0xc000 && address->gid[0] != 0xff &&
            (address->pkey & 0x7fff) != 0;
 }
-
-#endif

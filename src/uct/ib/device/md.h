@@ -1,6 +1,5 @@
 /* A memory domain: one open RDMA device. Any thread may use it. */
-#ifndef UCT_IB_MD_H
-#define UCT_IB_MD_H
+#pragma once
 
 #include <uct/base/component.h>
 
@@ -110,5 +109,3 @@ static inline uint32_t uct_ib_memh_lkey(uct_mem_h memh)
 {
     return ((const ucs_region_t *)memh)->key;
 }
-
-#endif

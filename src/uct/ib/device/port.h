@@ -2,8 +2,7 @@
  * A device's port as one interface uses it: its addresses, and address vectors to peers. The struct
  * is constant after init, except for the LID, which the interface's lock protects.
  */
-#ifndef UCT_IB_PORT_H
-#define UCT_IB_PORT_H
+#pragma once
 
 #include <uct/base/iface.h>
 #include <uct/ib/device/address.h>
@@ -75,5 +74,3 @@ static inline unsigned uct_ib_mtu_bytes(enum ibv_mtu mtu)
 {
     return 128u << mtu;
 }
-
-#endif

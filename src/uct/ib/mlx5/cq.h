@@ -2,8 +2,7 @@
  * Polls a completion queue (CQ) directly in its ring of CQEs. The worker's thread does this, and
  * the async thread during a spill.
  */
-#ifndef UCT_MLX5_CQ_H
-#define UCT_MLX5_CQ_H
+#pragma once
 
 #include <ucs/arch/cpu.h>
 
@@ -83,5 +82,3 @@ UCS_INLINE void *uct_mlx5_cqe_data(struct mlx5_cqe64 *cqe, void *buffer)
     }
     return cqe->op_own & MLX5_INLINE_SCATTER_64 ? cqe - 1 : buffer;
 }
-
-#endif

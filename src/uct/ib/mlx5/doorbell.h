@@ -7,8 +7,7 @@
  * thread domain share a register that nobody else uses. Any other QP gets one of the device's few
  * shared registers, and needs a lock.
  */
-#ifndef UCT_MLX5_DOORBELL_H
-#define UCT_MLX5_DOORBELL_H
+#pragma once
 
 #include <uct/ib/mlx5/wqe.h>
 
@@ -92,5 +91,3 @@ UCS_INLINE ucs_status_t uct_mlx5_doorbell_ring(const uct_mlx5_doorbell_t *doorbe
     }
     return uct_mlx5_doorbell_write(doorbell, last->first, size);
 }
-
-#endif

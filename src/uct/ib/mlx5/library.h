@@ -3,8 +3,7 @@
  * the libibverbs of its own release, and a program may bring its own libibverbs, as conda's MPIs
  * do. If the module were linked to libmlx5, it would then get the system's copy, and fail to load.
  */
-#ifndef UCT_MLX5_LIBRARY_H
-#define UCT_MLX5_LIBRARY_H
+#pragma once
 
 #include <infiniband/mlx5dv.h>
 
@@ -18,5 +17,3 @@ bool uct_mlx5_library_supports(struct ibv_device *device);
 
 /* mlx5dv_init_obj(), for an object of a supported device. */
 int uct_mlx5_library_init_obj(struct mlx5dv_obj *object, uint64_t type);
-
-#endif

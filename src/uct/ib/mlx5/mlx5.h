@@ -1,6 +1,5 @@
 /* rc_mlx5: the RC data path that uses the device's rings directly. A slot is a 64-byte block. */
-#ifndef UCT_MLX5_H
-#define UCT_MLX5_H
+#pragma once
 
 #include <uct/ib/mlx5/cq.h>
 #include <uct/ib/mlx5/doorbell.h>
@@ -41,5 +40,3 @@ unsigned uct_mlx5_iface_progress(uct_iface_h iface);
 unsigned uct_mlx5_poll_sends(uct_rc_iface_t *iface);
 unsigned uct_mlx5_poll_receives(uct_rc_iface_t *iface, unsigned max);
 unsigned uct_mlx5_spill_receives(uct_rc_iface_t *iface);
-
-#endif

@@ -4,8 +4,7 @@
  * at the tail. The tail entry is not available to the device, which reads an entry's link when it
  * takes the entry.
  */
-#ifndef UCT_MLX5_SRQ_H
-#define UCT_MLX5_SRQ_H
+#pragma once
 
 #include <uct/ib/mlx5/library.h>
 
@@ -81,5 +80,3 @@ static inline int uct_mlx5_srq_init(uct_mlx5_srq_t *srq, struct ibv_srq *verbs_s
     uct_mlx5_srq_post(srq);
     return 0;
 }
-
-#endif

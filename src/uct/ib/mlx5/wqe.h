@@ -8,8 +8,7 @@
  * A WQE starts at a 64-byte block, and may wrap around the ring between any two blocks. Everything
  * but the data fits in the first block.
  */
-#ifndef UCT_MLX5_WQE_H
-#define UCT_MLX5_WQE_H
+#pragma once
 
 #include <ucs/arch/cpu.h>
 
@@ -140,5 +139,3 @@ UCS_INLINE void uct_mlx5_wqe_finish(const uct_mlx5_wqe_t *wqe, uint8_t opcode, u
     memcpy(wqe->first, &words[0], sizeof(words[0]));
     memcpy(wqe->first + sizeof(words[0]), &words[1], sizeof(words[1]));
 }
-
-#endif

@@ -12,8 +12,7 @@
  *
  * Afterwards it defines the uct_ib_request_* and uct_ib_batch_* functions that are declared here.
  */
-#ifndef UCT_IB_SEND_H
-#define UCT_IB_SEND_H
+#pragma once
 
 #include <uct/ib/queue/tx.h>
 
@@ -249,5 +248,3 @@ static inline void uct_ib_sq_post_sgl(uct_ib_tx_t *tx, uct_ib_sq_t *sq, const uc
         uct_ib_sq_add_op(sq, op);
     }
 }
-
-#endif

@@ -16,8 +16,7 @@
  * Requests to a peer that does not receive never complete. So that such a peer cannot take
  * everything, a quota applies to the last quarter of the credits and the last half of the buffers.
  */
-#ifndef UCT_IB_TX_H
-#define UCT_IB_TX_H
+#pragma once
 
 #include <uct/ib/device/port.h>
 
@@ -337,5 +336,3 @@ UCS_INLINE uct_ib_sq_t *uct_ib_tx_take_due(uct_ib_tx_t *tx)
     }
     return sq;
 }
-
-#endif

@@ -5,8 +5,7 @@
  * The async thread and the worker share the states and the tables under the interface's lock. The
  * async thread never touches an endpoint: it queues an event, which progress handles (events.c).
  */
-#ifndef UCT_RC_CONN_H
-#define UCT_RC_CONN_H
+#pragma once
 
 #include <uct/ib/queue/tx.h>
 #include <uct/ib/rc/handshake_qp.h>
@@ -179,5 +178,3 @@ void uct_rc_handshake_warn_of_loss(const uct_rc_iface_t *iface, const uct_rc_con
 
 /* Does nothing unless the connection is READY or DRAINING. */
 void uct_rc_handshake_send_note(uct_rc_iface_t *iface, uct_rc_conn_t *conn, uct_rc_note_t note);
-
-#endif

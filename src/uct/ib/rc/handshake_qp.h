@@ -3,8 +3,7 @@
  * connections. A datagram may be lost. The caller serialises sends, and only the async thread
  * receives.
  */
-#ifndef UCT_RC_HANDSHAKE_QP_H
-#define UCT_RC_HANDSHAKE_QP_H
+#pragma once
 
 #include <uct/ib/device/port.h>
 #include <uct/ib/rc/wire.h>
@@ -42,5 +41,3 @@ int uct_rc_handshake_qp_send(uct_rc_handshake_qp_t *hqp, const uct_rc_address_t 
 bool uct_rc_handshake_qp_receive(uct_rc_handshake_qp_t *hqp,
                                  void (*read)(void *arg, const void *bytes, size_t length),
                                  void *arg);
-
-#endif

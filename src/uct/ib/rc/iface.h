@@ -3,8 +3,7 @@
  * (uct_rc_datapath_t), which posts requests and polls completions. Everything here belongs to the
  * worker's thread, except `conns`.
  */
-#ifndef UCT_RC_IFACE_H
-#define UCT_RC_IFACE_H
+#pragma once
 
 #include <uct/ib/rc/conn.h>
 #include <uct/ib/rc/settings.h>
@@ -248,5 +247,3 @@ static inline uct_rc_iface_address_t uct_rc_iface_address(const uct_rc_iface_t *
     return (uct_rc_iface_address_t){iface->super.id, iface->conns.handshake_qp.qp->qp_num,
                                     iface->process};
 }
-
-#endif

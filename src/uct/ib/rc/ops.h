@@ -3,8 +3,7 @@
  * reserves room in the connection's send queue, and calls the operation in queue/send.h. A data
  * path's send.c compiles its own copy of this file, and defines what queue/send.h asks for.
  */
-#ifndef UCT_RC_OPS_H
-#define UCT_RC_OPS_H
+#pragma once
 
 #include <uct/ib/queue/send.h>
 #include <uct/ib/rc/send.h>
@@ -391,5 +390,3 @@ static void uct_rc_add_send_ops(uct_base_iface_t *iface)
     ops->ep_atomic_cswap64 = uct_rc_atomic_cswap64;
     ops->ep_check = uct_rc_ep_check;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* How RC reserves room in a send queue, and reports completed sends. For the worker's thread. */
-#ifndef UCT_RC_SEND_H
-#define UCT_RC_SEND_H
+#pragma once
 
 #include <uct/ib/rc/iface.h>
 
@@ -58,5 +57,3 @@ UCS_INLINE void uct_rc_iface_report_sends(uct_rc_iface_t *iface)
         uct_ib_tx_post_read_backs(&iface->tx);
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The settings of every RC transport. Each transport's own struct and table start with these. */
-#ifndef UCT_RC_SETTINGS_H
-#define UCT_RC_SETTINGS_H
+#pragma once
 
 #include <uct/ib/device/port.h>
 
@@ -84,5 +83,3 @@ ucs_status_t uct_rc_settings_check(const uct_rc_settings_t *settings, const char
 /* These encode a timeout for a QP, as the smallest code that waits at least that long. */
 uint8_t uct_rc_timeout_code(const uct_rc_settings_t *settings, ucs_time_t keepalive_ns);
 uint8_t uct_rc_rnr_timeout_code(double seconds);
-
-#endif

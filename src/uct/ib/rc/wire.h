@@ -3,8 +3,7 @@
  * little-endian order. An active message has no header: it is a SEND whose immediate data is the
  * id. See docs/wire.md.
  */
-#ifndef UCT_RC_WIRE_H
-#define UCT_RC_WIRE_H
+#pragma once
 
 #include <uct/ib/device/address.h>
 
@@ -106,5 +105,3 @@ static inline bool uct_rc_datagram_parse(uct_rc_datagram_t *datagram, const void
            datagram->segment_size > 0 && datagram->mtu >= IBV_MTU_256 &&
            datagram->mtu <= IBV_MTU_4096 && datagram->read_depth > 0;
 }
-
-#endif

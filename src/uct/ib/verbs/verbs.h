@@ -1,6 +1,5 @@
 /* rc_verbs: the RC data path that goes through libibverbs, on any device. A slot is a request. */
-#ifndef UCT_VERBS_H
-#define UCT_VERBS_H
+#pragma once
 
 #include <uct/ib/rc/send.h>
 
@@ -56,5 +55,3 @@ const char *uct_verbs_operation_text(uint64_t wr_id);
 
 /* Gives the device its first receive buffers. Logs a failure. */
 ucs_status_t uct_verbs_fill_receives(uct_rc_iface_t *iface);
-
-#endif
