@@ -1,8 +1,6 @@
 /* Opening an endpoint's channel and its lanes, and going on when one of the lanes fails. */
 #include <ucp/channel/state.h>
 
-#include <ucs/debug/log.h>
-
 /* A rail that drops everything takes many seconds to fail, which the others should not await. */
 #define UCP_RAIL_PATIENCE_NS (500 * UCS_NSEC_PER_MSEC)
 
@@ -52,8 +50,7 @@ bool ucp_channel_open(ucp_ep_h ep, ucp_ep_h receiver)
     ucp_channel_select(ep, false);
     if (ep->channel == &ucp_replay_channel) {
         ucp_channel_state(ep)->uses_side_lanes = true;
-        ucp_ep_schedule(ep); /* to open the standby lanes */
-        ucp_wakeup_sleeper(ep->worker);
+        ucp_ep_wake(ep); /* to open the standby lanes */
     }
     return true;
 }

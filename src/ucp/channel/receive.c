@@ -1,10 +1,6 @@
 /* Receiving: bodies that come in pieces, the replies DATA and DONE, and the channel's hooks. */
 #include <ucp/channel/state.h>
 
-#include <ucs/debug/log.h>
-
-#include <stdlib.h>
-
 /*
  * A peer's put may take several progress calls, and the user may unmap in between. So the request
  * has a reference to its region only for each piece. Returns false if the region has gone.

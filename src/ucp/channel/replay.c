@@ -9,8 +9,6 @@
  */
 #include <ucp/channel/state.h>
 
-#include <stdlib.h>
-
 /* Sending waits while the copies take this much memory. A quarter of it is acknowledged at once. */
 #define UCP_REPLAY_WINDOW (2 * 1024 * 1024UL)
 
@@ -58,8 +56,7 @@ void ucp_replay_start(ucp_ep_h ep)
     ep->channel = &ucp_replay_channel;
     ucp_channel_state(ep)->uses_side_lanes |= ucp_ep_is_open(ep);
     ucp_ep_set_fast_paths(ep, false);
-    ucp_ep_schedule(ep);
-    ucp_wakeup_sleeper(ep->worker);
+    ucp_ep_wake(ep);
 }
 
 static size_t ucp_replay_pack(void *dest, void *arg)

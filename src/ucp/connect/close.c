@@ -5,8 +5,6 @@
  */
 #include <ucp/connect/socket.h>
 
-#include <stdlib.h>
-
 /* Bounds the delivery at a forced close, against handlers that keep sending. */
 #define UCP_CLOSE_SELF_ROUNDS 4096
 

@@ -1,11 +1,9 @@
 /* Listeners, connection requests, and the server's side of the handshake in socket.h. */
 #include <ucp/connect/socket.h>
 
-#include <ucs/debug/log.h>
 #include <ucs/sys/socket.h>
 
 #include <errno.h>
-#include <stdlib.h>
 
 /*
  * The requests in the user's hands, of all workers. One may be accepted on any worker and thread,

@@ -1,10 +1,6 @@
 /* Pairing an endpoint with the peer's: by counting, and by the hello that opens each lane. */
 #include <ucp/connect/socket.h>
 
-#include <ucs/debug/log.h>
-
-#include <stdlib.h>
-
 /*
  * A worker that we have made endpoints to, or that has been and gone: keyed by its id and 0. Under
  * its id and a key above next_key, an entry only says that the connection with that key is over.
@@ -271,8 +267,7 @@ static ucs_status_t ucp_connect_loopback_pair(ucp_worker_h worker,
     if (ucp_connector(worker)->spare_partner != NULL) {
         *ep_p = ucp_connector(worker)->spare_partner;
         ucp_connector(worker)->spare_partner = NULL;
-        ucp_ep_schedule(*ep_p); /* the first end may have been closed meanwhile */
-        ucp_wakeup_sleeper(worker);
+        ucp_ep_wake(*ep_p); /* the first end may have been closed meanwhile */
         return UCS_OK;
     }
 
@@ -328,8 +323,7 @@ static ucs_status_t ucp_connect_by_address(ucp_worker_h worker, const ucp_ep_par
              !(ucp_connection(ep)->heard_bye || ucp_ep_has_failed(ep)))) {
             /* It may have had a bye or a failure, with nobody to tell. */
             if (ucp_connection(ep)->heard_bye || ucp_ep_has_failed(ep)) {
-                ucp_ep_schedule(ep);
-                ucp_wakeup_sleeper(worker);
+                ucp_ep_wake(ep);
             }
             break;
         }

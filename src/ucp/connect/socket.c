@@ -1,14 +1,12 @@
 /* The sockets of a handshake, the frames on them, and the client's side. */
 #include <ucp/connect/socket.h>
 
-#include <ucs/debug/log.h>
 #include <ucs/sys/fork.h>
 #include <ucs/sys/socket.h>
 
 #include <errno.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
-#include <stdlib.h>
 
 const char *ucp_sockaddr_text(const struct sockaddr_storage *address, char text[UCP_SOCKADDR_TEXT])
 {

@@ -4,10 +4,7 @@
 #include <ucp/core/lane.h>
 #include <ucp/core/queue.h>
 
-#include <ucs/debug/log.h>
-
 #include <stdarg.h>
-#include <stdlib.h>
 
 /* A retired endpoint's memory is used again only when so many others have retired after it. */
 #define UCP_EP_QUARANTINE 64
@@ -127,8 +124,7 @@ void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...)
     ucp_ep_set_state(ep, UCP_EP_FAILED);
     ep->status = status;
     ep->may_copy = false;
-    ucp_ep_schedule(ep);
-    ucp_wakeup_sleeper(ep->worker);
+    ucp_ep_wake(ep);
 }
 
 void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what)

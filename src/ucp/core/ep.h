@@ -140,6 +140,13 @@ UCS_INLINE void ucp_ep_schedule(ucp_ep_h ep)
     ep->flags = (ep->flags | UCP_EP_SCHEDULED) & ~UCP_EP_STALLED;
 }
 
+/* ucp_ep_schedule() for code that may run outside progress, while the worker is armed. */
+UCS_INLINE void ucp_ep_wake(ucp_ep_h ep)
+{
+    ucp_ep_schedule(ep);
+    ucp_wakeup_sleeper(ep->worker);
+}
+
 /*
  * Moves the endpoint to the front part of the worker's list, which is all that a flush of the
  * worker looks at. The fast paths do not call this, so they are open only for that part.

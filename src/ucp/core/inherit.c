@@ -4,8 +4,6 @@
  */
 #include <ucp/core/request.h>
 
-#include <ucs/debug/log.h>
-
 #define UCP_INHERITED_STATUS UCS_ERR_UNSUPPORTED
 
 static pthread_mutex_t ucp_workers_lock = PTHREAD_MUTEX_INITIALIZER;

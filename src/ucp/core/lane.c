@@ -1,9 +1,5 @@
 #include <ucp/core/lane.h>
 
-#include <ucs/debug/log.h>
-
-#include <stdlib.h>
-
 ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key,
                             uct_iface_h ours, uint64_t theirs)
 {

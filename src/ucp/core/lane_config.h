@@ -13,12 +13,15 @@
 
 #include <ucp/context/context.h>
 
+#define UCP_LANE_NAME_MAX (UCT_TL_NAME_MAX + UCT_DEVICE_NAME_MAX)
+
 /* An open interface. */
 typedef struct {
     uct_iface_h handle;
     uct_md_h md;
     const uct_md_info_t *md_info;
     uct_iface_info_t info;
+    char name[UCP_LANE_NAME_MAX]; /* "transport/device" */
 } ucp_iface_t;
 
 #define UCP_LANE_ORDERED 0
@@ -74,8 +77,3 @@ void ucp_lane_configs_free(ucp_worker_h worker);
 /* Warns if the lanes lead to another host without RDMA, though the settings allow it. */
 void ucp_lane_config_check_rdma(ucp_worker_h worker, const ucp_peer_address_t *peer,
                                 const ucp_lane_config_t *config);
-
-/* "transport/device". Returns the buffer. */
-#define UCP_LANE_NAME_MAX (UCT_TL_NAME_MAX + UCT_DEVICE_NAME_MAX)
-const char *ucp_lane_name(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lane_t lane,
-                          char name[UCP_LANE_NAME_MAX]);

@@ -1,9 +1,8 @@
 /* Choosing the lanes to a peer, from the two addresses. */
 #include <ucp/core/tables.h>
 
-#include <ucs/debug/log.h>
+#include <ucs/config/value.h>
 
-#include <stdlib.h>
 #include <string.h>
 
 /* A lane is judged by the time for a message of the size that its role is for. */
@@ -200,29 +199,15 @@ static ucp_lanes_t ucp_select_streams(const ucp_selection_t *selection)
     return streams & UCS_BIT(UCP_LANE_ORDERED) ? streams : 0;
 }
 
-const char *ucp_lane_name(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lane_t lane,
-                          char name[UCP_LANE_NAME_MAX])
-{
-    const uct_tl_resource_desc_t *desc =
-        &worker->context->resources[config->key.lanes[lane].resource].desc;
-    snprintf(name, UCP_LANE_NAME_MAX, "%s/%s", desc->tl_name, desc->dev_name);
-    return name;
-}
-
 static void ucp_lane_config_log(ucp_worker_h worker, const ucp_lane_config_t *config)
 {
-    const ucp_lane_config_key_t *key = &config->key;
-    ucp_lanes_t sets[] = {UCS_BIT(UCP_LANE_ORDERED), key->rails ?: UCS_BIT(UCP_LANE_ORDERED)};
-    char lists[2][UCP_MAX_RAILS * (UCP_LANE_NAME_MAX + 1)], name[UCP_LANE_NAME_MAX];
+    char rails[UCP_MAX_RAILS * (UCP_LANE_NAME_MAX + 1)] = "";
 
-    for (size_t i = 0; i < ucs_array_size(sets); i++) {
-        char *end = lists[i];
-        ucp_for_each_lane (lane, sets[i]) {
-            end = stpcpy(stpcpy(end, " "), ucp_lane_name(worker, config, lane, name));
-        }
+    ucp_for_each_lane (lane, config->key.rails ?: UCS_BIT(UCP_LANE_ORDERED)) {
+        ucs_text_append(rails, sizeof(rails), " %s", config->ifaces[lane]->name);
     }
-    ucs_info("worker %s: new lanes: messages by%s, puts and gets by%s", worker->name, lists[0],
-             lists[1]);
+    ucs_info("worker %s: new lanes: messages by %s, puts and gets by%s", worker->name,
+             config->ifaces[UCP_LANE_ORDERED]->name, rails);
 }
 
 static const ucp_lane_config_t *ucp_lane_config_get(ucp_worker_h worker,
@@ -270,9 +255,7 @@ static void ucp_lane_config_explain_unreachable(ucp_worker_h worker, const ucp_p
     char tried[256] = "";
 
     for (unsigned i = 0; i < worker->context->resource_count; i++) {
-        const uct_tl_resource_desc_t *desc = &worker->context->resources[i].desc;
-        size_t used = strlen(tried);
-        snprintf(tried + used, sizeof(tried) - used, " %s/%s", desc->tl_name, desc->dev_name);
+        ucs_text_append(tried, sizeof(tried), " %s", worker->ifaces[i].name);
     }
     ucs_error("the peer, on %s host, is unreachable: none of its %u transports can be reached by"
               "%s; check UCX_TLS and UCX_NET_DEVICES on both sides",

@@ -27,8 +27,7 @@ unsigned ucp_ep_run_queue(ucp_ep_h ep, ucs_list_link_t *queue)
             ucp_ep_dequeue(request, status);
             count++;
         } else if (queue->next == &request->link) {
-            ucp_ep_schedule(ep);
-            ucp_wakeup_sleeper(ep->worker);
+            ucp_ep_wake(ep);
             break;
         }
     }

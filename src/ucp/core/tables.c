@@ -4,10 +4,8 @@
 #include <ucp/model/eager_sizes.h>
 
 #include <ucs/config/value.h>
-#include <ucs/debug/log.h>
 
 #include <fnmatch.h>
-#include <stdlib.h>
 
 #define UCP_DEFAULT_COPY_BANDWIDTH 12e9
 

@@ -39,7 +39,7 @@ UCS_INLINE ucp_proto_t ucp_ep_select(ucp_ep_h ep, ucp_select_key_t key, size_t s
 
 /* These two return their buffer. The second names one lane, or each with its part of the data. */
 const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char title[UCP_TITLE_MAX]);
-const char *ucp_lanes_text(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lanes_t lanes,
+const char *ucp_lanes_text(const ucp_lane_config_t *config, ucp_lanes_t lanes,
                            char text[UCP_CELL_MAX]);
 
 /* Whether the receiver may choose another protocol, from what it has measured. */

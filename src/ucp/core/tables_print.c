@@ -4,7 +4,6 @@
 #include <ucp/model/adapt.h>
 
 #include <ucs/config/value.h>
-#include <ucs/debug/log.h>
 
 #include <fnmatch.h>
 #include <string.h>
@@ -46,10 +45,9 @@ static const char *ucp_lane_config_place(const ucp_lane_config_t *config)
                                       : "inter-node";
 }
 
-const char *ucp_lanes_text(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lanes_t lanes,
+const char *ucp_lanes_text(const ucp_lane_config_t *config, ucp_lanes_t lanes,
                            char text[UCP_CELL_MAX])
 {
-    char name[UCP_LANE_NAME_MAX];
     double total = 0;
 
     ucp_for_each_lane (lane, lanes) {
@@ -61,7 +59,7 @@ const char *ucp_lanes_text(ucp_worker_h worker, const ucp_lane_config_t *config,
             ucs_text_append(text, UCP_CELL_MAX, "%s%.0f%% on ", text[0] != '\0' ? " and " : "",
                             100 * config->model.lanes[lane].bandwidth / total);
         }
-        ucs_text_append(text, UCP_CELL_MAX, "%s", ucp_lane_name(worker, config, lane, name));
+        ucs_text_append(text, UCP_CELL_MAX, "%s", config->ifaces[lane]->name);
     }
     return text;
 }
@@ -133,8 +131,7 @@ void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_s
                 ucs_size_to_text(range->max, last, sizeof(last)));
         sprintf(rows[count][1], "%s%s", may_change ? "(?) " : "",
                 ucp_proto_description(range->proto));
-        ucp_lanes_text(worker, config, range->proto != UCP_PROTO_NONE ? range->lanes : 0,
-                       rows[count][2]);
+        ucp_lanes_text(config, range->proto != UCP_PROTO_NONE ? range->lanes : 0, rows[count][2]);
         start = range->max + 1;
     }
 

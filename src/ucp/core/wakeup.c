@@ -2,7 +2,6 @@
 #include <ucp/core/ep.h>
 
 #include <ucs/arch/cpu.h>
-#include <ucs/debug/log.h>
 
 #include <errno.h>
 #include <poll.h>

@@ -9,6 +9,9 @@
 
 #include <ucs/async/watch.h>
 #include <ucs/datastruct/pool.h>
+#include <ucs/debug/log.h>
+
+#include <stdlib.h>
 
 /* An ordered lane must take messages of this size. */
 #define UCP_MIN_COPY 256

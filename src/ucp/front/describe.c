@@ -87,8 +87,8 @@ static unsigned ucp_ep_lane_count(const ucp_ep_t *ep)
     return ep->config != NULL ? ep->config->key.lane_count : 0;
 }
 
-static void ucp_lane_config_print_lane(ucp_worker_h worker, const ucp_lane_config_t *config,
-                                       ucp_lane_t lane, FILE *stream)
+static void ucp_lane_config_print_lane(const ucp_lane_config_t *config, ucp_lane_t lane,
+                                       FILE *stream)
 {
     const ucp_lane_config_key_t *key = &config->key;
     const char *roles[] = {lane == UCP_LANE_ORDERED             ? "ordered"
@@ -96,11 +96,9 @@ static void ucp_lane_config_print_lane(ucp_worker_h worker, const ucp_lane_confi
                                                                 : NULL,
                            key->rails & UCS_BIT(lane) ? "bulk" : NULL,
                            lane == key->atomic ? "atomics" : NULL};
-    char name[UCP_LANE_NAME_MAX];
     const char *separator = "";
 
-    fprintf(stream, "#                 lane[%u]: %s", lane,
-            ucp_lane_name(worker, config, lane, name));
+    fprintf(stream, "#                 lane[%u]: %s", lane, config->ifaces[lane]->name);
     for (size_t i = 0; i < ucs_array_size(roles); i++) {
         if (roles[i] != NULL) {
             fprintf(stream, "%s %s", separator, roles[i]);
@@ -117,7 +115,7 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
     ucp_worker_lock(ep->worker);
     fprintf(stream, "#\n# UCP endpoint %s\n#\n", ep->name);
     for (unsigned lane = 0; lane < ucp_ep_lane_count(ep); lane++) {
-        ucp_lane_config_print_lane(ep->worker, ep->config, lane, stream);
+        ucp_lane_config_print_lane(ep->config, lane, stream);
     }
     fprintf(stream, "#           atomic domain: %s\n",
             ucp_domain_text(ep->worker->context, domain));

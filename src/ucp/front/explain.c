@@ -77,14 +77,12 @@ static bool ucp_key_parse(const char *text, ucp_select_key_t *key)
     return operation >= 0 && *text == '\0';
 }
 
-static void ucp_explain_lane(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_lane_t index,
-                             FILE *stream)
+static void ucp_explain_lane(const ucp_lane_config_t *config, ucp_lane_t index, FILE *stream)
 {
     const ucp_lane_model_t *lane = &config->model.lanes[index];
-    char name[UCP_LANE_NAME_MAX];
 
     fprintf(stream, "# lane %s: overhead %.3f us, latency %.3f us, distance %.3f us, %.0f MB/s",
-            ucp_lane_name(worker, config, index, name), lane->overhead * 1e6, lane->latency * 1e6,
+            config->ifaces[index]->name, lane->overhead * 1e6, lane->latency * 1e6,
             lane->distance * 1e6, lane->bandwidth / (1 << 20));
     if (lane->first_registration.c > 0 && lane->put.max_zcopy > 0) {
         fprintf(stream, ", registration %s",
@@ -150,7 +148,7 @@ ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FI
     fprintf(stream, "#\n# %s, %zu bytes\n# Times are %s.\n#\n",
             ucp_key_title(ep->worker, key, title), size, times[key.pattern]);
     for (ucp_lane_t lane = 0; lane < config->key.lane_count; lane++) {
-        ucp_explain_lane(ep->worker, config, lane, stream);
+        ucp_explain_lane(config, lane, stream);
     }
     fprintf(stream, "#\n");
 
@@ -164,8 +162,8 @@ ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FI
         if (estimate->refusal != NULL) {
             fprintf(stream, "refused: %s\n", estimate->refusal);
         } else {
-            ucp_explain_candidate(
-                &choice, proto, ucp_lanes_text(ep->worker, config, estimate->lanes, lanes), stream);
+            ucp_explain_candidate(&choice, proto, ucp_lanes_text(config, estimate->lanes, lanes),
+                                  stream);
         }
     }
 

@@ -100,6 +100,8 @@ static ucs_status_t ucp_worker_open_iface(ucp_worker_h worker, unsigned index)
                                .arg = worker};
     ucp_iface_t *iface = &worker->ifaces[index];
 
+    snprintf(iface->name, sizeof(iface->name), "%s/%s", resource->desc.tl_name,
+             resource->desc.dev_name);
     iface->md = worker->context->mds[resource->md];
     iface->md_info = &worker->context->md_infos[resource->md];
     ucs_status_t status =
