@@ -205,7 +205,8 @@ ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_
     ep->lost_lanes |= UCS_BIT(lane);
     ucp_lanes_t message_lanes = ep->channel->fixed_lane ?: ep->config->key.message_lanes;
     if ((message_lanes & ~ep->lost_lanes) == 0 ||
-        (channel->side_arrivals != NULL && channel->side_arrivals[lane].left > 0)) {
+        (channel != NULL && channel->side_arrivals != NULL &&
+         channel->side_arrivals[lane].left > 0)) {
         ucp_lane_fail_ep(ep, uct_ep);
         return UCS_OK;
     }

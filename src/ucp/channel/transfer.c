@@ -233,6 +233,8 @@ ucs_status_t ucp_transfer_send_parts(ucp_request_t *request, ucp_part_writer_t w
         if (part != NULL) {
             ucp_ep_post_behind(last, part, ucp_channel_send);
             ucp_data_init_bytes(&part->data, (char *)request->data.buffer + start, end - start);
+            part->data.memory_type = request->data.memory_type;
+            part->data.device = request->data.device;
             ucp_request_await(part, UCS_BIT(UCP_WIRE_DATA) | UCS_BIT(UCP_WIRE_DONE));
             write(part, request, start);
             part->expects &= part->out.body != UCP_BODY_NONE ? UCS_BIT(UCP_WIRE_DONE) : UINT32_MAX;

@@ -30,19 +30,18 @@ static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
 {
     const ucp_send_t *send = ucp_send(request);
     ucp_ep_h ep = request->ep;
+    ucp_proto_t proto;
 
-    if (send->flags & UCP_AM_SEND_FLAG_RNDV && !(send->flags & UCP_AM_SEND_FLAG_EAGER)) {
-        return ucp_message_choose_rndv(request);
+    if (request->data.length < ep->config->short_limit && send->operation == UCP_OPERATION_SEND &&
+        ucp_data_is_plain(&request->data) && !(send->flags & UCP_AM_SEND_FLAG_RNDV)) {
+        proto = UCP_PROTO_SHORT; /* a program with only such sends never builds a table */
+    } else if (send->flags & UCP_AM_SEND_FLAG_EAGER) {
+        proto = ucp_message_choose_eager(request);
+    } else if (send->flags & UCP_AM_SEND_FLAG_RNDV) {
+        proto = ucp_message_choose_rndv(request);
+    } else {
+        proto = ucp_ep_select(ep, ucp_request_key(request, send->operation), request->data.length);
     }
-
-    /* As it would have been without a request. A program with only these never builds a table. */
-    bool is_short = request->data.length < ep->config->short_limit &&
-                    send->operation == UCP_OPERATION_SEND && ucp_data_is_plain(&request->data);
-    ucp_proto_t proto =
-        is_short ? UCP_PROTO_SHORT
-        : send->flags & UCP_AM_SEND_FLAG_EAGER
-            ? ucp_message_choose_eager(request)
-            : ucp_ep_select(ep, ucp_request_key(request, send->operation), request->data.length);
 
     /* The model knows neither the user's header nor the channel. */
     bool may_be_short = request->out.header_length == 0 && ep->channel->fixed_lane != 0;

@@ -171,6 +171,12 @@ static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_proto_t pro
         return (earlier & ~ep->channel->fixed_lane) == 0;
     }
 
+    /* Device memory goes as a message after all if the NIC cannot register it. */
+    if (request->data.memory_type != UCS_MEMORY_TYPE_HOST &&
+        (earlier & ~ep->channel->fixed_lane) != 0) {
+        return false;
+    }
+
     /* If a signal that is a message follows the data, only that must wait for the messages. */
     bool ends_in_message =
         !is_fenced && ucp_domain_lane(ep, ucp_rma_op(request)->signal.rkey) == UCP_NO_LANE;

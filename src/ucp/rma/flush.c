@@ -143,8 +143,9 @@ static void ucp_flush_endpoints(ucp_worker_h worker, ucp_request_t *request)
                 ucp_flush_start(ep, child, false);
                 ucp_request_unref(child, UCS_OK);
             }
-        } else if (++idle_count > UCP_FLUSH_KEPT_OPEN && ucs_list_is_empty(&ep->replies)) {
-            ucp_ep_note_idle(ep);
+        } else if (++idle_count > UCP_FLUSH_KEPT_OPEN && ucs_list_is_empty(&ep->replies) &&
+                   !worker->is_dying) {
+            ucp_ep_note_idle(ep); /* reorders the list, which a dying worker is walking */
         }
     }
 }

@@ -181,8 +181,8 @@ bool ucp_kernel_try_at_once(ucp_request_t *request)
     ucp_operation_t operation = ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET;
 
     return ucp_rma_op(request)->rkey != NULL && ucp_rma_op(request)->rkey->mapper == NULL &&
-           ep->state != UCP_EP_CONNECTING && ucp_kernel_is_available(request) &&
-           ucp_kernel_may_skip_queue(ep) &&
+           ep->state != UCP_EP_CONNECTING && !ucp_ep_has_failed(ep) &&
+           ucp_kernel_is_available(request) && ucp_kernel_may_skip_queue(ep) &&
            ucp_ep_select(ep, ucp_request_key(request, operation), request->data.length) ==
                UCP_PROTO_RMA_ZCOPY &&
            ucp_kernel_copy(request);

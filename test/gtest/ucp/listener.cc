@@ -387,6 +387,22 @@ TEST_P(Listener, PortWithNoListenerFailsTheClient)
     close(fd);
 }
 
+TEST_P(Listener, PutAndGetFailOnAClientThatNeverConnected)
+{
+    SKIP_ON_STOCK("cannot unpack a key before it has connected");
+    a = &add_node(GetParam(), options);
+    int fd = server.reserve();
+    require(fd >= 0, "a port can be reserved");
+    ok(a->try_connect(to_server(), &ep));
+    Window window(*a, ep, 64);
+    Bytes bytes = pattern(8, 1);
+    expect_error(Op().send(ep, bytes).wait());
+    expect_error(only_error(*a, ep));
+    expect_error(Op().put(ep, bytes, window.at(), window.key).wait());
+    expect_error(Op().get(ep, bytes, window.at(), window.key).wait());
+    close(fd);
+}
+
 TEST_P(Listener, PortInUseIsBusy)
 {
     listen(listener_params());

@@ -98,6 +98,21 @@ TEST_P(ActiveData, HeaderAndDataArriveWhole)
     }
 }
 
+class ActiveEagerOnly : public ActiveData
+{
+};
+RUN_OVER(ActiveEagerOnly, Transports{transport("shm").with({{"PROTOS", "egr/*"}})});
+
+TEST_P(ActiveEagerOnly, RendezvousFlagKeepsTheHeader)
+{
+    SKIP_ON_STOCK("has other names for its protocols");
+    listen(*b);
+    for (size_t size : {0, 1, 16, 20011}) {
+        SCOPED_TRACE(size);
+        exchange(8, size, UCP_AM_SEND_FLAG_RNDV);
+    }
+}
+
 class Active : public ActiveData
 {
 };
