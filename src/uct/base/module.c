@@ -36,7 +36,7 @@ static bool uct_module_explain_port(const char *port, uct_port_fault_t *fault);
 static const uct_transport_t *const uct_module_no_transports[] = {NULL};
 
 #define UCT_MODULE_PLACEHOLDER(module_name)                                                        \
-    .magic = UCT_COMPONENT_MAGIC, .name = module_name, .transports = uct_module_no_transports,     \
+    .magic = UCT_COMPONENT_MAGIC, .name = (module_name), .transports = uct_module_no_transports,   \
     .list_mds = uct_module_list_no_mds, .md_open = uct_module_open_no_md
 
 enum {

@@ -71,7 +71,7 @@ protected:
         return uct_base_ep(ep)->reason;
     }
 
-    /* Posts every kind of operation in turn, as fast as the queue allows, and checks the results. */
+    /* Posts every kind of operation in turn, as fast as there is room, and checks the results. */
     void mix(size_t rounds);
 
     const mlx5_model *model = mlx5_model_find();
