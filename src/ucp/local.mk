@@ -32,7 +32,6 @@ libucp_la_SOURCES = \
     src/ucp/context/context.h \
     src/ucp/context/domain.c \
     src/ucp/context/resources.c \
-    src/ucp/context/unused_names.c \
     src/ucp/core/ep.c src/ucp/core/ep.h \
     src/ucp/core/feature.h \
     src/ucp/core/inherit.c \

@@ -78,6 +78,27 @@ typedef struct {
 /* Takes one of the kernel's RDMA ports, as DEVICE:PORT. Returns false if a transport can use it. */
 UCT_EXT bool uct_ext_explain_port(const char *port, uct_port_fault_t *fault);
 
+/* The lists in UCX_TLS, UCX_NET_DEVICES and the like */
+
+/* Whether UCX_TLS allows a transport, by its own name or by that of a group. */
+UCT_EXT bool uct_ext_transport_is_allowed(const ucs_config_allow_list_t *list,
+                                          const char *transport);
+
+/* Logs and refuses an entry of UCX_TLS that is a transport neither of these nor of UCX. */
+UCT_EXT ucs_status_t uct_ext_check_transports(const ucs_config_allow_list_t *list,
+                                              const uct_component_h *components,
+                                              unsigned component_count);
+
+/* Returns bit i % 64 for each entry i of a device list that names this device. */
+UCT_EXT uint64_t uct_ext_device_entries(const ucs_config_allow_list_t *list, const char *device);
+
+/* Warns, once for the process, that an active RDMA port goes unused. */
+UCT_EXT void uct_ext_warn_of_unused_port(const char *port, const char *cause, const char *cure);
+
+/* Gives that warning if the two lists allow an active port that no transport can use. */
+UCT_EXT void uct_ext_check_ports(const ucs_config_allow_list_t *transports,
+                                 const ucs_config_allow_list_t *devices);
+
 /* Memory domains (md). Any thread may use one. */
 
 /*

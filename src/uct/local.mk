@@ -14,6 +14,7 @@ libuct_base_la_SOURCES = \
 lib_LTLIBRARIES += libuct.la
 libuct_la_SOURCES = \
     src/uct/api/v2/uct_v2.h \
+    src/uct/base/allow_list.c \
     src/uct/base/api.c \
     src/uct/base/component.c \
     src/uct/base/direct.c \

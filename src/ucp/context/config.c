@@ -6,9 +6,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define UCP_MAX_SETTINGS_TABLES 64
+
+/* A ucp_config_modify() for a transport, kept until the transport's settings are read. */
+typedef struct {
+    ucs_list_link_t link;
+    char *value;
+    char name[];
+} ucp_config_change_t;
+
 #define UCP_SETTING(type, field) UCS_SETTING_##type, offsetof(ucp_settings_t, field)
 
-/* UCX's schemes for device memory come last, and mean auto. */
+/* The last three are UCX's schemes for device memory, which here mean auto. */
 static const char *const ucp_schemes[] = {"auto",     "get_zcopy", "put_zcopy", "am", "both",
                                           "get_ppln", "put_ppln",  "rkey_ptr",  NULL};
 
@@ -99,18 +108,17 @@ const ucs_settings_table_t ucp_settings_table = {
 
 ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_config_t **config_p)
 {
-    ucp_config_t *config = calloc(1, sizeof(*config));
+    size_t prefix_size = env_prefix != NULL ? strlen(env_prefix) + 1 : 0;
+    ucp_config_t *config = malloc(sizeof(*config) + prefix_size);
     if (config == NULL) {
         return ucs_no_memory("a configuration");
     }
 
+    config->env_prefix = env_prefix != NULL ? memcpy(config + 1, env_prefix, prefix_size) : NULL;
+    ucs_list_head_init(&config->changes);
     ucs_status_t status = ucs_settings_read(&ucp_settings_table, env_prefix, &config->settings);
-    if (status == UCS_OK && env_prefix != NULL) {
-        config->env_prefix = strdup(env_prefix);
-        status = config->env_prefix != NULL ? UCS_OK : ucs_no_memory("a configuration");
-    }
     if (status != UCS_OK) {
-        ucp_config_release(config);
+        free(config);
         return status;
     }
     *config_p = config;
@@ -119,18 +127,17 @@ ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_c
 
 void ucp_config_release(ucp_config_t *config)
 {
-    while (config->changes != NULL) {
-        ucp_config_change_t *change = config->changes;
-        config->changes = change->next;
-        free(change);
+    while (!ucs_list_is_empty(&config->changes)) {
+        free(ucs_list_extract_head(&config->changes, ucp_config_change_t, link));
     }
     ucs_settings_release(&ucp_settings_table, &config->settings);
-    free(config->env_prefix);
     free(config);
 }
 
-/* Programs set many names that mean nothing here, and some fail if one is refused. So a name that
- * is not ucp's is kept for whichever transport knows it, as UCX does. */
+/*
+ * Programs set many names that mean nothing here, and some fail if one is refused. So a name that
+ * is not ucp's is kept for whichever transport knows it, as UCX does.
+ */
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value)
 {
     ucs_status_t status = ucs_settings_set(&ucp_settings_table, &config->settings, name, value);
@@ -146,21 +153,16 @@ ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const cha
     if (change == NULL) {
         return ucs_no_memory("a setting");
     }
-    change->next = NULL;
-    change->value = mempcpy(change->name, name, name_size);
-    memcpy(change->value, value, value_size);
-
-    ucp_config_change_t **end = &config->changes;
-    while (*end != NULL) {
-        end = &(*end)->next;
-    }
-    *end = change;
+    change->value = memcpy(mempcpy(change->name, name, name_size), value, value_size);
+    ucs_list_add_tail(&config->changes, &change->link);
     return UCS_OK;
 }
 
 ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config)
 {
-    for (ucp_config_change_t *change = config->changes; change != NULL; change = change->next) {
+    ucp_config_change_t *change;
+
+    ucs_list_for_each (change, &config->changes, link) {
         ucs_status_t status = uct_config_modify(uct_config, change->name, change->value);
         if (status != UCS_OK && status != UCS_ERR_NO_ELEM) {
             return status;
@@ -169,12 +171,36 @@ ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config)
     return UCS_OK;
 }
 
+void ucp_config_check_names(const ucp_config_t *config, const uct_component_h *components,
+                            unsigned component_count)
+{
+    const ucs_settings_table_t *tables[UCP_MAX_SETTINGS_TABLES] = {&ucp_settings_table};
+    ucs_settings_catalog_t catalog = {.tables = tables, .table_count = 1};
+    uct_transport_info_t transport;
+    ucp_config_change_t *change;
+
+    for (unsigned i = 0; i < component_count; i++) {
+        for (unsigned j = 0; uct_ext_transport_query(components[i], j, &transport); j++) {
+            ucs_assert(catalog.table_count + 2 <= UCP_MAX_SETTINGS_TABLES);
+            tables[catalog.table_count++] = j == 0 ? transport.md_settings : NULL;
+            tables[catalog.table_count++] = transport.settings;
+        }
+    }
+    ucs_settings_find_unused(&catalog, config->env_prefix, ucs_settings_log_unused, NULL);
+    ucs_list_for_each (change, &config->changes, link) {
+        ucs_settings_check_name(&catalog, change->name, ucs_settings_log_unused, NULL);
+    }
+}
+
 void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *title,
                       ucs_config_print_flags_t flags)
 {
+    ucp_config_change_t *change;
+
     ucs_settings_print(&ucp_settings_table, &config->settings, stream, title, flags);
-    for (ucp_config_change_t *change = config->changes;
-         change != NULL && (flags & UCS_CONFIG_PRINT_CONFIG); change = change->next) {
-        fprintf(stream, "UCX_%s=%s\n", change->name, change->value);
+    if (flags & UCS_CONFIG_PRINT_CONFIG) {
+        ucs_list_for_each (change, &config->changes, link) {
+            fprintf(stream, "UCX_%s=%s\n", change->name, change->value);
+        }
     }
 }

@@ -1,6 +1,6 @@
 /*
- * A context: the settings, the open memory domains, the devices that its workers will use, and the
- * regions that peers may reach. All but the regions is fixed once ucp_init returns.
+ * A context: the settings, the open memory domains (md), the devices that its workers will use, and
+ * the regions that peers may access. Only the regions change after ucp_init returns.
  */
 #pragma once
 
@@ -9,6 +9,7 @@
 #include <ucp/wire/rkey.h>
 
 #include <ucs/datastruct/idtable.h>
+#include <ucs/datastruct/list.h>
 
 #include <pthread.h>
 
@@ -41,17 +42,10 @@ typedef struct {
     size_t unexpected_limit;
 } ucp_settings_t;
 
-/* A ucp_config_modify() for a transport, kept until the transport's settings are read. */
-typedef struct ucp_config_change {
-    struct ucp_config_change *next;
-    char *value;
-    char name[];
-} ucp_config_change_t;
-
 struct ucp_config {
     ucp_settings_t settings;
-    char *env_prefix;
-    ucp_config_change_t *changes;
+    const char *env_prefix;  /* lies behind this struct; or NULL */
+    ucs_list_link_t changes; /* that ucp_config_modify() keeps for the transports */
 };
 
 /* A transport on a device. */
@@ -92,27 +86,25 @@ void ucp_config_check_names(const ucp_config_t *config, const uct_component_h *c
 /* Sets the atomic domain of a context that has its resources. */
 void ucp_domain_choose(ucp_context_h context, const ucp_params_t *params);
 
-#define UCP_DOMAIN_TEXT_MAX 96
-const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX]);
-
-/* Makes the user's changes to an md's or an interface's configuration. */
+/* Applies the user's changes to the configuration of an md or an interface. */
 ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config);
 
-/* Opens what UCX_TLS and the device lists allow. Close after a failure too. */
+/* Opens what UCX_TLS and the device lists allow. The caller closes them after a failure too. */
 ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *config);
 void ucp_resources_close(ucp_context_h context);
 
-/* Warns, once for the process, that an active RDMA port goes unused. */
-void ucp_warn_of_unused_port(const char *port, const char *cause, const char *cure);
-
-/* Gives that warning if the settings allow an active port that no transport can use. */
+/* Warns if the settings allow an active RDMA port that no transport can use. */
 void ucp_resources_check_ports(ucp_context_h context);
 
 /* A field of a parameter struct, or the fallback if its bit is not in the mask. */
 #define UCP_PARAM(params, bit, field, fallback)                                                    \
     ((params)->field_mask & (bit) ? (params)->field : (fallback))
 
-/* The name that the user gave, or else the object's address. */
+/* Sets a field of the result of a query, if its bit is in the mask. */
+#define UCP_SET_ATTR(attr, bit, field, value)                                                      \
+    ((attr)->field_mask & (bit) ? (void)((attr)->field = (value)) : (void)0)
+
+/* Writes the name that the user gave, or else the address of the object. */
 static inline void ucp_name_entity(char name[UCP_ENTITY_NAME_MAX], const char *given,
                                    const void *entity)
 {

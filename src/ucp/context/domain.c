@@ -1,14 +1,12 @@
 /*
- * The atomics rule: every update of a word is made by the owner's CPUs, or by one NIC of the
- * owner's, whoever asks for it. This file chooses that atomic domain for a context.
+ * Chooses a context's atomic domain. A NIC's atomics need not be atomic with a CPU's, so every
+ * update of a word, whoever asks for it, is made either by the owner's CPUs or by one of its NICs.
  */
 #include <ucp/context/context.h>
 
 #include <ucs/debug/log.h>
 
-#include <string.h>
-
-/* Without both estimates, it may. */
+/* Unless the program gives both estimates, the job may span hosts. */
 static bool ucp_domain_may_span_hosts(const ucp_params_t *params)
 {
     const uint64_t estimates =
@@ -17,7 +15,7 @@ static bool ucp_domain_may_span_hosts(const ucp_params_t *params)
            params->estimated_num_eps > params->estimated_num_ppn;
 }
 
-/* The nearest NIC that has atomics. */
+/* Returns the md of the nearest NIC that has atomics, or UCP_NO_MD. */
 static unsigned ucp_domain_find_nic(ucp_context_h context)
 {
     unsigned best = UCP_NO_MD;
@@ -42,7 +40,7 @@ void ucp_domain_choose(ucp_context_h context, const ucp_params_t *params)
     const ucp_atomic_mode_t mode = context->settings.atomic_mode;
     const uint64_t widths = context->params.features & (UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64);
 
-    /* A guess keeps all widths in one domain, and a NIC has only one: see ucp_atomic_fits_nic(). */
+    /* `guess` keeps all widths in one domain, and a NIC does only 64-bit atomics. */
     bool wants_nic = mode == UCP_ATOMIC_MODE_DEVICE ||
                      (mode == UCP_ATOMIC_MODE_GUESS && widths == UCP_FEATURE_AMO64 &&
                       ucp_domain_may_span_hosts(params));
@@ -55,17 +53,4 @@ void ucp_domain_choose(ucp_context_h context, const ucp_params_t *params)
     context->domain.md = md;
     context->domain.by_cpu =
         md == UCP_NO_MD || (context->md_infos[md].atomic_flags & UCT_IFACE_FLAG_ATOMIC_CPU);
-}
-
-const char *ucp_domain_text(ucp_context_h context, char text[UCP_DOMAIN_TEXT_MAX])
-{
-    for (unsigned i = 0; i < context->resource_count; i++) {
-        const char *device = context->resources[i].desc.dev_name;
-        if (context->resources[i].md == context->domain.md) {
-            snprintf(text, UCP_DOMAIN_TEXT_MAX, "device %.*s%s", (int)strcspn(device, ":"), device,
-                     context->domain.by_cpu ? ", coherent with the cpu" : "");
-            return text;
-        }
-    }
-    return "cpu";
 }

@@ -141,17 +141,14 @@ void ucp_tables_init(ucp_worker_h worker, ucp_lane_config_t *config)
     for (ucp_lane_t lane = 0; lane < config->key.lane_count; lane++) {
         model->lanes[lane] = ucp_lane_config_model_lane(worker, config, lane);
     }
-    model->ordered = model->lanes[UCP_LANE_ORDERED];
-    if (config->key.bulk != UCP_NO_LANE) {
-        model->bulk = model->lanes[config->key.bulk];
-    }
+    model->bulk = config->key.bulk;
     model->rails = config->key.rails;
     model->max_rndv_rails = settings->max_rndv_rails;
     model->max_rma_rails = settings->max_rma_rails;
     model->can_share_copy = config->ifaces[UCP_LANE_ORDERED]->info.has_shared_word &&
-                            model->bulk.copies_by_cpu && !config->key.is_loopback;
+                            ucp_model_bulk(model)->copies_by_cpu && !config->key.is_loopback;
     model->is_irrevocable =
-        model->bulk.copies_by_cpu && !model->can_share_copy && !config->key.is_loopback;
+        ucp_model_bulk(model)->copies_by_cpu && !model->can_share_copy && !config->key.is_loopback;
     model->share_speedup = ucs_max(settings->share_speedup, 0.01);
     model->rndv_overhead = ucs_min(ucs_max(settings->rndv_overhead, 0.0), 1.0);
     model->copy_bandwidth =

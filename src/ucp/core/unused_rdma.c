@@ -8,16 +8,17 @@ static void ucp_blame_peer(ucp_worker_h worker, const ucp_peer_address_t *peer, 
 
     for (unsigned i = 0; i < peer->head->count; i++) {
         if (peer->entries[i]->transport == worker->address.entries[resource]->transport) {
-            ucp_warn_of_unused_port(
+            uct_ext_warn_of_unused_port(
                 port, "a peer's ports are in another subnet, partition or kind of network",
                 "compare what ucx_info --doctor shows on both hosts, and set "
                 "UCX_IB_PKEY or UCX_IB_GID_INDEX");
             return;
         }
     }
-    ucp_warn_of_unused_port(port, "a peer does not offer the same RDMA transport",
-                            "run ucx_info --doctor on its host, and check its UCX_TLS and "
-                            "UCX_NET_DEVICES; on mixed adapters, set UCX_TLS=^rc_mlx5 everywhere");
+    uct_ext_warn_of_unused_port(
+        port, "a peer does not offer the same RDMA transport",
+        "run ucx_info --doctor on its host, and check its UCX_TLS and "
+        "UCX_NET_DEVICES; on mixed adapters, set UCX_TLS=^rc_mlx5 everywhere");
 }
 
 void ucp_lane_config_check_rdma(ucp_worker_h worker, const ucp_peer_address_t *peer,

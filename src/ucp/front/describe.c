@@ -108,17 +108,28 @@ static void ucp_lane_config_print_lane(const ucp_lane_config_t *config, ucp_lane
     fprintf(stream, "\n");
 }
 
+static void ucp_print_atomic_domain(ucp_context_h context, FILE *stream)
+{
+    fprintf(stream, "#           atomic domain: ");
+    for (unsigned i = 0; i < context->resource_count; i++) {
+        const char *device = context->resources[i].desc.dev_name;
+        if (context->resources[i].md == context->domain.md) {
+            fprintf(stream, "device %.*s%s\n", (int)strcspn(device, ":"), device,
+                    context->domain.by_cpu ? ", coherent with the cpu" : "");
+            return;
+        }
+    }
+    fprintf(stream, "cpu\n");
+}
+
 void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
 {
-    char domain[UCP_DOMAIN_TEXT_MAX];
-
     ucp_worker_lock(ep->worker);
     fprintf(stream, "#\n# UCP endpoint %s\n#\n", ep->name);
     for (unsigned lane = 0; lane < ucp_ep_lane_count(ep); lane++) {
         ucp_lane_config_print_lane(ep->config, lane, stream);
     }
-    fprintf(stream, "#           atomic domain: %s\n",
-            ucp_domain_text(ep->worker->context, domain));
+    ucp_print_atomic_domain(ep->worker->context, stream);
     if (ep->config != NULL) {
         fprintf(stream, "#\n");
         ucp_tables_print(ep->worker, ep->config, stream);

@@ -207,7 +207,7 @@ static void ucp_charge_messages(ucp_cost_t *cost, bool may_stripe)
         ucp_charge_fragments(cost, lane, lane->am.max_copy, true);
         return;
     }
-    may_stripe &= cost->model->bulk.bandwidth == 0;
+    may_stripe &= ucp_model_bulk(cost->model)->bandwidth == 0;
     ucp_lane_model_t all = may_stripe ? ucp_join_rails(cost, lane) : *lane;
     ucp_charge(cost, UCP_STAGE_SENDER, UCP_PART_SEND, all.overhead - lane->overhead);
     ucp_line_add(&cost->stages[UCP_STAGE_SENDER][UCP_PART_WIRE], ucp_crossing(cost, &all));
@@ -220,7 +220,7 @@ static void ucp_charge_messages(ucp_cost_t *cost, bool may_stripe)
  */
 static size_t ucp_least_doubtful_size(const ucp_model_t *model)
 {
-    double certain = model->bulk.overhead * model->ordered.bandwidth / 2;
+    double certain = ucp_model_bulk(model)->overhead * model->ordered.bandwidth / 2;
     size_t size = ucs_roundup_pow2(ucs_min(certain, (double)UCP_MODEL_ALWAYS_IN_DOUBT));
 
     return ucs_max(size, UCP_ADAPT_MIN_SIZE);
@@ -280,7 +280,8 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
                                         bool is_put)
 {
     const ucp_model_t *model = cost->model;
-    const ucp_lane_limits_t *limits = is_put ? &model->bulk.put : &model->bulk.get;
+    const ucp_lane_limits_t *limits =
+        is_put ? &ucp_model_bulk(model)->put : &ucp_model_bulk(model)->get;
     bool is_zcopy = proto != UCP_PROTO_RMA_SHORT && proto != UCP_PROTO_RMA_COPY;
     size_t limit = is_zcopy                       ? limits->max_zcopy
                    : proto == UCP_PROTO_RMA_SHORT ? limits->max_short
@@ -291,12 +292,12 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
     }
 
     /* A put or get that the kernel copies can go through a staging buffer. */
-    bool can_stage = proto == UCP_PROTO_RMA_ZCOPY && model->bulk.copies_by_cpu;
+    bool can_stage = proto == UCP_PROTO_RMA_ZCOPY && ucp_model_bulk(model)->copies_by_cpu;
     if (cost->key.buffer == UCP_BUFFER_SCATTERED && !can_stage) {
         return "it needs a contiguous buffer";
     }
     if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST && !can_stage &&
-        !(is_zcopy && (model->bulk.memory_types & UCS_BIT(cost->key.memory_type)))) {
+        !(is_zcopy && (ucp_model_bulk(model)->memory_types & UCS_BIT(cost->key.memory_type)))) {
         return "the lane does not reach this type of memory";
     }
     if (proto == UCP_PROTO_RMA_SHORT && ucp_is_beyond(cost, limit)) {
@@ -306,7 +307,7 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
         return "the data is less than the lane's minimum fragment";
     }
 
-    ucp_lane_model_t lane = ucp_join_rails(cost, &model->bulk);
+    ucp_lane_model_t lane = ucp_join_rails(cost, ucp_model_bulk(model));
     ucp_charge(cost, side, UCP_PART_SEND, lane.overhead);
     ucp_charge_way(cost, &lane, 2);
     if (!is_zcopy) {
@@ -408,7 +409,7 @@ static const char *ucp_charge_rma_message(ucp_cost_t *cost, ucp_proto_t proto)
      * arrived, so that wait should lose to any lane that can do without the target, however slow.
      */
     const ucp_model_t *model = cost->model;
-    const ucp_lane_model_t *bulk = &model->bulk;
+    const ucp_lane_model_t *bulk = ucp_model_bulk(model);
     ucp_charge_risk(cost, 0, 1 / model->copy_bandwidth);
     if (bulk->bandwidth > 0) {
         ucs_linear_func_t alone = ucp_crossing(cost, bulk);

@@ -72,18 +72,20 @@ typedef struct {
 } ucp_lane_model_t;
 
 typedef struct {
-    ucp_lane_model_t ordered;
-    ucp_lane_model_t bulk; /* all zeros if there is none */
-    bool can_share_copy;   /* the two sides can divide a copy between them */
-    double share_speedup;  /* and are then so many times as fast as one */
-    bool is_irrevocable;   /* the peer's CPU would copy, and cannot be told to stop */
-    bool adapts;           /* see adapt.h */
+    union {
+        ucp_lane_model_t lanes[UCP_MAX_LANES + 1]; /* lanes[UCP_NO_LANE] is all zeros */
+        ucp_lane_model_t ordered;                  /* another name for lanes[0] */
+    };
+    ucp_lane_t bulk;      /* the best lane for puts and gets, or UCP_NO_LANE */
+    bool can_share_copy;  /* the two sides can divide a copy between them */
+    double share_speedup; /* and are then so many times as fast as one */
+    bool is_irrevocable;  /* the peer's CPU would copy, and cannot be told to stop */
+    bool adapts;          /* see adapt.h */
     double copy_bandwidth;
     uint64_t memory_types; /* a bit for each type besides host that can be copied in and out */
     double rndv_overhead;  /* of keeping track of a rendezvous, on each side */
 
     /* The rails can share a large transfer: by puts and gets, or without `bulk` by messages. */
-    ucp_lane_model_t lanes[UCP_MAX_LANES];
     ucp_lanes_t rails;
     unsigned max_rndv_rails;
     unsigned max_rma_rails;
@@ -98,6 +100,11 @@ typedef struct {
     ucp_proto_t scheme;                      /* UCX_RNDV_SCHEME, or UCP_PROTO_NONE for auto */
     uint32_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;
+
+static inline const ucp_lane_model_t *ucp_model_bulk(const ucp_model_t *model)
+{
+    return &model->lanes[model->bulk];
+}
 
 /* The seconds for an announcement or its answer, from the send to the end of the handler. */
 static inline double ucp_model_hop_time(const ucp_model_t *model)

@@ -35,7 +35,7 @@ ucs_status_t ucp_rndv_write(ucp_request_t *request, size_t end, uct_completion_t
     ucp_lane_t lane = ep->config->key.bulk;
     ucp_data_t *data = &request->data;
 
-    if (!ep->config->model.bulk.copies_by_cpu || ep->config->key.is_loopback) {
+    if (!ucp_model_bulk(&ep->config->model)->copies_by_cpu || ep->config->key.is_loopback) {
         return ucp_transfer_move(request, true, end, comp);
     }
 

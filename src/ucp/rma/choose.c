@@ -77,7 +77,7 @@ static ucp_proto_t ucp_rma_choose_data(ucp_request_t *request)
         return is_striped ? UCP_PROTO_RMA_PARTS : proto;
     }
 
-    if (config->model.bulk.copies_by_cpu) {
+    if (ucp_model_bulk(&config->model)->copies_by_cpu) {
         return ucp_kernel_choose(request) ? UCP_PROTO_RMA_KERNEL : UCP_PROTO_RMA_MESSAGE;
     }
 

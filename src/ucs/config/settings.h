@@ -129,6 +129,9 @@ typedef struct {
 
 typedef void (*ucs_settings_unused_cb_t)(const ucs_settings_unused_t *unused, void *arg);
 
+/* Such a callback, which logs each name once for the process. It does not use `arg`. */
+void ucs_settings_log_unused(const ucs_settings_unused_t *unused, void *arg);
+
 /*
  * Reports, once each, the UCX_X and PREFIX_UCX_X of the environment and ucx.conf that are unused.
  */

@@ -3,7 +3,11 @@
 #include <ucs/config/global_opts.h>
 #include <ucs/config/settings.h>
 #include <ucs/config/ucx_names.h>
+#include <ucs/debug/log.h>
 
+#include <pthread.h>
+#include <search.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -223,5 +227,43 @@ void ucs_settings_find_unused(const ucs_settings_catalog_t *catalog, const char 
             snprintf(variable, sizeof(variable), "%.*s", (int)strcspn(*each, "="), *each);
             ucs_name_check(catalog, variable, stem, variable + skip, false, report, arg);
         }
+    }
+}
+
+/* The variables that have been logged. A process with many contexts says each thing once. */
+static void *ucs_logged_names;
+
+static void UCS_F_DTOR ucs_logged_names_free(void)
+{
+    tdestroy(ucs_logged_names, free);
+    ucs_logged_names = NULL;
+}
+
+static bool ucs_name_is_new(const char *name)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    char *copy = strdup(name), **entry;
+
+    pthread_mutex_lock(&lock);
+    entry = copy != NULL ? tsearch(copy, &ucs_logged_names, (__compar_fn_t)strcmp) : NULL;
+    bool is_new = entry != NULL && *entry == copy;
+    pthread_mutex_unlock(&lock);
+    if (!is_new) {
+        free(copy);
+    }
+    return is_new;
+}
+
+void ucs_settings_log_unused(const ucs_settings_unused_t *unused, void *arg)
+{
+    if (unused->is_known) {
+        if (ucs_log_is_enabled(UCS_LOG_LEVEL_INFO) && ucs_name_is_new(unused->name)) {
+            ucs_info("%s is a setting of UCX that has no effect on Laneway", unused->name);
+        }
+    } else if (ucs_global_opts.warn_unused_env_vars && ucs_name_is_new(unused->name)) {
+        ucs_warn("%s is not a setting%s%s%s (UCX_WARN_UNUSED_ENV_VARS=n silences this)",
+                 unused->name, unused->suggestion != NULL ? ": did you mean " : "",
+                 unused->suggestion ?: ": ucx_info -c lists them",
+                 unused->suggestion != NULL ? "?" : "");
     }
 }

@@ -12,10 +12,16 @@ inline ucp_lane_model_t lane(double overhead, double latency, double bandwidth)
     return lane;
 }
 
+inline ucp_lane_model_t &bulk(ucp_model_t &model)
+{
+    return model.lanes[model.bulk];
+}
+
 inline ucp_model_t with_defaults(const ucp_lane_model_t &ordered)
 {
     ucp_model_t model = {};
-    model.ordered = model.lanes[0] = ordered;
+    model.ordered = ordered;
+    model.bulk = UCP_NO_LANE;
     model.copy_bandwidth = 10e9;
     model.share_speedup = 1.8;
     model.rndv_overhead = 50e-9;
@@ -32,7 +38,8 @@ inline ucp_model_t shared_memory()
     kernel.put = kernel.get = {0, 0, 1 << 30, 0};
 
     ucp_model_t model = with_defaults(ring);
-    model.bulk = model.lanes[1] = kernel;
+    model.lanes[1] = kernel;
+    model.bulk = 1;
     model.rails = 2;
     model.can_share_copy = true;
     return model;
@@ -47,7 +54,7 @@ inline ucp_model_t nic()
     port.get = {0, 8192, 1 << 30, 0};
 
     ucp_model_t model = with_defaults(port);
-    model.bulk = port;
+    model.bulk = 0;
     model.rails = 1;
     return model;
 }
@@ -55,7 +62,7 @@ inline ucp_model_t nic()
 inline ucp_model_t nic_with_cache()
 {
     ucp_model_t model = nic();
-    model.bulk.registration = model.lanes[0].registration = {50e-9, 0};
+    model.lanes[0].registration = {50e-9, 0};
     return model;
 }
 

@@ -88,7 +88,6 @@ static ucp_model_t random_model(std::mt19937 &random, ucs_curve_t *curves)
                                  with_second_rail(nic_with_cache()),
                                  with_second_rail(byte_stream())};
     ucp_model_t model = kinds[random() % std::size(kinds)];
-    bool has_bulk = model.bulk.bandwidth > 0;
 
     for (ucp_lane_model_t *lane : {&model.lanes[0], &model.lanes[1]}) {
         lane->overhead *= factor();
@@ -108,11 +107,10 @@ static ucp_model_t random_model(std::mt19937 &random, ucs_curve_t *curves)
             lane->times = curves++;
         }
     }
-    model.ordered = model.lanes[0];
-    if (has_bulk) {
+    if (model.bulk != UCP_NO_LANE) {
         bool is_second = model.rails == 2 ||
                          (model.rails == 3 && model.lanes[1].bandwidth > model.lanes[0].bandwidth);
-        model.bulk = model.lanes[is_second];
+        model.bulk = is_second;
     }
     return model;
 }
@@ -148,7 +146,7 @@ TEST(Model, TableIsTheLowerEnvelopeOfTheEstimates)
     }
 }
 
-TEST(Model, EachKindOfLaneGetsItsOwnWayWithLargeMessages)
+TEST(Model, EachKindOfLaneGetsItsOwnProtocolForLargeMessages)
 {
     for (auto pattern : {UCP_PATTERN_SINGLE, UCP_PATTERN_STREAM, UCP_PATTERN_FAST}) {
         ucp_select_key_t key = as(SEND, pattern);
@@ -162,12 +160,12 @@ TEST(Model, EachKindOfLaneGetsItsOwnWayWithLargeMessages)
 TEST(Model, PartsAreWhatTheLanesCost)
 {
     ucp_model_t model = nic();
-    model.ordered.distance = model.bulk.distance = 200e-9;
+    model.ordered.distance = 200e-9;
     const size_t size = 1200000;
     ucp_estimate_t get = ucp_model_estimate(&model, &SEND, UCP_PROTO_RNDV_GET, size);
     auto part = [&](int which) { return ucs_linear_func_apply(get.parts[which], size); };
 
-    EXPECT_DOUBLE_EQ(3e-6, part(UCP_PART_LATENCY)); /* the announcement, the read and its answer */
+    EXPECT_DOUBLE_EQ(3e-6, part(UCP_PART_LATENCY)); /* the RTS, the read and its answer */
     EXPECT_DOUBLE_EQ(600e-9, part(UCP_PART_DISTANCE));
     EXPECT_DOUBLE_EQ(100e-6, part(UCP_PART_WIRE));
     EXPECT_DOUBLE_EQ(2 * 80e-6, part(UCP_PART_REGISTRATION));
@@ -184,17 +182,17 @@ TEST(Model, ThresholdsFollowTheLanes)
 {
     ucp_model_t far = byte_stream(), costly = nic(), slow_copy = nic(),
                 slow_kernel = shared_memory(), fast_kernel = shared_memory(),
-                poor_sharing = shared_memory(), slow_books = shared_memory();
+                poor_sharing = shared_memory(), slow_rndv = shared_memory();
     far.ordered.latency *= 10;
-    costly.bulk.registration.c *= 4;
+    bulk(costly).registration.c *= 4;
     slow_copy.copy_bandwidth /= 4;
-    slow_kernel.bulk.overhead *= 4;
-    fast_kernel.bulk.bandwidth *= 2;
+    bulk(slow_kernel).overhead *= 4;
+    bulk(fast_kernel).bandwidth *= 2;
     poor_sharing.share_speedup = 1.2;
-    slow_books.rndv_overhead *= 10;
+    slow_rndv.rndv_overhead *= 10;
 
     EXPECT_GT(rndv_start(far), rndv_start(byte_stream()));
-    EXPECT_GT(rndv_start(slow_books), rndv_start(shared_memory()));
+    EXPECT_GT(rndv_start(slow_rndv), rndv_start(shared_memory()));
     EXPECT_GT(zcopy_start(costly), zcopy_start(nic()));
     EXPECT_LT(zcopy_start(slow_copy), zcopy_start(nic()));
     EXPECT_LT(zcopy_start(nic_with_cache()) * 4, zcopy_start(nic()));
@@ -206,11 +204,11 @@ TEST(Model, ThresholdsFollowTheLanes)
 TEST(Model, DistanceToTheDevicePutsOffRendezvous)
 {
     ucp_model_t far = nic();
-    far.ordered.distance = far.bulk.distance = 300e-9;
+    far.ordered.distance = 300e-9;
     EXPECT_GT(zcopy_start(far), zcopy_start(nic()));
 }
 
-TEST(Model, SecondRailBringsRendezvousForwardAndSharesByBandwidth)
+TEST(Model, SecondRailBringsRendezvousForwardAndStripesByBandwidth)
 {
     EXPECT_LT(rndv_start(with_second_rail(byte_stream())), rndv_start(byte_stream()) / 4);
 
@@ -225,12 +223,11 @@ TEST(Model, SecondRailBringsRendezvousForwardAndSharesByBandwidth)
     EXPECT_EQ(time_of(one, UCP_PROTO_RNDV_GET, size), time_of(two, UCP_PROTO_RNDV_GET, size));
 }
 
-TEST(Model, NoTransferOrShareIsBelowTheMinimumFragment)
+TEST(Model, NoTransferOrStripeIsBelowTheMinimumFragment)
 {
     const size_t least = 1 << 20;
     ucp_model_t model = nic_with_cache();
-    model.bulk.get.min_zcopy = model.bulk.put.min_zcopy = least;
-    model.lanes[0] = model.bulk;
+    bulk(model).get.min_zcopy = bulk(model).put.min_zcopy = least;
     EXPECT_EQ(least, zcopy_start(model));
     EXPECT_EQ(least, zcopy_start(model, PUT));
 
@@ -252,7 +249,7 @@ TEST(Model, CopiesFollowTheirCurveAtTheLanesBandwidth)
     constexpr size_t K = 512 << 10;
     const ucs_curve_t times = {3, {{K, 1}, {2 * K, 3}, {3 * K, 7}}};
     ucp_model_t model = shared_memory();
-    model.bulk.times = &times;
+    bulk(model).times = &times;
     auto copy_time = [&](size_t size) {
         return time_of(model, UCP_PROTO_RNDV_GET, size) - time_of(model, UCP_PROTO_RNDV_GET, 0);
     };
@@ -265,7 +262,7 @@ TEST(Model, CopiesFollowTheirCurveAtTheLanesBandwidth)
 TEST(Model, SendThatCanBeMeasuredIsARendezvous)
 {
     ucp_model_t model = shared_memory();
-    model.bulk.overhead = model.lanes[1].overhead = 20e-6;
+    bulk(model).overhead = 20e-6;
     model.ordered.latency = 500e-9;
 
     EXPECT_EQ(UCP_PROTO_FRAGMENTS, chosen(model, 32 << 10));
@@ -278,7 +275,7 @@ TEST(Model, SendThatCanBeMeasuredIsARendezvous)
 TEST(Model, CheapKernelCallMakesAllPatternsMeasureSooner)
 {
     ucp_model_t model = shared_memory();
-    model.bulk.overhead = model.lanes[1].overhead = 2.4e-6;
+    bulk(model).overhead = 2.4e-6;
     model.ordered.overhead = 45e-9;
 
     EXPECT_GT(rndv_start(model), 18 << 10);
@@ -290,7 +287,7 @@ TEST(Model, CheapKernelCallMakesAllPatternsMeasureSooner)
     /* But what fits in one message stays eager. */
     const size_t fragmented = 9001;
     model.ordered.am.max_copy = 9000 + sizeof(uint64_t);
-    model.bulk.overhead = model.lanes[1].overhead = 1.8e-6;
+    bulk(model).overhead = 1.8e-6;
     EXPECT_EQ(fragmented, rndv_start(model));
     EXPECT_EQ(fragmented, rndv_start(model, as(SEND, UCP_PATTERN_STREAM)));
 }
@@ -298,7 +295,7 @@ TEST(Model, CheapKernelCallMakesAllPatternsMeasureSooner)
 TEST(Model, StreamHidesLatency)
 {
     ucp_model_t far = nic_with_cache();
-    far.ordered.latency = far.bulk.latency = 20e-6;
+    far.ordered.latency = 20e-6;
     ucp_select_key_t stream = as(SEND, UCP_PATTERN_STREAM);
     EXPECT_LT(time_of(far, UCP_PROTO_SHORT, 8, stream) * 4, time_of(far, UCP_PROTO_SHORT, 8));
     EXPECT_LT(zcopy_start(far, stream) * 2, zcopy_start(far));
@@ -330,9 +327,9 @@ TEST(Model, NicNeverWaitsForTheTargetsProgress)
 TEST(Model, PutOrGetOnOneHostNeedsNoProgressEvenIfTheKernelIsSlow)
 {
     ucp_model_t model = shared_memory();
-    model.bulk.bandwidth /= 100;
-    model.bulk.overhead *= 100;
-    model.bulk.latency = 1e-3;
+    bulk(model).bandwidth /= 100;
+    bulk(model).overhead *= 100;
+    bulk(model).latency = 1e-3;
     for (auto operation : {UCP_OPERATION_PUT, UCP_OPERATION_GET}) {
         for (auto pattern : {UCP_PATTERN_SINGLE, UCP_PATTERN_STREAM, UCP_PATTERN_FAST}) {
             for (auto buffer : {UCP_BUFFER_CONTIGUOUS, UCP_BUFFER_SCATTERED}) {
@@ -363,7 +360,7 @@ TEST(Model, OverridesHoldToTheByte)
     EXPECT_EQ(100U, first_size(table_of(model), UCP_PROTO_COPY, UCP_PROTO_COUNT));
 }
 
-TEST(Model, OverrideNeverForbidsTheOnlyWay)
+TEST(Model, OverrideNeverForbidsTheOnlyProtocol)
 {
     ucp_model_t model = byte_stream();
     model.scheme = UCP_PROTO_RNDV_GET;
