@@ -56,7 +56,7 @@ typedef struct {
 } ucp_resource_t;
 
 typedef struct ucp_context {
-    ucp_params_t params; /* with defaults for what the mask left out */
+    ucp_params_t params; /* those that are needed later, with defaults */
     ucp_settings_t settings;
     char name[UCP_ENTITY_NAME_MAX];
     uint64_t id;

@@ -8,13 +8,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A device's bandwidth is divided among the processes of its node, and limited by the way to it. */
+/*
+ * A device's bandwidth is divided among the processes of its host, and limited by the link between
+ * the device and memory.
+ */
 static void ucp_address_fill_entry(ucp_worker_h worker, unsigned index, ucp_address_entry_t *entry)
 {
     const ucp_resource_t *resource = &worker->context->resources[index];
     const ucp_iface_t *iface = &worker->ifaces[index];
     const uct_iface_attr_t *attr = &iface->info.attr;
-    size_t sharers = ucs_max(worker->context->params.estimated_num_ppn, 1UL);
+    size_t processes = ucs_max(worker->context->params.estimated_num_ppn, 1UL);
     ucs_sys_dev_distance_t distance;
 
     ucs_topo_get_memory_distance(resource->desc.sys_device, &distance);
@@ -22,7 +25,7 @@ static void ucp_address_fill_entry(ucp_worker_h worker, unsigned index, ucp_addr
         .transport = ucs_checksum32(0, resource->desc.tl_name, strlen(resource->desc.tl_name)),
         .max_copy = ucs_min(attr->cap.am.max_bcopy, UINT32_MAX),
         .latency = attr->latency.c + distance.latency,
-        .bandwidth = ucs_min(attr->bandwidth.dedicated + attr->bandwidth.shared / sharers,
+        .bandwidth = ucs_min(attr->bandwidth.dedicated + attr->bandwidth.shared / processes,
                              distance.bandwidth),
         .resource = index,
         .md = resource->md,
@@ -94,9 +97,7 @@ ucs_status_t ucp_worker_address_query(ucp_address_t *packed, ucp_worker_address_
         ucs_error("the worker address %s", fault);
         return UCS_ERR_INVALID_ADDR;
     }
-    if (attr->field_mask & UCP_WORKER_ADDRESS_ATTR_FIELD_UID) {
-        attr->worker_uid = address.head->worker_id;
-    }
+    UCP_SET_ATTR(attr, UCP_WORKER_ADDRESS_ATTR_FIELD_UID, worker_uid, address.head->worker_id);
     return UCS_OK;
 }
 

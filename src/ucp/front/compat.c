@@ -3,49 +3,33 @@
  * than the newer types, which on both supported architectures makes no difference to the call.
  */
 #include <ucp/core/request.h>
-
 #include <ucp/front/front.h>
 
 #include <ucs/debug/log.h>
 
 static const ucp_request_param_t ucp_compat_none;
 
-static ucp_request_param_t ucp_compat_param(ucp_datatype_t datatype, void (*callback)(void),
-                                            uint32_t flags, uint32_t more_fields)
-{
-    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE |
-                                                 UCP_OP_ATTR_FIELD_FLAGS |
-                                                 UCP_OP_ATTR_FIELD_CALLBACK | more_fields,
-                                 .flags = flags,
-                                 .cb.send = (ucp_send_nbx_callback_t)callback,
-                                 .datatype = datatype};
-}
+/* These give the parameters of the newer call, for each family of the older ones. */
+#define UCP_COMPAT_PARAM(mask, ...) (&(ucp_request_param_t){.op_attr_mask = (mask), __VA_ARGS__})
 
-static ucp_request_param_t ucp_compat_send(ucp_datatype_t datatype, ucp_send_callback_t callback,
-                                           uint32_t flags)
-{
-    return ucp_compat_param(datatype, (void (*)(void))callback, flags, 0);
-}
+#define UCP_COMPAT_CALLBACK(callback, type, op_flags, more_mask)                                   \
+    UCP_COMPAT_PARAM(UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_DATATYPE |                     \
+                         UCP_OP_ATTR_FIELD_FLAGS | (more_mask),                                    \
+                     .cb.send = (ucp_send_nbx_callback_t)(void (*)(void))(callback),               \
+                     .datatype = (type), .flags = (op_flags))
 
-static ucp_request_param_t ucp_compat_bytes(ucp_send_callback_t callback)
-{
-    return ucp_compat_send(ucp_dt_make_contig(1), callback, 0);
-}
+#define UCP_NB(callback, type, flags) UCP_COMPAT_CALLBACK(callback, type, flags, 0)
+#define UCP_NB_BYTES(callback)        UCP_NB(callback, ucp_dt_make_contig(1), 0)
+#define UCP_NB_RECV(callback, type)                                                                \
+    UCP_COMPAT_CALLBACK(callback, type, 0, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
 
-static ucp_request_param_t ucp_compat_in_place(ucp_datatype_t datatype, void *request)
-{
-    return (ucp_request_param_t){.op_attr_mask =
-                                     UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REQUEST,
-                                 .request = request,
-                                 .datatype = datatype};
-}
+#define UCP_NBR(memory, type)                                                                      \
+    UCP_COMPAT_PARAM(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FIELD_DATATYPE, .request = (memory),  \
+                     .datatype = (type))
 
-/* Inside a callback nothing can be waited for, so a blocking call must not leave work behind. */
-static ucp_request_param_t ucp_compat_blocking(ucp_worker_h worker)
-{
-    return (ucp_request_param_t){
-        .op_attr_mask = ucp_worker_is_in_callback(worker) ? UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL : 0};
-}
+/* Nothing can be waited for inside a callback, so there a blocking call must finish at once. */
+#define UCP_BLOCKING(ep)                                                                           \
+    UCP_COMPAT_PARAM(ucp_worker_is_in_callback((ep)->worker) ? UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL : 0)
 
 static ucs_status_t ucp_compat_wait(ucp_worker_h worker, ucs_status_ptr_t request)
 {
@@ -72,6 +56,7 @@ static ucs_status_t ucp_compat_block(ucp_worker_h worker, ucs_status_ptr_t reque
     return status;
 }
 
+/* Lets an operation go on without its request. */
 static ucs_status_t ucp_compat_detach(ucs_status_ptr_t request)
 {
     if (UCS_PTR_IS_PTR(request)) {
@@ -129,9 +114,8 @@ ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params)
 
 ucs_status_ptr_t ucp_ep_close_nb(ucp_ep_h ep, unsigned mode)
 {
-    ucp_request_param_t param =
-        ucp_compat_send(0, NULL, mode == UCP_EP_CLOSE_MODE_FORCE ? UCP_EP_CLOSE_FLAG_FORCE : 0);
-    return ucp_ep_close_nbx(ep, &param);
+    uint32_t flags = mode == UCP_EP_CLOSE_MODE_FORCE ? UCP_EP_CLOSE_FLAG_FORCE : 0;
+    return ucp_ep_close_nbx(ep, UCP_NB(NULL, 0, flags));
 }
 
 ucs_status_ptr_t ucp_disconnect_nb(ucp_ep_h ep)
@@ -147,15 +131,13 @@ void ucp_ep_destroy(ucp_ep_h ep)
 
 ucs_status_ptr_t ucp_ep_flush_nb(ucp_ep_h ep, unsigned flags, ucp_send_callback_t callback)
 {
-    ucp_request_param_t param = ucp_compat_bytes(callback);
-    return ucp_ep_flush_nbx(ep, &param);
+    return ucp_ep_flush_nbx(ep, UCP_NB_BYTES(callback));
 }
 
 ucs_status_ptr_t ucp_worker_flush_nb(ucp_worker_h worker, unsigned flags,
                                      ucp_send_callback_t callback)
 {
-    ucp_request_param_t param = ucp_compat_bytes(callback);
-    return ucp_worker_flush_nbx(worker, &param);
+    return ucp_worker_flush_nbx(worker, UCP_NB_BYTES(callback));
 }
 
 ucs_status_t ucp_ep_flush(ucp_ep_h ep)
@@ -172,23 +154,20 @@ ucs_status_ptr_t ucp_tag_send_nb(ucp_ep_h ep, const void *buffer, size_t count,
                                  ucp_datatype_t datatype, ucp_tag_t tag,
                                  ucp_send_callback_t callback)
 {
-    ucp_request_param_t param = ucp_compat_send(datatype, callback, 0);
-    return ucp_tag_send_nbx(ep, buffer, count, tag, &param);
+    return ucp_tag_send_nbx(ep, buffer, count, tag, UCP_NB(callback, datatype, 0));
 }
 
 ucs_status_ptr_t ucp_tag_send_sync_nb(ucp_ep_h ep, const void *buffer, size_t count,
                                       ucp_datatype_t datatype, ucp_tag_t tag,
                                       ucp_send_callback_t callback)
 {
-    ucp_request_param_t param = ucp_compat_send(datatype, callback, 0);
-    return ucp_tag_send_sync_nbx(ep, buffer, count, tag, &param);
+    return ucp_tag_send_sync_nbx(ep, buffer, count, tag, UCP_NB(callback, datatype, 0));
 }
 
 ucs_status_t ucp_tag_send_nbr(ucp_ep_h ep, const void *buffer, size_t count,
                               ucp_datatype_t datatype, ucp_tag_t tag, void *request)
 {
-    ucp_request_param_t param = ucp_compat_in_place(datatype, request);
-    ucs_status_ptr_t result = ucp_tag_send_nbx(ep, buffer, count, tag, &param);
+    ucs_status_ptr_t result = ucp_tag_send_nbx(ep, buffer, count, tag, UCP_NBR(request, datatype));
     return UCS_PTR_STATUS(result);
 }
 
@@ -196,17 +175,14 @@ ucs_status_ptr_t ucp_tag_recv_nb(ucp_worker_h worker, void *buffer, size_t count
                                  ucp_datatype_t datatype, ucp_tag_t tag, ucp_tag_t mask,
                                  ucp_tag_recv_callback_t callback)
 {
-    ucp_request_param_t param =
-        ucp_compat_param(datatype, (void (*)(void))callback, 0, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-    return ucp_tag_recv_nbx(worker, buffer, count, tag, mask, &param);
+    return ucp_tag_recv_nbx(worker, buffer, count, tag, mask, UCP_NB_RECV(callback, datatype));
 }
 
-/* The outcome is always read from the request. */
+/* The program reads the outcome from the request, even after a failure. */
 ucs_status_t ucp_tag_recv_nbr(ucp_worker_h worker, void *buffer, size_t count,
                               ucp_datatype_t datatype, ucp_tag_t tag, ucp_tag_t mask, void *request)
 {
-    ucp_request_param_t param = ucp_compat_in_place(datatype, request);
-    ucp_tag_recv_nbx(worker, buffer, count, tag, mask, &param);
+    ucp_tag_recv_nbx(worker, buffer, count, tag, mask, UCP_NBR(request, datatype));
     return UCS_OK;
 }
 
@@ -214,40 +190,35 @@ ucs_status_ptr_t ucp_tag_msg_recv_nb(ucp_worker_h worker, void *buffer, size_t c
                                      ucp_datatype_t datatype, ucp_tag_message_h message,
                                      ucp_tag_recv_callback_t callback)
 {
-    ucp_request_param_t param =
-        ucp_compat_param(datatype, (void (*)(void))callback, 0, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-    return ucp_tag_msg_recv_nbx(worker, buffer, count, message, &param);
+    return ucp_tag_msg_recv_nbx(worker, buffer, count, message, UCP_NB_RECV(callback, datatype));
 }
 
-/* Always eager, which keeps these messages in order for their handlers. */
+/* These messages are always eager, so that they reach their handlers in order. */
 ucs_status_ptr_t ucp_am_send_nb(ucp_ep_h ep, uint16_t id, const void *buffer, size_t count,
                                 ucp_datatype_t datatype, ucp_send_callback_t callback,
                                 unsigned flags)
 {
-    ucp_request_param_t param = ucp_compat_send(datatype, callback, flags | UCP_AM_SEND_FLAG_EAGER);
-    return ucp_am_send_nbx(ep, id, NULL, 0, buffer, count, &param);
+    return ucp_am_send_nbx(ep, id, NULL, 0, buffer, count,
+                           UCP_NB(callback, datatype, flags | UCP_AM_SEND_FLAG_EAGER));
 }
 
 ucs_status_ptr_t ucp_stream_send_nb(ucp_ep_h ep, const void *buffer, size_t count,
                                     ucp_datatype_t datatype, ucp_send_callback_t callback,
                                     unsigned flags)
 {
-    ucp_request_param_t param = ucp_compat_send(datatype, callback, flags);
-    return ucp_stream_send_nbx(ep, buffer, count, &param);
+    return ucp_stream_send_nbx(ep, buffer, count, UCP_NB(callback, datatype, flags));
 }
 
 ucs_status_ptr_t ucp_stream_recv_nb(ucp_ep_h ep, void *buffer, size_t count,
                                     ucp_datatype_t datatype, ucp_stream_recv_callback_t callback,
                                     size_t *length, unsigned flags)
 {
-    ucp_request_param_t param = ucp_compat_param(datatype, (void (*)(void))callback, flags, 0);
-    return ucp_stream_recv_nbx(ep, buffer, count, length, &param);
+    return ucp_stream_recv_nbx(ep, buffer, count, length, UCP_NB(callback, datatype, flags));
 }
 
 ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **buffer_p, size_t *size_p)
 {
-    const ucp_memh_pack_params_t params = {0};
-    return ucp_memh_pack(memh, &params, buffer_p, size_p);
+    return ucp_memh_pack(memh, &(ucp_memh_pack_params_t){0}, buffer_p, size_p);
 }
 
 void ucp_rkey_buffer_release(void *buffer)
@@ -258,15 +229,13 @@ void ucp_rkey_buffer_release(void *buffer)
 ucs_status_ptr_t ucp_put_nb(ucp_ep_h ep, const void *buffer, size_t length, uint64_t address,
                             ucp_rkey_h rkey, ucp_send_callback_t callback)
 {
-    ucp_request_param_t param = ucp_compat_bytes(callback);
-    return ucp_put_nbx(ep, buffer, length, address, rkey, &param);
+    return ucp_put_nbx(ep, buffer, length, address, rkey, UCP_NB_BYTES(callback));
 }
 
 ucs_status_ptr_t ucp_get_nb(ucp_ep_h ep, void *buffer, size_t length, uint64_t address,
                             ucp_rkey_h rkey, ucp_send_callback_t callback)
 {
-    ucp_request_param_t param = ucp_compat_bytes(callback);
-    return ucp_get_nbx(ep, buffer, length, address, rkey, &param);
+    return ucp_get_nbx(ep, buffer, length, address, rkey, UCP_NB_BYTES(callback));
 }
 
 ucs_status_t ucp_put_nbi(ucp_ep_h ep, const void *buffer, size_t length, uint64_t address,
@@ -284,14 +253,14 @@ ucs_status_t ucp_get_nbi(ucp_ep_h ep, void *buffer, size_t length, uint64_t addr
 ucs_status_t ucp_put(ucp_ep_h ep, const void *buffer, size_t length, uint64_t address,
                      ucp_rkey_h rkey)
 {
-    ucp_request_param_t param = ucp_compat_blocking(ep->worker);
-    return ucp_compat_block(ep->worker, ucp_put_nbx(ep, buffer, length, address, rkey, &param));
+    return ucp_compat_block(ep->worker,
+                            ucp_put_nbx(ep, buffer, length, address, rkey, UCP_BLOCKING(ep)));
 }
 
 ucs_status_t ucp_get(ucp_ep_h ep, void *buffer, size_t length, uint64_t address, ucp_rkey_h rkey)
 {
-    ucp_request_param_t param = ucp_compat_blocking(ep->worker);
-    return ucp_compat_block(ep->worker, ucp_get_nbx(ep, buffer, length, address, rkey, &param));
+    return ucp_compat_block(ep->worker,
+                            ucp_get_nbx(ep, buffer, length, address, rkey, UCP_BLOCKING(ep)));
 }
 
 /* On a little-endian machine a 4-byte operand is the first half of an 8-byte one. */
@@ -322,14 +291,14 @@ ucs_status_ptr_t ucp_atomic_fetch_nb(ucp_ep_h ep, ucp_atomic_fetch_op_t opcode, 
                                      ucp_send_callback_t callback)
 {
     return ucp_compat_atomic(ep, (ucp_atomic_op_t)opcode, value, result, size, address, rkey,
-                             ucp_compat_bytes(callback));
+                             *UCP_NB_BYTES(callback));
 }
 
 static ucs_status_t ucp_compat_fetch(ucp_ep_h ep, ucp_atomic_op_t op, uint64_t value, void *result,
                                      size_t size, uint64_t address, ucp_rkey_h rkey)
 {
     return ucp_compat_block(ep->worker, ucp_compat_atomic(ep, op, value, result, size, address,
-                                                          rkey, ucp_compat_blocking(ep->worker)));
+                                                          rkey, *UCP_BLOCKING(ep)));
 }
 
 #define UCP_COMPAT_ATOMICS(bits)                                                                   \

@@ -1,6 +1,4 @@
 /* The library's version, and the life of a context. */
-#include <ucp/context/context.h>
-
 #include <ucp/core/request.h>
 
 #include <ucs/debug/log.h>
@@ -22,9 +20,8 @@ const char *ucp_get_version_string(void)
 
 ucs_status_t ucp_lib_query(ucp_lib_attr_t *attr)
 {
-    if (attr->field_mask & UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL) {
-        attr->max_thread_level = UCS_THREAD_MODE_MULTI;
-    }
+    UCP_SET_ATTR(attr, UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, max_thread_level,
+                 UCS_THREAD_MODE_MULTI);
     return UCS_OK;
 }
 
@@ -44,8 +41,6 @@ static ucs_status_t ucp_context_create(const ucp_params_t *params, const ucp_con
             UCP_PARAM(params, UCP_PARAM_FIELD_REQUEST_CLEANUP, request_cleanup, NULL),
         .mt_workers_shared =
             UCP_PARAM(params, UCP_PARAM_FIELD_MT_WORKERS_SHARED, mt_workers_shared, 0),
-        .estimated_num_eps =
-            UCP_PARAM(params, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, estimated_num_eps, 1),
         .estimated_num_ppn =
             UCP_PARAM(params, UCP_PARAM_FIELD_ESTIMATED_NUM_PPN, estimated_num_ppn, 1)};
     ucp_name_entity(context->name, UCP_PARAM(params, UCP_PARAM_FIELD_NAME, name, NULL), context);
@@ -97,21 +92,15 @@ void ucp_cleanup(ucp_context_h context)
 
 ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr)
 {
-    if (attr->field_mask & UCP_ATTR_FIELD_REQUEST_SIZE) {
-        attr->request_size = sizeof(ucp_request_t);
-    }
-    if (attr->field_mask & UCP_ATTR_FIELD_THREAD_MODE) {
-        attr->thread_mode =
-            context->params.mt_workers_shared ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE;
-    }
-    if (attr->field_mask & UCP_ATTR_FIELD_MEMORY_TYPES) {
-        attr->memory_types = UCS_BIT(UCS_MEMORY_TYPE_HOST) | context->memory_types;
-    }
+    UCP_SET_ATTR(attr, UCP_ATTR_FIELD_REQUEST_SIZE, request_size, sizeof(ucp_request_t));
+    UCP_SET_ATTR(attr, UCP_ATTR_FIELD_THREAD_MODE, thread_mode,
+                 context->params.mt_workers_shared ? UCS_THREAD_MODE_MULTI
+                                                   : UCS_THREAD_MODE_SINGLE);
+    UCP_SET_ATTR(attr, UCP_ATTR_FIELD_MEMORY_TYPES, memory_types,
+                 UCS_BIT(UCS_MEMORY_TYPE_HOST) | context->memory_types);
     if (attr->field_mask & UCP_ATTR_FIELD_NAME) {
         ucp_name_entity(attr->name, context->name, context);
     }
-    if (attr->field_mask & UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE) {
-        attr->device_counter_size = sizeof(uint64_t);
-    }
+    UCP_SET_ATTR(attr, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, device_counter_size, sizeof(uint64_t));
     return UCS_OK;
 }

@@ -2,13 +2,13 @@
 #include <ucp/connect/connect.h>
 #include <ucp/core/tables.h>
 
-#include <ucs/debug/log.h>
+#include <ucs/config/value.h>
 
 #include <inttypes.h>
 #include <string.h>
 #include <strings.h>
 
-/* Open MPI reads the resource lines, to decide whether to use us at all. */
+/* Open MPI reads the resource lines to decide whether to use this library at all. */
 void ucp_context_print_info(ucp_context_h context, FILE *stream)
 {
     fprintf(stream, "#\n# UCP context '%s', Laneway %s\n#\n", context->name, PACKAGE_VERSION);
@@ -29,7 +29,7 @@ void ucp_context_print_info(ucp_context_h context, FILE *stream)
     fprintf(stream, "#\n");
 }
 
-/* Small operations that have gone without a request are not counted. */
+/* The counts leave out small operations that needed no request. */
 void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
 {
     fprintf(stream, "#\n# UCP worker '%s'\n#\n#                 address: %u bytes\n#\n",
@@ -66,19 +66,17 @@ void ucp_mem_print_info(const char *spec, ucp_context_h context, FILE *stream)
     }
 
     const char *allocator = "mmap";
+    char keys[UCP_MAX_MDS * UCT_COMPONENT_NAME_MAX + 1] = "";
     for (unsigned i = 0; i < context->md_count; i++) {
-        allocator = context->mds[i] == mem->allocation.md ? context->md_infos[i].attr.component_name
-                                                          : allocator;
+        const char *component = context->md_infos[i].attr.component_name;
+        allocator = context->mds[i] == mem->allocation.md ? component : allocator;
+        if (mem->handles[i] != UCT_MEM_HANDLE_NULL) {
+            ucs_text_append(keys, sizeof(keys), " %s", component);
+        }
     }
     fprintf(stream, "#\n# UCP memory allocation\n#\n#  allocated %s at address %p with: %s\n",
             ucs_size_to_text(mem->length, text, sizeof(text)), (void *)mem->address, allocator);
-    fprintf(stream, "#  keys for:");
-    for (unsigned i = 0; i < context->md_count; i++) {
-        if (mem->handles[i] != UCT_MEM_HANDLE_NULL) {
-            fprintf(stream, " %s", context->md_infos[i].attr.component_name);
-        }
-    }
-    fprintf(stream, "\n#\n");
+    fprintf(stream, "#  keys for:%s\n#\n", keys);
     ucp_mem_unmap(context, mem);
 }
 
@@ -87,25 +85,16 @@ static unsigned ucp_ep_lane_count(const ucp_ep_t *ep)
     return ep->config != NULL ? ep->config->key.lane_count : 0;
 }
 
-static void ucp_lane_config_print_lane(const ucp_lane_config_t *config, ucp_lane_t lane,
-                                       FILE *stream)
+static void ucp_ep_print_lane(ucp_ep_h ep, ucp_lane_t lane, FILE *stream)
 {
-    const ucp_lane_config_key_t *key = &config->key;
-    const char *roles[] = {lane == UCP_LANE_ORDERED             ? "ordered"
-                           : key->message_lanes & UCS_BIT(lane) ? "failover"
-                                                                : NULL,
-                           key->rails & UCS_BIT(lane) ? "bulk" : NULL,
-                           lane == key->atomic ? "atomics" : NULL};
-    const char *separator = "";
+    const ucp_lane_config_key_t *key = &ep->config->key;
+    const char *message_role = lane == UCP_LANE_ORDERED ? ", ordered" : ", failover";
+    char roles[64];
 
-    fprintf(stream, "#                 lane[%u]: %s", lane, config->ifaces[lane]->name);
-    for (size_t i = 0; i < ucs_array_size(roles); i++) {
-        if (roles[i] != NULL) {
-            fprintf(stream, "%s %s", separator, roles[i]);
-            separator = ",";
-        }
-    }
-    fprintf(stream, "\n");
+    snprintf(roles, sizeof(roles), "%s%s%s", key->message_lanes & UCS_BIT(lane) ? message_role : "",
+             key->rails & UCS_BIT(lane) ? ", bulk" : "", lane == key->atomic ? ", atomics" : "");
+    fprintf(stream, "#                 lane[%u]: %s%s\n", lane, ep->config->ifaces[lane]->name,
+            roles + strspn(roles, ","));
 }
 
 static void ucp_print_atomic_domain(ucp_context_h context, FILE *stream)
@@ -127,7 +116,7 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
     ucp_worker_lock(ep->worker);
     fprintf(stream, "#\n# UCP endpoint %s\n#\n", ep->name);
     for (unsigned lane = 0; lane < ucp_ep_lane_count(ep); lane++) {
-        ucp_lane_config_print_lane(ep->config, lane, stream);
+        ucp_ep_print_lane(ep, lane, stream);
     }
     ucp_print_atomic_domain(ep->worker->context, stream);
     if (ep->config != NULL) {
@@ -163,18 +152,14 @@ ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr)
     if (attr->field_mask & UCP_EP_ATTR_FIELD_NAME) {
         ucp_name_entity(attr->name, ep->name[0] != '\0' ? ep->name : NULL, ep);
     }
-    if (attr->field_mask & UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR) {
-        attr->local_sockaddr = ucp_connect_sockaddrs(ep)[0];
-    }
-    if (attr->field_mask & UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR) {
-        attr->remote_sockaddr = ucp_connect_sockaddrs(ep)[1];
-    }
+    UCP_SET_ATTR(attr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, local_sockaddr,
+                 ucp_connect_sockaddrs(ep)[0]);
+    UCP_SET_ATTR(attr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, remote_sockaddr,
+                 ucp_connect_sockaddrs(ep)[1]);
     if (attr->field_mask & UCP_EP_ATTR_FIELD_TRANSPORTS) {
         ucp_ep_query_transports(ep, &attr->transports);
     }
-    if (attr->field_mask & UCP_EP_ATTR_FIELD_USER_DATA) {
-        attr->user_data = ep->handler.arg;
-    }
+    UCP_SET_ATTR(attr, UCP_EP_ATTR_FIELD_USER_DATA, user_data, ep->handler.arg);
     ucp_worker_unlock(ep->worker);
     return UCS_OK;
 }

@@ -1,4 +1,4 @@
-/* The calls that prepare operations for GPU kernels. Only host memory is supported, so none can. */
+/* The calls that prepare operations for GPU kernels, which are not supported. */
 #include <ucp/api/device/ucp_host.h>
 
 ucs_status_t ucp_device_local_mem_list_create(const ucp_device_mem_list_params_t *params,
@@ -19,7 +19,7 @@ ucs_status_t ucp_device_counter_init(ucp_worker_h worker, const ucp_device_count
     return UCS_ERR_UNSUPPORTED;
 }
 
-/* These three take what the calls above would have made. */
+/* No program can have a list or a counter to pass to these three. */
 
 uint32_t ucp_device_get_mem_list_length(const void *list)
 {

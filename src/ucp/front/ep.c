@@ -25,7 +25,7 @@ static void ucp_ep_set_up(ucp_ep_h ep, const ucp_ep_params_t *params)
     ucp_channel_select(ep, mode == UCP_ERR_HANDLING_MODE_FAILOVER);
     ucp_stream_note_readable(ep);
 
-    /* Whoever has asked to hear of the peer's end needs a connection to hear it by. */
+    /* An error handler can learn that the peer has gone only through a connection. */
     if (handles_errors && ep->handler.cb != NULL) {
         ucp_channel_connect(ep);
     }
@@ -66,7 +66,10 @@ static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_forc
         ucp_connect_await_abort(ep, request);
     }
 
-    /* Not before, since a callback may call progress, which must not find the endpoint idle. */
+    /*
+     * This comes after the flush: a callback may call progress, which must not find the endpoint
+     * idle.
+     */
     ucp_stream_abort(ep, UCS_ERR_CANCELED);
 
     /* Programs count on a forced close being immediate. Only inside progress must it wait. */
@@ -88,7 +91,10 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
     }
     ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_FLUSH, param);
 
-    /* After an error the program takes the endpoint to be gone, so close it without a request. */
+    /*
+     * The program takes the endpoint to be gone even after an error, so without a request it is
+     * closed by force.
+     */
     ep->refs++; /* callbacks may run, and call progress */
     ucp_ep_start_close(ep, request,
                        request == NULL || (ucp_param_flags(param) & UCP_EP_CLOSE_FLAG_FORCE));
@@ -96,7 +102,7 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
         request != NULL ? ucp_request_return(request, param) : UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     ucp_ep_drop_count(ep, &ep->refs);
 
-    /* The program may never call progress again, so say bye or let go now if that is all. */
+    /* The program may never call progress again, so an idle endpoint finishes closing now. */
     if (!worker->in_progress && ep->requests == 0) {
         worker->in_progress = true;
         ucp_ep_attend(ep);

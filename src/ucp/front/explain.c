@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-/* A lane configuration never changes, so it is read without the lock. */
+/* A lane configuration never changes, so the caller may use it without the lock. */
 static const ucp_lane_config_t *ucp_ep_config(ucp_ep_h ep)
 {
     ucp_worker_lock(ep->worker);
@@ -33,22 +33,18 @@ ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_
         return ucp_ep_refuse(ep, key, size);
     }
 
-    /* What the peer's messages have taken is the best guess for ours. */
+    double time = ucs_linear_func_apply(choice.estimates[choice.proto].time, size);
+
+    /* The measured time of the peer's rendezvous is the best guess for one of ours. */
     ucp_worker_lock(ep->worker);
-    const ucp_adapt_t *adapt = ucp_rndv_adapt(ep);
-    double time =
-        adapt != NULL && ucp_proto_is_rndv(choice.proto) ? ucp_adapt_time(adapt, size) : 0;
-    if (time == 0) {
-        time = ucs_linear_func_apply(choice.estimates[choice.proto].time, size);
-    } else {
-        time += ucp_model_hop_time(&config->model); /* for the RTS */
-    }
+    const ucp_adapt_t *adapt = ucp_proto_is_rndv(choice.proto) ? ucp_rndv_adapt(ep) : NULL;
+    double measured = adapt != NULL ? ucp_adapt_time(adapt, size) : 0;
     ucp_worker_unlock(ep->worker);
-    attr->estimated_time = time;
+    attr->estimated_time = measured > 0 ? ucp_model_hop_time(&config->model) + measured : time;
     return UCS_OK;
 }
 
-/* Takes one of the words, and the comma behind it. Returns its index, or the fallback. */
+/* Consumes one of the words and its comma. Returns its index, or else the fallback. */
 static int ucp_take_word(const char **text, const char *const *words, int count, int fallback)
 {
     size_t length = strcspn(*text, ",");
@@ -173,7 +169,7 @@ ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FI
         fprintf(stream, "#\n# Memory that this process has mapped is simply copied. A key that no "
                         "lane can use\n# leaves only messages.\n");
     } else if (ucp_may_adapt(config, key, choice.proto, size)) {
-        fprintf(stream, "#\n# The receiver may take another scheme that it has measured to be "
+        fprintf(stream, "#\n# The receiver may take another protocol that it has measured to be "
                         "faster.\n");
     }
     fprintf(stream, "#\n");

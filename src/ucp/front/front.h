@@ -7,7 +7,7 @@
 extern const ucp_feature_t *const ucp_features[UCP_SLOT_COUNT];
 extern const struct ucp_protocol *const ucp_protocols[UCP_PROTO_COUNT];
 
-/* ep.c: takes the error handler and the user data, which are all that can change later. */
+/* ep.c: sets the error handler and the user data, the only parameters that can change later. */
 void ucp_ep_set_user_fields(ucp_ep_h ep, const ucp_ep_params_t *params);
 
 /*

@@ -38,11 +38,7 @@ ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
                  kinds[ucp_request_of(handle)->kind], handle, ucs_memory_type_names[type],
                  ucs_status_string(status));
     }
-    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_STATUS) {
-        attr->status = status;
-    }
-    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_MEM_TYPE) {
-        attr->mem_type = type;
-    }
+    UCP_SET_ATTR(attr, UCP_REQUEST_ATTR_FIELD_STATUS, status, status);
+    UCP_SET_ATTR(attr, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, mem_type, type);
     return UCS_OK;
 }

@@ -55,7 +55,7 @@ static void ucp_worker_init_features(ucp_worker_h worker)
     }
 }
 
-/* Everything that cannot fail. ucp_worker_destroy() can take it from here. */
+/* Does all that cannot fail. After this, ucp_worker_destroy() can clean up at any point. */
 static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
                             const ucp_worker_params_t *params)
 {
@@ -113,12 +113,12 @@ static ucs_status_t ucp_worker_open_iface(ucp_worker_h worker, unsigned index)
 
     uct_ext_iface_query(iface->handle, &iface->info);
     for (unsigned id = 0; id < UCT_AM_ID_MAX; id++) {
-        receiver.handlers[id] =
-            (worker->messages[id] != NULL ? worker->messages[id]->direct : NULL) ?: ucp_dispatch;
+        const ucp_message_kind_t *kind = worker->messages[id];
+        receiver.handlers[id] = kind != NULL && kind->direct != NULL ? kind->direct : ucp_dispatch;
     }
     uct_ext_iface_set_receiver(iface->handle, &receiver);
 
-    /* Nothing comes to a loopback device before we have opened a lane on it. */
+    /* A loopback device needs no progress until this worker has opened a lane on it. */
     return (iface->info.attr.cap.flags & UCT_IFACE_FLAG_AM_BCOPY) &&
                    resource->desc.dev_type != UCT_DEVICE_TYPE_SELF
                ? uct_ext_iface_enable_progress(iface->handle)
@@ -130,7 +130,12 @@ static ucs_status_t ucp_worker_open(ucp_worker_h worker, const ucp_worker_params
     unsigned count = worker->context->resource_count;
     size_t smallest = UINT16_MAX, largest = UCP_MIN_COPY;
 
-    /* Our lock serialises the transports, so none of them needs its own. */
+    if (worker->thread_mode >= UCS_THREAD_MODE_LAST) {
+        ucs_error("%d is not a thread mode", worker->thread_mode);
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    /* The worker's lock serialises the transports, so none of them needs its own. */
     ucs_status_t status = uct_worker_create(
         NULL, worker->is_shared ? UCS_THREAD_MODE_SERIALIZED : worker->thread_mode, &worker->uct);
     for (unsigned i = 0; i < count && status == UCS_OK; i++) {
@@ -143,7 +148,9 @@ static ucs_status_t ucp_worker_open(ucp_worker_h worker, const ucp_worker_params
     }
     size_t alignment = UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, am_alignment, 1);
     ucs_identity_t self;
-    status = status ?: ucp_am_configure(worker, ucs_max(alignment, 1UL), smallest) ?: ucp_channel_reserve(worker, largest) ?: ucs_sys_identify(&self);
+    status = status ?: ucp_am_configure(worker, ucs_max(alignment, 1UL), smallest);
+    status = status ?: ucp_channel_reserve(worker, largest);
+    status = status ?: ucs_sys_identify(&self);
     if (status != UCS_OK) {
         return status;
     }
@@ -170,12 +177,7 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     }
 
     ucp_worker_init(worker, context, params);
-    ucs_status_t status = UCS_ERR_INVALID_PARAM;
-    if (worker->thread_mode >= UCS_THREAD_MODE_LAST) {
-        ucs_error("%d is not a thread mode", worker->thread_mode);
-    } else {
-        status = ucp_worker_open(worker, params);
-    }
+    ucs_status_t status = ucp_worker_open(worker, params);
     if (status != UCS_OK) {
         ucp_worker_destroy(worker);
         return status;
@@ -219,18 +221,14 @@ void ucp_worker_destroy(ucp_worker_h worker)
 
 ucs_status_t ucp_worker_query(ucp_worker_h worker, ucp_worker_attr_t *attr)
 {
-    if (attr->field_mask & UCP_WORKER_ATTR_FIELD_THREAD_MODE) {
-        attr->thread_mode = worker->thread_mode;
-    }
-    if (attr->field_mask & UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER) {
-        attr->max_am_header = ucp_am_max_header(worker);
-    }
+    UCP_SET_ATTR(attr, UCP_WORKER_ATTR_FIELD_THREAD_MODE, thread_mode, worker->thread_mode);
+    UCP_SET_ATTR(attr, UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER, max_am_header,
+                 ucp_am_max_header(worker));
     if (attr->field_mask & UCP_WORKER_ATTR_FIELD_NAME) {
         ucp_name_entity(attr->name, worker->name, worker);
     }
-    if (attr->field_mask & UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING) {
-        attr->max_debug_string = UCP_MAX_DEBUG_STRING;
-    }
+    UCP_SET_ATTR(attr, UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING, max_debug_string,
+                 UCP_MAX_DEBUG_STRING);
     if (attr->field_mask & UCP_WORKER_ATTR_FIELD_ADDRESS) {
         uint32_t flags = UCP_PARAM(attr, UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS, address_flags, 0);
         ucp_address_head_t *address =

@@ -32,8 +32,9 @@ void ucp_dt_destroy(ucp_datatype_t datatype)
 ucs_memory_type_t ucp_memory_detect(ucp_context_h context, const void *buffer, size_t length,
                                     ucs_sys_device_t *device_p)
 {
-    for (uint64_t left = length > 0 ? context->memory_types : 0; left != 0; left &= left - 1) {
-        ucs_memory_type_t type = __builtin_ctzl(left);
+    unsigned type;
+
+    ucs_for_each_bit (type, length > 0 ? context->memory_types : 0) {
         if (uct_ext_memory_ops(type)->detect(buffer, length, device_p)) {
             return type;
         }
@@ -51,13 +52,16 @@ ucs_status_t ucp_memory_classify(ucp_context_h context, const void *buffer, size
         return UCS_ERR_UNSUPPORTED;
     }
 
-    /* Only detection knows the device. Programs also give a device's type for host buffers. */
+    /*
+     * A hint of device memory is not trusted: programs give it for host buffers too, and only
+     * detection finds the device.
+     */
     *type_p =
         hint == UCS_MEMORY_TYPE_HOST ? hint : ucp_memory_detect(context, buffer, length, device_p);
     return UCS_OK;
 }
 
-/* Copies between a buffer of this type and host memory. Logs a failure. */
+/* Copies a buffer of this type out to host memory, or in from there. Logs a failure. */
 static ucs_status_t ucp_memory_copy(ucs_memory_type_t type, void *buffer, void *host, size_t length,
                                     bool is_out)
 {
@@ -149,19 +153,18 @@ ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr)
 {
     static ucp_context_t host_only; /* the size does not depend on the memory type */
     ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = datatype};
-    bool has_buffer = attr->field_mask & UCP_DATATYPE_ATTR_FIELD_BUFFER;
-    size_t count = attr->field_mask & UCP_DATATYPE_ATTR_FIELD_COUNT ? attr->count : 1;
+    const void *buffer = UCP_PARAM(attr, UCP_DATATYPE_ATTR_FIELD_BUFFER, buffer, NULL);
+    size_t count = UCP_PARAM(attr, UCP_DATATYPE_ATTR_FIELD_COUNT, count, 1);
     ucp_data_t data;
 
     if (!(attr->field_mask & UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE)) {
         return UCS_OK;
     }
-    if (!has_buffer && !ucp_dt_is_contiguous(datatype)) {
+    if (!(attr->field_mask & UCP_DATATYPE_ATTR_FIELD_BUFFER) && !ucp_dt_is_contiguous(datatype)) {
         return UCS_ERR_INVALID_PARAM;
     }
 
-    ucs_status_t status =
-        ucp_data_init(&data, &host_only, has_buffer ? attr->buffer : NULL, count, &param, true);
+    ucs_status_t status = ucp_data_init(&data, &host_only, buffer, count, &param, true);
     if (status == UCS_OK) {
         attr->packed_size = data.length;
         ucp_data_finish(&data);

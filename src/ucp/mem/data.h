@@ -1,7 +1,8 @@
 /*
  * A user's buffer of any datatype and memory type, as a sequence of bytes that is packed or
  * unpacked in order. Code outside this folder never loads or stores those bytes itself. It may give
- * the address to a transport if the data is plain, or if the lane reaches its memory type.
+ * their address to a transport if the data is plain (contiguous host memory), or if the lane
+ * reaches its memory type.
  */
 #pragma once
 
@@ -20,19 +21,19 @@ typedef struct {
     size_t offset;
     uint8_t kind;            /* enum ucp_dt_type */
     uint8_t memory_type;     /* ucs_memory_type_t; host for a generic datatype */
-    ucs_sys_device_t device; /* set only for other memory than the host's */
+    ucs_sys_device_t device; /* not set for host memory */
     union {
         size_t entry_offset; /* within the IOV entry */
         const ucp_dt_generic_t *generic;
-        uint64_t region; /* the id of ours that a peer's put or get names */
+        uint64_t region; /* the id of our region that a peer's put or get names */
     };
 } ucp_data_t;
 
-/* Host memory is what no other type claims. *device_p is set only for those. */
+/* Host memory is whatever no other type claims. For host memory, *device_p is not set. */
 ucs_memory_type_t ucp_memory_detect(ucp_context_h context, const void *buffer, size_t length,
                                     ucs_sys_device_t *device_p);
 
-/* Costs nothing in a context that has no other memory type. */
+/* In a context that has only host memory, this makes no call. */
 UCS_INLINE bool ucp_memory_is_host(ucp_context_h context, const void *buffer, size_t length)
 {
     ucs_sys_device_t device;
@@ -77,7 +78,10 @@ UCS_INLINE void ucp_data_init_bytes(ucp_data_t *data, const void *buffer, size_t
 ucs_status_t ucp_data_init_other(ucp_data_t *data, ucp_context_h context, const void *buffer,
                                  size_t count, const ucp_request_param_t *param, bool is_source);
 
-/* Starts a generic type, which ucp_data_finish() ends. After a failure the data is empty. */
+/*
+ * For a generic datatype this calls start_pack or start_unpack, and ucp_data_finish() calls finish.
+ * After a failure the data is empty.
+ */
 UCS_INLINE ucs_status_t ucp_data_init(ucp_data_t *data, ucp_context_h context, const void *buffer,
                                       size_t count, const ucp_request_param_t *param,
                                       bool is_source)
@@ -111,7 +115,7 @@ UCS_INLINE bool ucp_data_is_plain(const ucp_data_t *data)
 
 _Static_assert(UCP_DATATYPE_CONTIG == 0 && UCS_MEMORY_TYPE_HOST == 0, "see ucp_data_is_plain()");
 
-/* Whether packing runs code of others, which may give fewer bytes than are asked for. */
+/* Whether packing calls a user's or a device's function, which may pack less than is asked. */
 UCS_INLINE bool ucp_data_may_pack_less(const ucp_data_t *data)
 {
     return data->kind == UCP_DATATYPE_GENERIC || data->memory_type != UCS_MEMORY_TYPE_HOST;
@@ -122,7 +126,7 @@ UCS_INLINE size_t ucp_data_left(const ucp_data_t *data)
     return data->length - data->offset;
 }
 
-/* For contiguous data. */
+/* The address of the next byte of contiguous data. */
 UCS_INLINE void *ucp_data_here(const ucp_data_t *data)
 {
     return UCS_PTR_BYTE_OFFSET(data->buffer, data->offset);
@@ -133,7 +137,7 @@ size_t ucp_data_pack(ucp_data_t *data, void *dest, size_t max);
 
 ucs_status_t ucp_data_unpack_other(ucp_data_t *data, const void *source, size_t length);
 
-/* The bytes must fit. They may have been placed at their destination already. */
+/* The bytes must fit. A transport may have read them straight to their destination already. */
 UCS_INLINE ucs_status_t ucp_data_unpack(ucp_data_t *data, const void *source, size_t length)
 {
     if (ucs_unlikely(!ucp_data_is_plain(data))) {
@@ -160,8 +164,8 @@ size_t ucp_data_take_buffers(ucp_data_t *data, struct iovec *buffers, size_t max
                              size_t max_length);
 
 /*
- * A word is copied by one load and one store. memcpy and ucs_copy_small() store it twice, and so
- * could set a flag again that the target has seen and cleared in between.
+ * Copies a word with one load and one store. memcpy and ucs_copy_small() may store it twice, and so
+ * set a flag again that the target has seen and cleared in between.
  */
 UCS_INLINE void ucp_copy_once(void *dest, const void *source, size_t length)
 {
@@ -181,6 +185,6 @@ UCS_INLINE void ucp_copy_once(void *dest, const void *source, size_t length)
 /* A uct_unpack_callback_t, for a piece of plain data. */
 void ucp_data_copy_piece(void *dest, const void *source, size_t length);
 
-/* Copies all of the data to or from a range of host memory that a peer may be watching. */
+/* These copy all of the data to or from host memory that a peer may be polling. */
 ucs_status_t ucp_data_copy_to(ucp_data_t *data, void *dest);
 ucs_status_t ucp_data_copy_from(ucp_data_t *data, const void *source);

@@ -11,18 +11,17 @@
 
 static unsigned ucp_mem_access(unsigned prot)
 {
-    const unsigned both = UCP_MEM_MAP_PROT_REMOTE_READ | UCP_MEM_MAP_PROT_REMOTE_WRITE;
+    bool may_get = prot & UCP_MEM_MAP_PROT_REMOTE_READ;
+    bool may_put = prot & UCP_MEM_MAP_PROT_REMOTE_WRITE;
+    bool may_write = may_put || (prot & UCP_MEM_MAP_PROT_LOCAL_WRITE);
 
-    return UCT_MD_MEM_ACCESS_LOCAL_READ |
-           (prot & UCP_MEM_MAP_PROT_REMOTE_READ ? UCT_MD_MEM_ACCESS_REMOTE_GET : 0) |
-           (prot & UCP_MEM_MAP_PROT_LOCAL_WRITE ? UCT_MD_MEM_ACCESS_LOCAL_WRITE : 0) |
-           (prot & UCP_MEM_MAP_PROT_REMOTE_WRITE
-                ? UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT
-                : 0) |
-           ((prot & both) == both ? UCT_MD_MEM_ACCESS_REMOTE_ATOMIC : 0);
+    return UCT_MD_MEM_ACCESS_LOCAL_READ | (may_write ? UCT_MD_MEM_ACCESS_LOCAL_WRITE : 0) |
+           (may_get ? UCT_MD_MEM_ACCESS_REMOTE_GET : 0) |
+           (may_put ? UCT_MD_MEM_ACCESS_REMOTE_PUT : 0) |
+           (may_get && may_put ? UCT_MD_MEM_ACCESS_REMOTE_ATOMIC : 0);
 }
 
-/* Memory that an md allocates can be mapped by peers on this host. */
+/* An md is tried first, since peers on this host can map what it allocates. */
 static ucs_status_t ucp_mem_allocate(ucp_mem_h mem, bool is_fixed)
 {
     static const uct_alloc_method_t methods[] = {UCT_ALLOC_METHOD_MD, UCT_ALLOC_METHOD_THP};
@@ -49,7 +48,7 @@ static ucs_status_t ucp_mem_allocate(ucp_mem_h mem, bool is_fixed)
     return UCS_OK;
 }
 
-/* Where a device will not have the memory, peers reach it by message, atomics included. */
+/* If a device refuses the memory, peers access it by messages, for atomics too. */
 static void ucp_mem_register(ucp_mem_h mem)
 {
     const uint64_t keyed = UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_RKEY;
@@ -70,6 +69,7 @@ static void ucp_mem_register(ucp_mem_h mem)
     }
 }
 
+/* Lets peers on this host copy to and from the region by system calls. */
 static ucs_status_t ucp_mem_open_to_kernel(ucp_mem_h mem)
 {
     for (unsigned i = 0; i < mem->context->md_count && mem->length > 0; i++) {
@@ -199,7 +199,7 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h mem)
     return UCS_OK;
 }
 
-/* Allocated memory stays: programs that never unmap it may go on using it, as they can with UCX. */
+/* Allocated memory is not freed: a program that never unmaps it may go on using it, as on UCX. */
 void ucp_mem_cleanup(ucp_context_h context)
 {
     for (uint32_t i = 0; i < context->regions.capacity; i++) {
@@ -230,15 +230,9 @@ ucs_status_t ucp_mem_ref(ucp_context_h context, uint64_t region, uint64_t addres
 
 ucs_status_t ucp_mem_query(ucp_mem_h mem, ucp_mem_attr_t *attr)
 {
-    if (attr->field_mask & UCP_MEM_ATTR_FIELD_ADDRESS) {
-        attr->address = (void *)mem->address;
-    }
-    if (attr->field_mask & UCP_MEM_ATTR_FIELD_LENGTH) {
-        attr->length = mem->length;
-    }
-    if (attr->field_mask & UCP_MEM_ATTR_FIELD_MEM_TYPE) {
-        attr->mem_type = mem->memory_type;
-    }
+    UCP_SET_ATTR(attr, UCP_MEM_ATTR_FIELD_ADDRESS, address, (void *)mem->address);
+    UCP_SET_ATTR(attr, UCP_MEM_ATTR_FIELD_LENGTH, length, mem->length);
+    UCP_SET_ATTR(attr, UCP_MEM_ATTR_FIELD_MEM_TYPE, mem_type, mem->memory_type);
     return UCS_OK;
 }
 
@@ -253,7 +247,7 @@ ucs_status_t ucp_mem_advise(ucp_context_h context, ucp_mem_h mem, ucp_mem_advise
         return UCS_ERR_INVALID_PARAM;
     }
 
-    /* Advice may go unheeded, so its failure is none of the caller's. */
+    /* Advice may be ignored, so a failure is not reported. */
     uintptr_t start = ucs_align_down((uintptr_t)params->address, ucs_sys_page_size());
     if (params->advice == UCP_MADV_WILLNEED && mem->memory_type == UCS_MEMORY_TYPE_HOST) {
         madvise((void *)start, (uintptr_t)params->address + params->length - start, MADV_WILLNEED);

@@ -12,9 +12,9 @@ typedef struct ucp_mem {
     ucp_atomic_domain_t domain;
     uint8_t memory_type;
     ucs_sys_device_t device;
-    uint32_t refs; /* copies that threads of this process are making; an unmap waits for them */
-    pid_t pid;     /* of the process that mapped it */
-    uct_md_h kernel_md; /* through which peers have the kernel copy; or NULL */
+    uint32_t refs;      /* one for each copy in progress in this process; an unmap waits for them */
+    pid_t pid;          /* of the process that mapped it */
+    uct_md_h kernel_md; /* through which peers copy by system calls; or NULL */
     uct_region_key_t kernel_key;
     uct_allocated_memory_t allocation; /* its address is NULL for the user's own memory */
     uct_mem_h handles[];               /* for each of the context's mds; NULL where there is none */
@@ -48,13 +48,14 @@ UCS_INLINE ucs_status_t ucp_region_check(uint64_t start, uint64_t length, unsign
 }
 
 /*
- * The same for one of our own regions, on any thread. On success *mem_p has a reference. An
- * unmap waits until that is dropped, so keep it only for a copy. On failure *mem_p is NULL.
+ * Checks an access to one of this context's regions, on any thread. On success *mem_p has a
+ * reference. An unmap waits until that is dropped, so keep it only during a copy. On failure *mem_p
+ * is NULL.
  */
 ucs_status_t ucp_mem_ref(ucp_context_h context, uint64_t region, uint64_t address, uint64_t size,
                          unsigned access, ucp_mem_h *mem_p);
 
-/* Takes NULL too. Pairs with the acquire in ucp_mem_unmap(). */
+/* Ignores NULL. The release pairs with the acquire in ucp_mem_unmap(). */
 UCS_INLINE void ucp_mem_unref(ucp_mem_h mem)
 {
     if (mem != NULL) {
@@ -62,7 +63,7 @@ UCS_INLINE void ucp_mem_unref(ucp_mem_h mem)
     }
 }
 
-/* Makes data of a range of a region. It may outlast the region, so each use needs a reference. */
+/* Describes a range of a region. The data may outlast the region, so each use needs a reference. */
 static inline void ucp_data_init_region(ucp_data_t *data, const ucp_mem_t *mem, uint64_t address,
                                         size_t length)
 {

@@ -15,18 +15,17 @@ ucs_status_t ucp_memh_pack(ucp_mem_h mem, const ucp_memh_pack_params_t *params, 
                            size_t *size_p)
 {
     ucp_context_h context = mem->context;
-    size_t size = sizeof(ucp_packed_rkey_t);
 
     if (UCP_PARAM(params, UCP_MEMH_PACK_PARAM_FIELD_FLAGS, flags, 0) & UCP_MEMH_PACK_FLAG_EXPORT) {
         ucs_diag("no transport can export a memory handle");
         return UCS_ERR_UNSUPPORTED;
     }
+
+    size_t max_size = sizeof(ucp_packed_rkey_t);
     for (unsigned i = 0; i < context->md_count; i++) {
-        if (mem->handles[i] != UCT_MEM_HANDLE_NULL) {
-            size += sizeof(ucp_packed_md_key_t) + context->md_infos[i].attr.rkey_packed_size;
-        }
+        max_size += sizeof(ucp_packed_md_key_t) + context->md_infos[i].attr.rkey_packed_size;
     }
-    ucp_packed_rkey_t *packed = malloc(size);
+    ucp_packed_rkey_t *packed = malloc(max_size);
     if (packed == NULL) {
         return ucs_no_memory("a packed key");
     }
@@ -48,9 +47,9 @@ ucs_status_t ucp_memh_pack(ucp_mem_h mem, const ucp_memh_pack_params_t *params, 
             entry = (ucp_packed_md_key_t *)(entry->bytes + entry->length);
         }
     }
-    ucp_wire_seal(packed, UCP_RKEY_MAGIC, size);
     *buffer_p = packed;
-    *size_p = size;
+    *size_p = (char *)entry - (char *)packed;
+    ucp_wire_seal(packed, UCP_RKEY_MAGIC, *size_p);
     return UCS_OK;
 }
 
@@ -59,7 +58,7 @@ void ucp_memh_buffer_release(void *buffer, const ucp_memh_buffer_release_params_
     free(buffer);
 }
 
-/* The entry after the given one, or for NULL the first; NULL at the end. */
+/* Returns the entry after the given one, or the first if that is NULL. Returns NULL at the end. */
 static const ucp_packed_md_key_t *ucp_rkey_next_entry(const ucp_packed_rkey_t *packed,
                                                       const ucp_packed_md_key_t *entry)
 {
@@ -76,7 +75,7 @@ static bool ucp_rkey_fits(const ucp_packed_md_key_t *entry, const uct_md_info_t 
            entry->length == md->attr.rkey_packed_size;
 }
 
-/* A key may claim more than its segment holds. */
+/* Checks both ends, since a peer's rkey may claim more than its segment holds. */
 static bool ucp_rkey_map(uct_component_h mapper, const void *bytes, ucp_rkey_h rkey)
 {
     void *start, *end;
@@ -93,7 +92,7 @@ static bool ucp_rkey_map(uct_component_h mapper, const void *bytes, ucp_rkey_h r
     return true;
 }
 
-/* Where no lane has a way to the region, operations go as messages; so nothing fails here. */
+/* This cannot fail: if no key is usable, operations go as messages. */
 static void ucp_rkey_unpack_entries(ucp_context_h context, const uct_md_info_t *mapper,
                                     const ucp_packed_rkey_t *packed, ucp_rkey_h rkey)
 {
@@ -187,12 +186,7 @@ ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t address, void **address_p)
     return UCS_OK;
 }
 
-static int ucp_compare(uint64_t a, uint64_t b)
-{
-    return (a > b) - (a < b);
-}
-
-/* Keys stand in for each other only if they are to the same region. */
+/* Two rkeys are equal only if they are for the same region. */
 ucs_status_t ucp_rkey_compare(ucp_worker_h worker, ucp_rkey_h a, ucp_rkey_h b,
                               const ucp_rkey_compare_params_t *params, int *result)
 {
@@ -200,7 +194,10 @@ ucs_status_t ucp_rkey_compare(ucp_worker_h worker, ucp_rkey_h a, ucp_rkey_h b,
         ucs_error("ucp_rkey_compare takes no parameters, and needs a place for its result");
         return UCS_ERR_INVALID_PARAM;
     }
-    *result = a->context_id != b->context_id ? ucp_compare(a->context_id, b->context_id)
-                                             : ucp_compare(a->region, b->region);
+
+    bool is_same_context = a->context_id == b->context_id;
+    uint64_t left = is_same_context ? a->region : a->context_id;
+    uint64_t right = is_same_context ? b->region : b->context_id;
+    *result = (left > right) - (left < right);
     return UCS_OK;
 }

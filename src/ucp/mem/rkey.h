@@ -8,10 +8,10 @@ typedef struct ucp_rkey {
     uint64_t length;
     uint64_t end; /* their sum, which saves a put three instructions */
     unsigned access;
-    unsigned direct_access;   /* what loads and stores may do; 0 unless the region is mapped here */
+    unsigned direct_access;   /* the rights of loads and stores; 0 unless it is mapped here */
     const uint8_t *is_live;   /* see ucp_rkey_is_live() */
     uct_rkey_bundle_t mapped; /* its rkey turns a remote address into a local one */
-    uct_component_h mapper;   /* or NULL */
+    uct_component_h mapper;   /* the component that has mapped it; or NULL */
     const struct ucp_lane_config *put_config; /* whose ordered lane can put by `put_key`; or NULL */
     uct_rkey_t put_key;
     uint64_t region;
@@ -33,7 +33,10 @@ UCS_INLINE bool ucp_rkey_is_live(const ucp_rkey_t *rkey)
     return ucs_likely(__atomic_load_n(rkey->is_live, __ATOMIC_RELAXED));
 }
 
-/* A store that races with the freeing does no harm, but a load may give zeros: so ask after it. */
+/*
+ * For use after a load. A store that races with the freeing does no harm, but a load may give
+ * zeros.
+ */
 UCS_INLINE bool ucp_rkey_is_still_live(const ucp_rkey_t *rkey)
 {
     /* Keeps the loads from the region ahead of the flag's; pairs with uct_arena_free(). */
@@ -41,7 +44,9 @@ UCS_INLINE bool ucp_rkey_is_still_live(const ucp_rkey_t *rkey)
     return ucp_rkey_is_live(rkey);
 }
 
-/* Open MPI destroys keys before it flushes. ucp_rkey_destroy() undoes this, on any thread. */
+/*
+ * Open MPI destroys rkeys before it flushes. ucp_rkey_destroy() drops a reference, on any thread.
+ */
 static inline ucp_rkey_h ucp_rkey_ref(ucp_rkey_h rkey)
 {
     __atomic_add_fetch(&rkey->refs, 1, __ATOMIC_RELAXED);
@@ -49,8 +54,8 @@ static inline ucp_rkey_h ucp_rkey_ref(ucp_rkey_h rkey)
 }
 
 /*
- * If `mapper` is an md that can map the peer's memory, it does. With *peer_context, an rkey of
- * any other context is refused. Both may be NULL. Logs a failure.
+ * Maps the peer's memory if the md `mapper` can. Refuses an rkey of another context than
+ * *peer_context. Either may be NULL. Logs a failure.
  */
 ucs_status_t ucp_rkey_unpack(ucp_context_h context, const void *buffer, const uct_md_info_t *mapper,
                              const uint64_t *peer_context, ucp_rkey_h *rkey_p);

@@ -2,54 +2,57 @@
 
 #include <math.h>
 
-/* The share of all the time that one way's trials may lose. Warming the best again doubles it. */
+/* The fraction of time that a rival's trials may lose. Warming up the best again doubles it. */
 #define UCP_ADAPT_BUDGET 0.005
 
-/* A get has less. When cores move, it changes as a shared copy does. */
+/* A get needs fewer trials: when processes move, its cost changes as a shared copy's does. */
 #define UCP_ADAPT_GET_BUDGET (UCP_ADAPT_BUDGET / 4)
 
-/* The weight between two measurements of the best way. Timing all would cost 64 KiB 2.5%. */
-#define UCP_ADAPT_REST (2 * 1024 * 1024.0)
+/* The weight that goes untimed after a measurement. Timing every 64 KiB message would cost 2.5%. */
+#define UCP_ADAPT_UNTIMED (2 * 1024 * 1024.0)
 
-/* A cost that changes by this factor says that a process has moved. Trials then come sooner. */
+/* If the cost changes by this factor, a process has moved, and trials come so many times sooner. */
 #define UCP_ADAPT_MOVE  1.3
 #define UCP_ADAPT_HURRY 8
 
-/* A trial is taken to lose at least this share of the cost, for the caches that it disturbs. */
+/* A trial is assumed to lose at least this fraction of the cost, since it disturbs the caches. */
 #define UCP_ADAPT_MIN_LOSS 0.1
 
 /* How many periods come before a get is first tried. It seldom beats a shared copy. */
 #define UCP_ADAPT_FIRST_GET 48
 
-/* Another way takes over if it costs less than this share. */
+/* A rival takes over if it costs less than this fraction of the best. */
 #define UCP_ADAPT_MARGIN 0.97
 
-/* One sample beyond these shares of the best cost ends a trial. Noise only ever adds time. */
+/* One sample outside these multiples of the best cost ends a trial. Noise only ever adds time. */
 #define UCP_ADAPT_CLEAR_WIN  0.8
 #define UCP_ADAPT_CLEAR_LOSS 1.5
 
 /*
- * The bytes after a change of way that do not count against it: a few messages, unless they outgrow
- * the caches. A ring is twice as slow until it has gone round.
+ * The bytes that warm the caches after a change of protocol, and are not judged: a few messages,
+ * within these bounds. The shm ring is half as fast until it has wrapped around.
  */
 #define UCP_ADAPT_MIN_WARM_UP  (256 * 1024UL)
 #define UCP_ADAPT_MAX_WARM_UP  (4 * 1024 * 1024UL)
 #define UCP_ADAPT_RING_WARM_UP (2 * 1024 * 1024UL)
 
-/* So many bytes widen a ring and fault its pages in. That cost comes once, and is not a loss. */
+/*
+ * The first bytes enlarge a ring and fault its pages in, for so many ns each. That happens only
+ * once, so it does not count as a trial's loss.
+ */
 #define UCP_ADAPT_FRESH_RING (3 * 1024 * 1024UL)
 #define UCP_ADAPT_FAULT_COST 1
 
-/* Warm or not, a trial ends once it has lost the time of so much weight. */
+/* Even during its warm-up, a trial ends once it has lost the time that this weight takes. */
 #define UCP_ADAPT_MAX_LOSS (16 * 1024 * 1024.0)
 
-/* A median has more than this share of the weight at or below it. */
-#define UCP_ADAPT_MEDIAN_SHARE 0.45F
+/* A median has more than this fraction of the weight at or below it. */
+#define UCP_ADAPT_MEDIAN_RANK 0.45F
 
-/* A period that would never end is cut after so many transfers. */
+/* A busy period is cut after so many transfers, since a stream might never pause. */
 #define UCP_ADAPT_MAX_PERIOD 128
 
-/* A message weighs its size and this, since its fixed cost is about that of so many bytes. */
+/* A message weighs its size plus this, since its fixed cost is about that of so many bytes. */
 #define UCP_ADAPT_FIXED_WEIGHT 32768.0
 
 static unsigned ucp_adapt_index(size_t size)
@@ -83,19 +86,19 @@ void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model, ucp_adapt_cloc
     }
 }
 
-static ucp_adapt_rival_t *ucp_adapt_rival(ucp_adapt_class_t *class, ucp_proto_t way)
+static ucp_adapt_rival_t *ucp_adapt_rival(ucp_adapt_class_t *class, ucp_proto_t proto)
 {
-    return &class->rivals[way == UCP_PROTO_RNDV_BOTH ? 2 : way == UCP_PROTO_RNDV_GET];
+    return &class->rivals[proto == UCP_PROTO_RNDV_BOTH ? 2 : proto == UCP_PROTO_RNDV_GET];
 }
 
-static void ucp_adapt_switch(ucp_adapt_t *adapt, ucp_adapt_class_t *class, ucp_proto_t way)
+static void ucp_adapt_switch(ucp_adapt_t *adapt, ucp_adapt_class_t *class, ucp_proto_t proto)
 {
-    class->current = way;
+    class->current = proto;
     class->cold_bytes = ucp_adapt_warm_up(class - adapt->classes);
     class->sample_count = 0;
 }
 
-/* The deposed way may have been cold, or in a noisy spell, so it soon gets a trial of its own. */
+/* The former best may only have been cold or disturbed, so it gets an early trial. */
 static void ucp_adapt_take_over(ucp_adapt_t *adapt, ucp_adapt_class_t *class, float cost)
 {
     float weight = ucp_adapt_warm_up(class - adapt->classes) + UCP_ADAPT_SAMPLES * adapt->weight;
@@ -123,7 +126,7 @@ static void ucp_adapt_end_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class, fl
     }
 }
 
-static void ucp_adapt_drop_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class)
+static void ucp_adapt_abort_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class)
 {
     if (class != NULL && class->current != class->best) {
         ucp_adapt_end_trial(adapt, class, INFINITY);
@@ -132,10 +135,11 @@ static void ucp_adapt_drop_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class)
 
 static void ucp_adapt_begin_period(ucp_adapt_t *adapt, ucp_adapt_class_t *class)
 {
-    bool rests = class->current == class->best && class->cost > 0 && class->weight < UCP_ADAPT_REST;
+    bool is_untimed =
+        class->current == class->best && class->cost > 0 && class->weight < UCP_ADAPT_UNTIMED;
 
-    adapt->timed = rests ? NULL : class;
-    adapt->began_ns = rests ? 0 : adapt->clock();
+    adapt->timed = is_untimed ? NULL : class;
+    adapt->began_ns = is_untimed ? 0 : adapt->clock();
     adapt->shared_ns = 0;
     adapt->ended = 0;
     adapt->weight = 0;
@@ -146,12 +150,12 @@ ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size)
     ucp_adapt_class_t *class = &adapt->classes[ucp_adapt_index(size)];
 
     class->weight += size + UCP_ADAPT_FIXED_WEIGHT;
-    if (adapt->under_way++ == 0) {
+    if (adapt->in_flight++ == 0) {
         ucp_adapt_begin_period(adapt, class);
     } else if (adapt->timed != class) {
-        /* While the sizes mix there are no samples, and a trial would never end. */
-        ucp_adapt_drop_trial(adapt, adapt->timed);
-        ucp_adapt_drop_trial(adapt, class);
+        /* While classes mix there are no samples, so a trial would never end. */
+        ucp_adapt_abort_trial(adapt, adapt->timed);
+        ucp_adapt_abort_trial(adapt, class);
         adapt->timed = NULL;
     }
     return class->current;
@@ -165,16 +169,19 @@ void ucp_adapt_note_share(ucp_adapt_t *adapt, bool was_helped)
     }
 }
 
-/* Messages would leave us waiting for a sender that is never there. */
-static ucp_proto_t ucp_adapt_next_way(const ucp_adapt_t *adapt, ucp_adapt_class_t *class)
+/*
+ * Returns a rival whose trial is due, or else the best. Messages need the sender's progress, so
+ * they are tried only if the sender has lately helped with a shared copy.
+ */
+static ucp_proto_t ucp_adapt_next_trial(const ucp_adapt_t *adapt, ucp_adapt_class_t *class)
 {
-    static const ucp_proto_t ways[] = {UCP_PROTO_RNDV_BOTH, UCP_PROTO_RNDV_MESSAGE,
-                                       UCP_PROTO_RNDV_GET};
+    static const ucp_proto_t protos[] = {UCP_PROTO_RNDV_BOTH, UCP_PROTO_RNDV_MESSAGE,
+                                         UCP_PROTO_RNDV_GET};
 
-    for (size_t i = 0; i < ucs_array_size(ways); i++) {
-        if (ways[i] != class->best && ucp_adapt_rival(class, ways[i])->wait_ns <= 0 &&
-            (ways[i] != UCP_PROTO_RNDV_MESSAGE || adapt->helped != 0)) {
-            return ways[i];
+    for (size_t i = 0; i < ucs_array_size(protos); i++) {
+        if (protos[i] != class->best && ucp_adapt_rival(class, protos[i])->wait_ns <= 0 &&
+            (protos[i] != UCP_PROTO_RNDV_MESSAGE || adapt->helped != 0)) {
+            return protos[i];
         }
     }
     return class->best;
@@ -194,20 +201,20 @@ static void ucp_adapt_count_down(ucp_adapt_class_t *class)
 }
 
 /*
- * By weight, since a burst's first message is often a period of its own, and a slow one. Of two
- * heavy samples it is the lesser.
+ * The median is weighted, since a burst's first message is often a period of its own, and a slow
+ * one. Of two heavy samples it takes the cheaper.
  */
 static float ucp_adapt_median(const ucp_adapt_sample_t *samples)
 {
     float median = INFINITY;
 
     for (int i = 0; i < UCP_ADAPT_SAMPLES; i++) {
-        float total = 0, no_dearer = 0;
+        float total = 0, at_or_below = 0;
         for (int j = 0; j < UCP_ADAPT_SAMPLES; j++) {
             total += samples[j].weight;
-            no_dearer += samples[j].cost <= samples[i].cost ? samples[j].weight : 0;
+            at_or_below += samples[j].cost <= samples[i].cost ? samples[j].weight : 0;
         }
-        if (no_dearer > UCP_ADAPT_MEDIAN_SHARE * total) {
+        if (at_or_below > UCP_ADAPT_MEDIAN_RANK * total) {
             median = ucs_min(median, samples[i].cost);
         }
     }
@@ -225,10 +232,10 @@ static float ucp_adapt_collect(ucp_adapt_class_t *class, ucp_adapt_sample_t samp
     return ucp_adapt_median(class->samples);
 }
 
-static void ucp_adapt_begin_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class, ucp_proto_t way)
+static void ucp_adapt_begin_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class, ucp_proto_t proto)
 {
-    ucp_adapt_switch(adapt, class, way);
-    if (way == UCP_PROTO_RNDV_MESSAGE) {
+    ucp_adapt_switch(adapt, class, proto);
+    if (proto == UCP_PROTO_RNDV_MESSAGE) {
         class->cold_bytes = ucs_max(class->cold_bytes, UCP_ADAPT_RING_WARM_UP + adapt->fresh_bytes);
     }
     class->loss_ns = class->cost * adapt->weight * UCP_ADAPT_MIN_LOSS;
@@ -251,9 +258,9 @@ static void ucp_adapt_sample_best(ucp_adapt_t *adapt, ucp_adapt_class_t *class,
     class->cost = cost;
     ucp_adapt_count_down(class);
 
-    ucp_proto_t way = ucp_adapt_next_way(adapt, class);
-    if (way != class->best) {
-        ucp_adapt_begin_trial(adapt, class, way);
+    ucp_proto_t proto = ucp_adapt_next_trial(adapt, class);
+    if (proto != class->best) {
+        ucp_adapt_begin_trial(adapt, class, proto);
     }
 }
 
@@ -265,7 +272,10 @@ static void ucp_adapt_sample_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class,
     float excess = cost - class->cost - (is_fresh ? UCP_ADAPT_FAULT_COST : 0);
     float loss_ns = ucs_max(excess, UCP_ADAPT_MIN_LOSS * class->cost) * sample.weight;
 
-    /* The worst sample may be a stall that will not recur, so it counts no more than the best. */
+    /*
+     * The worst sample may be a stall that will not recur, so it is kept apart, and in the end
+     * counts for no more than the cost of the best sample.
+     */
     class->loss_ns += ucs_min(loss_ns, class->stall_ns);
     class->stall_ns = ucs_max(loss_ns, class->stall_ns);
     class->least = ucs_min(class->least, cost);
@@ -275,8 +285,11 @@ static void ucp_adapt_sample_trial(ucp_adapt_t *adapt, ucp_adapt_class_t *class,
                     (is_warm && class->least > UCP_ADAPT_CLEAR_LOSS * class->cost);
     if (class->loss_ns > UCP_ADAPT_MAX_LOSS * class->cost) {
         cost = INFINITY;
-    } else if (!is_clear && (!is_warm || (cost = ucp_adapt_collect(class, sample)) == 0)) {
-        return;
+    } else if (!is_clear) {
+        cost = is_warm ? ucp_adapt_collect(class, sample) : 0;
+        if (cost == 0) {
+            return; /* the trial goes on */
+        }
     }
     class->loss_ns += ucs_min(class->stall_ns, class->least * sample.weight);
     ucp_adapt_end_trial(adapt, class, cost);
@@ -287,12 +300,12 @@ static void ucp_adapt_sample(ucp_adapt_t *adapt, ucp_adapt_class_t *class, size_
 {
     bool is_ring = class->current == UCP_PROTO_RNDV_MESSAGE;
 
-    /* Every byte warms the ring. A copy between buffers meets each of them once in a period. */
+    /* Every byte warms the ring, but a direct copy warms each buffer only once in a period. */
     double bytes = adapt->weight - adapt->ended * UCP_ADAPT_FIXED_WEIGHT;
     size_t one_pass = ucs_max(size, UCP_ADAPT_MIN_WARM_UP / 4);
     class->cold_bytes -= is_ring ? bytes : ucs_min(bytes, (double)one_pass);
 
-    /* The answer to a copy must go behind its DONE. */
+    /* After a direct copy, the program's answer must wait behind the DONE. */
     time_ns += is_ring ? 0 : adapt->hop_ns;
 
     ucp_adapt_sample_t sample = {time_ns / adapt->weight, adapt->weight};
@@ -312,20 +325,23 @@ void ucp_adapt_end(ucp_adapt_t *adapt, size_t size)
 
     adapt->weight += size + UCP_ADAPT_FIXED_WEIGHT;
     adapt->ended++;
-    if (--adapt->under_way > 0 && adapt->ended < UCP_ADAPT_MAX_PERIOD) {
+    if (--adapt->in_flight > 0 && adapt->ended < UCP_ADAPT_MAX_PERIOD) {
         return;
     }
 
     if (adapt->timed != NULL) {
-        /* The sender's part cannot outlast ours by this much: our program was away meanwhile. */
+        /*
+         * The sender's part of a shared copy cannot take this much longer than ours, so our program
+         * was not calling progress. Then only our part counts.
+         */
         uint64_t time_ns = adapt->clock() - adapt->began_ns;
         uint64_t own_ns = adapt->shared_ns - adapt->began_ns;
         bool was_away = adapt->shared_ns != 0 && time_ns > 4 * own_ns;
         ucp_adapt_sample(adapt, adapt->timed, size, was_away ? own_ns : time_ns);
     }
 
-    /* If the way has just changed, what is still under way makes one outlier. */
-    if (adapt->under_way > 0) {
+    /* If the protocol has just changed, the transfers still in flight give one outlier. */
+    if (adapt->in_flight > 0) {
         ucp_adapt_begin_period(adapt, class);
     }
 }

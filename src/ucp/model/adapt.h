@@ -1,15 +1,15 @@
 /*
- * Corrects the estimates from the large messages that one peer on this host really sends, since
- * which copy is fastest changes as the two processes move among the cores. It is pure code.
+ * Chooses the rendezvous protocol for one peer on this host by timing its large messages, since the
+ * fastest protocol changes as the two processes move among the cores. It is pure code.
  *
- * The receiver of a rendezvous chooses, and times only from the match, so a late receive counts
- * for nothing. A sample is a busy period: from a start with none under way to the end of the last,
- * over the bytes of all. So the messages of a stream are not charged for waiting on each other.
- * The median of three samples is the cost of a way, and a rest without a clock follows it.
+ * The receiver chooses, and times only from the match, so a late receive does not count. A sample
+ * is one busy period, from a start with no transfer in flight to the end of the last transfer, so
+ * the messages of a stream are not charged for waiting on each other. A protocol's cost is the
+ * median of three samples. After each such measurement, some messages go untimed.
  *
- * Now and then another way is warmed up and sampled, and what that trial loses is earned back many
- * times over before its next. A way that wins takes over at once, and the loser gets an early
- * trial.
+ * Now and then a rival protocol gets a trial: it is warmed up and sampled. Its next trial waits
+ * until transfers have taken many times as long as this one lost. A rival that wins takes over at
+ * once.
  */
 #pragma once
 
@@ -24,25 +24,26 @@ BEGIN_C_DECLS
 
 typedef struct {
     float cost;   /* ns for each unit of weight */
-    float weight; /* the bytes of a period, and some for each of its messages */
+    float weight; /* the bytes of a period, plus a constant for each message */
 } ucp_adapt_sample_t;
 
-/* A way while it is not the best. */
+/* A protocol that is not the best. */
 typedef struct {
-    float wait_ns; /* of transfers, before its next trial */
-    float lost_to; /* the cost of the best at its last one */
+    float wait_ns; /* the time that transfers must take before its next trial */
+    float lost_to; /* the cost of the best protocol at its last trial */
 } ucp_adapt_rival_t;
 
 typedef struct {
     ucp_proto_t best : 8;
-    ucp_proto_t current : 8; /* another one during a trial */
+    ucp_proto_t current : 8; /* differs from `best` during a trial */
     uint8_t sample_count;
     ucp_adapt_sample_t samples[UCP_ADAPT_SAMPLES];
-    float cost;              /* of the best; 0 until it is measured */
-    float weight;            /* of all messages since that was, or since a trial ended */
-    float loss_ns, stall_ns; /* of the trial so far: by all samples but the worst, and by that */
-    float least;             /* the cost of its best sample */
-    float cold_bytes;        /* that the current way needs to warm the caches */
+    float cost;       /* of the best protocol; 0 until it is measured */
+    float weight;     /* of all messages since the last measurement or trial */
+    float loss_ns;    /* the time that the trial has lost, in all samples but its worst */
+    float stall_ns;   /* the time that its worst sample has lost */
+    float least;      /* the cost of its best sample */
+    float cold_bytes; /* that the current protocol must still move to warm the caches */
     ucp_adapt_rival_t rivals[3];
 } ucp_adapt_class_t;
 
@@ -53,12 +54,12 @@ typedef struct ucp_adapt {
     ucp_adapt_clock_t clock;
     ucp_adapt_class_t classes[UCP_ADAPT_CLASSES];
     uint8_t helped;    /* a bit for each of the latest shared copies: the sender took a part */
-    float fresh_bytes; /* that samples must yet send before the ring has all its pages */
-    float hop_ns;      /* of an announcement, by the model */
+    float fresh_bytes; /* to be sent before the shm ring has all its pages */
+    float hop_ns;      /* the time of a control message, by the model */
 
     /* The busy period. */
-    ucp_adapt_class_t *timed; /* NULL if that class rests, or if classes mix */
-    uint32_t under_way;
+    ucp_adapt_class_t *timed; /* NULL if this period is not timed */
+    uint32_t in_flight;
     uint32_t ended;
     double weight;
     uint64_t began_ns;
@@ -68,14 +69,14 @@ typedef struct ucp_adapt {
 /* Starts from the model's choices. */
 void ucp_adapt_init(ucp_adapt_t *adapt, const ucp_model_t *model, ucp_adapt_clock_t clock);
 
-/* Sizes are from UCP_ADAPT_MIN_SIZE. */
-
-/* Returns UCP_PROTO_RNDV_MESSAGE, _GET or _BOTH. */
+/* Starts a transfer of at least UCP_ADAPT_MIN_SIZE. Returns RNDV_MESSAGE, RNDV_GET or RNDV_BOTH. */
 ucp_proto_t ucp_adapt_begin(ucp_adapt_t *adapt, size_t size);
+
+/* Notes that our part of a shared copy is done, and whether the sender copied any of it. */
 void ucp_adapt_note_share(ucp_adapt_t *adapt, bool was_helped);
 void ucp_adapt_end(ucp_adapt_t *adapt, size_t size);
 
-/* The seconds from an announcement's arrival until an answer can go, or 0 if not measured. */
+/* The seconds from the arrival of an RTS until its answer can go, or 0 if not measured. */
 double ucp_adapt_time(const ucp_adapt_t *adapt, size_t size);
 
 END_C_DECLS

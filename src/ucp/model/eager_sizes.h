@@ -1,5 +1,5 @@
 /*
- * Programs lean on the sizes that UCX sends eagerly. Two ranks both wait for a send before they
+ * Programs rely on the sizes that UCX sends eagerly: two ranks both wait for a send before they
  * receive, or a handler of active messages never looks for a rendezvous. So these sizes are eager
  * here too, whatever the estimates say, unless UCX_RNDV_THRESH is set. Each is a little above the
  * threshold that UCX_PROTO_INFO shows for UCX 1.22, which is given in brackets.
@@ -12,8 +12,8 @@
 #define UCP_EAGER_IF_COPIED  (640 * 1024UL) /* shm alone, or a scattered buffer [580,081] */
 
 /*
- * On RDMA, a process whose share of the link is below this bandwidth gets much more: about what the
- * share carries in this time, and no less than this size [1,410,519 at 50 Gb/s; 352,630].
+ * On RDMA, a process whose part of the link has less than this bandwidth sends much more eagerly:
+ * what it can send in this time, but at least this size [1,410,519 at 50 Gb/s; 352,630].
  */
 #define UCP_EAGER_SLOW_BANDWIDTH 11e9
 #define UCP_EAGER_SLOW_SECONDS   300e-6

@@ -1,7 +1,7 @@
 /*
- * What each protocol costs. A protocol charges each piece of its work to a stage and names its
- * part; the pattern then says how the stages add up. Every test of the size goes through the
- * estimate's span, which so ends up as the sizes for which the same lines hold.
+ * What each protocol costs. An estimator charges each piece of a protocol's work to a stage (who is
+ * busy) and a part (with what). The pattern of use then decides how the stages add up. Every test
+ * of the size narrows the estimate's span, which ends up as the sizes for which the result holds.
  */
 #include <ucp/model/adapt.h>
 
@@ -19,25 +19,25 @@
 /* How many operations of a stream are under way at once, and share the delays. */
 #define UCP_MODEL_STREAM_DEPTH 8
 
-/* A stream goes through many buffers, so its data is no hotter than one message this long. */
+/* A stream uses many buffers, so its data is cached no better than one message of this size. */
 #define UCP_MODEL_STREAM_BYTES (2UL << 20)
 
-/* From this size on, the ring is measured against a call of the kernel however dear that is. */
-#define UCP_MODEL_ALWAYS_IN_DOUBT (32 * 1024UL)
+/* From this size on, a rendezvous times the ring against cma, however slow a system call is. */
+#define UCP_MODEL_ALWAYS_MEASURED (32 * 1024UL)
 
-/* The risks. How often an eager message finds no receive posted, and is copied once more: */
-#define UCP_MODEL_UNEXPECTED_SHARE 0.125
+/* The fraction of eager messages that find no receive posted, and are copied once more. */
+#define UCP_MODEL_UNEXPECTED_RATE 0.125
 
-/* How often a buffer is not in the registration cache: */
-#define UCP_MODEL_MISS_SHARE 0.01
+/* The fraction of buffers that are not in the registration cache. */
+#define UCP_MODEL_MISS_RATE 0.01
 
-/* What waiting for the peer's program costs a send, one that blocks, and a put or get: */
+/* The risk of waiting for the peer's program: for a send, a blocking send, and a put or get. */
 #define UCP_MODEL_RECEIVER_DELAY 100e-9
 #define UCP_MODEL_BLOCKED_DELAY  300e-9
 #define UCP_MODEL_TARGET_DELAY   1e-6
 
 typedef enum {
-    UCP_STAGE_SENDER, /* these three are busy meanwhile, and a stream overlaps them */
+    UCP_STAGE_SENDER, /* the first three do work, and overlap in a stream */
     UCP_STAGE_WIRE,
     UCP_STAGE_RECEIVER,
     UCP_STAGE_DELAY, /* nothing is busy */
@@ -78,24 +78,24 @@ static bool ucp_is_beyond(ucp_cost_t *cost, size_t limit)
     return ucp_span_is_beyond(&cost->estimate.span, limit);
 }
 
-static void ucp_charge_way(ucp_cost_t *cost, const ucp_lane_model_t *lane, unsigned times)
+static void ucp_charge_latency(ucp_cost_t *cost, const ucp_lane_model_t *lane, unsigned trips)
 {
-    ucp_charge(cost, UCP_STAGE_DELAY, UCP_PART_LATENCY, times * lane->latency);
-    ucp_charge(cost, UCP_STAGE_DELAY, UCP_PART_DISTANCE, times * lane->distance);
+    ucp_charge(cost, UCP_STAGE_DELAY, UCP_PART_LATENCY, trips * lane->latency);
+    ucp_charge(cost, UCP_STAGE_DELAY, UCP_PART_DISTANCE, trips * lane->distance);
 }
 
-/* A small message to one side from the other. */
+/* Charges a control message to one side from the other. */
 static void ucp_charge_hop(ucp_cost_t *cost, ucp_stage_t to)
 {
     const ucp_lane_model_t *lane = &cost->model->ordered;
 
     ucp_charge(cost, to == UCP_STAGE_SENDER ? UCP_STAGE_RECEIVER : UCP_STAGE_SENDER, UCP_PART_SEND,
                lane->overhead);
-    ucp_charge_way(cost, lane, 1);
+    ucp_charge_latency(cost, lane, 1);
     ucp_charge(cost, to, UCP_PART_RECEIVE, lane->overhead);
 }
 
-/* The data's time on a lane, for the sizes of a span. */
+/* The time that the data takes on a lane, for the sizes of a span. */
 static ucs_linear_func_t ucp_lane_line(const ucp_lane_model_t *lane, ucp_span_t *span)
 {
     const ucs_curve_t *times = lane->times;
@@ -113,11 +113,11 @@ static ucs_linear_func_t ucp_lane_line(const ucp_lane_model_t *lane, ucp_span_t 
 
 static double ucp_lane_time(const ucp_lane_model_t *lane, size_t size)
 {
-    ucp_span_t span = ucp_span_make(size);
+    ucp_span_t span = {size, SIZE_MAX};
     return ucs_linear_func_apply(ucp_lane_line(lane, &span), size);
 }
 
-static ucs_linear_func_t ucp_crossing(ucp_cost_t *cost, const ucp_lane_model_t *lane)
+static ucs_linear_func_t ucp_transfer_time(ucp_cost_t *cost, const ucp_lane_model_t *lane)
 {
     if (lane->times != NULL && cost->key.pattern == UCP_PATTERN_STREAM &&
         !ucp_is_beyond(cost, UCP_MODEL_STREAM_BYTES)) {
@@ -127,7 +127,10 @@ static ucs_linear_func_t ucp_crossing(ucp_cost_t *cost, const ucp_lane_model_t *
     return ucp_lane_line(lane, &cost->estimate.span);
 }
 
-/* The rails that this size takes, as one lane. Each is a call and a registration more. */
+/*
+ * Returns the rails that this size takes as one lane, or `only` if there are not several. Each rail
+ * adds a call and a registration.
+ */
 static ucp_lane_model_t ucp_join_rails(ucp_cost_t *cost, const ucp_lane_model_t *only)
 {
     const ucp_model_t *model = cost->model;
@@ -152,16 +155,16 @@ static ucp_lane_model_t ucp_join_rails(ucp_cost_t *cost, const ucp_lane_model_t 
 }
 
 /*
- * Data that is copied into fragments, and perhaps out of them. Of one message the first fragment
- * goes through every stage, and the rest wait only for the slowest.
+ * Charges data that is copied into fragments, and perhaps out of them. In a single message, the
+ * first fragment goes through every stage, and the rest wait only for the slowest stage.
  */
 static void ucp_charge_fragments(ucp_cost_t *cost, const ucp_lane_model_t *lane, size_t fragment,
                                  bool is_unpacked)
 {
-    ucs_linear_func_t crossing = ucp_crossing(cost, lane), none = {0};
+    ucs_linear_func_t transfer = ucp_transfer_time(cost, lane), none = {0};
     ucs_linear_func_t cold = {0, UCP_MODEL_COLD_COPY / cost->model->copy_bandwidth};
-    ucs_linear_func_t copy = lane->copies_by_cpu ? crossing : cold;
-    ucs_linear_func_t stages[] = {copy, lane->copies_by_cpu ? none : crossing,
+    ucs_linear_func_t copy = lane->copies_by_cpu ? transfer : cold;
+    ucs_linear_func_t stages[] = {copy, lane->copies_by_cpu ? none : transfer,
                                   is_unpacked ? copy : none};
     ucp_stage_t slowest = stages[UCP_STAGE_WIRE].m > copy.m ? UCP_STAGE_WIRE : UCP_STAGE_SENDER;
     bool is_pipelined = ucp_is_beyond(cost, fragment);
@@ -171,7 +174,7 @@ static void ucp_charge_fragments(ucp_cost_t *cost, const ucp_lane_model_t *lane,
         if (!is_pipelined || cost->key.pattern == UCP_PATTERN_STREAM) {
             ucp_line_add(&cost->stages[stage][part], stages[stage]);
         } else if (stage == slowest) {
-            ucp_line_add(&cost->stages[UCP_STAGE_SENDER][part], stages[stage]); /* it waits */
+            ucp_line_add(&cost->stages[UCP_STAGE_SENDER][part], stages[stage]); /* which waits */
         } else if (lane->copies_by_cpu && stages[stage].m > 0) {
             ucp_charge(cost, stage, part, ucp_lane_time(lane, fragment));
         } else {
@@ -179,7 +182,7 @@ static void ucp_charge_fragments(ucp_cost_t *cost, const ucp_lane_model_t *lane,
         }
     }
     if (is_pipelined) {
-        /* Where a device could have moved the data alone, the program loses the CPUs' time. */
+        /* If a device could have moved the data alone, the program also loses the CPUs' time. */
         cost->stages[UCP_STAGE_SENDER][UCP_PART_SEND].m += lane->overhead / fragment;
         ucp_charge_risk(cost, 0, lane->copies_by_cpu ? 0 : (1 + is_unpacked) * cold.m);
     }
@@ -197,7 +200,9 @@ static bool ucp_is_byte_stream(const ucp_cost_t *cost)
     return cost->model->ordered.am.max_zcopy > 0 && ucp_is_plain_buffer(cost);
 }
 
-/* Data of any size as messages. Without a bulk lane, the rails are byte streams. */
+/*
+ * Charges data of any size that goes as messages. Without a bulk lane, the rails are byte streams.
+ */
 static void ucp_charge_messages(ucp_cost_t *cost, bool may_stripe)
 {
     const ucp_lane_model_t *lane = &cost->model->ordered;
@@ -210,23 +215,23 @@ static void ucp_charge_messages(ucp_cost_t *cost, bool may_stripe)
     may_stripe &= ucp_model_bulk(cost->model)->bandwidth == 0;
     ucp_lane_model_t all = may_stripe ? ucp_join_rails(cost, lane) : *lane;
     ucp_charge(cost, UCP_STAGE_SENDER, UCP_PART_SEND, all.overhead - lane->overhead);
-    ucp_line_add(&cost->stages[UCP_STAGE_SENDER][UCP_PART_WIRE], ucp_crossing(cost, &all));
+    ucp_line_add(&cost->stages[UCP_STAGE_SENDER][UCP_PART_WIRE], ucp_transfer_time(cost, &all));
 }
 
 /*
- * The ring cannot lose while, at half the speed, it takes less than a call of the kernel. One size
- * serves all patterns, or the first send of a burst would be timed with the eager ones that
- * overtake its data.
+ * The size from which a send should be a rendezvous, so that adapt.c can time it. Below it the shm
+ * ring beats cma's system call even at half its estimated speed. All patterns use the same size, or
+ * else the time of a burst's first send would include the eager sends that overtake its data.
  */
-static size_t ucp_least_doubtful_size(const ucp_model_t *model)
+static size_t ucp_first_measured_size(const ucp_model_t *model)
 {
-    double certain = ucp_model_bulk(model)->overhead * model->ordered.bandwidth / 2;
-    size_t size = ucs_roundup_pow2(ucs_min(certain, (double)UCP_MODEL_ALWAYS_IN_DOUBT));
+    double ring_wins = ucp_model_bulk(model)->overhead * model->ordered.bandwidth / 2;
+    size_t size = ucs_roundup_pow2(ucs_min(ring_wins, (double)UCP_MODEL_ALWAYS_MEASURED));
 
     return ucs_max(size, UCP_ADAPT_MIN_SIZE);
 }
 
-/* These return why the protocol is refused, or NULL. */
+/* This and the other estimators return why the protocol is refused, or NULL. */
 static const char *ucp_charge_eager(ucp_cost_t *cost, ucp_proto_t proto)
 {
     const ucp_lane_limits_t *limits = &cost->model->ordered.am;
@@ -253,12 +258,14 @@ static const char *ucp_charge_eager(ucp_cost_t *cost, ucp_proto_t proto)
     ucp_charge_messages(cost, false);
     ucp_charge(cost, UCP_STAGE_SENDER, UCP_PART_SEND,
                proto == UCP_PROTO_SHORT ? 0 : UCP_MODEL_PACK_TIME);
-    ucp_charge_risk(cost, 0, UCP_MODEL_UNEXPECTED_SHARE / cost->model->copy_bandwidth);
+    ucp_charge_risk(cost, 0, UCP_MODEL_UNEXPECTED_RATE / cost->model->copy_bandwidth);
 
-    /* The ring may be half as fast as its estimate, which only a rendezvous would find out. */
+    /*
+     * The shm ring may be half as fast as its estimate, and only a rendezvous would measure that.
+     */
     if (cost->model->adapts && proto == UCP_PROTO_FRAGMENTS && !is_scattered &&
         cost->key.pattern != UCP_PATTERN_FAST &&
-        ucp_is_beyond(cost, ucp_least_doubtful_size(cost->model) - 1)) {
+        ucp_is_beyond(cost, ucp_first_measured_size(cost->model) - 1)) {
         ucp_charge_risk(cost, 0, 1 / cost->model->ordered.bandwidth);
     }
     cost->is_buffered = !is_sync;
@@ -269,19 +276,18 @@ static void ucp_charge_registration(ucp_cost_t *cost, ucp_stage_t side, const uc
 {
     if (side == UCP_STAGE_RECEIVER || cost->key.buffer != UCP_BUFFER_REGISTERED) {
         ucp_line_add(&cost->stages[side][UCP_PART_REGISTRATION], on->registration);
-        ucp_charge_risk(cost,
-                        UCP_MODEL_MISS_SHARE * (on->first_registration.c - on->registration.c),
-                        UCP_MODEL_MISS_SHARE * (on->first_registration.m - on->registration.m));
+        ucp_charge_risk(cost, UCP_MODEL_MISS_RATE * (on->first_registration.c - on->registration.c),
+                        UCP_MODEL_MISS_RATE * (on->first_registration.m - on->registration.m));
     }
 }
 
-/* A put or get on the rails, until the side that makes it knows that it is done. */
+/* Charges a put or get on the rails, until the side that makes it knows that it is done. */
 static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp_stage_t side,
                                         bool is_put)
 {
     const ucp_model_t *model = cost->model;
-    const ucp_lane_limits_t *limits =
-        is_put ? &ucp_model_bulk(model)->put : &ucp_model_bulk(model)->get;
+    const ucp_lane_model_t *bulk = ucp_model_bulk(model);
+    const ucp_lane_limits_t *limits = is_put ? &bulk->put : &bulk->get;
     bool is_zcopy = proto != UCP_PROTO_RMA_SHORT && proto != UCP_PROTO_RMA_COPY;
     size_t limit = is_zcopy                       ? limits->max_zcopy
                    : proto == UCP_PROTO_RMA_SHORT ? limits->max_short
@@ -292,12 +298,12 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
     }
 
     /* A put or get that the kernel copies can go through a staging buffer. */
-    bool can_stage = proto == UCP_PROTO_RMA_ZCOPY && ucp_model_bulk(model)->copies_by_cpu;
+    bool can_stage = proto == UCP_PROTO_RMA_ZCOPY && bulk->copies_by_cpu;
     if (cost->key.buffer == UCP_BUFFER_SCATTERED && !can_stage) {
         return "it needs a contiguous buffer";
     }
     if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST && !can_stage &&
-        !(is_zcopy && (ucp_model_bulk(model)->memory_types & UCS_BIT(cost->key.memory_type)))) {
+        !(is_zcopy && (bulk->memory_types & UCS_BIT(cost->key.memory_type)))) {
         return "the lane does not reach this type of memory";
     }
     if (proto == UCP_PROTO_RMA_SHORT && ucp_is_beyond(cost, limit)) {
@@ -307,9 +313,9 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
         return "the data is less than the lane's minimum fragment";
     }
 
-    ucp_lane_model_t lane = ucp_join_rails(cost, ucp_model_bulk(model));
+    ucp_lane_model_t lane = ucp_join_rails(cost, bulk);
     ucp_charge(cost, side, UCP_PART_SEND, lane.overhead);
-    ucp_charge_way(cost, &lane, 2);
+    ucp_charge_latency(cost, &lane, 2);
     if (!is_zcopy) {
         ucp_charge(cost, side, UCP_PART_SEND, (proto == UCP_PROTO_RMA_COPY) * UCP_MODEL_PACK_TIME);
         ucp_charge_fragments(cost, &lane, limit, false);
@@ -317,12 +323,13 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
         return NULL;
     }
 
-    ucs_linear_func_t crossing = ucp_line_scale(
-        ucp_crossing(cost, &lane), proto == UCP_PROTO_RNDV_BOTH ? 1 / model->share_speedup : 1);
+    ucs_linear_func_t transfer =
+        ucp_line_scale(ucp_transfer_time(cost, &lane),
+                       proto == UCP_PROTO_RNDV_BOTH ? 1 / model->share_speedup : 1);
     if (lane.copies_by_cpu) {
-        ucp_line_add(&cost->stages[side][UCP_PART_COPY], crossing);
+        ucp_line_add(&cost->stages[side][UCP_PART_COPY], transfer);
     } else {
-        ucp_line_add(&cost->stages[UCP_STAGE_WIRE][UCP_PART_WIRE], crossing);
+        ucp_line_add(&cost->stages[UCP_STAGE_WIRE][UCP_PART_WIRE], transfer);
         ucp_charge(cost, side, UCP_PART_COMPLETION, UCP_MODEL_COMPLETION_TIME);
     }
     ucp_charge_registration(cost, UCP_STAGE_SENDER, &lane);
@@ -354,12 +361,14 @@ static const char *ucp_charge_rndv_am(ucp_cost_t *cost, ucp_proto_t proto)
 /* The get or put of a rendezvous, which `side` makes. */
 static const char *ucp_charge_rndv_copy(ucp_cost_t *cost, ucp_proto_t proto, ucp_stage_t side)
 {
-    /* The DONE that frees a buffer that has been read comes after the data is in place. */
+    /*
+     * The DONE that frees the sender's buffer after a get comes when the data is already in place.
+     */
     if (side == UCP_STAGE_RECEIVER && cost->key.pattern != UCP_PATTERN_SINGLE) {
         ucp_charge_hop(cost, UCP_STAGE_SENDER);
     }
     return cost->model->is_irrevocable
-               ? "without shared memory, a copy by the peer's CPU could not be called off"
+               ? "without shared memory, a copy by the peer's CPU could not be cancelled"
                : ucp_charge_one_sided(cost, proto, side, side == UCP_STAGE_SENDER);
 }
 
@@ -382,9 +391,9 @@ static const char *ucp_charge_rndv_both(ucp_cost_t *cost, ucp_proto_t proto)
     if (!cost->model->can_share_copy) {
         return "it needs shared memory and a copy that CPUs make";
     }
-    ucp_charge_hop(cost, UCP_STAGE_SENDER);         /* the RTR */
-    ucp_charge_hop(cost, UCP_STAGE_RECEIVER);       /* the sender's DONE */
-    ucp_charge_way(cost, &cost->model->ordered, 2); /* the word that both claim chunks from */
+    ucp_charge_hop(cost, UCP_STAGE_SENDER);             /* the RTR */
+    ucp_charge_hop(cost, UCP_STAGE_RECEIVER);           /* the sender's DONE */
+    ucp_charge_latency(cost, &cost->model->ordered, 2); /* the word that both claim chunks from */
     return ucp_charge_rndv_get(cost, proto);
 }
 
@@ -405,16 +414,17 @@ static const char *ucp_charge_rma_message(ucp_cost_t *cost, ucp_proto_t proto)
     cost->is_buffered = is_put;
 
     /*
-     * The target must turn to it, and copy. It may not do so for a long time, or until the data has
-     * arrived, so that wait should lose to any lane that can do without the target, however slow.
+     * The target must call progress, and copy. It may not call for a long time, or not until the
+     * data has arrived, so messages should lose to any lane that needs no help from it, however
+     * slow.
      */
-    const ucp_model_t *model = cost->model;
-    const ucp_lane_model_t *bulk = ucp_model_bulk(model);
-    ucp_charge_risk(cost, 0, 1 / model->copy_bandwidth);
+    const ucp_lane_model_t *bulk = ucp_model_bulk(cost->model);
+    ucp_charge_risk(cost, 0, 1 / cost->model->copy_bandwidth);
     if (bulk->bandwidth > 0) {
-        ucs_linear_func_t alone = ucp_crossing(cost, bulk);
-        double way = bulk->copies_by_cpu ? 2 * (bulk->latency + bulk->distance) : 0;
-        ucp_charge_risk(cost, UCP_MODEL_TARGET_DELAY + bulk->overhead + way + alone.c, alone.m);
+        ucs_linear_func_t offloaded = ucp_transfer_time(cost, bulk);
+        double round_trip = bulk->copies_by_cpu ? 2 * (bulk->latency + bulk->distance) : 0;
+        ucp_charge_risk(cost, UCP_MODEL_TARGET_DELAY + bulk->overhead + round_trip + offloaded.c,
+                        offloaded.m);
     }
     return NULL;
 }
@@ -464,9 +474,8 @@ static ucp_stage_t ucp_slowest_stage(ucp_cost_t *cost)
 ucp_estimate_t ucp_model_estimate(const ucp_model_t *model, const ucp_select_key_t *key,
                                   ucp_proto_t proto, size_t size)
 {
-    ucp_cost_t cost = {.model = model,
-                       .key = *key,
-                       .estimate = {.span = ucp_span_make(size), .lanes = UCS_BIT(0)}};
+    ucp_cost_t cost = {
+        .model = model, .key = *key, .estimate = {.span = {size, SIZE_MAX}, .lanes = UCS_BIT(0)}};
     ucp_estimate_t *estimate = &cost.estimate;
     double weights[UCP_STAGE_COUNT] = {1};
 

@@ -33,48 +33,58 @@ bool ucp_span_is_less(ucp_span_t *span, ucs_linear_func_t a, ucs_linear_func_t b
     return is_beyond == (a.m < b.m);
 }
 
-/* Whether a threshold puts this size on the other side from the protocol. */
+/* Whether a protocol, which is meant for sizes either from the threshold or below it, breaks it. */
 static bool ucp_model_breaks(ucp_span_t *span, size_t threshold, bool is_upper_kind)
 {
-    return threshold != UCS_SIZE_AUTO &&
-           (threshold == 0 || (threshold != UCS_SIZE_INF &&
-                               ucp_span_is_beyond(span, threshold - 1))) != is_upper_kind;
+    if (threshold == UCS_SIZE_AUTO) {
+        return false;
+    }
+    bool is_reached =
+        threshold == 0 || (threshold != UCS_SIZE_INF && ucp_span_is_beyond(span, threshold - 1));
+    return is_reached != is_upper_kind;
 }
 
 static unsigned ucp_model_broken_overrides(const ucp_model_t *model, const ucp_select_key_t *key,
                                            ucp_choice_t *choice, ucp_proto_t proto)
 {
-    ucp_proto_t wanted = model->scheme; /* for auto NONE, which is always refused */
+    ucp_proto_t wanted = model->scheme; /* for auto this is NONE, which is always refused */
     ucp_span_t *span = &choice->span;
     bool is_rndv = ucp_proto_is_rndv(proto);
     bool is_rma = ucp_proto_kind(proto) == UCP_KIND_RMA;
     bool is_short = proto == UCP_PROTO_SHORT || proto == UCP_PROTO_RMA_SHORT;
-    bool has_floor =
-        is_rndv && key->operation == UCP_OPERATION_SEND && model->rndv_threshold == UCS_SIZE_AUTO;
-    bool is_fast = key->pattern == UCP_PATTERN_FAST;
-    size_t floor = is_fast                               ? model->fast_rndv_floor
-                   : key->buffer == UCP_BUFFER_SCATTERED ? model->scattered_rndv_floor
-                                                         : model->rndv_floor;
+    bool is_zcopy = proto == UCP_PROTO_RMA_ZCOPY;
+    unsigned broken = 0;
 
-    return (is_fast ? UCP_OVERRIDE_RNDV_SEND_NBR_THRESH : UCP_OVERRIDE_RNDV_FLOOR) *
-               (has_floor && ucp_model_breaks(span, floor, true)) +
-           UCP_OVERRIDE_RNDV_THRESH *
-               (!is_rma && ucp_model_breaks(span, model->rndv_threshold, is_rndv)) +
-           UCP_OVERRIDE_RNDV_SCHEME *
-               (is_rndv && choice->estimates[wanted].refusal == NULL && proto != wanted) +
-           UCP_OVERRIDE_ZCOPY_THRESH * (is_rma && ucp_model_breaks(span, model->zcopy_threshold,
-                                                                   proto == UCP_PROTO_RMA_ZCOPY)) +
-           UCP_OVERRIDE_BCOPY_THRESH *
-               (is_short && ucp_model_breaks(span, model->copy_threshold, false));
+    if (is_rndv && key->operation == UCP_OPERATION_SEND && model->rndv_threshold == UCS_SIZE_AUTO) {
+        bool is_fast = key->pattern == UCP_PATTERN_FAST;
+        size_t floor =
+            key->buffer == UCP_BUFFER_SCATTERED ? model->scattered_rndv_floor : model->rndv_floor;
+        if (ucp_model_breaks(span, is_fast ? model->fast_rndv_floor : floor, true)) {
+            broken |= is_fast ? UCP_OVERRIDE_RNDV_SEND_NBR_THRESH : UCP_OVERRIDE_RNDV_FLOOR;
+        }
+    }
+    if (!is_rma && ucp_model_breaks(span, model->rndv_threshold, is_rndv)) {
+        broken |= UCP_OVERRIDE_RNDV_THRESH;
+    }
+    if (is_rndv && choice->estimates[wanted].refusal == NULL && proto != wanted) {
+        broken |= UCP_OVERRIDE_RNDV_SCHEME;
+    }
+    if (is_rma && ucp_model_breaks(span, model->zcopy_threshold, is_zcopy)) {
+        broken |= UCP_OVERRIDE_ZCOPY_THRESH;
+    }
+    if (is_short && ucp_model_breaks(span, model->copy_threshold, false)) {
+        broken |= UCP_OVERRIDE_BCOPY_THRESH;
+    }
+    return broken;
 }
 
-/* Makes anew those estimates that do not reach as far as this size. */
+/* Chooses for a size that is above the last one. Estimates that still hold are reused. */
 static void ucp_model_advance(const ucp_model_t *model, const ucp_select_key_t *key, size_t size,
                               bool is_first, ucp_choice_t *choice)
 {
     ucp_estimate_t *estimates = choice->estimates;
 
-    choice->span = ucp_span_make(size);
+    choice->span = (ucp_span_t){size, SIZE_MAX};
     for (ucp_proto_t proto = 0; proto < UCP_PROTO_COUNT; proto++) {
         if (is_first || size > estimates[proto].span.max) {
             estimates[proto] = ucp_model_estimate(model, key, proto, size);
@@ -120,7 +130,9 @@ void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key, u
             if (count == wanted) {
                 return;
             }
-            /* In a full table the last range gives way, so that it ends with one for any size. */
+            /*
+             * In a full table the last range is overwritten, so that it serves the largest sizes.
+             */
             last = &table->ranges[ucs_min(count, UCP_TABLE_MAX_RANGES - 1UL)];
         }
         *last = (ucp_proto_range_t){choice.span.max, choice.proto, lanes};

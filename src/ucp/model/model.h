@@ -18,7 +18,7 @@ BEGIN_C_DECLS
 typedef uint8_t ucp_lane_t;
 typedef uint8_t ucp_lanes_t; /* a bit for each */
 
-/* UCP_NO_LANE if there is none. */
+/* The lowest lane of a set, or UCP_NO_LANE if the set is empty. */
 UCS_INLINE ucp_lane_t ucp_lanes_first(unsigned lanes)
 {
     return __builtin_ctz(lanes | 1U << UCP_NO_LANE);
@@ -42,7 +42,7 @@ typedef enum {
     UCP_OPERATION_COUNT
 } ucp_operation_t;
 
-/* Which time counts. */
+/* How an operation is used, which decides what time the model minimises. */
 typedef enum {
     UCP_PATTERN_SINGLE, /* from the call until the data is in place */
     UCP_PATTERN_STREAM, /* from one of many operations to the next */
@@ -62,10 +62,10 @@ typedef struct {
     double overhead; /* CPU time for one operation, at each end that takes part */
     double latency;
     double distance;          /* the latency between memory and device, of both sides together */
-    double bandwidth;         /* this process's share, on the slower side */
+    double bandwidth;         /* this process's part, on the slower side */
     const ucs_curve_t *times; /* how that changes with the size; NULL if a device sets the pace */
     ucs_linear_func_t registration;       /* of a buffer that is used again and again */
-    ucs_linear_func_t first_registration; /* the same, unless there is a cache */
+    ucs_linear_func_t first_registration; /* of a buffer that no cache holds */
     bool copies_by_cpu; /* no device moves the data: the "wire" is a copy that a CPU makes */
     ucp_lane_limits_t am, put, get;
     uint64_t memory_types; /* a bit for each type besides host that its puts and gets reach */
@@ -77,15 +77,18 @@ typedef struct {
         ucp_lane_model_t ordered;                  /* another name for lanes[0] */
     };
     ucp_lane_t bulk;      /* the best lane for puts and gets, or UCP_NO_LANE */
-    bool can_share_copy;  /* the two sides can divide a copy between them */
-    double share_speedup; /* and are then so many times as fast as one */
+    bool can_share_copy;  /* both sides can copy a part of a message at once */
+    double share_speedup; /* how many times as fast that is as one side alone */
     bool is_irrevocable;  /* the peer's CPU would copy, and cannot be told to stop */
     bool adapts;          /* see adapt.h */
     double copy_bandwidth;
     uint64_t memory_types; /* a bit for each type besides host that can be copied in and out */
     double rndv_overhead;  /* of keeping track of a rendezvous, on each side */
 
-    /* The rails can share a large transfer: by puts and gets, or without `bulk` by messages. */
+    /*
+     * The lanes that a transfer can be striped over: by puts and gets, or without `bulk` by
+     * messages.
+     */
     ucp_lanes_t rails;
     unsigned max_rndv_rails;
     unsigned max_rma_rails;
@@ -94,8 +97,8 @@ typedef struct {
     size_t copy_threshold;
     size_t zcopy_threshold;
     size_t rndv_threshold;
-    size_t fast_rndv_floor; /* without that, a send of UCP_PATTERN_FAST below this is eager */
-    size_t rndv_floor;      /* and so is any other send below this: see eager_sizes.h */
+    size_t fast_rndv_floor; /* unless rndv_threshold is set, fast sends below this are eager */
+    size_t rndv_floor;      /* the same for other sends: see eager_sizes.h */
     size_t scattered_rndv_floor;
     ucp_proto_t scheme;                      /* UCX_RNDV_SCHEME, or UCP_PROTO_NONE for auto */
     uint32_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
@@ -106,7 +109,7 @@ static inline const ucp_lane_model_t *ucp_model_bulk(const ucp_model_t *model)
     return &model->lanes[model->bulk];
 }
 
-/* The seconds for an announcement or its answer, from the send to the end of the handler. */
+/* The seconds for an RTS or its answer, from the send to the end of the handler. */
 static inline double ucp_model_hop_time(const ucp_model_t *model)
 {
     return 2 * model->ordered.overhead + model->ordered.latency + model->rndv_overhead;
@@ -126,7 +129,7 @@ typedef struct {
     ucs_memory_type_t memory_type;
 } ucp_select_key_t;
 
-/* With no flag. Nothing answers a put, so they come in streams. */
+/* The pattern of an operation with no flag. Nothing answers a put, so puts come in streams. */
 static inline ucp_pattern_t ucp_usual_pattern(ucp_operation_t operation)
 {
     return operation == UCP_OPERATION_PUT ? UCP_PATTERN_STREAM : UCP_PATTERN_SINGLE;
@@ -139,17 +142,14 @@ static inline ucp_select_key_t ucp_usual_key(ucp_operation_t operation)
     return key;
 }
 
-/* A size, and the largest one for which every question asked of it so far has the same answer. */
+/*
+ * The sizes from `size` to `max`. Each comparison below answers for `size`, and lowers `max` so
+ * that the answer is true of the whole span.
+ */
 typedef struct {
     size_t size;
     size_t max;
 } ucp_span_t;
-
-static inline ucp_span_t ucp_span_make(size_t size)
-{
-    ucp_span_t span = {size, SIZE_MAX};
-    return span;
-}
 
 static inline bool ucp_span_is_beyond(ucp_span_t *span, size_t limit)
 {
@@ -171,7 +171,7 @@ typedef enum {
     UCP_PART_WIRE,
     UCP_PART_COPY,
     UCP_PART_REGISTRATION,
-    UCP_PART_RISK, /* what may go worse than in a benchmark: in the choice, but not in the time */
+    UCP_PART_RISK, /* of doing worse than in a benchmark; counts in the choice, not in the time */
     UCP_PART_COUNT
 } ucp_part_t;
 
@@ -192,7 +192,9 @@ static inline ucs_linear_func_t ucp_estimate_score(const ucp_estimate_t *estimat
     return ucs_linear_func_add(estimate->time, estimate->parts[UCP_PART_RISK]);
 }
 
-/* The overrides that a protocol may go against, by weight. They never forbid the only way. */
+/*
+ * The overrides, in rising priority. A protocol that breaks one is chosen only if no other is left.
+ */
 enum {
     UCP_OVERRIDE_BCOPY_THRESH = 1,
     UCP_OVERRIDE_ZCOPY_THRESH = 2,
@@ -206,10 +208,10 @@ typedef struct {
     ucp_proto_t proto;
     ucp_span_t span;
     ucp_estimate_t estimates[UCP_PROTO_COUNT];
-    unsigned broken[UCP_PROTO_COUNT]; /* of those that are not refused */
+    unsigned broken[UCP_PROTO_COUNT]; /* UCP_OVERRIDE_* bits; not set if it is refused */
 } ucp_choice_t;
 
-/* The protocol of the least score for one size, among those of the least broken. */
+/* Among the protocols that break the least overrides, chooses the one with the lowest score. */
 ucp_proto_t ucp_model_choose(const ucp_model_t *model, const ucp_select_key_t *key, size_t size,
                              ucp_choice_t *choice);
 
@@ -218,7 +220,7 @@ ucp_proto_t ucp_model_choose(const ucp_model_t *model, const ucp_select_key_t *k
 typedef struct {
     size_t max;
     ucp_proto_t proto;
-    ucp_lanes_t lanes; /* never none, so that a table of zeros is one that has not been built */
+    ucp_lanes_t lanes; /* never empty, so zeros mark a table that has not been built */
 } ucp_proto_range_t;
 
 /* Rising sizes. The last range ends at SIZE_MAX. */
@@ -226,7 +228,7 @@ typedef struct {
     ucp_proto_range_t ranges[UCP_TABLE_MAX_RANGES];
 } ucp_proto_table_t;
 
-/* That choice for every size, which is the lower envelope: as many ranges as are wanted. */
+/* Fills the table with the choice for every size, but stops after `wanted` ranges. */
 void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key, unsigned wanted,
                         ucp_proto_table_t *table);
 
@@ -237,11 +239,11 @@ ucp_lanes_t ucp_model_span_rails(const ucp_model_t *model, ucp_lanes_t usable, b
 static inline ucp_lanes_t ucp_model_choose_rails(const ucp_model_t *model, ucp_lanes_t usable,
                                                  bool is_rndv, size_t size)
 {
-    ucp_span_t span = ucp_span_make(size);
+    ucp_span_t span = {size, SIZE_MAX};
     return ucp_model_span_rails(model, usable, is_rndv, &span);
 }
 
-/* Where a rail's share of a transfer ends. The shares lie in the order of the lanes. */
+/* The offset at which a rail's stripe ends. The stripes lie in the order of the lanes. */
 size_t ucp_model_stripe_end(const ucp_model_t *model, ucp_lanes_t rails, ucp_lane_t lane,
                             size_t size);
 

@@ -1,10 +1,10 @@
 /*
- * The list of protocols, one in each row:
+ * The list of protocols. Each row has these columns:
  *
- *   id        UCP_PROTO_<id>. A rendezvous sends this number, so the order is part of the wire
- * format kind      UCP_KIND_<kind> estimate  its function in estimate.c; NULL if the rkey or the
- * operation decides, not the size steps     its ucp_protocol_t, which only front/features.c refers
- * to
+ * - id: UCP_PROTO_<id>. A rendezvous sends this number, so the order is part of the wire format.
+ * - kind: UCP_KIND_<kind>.
+ * - estimate: its function in estimate.c; NULL if the rkey or the operation decides, not the size.
+ * - steps: its ucp_protocol_t, which only front/features.c refers to.
  *
  * Then come its name for UCX_PROTOS, its name as a get, and a description. The names are UCX's, so
  * that users' settings and scripts carry over. Of two equal estimates, the earlier row wins.

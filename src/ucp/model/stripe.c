@@ -1,10 +1,10 @@
 /* The part of the model that divides a transfer among rails. */
 #include <ucp/model/model.h>
 
-/* Shares end on multiples of this, so that no page is written by two devices. */
+/* Stripes end on multiples of this, so that no page is written by two devices. */
 #define UCP_STRIPE_ALIGN 4096
 
-/* A share must outlast its own overhead by so many times. */
+/* A further rail must save this many times its fixed costs. */
 #define UCP_STRIPE_WORTH 4
 
 static ucp_lane_t ucp_model_fastest(const ucp_model_t *model, ucp_lanes_t lanes)
@@ -17,17 +17,18 @@ static ucp_lane_t ucp_model_fastest(const ucp_model_t *model, ucp_lanes_t lanes)
     return best;
 }
 
-/* Whether a further rail saves more than it costs, and leaves no share below a minimum fragment. */
+/* Whether a further rail saves more than it costs, and its stripe is not below the minimum. */
 static bool ucp_model_rail_pays(const ucp_lane_model_t *rail, double bandwidth, size_t min_stripe,
                                 ucp_span_t *span)
 {
     double fixed = rail->overhead + rail->latency + rail->distance + rail->registration.c;
     double total = bandwidth + rail->bandwidth;
     ucs_linear_func_t cost = {UCP_STRIPE_WORTH * fixed, rail->registration.m};
+    ucs_linear_func_t saving = {0, 1 / bandwidth - 1 / total};
+    ucs_linear_func_t stripe = {0, rail->bandwidth / total};
     ucs_linear_func_t least = {min_stripe > 0 ? min_stripe + UCP_STRIPE_ALIGN : -1.0, 0};
 
-    return ucp_span_is_less(span, cost, ucs_linear_func_make(0, 1 / bandwidth - 1 / total)) &&
-           ucp_span_is_less(span, least, ucs_linear_func_make(0, rail->bandwidth / total));
+    return ucp_span_is_less(span, cost, saving) && ucp_span_is_less(span, least, stripe);
 }
 
 ucp_lanes_t ucp_model_span_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,

@@ -14,7 +14,7 @@ typedef struct __attribute__((packed)) {
     uint64_t worker_id;
     uint64_t context_id;
     uint64_t host_id;
-    uint32_t window;   /* that a sender starts with; see proto/flow.h */
+    uint32_t window;   /* a sender's first credit; see proto/flow.h */
     uint8_t atomic_md; /* of the NIC that does its atomics, or UCP_NO_MD */
     uint8_t count;     /* of the entries that follow */
 } ucp_address_head_t;

@@ -13,10 +13,10 @@
 
 typedef enum {
     UCP_WIRE_HELLO,    /* hello, sender's address: the first message of whoever opens the lane */
-    UCP_WIRE_BYE,      /* whether by force: the sender has closed, and awaits nothing more */
+    UCP_WIRE_BYE,      /* one word, whether by force: the sender has closed its endpoint */
     UCP_WIRE_TAG,      /* tag, data */
     UCP_WIRE_TAG_LONG, /* tag, length, data */
-    UCP_WIRE_TAG_RTS,  /* tag, rts, rkeys; or data in the place of rkeys, for an eager protocol */
+    UCP_WIRE_TAG_RTS,  /* tag, rts, rkeys; or for an eager protocol, tag, rts, data */
     UCP_WIRE_AM,       /* am, user's header, data */
     UCP_WIRE_AM_LONG,  /* am, length, user's header, data */
     UCP_WIRE_AM_RTS,   /* am, rts, rkeys, user's header */
@@ -27,12 +27,12 @@ typedef enum {
     UCP_WIRE_ATOMIC,   /* atomic; answered in the same way if it names a request */
     UCP_WIRE_FLUSH,    /* request id; answered by DONE */
     UCP_WIRE_DATA,     /* data head, data: what a request has asked for */
-    UCP_WIRE_PART,     /* part, data: one rail's stripe of that; answered by DONE */
+    UCP_WIRE_PART,     /* part, data: one rail's stripe of such data; answered by DONE */
     UCP_WIRE_DONE,     /* done */
     UCP_WIRE_SIGNAL,   /* signal, data: a put, and then an update of a word */
     UCP_WIRE_REPLAY,   /* replay, any other message: see channel/replay.c */
     UCP_WIRE_CANCEL,   /* request id of an RTS; answered by DONE unless that has been matched */
-    UCP_WIRE_WINDOW,   /* one word: the total cost at which to stop sending; see proto/flow.h */
+    UCP_WIRE_WINDOW,   /* one word: the limit of the credit; see proto/flow.h */
     UCP_WIRE_TAG_BUFFERED_RTS, /* as TAG_RTS, but the data is fetched even with no receive posted */
     UCP_WIRE_REFUSED, /* status: a put, atomic or signal that named no request has failed */
     UCP_WIRE_BODY = UCT_AM_ID_BODY
@@ -60,7 +60,7 @@ typedef struct {
 typedef struct {
     uint64_t address;
     union {
-        uint32_t round;       /* RTR of a shared copy: which transfer the shared word counts */
+        uint32_t round;       /* RTR of a shared copy: its number in the shared word */
         uint32_t takes_parts; /* RTR for messages: the data may come as a PART on each rail */
     };
     uint16_t rkeys_length; /* of the ucp_wire_rail_key_t behind the head, without their padding */
@@ -80,7 +80,7 @@ typedef struct {
     ucp_wire_buffer_t buffer;
 } ucp_wire_rts_t;
 
-/* Ready to receive, all of it. */
+/* Ready to receive the whole message. */
 typedef struct {
     uint64_t request; /* the sender's */
     uint64_t reply_to;
@@ -101,7 +101,7 @@ typedef struct {
     uint64_t compare;
 } ucp_wire_atomic_t;
 
-/* In the low bits of a signal's address. Without the first, it adds. */
+/* Flags in the low bits of a signal's address. Without SET, the value is added to the word. */
 #define UCP_WIRE_SIGNAL_SET    UCS_BIT(0)
 #define UCP_WIRE_SIGNAL_STRONG UCS_BIT(1)
 #define UCP_WIRE_SIGNAL_BITS   (sizeof(uint64_t) - 1)
@@ -113,7 +113,7 @@ typedef struct {
     uint64_t value;
 } ucp_wire_signal_t;
 
-/* In the length of the answer to a get: the data counts only if the DONE behind it says so. */
+/* A flag in the length of a get's answer: the data is valid only if the DONE behind it says so. */
 #define UCP_WIRE_DATA_TENTATIVE UCS_BIT(63)
 
 typedef struct {
@@ -138,7 +138,10 @@ typedef struct {
     int64_t status;
 } ucp_wire_done_t;
 
-/* A tag or an active message's head, and what follows it in the other two forms. */
+/*
+ * The head of a tagged or active message. A single message has only the first word, a LONG one also
+ * the length, and an RTS all of it.
+ */
 typedef struct {
     union {
         uint64_t tag;

@@ -13,7 +13,7 @@ typedef struct {
 
 #define UCP_RKEY_MAGIC "LWk"
 
-/* Entries follow, up to the length in the seal. */
+/* A ucp_packed_md_key_t follows for each md, up to the length in the seal. */
 typedef struct __attribute__((packed)) {
     ucp_wire_seal_t seal;
     uint32_t access;

@@ -1,4 +1,7 @@
-/* The seal that starts an address or a packed rkey. Programs pass those back without a length. */
+/*
+ * The header of an address or a packed rkey. Programs pass those back without a length, so the seal
+ * gives one, with a version and a checksum.
+ */
 #pragma once
 
 #include <stddef.h>
@@ -10,7 +13,7 @@
 typedef struct __attribute__((packed)) {
     char magic[3];
     uint8_t version;
-    uint16_t length; /* of everything */
+    uint16_t length; /* including the seal */
     uint16_t length_inverted;
     uint32_t checksum; /* of what follows the seal */
 } ucp_wire_seal_t;

@@ -32,16 +32,16 @@ protected:
         uses.clear();
         for (int burst = 0; burst < bursts; burst++) {
             uint64_t began_ns = now_ns += 1000000 * (random() % 50); /* it is posted late */
-            ucp_proto_t way = UCP_PROTO_NONE;
+            ucp_proto_t proto = UCP_PROTO_NONE;
             for (int i = 0; i < depth; i++) {
-                uses[way = ucp_adapt_begin(&adapt, size)]++;
-                now_ns += us[way] * std::uniform_real_distribution<>(970, 1030)(random);
-                if (way == BOTH) {
+                uses[proto = ucp_adapt_begin(&adapt, size)]++;
+                now_ns += us[proto] * std::uniform_real_distribution<>(970, 1030)(random);
+                if (proto == BOTH) {
                     ucp_adapt_note_share(&adapt, sender_helps);
                 }
             }
             busy_us += (now_ns - began_ns) / 1e3;
-            now_ns += way != GET ? away_ns : 0; /* a get is over within its call */
+            now_ns += proto != GET ? away_ns : 0; /* a get is over within its call */
             for (int i = 0; i < depth; i++) {
                 ucp_adapt_end(&adapt, size);
             }
@@ -77,7 +77,7 @@ TEST_F(Adapt, FollowsTheCoresAsTheyMove)
     }
 }
 
-TEST_F(Adapt, WayThatIsSlowOnlyWhileColdTakesOver)
+TEST_F(Adapt, ProtocolThatIsSlowOnlyWhileColdTakesOver)
 {
     const size_t size = 64 << 10, ring_size = 256 << 10;
     size_t warm = 0, by_ring = 0;
@@ -141,20 +141,20 @@ TEST_F(Adapt, EachSizeHasItsOwnBest)
 TEST_F(Adapt, StreamThatNeverPausesIsMeasuredToo)
 {
     us[RING] = 40;
-    ucp_proto_t under_way = ucp_adapt_begin(&adapt, SIZE);
+    ucp_proto_t in_flight = ucp_adapt_begin(&adapt, SIZE);
     for (int i = 0; i < 20000; i++) {
         ucp_proto_t next = ucp_adapt_begin(&adapt, SIZE);
-        now_ns += us[under_way] * 1000;
-        if (under_way == BOTH) {
+        now_ns += us[in_flight] * 1000;
+        if (in_flight == BOTH) {
             ucp_adapt_note_share(&adapt, true);
         }
         ucp_adapt_end(&adapt, SIZE);
-        under_way = next;
+        in_flight = next;
     }
     EXPECT_NEAR(40e-6, ucp_adapt_time(&adapt, SIZE), 2e-6);
 }
 
-TEST_F(Adapt, ClearlyBetterWayTakesOverWithinAFewMessages)
+TEST_F(Adapt, ClearlyBetterProtocolTakesOverWithinAFewMessages)
 {
     us[RING] = 40;
     run(8);
@@ -282,7 +282,7 @@ TEST_F(Adapt, MostMessagesOfMediumSizeReadNoClock)
     EXPECT_NEAR(7e-6, ucp_adapt_time(&adapt, 64 << 10), 0.3e-6);
 }
 
-TEST_F(Adapt, WayThatLostWhileItWasColdSoonTakesOverAgain)
+TEST_F(Adapt, ProtocolThatLostWhileItWasColdSoonTakesOverAgain)
 {
     us = {{RING, 140}, {GET, 300}, {BOTH, 180}};
     run(7);
