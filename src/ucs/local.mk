@@ -49,6 +49,7 @@ libucs_la_SOURCES  = $(ucs_sources_for_tools) \
     src/ucs/config/unused.c src/ucs/config/ucx_names.h \
     src/ucs/datastruct/callbackq.c \
     src/ucs/datastruct/curve.h \
+    src/ucs/datastruct/span.h \
     src/ucs/debug/log.c src/ucs/debug/log.h src/ucs/debug/log_file.h \
     src/ucs/sys/compiler.h \
     src/ucs/sys/fork.c src/ucs/sys/fork.h \

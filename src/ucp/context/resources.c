@@ -146,10 +146,7 @@ static ucs_status_t ucp_resources_search_component(ucp_search_t *search, uct_com
     return status;
 }
 
-/*
- * A job script may list devices that only some hosts have, so a list is an error only if none of
- * its devices is here.
- */
+/* A list is an error only if none of its devices is here: the others may be on other hosts. */
 static ucs_status_t ucp_resources_check_devices(const ucp_search_t *search, uct_device_type_t type,
                                                 const char *setting)
 {

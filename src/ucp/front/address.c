@@ -8,10 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/*
- * A device's bandwidth is divided among the processes of its host, and limited by the link between
- * the device and memory.
- */
+/* A device's bandwidth is divided among the host's processes, and limited by its link to memory. */
 static void ucp_address_fill_entry(ucp_worker_h worker, unsigned index, ucp_address_entry_t *entry)
 {
     const ucp_resource_t *resource = &worker->context->resources[index];

@@ -269,8 +269,8 @@ static ucs_status_ptr_t ucp_compat_atomic(ucp_ep_h ep, ucp_atomic_op_t op, uint6
                                           ucp_rkey_h rkey, ucp_request_param_t param)
 {
     param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-    param.datatype = ucp_dt_make_contig(size);
     param.op_attr_mask |= result != NULL ? UCP_OP_ATTR_FIELD_REPLY_BUFFER : 0;
+    param.datatype = ucp_dt_make_contig(size);
     param.reply_buffer = result;
     return ucp_atomic_op_nbx(ep, op, &value, 1, address, rkey, &param);
 }

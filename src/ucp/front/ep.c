@@ -66,10 +66,7 @@ static void ucp_ep_start_close(ucp_ep_h ep, ucp_request_t *request, bool by_forc
         ucp_connect_await_abort(ep, request);
     }
 
-    /*
-     * This comes after the flush: a callback may call progress, which must not find the endpoint
-     * idle.
-     */
+    /* This comes last, since a callback may call progress, which must not find the ep idle. */
     ucp_stream_abort(ep, UCS_ERR_CANCELED);
 
     /* Programs count on a forced close being immediate. Only inside progress must it wait. */
@@ -91,10 +88,7 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
     }
     ucp_request_t *request = ucp_request_get(worker, UCP_REQUEST_FLUSH, param);
 
-    /*
-     * The program takes the endpoint to be gone even after an error, so without a request it is
-     * closed by force.
-     */
+    /* The program forgets the endpoint even after an error, so with no request, use force. */
     ep->refs++; /* callbacks may run, and call progress */
     ucp_ep_start_close(ep, request,
                        request == NULL || (ucp_param_flags(param) & UCP_EP_CLOSE_FLAG_FORCE));

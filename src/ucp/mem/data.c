@@ -52,10 +52,7 @@ ucs_status_t ucp_memory_classify(ucp_context_h context, const void *buffer, size
         return UCS_ERR_UNSUPPORTED;
     }
 
-    /*
-     * A hint of device memory is not trusted: programs give it for host buffers too, and only
-     * detection finds the device.
-     */
+    /* Only detection finds the device, and programs give device hints for host buffers too. */
     *type_p =
         hint == UCS_MEMORY_TYPE_HOST ? hint : ucp_memory_detect(context, buffer, length, device_p);
     return UCS_OK;

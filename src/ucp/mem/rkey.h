@@ -33,10 +33,7 @@ UCS_INLINE bool ucp_rkey_is_live(const ucp_rkey_t *rkey)
     return ucs_likely(__atomic_load_n(rkey->is_live, __ATOMIC_RELAXED));
 }
 
-/*
- * For use after a load. A store that races with the freeing does no harm, but a load may give
- * zeros.
- */
+/* For use after a load, which may give zeros if it races with the freeing. A store does no harm. */
 UCS_INLINE bool ucp_rkey_is_still_live(const ucp_rkey_t *rkey)
 {
     /* Keeps the loads from the region ahead of the flag's; pairs with uct_arena_free(). */
@@ -44,9 +41,7 @@ UCS_INLINE bool ucp_rkey_is_still_live(const ucp_rkey_t *rkey)
     return ucp_rkey_is_live(rkey);
 }
 
-/*
- * Open MPI destroys rkeys before it flushes. ucp_rkey_destroy() drops a reference, on any thread.
- */
+/* Open MPI destroys rkeys before it flushes. Any thread may undo this by ucp_rkey_destroy(). */
 static inline ucp_rkey_h ucp_rkey_ref(ucp_rkey_h rkey)
 {
     __atomic_add_fetch(&rkey->refs, 1, __ATOMIC_RELAXED);

@@ -53,16 +53,6 @@ typedef struct {
     ucs_linear_func_t stages[UCP_STAGE_COUNT][UCP_PART_RISK];
 } ucp_cost_t;
 
-static ucs_linear_func_t ucp_line_scale(ucs_linear_func_t line, double factor)
-{
-    return ucs_linear_func_make(line.c * factor, line.m * factor);
-}
-
-static void ucp_line_add(ucs_linear_func_t *sum, ucs_linear_func_t line)
-{
-    *sum = ucs_linear_func_add(*sum, line);
-}
-
 static void ucp_charge(ucp_cost_t *cost, ucp_stage_t stage, ucp_part_t part, double time)
 {
     cost->stages[stage][part].c += time;
@@ -70,12 +60,12 @@ static void ucp_charge(ucp_cost_t *cost, ucp_stage_t stage, ucp_part_t part, dou
 
 static void ucp_charge_risk(ucp_cost_t *cost, double fixed, double per_byte)
 {
-    ucp_line_add(&cost->estimate.parts[UCP_PART_RISK], ucs_linear_func_make(fixed, per_byte));
+    ucs_line_add(&cost->estimate.parts[UCP_PART_RISK], ucs_linear_func_make(fixed, per_byte));
 }
 
 static bool ucp_is_beyond(ucp_cost_t *cost, size_t limit)
 {
-    return ucp_span_is_beyond(&cost->estimate.span, limit);
+    return ucs_span_is_beyond(&cost->estimate.span, limit);
 }
 
 static void ucp_charge_latency(ucp_cost_t *cost, const ucp_lane_model_t *lane, unsigned trips)
@@ -96,7 +86,7 @@ static void ucp_charge_hop(ucp_cost_t *cost, ucp_stage_t to)
 }
 
 /* The time that the data takes on a lane, for the sizes of a span. */
-static ucs_linear_func_t ucp_lane_line(const ucp_lane_model_t *lane, ucp_span_t *span)
+static ucs_linear_func_t ucp_lane_line(const ucp_lane_model_t *lane, ucs_span_t *span)
 {
     const ucs_curve_t *times = lane->times;
 
@@ -105,15 +95,15 @@ static ucs_linear_func_t ucp_lane_line(const ucp_lane_model_t *lane, ucp_span_t 
     }
     unsigned index = ucs_curve_find(times, span->size);
     if (index + 1 < times->count) {
-        ucp_span_is_beyond(span, times->points[index].size);
+        ucs_span_is_beyond(span, times->points[index].size);
     }
-    return ucp_line_scale(ucs_curve_line(times, index),
+    return ucs_line_scale(ucs_curve_line(times, index),
                           uct_costs_nominal_bandwidth(times) / lane->bandwidth);
 }
 
 static double ucp_lane_time(const ucp_lane_model_t *lane, size_t size)
 {
-    ucp_span_t span = {size, SIZE_MAX};
+    ucs_span_t span = {size, SIZE_MAX};
     return ucs_linear_func_apply(ucp_lane_line(lane, &span), size);
 }
 
@@ -127,10 +117,7 @@ static ucs_linear_func_t ucp_transfer_time(ucp_cost_t *cost, const ucp_lane_mode
     return ucp_lane_line(lane, &cost->estimate.span);
 }
 
-/*
- * Returns the rails that this size takes as one lane, or `only` if there are not several. Each rail
- * adds a call and a registration.
- */
+/* The rails for this size as one lane, or `only`. Each rail adds a call and a registration. */
 static ucp_lane_model_t ucp_join_rails(ucp_cost_t *cost, const ucp_lane_model_t *only)
 {
     const ucp_model_t *model = cost->model;
@@ -147,8 +134,8 @@ static ucp_lane_model_t ucp_join_rails(ucp_cost_t *cost, const ucp_lane_model_t 
             all.latency = ucs_max(all.latency, rail->latency);
             all.distance = ucs_max(all.distance, rail->distance);
             all.bandwidth += rail->bandwidth;
-            ucp_line_add(&all.registration, rail->registration);
-            ucp_line_add(&all.first_registration, rail->first_registration);
+            ucs_line_add(&all.registration, rail->registration);
+            ucs_line_add(&all.first_registration, rail->first_registration);
         }
     }
     return all;
@@ -172,9 +159,9 @@ static void ucp_charge_fragments(ucp_cost_t *cost, const ucp_lane_model_t *lane,
     for (ucp_stage_t stage = 0; stage < UCP_STAGE_DELAY; stage++) {
         ucp_part_t part = stage == UCP_STAGE_WIRE ? UCP_PART_WIRE : UCP_PART_COPY;
         if (!is_pipelined || cost->key.pattern == UCP_PATTERN_STREAM) {
-            ucp_line_add(&cost->stages[stage][part], stages[stage]);
+            ucs_line_add(&cost->stages[stage][part], stages[stage]);
         } else if (stage == slowest) {
-            ucp_line_add(&cost->stages[UCP_STAGE_SENDER][part], stages[stage]); /* which waits */
+            ucs_line_add(&cost->stages[UCP_STAGE_SENDER][part], stages[stage]); /* which waits */
         } else if (lane->copies_by_cpu && stages[stage].m > 0) {
             ucp_charge(cost, stage, part, ucp_lane_time(lane, fragment));
         } else {
@@ -200,9 +187,7 @@ static bool ucp_is_byte_stream(const ucp_cost_t *cost)
     return cost->model->ordered.am.max_zcopy > 0 && ucp_is_plain_buffer(cost);
 }
 
-/*
- * Charges data of any size that goes as messages. Without a bulk lane, the rails are byte streams.
- */
+/* Charges data that goes as messages. Without a bulk lane, the rails are byte streams. */
 static void ucp_charge_messages(ucp_cost_t *cost, bool may_stripe)
 {
     const ucp_lane_model_t *lane = &cost->model->ordered;
@@ -215,7 +200,7 @@ static void ucp_charge_messages(ucp_cost_t *cost, bool may_stripe)
     may_stripe &= ucp_model_bulk(cost->model)->bandwidth == 0;
     ucp_lane_model_t all = may_stripe ? ucp_join_rails(cost, lane) : *lane;
     ucp_charge(cost, UCP_STAGE_SENDER, UCP_PART_SEND, all.overhead - lane->overhead);
-    ucp_line_add(&cost->stages[UCP_STAGE_SENDER][UCP_PART_WIRE], ucp_transfer_time(cost, &all));
+    ucs_line_add(&cost->stages[UCP_STAGE_SENDER][UCP_PART_WIRE], ucp_transfer_time(cost, &all));
 }
 
 /*
@@ -260,9 +245,7 @@ static const char *ucp_charge_eager(ucp_cost_t *cost, ucp_proto_t proto)
                proto == UCP_PROTO_SHORT ? 0 : UCP_MODEL_PACK_TIME);
     ucp_charge_risk(cost, 0, UCP_MODEL_UNEXPECTED_RATE / cost->model->copy_bandwidth);
 
-    /*
-     * The shm ring may be half as fast as its estimate, and only a rendezvous would measure that.
-     */
+    /* The shm ring may be half as fast as its estimate, and only a rendezvous measures it. */
     if (cost->model->adapts && proto == UCP_PROTO_FRAGMENTS && !is_scattered &&
         cost->key.pattern != UCP_PATTERN_FAST &&
         ucp_is_beyond(cost, ucp_first_measured_size(cost->model) - 1)) {
@@ -275,7 +258,7 @@ static const char *ucp_charge_eager(ucp_cost_t *cost, ucp_proto_t proto)
 static void ucp_charge_registration(ucp_cost_t *cost, ucp_stage_t side, const ucp_lane_model_t *on)
 {
     if (side == UCP_STAGE_RECEIVER || cost->key.buffer != UCP_BUFFER_REGISTERED) {
-        ucp_line_add(&cost->stages[side][UCP_PART_REGISTRATION], on->registration);
+        ucs_line_add(&cost->stages[side][UCP_PART_REGISTRATION], on->registration);
         ucp_charge_risk(cost, UCP_MODEL_MISS_RATE * (on->first_registration.c - on->registration.c),
                         UCP_MODEL_MISS_RATE * (on->first_registration.m - on->registration.m));
     }
@@ -324,12 +307,12 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
     }
 
     ucs_linear_func_t transfer =
-        ucp_line_scale(ucp_transfer_time(cost, &lane),
+        ucs_line_scale(ucp_transfer_time(cost, &lane),
                        proto == UCP_PROTO_RNDV_BOTH ? 1 / model->share_speedup : 1);
     if (lane.copies_by_cpu) {
-        ucp_line_add(&cost->stages[side][UCP_PART_COPY], transfer);
+        ucs_line_add(&cost->stages[side][UCP_PART_COPY], transfer);
     } else {
-        ucp_line_add(&cost->stages[UCP_STAGE_WIRE][UCP_PART_WIRE], transfer);
+        ucs_line_add(&cost->stages[UCP_STAGE_WIRE][UCP_PART_WIRE], transfer);
         ucp_charge(cost, side, UCP_PART_COMPLETION, UCP_MODEL_COMPLETION_TIME);
     }
     ucp_charge_registration(cost, UCP_STAGE_SENDER, &lane);
@@ -361,9 +344,7 @@ static const char *ucp_charge_rndv_am(ucp_cost_t *cost, ucp_proto_t proto)
 /* The get or put of a rendezvous, which `side` makes. */
 static const char *ucp_charge_rndv_copy(ucp_cost_t *cost, ucp_proto_t proto, ucp_stage_t side)
 {
-    /*
-     * The DONE that frees the sender's buffer after a get comes when the data is already in place.
-     */
+    /* After a get, the DONE comes when the data is already in place. */
     if (side == UCP_STAGE_RECEIVER && cost->key.pattern != UCP_PATTERN_SINGLE) {
         ucp_charge_hop(cost, UCP_STAGE_SENDER);
     }
@@ -462,9 +443,9 @@ static ucp_stage_t ucp_slowest_stage(ucp_cost_t *cost)
 
     for (ucp_stage_t stage = 0; stage < UCP_STAGE_DELAY; stage++) {
         for (ucp_part_t part = 0; part < UCP_PART_RISK; part++) {
-            ucp_line_add(&sums[stage], cost->stages[stage][part]);
+            ucs_line_add(&sums[stage], cost->stages[stage][part]);
         }
-        if (ucp_span_is_less(&cost->estimate.span, sums[slowest], sums[stage])) {
+        if (ucs_span_is_less(&cost->estimate.span, sums[slowest], sums[stage])) {
             slowest = stage;
         }
     }
@@ -493,10 +474,10 @@ ucp_estimate_t ucp_model_estimate(const ucp_model_t *model, const ucp_select_key
     }
     for (ucp_part_t part = 0; part < UCP_PART_RISK; part++) {
         for (ucp_stage_t stage = 0; stage < UCP_STAGE_COUNT; stage++) {
-            ucp_line_add(&estimate->parts[part],
-                         ucp_line_scale(cost.stages[stage][part], weights[stage]));
+            ucs_line_add(&estimate->parts[part],
+                         ucs_line_scale(cost.stages[stage][part], weights[stage]));
         }
-        ucp_line_add(&estimate->time, estimate->parts[part]);
+        ucs_line_add(&estimate->time, estimate->parts[part]);
     }
     return *estimate;
 }

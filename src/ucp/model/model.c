@@ -3,9 +3,6 @@
 
 #include <ucs/sys/sys.h>
 
-/* No buffer is larger, and doubles still count exactly up to here. */
-#define UCP_MODEL_MAX_SIZE (1UL << 52)
-
 #define UCP_PROTO_TEXTS(id, kind, estimate, steps, ...) {__VA_ARGS__},
 
 static const struct {
@@ -22,25 +19,14 @@ const char *ucp_proto_description(ucp_proto_t proto)
     return ucp_protos[proto].description;
 }
 
-bool ucp_span_is_less(ucp_span_t *span, ucs_linear_func_t a, ucs_linear_func_t b)
-{
-    if (a.m == b.m) {
-        return a.c < b.c;
-    }
-    double crossing = (b.c - a.c) / (a.m - b.m);
-    bool is_beyond =
-        crossing < 0 || (crossing < UCP_MODEL_MAX_SIZE && ucp_span_is_beyond(span, crossing));
-    return is_beyond == (a.m < b.m);
-}
-
 /* Whether a protocol, which is meant for sizes either from the threshold or below it, breaks it. */
-static bool ucp_model_breaks(ucp_span_t *span, size_t threshold, bool is_upper_kind)
+static bool ucp_model_breaks(ucs_span_t *span, size_t threshold, bool is_upper_kind)
 {
     if (threshold == UCS_SIZE_AUTO) {
         return false;
     }
     bool is_reached =
-        threshold == 0 || (threshold != UCS_SIZE_INF && ucp_span_is_beyond(span, threshold - 1));
+        threshold == 0 || (threshold != UCS_SIZE_INF && ucs_span_is_beyond(span, threshold - 1));
     return is_reached != is_upper_kind;
 }
 
@@ -48,7 +34,7 @@ static unsigned ucp_model_broken_overrides(const ucp_model_t *model, const ucp_s
                                            ucp_choice_t *choice, ucp_proto_t proto)
 {
     ucp_proto_t wanted = model->scheme; /* for auto this is NONE, which is always refused */
-    ucp_span_t *span = &choice->span;
+    ucs_span_t *span = &choice->span;
     bool is_rndv = ucp_proto_is_rndv(proto);
     bool is_rma = ucp_proto_kind(proto) == UCP_KIND_RMA;
     bool is_short = proto == UCP_PROTO_SHORT || proto == UCP_PROTO_RMA_SHORT;
@@ -84,12 +70,12 @@ static void ucp_model_advance(const ucp_model_t *model, const ucp_select_key_t *
 {
     ucp_estimate_t *estimates = choice->estimates;
 
-    choice->span = (ucp_span_t){size, SIZE_MAX};
+    choice->span = (ucs_span_t){size, SIZE_MAX};
     for (ucp_proto_t proto = 0; proto < UCP_PROTO_COUNT; proto++) {
         if (is_first || size > estimates[proto].span.max) {
             estimates[proto] = ucp_model_estimate(model, key, proto, size);
         }
-        ucp_span_is_beyond(&choice->span, estimates[proto].span.max);
+        ucs_span_is_beyond(&choice->span, estimates[proto].span.max);
     }
 
     ucp_proto_t best = UCP_PROTO_NONE;
@@ -101,7 +87,7 @@ static void ucp_model_advance(const ucp_model_t *model, const ucp_select_key_t *
             ucp_model_broken_overrides(model, key, choice, proto);
         if (best == UCP_PROTO_NONE || broken < choice->broken[best] ||
             (broken == choice->broken[best] &&
-             ucp_span_is_less(&choice->span, ucp_estimate_score(&estimates[proto]),
+             ucs_span_is_less(&choice->span, ucp_estimate_score(&estimates[proto]),
                               ucp_estimate_score(&estimates[best])))) {
             best = proto;
         }
@@ -122,7 +108,7 @@ void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key, u
     ucp_proto_range_t *last = NULL;
     ucp_choice_t choice;
 
-    for (size_t size = 0; last == NULL || last->max < UCP_MODEL_MAX_SIZE; size = last->max + 1) {
+    for (size_t size = 0; last == NULL || last->max < UCS_SPAN_MAX_SIZE; size = last->max + 1) {
         ucp_model_advance(model, key, size, last == NULL, &choice);
         ucp_lanes_t lanes = choice.estimates[choice.proto].lanes;
         if (last == NULL || last->proto != choice.proto || last->lanes != lanes) {
@@ -130,9 +116,7 @@ void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key, u
             if (count == wanted) {
                 return;
             }
-            /*
-             * In a full table the last range is overwritten, so that it serves the largest sizes.
-             */
+            /* A full table has its last range overwritten, to serve the largest sizes. */
             last = &table->ranges[ucs_min(count, UCP_TABLE_MAX_RANGES - 1UL)];
         }
         *last = (ucp_proto_range_t){choice.span.max, choice.proto, lanes};

@@ -7,6 +7,7 @@
 
 #include <ucp/model/protocols.h>
 
+#include <ucs/datastruct/span.h>
 #include <uct/ext.h>
 
 BEGIN_C_DECLS
@@ -85,10 +86,7 @@ typedef struct {
     uint64_t memory_types; /* a bit for each type besides host that can be copied in and out */
     double rndv_overhead;  /* of keeping track of a rendezvous, on each side */
 
-    /*
-     * The lanes that a transfer can be striped over: by puts and gets, or without `bulk` by
-     * messages.
-     */
+    /* The lanes for stripes, which go by puts and gets, or without `bulk` by messages. */
     ucp_lanes_t rails;
     unsigned max_rndv_rails;
     unsigned max_rma_rails;
@@ -142,26 +140,6 @@ static inline ucp_select_key_t ucp_usual_key(ucp_operation_t operation)
     return key;
 }
 
-/*
- * The sizes from `size` to `max`. Each comparison below answers for `size`, and lowers `max` so
- * that the answer is true of the whole span.
- */
-typedef struct {
-    size_t size;
-    size_t max;
-} ucp_span_t;
-
-static inline bool ucp_span_is_beyond(ucp_span_t *span, size_t limit)
-{
-    if (span->size <= limit && limit < span->max) {
-        span->max = limit;
-    }
-    return span->size > limit;
-}
-
-/* Whether line a is below line b at the span's size. */
-bool ucp_span_is_less(ucp_span_t *span, ucs_linear_func_t a, ucs_linear_func_t b);
-
 typedef enum {
     UCP_PART_SEND, /* these three are the CPUs' overheads */
     UCP_PART_RECEIVE,
@@ -178,7 +156,7 @@ typedef enum {
 /* The piece of a protocol's piecewise-linear time that holds over a span. */
 typedef struct {
     const char *refusal; /* why it cannot be used, or NULL */
-    ucp_span_t span;
+    ucs_span_t span;
     ucp_lanes_t lanes; /* that the data takes */
     ucs_linear_func_t time;
     ucs_linear_func_t parts[UCP_PART_COUNT];
@@ -192,9 +170,7 @@ static inline ucs_linear_func_t ucp_estimate_score(const ucp_estimate_t *estimat
     return ucs_linear_func_add(estimate->time, estimate->parts[UCP_PART_RISK]);
 }
 
-/*
- * The overrides, in rising priority. A protocol that breaks one is chosen only if no other is left.
- */
+/* In rising priority. A protocol that breaks an override is chosen only if no other is left. */
 enum {
     UCP_OVERRIDE_BCOPY_THRESH = 1,
     UCP_OVERRIDE_ZCOPY_THRESH = 2,
@@ -206,7 +182,7 @@ enum {
 
 typedef struct {
     ucp_proto_t proto;
-    ucp_span_t span;
+    ucs_span_t span;
     ucp_estimate_t estimates[UCP_PROTO_COUNT];
     unsigned broken[UCP_PROTO_COUNT]; /* UCP_OVERRIDE_* bits; not set if it is refused */
 } ucp_choice_t;
@@ -234,12 +210,12 @@ void ucp_model_tabulate(const ucp_model_t *model, const ucp_select_key_t *key, u
 
 /* Which of the usable rails a rendezvous, or else a put or get, of this size should take. */
 ucp_lanes_t ucp_model_span_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
-                                 ucp_span_t *span);
+                                 ucs_span_t *span);
 
 static inline ucp_lanes_t ucp_model_choose_rails(const ucp_model_t *model, ucp_lanes_t usable,
                                                  bool is_rndv, size_t size)
 {
-    ucp_span_t span = {size, SIZE_MAX};
+    ucs_span_t span = {size, SIZE_MAX};
     return ucp_model_span_rails(model, usable, is_rndv, &span);
 }
 

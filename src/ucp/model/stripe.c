@@ -19,7 +19,7 @@ static ucp_lane_t ucp_model_fastest(const ucp_model_t *model, ucp_lanes_t lanes)
 
 /* Whether a further rail saves more than it costs, and its stripe is not below the minimum. */
 static bool ucp_model_rail_pays(const ucp_lane_model_t *rail, double bandwidth, size_t min_stripe,
-                                ucp_span_t *span)
+                                ucs_span_t *span)
 {
     double fixed = rail->overhead + rail->latency + rail->distance + rail->registration.c;
     double total = bandwidth + rail->bandwidth;
@@ -28,11 +28,11 @@ static bool ucp_model_rail_pays(const ucp_lane_model_t *rail, double bandwidth, 
     ucs_linear_func_t stripe = {0, rail->bandwidth / total};
     ucs_linear_func_t least = {min_stripe > 0 ? min_stripe + UCP_STRIPE_ALIGN : -1.0, 0};
 
-    return ucp_span_is_less(span, cost, saving) && ucp_span_is_less(span, least, stripe);
+    return ucs_span_is_less(span, cost, saving) && ucs_span_is_less(span, least, stripe);
 }
 
 ucp_lanes_t ucp_model_span_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
-                                 ucp_span_t *span)
+                                 ucs_span_t *span)
 {
     unsigned most = is_rndv ? model->max_rndv_rails : model->max_rma_rails;
     ucp_lanes_t chosen = 0;
