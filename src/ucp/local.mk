@@ -24,6 +24,7 @@ libucp_la_SOURCES = \
     src/ucp/channel/transfer.c src/ucp/channel/transfer.h \
     src/ucp/connect/close.c \
     src/ucp/connect/connect.h \
+    src/ucp/connect/hello.c \
     src/ucp/connect/listener.c \
     src/ucp/connect/pair.c \
     src/ucp/connect/socket.c src/ucp/connect/socket.h \

@@ -50,6 +50,7 @@ libucs_la_SOURCES  = $(ucs_sources_for_tools) \
     src/ucs/datastruct/callbackq.c \
     src/ucs/datastruct/curve.h \
     src/ucs/datastruct/span.h \
+    src/ucs/debug/box.c src/ucs/debug/box.h \
     src/ucs/debug/log.c src/ucs/debug/log.h src/ucs/debug/log_file.h \
     src/ucs/sys/compiler.h \
     src/ucs/sys/fork.c src/ucs/sys/fork.h \

@@ -40,7 +40,10 @@ bool ucp_channel_open(ucp_ep_h ep, ucp_ep_h receiver)
     if (ucp_ep_has_failed(ep) || ucp_channel_make_state(ep) == NULL) {
         return false;
     }
-    ucs_status_t status = ucp_lane_open(ep, UCP_LANE_ORDERED, receiver);
+    ucp_channel_state_t *channel = ucp_channel_state(ep);
+    channel->arrivals = calloc(ep->config->key.lane_count, sizeof(ucp_arrival_t));
+    ucs_status_t status = channel->arrivals != NULL ? ucp_lane_open(ep, UCP_LANE_ORDERED, receiver)
+                                                    : UCS_ERR_NO_MEMORY;
     if (status != UCS_OK) {
         ucp_ep_fail(ep, status, "cannot open a lane: %s", ucs_status_string(status));
         return false;
@@ -49,30 +52,28 @@ bool ucp_channel_open(ucp_ep_h ep, ucp_ep_h receiver)
     ucp_ep_note_work(ep);
     ucp_channel_select(ep, false);
     if (ep->channel == &ucp_replay_channel) {
-        ucp_channel_state(ep)->uses_side_lanes = true;
+        channel->uses_side_lanes = true;
         ucp_ep_wake(ep); /* to open the standby lanes */
     }
     return true;
 }
 
-ucp_wire_hello_t ucp_channel_hello(const ucp_ep_t *ep, ucp_lane_t lane)
+static void ucp_channel_prepare_hello(ucp_request_t *request, const ucp_ep_t *ep, ucp_lane_t lane)
 {
-    return (ucp_wire_hello_t){ep->peer->key, ep->config->key.lanes[lane].resource,
-                              ep->channel == &ucp_replay_channel,
-                              !!(ep->flags & UCP_EP_HANDLES_ERRORS)};
+    ucp_channel_prepare(request, UCP_WIRE_HELLO, sizeof(ucp_wire_hello_t), UCP_BODY_NONE);
+    request->out.head.hello = (ucp_wire_hello_t){
+        ep->peer->key, ep->config->key.lanes[lane].resource, ep->channel == &ucp_replay_channel,
+        !!(ep->flags & UCP_EP_HANDLES_ERRORS)};
+    request->out.header = ep->worker->address.head;
+    request->out.header_length = ep->worker->address.head->seal.length;
 }
 
 void ucp_channel_say_hello(ucp_ep_h ep, ucp_send_nbx_callback_t on_sent)
 {
-    const ucp_address_head_t *address = ep->worker->address.head;
-
     ucp_request_t *request =
         ucp_channel_open(ep, ep) ? ucp_request_get_internal(ep, on_sent, ep) : NULL;
     if (request != NULL) {
-        request->out.head.hello = ucp_channel_hello(ep, UCP_LANE_ORDERED);
-        ucp_channel_prepare(request, UCP_WIRE_HELLO, sizeof(ucp_wire_hello_t), UCP_BODY_NONE);
-        request->out.header = address;
-        request->out.header_length = address->seal.length;
+        ucp_channel_prepare_hello(request, ep, UCP_LANE_ORDERED);
         ucp_ep_post_first(ep, request, ucp_channel_send);
     }
 }
@@ -82,20 +83,6 @@ void ucp_channel_connect(ucp_ep_h ep)
     if (!ucp_channel_is_ready(ep)) {
         ucp_ep_run_queue(ep, &ep->sends);
     }
-}
-
-typedef struct {
-    ucp_wire_hello_t hello;
-    const ucp_address_head_t *address;
-} ucp_lane_hello_t;
-
-static size_t ucp_lane_pack_hello(void *dest, void *arg)
-{
-    const ucp_lane_hello_t *message = arg;
-
-    memcpy(mempcpy(dest, &message->hello, sizeof(message->hello)), message->address,
-           message->address->seal.length);
-    return sizeof(message->hello) + message->address->seal.length;
 }
 
 static ucs_status_t ucp_lane_connect(ucp_ep_h ep, ucp_lane_t lane, bool for_messages)
@@ -114,12 +101,12 @@ static ucs_status_t ucp_lane_connect(ucp_ep_h ep, ucp_lane_t lane, bool for_mess
         return status;
     }
 
-    ucp_lane_hello_t message = {ucp_channel_hello(ep, lane), ep->worker->address.head};
-    if (sizeof(message.hello) + message.address->seal.length >
-        ep->config->model.ordered.am.max_copy) {
+    ucp_request_t hello; /* is only packed, and never queued */
+    ucp_channel_prepare_hello(&hello, ep, lane);
+    if (ucp_channel_prefix_length(&hello) > ep->config->model.ordered.am.max_copy) {
         return UCS_ERR_EXCEEDS_LIMIT;
     }
-    ssize_t length = uct_ep_am_bcopy(uct_ep, UCP_WIRE_HELLO, ucp_lane_pack_hello, &message, 0);
+    ssize_t length = uct_ep_am_bcopy(uct_ep, UCP_WIRE_HELLO, ucp_channel_pack, &hello, 0);
     if (length < 0) {
         return (ucs_status_t)length;
     }
@@ -169,10 +156,9 @@ static uct_ep_h ucp_lane_find_stranded(const ucp_ep_t *ep)
     ucp_request_t *request;
 
     ucs_list_for_each (request, &ep->awaiting, awaiting_link) {
-        uct_ep_h uct_ep = ep->lanes[request->out.lane];
-        if (request->out.lane != UCP_LANE_ORDERED && uct_ep != NULL &&
-            uct_ext_ep_status(uct_ep) != UCS_OK) {
-            return uct_ep;
+        ucp_lane_t lane = request->out.lane;
+        if (lane != UCP_LANE_ORDERED && ucp_lane_status(ep, lane) != UCS_OK) {
+            return ep->lanes[lane];
         }
     }
     return NULL;
@@ -205,8 +191,8 @@ ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_
     ep->lost_lanes |= UCS_BIT(lane);
     ucp_lanes_t message_lanes = ep->channel->fixed_lane ?: ep->config->key.message_lanes;
     if ((message_lanes & ~ep->lost_lanes) == 0 ||
-        (channel != NULL && channel->side_arrivals != NULL &&
-         channel->side_arrivals[lane].left > 0)) {
+        (lane != UCP_LANE_ORDERED && channel != NULL && channel->arrivals != NULL &&
+         channel->arrivals[lane].left > 0)) {
         ucp_lane_fail_ep(ep, uct_ep);
         return UCS_OK;
     }
@@ -219,3 +205,38 @@ ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_
     }
     return UCS_OK;
 }
+
+/* Two flags outlast the connection: the user's choice of failover, and one that connect/ reads. */
+static void ucp_channel_reset(ucp_ep_h ep)
+{
+    ucp_channel_state_t *channel = ucp_channel_state(ep);
+
+    if (channel != NULL) {
+        ucp_replay_free(channel->replay);
+        free(channel->arrivals);
+        *channel = (ucp_channel_state_t){.wants_replay = channel->wants_replay,
+                                         .uses_side_lanes = channel->uses_side_lanes};
+        ep->channel = &ucp_packet_channel;
+    }
+}
+
+ucs_status_t ucp_channel_reserve(ucp_worker_h worker, size_t max_message)
+{
+    void **buffer_p = worker->states[UCP_SLOT_CHANNEL];
+
+    *buffer_p = malloc(max_message);
+    return *buffer_p != NULL ? UCS_OK : ucs_no_memory("a worker");
+}
+
+static void ucp_channel_worker_cleanup(ucp_worker_h worker)
+{
+    free(*(void **)worker->states[UCP_SLOT_CHANNEL]);
+}
+
+const ucp_feature_t ucp_channel_feature = {.messages = ucp_channel_messages,
+                                           .worker_size = sizeof(void *),
+                                           .worker_cleanup = ucp_channel_worker_cleanup,
+                                           .ep_attend = ucp_replay_attend,
+                                           .on_ep = {[UCP_EP_ON_DISCONNECT] = ucp_channel_reset,
+                                                     [UCP_EP_ON_ABORT] = ucp_channel_abort_arrivals,
+                                                     [UCP_EP_ON_RETIRE] = ucp_channel_reset}};

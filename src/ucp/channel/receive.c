@@ -29,14 +29,9 @@ static void ucp_channel_unpack(ucp_request_t *request, const void *bytes, size_t
     }
 }
 
-/* NULL for a lane, other than the ordered one, that has never had a long body. */
 static ucp_arrival_t *ucp_channel_arrival(const ucp_ep_t *ep, ucp_lane_t lane)
 {
-    ucp_channel_state_t *channel = ucp_channel_state(ep);
-
-    return ucs_likely(lane == UCP_LANE_ORDERED) ? &channel->arrival
-           : channel->side_arrivals != NULL     ? &channel->side_arrivals[lane]
-                                                : NULL;
+    return &ucp_channel_state(ep)->arrivals[lane];
 }
 
 static void ucp_channel_end_body(ucp_arrival_t *arrival, ucs_status_t status)
@@ -59,8 +54,8 @@ static void ucp_channel_on_body(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_pa
 {
     ucp_arrival_t *arrival = ucp_channel_arrival(ep, piece.lane);
 
-    if (arrival == NULL || piece.length > arrival->left) {
-        ucp_ep_fail_protocol(ep, "more data than it had announced");
+    if (piece.length > arrival->left) {
+        ucp_ep_fail_protocol(ep, "more data than its message's stated length");
         return;
     }
 
@@ -81,19 +76,13 @@ static void ucp_channel_on_body(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_pa
 /* Starts a body that continues in later messages. On NULL the endpoint has failed. */
 static ucp_arrival_t *ucp_channel_begin_body(ucp_ep_h ep, size_t total, ucp_payload_t payload)
 {
-    if (ucp_channel_arrival(ep, payload.lane) == NULL) {
-        ucp_channel_state(ep)->side_arrivals = calloc(UCP_MAX_LANES, sizeof(ucp_arrival_t));
-    }
-
     ucp_arrival_t *arrival = ucp_channel_arrival(ep, payload.lane);
-    if (arrival == NULL) {
-        ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to receive on a further lane");
-    } else if (ucs_unlikely(payload.length > total || arrival->left > 0)) {
-        ucp_ep_fail_protocol(ep, "a long message out of step");
+
+    if (ucs_unlikely(payload.length > total || arrival->left > 0)) {
+        ucp_ep_fail_protocol(ep, "a long message that is malformed or out of sequence");
         return NULL;
-    } else {
-        arrival->left = total;
     }
+    arrival->left = total;
     return arrival;
 }
 
@@ -135,11 +124,12 @@ void ucp_channel_receive_to(ucp_ep_h ep, ucp_sink_t sink, size_t total, ucp_payl
 
 void *ucp_channel_place_body(void *owner, uct_ep_h source, size_t *length)
 {
-    const ucp_arrival_t *arrival = owner != NULL && ucp_ep_is_open(owner)
-                                       ? ucp_channel_arrival(owner, ucp_lane_of(owner, source))
-                                       : NULL;
-    ucp_request_t *request = arrival != NULL ? arrival->request : NULL;
+    if (owner == NULL || !ucp_ep_is_open(owner)) {
+        return NULL;
+    }
 
+    const ucp_arrival_t *arrival = ucp_channel_arrival(owner, ucp_lane_of(owner, source));
+    ucp_request_t *request = arrival->request;
     if (request == NULL || request->refs.status != UCS_OK || !ucp_data_is_plain(&request->data) ||
         !ucp_channel_enter_data(request)) {
         return NULL;
@@ -191,53 +181,21 @@ static void ucp_channel_on_done(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_pa
 }
 
 /* Ends the bodies that will never arrive in full. */
-static void ucp_channel_on_abort(ucp_ep_h ep)
+void ucp_channel_abort_arrivals(ucp_ep_h ep)
 {
-    for (ucp_lane_t lane = 0; ucp_channel_state(ep) != NULL && lane < UCP_MAX_LANES; lane++) {
-        if (ucp_channel_arrival(ep, lane) != NULL) {
-            ucp_channel_end_body(ucp_channel_arrival(ep, lane), ep->status);
+    const ucp_channel_state_t *channel = ucp_channel_state(ep);
+
+    if (channel != NULL && channel->arrivals != NULL) {
+        for (ucp_lane_t lane = 0; lane < ep->config->key.lane_count; lane++) {
+            ucp_channel_end_body(&channel->arrivals[lane], ep->status);
         }
     }
 }
 
-/* The wish for replay outlasts a connection, and a later hook may ask about its side lanes. */
-static void ucp_channel_reset(ucp_ep_h ep)
-{
-    ucp_channel_state_t *channel = ucp_channel_state(ep);
-
-    if (channel != NULL) {
-        ucp_replay_free(channel->replay);
-        free(channel->side_arrivals);
-        *channel = (ucp_channel_state_t){.wants_replay = channel->wants_replay,
-                                         .uses_side_lanes = channel->uses_side_lanes};
-        ep->channel = &ucp_packet_channel;
-    }
-}
-
-static void ucp_channel_worker_cleanup(ucp_worker_h worker)
-{
-    free(*(void **)worker->states[UCP_SLOT_CHANNEL]);
-}
-
-ucs_status_t ucp_channel_reserve(ucp_worker_h worker, size_t max_message)
-{
-    void **buffer_p = worker->states[UCP_SLOT_CHANNEL];
-
-    *buffer_p = malloc(max_message);
-    return *buffer_p != NULL ? UCS_OK : ucs_no_memory("a worker");
-}
-
 /* A lane besides the ordered one carries only what names its own place, and needs no order. */
-const ucp_feature_t ucp_channel_feature = {
-    .messages = UCP_MESSAGES(
-        {UCP_WIRE_DATA, ucp_channel_on_data, sizeof(ucp_wire_data_t), .lanes = UCP_ON_BYTE_STREAMS},
-        {UCP_WIRE_DONE, ucp_channel_on_done, sizeof(ucp_wire_done_t), .lanes = UCP_ON_BYTE_STREAMS},
-        {UCP_WIRE_BODY, ucp_channel_on_body, 0, .lanes = UCP_ON_BYTE_STREAMS},
-        {UCP_WIRE_REPLAY, ucp_replay_on_message, sizeof(ucp_wire_replay_t),
-         .lanes = UCP_ON_ANY_LANE}),
-    .worker_size = sizeof(void *),
-    .worker_cleanup = ucp_channel_worker_cleanup,
-    .ep_attend = ucp_replay_attend,
-    .on_ep = {[UCP_EP_ON_DISCONNECT] = ucp_channel_reset,
-              [UCP_EP_ON_ABORT] = ucp_channel_on_abort,
-              [UCP_EP_ON_RETIRE] = ucp_channel_reset}};
+const ucp_message_kind_t ucp_channel_messages[] = {
+    {UCP_WIRE_DATA, ucp_channel_on_data, sizeof(ucp_wire_data_t), .lanes = UCP_ON_BYTE_STREAMS},
+    {UCP_WIRE_DONE, ucp_channel_on_done, sizeof(ucp_wire_done_t), .lanes = UCP_ON_BYTE_STREAMS},
+    {UCP_WIRE_BODY, ucp_channel_on_body, 0, .lanes = UCP_ON_BYTE_STREAMS},
+    {UCP_WIRE_REPLAY, ucp_replay_on_message, sizeof(ucp_wire_replay_t), .lanes = UCP_ON_ANY_LANE},
+    {0}};

@@ -73,8 +73,9 @@ static size_t ucp_replay_pack(void *dest, void *arg)
     return copy->length;
 }
 
-static ucs_status_t ucp_replay_transmit(ucp_ep_h ep, ucp_packing_t packing)
+static ucs_status_t ucp_replay_transmit(ucp_ep_h ep, ucp_copy_t *copy, ucp_request_t *request)
 {
+    ucp_packing_t packing = {ucp_replay(ep), copy, request};
     ucp_lanes_t carrier = UCS_BIT(ucp_replay(ep)->carrier);
 
     if (ucp_lanes_connect(ep, &carrier, true) != UCS_OK) {
@@ -111,8 +112,7 @@ static bool ucp_replay_catch_up(ucp_ep_h ep)
             return true;
         }
 
-        ucs_status_t status =
-            ucp_replay_transmit(ep, (ucp_packing_t){replay, replay->unsent, NULL});
+        ucs_status_t status = ucp_replay_transmit(ep, replay->unsent, NULL);
         if (status == UCS_ERR_NO_RESOURCE) {
             return false;
         }
@@ -139,7 +139,7 @@ static ssize_t ucp_replay_send_fragment(ucp_request_t *request, uint8_t id)
 
     /* Once it is packed it counts as sent, even if the carrier fails over it. */
     *copy = (ucp_copy_t){.head = {.number = replay->sent, .id = id}};
-    if (ucp_replay_transmit(ep, (ucp_packing_t){replay, copy, request}) != UCS_OK) {
+    if (ucp_replay_transmit(ep, copy, request) != UCS_OK) {
         ucp_ep_schedule(ep);
     }
     if (copy->length == 0) {
@@ -172,15 +172,14 @@ unsigned ucp_replay_attend(ucp_ep_h ep)
         return 0;
     }
 
-    ucp_lanes_t lanes = ep->config->key.message_lanes;
-    ucp_lanes_connect(ep, &lanes, true);
-    bool is_done = ucp_lanes_alive(ep, ep->config->key.message_lanes &
-                                           ~ucp_channel_state(ep)->hello_lanes) == 0;
+    const ucp_lanes_t lanes = ep->config->key.message_lanes;
+    ucp_lanes_connect(ep, &(ucp_lanes_t){lanes}, true);
+    bool is_done = ucp_lanes_alive(ep, lanes & ~ucp_channel_state(ep)->hello_lanes) == 0;
     if (!ucp_replay_catch_up(ep)) {
         is_done = false;
     } else if (replay->unacknowledged_bytes >= UCP_REPLAY_WINDOW / 4) {
         ucp_copy_t bare = {.length = sizeof(bare.head), .head.id = UCP_WIRE_REPLAY};
-        is_done &= ucp_replay_transmit(ep, (ucp_packing_t){replay, &bare, NULL}) == UCS_OK;
+        is_done &= ucp_replay_transmit(ep, &bare, NULL) == UCS_OK;
     }
 
     /* What is left waits for room on a lane, and so for an event. */

@@ -16,12 +16,11 @@ typedef struct {
 
 /* An open endpoint always has one. */
 typedef struct {
-    ucp_request_t *sending; /* its message is partly sent */
-    ucp_arrival_t arrival;
-    ucp_arrival_t *side_arrivals; /* for each lane, once another than the ordered one needs it */
-    struct ucp_replay *replay;    /* NULL for the other kinds of channel */
-    ucs_time_t rails_deadline;    /* for those that are slow to connect; see ucp_lanes_connect() */
-    ucp_lanes_t hello_lanes;      /* on which ucp_lanes_connect() has sent a hello */
+    ucp_request_t *sending;    /* its message is partly sent */
+    ucp_arrival_t *arrivals;   /* one for each lane, from when the channel opens */
+    struct ucp_replay *replay; /* NULL for the other kinds of channel */
+    ucs_time_t rails_deadline; /* for those that are slow to connect; see ucp_lanes_connect() */
+    ucp_lanes_t hello_lanes;   /* on which ucp_lanes_connect() has sent a hello */
     bool uses_side_lanes;
     bool wants_replay;
 } ucp_channel_state_t;
@@ -70,6 +69,10 @@ ucs_status_t ucp_channel_send_fragments(ucp_request_t *request,
 ssize_t ucp_packets_send_fragment(ucp_request_t *request, uint8_t id);
 ucs_status_t ucp_packets_flush(ucp_request_t *request);
 bool ucp_packets_is_flushed(const ucp_ep_t *ep);
+
+/* receive.c */
+extern const ucp_message_kind_t ucp_channel_messages[];
+void ucp_channel_abort_arrivals(ucp_ep_h ep);
 
 /* replay.c */
 void ucp_replay_start(ucp_ep_h ep);

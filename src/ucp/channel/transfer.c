@@ -78,13 +78,14 @@ size_t ucp_transfer_rkeys_length(const ucp_request_t *request)
 
 void ucp_transfer_pack_rkeys(const ucp_request_t *request, char *dest)
 {
+    const ucp_lane_config_t *config = request->ep->config;
+
     ucp_for_each_lane (lane, request->transfer.lanes) {
-        ucp_wire_rail_key_t key = {request->ep->config->key.lanes[lane].resource,
+        ucp_wire_rail_key_t key = {config->key.lanes[lane].resource,
                                    ucp_transfer_rkey_length(request, lane)};
         dest = mempcpy(dest, &key, sizeof(key));
         if (key.length > 0) {
-            uct_md_mkey_pack(ucp_ep_iface(request->ep, lane)->md, request->transfer.memhs[lane],
-                             dest);
+            uct_md_mkey_pack(config->ifaces[lane]->md, request->transfer.memhs[lane], dest);
         }
         dest += key.length;
     }

@@ -170,14 +170,15 @@ const struct sockaddr_storage *ucp_connect_sockaddrs(const ucp_ep_t *ep)
 static void ucp_connect_worker_init(ucp_worker_h worker)
 {
     ucs_hash_init(&ucp_connector(worker)->connections);
-    ucs_hash_init(&ucp_connector(worker)->peers_by_id);
+    ucs_hash_init(&ucp_connector(worker)->peers);
     ucs_list_head_init(&ucp_connector(worker)->sockets);
 }
 
 static void ucp_connect_worker_cleanup(ucp_worker_h worker)
 {
     ucp_sockets_cleanup(worker);
-    ucp_connect_free_peers(worker);
+    ucs_hash_free_nodes(&ucp_connector(worker)->peers);
+    ucs_hash_cleanup(&ucp_connector(worker)->connections);
 }
 
 /* A REPLAY message may contain a hello, which has then been sent on its own as well. */

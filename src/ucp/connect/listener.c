@@ -1,10 +1,6 @@
 /* Listeners, connection requests, and the server's side of the handshake in socket.h. */
 #include <ucp/connect/socket.h>
 
-#include <ucs/sys/socket.h>
-
-#include <errno.h>
-
 /*
  * The requests in the user's hands, of all workers. One may be accepted on any worker and thread,
  * and the listener's worker may have no lock, or be waiting for ours.
@@ -42,7 +38,7 @@ static void ucp_server_join_own_client(ucp_socket_t *socket, const ucp_peer_addr
     ucs_list_for_each (client, &ucp_connector(socket->worker)->sockets, link) {
         if (client->state == UCP_SOCKET_CLIENT_READING && client->out.key == socket->in.key &&
             !ucp_ep_has_failed(client->ep) &&
-            ucp_connect_bind(client->ep, address, ucp_connect_random_key()) == UCS_OK) {
+            ucp_connect_bind(client->ep, address, ucp_connect_random_key(), NULL) == UCS_OK) {
             ucp_connect_join(socket->ep, client->ep);
             ucp_socket_close(client);
             ucp_socket_close(socket);
@@ -60,15 +56,10 @@ ucs_status_t ucp_server_accept(ucp_worker_h worker, ucp_conn_request_h request, 
 
     ucp_server_move(socket, &ucp_connector(worker)->sockets);
     socket->worker = worker;
-    ucs_status_t status = ucp_sockaddr_start_watching(worker);
+    ucp_socket_unpack_address(socket, &client); /* it was checked when it arrived */
 
-    ucp_socket_unpack_address(socket, &client); /* it was checked when it came */
-    if (status == UCS_OK) {
-        status = ucp_socket_make_ep(socket);
-    }
-    if (status == UCS_OK) {
-        status = ucp_connect_bind(socket->ep, &client, socket->in.key);
-    }
+    ucs_status_t status = ucp_sockets_start_watching(worker) ?: ucp_socket_make_ep(socket);
+    status = status ?: ucp_connect_bind(socket->ep, &client, socket->in.key, NULL);
     if (status != UCS_OK) {
         if (socket->ep != NULL) {
             ucp_ep_fail(socket->ep, UCS_ERR_CANCELED, "it was never made");
@@ -79,7 +70,7 @@ ucs_status_t ucp_server_accept(ucp_worker_h worker, ucp_conn_request_h request, 
     }
 
     *ep_p = socket->ep;
-    socket->received = 0;
+    socket->in_received = socket->address_received = 0;
     if (client.head->worker_id == worker->id) {
         ucp_server_join_own_client(socket, &client);
     } else if (!ucp_socket_send(socket, UCS_OK, true) ||
@@ -95,13 +86,12 @@ ucs_status_t ucp_server_accept(ucp_worker_h worker, ucp_conn_request_h request, 
 static void ucp_server_on_request(ucp_socket_t *socket, ucs_status_t status)
 {
     const ucp_socket_t *listener = socket->listener;
-    char text[UCP_SOCKADDR_TEXT];
     ucp_peer_address_t client;
 
     if (status != UCS_OK || !ucp_socket_unpack_address(socket, &client) ||
         !(socket->in.key & UCP_WIRE_KEY_SOCKADDR)) {
         ucs_diag("dropped a connection from %s, which is not a Laneway client of this release",
-                 ucp_sockaddr_text(&socket->ends[1], text));
+                 ucs_sockaddr_name(&socket->remote).text);
         ucp_socket_close(socket);
         return;
     }
@@ -134,8 +124,8 @@ static void ucp_listener_on_connection(ucp_socket_t *listener)
             continue;
         }
         socket->listener = listener;
-        socket->ends[1] = remote;
-        ucp_socket_note_local_end(socket);
+        socket->remote = remote;
+        ucs_socket_local_address(fd, &socket->local);
         ucs_pending_conn_add(&socket->pending_conn, &listener->tcp_listener, fd);
     }
 }
@@ -162,13 +152,11 @@ void ucp_server_on_event(ucp_socket_t *socket)
 
 static ucs_status_t ucp_listener_start(ucp_socket_t *listener)
 {
-    char text[UCP_SOCKADDR_TEXT];
-
     ucs_socket_set(listener->fd, SOL_SOCKET, SO_REUSEADDR, 1);
     int error = ucs_listener_open(&listener->tcp_listener, &listener->worker->sockets, listener,
-                                  listener->fd, &listener->ends[0], sizeof(listener->ends[0]));
-    if (error != 0 || (error = ucp_socket_note_local_end(listener)) != 0) {
-        ucs_error("cannot listen on %s: %s%s", ucp_sockaddr_text(&listener->ends[0], text),
+                                  listener->fd, &listener->local, sizeof(listener->local));
+    if (error != 0 || (error = ucs_socket_local_address(listener->fd, &listener->local)) != 0) {
+        ucs_error("cannot listen on %s: %s%s", ucs_sockaddr_name(&listener->local).text,
                   strerror(error), ucs_errno_cure(error));
         return error == EADDRINUSE || error == ENOBUFS || ucs_errno_is_shortage(error)
                    ? ucs_status_from_errno(error)
@@ -193,13 +181,10 @@ ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_
 
     ucp_worker_lock(worker);
     ucs_status_t status = ucp_worker_check_process(worker);
-    if (status == UCS_OK) {
-        status = ucp_socket_open(worker, &params->sockaddr, UCP_SOCKET_LISTENING, &listener);
-    }
+    status = status ?: ucp_socket_open(worker, &params->sockaddr, UCP_SOCKET_LISTENING, &listener);
     if (status == UCS_OK && (status = ucp_listener_start(listener)) != UCS_OK) {
         ucp_socket_close(listener);
-    }
-    if (status == UCS_OK) {
+    } else if (status == UCS_OK) {
         if (has_on_request) {
             listener->on_request = params->conn_handler;
         } else {
@@ -230,7 +215,7 @@ void ucp_listener_destroy(ucp_listener_h handle)
 ucs_status_t ucp_listener_query(ucp_listener_h listener, ucp_listener_attr_t *attr)
 {
     if (attr->field_mask & UCP_LISTENER_ATTR_FIELD_SOCKADDR) {
-        attr->sockaddr = ((ucp_socket_t *)listener)->ends[0];
+        attr->sockaddr = ((ucp_socket_t *)listener)->local;
     }
     return UCS_OK;
 }
@@ -253,7 +238,7 @@ ucs_status_t ucp_conn_request_query(ucp_conn_request_h request, ucp_conn_request
     const ucp_socket_t *socket = (ucp_socket_t *)request;
 
     if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR) {
-        attr->client_address = socket->ends[1];
+        attr->client_address = socket->remote;
     }
     if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID) {
         attr->client_id = socket->in.client_id;

@@ -1,40 +1,7 @@
 /* The sockets of a handshake, the frames on them, and the client's side. */
 #include <ucp/connect/socket.h>
 
-#include <ucs/sys/fork.h>
-#include <ucs/sys/socket.h>
-
-#include <errno.h>
-#include <netdb.h>
 #include <netinet/tcp.h>
-
-const char *ucp_sockaddr_text(const struct sockaddr_storage *address, char text[UCP_SOCKADDR_TEXT])
-{
-    char host[INET6_ADDRSTRLEN + 16] = "?", port[8] = "?";
-
-    getnameinfo((const struct sockaddr *)address, sizeof(*address), host, sizeof(host), port,
-                sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
-    snprintf(text, UCP_SOCKADDR_TEXT, "%s port %s", host, port);
-    return text;
-}
-
-static ucs_status_t ucp_sockaddr_copy(const ucs_sock_addr_t *from, struct sockaddr_storage *to)
-{
-    int family = from->addr != NULL ? from->addr->sa_family : AF_UNSPEC;
-    if (family != AF_INET && family != AF_INET6) {
-        ucs_error("a socket address must be IPv4 or IPv6");
-        return UCS_ERR_INVALID_PARAM;
-    }
-    memcpy(to, from->addr,
-           family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6));
-    return UCS_OK;
-}
-
-int ucp_socket_note_local_end(ucp_socket_t *socket)
-{
-    socklen_t length = sizeof(socket->ends[0]);
-    return getsockname(socket->fd, (struct sockaddr *)&socket->ends[0], &length) == 0 ? 0 : errno;
-}
 
 void ucp_socket_close(ucp_socket_t *socket)
 {
@@ -70,10 +37,8 @@ ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t sta
 {
     ucp_socket_t *socket = fd >= 0 ? calloc(1, sizeof(*socket)) : NULL;
     if (socket == NULL) {
-        if (fd >= 0) {
-            ucs_fork_close(fd);
-            errno = ENOMEM;
-        }
+        errno = fd >= 0 ? ENOMEM : errno;
+        ucs_fork_close(fd);
         return NULL;
     }
 
@@ -88,7 +53,7 @@ ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t sta
     return socket;
 }
 
-ucs_status_t ucp_sockaddr_start_watching(ucp_worker_h worker)
+ucs_status_t ucp_sockets_start_watching(ucp_worker_h worker)
 {
     if (worker->sockets.fd >= 0) {
         return UCS_OK;
@@ -108,17 +73,16 @@ ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
                              ucp_socket_state_t state, ucp_socket_t **socket_p)
 {
     struct sockaddr_storage address = {0};
-    ucs_status_t status = ucp_sockaddr_copy(given, &address);
 
-    if (status == UCS_OK) {
-        status = ucp_sockaddr_start_watching(worker);
-    }
+    ucs_status_t status =
+        ucs_sockaddr_copy(&address, given->addr) ?: ucp_sockets_start_watching(worker);
     if (status != UCS_OK) {
         return status;
     }
 
-    *socket_p = ucp_socket_new(worker, ucs_socket_open(address.ss_family, SOCK_STREAM), state);
-    if (*socket_p == NULL) {
+    int fd = ucs_socket_open(address.ss_family, SOCK_STREAM);
+    ucp_socket_t *socket = *socket_p = ucp_socket_new(worker, fd, state);
+    if (socket == NULL) {
         ucs_error("cannot open a socket: %m%s", ucs_errno_cure(errno));
         return ucs_status_from_errno(errno);
     }
@@ -126,9 +90,9 @@ ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
     /* A frame never fills a window, so here the kernel's timeout spares a peer that is busy. */
     unsigned probe_s =
         ucs_socket_probe_seconds(ucs_time_from_sec(worker->context->settings.keepalive_interval));
-    ucs_socket_keep_alive((*socket_p)->fd, probe_s);
-    ucs_socket_set((*socket_p)->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 4000.0 * probe_s);
-    (*socket_p)->ends[state != UCP_SOCKET_LISTENING] = address;
+    ucs_socket_keep_alive(fd, probe_s);
+    ucs_socket_set(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 4000.0 * probe_s);
+    *(state == UCP_SOCKET_LISTENING ? &socket->local : &socket->remote) = address;
     return UCS_OK;
 }
 
@@ -148,34 +112,20 @@ bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with_addres
 
 ucs_status_t ucp_socket_receive(ucp_socket_t *socket)
 {
-    const size_t head = sizeof(socket->in);
+    ucp_wire_frame_t *in = &socket->in;
+    ucs_status_t status = ucs_socket_fill(socket->fd, in, sizeof(*in), &socket->in_received);
 
-    for (;;) {
-        bool has_head = socket->received >= head;
-        size_t total = head + (has_head ? socket->in.address_length : 0);
-        if (socket->received >= sizeof(socket->in.magic) &&
-            socket->in.magic != UCP_WIRE_FRAME_MAGIC) {
-            return UCS_ERR_INVALID_ADDR;
-        }
-        if (socket->received == total) {
-            return UCS_OK;
-        }
-        if (has_head && socket->address == NULL &&
-            (socket->address = malloc(total - head)) == NULL) {
-            return ucs_no_memory("a peer's address");
-        }
-
-        char *place = has_head ? socket->address + (socket->received - head)
-                               : (char *)&socket->in + socket->received;
-        ssize_t length = recv(socket->fd, place, total - socket->received, 0);
-        if (length == 0 || (length < 0 && errno == ECONNRESET)) {
-            return UCS_ERR_CONNECTION_RESET;
-        }
-        if (length < 0) {
-            return ucs_socket_must_wait() ? UCS_INPROGRESS : UCS_ERR_ENDPOINT_TIMEOUT;
-        }
-        socket->received += length;
+    if (socket->in_received >= sizeof(in->magic) && in->magic != UCP_WIRE_FRAME_MAGIC) {
+        return UCS_ERR_INVALID_ADDR;
     }
+    if (status != UCS_OK || in->address_length == 0) {
+        return status;
+    }
+    if (socket->address == NULL && (socket->address = malloc(in->address_length)) == NULL) {
+        return ucs_no_memory("a peer's address");
+    }
+    return ucs_socket_fill(socket->fd, socket->address, in->address_length,
+                           &socket->address_received);
 }
 
 bool ucp_socket_unpack_address(const ucp_socket_t *socket, ucp_peer_address_t *address)
@@ -185,38 +135,42 @@ bool ucp_socket_unpack_address(const ucp_socket_t *socket, ucp_peer_address_t *a
 
 void ucp_socket_fail(ucp_socket_t *socket, ucs_status_t status, const char *cause)
 {
-    char text[UCP_SOCKADDR_TEXT];
-
     ucp_ep_fail(socket->ep, status, "no connection with %s: %s",
-                ucp_sockaddr_text(&socket->ends[1], text), cause);
+                ucs_sockaddr_name(&socket->remote).text, cause);
     ucp_socket_close(socket);
 }
 
 ucs_status_t ucp_socket_make_ep(ucp_socket_t *socket)
 {
-    struct sockaddr_storage *ends = malloc(sizeof(socket->ends));
+    struct sockaddr_storage *ends = malloc(2 * sizeof(*ends));
     socket->ep = ends != NULL ? ucp_connect_new_ep(socket->worker) : NULL;
     if (socket->ep == NULL) {
         free(ends);
         return ucs_no_memory("an endpoint");
     }
+    ends[0] = socket->local;
+    ends[1] = socket->remote;
+    ucp_connection(socket->ep)->sockaddrs = ends;
     ucp_connection(socket->ep)->socket = socket;
-    ucp_connection(socket->ep)->sockaddrs = memcpy(ends, socket->ends, sizeof(socket->ends));
     return UCS_OK;
+}
+
+static void ucp_client_fail_connect(ucp_socket_t *socket, int error)
+{
+    ucp_socket_fail(socket, error == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED : UCS_ERR_UNREACHABLE,
+                    strerror(error));
 }
 
 static void ucp_client_on_connected(ucp_socket_t *socket)
 {
-    ucs_socket_refresh(socket->fd, (struct sockaddr *)&socket->ends[1], sizeof(socket->ends[1]));
+    ucs_socket_refresh(socket->fd, (struct sockaddr *)&socket->remote, sizeof(socket->remote));
     if (ucp_socket_send(socket, UCS_OK, true)) {
-        ucp_socket_note_local_end(socket);
-        ucp_connection(socket->ep)->sockaddrs[0] = socket->ends[0];
+        ucs_socket_local_address(socket->fd, &ucp_connection(socket->ep)->sockaddrs[0]);
         if (ucp_socket_enter(socket, UCP_SOCKET_CLIENT_READING) != UCS_OK) {
             ucp_socket_fail(socket, UCS_ERR_NO_MEMORY, strerror(errno));
         }
     } else if (!ucs_socket_must_wait()) {
-        ucp_socket_fail(socket, errno == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED : UCS_ERR_UNREACHABLE,
-                        strerror(errno));
+        ucp_client_fail_connect(socket, errno);
     }
 }
 
@@ -238,7 +192,7 @@ static void ucp_client_on_reply(ucp_socket_t *socket, ucs_status_t status)
     } else if (status != UCS_OK || !ucp_socket_unpack_address(socket, &server)) {
         ucp_socket_fail(socket, UCS_ERR_UNREACHABLE,
                         "it is not a Laneway listener of this release");
-    } else if ((status = ucp_connect_bind(ep, &server, socket->out.key)) != UCS_OK) {
+    } else if ((status = ucp_connect_bind(ep, &server, socket->out.key, NULL)) != UCS_OK) {
         ucp_socket_fail(socket, status, ucs_status_string(status));
         ucp_ep_forget_reason(ep);
     } else {
@@ -248,9 +202,21 @@ static void ucp_client_on_reply(ucp_socket_t *socket, ucs_status_t status)
     }
 }
 
+static ucs_status_t ucp_client_bind(ucp_socket_t *socket, const struct sockaddr *given)
+{
+    struct sockaddr_storage *local = &socket->local;
+
+    ucs_status_t status = ucs_sockaddr_copy(local, given);
+    if (status == UCS_OK && bind(socket->fd, (struct sockaddr *)local, sizeof(*local)) < 0) {
+        ucs_error("cannot connect from %s: %m", ucs_sockaddr_name(local).text);
+        return UCS_ERR_INVALID_ADDR;
+    }
+    return status;
+}
+
 ucs_status_t ucp_client_connect(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p)
 {
-    char text[UCP_SOCKADDR_TEXT];
+    uint32_t flags = UCP_PARAM(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0);
     ucp_socket_t *socket;
 
     ucs_status_t status =
@@ -258,40 +224,25 @@ ucs_status_t ucp_client_connect(ucp_worker_h worker, const ucp_ep_params_t *para
     if (status != UCS_OK) {
         return status;
     }
-
     if (params->field_mask & UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
-        status = ucp_sockaddr_copy(&params->local_sockaddr, &socket->ends[0]);
-        if (status == UCS_OK &&
-            bind(socket->fd, (struct sockaddr *)&socket->ends[0], sizeof(socket->ends[0])) < 0) {
-            ucs_error("cannot connect from %s: %m", ucp_sockaddr_text(&socket->ends[0], text));
-            status = UCS_ERR_INVALID_ADDR;
-        }
+        status = ucp_client_bind(socket, params->local_sockaddr.addr);
     }
-
-    int error = 0;
-    if (status == UCS_OK) {
-        if (connect(socket->fd, (struct sockaddr *)&socket->ends[1], sizeof(socket->ends[1])) < 0) {
-            error = errno;
-        }
-        ucp_socket_note_local_end(socket);
-        status = ucp_socket_make_ep(socket);
-    }
-    if (status != UCS_OK) {
+    if (status != UCS_OK || (status = ucp_socket_make_ep(socket)) != UCS_OK) {
         ucp_socket_close(socket);
         return status;
     }
 
     *ep_p = socket->ep;
     socket->out.key = ucp_connect_random_key();
-    if (UCP_PARAM(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) &
-        UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID) {
-        socket->out.client_id = worker->client_id;
-    }
+    socket->out.client_id = flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID ? worker->client_id : 0;
+
+    int result = connect(socket->fd, (struct sockaddr *)&socket->remote, sizeof(socket->remote));
+    int error = result < 0 ? errno : 0;
+    ucs_socket_local_address(socket->fd, &ucp_connection(socket->ep)->sockaddrs[0]);
     if (error == 0 || error == EINPROGRESS) {
         ucp_client_on_connected(socket);
     } else {
-        ucp_socket_fail(socket, error == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED : UCS_ERR_UNREACHABLE,
-                        strerror(error));
+        ucp_client_fail_connect(socket, error);
     }
     return UCS_OK;
 }

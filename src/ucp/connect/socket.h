@@ -16,10 +16,7 @@
 #include <ucp/wire/frame.h>
 
 #include <ucs/async/listener.h>
-
-#include <netinet/in.h>
-
-#define UCP_SOCKADDR_TEXT (INET6_ADDRSTRLEN + 32)
+#include <ucs/sys/socket.h>
 
 typedef enum {
     UCP_SOCKET_LISTENING,           /* watched by its tcp_listener */
@@ -37,7 +34,7 @@ typedef struct ucp_socket {
     ucp_worker_h worker;
     int fd;
     ucp_socket_state_t state;
-    struct sockaddr_storage ends[2]; /* local, remote */
+    struct sockaddr_storage local, remote;
 
     ucp_listener_conn_handler_t on_request;
     ucp_listener_accept_handler_t on_accept;
@@ -47,8 +44,8 @@ typedef struct ucp_socket {
     ucs_pending_conn_t pending_conn; /* likewise */
     ucp_ep_h ep;
     ucp_wire_frame_t out, in;
-    char *address;
-    size_t received;
+    char *address; /* the worker address that follows `in` */
+    size_t in_received, address_received;
 } ucp_socket_t;
 
 /* socket.c */
@@ -62,9 +59,7 @@ void ucp_socket_on_hello(void *handle, ucs_status_t status, void *ep);
 unsigned ucp_sockets_attend(ucp_worker_h worker);
 void ucp_sockets_cleanup(ucp_worker_h worker);
 
-const char *ucp_sockaddr_text(const struct sockaddr_storage *address, char text[UCP_SOCKADDR_TEXT]);
-
-ucs_status_t ucp_sockaddr_start_watching(ucp_worker_h worker);
+ucs_status_t ucp_sockets_start_watching(ucp_worker_h worker);
 
 /* Takes over a descriptor, which may be -1 with errno set. A failure is NULL, with errno set. */
 ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t state);
@@ -72,7 +67,6 @@ ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t sta
 ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
                              ucp_socket_state_t state, ucp_socket_t **socket_p);
 void ucp_socket_close(ucp_socket_t *socket);
-int ucp_socket_note_local_end(ucp_socket_t *socket); /* returns an errno */
 ucs_status_t ucp_socket_enter(ucp_socket_t *socket, ucp_socket_state_t state);
 bool ucp_socket_send(ucp_socket_t *socket, ucs_status_t status, bool with_address);
 

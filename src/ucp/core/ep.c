@@ -9,9 +9,6 @@
 /* A retired endpoint's memory is used again only when so many others have retired after it. */
 #define UCP_EP_QUARANTINE 64
 
-/* The reason of a failure whose own words found no memory. */
-static char ucp_ep_no_words[1];
-
 void ucp_ep_set_state(ucp_ep_h ep, ucp_ep_state_t state)
 {
     static const unsigned sources[] = {
@@ -117,12 +114,13 @@ void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...)
     va_list args;
     va_start(args, format);
     if (vasprintf(&ep->reason, format, args) < 0) {
-        ep->reason = ucp_ep_no_words;
+        ep->reason = NULL;
     }
     va_end(args);
 
     ucp_ep_set_state(ep, UCP_EP_FAILED);
     ep->status = status;
+    ep->flags |= UCP_EP_FAILURE_UNLOGGED;
     ep->may_copy = false;
     ucp_ep_wake(ep);
 }
@@ -134,9 +132,8 @@ void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what)
 
 void ucp_ep_forget_reason(ucp_ep_h ep)
 {
-    if (ep->reason != ucp_ep_no_words) {
-        free(ep->reason);
-    }
+    ep->flags &= ~UCP_EP_FAILURE_UNLOGGED;
+    free(ep->reason);
     ep->reason = NULL;
 }
 
@@ -146,7 +143,7 @@ static void ucp_ep_explain(ucp_ep_h ep, bool has_cost_something)
 {
     bool is_departure = ep->status == UCS_ERR_CONNECTION_RESET || ep->status == UCS_ERR_REJECTED;
 
-    if (ep->reason == NULL || ep->status == UCS_ERR_CANCELED ||
+    if (!(ep->flags & UCP_EP_FAILURE_UNLOGGED) || ep->status == UCS_ERR_CANCELED ||
         (is_departure && !has_cost_something)) {
         return;
     }
@@ -155,17 +152,15 @@ static void ucp_ep_explain(ucp_ep_h ep, bool has_cost_something)
     } else {
         ucs_log(is_departure && ep->handler.cb != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
                 "endpoint %s has failed: %s", ep->name[0] != '\0' ? ep->name : "from a peer",
-                ep->reason != ucp_ep_no_words ? ep->reason : ucs_status_string(ep->status));
+                ep->reason ?: ucs_status_string(ep->status));
     }
     ucp_ep_forget_reason(ep);
 }
 
 ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters)
 {
-    uct_ep_h lane = ep->lanes[UCP_LANE_ORDERED];
-
-    if (lane != NULL && uct_ext_ep_status(lane) != UCS_OK && ep->channel->fixed_lane != 0) {
-        ucp_lane_fail_ep(ep, lane);
+    if (ucp_lane_status(ep, UCP_LANE_ORDERED) != UCS_OK && ep->channel->fixed_lane != 0) {
+        ucp_lane_fail_ep(ep, ep->lanes[UCP_LANE_ORDERED]);
     }
     if (!ucp_ep_has_failed(ep) || (status != ep->status && status != UCS_ERR_CANCELED)) {
         return status;

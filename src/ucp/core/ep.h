@@ -37,6 +37,7 @@ enum {
     UCP_EP_MAY_NEED_FLUSH = UCS_BIT(2), /* see ucp_ep_note_work() */
     UCP_EP_HANDLES_ERRORS = UCS_BIT(3), /* the user wants to know when the connection ends */
     UCP_EP_HAS_UNREAD_DATA = UCS_BIT(4), /* that only this endpoint can give to the user */
+    UCP_EP_FAILURE_UNLOGGED = UCS_BIT(5)
 };
 
 /* What an endpoint knows of the other end. */
@@ -56,9 +57,8 @@ typedef struct {
     ucs_status_t (*flush)(struct ucp_request *request); /* a step: waits until all have left */
     bool (*is_flushed)(const struct ucp_ep *ep);        /* a flush would not wait */
 
-    ucp_lanes_t
-        fixed_lane; /* the bit of the one lane that all messages take; 0 if that can change */
-    bool is_zcopy;  /* the transport reads a long message's data after the send returns */
+    ucp_lanes_t fixed_lane; /* the one lane that all messages take; 0 if the lane can change */
+    bool is_zcopy;          /* the transport reads a long message's data after the send returns */
 } ucp_channel_t;
 
 typedef struct ucp_ep {
@@ -183,7 +183,7 @@ UCS_INLINE void ucp_ep_drop_count(ucp_ep_h ep, uint32_t *count)
 /* In state CONNECTING, and hidden. Returns NULL, with a line of log, when memory has run out. */
 ucp_ep_h ucp_ep_new(ucp_worker_h worker);
 
-/* Gives a feature its zeroed struct. Returns NULL, with a line of log, when memory has run out. */
+/* Gives a feature its zeroed struct. Logs an error and returns NULL if memory has run out. */
 void *ucp_ep_make_state(ucp_ep_h ep, ucp_slot_t slot, size_t size);
 void ucp_ep_free_state(ucp_ep_h ep, ucp_slot_t slot);
 

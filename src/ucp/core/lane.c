@@ -1,35 +1,5 @@
 #include <ucp/core/lane.h>
 
-ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key,
-                            uct_iface_h ours, uint64_t theirs)
-{
-    const ucp_address_entry_t *entries[UCP_MAX_LANES];
-    const ucp_lane_config_t *config;
-    size_t size = sizeof(ucp_ep_peer_t);
-
-    ucs_status_t status = ucp_lanes_choose(ep->worker, peer, ours, theirs, &config, entries);
-    if (status != UCS_OK) {
-        return status;
-    }
-    for (ucp_lane_t lane = 0; lane < config->key.lane_count; lane++) {
-        size += ucp_address_entry_size(entries[lane]);
-    }
-    ucp_ep_peer_t *kept = realloc(ep->peer, size);
-    if (kept == NULL) {
-        return ucs_no_memory("an endpoint");
-    }
-
-    *kept = (ucp_ep_peer_t){key, peer->head->context_id, peer->head->window, false};
-    void *end = kept->entries;
-    for (ucp_lane_t lane = 0; lane < config->key.lane_count; lane++) {
-        end = mempcpy(end, entries[lane], ucp_address_entry_size(entries[lane]));
-        uct_ext_iface_admit(config->ifaces[lane]->handle, ucp_address_entry_iface(entries[lane]));
-    }
-    ep->peer = kept;
-    ep->config = config;
-    return UCS_OK;
-}
-
 ucs_status_t ucp_lane_open(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver)
 {
     const ucp_address_entry_t *entry = ep->peer->entries;
@@ -37,9 +7,9 @@ ucs_status_t ucp_lane_open(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver)
         entry = UCS_PTR_BYTE_OFFSET(entry, ucp_address_entry_size(entry));
     }
 
-    const uct_ep_params_t params = {.field_mask =
-                                        UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_USER_DATA |
-                                        UCT_EP_PARAM_FIELD_DEV_ADDR | UCT_EP_PARAM_FIELD_IFACE_ADDR,
+    const uint64_t fields = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_USER_DATA |
+                            UCT_EP_PARAM_FIELD_DEV_ADDR | UCT_EP_PARAM_FIELD_IFACE_ADDR;
+    const uct_ep_params_t params = {.field_mask = fields,
                                     .iface = ucp_ep_iface(ep, lane)->handle,
                                     .user_data = receiver,
                                     .dev_addr = (const uct_device_addr_t *)entry->bytes,
@@ -53,7 +23,7 @@ ucs_status_t ucp_lane_open(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver)
 ucp_lanes_t ucp_lanes_alive(const ucp_ep_t *ep, ucp_lanes_t lanes)
 {
     ucp_for_each_lane (lane, lanes) {
-        if (ep->lanes[lane] != NULL && uct_ext_ep_status(ep->lanes[lane]) != UCS_OK) {
+        if (ucp_lane_status(ep, lane) != UCS_OK) {
             lanes &= ~UCS_BIT(lane);
         }
     }
@@ -73,8 +43,7 @@ uct_ep_h ucp_lane_get(ucp_ep_h ep, ucp_lane_t lane)
 
 ucs_status_t ucp_lane_error(const ucp_ep_t *ep, ucp_lane_t lane)
 {
-    uct_ep_h uct_ep = ep->lanes[lane];
-    return ep->status ?: (uct_ep != NULL ? uct_ext_ep_status(uct_ep) : UCS_OK) ?: UCS_ERR_UNREACHABLE;
+    return ep->status ?: ucp_lane_status(ep, lane) ?: UCS_ERR_UNREACHABLE;
 }
 
 void ucp_lane_fail_ep(ucp_ep_h ep, uct_ep_h uct_ep)

@@ -3,20 +3,31 @@
 
 #include <ucp/core/ep.h>
 
+/* The two ends of a lane on which a peer's hello has arrived. */
+typedef struct {
+    uct_iface_h iface;
+    uint32_t peer_resource;
+} ucp_lane_ends_t;
+
 /*
- * Chooses the lanes to a peer, and keeps what is needed to open them later. Both sides come to the
- * same lanes if they know the same addresses. A side that the peer has reached first is told its
- * ordered lane instead: our interface `ours` (NULL to choose), and the peer's resource `theirs`.
- * Logs a failure.
+ * Chooses the lanes to a peer, and keeps what is needed to open them later. Both sides choose the
+ * same lanes from the same addresses. `ordered` is NULL, or the ordered lane that the peer has
+ * already opened. Logs a failure.
  */
 ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key,
-                            uct_iface_h ours, uint64_t theirs);
+                            const ucp_lane_ends_t *ordered);
 
 /* What arrives on the lane goes to `receiver`. */
 ucs_status_t ucp_lane_open(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver);
 
 /* Opens it at the first call. Returns NULL if it, or the endpoint, has failed. */
 uct_ep_h ucp_lane_get(ucp_ep_h ep, ucp_lane_t lane);
+
+/* The transport's failure on the lane, or UCS_OK. A lane that is not open has no failure. */
+static inline ucs_status_t ucp_lane_status(const ucp_ep_t *ep, ucp_lane_t lane)
+{
+    return ep->lanes[lane] != NULL ? uct_ext_ep_status(ep->lanes[lane]) : UCS_OK;
+}
 
 /* Why ucp_lane_get() has returned NULL. */
 ucs_status_t ucp_lane_error(const ucp_ep_t *ep, ucp_lane_t lane);

@@ -56,21 +56,15 @@ typedef struct ucp_lane_config {
     struct ucp_lane_config *next;
     ucp_lane_config_key_t key;
     const ucp_iface_t *ifaces[UCP_MAX_LANES];
-    uint32_t short_limit; /* sends below this size are UCP_PROTO_SHORT */
-    uint32_t
-        short_put_limit; /* puts below this size are UCP_PROTO_RMA_SHORT, on the ordered lane */
-    size_t message_put_limit; /* and below this one, UCP_PROTO_RMA_MESSAGE */
+    uint32_t short_limit;     /* sends below this size are UCP_PROTO_SHORT */
+    uint32_t short_put_limit; /* puts below this size are UCP_PROTO_RMA_SHORT on lane 0 */
+    size_t message_put_limit; /* puts below this size are UCP_PROTO_RMA_MESSAGE */
     size_t buffered_limit;    /* sends below this size must not wait for a receive to be posted */
     ucp_model_t model;
 
     /* For each memory type, or NULL. Each table is built when it is first needed. */
     ucp_proto_tables_t *tables[UCS_MEMORY_TYPE_LAST];
 } ucp_lane_config_t;
-
-/* See ucp_lanes_init(). Also gives the peer's entry for each lane. */
-ucs_status_t ucp_lanes_choose(ucp_worker_h worker, const ucp_peer_address_t *peer, uct_iface_h ours,
-                              uint64_t theirs, const ucp_lane_config_t **config_p,
-                              const ucp_address_entry_t *entries[UCP_MAX_LANES]);
 
 void ucp_lane_configs_free(ucp_worker_h worker);
 

@@ -1,9 +1,8 @@
 /* Choosing the lanes to a peer, from the two addresses. */
+#include <ucp/core/lane.h>
 #include <ucp/core/tables.h>
 
 #include <ucs/config/value.h>
-
-#include <string.h>
 
 /* A lane is judged by the time for a message of the size that its role is for. */
 #define UCP_TYPICAL_MESSAGE  1024
@@ -29,8 +28,9 @@ typedef struct {
 typedef struct {
     ucp_worker_h worker;
     const ucp_peer_address_t *peer;
+    const ucp_lane_ends_t *ordered; /* the peer's choice, or NULL */
     ucp_lane_config_key_t key;
-    const ucp_address_entry_t **entries;
+    const ucp_address_entry_t *entries[UCP_MAX_LANES]; /* the peer's end of each lane */
 } ucp_selection_t;
 
 static bool ucp_selection_is_network(const ucp_selection_t *selection, unsigned resource)
@@ -111,43 +111,46 @@ static ucp_lane_t ucp_lane_add(ucp_selection_t *selection, ucp_candidate_t chose
         return UCP_NO_LANE;
     }
     selection->entries[key->lane_count] = entry;
-    key->lanes[key->lane_count] = (ucp_lane_key_t){entry->latency,
-                                                   entry->bandwidth,
-                                                   entry->max_copy,
-                                                   chosen.resource,
-                                                   entry->resource,
-                                                   entry->md,
-                                                   0};
+    key->lanes[key->lane_count] =
+        (ucp_lane_key_t){entry->latency,  entry->bandwidth, entry->max_copy,
+                         chosen.resource, entry->resource,  .peer_md = entry->md};
     return key->lane_count++;
 }
 
-/* The lanes for atomics all lead to one device of the peer's. */
-static bool ucp_lanes_share_a_device(const ucp_lane_config_key_t *key, ucp_role_t role,
-                                     ucp_lanes_t lanes, unsigned resource,
-                                     const ucp_address_entry_t *entry)
+/* Whether a role may take this pair of devices, beside the lanes that it has already. */
+static bool ucp_lane_is_allowed(const ucp_selection_t *selection, ucp_role_t role,
+                                ucp_lanes_t beside, unsigned resource,
+                                const ucp_address_entry_t *entry)
 {
-    ucp_for_each_lane (lane, lanes) {
-        if (key->lanes[lane].resource == resource ||
-            (key->lanes[lane].peer_resource == entry->resource && role != UCP_ROLE_ATOMICS)) {
-            return true;
+    const ucp_lane_ends_t *ordered = selection->ordered;
+
+    if (ordered != NULL && selection->key.lane_count == 0) {
+        return selection->worker->ifaces[resource].handle == ordered->iface &&
+               entry->resource == ordered->peer_resource;
+    }
+
+    /* Lanes share no device, except that all lanes for atomics lead to the same NIC of the peer. */
+    ucp_for_each_lane (lane, beside) {
+        const ucp_lane_key_t *other = &selection->key.lanes[lane];
+        if (other->resource == resource ||
+            (other->peer_resource == entry->resource && role != UCP_ROLE_ATOMICS)) {
+            return false;
         }
     }
-    return false;
+    return beside == 0 || ucp_selection_is_network(selection, resource);
 }
 
-/* Adds the best lane for a role. Beside others, it must be a sure way between further devices. */
+/* Adds the best lane for a role. Only the first lane of a role may lead through a router. */
 static ucp_lane_t ucp_lane_select(ucp_selection_t *selection, ucp_role_t role, ucp_lanes_t beside)
 {
+    uct_reach_t least_reach = beside == 0 ? UCT_REACH_ROUTED : UCT_REACH_DIRECT;
     ucp_candidate_t best = {0};
 
     for (unsigned i = 0; i < selection->worker->context->resource_count; i++) {
         for (unsigned j = 0; j < selection->peer->head->count; j++) {
             const ucp_address_entry_t *entry = selection->peer->entries[j];
-            if (beside == 0) {
-                ucp_lane_consider(selection, role, i, entry, UCT_REACH_ROUTED, &best);
-            } else if (ucp_selection_is_network(selection, i) &&
-                       !ucp_lanes_share_a_device(&selection->key, role, beside, i, entry)) {
-                ucp_lane_consider(selection, role, i, entry, UCT_REACH_DIRECT, &best);
+            if (ucp_lane_is_allowed(selection, role, beside, i, entry)) {
+                ucp_lane_consider(selection, role, i, entry, least_reach, &best);
             }
         }
     }
@@ -165,21 +168,6 @@ static ucp_lanes_t ucp_lanes_select(ucp_selection_t *selection, ucp_role_t role,
         lanes |= UCS_BIT(lane);
     }
     return lanes;
-}
-
-static void ucp_select_told(ucp_selection_t *selection, uct_iface_h ours, uint64_t theirs)
-{
-    ucp_candidate_t told = {0};
-
-    for (unsigned i = 0; i < selection->worker->context->resource_count; i++) {
-        for (unsigned j = 0; j < selection->peer->head->count; j++) {
-            const ucp_address_entry_t *entry = selection->peer->entries[j];
-            if (selection->worker->ifaces[i].handle == ours && entry->resource == theirs) {
-                ucp_lane_consider(selection, UCP_ROLE_MESSAGES, i, entry, UCT_REACH_ROUTED, &told);
-            }
-        }
-    }
-    ucp_lane_add(selection, told);
 }
 
 /* The message lanes that are byte streams. One from a device to itself crosses no wire, so is no
@@ -223,7 +211,6 @@ static const ucp_lane_config_t *ucp_lane_config_get(ucp_worker_h worker,
 
     config = calloc(1, sizeof(*config));
     if (config == NULL) {
-        ucs_error("no memory for an endpoint's protocol tables");
         return NULL;
     }
     config->key = *key;
@@ -263,36 +250,55 @@ static void ucp_lane_config_explain_unreachable(ucp_worker_h worker, const ucp_p
               tried);
 }
 
-ucs_status_t ucp_lanes_choose(ucp_worker_h worker, const ucp_peer_address_t *peer, uct_iface_h ours,
-                              uint64_t theirs, const ucp_lane_config_t **config_p,
-                              const ucp_address_entry_t *entries[UCP_MAX_LANES])
+/* Gives every other role its lanes, once the ordered lane has been chosen. */
+static void ucp_select_other_lanes(ucp_selection_t *selection)
 {
-    ucp_selection_t selection = {.worker = worker, .peer = peer, .entries = entries};
-    ucp_lane_config_key_t *key = &selection.key;
+    ucp_lane_config_key_t *key = &selection->key;
 
-    if (ours != NULL) {
-        ucp_select_told(&selection, ours, theirs);
-    } else {
-        ucp_lane_select(&selection, UCP_ROLE_MESSAGES, 0);
+    key->bulk = ucp_lane_select(selection, UCP_ROLE_BULK, 0);
+    key->atomic = ucp_lane_select(selection, UCP_ROLE_ATOMICS, 0);
+    key->message_lanes = key->is_loopback
+                             ? UCS_BIT(UCP_LANE_ORDERED)
+                             : ucp_lanes_select(selection, UCP_ROLE_MESSAGES, UCP_LANE_ORDERED);
+    key->rails = key->bulk != UCP_NO_LANE ? ucp_lanes_select(selection, UCP_ROLE_BULK, key->bulk)
+                                          : ucp_select_streams(selection);
+    if (key->atomic != UCP_NO_LANE && !key->is_loopback) {
+        ucp_lane_select(selection, UCP_ROLE_ATOMICS, UCS_BIT(key->atomic)); /* a spare */
     }
-    if (key->lane_count == 0) {
+}
+
+ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key,
+                            const ucp_lane_ends_t *ordered)
+{
+    ucp_worker_h worker = ep->worker;
+    ucp_selection_t selection = {.worker = worker, .peer = peer, .ordered = ordered};
+
+    if (ucp_lane_select(&selection, UCP_ROLE_MESSAGES, 0) == UCP_NO_LANE) {
         ucp_lane_config_explain_unreachable(worker, peer);
         return UCS_ERR_UNREACHABLE;
     }
+    selection.key.is_same_host = peer->head->host_id == worker->address.head->host_id;
+    selection.key.is_loopback = peer->head->worker_id == worker->id;
+    ucp_select_other_lanes(&selection);
 
-    key->is_same_host = peer->head->host_id == worker->address.head->host_id;
-    key->is_loopback = peer->head->worker_id == worker->id;
-    key->bulk = ucp_lane_select(&selection, UCP_ROLE_BULK, 0);
-    key->atomic = ucp_lane_select(&selection, UCP_ROLE_ATOMICS, 0);
-    key->message_lanes = key->is_loopback
-                             ? UCS_BIT(UCP_LANE_ORDERED)
-                             : ucp_lanes_select(&selection, UCP_ROLE_MESSAGES, UCP_LANE_ORDERED);
-    key->rails = key->bulk != UCP_NO_LANE ? ucp_lanes_select(&selection, UCP_ROLE_BULK, key->bulk)
-                                          : ucp_select_streams(&selection);
-    if (key->atomic != UCP_NO_LANE && !key->is_loopback) {
-        ucp_lane_select(&selection, UCP_ROLE_ATOMICS, UCS_BIT(key->atomic)); /* a spare */
+    size_t size = sizeof(ucp_ep_peer_t);
+    for (ucp_lane_t lane = 0; lane < selection.key.lane_count; lane++) {
+        size += ucp_address_entry_size(selection.entries[lane]);
+    }
+    const ucp_lane_config_t *config = ucp_lane_config_get(worker, peer, &selection.key);
+    ucp_ep_peer_t *kept = config != NULL ? realloc(ep->peer, size) : NULL;
+    if (kept == NULL) {
+        return ucs_no_memory("an endpoint");
     }
 
-    *config_p = ucp_lane_config_get(worker, peer, key);
-    return *config_p != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+    *kept = (ucp_ep_peer_t){key, peer->head->context_id, peer->head->window, false};
+    void *end = kept->entries;
+    for (ucp_lane_t lane = 0; lane < config->key.lane_count; lane++) {
+        const ucp_address_entry_t *entry = selection.entries[lane];
+        end = mempcpy(end, entry, ucp_address_entry_size(entry));
+        uct_ext_iface_admit(config->ifaces[lane]->handle, ucp_address_entry_iface(entry));
+    }
+    ep->peer = kept;
+    ep->config = config;
+    return UCS_OK;
 }

@@ -1,8 +1,6 @@
 /* How requests end, and the public calls that look at them or let them go. */
 #include <ucp/core/request.h>
 
-static const ucp_request_param_t ucp_request_no_param;
-
 void ucp_request_on_last_ref(uct_completion_t *refs)
 {
     ucp_request_complete(ucs_container_of(refs, ucp_request_t, refs));
@@ -62,7 +60,7 @@ ucs_status_ptr_t ucp_request_return_later(ucp_request_t *request)
 static ucp_request_t *ucp_request_get_own(ucp_worker_h worker, ucp_request_kind_t kind,
                                           ucp_send_nbx_callback_t callback, void *arg)
 {
-    ucp_request_t *request = ucp_request_get(worker, kind, &ucp_request_no_param);
+    ucp_request_t *request = ucp_request_get(worker, kind, &(ucp_request_param_t){0});
     if (request != NULL) {
         request->flags = UCP_REQUEST_RELEASED;
         request->callback = (void (*)(void))callback;

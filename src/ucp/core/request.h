@@ -186,13 +186,6 @@ UCS_INLINE void ucp_request_attach(ucp_request_t *request, ucp_ep_h ep)
     }
 }
 
-UCS_INLINE ucp_buffer_kind_t ucp_request_buffer_kind(const ucp_request_t *request)
-{
-    return !ucp_data_is_contiguous(&request->data) ? UCP_BUFFER_SCATTERED
-           : request->memh != NULL                 ? UCP_BUFFER_REGISTERED
-                                                   : UCP_BUFFER_CONTIGUOUS;
-}
-
 /* Keeps the first error. UCS_OK changes nothing. */
 UCS_INLINE void ucp_request_set_error(ucp_request_t *request, ucs_status_t status)
 {

@@ -7,12 +7,16 @@
 UCS_INLINE ucp_select_key_t ucp_request_key(const ucp_request_t *request, ucp_operation_t operation)
 {
     bool is_one_of_many = (request->flags & UCP_REQUEST_MULTI) || request->ep->requests > 1;
+    ucp_select_key_t key = {operation, UCP_BUFFER_SCATTERED, UCP_PATTERN_FAST,
+                            request->data.memory_type};
 
-    return (ucp_select_key_t){operation, ucp_request_buffer_kind(request),
-                              request->flags & UCP_REQUEST_FAST ? UCP_PATTERN_FAST
-                              : is_one_of_many                  ? UCP_PATTERN_STREAM
-                                                                : ucp_usual_pattern(operation),
-                              request->data.memory_type};
+    if (ucp_data_is_contiguous(&request->data)) {
+        key.buffer = request->memh != NULL ? UCP_BUFFER_REGISTERED : UCP_BUFFER_CONTIGUOUS;
+    }
+    if (!(request->flags & UCP_REQUEST_FAST)) {
+        key.pattern = is_one_of_many ? UCP_PATTERN_STREAM : ucp_usual_pattern(operation);
+    }
+    return key;
 }
 
 /* Fills in the model and the limits of a configuration that has its key and interfaces. */

@@ -4,14 +4,11 @@
 #include <ucp/model/adapt.h>
 
 #include <ucs/config/value.h>
+#include <ucs/debug/box.h>
 
 #include <fnmatch.h>
-#include <string.h>
-#include <sys/time.h>
-#include <unistd.h>
 
-#define UCP_PREFIX_MAX  128
-#define UCP_TABLE_WIDTH 3
+_Static_assert(UCP_CELL_MAX <= UCS_BOX_TEXT_MAX && UCP_TITLE_MAX <= UCS_BOX_TEXT_MAX, "text fits");
 
 const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char title[UCP_TITLE_MAX])
 {
@@ -64,53 +61,12 @@ const char *ucp_lanes_text(const ucp_lane_config_t *config, ucp_lanes_t lanes,
     return text;
 }
 
-static void ucp_print_rule(const char *prefix, const int *widths, FILE *stream)
-{
-    fprintf(stream, "%s+", prefix);
-    for (int column = 0; column < UCP_TABLE_WIDTH; column++) {
-        for (int i = 0; i < widths[column] + 2; i++) {
-            fputc('-', stream);
-        }
-        fputc('+', stream);
-    }
-    fputc('\n', stream);
-}
-
-/* The first row is the heading. */
-static void ucp_print_box(const char *prefix, char titles[2][UCP_TITLE_MAX],
-                          char (*rows)[UCP_TABLE_WIDTH][UCP_CELL_MAX], unsigned count, FILE *stream)
-{
-    int widths[UCP_TABLE_WIDTH] = {0};
-
-    for (unsigned i = 0; i < count * UCP_TABLE_WIDTH; i++) {
-        unsigned column = i % UCP_TABLE_WIDTH;
-        widths[column] = ucs_max(widths[column], (int)strlen(rows[i / UCP_TABLE_WIDTH][column]));
-    }
-    int sides = widths[0] + widths[2] + 6;
-    int longest = ucs_max(strlen(titles[0]), strlen(titles[1]));
-    widths[1] = ucs_max(widths[1], longest - sides);
-
-    ucp_print_rule(prefix, widths, stream);
-    for (unsigned i = 0; i < 2; i++) {
-        fprintf(stream, "%s| %-*s |\n", prefix, sides + widths[1], titles[i]);
-    }
-    for (unsigned i = 0; i < count; i++) {
-        if (i <= 1) {
-            ucp_print_rule(prefix, widths, stream);
-        }
-        fprintf(stream, "%s| %*s | %-*s | %-*s |\n", prefix, widths[0], rows[i][0], widths[1],
-                rows[i][1], widths[2], rows[i][2]);
-    }
-    ucp_print_rule(prefix, widths, stream);
-}
-
 void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_select_key_t key,
                      const char *pattern, FILE *stream)
 {
-    char rows[UCP_TABLE_MAX_RANGES + 1][UCP_TABLE_WIDTH][UCP_CELL_MAX] = {
-        {"Range", "Description", "Config"}};
-    char titles[2][UCP_TITLE_MAX], first[UCS_SIZE_TEXT_MAX], last[UCS_SIZE_TEXT_MAX];
-    char prefix[UCP_PREFIX_MAX] = "# ";
+    ucs_box_row_t rows[UCP_TABLE_MAX_RANGES + 1] = {{"Range", "Description", "Config"}};
+    ucs_box_text_t titles[UCS_BOX_TITLES];
+    char first[UCS_SIZE_TEXT_MAX], last[UCS_SIZE_TEXT_MAX];
     unsigned count = 1, number = 0;
     ucp_proto_table_t table;
 
@@ -134,17 +90,7 @@ void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_s
         ucp_lanes_text(config, range->proto != UCP_PROTO_NONE ? range->lanes : 0, rows[count][2]);
         start = range->max + 1;
     }
-
-    if (stream == NULL) {
-        char host[64] = "";
-        struct timeval now;
-        gettimeofday(&now, NULL);
-        gethostname(host, sizeof(host) - 1);
-        snprintf(prefix, sizeof(prefix), "[%ld.%06ld] [%s:%d:0]   ", now.tv_sec, now.tv_usec, host,
-                 getpid());
-    }
-    ucp_print_box(prefix, titles, rows, count, stream ?: stdout);
-    fflush(stream ?: stdout);
+    ucs_box_print(titles, rows, count, stream);
 }
 
 bool ucp_key_is_shown(ucp_worker_h worker, ucp_select_key_t key)

@@ -24,11 +24,8 @@ static void ucp_blame_peer(ucp_worker_h worker, const ucp_peer_address_t *peer, 
 void ucp_lane_config_check_rdma(ucp_worker_h worker, const ucp_peer_address_t *peer,
                                 const ucp_lane_config_t *config)
 {
-    if (config->key.is_same_host) {
-        return;
-    }
     for (ucp_lane_t lane = 0; lane < config->key.lane_count; lane++) {
-        if (config->ifaces[lane]->info.device_checks_keys) {
+        if (config->key.is_same_host || config->ifaces[lane]->info.device_checks_keys) {
             return;
         }
     }

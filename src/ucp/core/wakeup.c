@@ -41,8 +41,8 @@ ucs_status_t ucp_wakeup_init(ucp_worker_h worker, const ucp_worker_params_t *par
     for (unsigned i = 0; i < worker->context->resource_count && status == UCS_OK; i++) {
         int fd;
         if (ucp_wakeup_covers(&worker->ifaces[i])) {
-            status = uct_iface_event_fd_get(worker->ifaces[i].handle, &fd);
-            status = status == UCS_OK ? ucp_wakeup_add(worker, fd) : status;
+            status =
+                uct_iface_event_fd_get(worker->ifaces[i].handle, &fd) ?: ucp_wakeup_add(worker, fd);
         }
     }
 
@@ -65,12 +65,8 @@ void ucp_wakeup_cleanup(ucp_worker_h worker)
     if (worker->user_epoll_fd >= 0 && worker->user_epoll_pid == getpid()) {
         epoll_ctl(worker->user_epoll_fd, EPOLL_CTL_DEL, worker->epoll_fd, NULL);
     }
-    if (worker->epoll_fd >= 0) {
-        close(worker->epoll_fd);
-    }
-    if (worker->signal_fd >= 0) {
-        close(worker->signal_fd);
-    }
+    ucs_fork_close(worker->epoll_fd);
+    ucs_fork_close(worker->signal_fd);
 }
 
 static ucs_status_t ucp_wakeup_check(ucp_worker_h worker)

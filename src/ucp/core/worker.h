@@ -10,6 +10,7 @@
 #include <ucs/async/watch.h>
 #include <ucs/datastruct/pool.h>
 #include <ucs/debug/log.h>
+#include <ucs/sys/fork.h>
 
 #include <stdlib.h>
 
@@ -54,7 +55,7 @@ typedef struct ucp_worker {
     size_t retired_count;
     ucp_lane_config_t *configs;
 
-    ucs_list_link_t link; /* among the workers of the process */
+    ucs_fork_hook_t fork_hook;
     struct {
         bool has_failed_eps, is_explained, in_progress;
     } inherited;
@@ -78,8 +79,7 @@ UCS_INLINE void ucp_worker_next_epoch(ucp_worker_h worker)
 }
 
 /* inherit.c */
-void ucp_inherit_add(ucp_worker_h worker);
-void ucp_inherit_remove(ucp_worker_h worker);
+void ucp_inherit_on_fork(ucs_fork_hook_t *hook);
 
 /* These two are for an inherited worker. The first fails its endpoints, as any call begins. */
 void ucp_inherit_enter(ucp_worker_h worker) __attribute__((cold));

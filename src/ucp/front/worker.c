@@ -80,7 +80,7 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
     ucs_list_head_init(&worker->eps);
     ucs_list_head_init(&worker->retired_eps);
     ucp_worker_init_features(worker);
-    ucp_inherit_add(worker);
+    ucs_fork_add_hook(&worker->fork_hook, ucp_inherit_on_fork);
     ucs_pool_init(&worker->requests, sizeof(ucp_request_t) + context->params.request_size,
                   context->params.request_init != NULL ? ucp_worker_init_request : NULL, context);
 }
@@ -190,7 +190,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
 {
     ucp_context_h context = worker->context;
 
-    ucp_inherit_remove(worker);
+    ucs_fork_remove_hook(&worker->fork_hook);
     worker->in_progress = worker->is_dying = true;
     for (unsigned i = 0; i < context->resource_count && worker->ifaces[i].handle != NULL; i++) {
         uct_ext_iface_begin_close(worker->ifaces[i].handle);

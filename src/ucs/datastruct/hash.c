@@ -54,6 +54,17 @@ void ucs_hash_cleanup(ucs_hash_t *hash)
     ucs_hash_init(hash);
 }
 
+void ucs_hash_free_nodes(ucs_hash_t *hash)
+{
+    for (size_t i = 0; i <= hash->mask; i++) {
+        ucs_hash_node_t *node, *next;
+        ucs_list_for_each_safe (node, next, &hash->buckets[i], link) {
+            free(node);
+        }
+    }
+    ucs_hash_cleanup(hash);
+}
+
 void ucs_hash_add(ucs_hash_t *hash, ucs_hash_node_t *node, uint64_t key0, uint64_t key1)
 {
     if (hash->count++ > hash->mask) {

@@ -38,6 +38,9 @@ void ucs_hash_init(ucs_hash_t *hash);
 /* Forgets the nodes, which belong to the caller. The table is then empty, and can be used. */
 void ucs_hash_cleanup(ucs_hash_t *hash);
 
+/* ucs_hash_cleanup() that also frees the nodes. Each must be the start of a block from malloc(). */
+void ucs_hash_free_nodes(ucs_hash_t *hash);
+
 void ucs_hash_add(ucs_hash_t *hash, ucs_hash_node_t *node, uint64_t key0, uint64_t key1);
 void ucs_hash_remove(ucs_hash_t *hash, ucs_hash_node_t *node);
 ucs_hash_node_t *ucs_hash_find(const ucs_hash_t *hash, uint64_t key0, uint64_t key1);

@@ -21,8 +21,10 @@ static struct {
     int capacity;
     int count;
     ucs_list_link_t mappings;
+    ucs_list_link_t hooks;
 } ucs_fork = {.lock = PTHREAD_MUTEX_INITIALIZER,
-              .mappings = UCS_LIST_INITIALIZER(&ucs_fork.mappings, &ucs_fork.mappings)};
+              .mappings = UCS_LIST_INITIALIZER(&ucs_fork.mappings, &ucs_fork.mappings),
+              .hooks = UCS_LIST_INITIALIZER(&ucs_fork.hooks, &ucs_fork.hooks)};
 
 void ucs_fork_lock(void)
 {
@@ -68,7 +70,11 @@ static void ucs_fork_replace(const ucs_fork_mapping_t *mapping)
 static void ucs_fork_in_child(void)
 {
     ucs_fork_mapping_t *mapping;
+    ucs_fork_hook_t *hook;
 
+    ucs_list_for_each (hook, &ucs_fork.hooks, link) {
+        hook->in_child(hook);
+    }
     ucs_list_for_each (mapping, &ucs_fork.mappings, link) {
         ucs_fork_replace(mapping);
     }
@@ -97,6 +103,22 @@ static void ucs_fork_watch(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     pthread_once(&once, ucs_fork_set_handlers);
+}
+
+void ucs_fork_add_hook(ucs_fork_hook_t *hook, void (*in_child)(ucs_fork_hook_t *hook))
+{
+    ucs_fork_watch();
+    hook->in_child = in_child;
+    ucs_fork_lock();
+    ucs_list_add_tail(&ucs_fork.hooks, &hook->link);
+    ucs_fork_unlock();
+}
+
+void ucs_fork_remove_hook(ucs_fork_hook_t *hook)
+{
+    ucs_fork_lock();
+    ucs_list_del(&hook->link);
+    ucs_fork_unlock();
 }
 
 static bool ucs_fork_grow_table(int fd)

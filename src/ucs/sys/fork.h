@@ -20,6 +20,15 @@ typedef struct {
     size_t length;
 } ucs_fork_mapping_t;
 
+/* A function that fork() calls in each new child, under the lock of ucs_fork_lock(). */
+typedef struct ucs_fork_hook {
+    ucs_list_link_t link;
+    void (*in_child)(struct ucs_fork_hook *hook);
+} ucs_fork_hook_t;
+
+void ucs_fork_add_hook(ucs_fork_hook_t *hook, void (*in_child)(ucs_fork_hook_t *hook));
+void ucs_fork_remove_hook(ucs_fork_hook_t *hook);
+
 /*
  * Withholds a new descriptor, and returns it. -1 is passed through. On failure, closes the
  * descriptor and returns -1 with errno set.

@@ -5,9 +5,10 @@
 #include <ucs/time/time.h>
 
 #include <limits.h>
-#include <netinet/in.h>
+#include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <stdio.h>
 
 #define UCS_SOCKET_STALE_MS   1000 /* well below UCS_LISTENER_DEFER_S */
 #define UCS_SOCKET_REFRESH_MS 250
@@ -64,4 +65,49 @@ void ucs_socket_refresh(int fd, const struct sockaddr *peer, socklen_t length)
     if (is_stale && connect(fd, &nowhere, sizeof(nowhere)) == 0 && connect(fd, peer, length) != 0) {
         poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, UCS_SOCKET_REFRESH_MS);
     }
+}
+
+ucs_sockaddr_name_t ucs_sockaddr_name(const struct sockaddr_storage *address)
+{
+    char host[INET6_ADDRSTRLEN + 16] = "?", port[8] = "?";
+    ucs_sockaddr_name_t name;
+    int error = errno; /* the caller's log line may have a %m */
+
+    getnameinfo((const struct sockaddr *)address, sizeof(*address), host, sizeof(host), port,
+                sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(name.text, sizeof(name.text), "%s port %s", host, port);
+    errno = error;
+    return name;
+}
+
+ucs_status_t ucs_sockaddr_copy(struct sockaddr_storage *to, const struct sockaddr *from)
+{
+    if (from == NULL || (from->sa_family != AF_INET && from->sa_family != AF_INET6)) {
+        ucs_error("a socket address must be IPv4 or IPv6");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    memcpy(to, from,
+           from->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6));
+    return UCS_OK;
+}
+
+int ucs_socket_local_address(int fd, struct sockaddr_storage *address)
+{
+    socklen_t length = sizeof(*address);
+    return getsockname(fd, (struct sockaddr *)address, &length) == 0 ? 0 : errno;
+}
+
+ucs_status_t ucs_socket_fill(int fd, void *buffer, size_t length, size_t *received)
+{
+    while (*received < length) {
+        ssize_t count = recv(fd, (char *)buffer + *received, length - *received, 0);
+        if (count == 0 || (count < 0 && errno == ECONNRESET)) {
+            return UCS_ERR_CONNECTION_RESET;
+        }
+        if (count < 0) {
+            return ucs_socket_must_wait() ? UCS_INPROGRESS : UCS_ERR_ENDPOINT_TIMEOUT;
+        }
+        *received += count;
+    }
+    return UCS_OK;
 }

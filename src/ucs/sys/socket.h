@@ -2,8 +2,10 @@
 #pragma once
 
 #include <ucs/time/time_def.h>
+#include <ucs/type/status.h>
 
 #include <errno.h>
+#include <netinet/in.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
@@ -47,3 +49,23 @@ void ucs_socket_keep_alive(int fd, unsigned probe_s);
  * silent for so long that the peer's listener may evict it, this reconnects on the same descriptor.
  */
 void ucs_socket_refresh(int fd, const struct sockaddr *peer, socklen_t length);
+
+/* An IP address and a port, for the log. */
+typedef struct {
+    char text[INET6_ADDRSTRLEN + 32];
+} ucs_sockaddr_name_t;
+
+ucs_sockaddr_name_t ucs_sockaddr_name(const struct sockaddr_storage *address);
+
+/* Copies a user's address, which may be NULL. Logs an error unless it is IPv4 or IPv6. */
+ucs_status_t ucs_sockaddr_copy(struct sockaddr_storage *to, const struct sockaddr *from);
+
+/* Gets the socket's own address. Returns 0 or an errno. */
+int ucs_socket_local_address(int fd, struct sockaddr_storage *address);
+
+/*
+ * Continues to fill a buffer that has *received bytes so far. Returns UCS_OK once the buffer is
+ * full, and UCS_INPROGRESS until then. If the peer has closed its end, the result is
+ * UCS_ERR_CONNECTION_RESET; any other failure is UCS_ERR_ENDPOINT_TIMEOUT.
+ */
+ucs_status_t ucs_socket_fill(int fd, void *buffer, size_t length, size_t *received);
