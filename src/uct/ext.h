@@ -112,8 +112,7 @@ typedef struct {
     uct_component_h component;
     uint64_t atomic_flags; /* of a NIC: the UCT_IFACE_FLAG_ATOMIC_* of its interfaces */
     ucs_linear_func_t transient_reg_cost; /* for a buffer that is used again and again */
-    bool has_plain_keys; /* it reaches any registered memory, by rkeys below 256 bytes that need no
-                            release */
+    bool has_plain_keys; /* reaches any registered memory; rkeys below 256 bytes, no release */
     bool has_regions;    /* see uct_ext_region_open() */
 } uct_md_info_t;
 
@@ -185,7 +184,7 @@ UCT_EXT void uct_ext_iface_admit(uct_iface_h iface, const void *iface_address);
 /* uct_iface_progress_enable() for both directions, but with a result. */
 UCT_EXT ucs_status_t uct_ext_iface_enable_progress(uct_iface_h iface);
 
-/* Says that its endpoints are about to be destroyed with it, so their sends get no later chance. */
+/* Says that the interface is about to close, so its endpoints' sends get no later progress call. */
 UCT_EXT void uct_ext_iface_begin_close(uct_iface_h iface);
 
 /* The id under which the rest of a long message arrives; see uct_ext_ep_send(). */
@@ -214,7 +213,7 @@ typedef struct {
 /* Replaces all the handlers of the public API. */
 UCT_EXT void uct_ext_iface_set_receiver(uct_iface_h iface, const uct_receiver_t *receiver);
 
-/* Endpoints. One costs no descriptor, ring or queue until it first sends or receives. */
+/* Endpoints. An endpoint takes no descriptor, ring or queue until it first sends or receives. */
 
 /* Creates or claims the end with this key. The user data of the parameters is its owner. */
 UCT_EXT ucs_status_t uct_ext_ep_create(const uct_ep_params_t *params, uint64_t key, uct_ep_h *ep_p);
@@ -227,13 +226,13 @@ typedef struct {
     void *receiver_arg;
     uint64_t peer_id;
     uint64_t key;
-    const char *reason; /* its failure in words */
+    const char *reason; /* the text of its failure */
     bool is_claimed;    /* false while only the peer has opened it */
 } uct_ep_info_t;
 
 UCT_EXT uct_ep_info_t uct_ext_ep_query(uct_ep_h ep);
 
-/* Its failure, or UCS_OK. What arrived before a failure is delivered before that is reported. */
+/* The endpoint's failure, or UCS_OK. Messages that arrived before a failure are delivered first. */
 UCT_EXT ucs_status_t uct_ext_ep_status(uct_ep_h ep);
 
 /* Whether a send is sure to be refused until the next progress call. */
@@ -295,7 +294,7 @@ typedef struct {
 /* Posts the whole list, or nothing. */
 UCT_EXT ucs_status_t uct_ext_ep_put_sgl(uct_ep_h ep, const uct_sgl_t *sgl, uct_completion_t *comp);
 
-/* A peer's region. The epoch starts as 0, and is the transport's note of when it last checked. */
+/* A peer's region. The epoch starts as 0; the transport records in it when it last checked. */
 typedef struct {
     uct_region_key_t key;
     uint64_t epoch;

@@ -1,8 +1,7 @@
-/* The channel on a byte stream, such as tcp: a message of any length is one call of the transport.
- */
+/* The channel on a byte stream, such as tcp: one transport call sends a message of any length. */
 #include <ucp/channel/state.h>
 
-/* The transport copies a header, so a fragment that we have packed goes as one. */
+/* The transport copies a message's header, so a packed fragment is sent as a header. */
 static ssize_t ucp_bytestream_send_fragment(ucp_request_t *request, uint8_t id)
 {
     uct_ep_h lane = request->ep->lanes[UCP_LANE_ORDERED];
@@ -10,7 +9,7 @@ static ssize_t ucp_bytestream_send_fragment(ucp_request_t *request, uint8_t id)
     ucp_data_t before = request->data;
 
     if (uct_ext_ep_is_blocked(lane)) {
-        return UCS_ERR_NO_RESOURCE; /* it would refuse, and we would have packed for nothing */
+        return UCS_ERR_NO_RESOURCE; /* the send would be refused, so do not pack for it */
     }
     size_t length = ucp_channel_pack(fragment, request);
     ucs_status_t status = ucp_request_ref_if_posted(

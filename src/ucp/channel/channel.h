@@ -18,19 +18,19 @@ ucs_status_t ucp_channel_reserve(ucp_worker_h worker, size_t max_message);
 
 /* open.c */
 
-/* Picks the kind of channel for the lanes so far. With wants_replay, that wish lasts. */
+/* Picks the kind of channel for the endpoint's lanes. wants_replay is remembered once it is set. */
 void ucp_channel_select(ucp_ep_h ep, bool wants_replay);
 
-/* Opens the ordered lane, whose messages go to `receiver`. On false the endpoint has failed. */
+/* Opens the ordered lane, whose messages go to `receiver`. If it cannot, fails the endpoint. */
 bool ucp_channel_open(ucp_ep_h ep, ucp_ep_h receiver);
 
-/* The same, and puts a hello at the head of the sends. The callback may be NULL, and gets `ep`. */
+/* Opens the channel, and queues a hello ahead of all sends. on_sent may be NULL, and gets `ep`. */
 void ucp_channel_say_hello(ucp_ep_h ep, ucp_send_nbx_callback_t on_sent);
 
 /* Connects an UNUSED endpoint now, for a call that posts nothing. */
 void ucp_channel_connect(ucp_ep_h ep);
 
-/* For a step that needs a lane. On false the step must wait, because the hello goes first. */
+/* A step calls this before it uses a lane. On false the step must wait for the hello to leave. */
 UCS_INLINE bool ucp_channel_is_ready(ucp_ep_h ep)
 {
     if (ucs_unlikely(ep->state == UCP_EP_UNUSED)) {
@@ -41,22 +41,23 @@ UCS_INLINE bool ucp_channel_is_ready(ucp_ep_h ep)
 }
 
 /*
- * Takes the lanes that have failed out of the set. Returns UCS_ERR_NO_RESOURCE until the others are
- * connected, and then UCS_OK. With for_messages, the peer's end of each then also takes messages.
- * Lanes that are much slower to connect than another in the set are taken out too, for this once.
+ * Removes failed lanes from the set. Returns UCS_ERR_NO_RESOURCE until the others are connected,
+ * and then UCS_OK. With for_messages, each lane also sends a hello, so that the peer takes messages
+ * on it. Lanes that are much slower to connect than the rest are left out of this set, but not
+ * lost.
  */
 ucs_status_t ucp_lanes_connect(ucp_ep_h ep, ucp_lanes_t *lanes, bool for_messages);
 
-/* Opens our end of a lane, other than the ordered one, on which the peer has said hello. */
+/* Opens our end of a side lane (any but the ordered one) on which the peer has said hello. */
 void ucp_channel_accept_lane(ucp_ep_h ep, ucp_lane_t lane);
 
-/* Whether a hello or a message of this connection may be on another lane than the ordered one. */
+/* Whether a hello or a message of this connection may be under way on a side lane. */
 bool ucp_channel_uses_side_lanes(const ucp_ep_t *ep);
 
 /* The error handler of every interface. */
 ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_t status);
 
-/* Whether a put or get must keep its buffer until it has landed, since it may be done again. */
+/* Whether a put or get must keep its buffer until it has landed, since failover may repeat it. */
 UCS_INLINE bool ucp_channel_keeps_transfers(const ucp_ep_t *ep)
 {
     return ep->channel->fixed_lane == 0;
@@ -97,18 +98,17 @@ UCS_INLINE void ucp_channel_prepare_done(ucp_request_t *request, uint64_t peer_r
 /* A step: sends the message that has been prepared. */
 ucs_status_t ucp_channel_send(ucp_request_t *request);
 
-/* Sends a head, or a head and plain bytes, at once if the ordered lane, which is open, has a short
- * send and room for it. */
+/* Tries a short send, on an open endpoint, of a head and any host bytes that follow it. */
 bool ucp_channel_try_short(ucp_ep_h ep, ucp_wire_id_t id, const void *head, size_t length);
 
-/* Sends a head with no data behind the other replies. */
+/* Sends a message that is only a head, in order with the endpoint's other replies. */
 void ucp_channel_reply(ucp_ep_h ep, ucp_wire_id_t id, const void *head, size_t length);
 void ucp_channel_reply_done(ucp_ep_h ep, uint64_t peer_request, ucs_status_t status);
 
-/* A step: asks for a DONE, which comes behind all that the peer has sent or owes by then. */
+/* A step: asks for a DONE, which the peer sends after all that it has sent or owes by then. */
 ucs_status_t ucp_round_trip_step(ucp_request_t *request);
 
-/* The same, with a request of its own. */
+/* Runs ucp_round_trip_step() in an internal request, on the queue of replies. */
 void ucp_channel_round_trip(ucp_ep_h ep, ucp_send_nbx_callback_t callback, void *arg);
 
 /* receive.c */
@@ -119,7 +119,7 @@ void ucp_channel_round_trip(ucp_ep_h ep, ucp_send_nbx_callback_t callback, void 
  */
 void ucp_channel_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_payload_t payload);
 
-/* The same, but each piece goes to a function. */
+/* Like ucp_channel_receive(), but passes each piece of the body to a function. */
 typedef void (*ucp_sink_t)(ucp_ep_h ep, ucp_payload_t piece);
 void ucp_channel_receive_to(ucp_ep_h ep, ucp_sink_t sink, size_t total, ucp_payload_t payload);
 

@@ -1,10 +1,10 @@
-/* Opening an endpoint's channel and its lanes, and going on when one of the lanes fails. */
+/* The life of a channel: opening it and its lanes, surviving a lane's failure, and its hooks. */
 #include <ucp/channel/state.h>
 
-/* A rail that drops everything takes many seconds to fail, which the others should not await. */
+/* A rail that drops all packets takes many seconds to fail. The others wait only this long. */
 #define UCP_RAIL_PATIENCE_NS (500 * UCS_NSEC_PER_MSEC)
 
-/* On NULL the endpoint has failed. */
+/* Makes the struct at the first call. If it cannot, fails the endpoint and returns NULL. */
 static ucp_channel_state_t *ucp_channel_make_state(ucp_ep_h ep)
 {
     if (ucp_channel_state(ep) == NULL &&
@@ -150,7 +150,7 @@ bool ucp_channel_uses_side_lanes(const ucp_ep_t *ep)
     return channel != NULL && channel->uses_side_lanes;
 }
 
-/* A lane that has failed, and on which a request has asked for something; or NULL. */
+/* Returns a failed side lane on which a request still awaits a reply, or NULL. */
 static uct_ep_h ucp_lane_find_stranded(const ucp_ep_t *ep)
 {
     ucp_request_t *request;
@@ -164,7 +164,7 @@ static uct_ep_h ucp_lane_find_stranded(const ucp_ep_t *ep)
     return NULL;
 }
 
-static void ucp_lane_on_last_answers(void *handle, ucs_status_t status, void *ep)
+static void ucp_lane_on_round_trip(void *handle, ucs_status_t status, void *ep)
 {
     uct_ep_h uct_ep = ucp_lane_find_stranded(ep);
     if (uct_ep != NULL) {
@@ -173,9 +173,9 @@ static void ucp_lane_on_last_answers(void *handle, ucs_status_t status, void *ep
 }
 
 /*
- * Another lane than the ordered one may fail first, with messages still on their way, so it takes
- * only itself out unless it has lost a part of one. An answer to what it carried may be on the
- * ordered lane, and a round trip there shows whether it is.
+ * A side lane may fail while the ordered lane still has messages to deliver. So its failure fails
+ * the endpoint only if it has lost part of a message. The reply to a request that it carried may
+ * yet arrive on the ordered lane, and a round trip there shows whether it does.
  */
 ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_t status)
 {
@@ -201,7 +201,7 @@ ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_
             "%s; the other lanes take over", info.reason);
     ucp_ep_schedule(ep);
     if (ucp_lane_find_stranded(ep) != NULL) {
-        ucp_channel_round_trip(ep, ucp_lane_on_last_answers, ep);
+        ucp_channel_round_trip(ep, ucp_lane_on_round_trip, ep);
     }
     return UCS_OK;
 }

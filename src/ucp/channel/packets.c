@@ -1,7 +1,7 @@
 /* The channel on a lane whose messages have a limited size: a ring, or a NIC's receive buffers. */
 #include <ucp/channel/state.h>
 
-/* A lane whose short messages are as large as any knows best how to copy into them. */
+/* If a lane's short sends take a whole fragment, its own copy is used, as it is the fastest. */
 ssize_t ucp_packets_send_fragment(ucp_request_t *request, uint8_t id)
 {
     ucp_ep_h ep = request->ep;
@@ -25,7 +25,7 @@ ssize_t ucp_packets_send_fragment(ucp_request_t *request, uint8_t id)
     return used + length;
 }
 
-/* A message with no data goes as a short one, which needs less room on a ring, and no DMA read. */
+/* A message with no data is a short send, which needs less room on a ring, and no DMA read. */
 static ucs_status_t ucp_packets_send(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;

@@ -1,4 +1,4 @@
-/* Receiving: bodies that come in pieces, the replies DATA and DONE, and the channel's hooks. */
+/* Receiving: bodies that arrive in pieces, and the replies DATA and DONE. */
 #include <ucp/channel/state.h>
 
 /*
@@ -73,7 +73,7 @@ static void ucp_channel_on_body(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_pa
     }
 }
 
-/* Starts a body that continues in later messages. On NULL the endpoint has failed. */
+/* Starts a body that continues in later messages. Returns NULL if that has failed the endpoint. */
 static ucp_arrival_t *ucp_channel_begin_body(ucp_ep_h ep, size_t total, ucp_payload_t payload)
 {
     ucp_arrival_t *arrival = ucp_channel_arrival(ep, payload.lane);
@@ -102,7 +102,9 @@ void ucp_channel_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_
     ucp_request_attach(request, ep);
     ucp_request_ref(request);
 
-    /* A byte stream cuts anywhere, and some generic datatypes cannot unpack half a number. */
+    /*
+     * A byte stream splits data anywhere, and some generic datatypes cannot unpack half a number.
+     */
     if (request->data.kind == UCP_DATATYPE_GENERIC && request->refs.status == UCS_OK &&
         ucp_ep_iface(ep, payload.lane)->info.is_byte_stream) {
         arrival->stage = malloc(total);
@@ -192,7 +194,7 @@ void ucp_channel_abort_arrivals(ucp_ep_h ep)
     }
 }
 
-/* A lane besides the ordered one carries only what names its own place, and needs no order. */
+/* A side lane carries only messages that name their own request, and so need no order. */
 const ucp_message_kind_t ucp_channel_messages[] = {
     {UCP_WIRE_DATA, ucp_channel_on_data, sizeof(ucp_wire_data_t), .lanes = UCP_ON_BYTE_STREAMS},
     {UCP_WIRE_DONE, ucp_channel_on_done, sizeof(ucp_wire_done_t), .lanes = UCP_ON_BYTE_STREAMS},

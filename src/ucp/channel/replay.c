@@ -1,15 +1,15 @@
 /*
  * The channel for UCP_ERR_HANDLING_MODE_FAILOVER, which outlives the loss of all lanes but one.
  *
- * Every message goes inside a numbered REPLAY message, and a copy is kept until the peer has
- * acknowledged it. One lane, the carrier, takes them all. When that fails, a standby lane starts
- * again from the oldest copy, and the peer drops what it has had. Each lane keeps its order, so
+ * Every message goes inside a numbered replay message, and a copy is kept until the peer has
+ * acknowledged it. One lane, the carrier, takes them all. When the carrier fails, a standby lane
+ * starts again from the oldest copy, and the peer drops duplicates. Each lane keeps its order, so
  * there is never a gap, and the two directions need not agree on a carrier. An end that gets a
- * REPLAY message, or a hello that says they will come, sends its own in the same way.
+ * replay message, or a hello that says they will come, switches to this channel too.
  */
 #include <ucp/channel/state.h>
 
-/* Sending waits while the copies take this much memory. A quarter of it is acknowledged at once. */
+/* Sends wait while the copies take this much memory. The receiver acknowledges each quarter. */
 #define UCP_REPLAY_WINDOW (2 * 1024 * 1024UL)
 
 typedef struct ucp_copy {
@@ -21,7 +21,7 @@ typedef struct ucp_copy {
 
 typedef struct ucp_replay {
     ucp_copy_t *oldest, *newest;
-    ucp_copy_t *unsent; /* the first that the carrier has not had, or NULL */
+    ucp_copy_t *unsent; /* the first copy that the carrier has not sent, or NULL */
     ucp_copy_t *spare;  /* with room for any message, so that packing cannot fail */
     size_t kept_bytes;
     size_t unacknowledged_bytes; /* of what we have received */
@@ -29,11 +29,11 @@ typedef struct ucp_replay {
     ucp_lane_t carrier;
 } ucp_replay_t;
 
-/* A message that is being sent for the first time, or a copy. */
+/* The argument of ucp_replay_pack(). */
 typedef struct {
     ucp_replay_t *replay;
     ucp_copy_t *copy;
-    ucp_request_t *request; /* to pack the copy from, or NULL */
+    ucp_request_t *request; /* fills the copy at its first transmission; otherwise NULL */
 } ucp_packing_t;
 
 static size_t ucp_replay_cost(size_t message_length)
@@ -90,7 +90,7 @@ static ucs_status_t ucp_replay_transmit(ucp_ep_h ep, ucp_copy_t *copy, ucp_reque
     return length < 0 ? (ucs_status_t)length : UCS_OK;
 }
 
-/* Whether a carrier has had every copy. With no lane left, their failure fails the endpoint. */
+/* Sends the unsent copies, on a new carrier if need be. Returns whether all have been sent. */
 static bool ucp_replay_catch_up(ucp_ep_h ep)
 {
     ucp_replay_t *replay = ucp_replay(ep);
@@ -98,6 +98,7 @@ static bool ucp_replay_catch_up(ucp_ep_h ep)
     for (;;) {
         ucp_lanes_t lanes = ucp_lanes_alive(ep, ep->config->key.message_lanes);
         if (lanes == 0) {
+            /* A failure that has not been reported yet will itself fail the endpoint. */
             if ((ep->config->key.message_lanes & ~ep->lost_lanes) == 0) {
                 ucp_ep_fail(ep, ucp_lane_error(ep, replay->carrier), "all its lanes have failed");
             }
@@ -106,7 +107,7 @@ static bool ucp_replay_catch_up(ucp_ep_h ep)
         if (!(lanes & UCS_BIT(replay->carrier))) {
             replay->carrier = ucp_lanes_first(lanes);
             replay->unsent = replay->oldest;
-            replay->unacknowledged_bytes = UCP_REPLAY_WINDOW; /* the last word may be lost */
+            replay->unacknowledged_bytes = UCP_REPLAY_WINDOW; /* our last ack may be lost */
         }
         if (replay->unsent == NULL) {
             return true;
@@ -137,7 +138,7 @@ static ssize_t ucp_replay_send_fragment(ucp_request_t *request, uint8_t id)
         return UCS_ERR_NO_MEMORY;
     }
 
-    /* Once it is packed it counts as sent, even if the carrier fails over it. */
+    /* Once a message is packed it counts as sent, even if the carrier fails while sending it. */
     *copy = (ucp_copy_t){.head = {.number = replay->sent, .id = id}};
     if (ucp_replay_transmit(ep, copy, request) != UCS_OK) {
         ucp_ep_schedule(ep);
@@ -156,7 +157,7 @@ static ssize_t ucp_replay_send_fragment(ucp_request_t *request, uint8_t id)
     return length;
 }
 
-/* A peer that does not replay yet may have asked for an answer on a rail. */
+/* A peer that has not switched to replay messages yet may have asked for an answer on a rail. */
 static ucs_status_t ucp_replay_send(ucp_request_t *request)
 {
     return request->out.lane == UCP_LANE_ORDERED
@@ -164,7 +165,7 @@ static ucs_status_t ucp_replay_send(ucp_request_t *request)
                : ucp_bytestream_channel.send(request);
 }
 
-/* Every lane is opened from the start, so that each is watched, and a dead peer fails them all. */
+/* Opens every standby lane early, so that each is monitored and a dead peer fails them all. */
 unsigned ucp_replay_attend(ucp_ep_h ep)
 {
     ucp_replay_t *replay = ucp_replay(ep);
@@ -182,7 +183,7 @@ unsigned ucp_replay_attend(ucp_ep_h ep)
         is_done &= ucp_replay_transmit(ep, &bare, NULL) == UCS_OK;
     }
 
-    /* What is left waits for room on a lane, and so for an event. */
+    /* The remaining work waits for room on a lane, and so for an event. */
     if (!is_done && !(ep->flags & UCP_EP_SCHEDULED)) {
         ucp_ep_schedule(ep);
         ep->flags |= UCP_EP_STALLED;

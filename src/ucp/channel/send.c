@@ -15,7 +15,7 @@ ucs_status_ptr_t ucp_channel_submit(ucp_ep_h ep, ucp_request_t *request, ucp_ste
         return ucp_request_return(request, param);
     }
 
-    /* The step sees the flag, and declines what it could not finish in one go. */
+    /* The step sees UCP_REQUEST_AT_ONCE, and declines what it could not finish in one call. */
     ucp_channel_connect(ep);
     ucp_ep_note_work(ep);
     request->flags |= UCP_REQUEST_AT_ONCE;

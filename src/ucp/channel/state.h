@@ -14,12 +14,12 @@ typedef struct {
     size_t staged;
 } ucp_arrival_t;
 
-/* An open endpoint always has one. */
+/* The channel's struct in an endpoint. An open endpoint always has one. */
 typedef struct {
-    ucp_request_t *sending;    /* its message is partly sent */
+    ucp_request_t *sending;    /* the request whose message is partly sent, or NULL */
     ucp_arrival_t *arrivals;   /* one for each lane, from when the channel opens */
     struct ucp_replay *replay; /* NULL for the other kinds of channel */
-    ucs_time_t rails_deadline; /* for those that are slow to connect; see ucp_lanes_connect() */
+    ucs_time_t rails_deadline; /* when to stop waiting for rails that are slow to connect */
     ucp_lanes_t hello_lanes;   /* on which ucp_lanes_connect() has sent a hello */
     bool uses_side_lanes;
     bool wants_replay;
@@ -52,10 +52,10 @@ UCS_INLINE size_t ucp_channel_prefix_length(const ucp_request_t *request)
            ucp_wire_pad(request->out.header_length);
 }
 
-/* Packs the prefix unless that has been sent. Returns its length. */
+/* Packs the prefix and returns its length, or returns 0 if the prefix has been sent. */
 size_t ucp_channel_pack_prefix(void *dest, const ucp_request_t *request);
 
-/* How much data a fragment may take behind the bytes that it has used. */
+/* Returns how much data fits into a fragment that has `used` bytes already. */
 size_t ucp_channel_room(const ucp_request_t *request, size_t used);
 
 /* Packs the next fragment of a request's message. It is a uct_pack_callback_t. */

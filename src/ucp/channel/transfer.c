@@ -105,7 +105,7 @@ static bool ucp_transfer_unpack_rkey(ucp_request_t *request, ucp_lane_t lane, co
     return true;
 }
 
-/* The two sides choose their rails apart, and may differ. */
+/* Each side chooses its own rails, so the peer's rkeys may not match all of ours. */
 ucp_lanes_t ucp_transfer_set_target(ucp_request_t *request, const ucp_wire_buffer_t *buffer,
                                     const char *rkeys)
 {
@@ -199,7 +199,7 @@ static void ucp_transfer_on_transferred(uct_completion_t *transfer)
     ucp_request_unref(request, UCS_OK);
 }
 
-/* The step's own count keeps the completion from firing while it posts. */
+/* The count starts at 1, so that the completion cannot fire while the step is still posting. */
 void ucp_transfer_begin(ucp_request_t *request, ucp_step_t sequel)
 {
     request->transfer.comp = (uct_completion_t){ucp_transfer_on_transferred, 1, UCS_OK};

@@ -3,20 +3,20 @@
 
 #include <ucp/channel/channel.h>
 
-/* The rails, of those that are usable and alive, that the request's data should take. */
+/* Chooses the rails for the request's data, among those that are usable and alive. */
 ucp_lanes_t ucp_transfer_choose(const ucp_request_t *request, ucp_lanes_t usable, bool is_rndv);
 
 /*
- * A handle for a buffer on a lane, with these UCT_MD_MEM_ACCESS_* rights: the user's if that will
- * do, or else one to give back to the md, as *is_own_p then says.
+ * Gets a memory handle for a buffer on a lane, with these UCT_MD_MEM_ACCESS_* rights. It is the
+ * user's if that is sufficient. Otherwise *is_own_p is set, and the caller must deregister it.
  */
 bool ucp_transfer_handle(ucp_ep_h ep, ucp_lane_t lane, void *buffer, size_t length, unsigned access,
                          const struct ucp_mem *given, uct_mem_h *memh_p, bool *is_own_p);
 
 /*
- * Registers the buffer on transfer.lanes and takes out those where it cannot. The request's undo
- * function must call ucp_transfer_release(), and transfer.registered must have been set to 0. On
- * false none is left, and the data must be copied.
+ * Registers the buffer on transfer.lanes, and removes the lanes where that fails. Returns false if
+ * none is left, so that the data must be copied. The caller has set transfer.registered to 0, and
+ * the request's undo function calls ucp_transfer_release().
  */
 bool ucp_transfer_register(ucp_request_t *request, unsigned access);
 void ucp_transfer_release(ucp_request_t *request);
@@ -38,17 +38,17 @@ ucs_status_t ucp_transfer_move(ucp_request_t *request, bool is_put, size_t end,
 
 /*
  * Makes the completion also wait until what has been written on these lanes is visible at the
- * target, so that another lane may tell of it. Never lacks a resource.
+ * target, so that another lane may report it. Never returns UCS_ERR_NO_RESOURCE.
  */
 ucs_status_t ucp_transfer_flush(ucp_request_t *request, ucp_lanes_t lanes, uct_completion_t *comp);
 
 /* Readies transfer.comp. The sequel is a step, and finds the outcome in transfer.comp.status. */
 void ucp_transfer_begin(ucp_request_t *request, ucp_step_t sequel);
 
-/* How a step ends that has posted with that completion: the sequel runs once all of it is over. */
+/* Ends a step that has posted with transfer.comp. The sequel runs when all of that completes. */
 ucs_status_t ucp_transfer_end(ucp_request_t *request, ucs_status_t status);
 
-/* Whether the rails are byte streams. A replay channel uses one lane at a time. */
+/* Whether stripes go as messages on byte streams. A replay channel uses only one lane at a time. */
 static inline bool ucp_transfer_is_by_parts(const ucp_ep_t *ep)
 {
     return ep->config->key.bulk == UCP_NO_LANE && ep->channel->fixed_lane != 0;
@@ -57,5 +57,5 @@ static inline bool ucp_transfer_is_by_parts(const ucp_ep_t *ep)
 /* Fills in the message for one rail's stripe. The part has its data, and awaits an answer. */
 typedef void (*ucp_part_writer_t)(ucp_request_t *part, const ucp_request_t *whole, size_t offset);
 
-/* For a step: sends a part on each of transfer.lanes. */
+/* Sends a part, which is a child request with one stripe, on each of transfer.lanes. For a step. */
 ucs_status_t ucp_transfer_send_parts(ucp_request_t *request, ucp_part_writer_t write);

@@ -5,7 +5,7 @@
  */
 #include <ucp/connect/socket.h>
 
-/* Bounds the delivery at a forced close, against handlers that keep sending. */
+/* Limits the progress calls of a forced close, in case handlers keep sending. */
 #define UCP_CLOSE_SELF_ROUNDS 4096
 
 /* Ends the connection of an idle endpoint. Its next use makes a new one. */
@@ -21,7 +21,7 @@ static void ucp_connect_disconnect(ucp_ep_h ep)
     connection->heard_bye = false;
     ep->lost_lanes = 0;
 
-    /* No endpoint that either program makes will count up to a random key. */
+    /* The new key is random, so that it cannot collide with the counted key of another endpoint. */
     ep->peer->key = ucp_connect_random_key() & ~UCP_WIRE_KEY_SOCKADDR;
     ucs_hash_add(&ucp_connector(ep->worker)->connections, &connection->node,
                  connection->node.key[0], ep->peer->key);
@@ -67,7 +67,7 @@ static unsigned ucp_connect_attend(ucp_ep_h ep)
         return 0;
     }
 
-    /* In a loopback pair, the partner's bye may still be in our lane, and would go down with it. */
+    /* In a loopback pair, the partner's bye may still be in our lane, and be lost with the lane. */
     bool is_drained = connection->partner == NULL || ucp_connection(connection->partner)->heard_bye;
     if ((connection->heard_bye && is_drained) || (is_closed && !ucp_ep_is_open(ep))) {
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was closed");
@@ -88,7 +88,7 @@ static void ucp_connect_on_bye(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_pay
     ucp_ep_schedule(ep);
 }
 
-/* A lane to our own worker may still have sends that have completed, and would take them along. */
+/* A lane to our own worker may still buffer completed sends, which closing it would lose. */
 static void ucp_connect_deliver_to_self(ucp_worker_h worker, ucp_ep_h ep)
 {
     uct_ep_h lane = ep != NULL && ucp_ep_is_open(ep) ? ep->lanes[UCP_LANE_ORDERED] : NULL;
@@ -114,8 +114,10 @@ void ucp_connect_close(ucp_ep_h ep, bool by_force)
         ucp_connect_deliver_to_self(ep->worker, connection->partner);
     }
 
-    /* With no request to end, the peer breaks the connection when it hears the bye. What it has
-     * sent until then still arrives. */
+    /*
+     * If there is no request to cancel, a forced close sends a bye, and the peer breaks the
+     * connection. What the peer has sent until then still arrives.
+     */
     bool may_say_bye = ucp_ep_is_open(ep) && ep->requests == 0 &&
                        (connection->sockaddrs == NULL || connection->partner != NULL);
     if ((by_force && !may_say_bye) ||
@@ -181,7 +183,7 @@ static void ucp_connect_worker_cleanup(ucp_worker_h worker)
     ucs_hash_cleanup(&ucp_connector(worker)->connections);
 }
 
-/* A REPLAY message may contain a hello, which has then been sent on its own as well. */
+/* A hello inside a replay message is ignored, since it has also been sent on its own. */
 static void ucp_connect_on_late_hello(ucp_ep_h ep, const ucp_wire_head_t *head,
                                       ucp_payload_t payload)
 {

@@ -2,8 +2,8 @@
 #include <ucp/connect/socket.h>
 
 /*
- * The requests in the user's hands, of all workers. One may be accepted on any worker and thread,
- * and the listener's worker may have no lock, or be waiting for ours.
+ * The connection requests of all workers that the user has yet to accept or reject. Any thread may
+ * accept one on any worker, and the listener's worker may have no lock, or be waiting for ours.
  */
 static ucs_list_link_t ucp_undecided = {&ucp_undecided, &ucp_undecided};
 static pthread_mutex_t ucp_undecided_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -48,7 +48,7 @@ static void ucp_server_join_own_client(ucp_socket_t *socket, const ucp_peer_addr
     ucp_socket_fail(socket, UCS_ERR_CONNECTION_RESET, "the client has gone");
 }
 
-/* Uses up the request, whatever the outcome. */
+/* The connection request is consumed, whatever the outcome. */
 ucs_status_t ucp_server_accept(ucp_worker_h worker, ucp_conn_request_h request, ucp_ep_h *ep_p)
 {
     ucp_socket_t *socket = (ucp_socket_t *)request;
@@ -62,7 +62,7 @@ ucs_status_t ucp_server_accept(ucp_worker_h worker, ucp_conn_request_h request, 
     status = status ?: ucp_connect_bind(socket->ep, &client, socket->in.key, NULL);
     if (status != UCS_OK) {
         if (socket->ep != NULL) {
-            ucp_ep_fail(socket->ep, UCS_ERR_CANCELED, "it was never made");
+            ucp_ep_fail(socket->ep, UCS_ERR_CANCELED, "it could not be created");
         }
         ucp_socket_send(socket, status, false);
         ucp_socket_close(socket);
@@ -196,7 +196,7 @@ ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_
     return status;
 }
 
-/* Requests that the user has been given stay good. */
+/* Connection requests that the user has already been given stay valid. */
 void ucp_listener_destroy(ucp_listener_h handle)
 {
     ucp_socket_t *listener = (ucp_socket_t *)handle, *socket, *next;

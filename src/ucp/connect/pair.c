@@ -1,13 +1,14 @@
-/* Pairing an endpoint with the peer's: by counting, and by the hello that opens each lane. */
+/* Making endpoints, and pairing each with the peer's: both sides count their connection keys. */
 #include <ucp/connect/socket.h>
 
 /*
- * A worker that we have made endpoints to, or that has been and gone: keyed by its id and 0. Under
- * its id and a key above next_key, an entry only says that the connection with that key is over.
- * Under a side lane's key, it says that no late hello may start that connection again.
+ * What we remember about a peer's worker. An entry is keyed by the worker's id and one of these:
+ *   0                     the entry that counts next_key
+ *   a key above next_key  says that the connection with this key has ended
+ *   a side lane's key     says that no late hello may restart that connection
  */
 typedef struct {
-    ucs_hash_node_t node;
+    ucs_hash_node_t node; /* first, for ucs_hash_free_nodes() */
     uint64_t next_key;
 } ucp_peer_t;
 
@@ -52,7 +53,7 @@ ucp_ep_h ucp_connect_new_ep(ucp_worker_h worker)
     }
     ucp_channel_select(ep, false);
     if (ucp_ep_make_state(ep, UCP_SLOT_CONNECT, sizeof(ucp_connection_t)) == NULL) {
-        ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was never made");
+        ucp_ep_fail(ep, UCS_ERR_CANCELED, "it could not be created");
         return NULL;
     }
     ucp_connection(ep)->ep = ep;
@@ -89,7 +90,7 @@ void ucp_connect_unbind(ucp_ep_h ep)
     }
 }
 
-/* A lane to our own interface is connected to itself, so the two swap what they get. */
+/* A lane to our own interface is connected to itself, so each end's lane delivers to the other. */
 void ucp_connect_join(ucp_ep_h ep, ucp_ep_h partner)
 {
     ucp_connection(ep)->partner = partner;
@@ -109,7 +110,7 @@ static ucs_status_t ucp_connect_new_bound(ucp_worker_h worker, const ucp_peer_ad
         ucp_ep_set_state(ep, UCP_EP_UNUSED);
         ucp_channel_select(ep, false);
     } else if (ep != NULL) {
-        ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was never made");
+        ucp_ep_fail(ep, UCS_ERR_CANCELED, "it could not be created");
     }
     return status;
 }
@@ -134,7 +135,7 @@ static ucs_status_t ucp_connect_loopback_pair(ucp_worker_h worker,
     }
     status = ucp_connect_new_bound(worker, address, ucp_connect_random_key(), ep_p);
     if (status != UCS_OK) {
-        ucp_ep_fail(partner, UCS_ERR_CANCELED, "it was never made");
+        ucp_ep_fail(partner, UCS_ERR_CANCELED, "it could not be created");
         return status;
     }
     partner->holder = UCP_EP_REPLY;
@@ -163,7 +164,7 @@ static ucs_status_t ucp_connect_by_address(ucp_worker_h worker, const ucp_ep_par
         return ucs_no_memory("an endpoint");
     }
 
-    /* Take over the end that the peer has opened, unless it has left that empty. */
+    /* Take over the end that the peer has opened, unless that has ended with no unread data. */
     while ((*ep_p = ucp_connect_find(worker, peer_id, peer->next_key)) != NULL) {
         ucp_ep_h ep = *ep_p;
         bool has_ended = ucp_connection(ep)->heard_bye || ucp_ep_has_failed(ep);

@@ -87,7 +87,9 @@ ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
         return ucs_status_from_errno(errno);
     }
 
-    /* A frame never fills a window, so here the kernel's timeout spares a peer that is busy. */
+    /*
+     * A frame never fills the receive window, so TCP_USER_TIMEOUT cannot hit a peer that is busy.
+     */
     unsigned probe_s =
         ucs_socket_probe_seconds(ucs_time_from_sec(worker->context->settings.keepalive_interval));
     ucs_socket_keep_alive(fd, probe_s);
@@ -263,7 +265,7 @@ static void ucp_socket_on_event(ucp_socket_t *socket)
     }
 }
 
-/* One event a call, since its callback may close any other socket. */
+/* Handles one event in each call, since its callback may close any other socket. */
 unsigned ucp_sockets_attend(ucp_worker_h worker)
 {
     struct epoll_event event;

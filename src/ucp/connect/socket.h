@@ -24,7 +24,7 @@ typedef enum {
     UCP_SOCKET_CLIENT_READING,      /* to CLIENT_SAYING_HELLO */
     UCP_SOCKET_CLIENT_SAYING_HELLO, /* not watched */
     UCP_SOCKET_SERVER_READING,      /* to SERVER_DECIDING */
-    UCP_SOCKET_SERVER_DECIDING,     /* in the user's hands, and not watched; to SERVER_WAITING */
+    UCP_SOCKET_SERVER_DECIDING,     /* given to the user, and not watched; to SERVER_WAITING */
     UCP_SOCKET_SERVER_WAITING
 } ucp_socket_state_t;
 
@@ -53,7 +53,7 @@ typedef struct ucp_socket {
 /* Makes an endpoint in state CONNECTING, and logs a failure. So does ucp_server_accept(). */
 ucs_status_t ucp_client_connect(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p);
 
-/* A request's callback: the hello has left the client, or reached the server. Ends the socket. */
+/* A request callback that closes the socket once the hello has left, or has reached the server. */
 void ucp_socket_on_hello(void *handle, ucs_status_t status, void *ep);
 
 unsigned ucp_sockets_attend(ucp_worker_h worker);
@@ -61,7 +61,9 @@ void ucp_sockets_cleanup(ucp_worker_h worker);
 
 ucs_status_t ucp_sockets_start_watching(ucp_worker_h worker);
 
-/* Takes over a descriptor, which may be -1 with errno set. A failure is NULL, with errno set. */
+/*
+ * Takes over a descriptor, which may be -1 with errno set. On failure, sets errno and gives NULL.
+ */
 ucp_socket_t *ucp_socket_new(ucp_worker_h worker, int fd, ucp_socket_state_t state);
 
 ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
@@ -81,5 +83,5 @@ void ucp_socket_fail(ucp_socket_t *socket, ucs_status_t status, const char *caus
 ucs_status_t ucp_server_accept(ucp_worker_h worker, ucp_conn_request_h request, ucp_ep_h *ep_p);
 void ucp_server_on_event(ucp_socket_t *socket);
 
-/* Puts the requests that the user has neither accepted nor rejected among the worker's sockets. */
+/* Moves the connection requests that the user has not decided on back to the worker's sockets. */
 void ucp_server_take_back_requests(ucp_worker_h worker);

@@ -6,7 +6,7 @@
 #include <ucs/datastruct/hash.h>
 #include <ucs/sys/sys.h>
 
-/* Every endpoint has one until it retires. */
+/* This folder's struct in an endpoint. Every endpoint has one until it retires. */
 typedef struct {
     ucp_ep_h ep;
     ucs_hash_node_t node;      /* by the peer's id and the key, while the endpoint is bound */
@@ -18,7 +18,7 @@ typedef struct {
     bool is_closed_by_force;
 } ucp_connection_t;
 
-/* A worker's. */
+/* This folder's struct in a worker. */
 typedef struct {
     ucs_hash_t connections;
     ucs_hash_t peers;
@@ -43,7 +43,7 @@ static inline uint64_t ucp_connect_random_key(void)
 
 /* pair.c */
 
-/* In state CONNECTING. Returns NULL, with a line of log, when memory has run out. */
+/* Makes a CONNECTING endpoint. Logs an error and returns NULL if memory has run out. */
 ucp_ep_h ucp_connect_new_ep(ucp_worker_h worker);
 
 /* ucp_lanes_init(), after which ucp_connect_find() finds the endpoint. */

@@ -6,7 +6,7 @@
 
 #include <stdarg.h>
 
-/* A retired endpoint's memory is used again only when so many others have retired after it. */
+/* A retired endpoint's memory is reused only after this many others have retired. */
 #define UCP_EP_QUARANTINE 64
 
 void ucp_ep_set_state(ucp_ep_h ep, ucp_ep_state_t state)
@@ -41,7 +41,7 @@ void ucp_ep_free_state(ucp_ep_h ep, ucp_slot_t slot)
     ep->states[slot] = NULL;
 }
 
-/* A call that races with a close may make a struct for a retired endpoint, so this runs twice. */
+/* A call that races with a close may give a retired endpoint a struct, so reuse calls this too. */
 static void ucp_ep_free_states(ucp_ep_h ep)
 {
     for (ucp_slot_t slot = 0; slot < UCP_SLOT_COUNT; slot++) {
@@ -137,7 +137,9 @@ void ucp_ep_forget_reason(ucp_ep_h ep)
     ep->reason = NULL;
 }
 
-/* Logs the failure once. Peers leave all the time, and a user with a handler is told in any case.
+/*
+ * Logs the failure once. It is normal for a peer to leave, so that is logged only if a request has
+ * failed, and is no error if the user has a handler.
  */
 static void ucp_ep_explain(ucp_ep_h ep, bool has_cost_something)
 {
@@ -171,7 +173,7 @@ ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters)
     return ep->status;
 }
 
-/* The lanes go first: only then is it certain that no device will touch a buffer. */
+/* The lanes are closed first: only then is it certain that no device will touch a buffer. */
 void ucp_ep_abort(ucp_ep_h ep)
 {
     bool was_in_use = ep->holder == UCP_EP_OWNED || ep->requests > 0;
@@ -186,8 +188,8 @@ void ucp_ep_abort(ucp_ep_h ep)
 }
 
 /*
- * One thread may close an endpoint, as from an error handler, while another is waiting for the
- * worker's lock in a call on it. So the struct stays, as a failed endpoint, and that call fails.
+ * One thread may close an endpoint, say in an error handler, while another waits for the worker's
+ * lock in a call on that endpoint. So the struct is kept as a failed endpoint, and that call fails.
  */
 static void ucp_ep_retire(ucp_ep_h ep)
 {
@@ -214,7 +216,7 @@ unsigned ucp_ep_attend(ucp_ep_h ep)
     unsigned count = ucp_ep_run_queue(ep, &ep->replies);
     count += ucp_ep_run_queue(ep, &ep->sends);
 
-    /* After any advance, look again: it may be what the other queue was waiting for. */
+    /* After any progress the endpoint is not stalled: one queue may have unblocked the other. */
     ep->flags &= ~UCP_EP_STALLED;
     ep->flags |= count == 0 && (ep->flags & UCP_EP_SCHEDULED) ? UCP_EP_STALLED : 0;
 
@@ -240,7 +242,7 @@ void ucp_ep_retire_all(ucp_worker_h worker)
 {
     ucp_ep_h ep, next;
 
-    /* All fail before any callback runs, which may then do what it likes with any of them. */
+    /* Every endpoint fails before any callback runs, since a callback may use any of them. */
     ucs_list_for_each (ep, &worker->eps, link) {
         ep->handler.cb = NULL;
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "its worker was destroyed");

@@ -13,48 +13,47 @@ typedef enum {
     UCP_EP_CONNECTING, /* has no lanes yet, and operations wait; to UNUSED or READY */
     UCP_EP_UNUSED,     /* has chosen its lanes, but opened none; to READY */
     UCP_EP_READY,      /* to RELEASING or BYE_SENT */
-    UCP_EP_RELEASING,  /* an idle reply endpoint whose peer has closed; to READY, UNUSED or BYE_SENT
-                        */
-    UCP_EP_BYE_SENT,   /* closed, and serving the peer until that is done with the connection too */
+    UCP_EP_RELEASING,  /* an idle reply endpoint after a bye; to READY, UNUSED or BYE_SENT */
+    UCP_EP_BYE_SENT,   /* closed, but serves the peer until the peer is finished too */
     UCP_EP_FAILED,     /* to ABORTED, in progress */
     UCP_EP_ABORTED,    /* has no lanes or queued requests, and refuses new ones; to either below */
     UCP_EP_REPORTED,   /* the same, and the error handler has run; to RETIRED */
     UCP_EP_RETIRED     /* only refuses calls, until its memory is used for another endpoint */
 } ucp_ep_state_t;
 
-/* Who has the endpoint's handle. This is apart from the state: the user may close in any state. */
+/* Who has the endpoint's handle. It is not part of the state: the user may close in any state. */
 typedef enum {
     UCP_EP_HIDDEN,      /* nobody: it was made for the peer; to REPLY or OWNED */
-    UCP_EP_REPLY,       /* a handler was given it as a reply endpoint, so it must last; to OWNED */
+    UCP_EP_REPLY,       /* a handler has had it as a reply endpoint, so it must last; to OWNED */
     UCP_EP_OWNED,       /* the user; to CLOSED */
     UCP_EP_CLOSED,      /* nobody again; to CLOSED_REPLY */
-    UCP_EP_CLOSED_REPLY /* a handler was given it after the close, so it never retires */
+    UCP_EP_CLOSED_REPLY /* a handler has had it since the close, so it never retires */
 } ucp_ep_holder_t;
 
 enum {
-    UCP_EP_SCHEDULED = UCS_BIT(0),      /* on the worker's busy list, for progress to attend to */
-    UCP_EP_STALLED = UCS_BIT(1),        /* and only to wait for an event, so the worker may sleep */
-    UCP_EP_MAY_NEED_FLUSH = UCS_BIT(2), /* see ucp_ep_note_work() */
-    UCP_EP_HANDLES_ERRORS = UCS_BIT(3), /* the user wants to know when the connection ends */
-    UCP_EP_HAS_UNREAD_DATA = UCS_BIT(4), /* that only this endpoint can give to the user */
+    UCP_EP_SCHEDULED = UCS_BIT(0), /* on the worker's busy list, for progress to attend to */
+    UCP_EP_STALLED = UCS_BIT(1),   /* scheduled, but waits for an event: the worker may sleep */
+    UCP_EP_MAY_NEED_FLUSH = UCS_BIT(2),  /* see ucp_ep_note_work() */
+    UCP_EP_HANDLES_ERRORS = UCS_BIT(3),  /* the user wants to know when the connection ends */
+    UCP_EP_HAS_UNREAD_DATA = UCS_BIT(4), /* stream data, which the user can read only from here */
     UCP_EP_FAILURE_UNLOGGED = UCS_BIT(5)
 };
 
-/* What an endpoint knows of the other end. */
+/* What an endpoint knows about its peer. */
 typedef struct {
     uint64_t key; /* of the connection */
     uint64_t context_id;
     uint32_t first_window;         /* from its address */
     bool handles_errors;           /* from its hello */
-    ucp_address_entry_t entries[]; /* one for each lane, end to end */
+    ucp_address_entry_t entries[]; /* one for each lane, packed; their sizes vary */
 } ucp_ep_peer_t;
 
 struct ucp_request;
 
 /* How an endpoint's messages travel, in order. The three kinds are in channel/. */
 typedef struct {
-    ucs_status_t (*send)(struct ucp_request *request);  /* a step: the request's next message */
-    ucs_status_t (*flush)(struct ucp_request *request); /* a step: waits until all have left */
+    ucs_status_t (*send)(struct ucp_request *request);  /* a step: sends the prepared message */
+    ucs_status_t (*flush)(struct ucp_request *request); /* a step: waits for earlier sends */
     bool (*is_flushed)(const struct ucp_ep *ep);        /* a flush would not wait */
 
     ucp_lanes_t fixed_lane; /* the one lane that all messages take; 0 if the lane can change */
@@ -62,14 +61,14 @@ typedef struct {
 } ucp_channel_t;
 
 typedef struct ucp_ep {
-    /* One cache line has all that the fast paths read. Each of these closes one when it is 0. */
+    /* The fast paths read only the first cache line. A limit or epoch of 0 closes its fast path. */
     uint32_t short_limit;     /* a send below this size may skip the queue */
-    uint32_t short_put_limit; /* and so may a put */
+    uint32_t short_put_limit; /* the same for a put */
     uint32_t send_epoch;      /* the worker's fence epoch, once sends have waited for that fence */
     uint32_t put_epoch;       /* the same for puts, while no get is under way */
-    size_t credit;            /* that sends may spend */
-    size_t allowance;         /* that may arrive before the peer needs more credit */
-    bool may_copy; /* loads and stores of mapped memory would pass no earlier operation */
+    size_t credit;            /* for flow control: what our sends may still spend */
+    size_t allowance;         /* what may still arrive before the peer needs more credit */
+    bool may_copy; /* a direct copy to or from mapped memory would overtake no earlier operation */
     ucp_ep_state_t state : 8;
     ucp_ep_holder_t holder : 8;
     uint8_t flags;
@@ -82,16 +81,16 @@ typedef struct ucp_ep {
     const ucp_channel_t *channel;
     ucp_ep_peer_t *peer;
     ucp_lanes_t lost_lanes;
-    uint32_t requests; /* that are attached */
-    uint32_t refs;     /* by other things, which keep it from retiring */
+    uint32_t requests; /* how many are attached */
+    uint32_t refs;     /* other references, which also keep the endpoint from retiring */
 
     ucs_list_link_t sends;    /* the user's operations, in order */
-    ucs_list_link_t replies;  /* what the peer waits for; never held up by a fence */
+    ucs_list_link_t replies;  /* answers to the peer, which a fence never delays */
     ucs_list_link_t awaiting; /* requests that wait for the peer */
     ucs_list_link_t link;
     ucs_list_link_t busy_link;
 
-    char *reason;              /* the failure in words, until it has been logged */
+    char *reason;              /* the text of the failure until it is logged; may be NULL */
     ucp_err_handler_t handler; /* its argument is also the user data */
     char name[UCP_ENTITY_NAME_MAX];
 } ucp_ep_t;
@@ -101,7 +100,7 @@ _Static_assert(offsetof(ucp_ep_t, lanes[1]) <= 64 && sizeof(ucp_ep_t) <= 400,
 
 void ucp_ep_set_state(ucp_ep_h ep, ucp_ep_state_t state);
 
-/* Whether its ordered lane is open, so that messages can leave and arrive. */
+/* Whether the ordered lane is open, so that messages can leave and arrive. */
 UCS_INLINE bool ucp_ep_is_open(const ucp_ep_t *ep)
 {
     return ep->state >= UCP_EP_READY && ep->state < UCP_EP_FAILED;
@@ -112,7 +111,7 @@ UCS_INLINE bool ucp_ep_has_failed(const ucp_ep_t *ep)
     return ep->state >= UCP_EP_FAILED;
 }
 
-/* Whether the user has closed it, or has never had it and would find nothing in it. */
+/* Whether the user has closed the endpoint, or has never had it and has no data waiting in it. */
 UCS_INLINE bool ucp_ep_is_unwanted(const ucp_ep_t *ep)
 {
     return ep->holder >= UCP_EP_CLOSED ||
@@ -131,7 +130,7 @@ UCS_INLINE void ucp_ep_set_fast_paths(ucp_ep_h ep, bool are_open)
     ep->short_put_limit = are_open ? ep->config->short_put_limit : 0;
 }
 
-/* Has the next progress call attend to the endpoint. */
+/* Makes the next progress call run ucp_ep_attend() for the endpoint. */
 UCS_INLINE void ucp_ep_schedule(ucp_ep_h ep)
 {
     if (!(ep->flags & UCP_EP_SCHEDULED)) {
@@ -148,8 +147,8 @@ UCS_INLINE void ucp_ep_wake(ucp_ep_h ep)
 }
 
 /*
- * Moves the endpoint to the front part of the worker's list, which is all that a flush of the
- * worker looks at. The fast paths do not call this, so they are open only for that part.
+ * Moves the endpoint to the front of the worker's list. A worker flush visits only the endpoints
+ * there. The fast paths do not call this, so they are open only while the endpoint is there.
  */
 UCS_INLINE void ucp_ep_note_work(ucp_ep_h ep)
 {
@@ -172,7 +171,7 @@ UCS_INLINE void ucp_ep_note_idle(ucp_ep_h ep)
     ucs_list_add_tail(&ep->worker->eps, &ep->link);
 }
 
-/* An endpoint that the user does not own may have been waiting for this, to say bye or retire. */
+/* Decrements `requests` or `refs`. At 0, an endpoint with no owner may say bye or retire. */
 UCS_INLINE void ucp_ep_drop_count(ucp_ep_h ep, uint32_t *count)
 {
     if (--*count == 0 && ucs_unlikely(ep->holder != UCP_EP_OWNED)) {
@@ -180,14 +179,14 @@ UCS_INLINE void ucp_ep_drop_count(ucp_ep_h ep, uint32_t *count)
     }
 }
 
-/* In state CONNECTING, and hidden. Returns NULL, with a line of log, when memory has run out. */
+/* Makes a CONNECTING, HIDDEN endpoint. Logs an error and returns NULL if memory has run out. */
 ucp_ep_h ucp_ep_new(ucp_worker_h worker);
 
 /* Gives a feature its zeroed struct. Logs an error and returns NULL if memory has run out. */
 void *ucp_ep_make_state(ucp_ep_h ep, ucp_slot_t slot, size_t size);
 void ucp_ep_free_state(ucp_ep_h ep, ucp_slot_t slot);
 
-/* Makes it OWNED. The name may be NULL. */
+/* Makes the endpoint OWNED. The name may be NULL. */
 void ucp_ep_give_to_user(ucp_ep_h ep, const char *name, bool handles_errors);
 
 /* Runs each feature's hook for the event. */
@@ -196,7 +195,7 @@ void ucp_ep_notify(ucp_ep_h ep, ucp_ep_event_t event);
 /* Whether a request or a feature still needs the connection. */
 bool ucp_ep_is_busy(const ucp_ep_t *ep);
 
-/* For each message of the user's, before it is posted: keeps it behind the fences so far. */
+/* Call this before posting a user's message, to order the message after earlier fences. */
 UCS_INLINE void ucp_ep_respect_fences(ucp_ep_h ep)
 {
     if (ucs_unlikely(ep->send_epoch != ep->worker->fence_epoch)) {
@@ -205,25 +204,31 @@ UCS_INLINE void ucp_ep_respect_fences(ucp_ep_h ep)
     }
 }
 
-/* Records the first failure. The words are logged later, if the failure costs something. */
+/* Records the first failure. Its text is logged later, and only if the user is affected. */
 void ucp_ep_fail(ucp_ep_h ep, ucs_status_t status, const char *format, ...) UCS_F_PRINTF(3, 4)
     __attribute__((cold));
 
-/* The peer has sent something that no peer of ours would. */
+/* Fails the endpoint because the peer has sent something that the protocol forbids. */
 void ucp_ep_fail_protocol(ucp_ep_h ep, const char *what) __attribute__((cold));
 
 /* Keeps the failure out of the log, for a cause that has been logged already or needs no line. */
 void ucp_ep_forget_reason(ucp_ep_h ep);
 
-/* A request ends with an error: notices a failed lane, and logs the failure once if it matters. */
+/*
+ * Returns the status for a request that has ended with an error: the endpoint's failure, if that is
+ * the cause. The failure is then logged, once, if the request `matters` to the user.
+ */
 ucs_status_t ucp_ep_blame(ucp_ep_h ep, ucs_status_t status, bool matters) __attribute__((cold));
 
-/* The second step of a failure. This and the next need the worker's in_progress to be set. */
+/* The second step of a failure. The caller has set the worker's in_progress. */
 void ucp_ep_abort(ucp_ep_h ep);
 
-/* Runs its queues and its features, then aborts or retires it if due. Returns how much it did. */
+/*
+ * Runs the queues and the features' hooks, then aborts or retires the endpoint if that is due.
+ * Returns a count of events. The caller has set the worker's in_progress.
+ */
 unsigned ucp_ep_attend(ucp_ep_h ep);
 
-/* For a worker that is going away. Features may still refer to endpoints between the two calls. */
+/* These two destroy a worker's endpoints. Features may still refer to them between the calls. */
 void ucp_ep_retire_all(ucp_worker_h worker);
 void ucp_ep_free_all(ucp_worker_h worker);

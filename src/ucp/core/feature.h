@@ -20,11 +20,11 @@ typedef enum {
     UCP_SLOT_COUNT
 } ucp_slot_t;
 
-/* The rest of a message, behind its head. The bytes are valid until the handler returns. */
+/* The part of a message that follows its head. The bytes are valid until the handler returns. */
 typedef struct {
     const char *bytes;
     size_t length;
-    ucp_lane_t lane; /* that it came in on */
+    ucp_lane_t lane; /* on which the message arrived */
 } ucp_payload_t;
 
 UCS_INLINE void ucp_payload_skip(ucp_payload_t *payload, size_t length)
@@ -33,7 +33,7 @@ UCS_INLINE void ucp_payload_skip(ucp_payload_t *payload, size_t length)
     payload->length -= length;
 }
 
-/* The endpoint is open. The head is a private copy, as long as the kind of message needs. */
+/* Takes a message for an open endpoint. The head is a private copy of head_length bytes. */
 typedef void (*ucp_handler_t)(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 
 /* Which lanes besides the ordered one may carry a kind of message. */
@@ -59,21 +59,20 @@ typedef enum {
     UCP_EP_EVENT_COUNT
 } ucp_ep_event_t;
 
-/* Every member but the first is optional. An endpoint's hooks also run where the feature has no
- * struct for it. */
+/* Only `messages` is required. The hooks also run for endpoints without the feature's struct. */
 typedef struct {
-    const ucp_message_kind_t *messages; /* ends with one that has no handler */
+    const ucp_message_kind_t *messages; /* ends with an entry that has no handler */
 
-    size_t worker_size; /* of its struct in each worker, which starts zeroed */
+    size_t worker_size; /* of the feature's struct in each worker, which starts zeroed */
     void (*worker_init)(ucp_worker_h worker);
     void (*worker_cleanup)(ucp_worker_h worker);
     void (*worker_sleep)(ucp_worker_h worker); /* the program is about to wait for an event */
 
-    /* Progress calls these two unless it is idle. They return how much they did. */
+    /* A progress call that is not idle calls these two. They return a count of events. */
     unsigned (*worker_attend)(ucp_worker_h worker);
     unsigned (*ep_attend)(ucp_ep_h ep);
 
-    bool (*ep_is_busy)(const struct ucp_ep *ep); /* it still needs the connection */
+    bool (*ep_is_busy)(const struct ucp_ep *ep); /* the feature still needs the connection */
     void (*on_ep[UCP_EP_EVENT_COUNT])(ucp_ep_h ep);
 } ucp_feature_t;
 

@@ -7,8 +7,8 @@
 #define UCP_INHERITED_STATUS UCS_ERR_UNSUPPORTED
 
 /*
- * Another thread may have been inside a worker at the fork, and most children never touch one. So
- * this only diverts every call to ucp_worker_lock(), by marking the worker as shared.
+ * Another thread may have been inside the worker at the fork, and most children never touch it. So
+ * this hook only marks the worker as shared, which sends every call through ucp_worker_lock().
  */
 void ucp_inherit_on_fork(ucs_fork_hook_t *hook)
 {

@@ -17,10 +17,10 @@ typedef struct {
 ucs_status_t ucp_lanes_init(ucp_ep_h ep, const ucp_peer_address_t *peer, uint64_t key,
                             const ucp_lane_ends_t *ordered);
 
-/* What arrives on the lane goes to `receiver`. */
+/* Opens a lane, whose arriving messages go to `receiver`. */
 ucs_status_t ucp_lane_open(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver);
 
-/* Opens it at the first call. Returns NULL if it, or the endpoint, has failed. */
+/* Opens the lane at the first call. Returns NULL if the lane or the endpoint has failed. */
 uct_ep_h ucp_lane_get(ucp_ep_h ep, ucp_lane_t lane);
 
 /* The transport's failure on the lane, or UCS_OK. A lane that is not open has no failure. */
@@ -32,17 +32,17 @@ static inline ucs_status_t ucp_lane_status(const ucp_ep_t *ep, ucp_lane_t lane)
 /* Why ucp_lane_get() has returned NULL. */
 ucs_status_t ucp_lane_error(const ucp_ep_t *ep, ucp_lane_t lane);
 
-/* Returns the error of a put or get. A lane that the system forbids, as it may cma, stays lost. */
+/* Passes on the status of a put or get. A lane that the system forbids, such as cma, is lost. */
 static inline ucs_status_t ucp_lane_note_error(ucp_ep_h ep, ucp_lane_t lane, ucs_status_t status)
 {
     ep->lost_lanes |= status == UCS_ERR_IO_ERROR ? UCS_BIT(lane) : 0;
     return status;
 }
 
-/* Those of the given lanes that are not known to have failed. */
+/* Returns those of the given lanes that are not known to have failed. */
 ucp_lanes_t ucp_lanes_alive(const ucp_ep_t *ep, ucp_lanes_t lanes);
 
-/* Which of the endpoint's lanes this is. The peer's lane in a loopback pair counts as ordered. */
+/* Finds the lane of a uct endpoint. The partner's lane in a loopback pair counts as ordered. */
 UCS_INLINE ucp_lane_t ucp_lane_of(const ucp_ep_t *ep, uct_ep_h uct_ep)
 {
     for (ucp_lane_t lane = 0; lane < UCP_MAX_LANES; lane++) {
@@ -53,7 +53,7 @@ UCS_INLINE ucp_lane_t ucp_lane_of(const ucp_ep_t *ep, uct_ep_h uct_ep)
     return UCP_LANE_ORDERED;
 }
 
-/* Fails the endpoint with the status and the words of a lane that has failed. */
+/* Fails the endpoint with the status and the reason of a lane that has failed. */
 void ucp_lane_fail_ep(ucp_ep_h ep, uct_ep_h uct_ep);
 
 void ucp_lanes_close(ucp_ep_h ep);

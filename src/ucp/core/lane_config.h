@@ -36,7 +36,7 @@ typedef struct {
     uint8_t unused;
 } ucp_lane_key_t;
 
-/* All that a configuration depends on. Compared as bytes. */
+/* Everything that a configuration depends on. Keys are compared as bytes. */
 typedef struct {
     ucp_lane_key_t lanes[UCP_MAX_LANES];
     uint8_t lane_count;
@@ -62,7 +62,9 @@ typedef struct ucp_lane_config {
     size_t buffered_limit;    /* sends below this size must not wait for a receive to be posted */
     ucp_model_t model;
 
-    /* For each memory type, or NULL. Each table is built when it is first needed. */
+    /*
+     * The protocol tables of each memory type, or NULL. A table is built when it is first needed.
+     */
     ucp_proto_tables_t *tables[UCS_MEMORY_TYPE_LAST];
 } ucp_lane_config_t;
 

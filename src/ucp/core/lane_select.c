@@ -4,11 +4,11 @@
 
 #include <ucs/config/value.h>
 
-/* A lane is judged by the time for a message of the size that its role is for. */
+/* A lane is rated by its time for a message of the typical size for its role. */
 #define UCP_TYPICAL_MESSAGE  1024
 #define UCP_TYPICAL_TRANSFER (1024 * 1024)
 
-/* A way through a router may not exist at all, so it must be much better to be preferred. */
+/* A route through a router may not exist at all, so it must be much faster to be preferred. */
 #define UCP_ROUTED_PENALTY 4
 
 typedef enum {
@@ -24,7 +24,7 @@ typedef struct {
     uint64_t tie_breaker;
 } ucp_candidate_t;
 
-/* A lane configuration in the making. */
+/* A lane configuration while its lanes are being chosen. */
 typedef struct {
     ucp_worker_h worker;
     const ucp_peer_address_t *peer;
@@ -56,7 +56,7 @@ static bool ucp_lane_qualifies(const ucp_selection_t *selection, ucp_role_t role
     }
 }
 
-/* Everything here is symmetric in the two sides, so that they agree. */
+/* Replaces *best by a better candidate. The rating is symmetric, so that both sides agree. */
 static void ucp_lane_consider(const ucp_selection_t *selection, ucp_role_t role, unsigned resource,
                               const ucp_address_entry_t *theirs, uct_reach_t least_reach,
                               ucp_candidate_t *best)
@@ -84,7 +84,7 @@ static void ucp_lane_consider(const ucp_selection_t *selection, ucp_role_t role,
     }
     candidate.time *= reach == UCT_REACH_ROUTED ? UCP_ROUTED_PENALTY : 1;
 
-    /* Like hosts are cabled device to like device. Among those, chance spreads the load. */
+    /* Equal hosts are cabled device N to device N. Among such pairs, random ids spread the load. */
     uint64_t their_id;
     memcpy(&their_id, ucp_address_entry_iface(theirs), sizeof(their_id));
     candidate.tie_breaker =
@@ -96,7 +96,7 @@ static void ucp_lane_consider(const ucp_selection_t *selection, ucp_role_t role,
     }
 }
 
-/* The lane for a candidate, which may have another role already. */
+/* Returns the lane for a candidate, which is an existing lane if that has the same two ends. */
 static ucp_lane_t ucp_lane_add(ucp_selection_t *selection, ucp_candidate_t chosen)
 {
     ucp_lane_config_key_t *key = &selection->key;
@@ -157,7 +157,7 @@ static ucp_lane_t ucp_lane_select(ucp_selection_t *selection, ucp_role_t role, u
     return ucp_lane_add(selection, best);
 }
 
-/* A lane, and if that is a network's, those that can work beside it. */
+/* Returns the given lane and, if that is on a network, further lanes that can work beside it. */
 static ucp_lanes_t ucp_lanes_select(ucp_selection_t *selection, ucp_role_t role, ucp_lane_t lane)
 {
     ucp_lanes_t lanes = UCS_BIT(lane);
@@ -170,8 +170,7 @@ static ucp_lanes_t ucp_lanes_select(ucp_selection_t *selection, ucp_role_t role,
     return lanes;
 }
 
-/* The message lanes that are byte streams. One from a device to itself crosses no wire, so is no
- * gain. */
+/* Returns the byte streams to stripe over. One from a device to itself would add no bandwidth. */
 static ucp_lanes_t ucp_select_streams(const ucp_selection_t *selection)
 {
     ucp_lanes_t streams = 0;

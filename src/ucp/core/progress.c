@@ -27,7 +27,7 @@ void ucp_ep_deliver(ucp_ep_h ep, uint64_t id, ucp_payload_t message)
 
 void ucp_dispatch(void *owner, void *data, size_t length, uct_ep_h source, unsigned id)
 {
-    /* Anything else is the tail of a connection that we have given up. */
+    /* Other messages are the last ones of a connection that we have given up. */
     if (ucs_likely(owner != NULL && ucp_ep_is_open(owner))) {
         ucp_ep_deliver(owner, id, (ucp_payload_t){data, length, ucp_lane_of(owner, source)});
     }

@@ -47,7 +47,7 @@ void ucp_ep_post(ucp_ep_h ep, ucs_list_link_t *queue, ucp_request_t *request, uc
     }
     ucp_ep_note_work(ep);
 
-    /* Behind others it only waits, so that no callback of theirs runs inside this call. */
+    /* A request behind others only waits, so that none of their callbacks runs inside this call. */
     bool is_first = ucs_list_is_empty(queue);
     ucp_request_ref(request);
     ucp_ep_enqueue(ep, queue, request, step);
@@ -114,7 +114,7 @@ ucp_request_t *ucp_ep_find_awaiting(ucp_ep_h ep, uint64_t id, ucp_wire_id_t kind
 {
     ucp_request_t *request = ucs_idtable_find(&ep->worker->awaiting, id);
 
-    /* While it is queued, its question has not been asked yet. */
+    /* A queued request has not sent its message yet, so there can be no reply to it. */
     if (request == NULL || request->ep != ep || !(request->expects & UCS_BIT(kind)) ||
         (request->flags & UCP_REQUEST_QUEUED)) {
         ucp_ep_fail_protocol(ep, "a reply that no request is waiting for");

@@ -1,18 +1,18 @@
-/* An endpoint's two queues of requests, the replies that they await, and what arrives for it. */
+/* An endpoint's two queues of requests, the replies that they await, and message dispatch. */
 #pragma once
 
 #include <ucp/core/request.h>
 
 /*
  * Attaches the request and runs its step, now or when its turn comes. The caller has a reference.
- * The queue is &ep->sends or &ep->replies. On a failed endpoint it only gets the error.
+ * The queue is &ep->sends or &ep->replies. On a failed endpoint the request only gets the error.
  */
 void ucp_ep_post(ucp_ep_h ep, ucs_list_link_t *queue, ucp_request_t *request, ucp_step_t step);
 
 /* Puts one of our own requests at the head of the sends, and takes over the caller's reference. */
 void ucp_ep_post_first(ucp_ep_h ep, ucp_request_t *request, ucp_step_t step);
 
-/* The same, right behind a request that is queued. */
+/* Like ucp_ep_post_first(), but puts the request right behind one that is queued. */
 void ucp_ep_post_behind(ucp_request_t *first, ucp_request_t *request, ucp_step_t step);
 
 /* Takes a request off its queue, and drops the queue's reference. */
@@ -30,14 +30,13 @@ UCS_INLINE ucs_status_t ucp_request_run(ucp_request_t *request, ucp_step_t step)
     return step(request);
 }
 
-/* Gives the request an id and a reference until a reply of one of these kinds comes. It is
- * attached. */
+/* Gives an attached request an id, and a reference until a reply of an expected kind arrives. */
 ucs_status_t ucp_request_await(ucp_request_t *request, uint32_t expects);
 
-/* Forgets the id. The reference becomes the caller's. */
+/* Releases the id. The caller takes over the reference of ucp_request_await(). */
 void ucp_request_stop_awaiting(ucp_request_t *request);
 
-/* The request that a reply of this kind names. If there is none, fails the endpoint. */
+/* Finds the request that a reply names. If there is none, fails the endpoint and returns NULL. */
 ucp_request_t *ucp_ep_find_awaiting(ucp_ep_h ep, uint64_t id, ucp_wire_id_t kind);
 
 /* progress.c */
@@ -48,7 +47,7 @@ void ucp_dispatch(void *owner, void *data, size_t length, uct_ep_h source, unsig
 /* Hands a message to the handler of its kind. The endpoint is open. */
 void ucp_ep_deliver(ucp_ep_h ep, uint64_t id, ucp_payload_t message);
 
-/* For a direct handler: whether to take a message whose head is one word. */
+/* Whether a direct handler may take a message whose head is one word. */
 UCS_INLINE bool ucp_dispatch_accepts(ucp_ep_h ep, size_t length)
 {
     if (ucs_unlikely(ep == NULL || !ucp_ep_is_open(ep))) {

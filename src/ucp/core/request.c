@@ -1,4 +1,4 @@
-/* How requests end, and the public calls that look at them or let them go. */
+/* How requests end, and the public calls that test or free them. */
 #include <ucp/core/request.h>
 
 void ucp_request_on_last_ref(uct_completion_t *refs)
@@ -6,7 +6,7 @@ void ucp_request_on_last_ref(uct_completion_t *refs)
     ucp_request_complete(ucs_container_of(refs, ucp_request_t, refs));
 }
 
-/* Undoes what the request did to its endpoint, and gives the status that the user sees. */
+/* Detaches a finished request from its endpoint, and returns the status that the user sees. */
 ucs_status_t ucp_request_detach(ucp_request_t *request, ucs_status_t status)
 {
     ucp_ep_h ep = request->ep;
@@ -98,7 +98,7 @@ ucp_request_t *ucp_request_get_child(ucp_request_t *parent)
     return child;
 }
 
-static UCS_F_NOINLINE void ucp_request_let_go(void *handle, bool drop_callback)
+static UCS_F_NOINLINE void ucp_request_release_slow(void *handle, bool drop_callback)
 {
     ucp_request_t *request = ucp_request_of(handle);
 
@@ -128,7 +128,7 @@ void ucp_request_free(void *handle)
     if (ucs_unlikely(ucp_request_check_status(handle) == UCS_INPROGRESS ||
                      request->worker == NULL || request->worker->is_shared ||
                      (request->flags & (UCP_REQUEST_EXTERNAL | UCP_REQUEST_RELEASED)))) {
-        ucp_request_let_go(handle, true);
+        ucp_request_release_slow(handle, true);
         return;
     }
     request->flags |= UCP_REQUEST_RELEASED;
@@ -137,7 +137,7 @@ void ucp_request_free(void *handle)
 
 void ucp_request_release(void *handle)
 {
-    ucp_request_let_go(handle, false);
+    ucp_request_release_slow(handle, false);
 }
 
 /* Pairs with the release in ucp_request_complete(): the data and the info are there. */

@@ -1,9 +1,9 @@
 /*
  * A request: one operation, the user's or our own. The user's handle points just past it.
  *
- * There is one way to finish. A request keeps its first error and a count of references: by the
- * call that posts it, a queue, a transport, an awaited reply, a body that is still arriving. It
- * completes when the last one is dropped, so aborting it is the same for every protocol.
+ * Every request finishes in the same way. It keeps its first error and a reference count. The
+ * posting call, a queue, a transport, an awaited reply and an arriving body each have a reference.
+ * The request completes when the last one is dropped, so aborting is the same for every protocol.
  */
 #pragma once
 
@@ -36,13 +36,13 @@ enum {
 typedef struct ucp_request ucp_request_t;
 
 /*
- * Runs when the request is at the head of its queue. UCS_ERR_NO_RESOURCE means "try again", and
- * anything else takes it off the queue. A step completes nothing and calls no user callback but a
- * datatype's. It may put another request ahead of its own, or hand over to a further step.
+ * A step runs when its request is at the head of a queue. UCS_ERR_NO_RESOURCE means "try again",
+ * and any other result dequeues the request. A step completes nothing and calls no user callback
+ * but a datatype's. It may put another request ahead of its own, or hand over to a further step.
  */
 typedef ucs_status_t (*ucp_step_t)(ucp_request_t *request);
 
-/* Whether a message has the request's data behind its head, and what the transport gets of it. */
+/* Whether the request's data follows the head of its message, and how the transport gets it. */
 typedef enum {
     UCP_BODY_NONE,
     UCP_BODY_COPIED,
@@ -64,8 +64,8 @@ typedef struct {
 
 /* A request's buffer and the peer's, for puts and gets; see channel/transfer.h. */
 typedef struct {
-    ucp_lanes_t lanes;      /* that it takes */
-    ucp_lanes_t registered; /* whose handles are its own */
+    ucp_lanes_t lanes;      /* the rails that carry the data */
+    ucp_lanes_t registered; /* the rails whose memhs must be deregistered */
     uint64_t address;
     uct_mem_h memhs[UCP_MAX_LANES];
     uct_rkey_t keys[UCP_MAX_LANES];
@@ -103,7 +103,7 @@ struct ucp_request {
     ucp_transfer_t transfer;
 };
 
-/* Marks a struct for the area, whose bytes have had other types before. */
+/* Marks a struct that is laid over the area, whose bytes have had other types before. */
 #define UCP_MAY_ALIAS __attribute__((may_alias))
 
 /* Defines a function that lays a protocol's own struct over a request's area. */
@@ -114,7 +114,7 @@ struct ucp_request {
         return (void *)request->area;                                                              \
     }
 
-/* By its size, and not by an attribute: a request in the user's memory is only word-aligned. */
+/* An alignment attribute would be wrong: a request in the user's memory is only word-aligned. */
 _Static_assert(sizeof(ucp_request_t) % 16 == 0 && _Alignof(ucp_request_t) == sizeof(void *),
                "the user's area behind a pooled request is aligned as malloc would");
 
@@ -158,7 +158,7 @@ UCS_INLINE void ucp_request_init(ucp_request_t *request, ucp_worker_h worker,
     request->memh = fields & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
 }
 
-/* With one reference, the caller's, and with no data. Returns NULL when memory has run out. */
+/* Returns a request with no data and the caller's reference, or NULL if memory has run out. */
 UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_t kind,
                                           const ucp_request_param_t *param)
 {
@@ -170,11 +170,10 @@ UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_h worker, ucp_request_kind_
     return request;
 }
 
-/* One of our own, which frees itself. Without the memory for it, the endpoint fails. */
+/* Returns a request that frees itself. If memory has run out, fails the endpoint and gives NULL. */
 ucp_request_t *ucp_request_get_internal(ucp_ep_h ep, ucp_send_nbx_callback_t callback, void *arg);
 
-/* A part of the parent's work: it has a reference to it, and passes its error on. May return NULL.
- */
+/* Returns a request that references its parent and passes its error on to it; or NULL. */
 ucp_request_t *ucp_request_get_child(ucp_request_t *parent);
 
 UCS_INLINE void ucp_request_attach(ucp_request_t *request, ucp_ep_h ep)
@@ -205,7 +204,7 @@ UCS_INLINE void ucp_request_ref(ucp_request_t *request)
     request->refs.count++;
 }
 
-/* For the result of a transport call that was given &request->refs. */
+/* Takes the result of a transport call on &request->refs, and references a posted request. */
 UCS_INLINE ucs_status_t ucp_request_ref_if_posted(ucp_request_t *request, ucs_status_t status)
 {
     if (status != UCS_INPROGRESS) {
@@ -223,7 +222,7 @@ UCS_INLINE ucs_status_t ucp_request_final_status(ucp_request_t *request)
                                : ucp_request_detach(request, request->refs.status);
 }
 
-/* Whether its completion takes more than a store of the status. */
+/* Whether completing the request takes more than a store of the status. */
 UCS_INLINE bool ucp_request_is_watched(const ucp_request_t *request)
 {
     return request->callback != NULL || (request->flags & UCP_REQUEST_RELEASED);
@@ -231,8 +230,10 @@ UCS_INLINE bool ucp_request_is_watched(const ucp_request_t *request)
 
 UCS_INLINE void ucp_request_call_back(ucp_request_t *request, ucs_status_t status)
 {
-    /* Once the status is out, another thread may reuse a request in the user's memory; and the
-     * callback may free this one. So nothing is read from it afterwards unless it is ours. */
+    /*
+     * Once the status is stored, another thread may reuse a request in the user's memory, and the
+     * callback may free any request. So only a RELEASED request is read afterwards.
+     */
     void (*callback)(void) = request->callback;
     void *user_data = request->user_data;
     ucp_request_kind_t kind = request->kind;
@@ -263,7 +264,7 @@ UCS_INLINE void ucp_request_complete(ucp_request_t *request)
     }
 }
 
-/* Drops a reference, with its outcome. */
+/* Drops a reference, and keeps the status if that is the request's first error. */
 UCS_INLINE void ucp_request_unref(ucp_request_t *request, ucs_status_t status)
 {
     uct_completion_finish(&request->refs, status);
@@ -279,10 +280,10 @@ UCS_INLINE ucs_status_ptr_t ucp_request_return(ucp_request_t *request,
     return ucp_request_return_done(request, param);
 }
 
-/* The same, but the caller always gets the request, and its callback runs in progress. */
+/* Like ucp_request_return(), but always returns the request, whose callback runs in progress. */
 ucs_status_ptr_t ucp_request_return_later(ucp_request_t *request);
 
-/* What a call returns that was done without a request. The user's own is left testable. */
+/* The result of a call that needed no request. One in the user's memory is marked complete. */
 UCS_INLINE ucs_status_ptr_t ucp_request_none(const ucp_request_param_t *param)
 {
     if (ucs_unlikely(param->op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST)) {
@@ -306,8 +307,10 @@ UCS_INLINE bool ucp_request_is_optional(const ucp_request_param_t *param)
     return !(fields & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && param->memory_type == UCS_MEMORY_TYPE_HOST;
 }
 
-/* The length of a call's data if that may go without a request, or else SIZE_MAX. The user's own
- * request is then as ucp_request_none() leaves it, so that nothing is left to do afterwards. */
+/*
+ * Returns the length of a call's data if the call needs no request, or else SIZE_MAX. A request in
+ * the user's memory is marked complete at once, so that nothing is left to do after the send.
+ */
 UCS_INLINE size_t ucp_param_plain_length(const ucp_request_param_t *param, size_t count)
 {
     const uint32_t fields = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REQUEST |
@@ -324,7 +327,7 @@ UCS_INLINE size_t ucp_param_plain_length(const ucp_request_param_t *param, size_
     return ucp_dt_contiguous_length(datatype, count);
 }
 
-/* The same where the buffer's memory type may have to be detected. */
+/* Like ucp_param_plain_length(), but also detects the buffer's memory type if that is needed. */
 UCS_INLINE size_t ucp_param_host_length(ucp_worker_h worker, const ucp_request_param_t *param,
                                         const void *buffer, size_t count)
 {

@@ -1,4 +1,4 @@
-/* From a config's lanes and the user's settings to its model, and from that to its tables. */
+/* Building a lane configuration's cost model from its lanes and the settings, and its tables. */
 #include <ucp/core/tables.h>
 
 #include <ucp/model/eager_sizes.h>
@@ -9,7 +9,7 @@
 
 #define UCP_DEFAULT_COPY_BANDWIDTH 12e9
 
-/* One size of message for every message lane, so that any of them can take over from another. */
+/* All message lanes use the same maximum size, so that any of them can take over from another. */
 static size_t ucp_lane_config_max_copy(ucp_worker_h worker, const ucp_lane_config_key_t *key)
 {
     size_t max = SIZE_MAX;
@@ -68,7 +68,7 @@ static uint32_t ucp_forbidden_protos(const ucs_config_allow_list_t *list, ucp_op
     return list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW ? ~listed : listed;
 }
 
-/* The sizes below the result take this protocol when no flag is given. */
+/* Returns the size below which an operation with no flags takes the protocol `first`. */
 static uint32_t ucp_lane_config_limit(const ucp_lane_config_t *config, ucp_operation_t operation,
                                       ucp_proto_t first)
 {
@@ -79,7 +79,7 @@ static uint32_t ucp_lane_config_limit(const ucp_lane_config_t *config, ucp_opera
     return table.ranges[0].proto == first ? ucs_min(table.ranges[0].max, UINT32_MAX - 1UL) + 1 : 0;
 }
 
-/* Whether UCX_PROTO_INFO asks for all tables or none. Anything else is UCS_TRY. */
+/* Whether UCX_PROTO_INFO asks for all tables or none. A pattern or "used" gives UCS_TRY. */
 static ucs_ternary_auto_value_t ucp_tables_are_printed(ucp_worker_h worker)
 {
     ucs_ternary_auto_value_t prints;

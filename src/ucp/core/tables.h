@@ -3,7 +3,7 @@
 
 #include <ucp/core/request.h>
 
-/* Programs seldom flag their streams, but earlier operations that are still out give one away. */
+/* Programs seldom set MULTI_SEND, so other requests in flight also mean the streaming pattern. */
 UCS_INLINE ucp_select_key_t ucp_request_key(const ucp_request_t *request, ucp_operation_t operation)
 {
     bool is_one_of_many = (request->flags & UCP_REQUEST_MULTI) || request->ep->requests > 1;
@@ -41,7 +41,7 @@ UCS_INLINE ucp_proto_t ucp_ep_select(ucp_ep_h ep, ucp_select_key_t key, size_t s
 #define UCP_TITLE_MAX 128
 #define UCP_CELL_MAX  (UCP_MAX_RAILS * (UCP_LANE_NAME_MAX + 16))
 
-/* These two return their buffer. The second names one lane, or each with its part of the data. */
+/* These two return their buffer. The second names the lanes, and the stripe of each if several. */
 const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char title[UCP_TITLE_MAX]);
 const char *ucp_lanes_text(const ucp_lane_config_t *config, ucp_lanes_t lanes,
                            char text[UCP_CELL_MAX]);
@@ -53,10 +53,10 @@ bool ucp_may_adapt(const ucp_lane_config_t *config, ucp_select_key_t key, ucp_pr
 /* For a choice of UCP_PROTO_NONE: logs every refusal, and returns the error. */
 ucs_status_t ucp_ep_refuse(ucp_ep_h ep, ucp_select_key_t key, size_t size) __attribute__((cold));
 
-/* Prints one table if its title matches the pattern. With no stream it looks like the log. */
+/* Prints one table if its title matches the pattern. With no stream, it prints like the log. */
 void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_select_key_t key,
                      const char *pattern, FILE *stream);
 
-/* The same for each usual key of the context's features, and whether a key is one of those. */
+/* Prints the tables that the context's features usually need, whose keys count as "shown". */
 void ucp_tables_print(ucp_worker_h worker, const ucp_lane_config_t *config, FILE *stream);
 bool ucp_key_is_shown(ucp_worker_h worker, ucp_select_key_t key);

@@ -1,4 +1,4 @@
-/* The protocol tables in UCX's form, for UCX_PROTO_INFO, and the line for a refusal. */
+/* The protocol tables in UCX's form, for UCX_PROTO_INFO, and the error when no protocol fits. */
 #include <ucp/core/tables.h>
 
 #include <ucp/model/adapt.h>

@@ -1,7 +1,7 @@
-/* Finding out why the lanes to another host leave RDMA out. */
+/* Explaining why the lanes to another host do not use RDMA. */
 #include <ucp/core/worker.h>
 
-/* Only a peer that has the transport, and that it cannot reach, leaves it without a lane. */
+/* One of our RDMA ports has no lane: the peer either lacks its transport or is out of its reach. */
 static void ucp_blame_peer(ucp_worker_h worker, const ucp_peer_address_t *peer, unsigned resource)
 {
     const char *port = worker->context->resources[resource].desc.dev_name;

@@ -46,7 +46,7 @@ ucs_status_t ucp_wakeup_init(ucp_worker_h worker, const ucp_worker_params_t *par
         }
     }
 
-    /* Every protocol may need both directions, so the choice of events changes only the trigger. */
+    /* Any protocol may need both send and receive events, so only UCP_WAKEUP_EDGE has an effect. */
     if (status == UCS_OK && (params->field_mask & UCP_WORKER_PARAM_FIELD_EVENT_FD)) {
         bool is_edge =
             UCP_PARAM(params, UCP_WORKER_PARAM_FIELD_EVENTS, events, 0) & UCP_WAKEUP_EDGE;
@@ -88,7 +88,7 @@ ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd)
     return status;
 }
 
-/* Whether progress has something to do that no descriptor would announce. */
+/* Whether progress has work that would make no descriptor readable. */
 static bool ucp_wakeup_has_work(ucp_worker_h worker)
 {
     ucp_ep_h ep;

@@ -19,23 +19,23 @@
 
 typedef struct ucp_worker {
     uct_worker_h uct;
-    bool is_shared;    /* between threads */
-    bool checks_calls; /* a call needs the lock, or detection of its memory type, before all else */
-    bool is_fencing;   /* operations from before the last fence may be unfinished */
-    bool in_progress;  /* nothing is freed, and progress does not nest */
-    bool is_armed;     /* a thread may be asleep on epoll_fd */
-    bool is_dying;     /* its last callbacks are running */
-    bool is_inherited; /* by a forked child; see inherit.c */
+    bool is_shared;       /* by several threads, so calls take the lock */
+    bool checks_calls;    /* a call must first take the lock, or detect its memory type */
+    bool is_fencing;      /* operations from before the last fence may be unfinished */
+    bool in_progress;     /* nothing is freed, and progress does not nest */
+    bool is_armed;        /* a thread may be asleep on epoll_fd */
+    bool is_dying;        /* ucp_worker_destroy() is running the last callbacks */
+    bool is_inherited;    /* by a forked child; see inherit.c */
     uint32_t fence_epoch; /* changes at each fence, and is never 0 */
-    ucs_watch_t sockets;  /* that progress also looks after; fd is -1 until there is one */
+    ucs_watch_t sockets;  /* of listeners and clients; its fd is -1 until there is one */
     ucs_list_link_t busy_eps;
-    ucs_list_link_t deferred; /* requests that wait only for a progress call to complete in */
+    ucs_list_link_t deferred; /* finished requests that the next progress call completes */
     ucs_pool_t requests;
     void *states[UCP_SLOT_COUNT];
     ucs_idtable_t awaiting; /* the requests that wait for a reply */
-    ucp_ep_h attended_ep;   /* is off busy_eps while progress runs its queues */
+    ucp_ep_h attended_ep;   /* the endpoint that progress has just taken off busy_eps */
 
-    /* The tables for calls that go up, from front/features.c. */
+    /* The tables through which core/ calls the layers above, from front/features.c. */
     const ucp_feature_t *const *features;
     const struct ucp_protocol *const *protocols;
     const ucp_message_kind_t *messages[UCT_AM_ID_MAX];
@@ -81,8 +81,10 @@ UCS_INLINE void ucp_worker_next_epoch(ucp_worker_h worker)
 /* inherit.c */
 void ucp_inherit_on_fork(ucs_fork_hook_t *hook);
 
-/* These two are for an inherited worker. The first fails its endpoints, as any call begins. */
+/* Fails the endpoints of an inherited worker. Every public call begins with this. */
 void ucp_inherit_enter(ucp_worker_h worker) __attribute__((cold));
+
+/* Returns the error for any use of an inherited worker, and logs the cause once. */
 ucs_status_t ucp_inherit_refuse(ucp_worker_h worker) __attribute__((cold));
 
 /* For a call that has no endpoint to fail: an error in a forked child, and otherwise UCS_OK. */
@@ -115,7 +117,7 @@ UCS_INLINE ucs_status_ptr_t ucp_worker_leave(ucp_worker_h worker, ucs_status_ptr
     return result;
 }
 
-/* Under the lock, a progress call that is under way can only be this thread's own. */
+/* While we have the lock, a progress call that is under way can only be this thread's own. */
 static inline bool ucp_worker_is_in_callback(ucp_worker_h worker)
 {
     ucp_worker_lock(worker);
@@ -129,7 +131,7 @@ ucs_status_t ucp_wakeup_init(ucp_worker_h worker, const ucp_worker_params_t *par
 ucs_status_t ucp_wakeup_add(ucp_worker_h worker, int fd);
 void ucp_wakeup_cleanup(ucp_worker_h worker);
 
-/* Work has been left for progress, and the worker may have been armed before that. */
+/* Call this after leaving work for progress, since the worker may have been armed before. */
 UCS_INLINE void ucp_wakeup_sleeper(ucp_worker_h worker)
 {
     if (ucs_unlikely(worker->is_armed)) {

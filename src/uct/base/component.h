@@ -33,7 +33,7 @@ struct uct_md_ops {
                             uct_mem_h *memh_p);
     ucs_status_t (*mem_dereg)(uct_md_h md, uct_mem_h memh);
 
-    /* *address_p is a hint, or with UCT_MD_MEM_FLAG_FIXED an order. *length_p may grow. */
+    /* *address_p is a hint, or binding with UCT_MD_MEM_FLAG_FIXED. *length_p may grow. */
     ucs_status_t (*mem_alloc)(uct_md_h md, void **address_p, size_t *length_p, unsigned flags,
                               uct_mem_h *memh_p);
     void (*mem_free)(uct_md_h md, uct_mem_h memh);
@@ -64,7 +64,7 @@ struct uct_component {
     const ucs_settings_table_t *md_settings;  /* may be NULL */
     const uct_transport_t *const *transports; /* best first; ends with NULL */
 
-    /* Fills up to max entries, and returns their fixed number. NULL: one, of the same name. */
+    /* Fills up to max entries, and returns the total. NULL: one md, named like the component. */
     unsigned (*list_mds)(uct_md_resource_desc_t *list, unsigned max);
     ucs_status_t (*md_open)(uct_component_h component, const char *name, const void *settings,
                             uct_md_h *md_p);
@@ -73,8 +73,7 @@ struct uct_component {
     ucs_status_t (*rkey_unpack)(const void *buffer, uct_rkey_bundle_t *bundle);
     void (*rkey_release)(const uct_rkey_bundle_t *bundle);
 
-    /* Takes an RDMA port of the kernel's, as DEVICE:PORT. Returns false if a transport can use it.
-     * NULL in all but the component of the RDMA module. */
+    /* See uct_ext_explain_port(). Only the component of the RDMA module has this. */
     bool (*explain_port)(const char *port, uct_port_fault_t *fault);
 };
 

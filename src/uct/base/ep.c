@@ -34,7 +34,7 @@ static void uct_base_ep_update_gate(uct_base_ep_t *ep)
     ep->gate = queued ? UCS_ERR_NO_RESOURCE : ep->status;
 }
 
-/* From here on the key is free for a new connection. */
+/* Records a failure, which also frees the endpoint's key for a new connection. */
 static void uct_base_ep_set_status(uct_base_ep_t *ep, ucs_status_t status)
 {
     if (ep->status == UCS_OK) {
@@ -195,7 +195,7 @@ static ucs_status_t uct_base_ep_pending_add(uct_ep_h tl_ep, uct_pending_req_t *r
 {
     uct_base_ep_t *ep = uct_base_ep(tl_ep);
 
-    /* A starved endpoint is left to progress, which alone can find that it will never send. */
+    /* A starved endpoint is left to progress, which alone can detect that it will never send. */
     if (ep->gate == UCS_OK && !ep->needs_attention && uct_base_ep_can_send(ep) &&
         ucs_list_is_empty(&ep->pending)) {
         return UCS_ERR_BUSY;
@@ -229,7 +229,7 @@ static void uct_base_ep_pending_purge(uct_ep_h tl_ep, uct_pending_purge_callback
     uct_base_ep_update_gate(ep);
 }
 
-/* A request that returns UCS_OK may be gone; any other answer keeps its place at the head. */
+/* A request that returns UCS_OK may have been freed. Any other result keeps it at the head. */
 static void uct_base_ep_pending_dispatch(uct_base_ep_t *ep)
 {
     while (ep->status == UCS_OK && !ucs_list_is_empty(&ep->pending)) {
@@ -258,7 +258,7 @@ static void uct_base_ep_report_failure(uct_base_ep_t *ep)
         iface->err_handler(iface->err_handler_arg, &ep->super, ep->status);
     } else if (ep->status == UCS_ERR_CONNECTION_RESET ||
                (ep->state != UCT_EP_CLAIMED && ep->status != UCS_ERR_NO_MEMORY)) {
-        ucs_debug("%s", reason); /* peers leave all the time, and a later send will say so */
+        ucs_debug("%s", reason); /* it is normal for a peer to leave, and a later send reports it */
     } else {
         ucs_error("%s", reason);
     }
@@ -328,7 +328,7 @@ static ucs_status_t uct_base_ep_flush(uct_ep_h tl_ep, unsigned flags, uct_comple
     return flush(tl_ep, flags, comp);
 }
 
-/* Right for a transport that is in order, and whose one-sided operations are loads and stores. */
+/* The default, for a transport that keeps order and does one-sided operations with the CPU. */
 static ucs_status_t uct_base_ep_fence(uct_ep_h ep, unsigned flags)
 {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);

@@ -65,7 +65,7 @@ bool uct_guard_try_revoke(uct_guard_t *guard)
         return true;
     }
 
-    /* This comes first, so that a writer that we then see stopped finds it when it goes on. */
+    /* Zero the length first, so that a writer that we then find stopped sees it on resuming. */
     __atomic_store_n(&guard->destination.iov_len, 0, __ATOMIC_SEQ_CST);
     if (uct_guard_thread_is_stopped(holder)) {
         return true;

@@ -86,7 +86,7 @@ static ucs_status_t uct_base_iface_event_arm(uct_iface_h tl_iface, unsigned even
         return UCS_ERR_UNSUPPORTED;
     }
 
-    /* Arm first and look second: whatever changes in between raises the event. */
+    /* Arm before checking for work, so that a change in between raises the event. */
     ucs_status_t status = iface->driver->ops.iface_event_arm(tl_iface, events);
     uct_base_ep_t *ep;
     ucs_list_for_each (ep, &iface->attention, attention_link) {
@@ -146,13 +146,13 @@ static int uct_base_iface_is_reachable(uct_iface_h tl_iface,
     return iface->driver->iface_reach(iface, device_address, iface_address) != UCT_REACH_NONE;
 }
 
-/* The same bits are right as a status, a length and a status pointer. */
+/* The result has the same bits as a status, as a length and as a status pointer. */
 static intptr_t uct_base_unsupported(void)
 {
     return UCS_ERR_UNSUPPORTED;
 }
 
-/* Clients jump through the table without looking, so no entry may be NULL. */
+/* UCX's inline calls do not check the table's entries, so none may be NULL. */
 static void uct_base_iface_fill_gaps(uct_iface_ops_t *ops)
 {
     intptr_t (*entries[sizeof(*ops) / sizeof(void *)])(void);

@@ -18,7 +18,7 @@
 #include <stdbool.h>
 #include <sys/uio.h>
 
-/* What lies at an ep_shared_word. The rest lets the word's owner call off the peer's cma write. */
+/* What uct_ext_ep_shared_word() points to. The guard lets the owner cancel the peer's cma write. */
 typedef struct {
     uint64_t word;
     char apart[56];
@@ -44,8 +44,10 @@ typedef enum {
 typedef struct uct_base_ep {
     uct_ep_t super;
 
-    /* Every send starts by returning this unless it is UCS_OK: UCS_ERR_NO_RESOURCE while pending
-     * requests go first, and the failure after one. */
+    /*
+     * Unless this is UCS_OK, every send returns it at once. It is UCS_ERR_NO_RESOURCE while pending
+     * requests must go first, and the endpoint's status after a failure.
+     */
     ucs_status_t gate;
     ucs_status_t status; /* the failure, or UCS_OK */
     uct_ep_state_t state : 8;
@@ -53,7 +55,7 @@ typedef struct uct_base_ep {
     bool needs_attention;
 
     void *owner;          /* the user_data of uct_ep_create(); NULL before and after */
-    char *reason;         /* the failure in words; may be NULL */
+    char *reason;         /* the text of the failure; may be NULL */
     ucs_hash_node_t node; /* keyed by the peer's id and the key, until it fails */
     ucs_list_link_t link;
     ucs_list_link_t attention_link;
@@ -119,7 +121,7 @@ typedef struct {
 struct uct_base_iface {
     uct_iface_t super;
     bool in_progress;
-    bool is_closing; /* its endpoints are going because it is, so their sends get no later chance */
+    bool is_closing;           /* see uct_ext_iface_begin_close() */
     ucs_list_link_t attention; /* endpoints that are starved, failed or destroyed */
     uct_receiver_t receiver;
 
@@ -136,7 +138,7 @@ struct uct_base_iface {
     uct_iface_attr_t attr;
     uct_costs_t costs; /* zeros unless a CPU sets the pace */
 
-    /* Both set by a transport that has it. The base checks the count. */
+    /* A transport with lists of puts sets these two. The base checks the count. */
     ucs_status_t (*put_sgl)(uct_ep_h ep, const uct_sgl_t *sgl, uct_completion_t *comp);
     size_t max_sgl_count;
 
@@ -169,21 +171,21 @@ void uct_base_iface_init(uct_base_iface_t *iface, const uct_driver_t *driver, uc
 /* Finds this end of a connection that has not failed, or returns NULL. */
 uct_base_ep_t *uct_base_ep_find(uct_base_iface_t *iface, uint64_t peer_id, uint64_t key);
 
-/* Finds it or makes it, unclaimed. Returns NULL, with a line of log, when memory has run out. */
+/* Finds the end, or makes an unclaimed one. Logs an error and returns NULL without memory. */
 uct_base_ep_t *uct_base_ep_get(uct_base_iface_t *iface, uint64_t peer_id, uint64_t key);
 
 /*
- * Records the first failure and closes the gate; ep_stop and the error handler follow at the end
- * of a progress call. The words name the peer and the cause, and are logged by whoever knows if
- * they matter. A peer that has gone away is UCS_ERR_CONNECTION_RESET. Returns ep->status.
+ * Records the first failure and closes the gate; ep_stop and the error handler follow at the end of
+ * a progress call. The text names the peer and the cause, and the layer that knows whether it
+ * matters logs it. A peer that has gone away is UCS_ERR_CONNECTION_RESET. Returns ep->status.
  */
 ucs_status_t uct_base_ep_fail(uct_base_ep_t *ep, ucs_status_t status, const char *format, ...)
     __attribute__((cold, format(printf, 3, 4)));
 
-/* How a send says "no room": notes that someone waits, and returns UCS_ERR_NO_RESOURCE. */
+/* A send with no room calls this to mark the endpoint starved. Returns UCS_ERR_NO_RESOURCE. */
 ucs_status_t uct_base_ep_starve(uct_base_ep_t *ep) __attribute__((cold));
 
-/* How a send refuses a bad id, length or list: logs, and returns UCS_ERR_INVALID_PARAM. */
+/* A send calls this for a bad id, length or list. It logs, and returns UCS_ERR_INVALID_PARAM. */
 ucs_status_t uct_base_ep_refuse(const char *what, size_t value, size_t limit) __attribute__((cold));
 
 unsigned uct_base_iface_attend(uct_base_iface_t *iface);

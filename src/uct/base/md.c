@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-/* The handle of a registration that involves nothing. Only its being non-NULL matters. */
+/* The handle for an md that needs no registration. It only has to be non-NULL. */
 static char uct_md_no_registration;
 
 const char *uct_alloc_method_names[] = {
@@ -184,7 +184,7 @@ ucs_status_t uct_iface_mem_alloc(uct_iface_h iface, size_t length, unsigned flag
                                      .flags = flags,
                                      .mds = {&md, 1}};
 
-    /* Where an md allocates, it has no key for other memory. */
+    /* An md that allocates memory has no rkey for memory from any other source. */
     ucs_status_t status = uct_mem_alloc(length, methods, md->ops->mem_alloc ? 1 : 2, &params, mem);
     if (status != UCS_OK || mem->method == UCT_ALLOC_METHOD_MD) {
         return status;
