@@ -48,6 +48,9 @@ UCS_INLINE bool ucp_channel_is_ready(ucp_ep_h ep)
  */
 ucs_status_t ucp_lanes_connect(ucp_ep_h ep, ucp_lanes_t *lanes, bool for_messages);
 
+/* The head of our hello on a lane. Outside channel/, only the fuzzers need it. */
+ucp_wire_hello_t ucp_channel_hello(const ucp_ep_t *ep, ucp_lane_t lane);
+
 /* Opens our end of a side lane (any but the ordered one) on which the peer has said hello. */
 void ucp_channel_accept_lane(ucp_ep_h ep, ucp_lane_t lane);
 

@@ -58,12 +58,17 @@ bool ucp_channel_open(ucp_ep_h ep, ucp_ep_h receiver)
     return true;
 }
 
+ucp_wire_hello_t ucp_channel_hello(const ucp_ep_t *ep, ucp_lane_t lane)
+{
+    return (ucp_wire_hello_t){ep->peer->key, ep->config->key.lanes[lane].resource,
+                              ep->channel == &ucp_replay_channel,
+                              !!(ep->flags & UCP_EP_HANDLES_ERRORS)};
+}
+
 static void ucp_channel_prepare_hello(ucp_request_t *request, const ucp_ep_t *ep, ucp_lane_t lane)
 {
     ucp_channel_prepare(request, UCP_WIRE_HELLO, sizeof(ucp_wire_hello_t), UCP_BODY_NONE);
-    request->out.head.hello = (ucp_wire_hello_t){
-        ep->peer->key, ep->config->key.lanes[lane].resource, ep->channel == &ucp_replay_channel,
-        !!(ep->flags & UCP_EP_HANDLES_ERRORS)};
+    request->out.head.hello = ucp_channel_hello(ep, lane);
     request->out.header = ep->worker->address.head;
     request->out.header_length = ep->worker->address.head->seal.length;
 }
