@@ -81,13 +81,13 @@ libucp_la_SOURCES = \
     src/ucp/rma/flush.c \
     src/ucp/rma/kernel.c \
     src/ucp/rma/list.c \
-    src/ucp/rma/loopback.c \
-    src/ucp/rma/mapped.c \
+    src/ucp/rma/mapped.c src/ucp/rma/mapped.h \
     src/ucp/rma/nic_atomic.c \
     src/ucp/rma/op.c \
     src/ucp/rma/put_get.c \
     src/ucp/rma/rma.h \
     src/ucp/rma/signal.c \
+    src/ucp/rma/signal_wait.c \
     src/ucp/rma/target.c \
     src/ucp/stream/stream.c src/ucp/stream/stream.h \
     src/ucp/tag/match.c src/ucp/tag/match.h \

@@ -325,6 +325,23 @@ UCT_EXT uint64_t *uct_ext_ep_shared_word(uct_ep_h ep, bool own);
 UCT_EXT ucs_status_t uct_ext_ep_put_revocable(uct_ep_h ep, uint64_t *peer_word, struct iovec local,
                                               uint64_t address);
 
+/* A NIC's connection to itself, with an interface of its own. One thread at a time may use it. */
+typedef struct uct_loopback uct_loopback_t;
+
+/* Opening logs a failure. Closing takes NULL too. */
+UCT_EXT ucs_status_t uct_ext_loopback_open(uct_md_h md, const uct_tl_resource_desc_t *resource,
+                                           const uct_iface_config_t *config,
+                                           uct_loopback_t **loopback_p);
+UCT_EXT void uct_ext_loopback_close(uct_loopback_t *loopback);
+
+/*
+ * Has the NIC update a 64-bit word of this process's registered memory, and waits for the old
+ * value. The update is atomic with those that peers make through the same NIC.
+ */
+UCT_EXT ucs_status_t uct_ext_loopback_atomic(uct_loopback_t *loopback, uct_mem_h memh,
+                                             uint64_t address, uct_atomic_op_t op, uint64_t value,
+                                             uint64_t compare, uint64_t *old);
+
 /* Helpers that both layers use */
 
 /* Ends one of the operations that a completion counts. */

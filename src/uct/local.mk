@@ -22,6 +22,7 @@ libuct_la_SOURCES = \
     src/uct/base/ext.c \
     src/uct/base/guard.c \
     src/uct/base/guard.h \
+    src/uct/base/loopback.c \
     src/uct/base/md.c \
     src/uct/base/module.c \
     src/uct/base/module.h \

@@ -1,5 +1,5 @@
 /* Atomics. A request's data is where its result goes, and is empty if it fetches nothing. */
-#include <ucp/rma/rma.h>
+#include <ucp/rma/mapped.h>
 
 #include <ucs/debug/log.h>
 
@@ -16,61 +16,33 @@ UCS_INLINE uint64_t ucp_atomic_load(const void *operand, size_t size)
     return wide;
 }
 
-UCS_INLINE void ucp_atomic_do(const ucp_wire_atomic_t *atomic, void *word, void *result)
-{
-    size_t size = atomic->access.length;
-    uint64_t wide = uct_direct_atomic(word, size, atomic->op, atomic->value, atomic->compare);
-    uint32_t narrow = wide;
-
-    if (result != NULL && size == sizeof(narrow)) {
-        memcpy(result, &narrow, sizeof(narrow));
-    } else if (result != NULL) {
-        memcpy(result, &wide, sizeof(wide));
-    }
-}
-
-void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *word, void *result)
-{
-    ucp_atomic_do(atomic, word, result);
-}
-
-/* The whole of an atomic on a peer's memory that is mapped here. */
+/* Does all of an atomic, if its target is a peer's memory that is mapped here. */
 UCS_INLINE bool ucp_atomic_try_mapped(ucp_ep_h ep, const ucp_wire_atomic_t *atomic, void *result,
                                       ucp_rkey_h rkey)
 {
-    void *word = ucp_rma_direct(ep, rkey, atomic->access.address, atomic->access.length,
-                                UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+    void *word =
+        ucp_rma_direct(ep, rkey, atomic->access.address, atomic->access.length, UCP_RMA_ATOMIC);
     if (word != NULL) {
-        ucp_atomic_do(atomic, word, result);
+        ucp_atomic_apply(atomic, word, result);
     }
     return word != NULL && (result == NULL || ucp_rkey_is_still_live(rkey));
 }
 
-/* The same on a region of this context. */
-static bool ucp_atomic_try_own(ucp_ep_h ep, const ucp_wire_atomic_t *atomic, void *result,
-                               ucp_rkey_h rkey)
-{
-    ucp_mem_h own = ucp_rma_direct_own(ep, rkey, atomic->access.address, atomic->access.length,
-                                       UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
-    if (own != NULL) {
-        ucp_atomic_do(atomic, (void *)atomic->access.address, result);
-        ucp_mem_unref(own);
-    }
-    return own != NULL;
-}
-
 /* Any atomic that ucp_atomic_try_mapped() has not done. */
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
-                                                               ucp_wire_atomic_t atomic,
-                                                               void *result, ucp_rkey_h rkey,
-                                                               const ucp_request_param_t *param,
-                                                               bool needs_request)
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_slow(ucp_ep_h ep, ucp_wire_atomic_t atomic,
+                                                       void *result, ucp_rkey_h rkey,
+                                                       const ucp_request_param_t *param,
+                                                       bool needs_request)
 {
     static const ucp_request_param_t bytes;
     const uint32_t insisting = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-    const ucp_wire_access_t *access = &atomic.access;
+    const uint64_t address = atomic.access.address, size = atomic.access.length;
 
-    if (!needs_request && ucp_atomic_try_own(ep, &atomic, result, rkey)) {
+    ucp_mem_h own =
+        needs_request ? NULL : ucp_rma_direct_own(ep, rkey, address, size, UCP_RMA_ATOMIC);
+    if (own != NULL) {
+        ucp_atomic_apply(&atomic, (void *)address, result);
+        ucp_mem_unref(own);
         return ucp_request_none(param);
     }
 
@@ -78,8 +50,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
      * has been copied, so it is complete as far as the caller can tell. */
     bool is_detached = result == NULL && !(param->op_attr_mask & insisting) &&
                        !ucp_ep_has_failed(ep) && rkey != NULL &&
-                       ucp_rkey_check(rkey, access->address, access->length,
-                                      UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) == UCS_OK;
+                       ucp_rkey_check(rkey, address, size, UCP_RMA_ATOMIC) == UCS_OK;
     ucp_request_t *request = is_detached ? ucp_request_get_internal(ep, NULL, NULL)
                                          : ucp_request_get(ep->worker, UCP_REQUEST_SEND, param);
     if (request == NULL) {
@@ -87,9 +58,8 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_post_request(ucp_ep_h ep,
     }
 
     request->out.head.atomic = atomic;
-    ucp_request_set_data(request, result, result != NULL ? access->length : 0, &bytes, false);
-    ucp_rma_set_target(request, ep, rkey, access->address, access->length,
-                       UCT_MD_MEM_ACCESS_REMOTE_ATOMIC);
+    ucp_request_set_data(request, result, result != NULL ? size : 0, &bytes, false);
+    ucp_rma_set_target(request, ep, rkey, address, size, UCP_RMA_ATOMIC);
     if (!is_detached) {
         return ucp_rma_submit(request, param);
     }
@@ -109,7 +79,7 @@ UCS_INLINE ucs_status_ptr_t ucp_atomic(ucp_ep_h ep, ucp_wire_atomic_t atomic, co
                                                     : atomic.compare;
     return !needs_request && ucp_atomic_try_mapped(ep, &atomic, result, rkey)
                ? ucp_request_none(param)
-               : ucp_atomic_post_request(ep, atomic, result, rkey, param, needs_request);
+               : ucp_atomic_slow(ep, atomic, result, rkey, param, needs_request);
 }
 
 static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_checked(ucp_ep_h ep, ucp_wire_atomic_t atomic,
@@ -121,10 +91,10 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_checked(ucp_ep_h ep, ucp_wire_
     size_t size = atomic.access.length;
     uint64_t operand, swap = 0;
 
-    ucs_status_t status = ucp_memory_read(worker->context, &operand, buffer, size)
-                              ?: atomic.op == UCT_ATOMIC_OP_CSWAP
-                                 ? ucp_memory_read(worker->context, &swap, result, size)
-                                 : UCS_OK;
+    ucs_status_t status = ucp_memory_read(worker->context, &operand, buffer, size);
+    if (status == UCS_OK && atomic.op == UCT_ATOMIC_OP_CSWAP) {
+        status = ucp_memory_read(worker->context, &swap, result, size);
+    }
     if (status != UCS_OK) {
         return UCS_STATUS_PTR(status);
     }

@@ -1,14 +1,16 @@
 /* Puts and gets that a NIC makes, on transfer.lanes. */
 #include <ucp/rma/rma.h>
 
+_Static_assert(sizeof(ucp_wire_signal_t) <= UCT_TRAILER_MAX_MESSAGE, "a signal can be a trailer");
+
 ucp_lanes_t ucp_rma_keyed_rails(ucp_request_t *request)
 {
+    const ucp_rkey_t *rkey = ucp_rma_op(request)->rkey;
     const ucp_lane_config_t *config = request->ep->config;
     ucp_lanes_t keyed = 0;
 
     ucp_for_each_lane (lane, config->key.bulk != UCP_NO_LANE ? config->key.rails : 0) {
-        if (ucp_rkey_for_lane(ucp_rma_op(request)->rkey, config, lane,
-                              &request->transfer.keys[lane])) {
+        if (ucp_rkey_for_lane(rkey, config, lane, &request->transfer.keys[lane])) {
             keyed |= UCS_BIT(lane);
         }
     }
@@ -21,26 +23,23 @@ static bool ucp_rma_register(ucp_request_t *request)
                                                                   : UCT_MD_MEM_ACCESS_LOCAL_WRITE);
 }
 
-static ucs_status_t ucp_rma_zcopy_step(ucp_request_t *request)
+static const ucp_lane_model_t *ucp_rma_lane_model(const ucp_request_t *request)
 {
-    return ucp_transfer_move(request, ucp_rma_is_put(request), request->data.length,
-                             &request->refs);
+    return &request->ep->config->model.lanes[ucp_lanes_first(request->transfer.lanes)];
 }
 
 static size_t ucp_rma_pack(void *dest, void *arg)
 {
     ucp_request_t *request = arg;
-    const ucp_model_t *model = &request->ep->config->model;
-    return ucp_data_pack(&request->data, dest,
-                         model->lanes[ucp_lanes_first(request->transfer.lanes)].put.max_copy);
+    return ucp_data_pack(&request->data, dest, ucp_rma_lane_model(request)->put.max_copy);
 }
 
-/* Goes on until no more than `keep` bytes are left. */
+/* Puts or gets by copying, until no more than `keep` bytes are left. */
 static ucs_status_t ucp_rma_copy_until(ucp_request_t *request, size_t keep)
 {
     ucp_lane_t lane = ucp_lanes_first(request->transfer.lanes);
     uct_ep_h uct_ep = ucp_lane_get(request->ep, lane);
-    const ucp_lane_model_t *model = &request->ep->config->model.lanes[lane];
+    const ucp_lane_model_t *model = ucp_rma_lane_model(request);
     uct_rkey_t key = request->transfer.keys[lane];
     ucp_data_t *data = &request->data;
     ssize_t result = UCS_OK;
@@ -67,48 +66,79 @@ static ucs_status_t ucp_rma_copy_until(ucp_request_t *request, size_t keep)
     return result < 0 ? (ucs_status_t)result : UCS_OK;
 }
 
-static ucs_status_t ucp_rma_copy_step(ucp_request_t *request)
+ucs_status_t ucp_rma_post_sgl(ucp_request_t *request, uct_sgl_t sgl, bool is_last)
 {
-    return ucp_rma_copy_until(request, 0);
+    const ucpx_signal_t *signal = &ucp_rma_op(request)->signal;
+    ucp_ep_h ep = request->ep;
+    ucp_lane_t lane = ucp_lanes_first(request->transfer.lanes);
+    ucp_wire_signal_t message = {0};
+    uct_trailer_t trailer = {UCT_TRAILER_MESSAGE, .id = UCP_WIRE_SIGNAL, .message = &message,
+                             .length = sizeof(message)};
+
+    uct_ep_h uct_ep = ucp_lane_get(ep, lane);
+    if (uct_ep == NULL) {
+        return ucp_lane_error(ep, lane);
+    }
+    if (!is_last || signal->rkey == NULL) {
+        return ucp_request_ref_if_posted(request, uct_ext_ep_put_sgl(uct_ep, &sgl, &request->refs));
+    }
+
+    /* A SET in a NIC's atomic domain may take several attempts, and so never comes here. */
+    bool by_device = ucp_nic_lane(ep, signal->rkey) == lane;
+    if (by_device) {
+        trailer = (uct_trailer_t){UCT_TRAILER_ADD, .address = signal->remote_addr,
+                                  .value = signal->value};
+        ucp_rkey_for_lane(signal->rkey, ep->config, lane, &trailer.rkey);
+    } else {
+        ucp_signal_write(signal, &message);
+    }
+    sgl.trailer = &trailer;
+
+    ucs_status_t status = uct_ext_ep_put_sgl(uct_ep, &sgl, &request->refs);
+    if (status >= 0) {
+        ucp_rma_ep(ep)->by_message.issued += !by_device;
+        ucp_rma_ep(ep)->device_lanes |=
+            by_device && !ucp_channel_keeps_transfers(ep) ? UCP_RMA_PASSABLE(UCS_BIT(lane)) : 0;
+    }
+    return ucp_nic_posted(request, status, &request->refs);
 }
 
-/* The last piece of the data, which is copied if memh_p is NULL, and the signal behind it. */
+/* Posts the rest of the data, which is copied if memh_p is NULL, with the signal as its trailer. */
 static ucs_status_t ucp_rma_post_signalled(ucp_request_t *request, const uct_mem_h *memh_p)
 {
     void *buffer = ucp_data_here(&request->data);
     size_t length = ucp_data_left(&request->data);
     uint64_t address = request->transfer.address + request->data.offset;
-    uct_sgl_t sgl = {&buffer,
-                     &length,
-                     memh_p,
-                     &address,
-                     &request->transfer.keys[ucp_lanes_first(request->transfer.lanes)],
-                     length > 0,
-                     NULL};
+    const uct_rkey_t *key = &request->transfer.keys[ucp_lanes_first(request->transfer.lanes)];
+    uct_sgl_t sgl = {&buffer, &length, memh_p, &address, key, length > 0, NULL};
 
-    return ucp_signal_post_list(request, &sgl, true);
+    return ucp_rma_post_sgl(request, sgl, true);
 }
 
-static ucs_status_t ucp_rma_signalled_copy_step(ucp_request_t *request)
+static ucs_status_t ucp_rma_copy_step(ucp_request_t *request)
 {
-    const ucp_model_t *model = &request->ep->config->model;
-    return ucp_rma_copy_until(request,
-                              model->lanes[ucp_lanes_first(request->transfer.lanes)].put.max_copy)
+    if (!ucp_rma_has_signal(request)) {
+        return ucp_rma_copy_until(request, 0);
+    }
+    return ucp_rma_copy_until(request, ucp_rma_lane_model(request)->put.max_copy)
                ?: ucp_rma_post_signalled(request, NULL);
 }
 
-static ucs_status_t ucp_rma_signalled_zcopy_step(ucp_request_t *request)
+static ucs_status_t ucp_rma_zcopy_step(ucp_request_t *request)
 {
-    ucp_lane_t lane = ucp_lanes_first(request->transfer.lanes);
+    const uct_mem_h *memh = &request->transfer.memhs[ucp_lanes_first(request->transfer.lanes)];
     size_t length = request->data.length;
-    size_t last = ucs_min(length, request->ep->config->model.lanes[lane].put.max_zcopy);
 
+    if (!ucp_rma_has_signal(request)) {
+        return ucp_transfer_move(request, ucp_rma_is_put(request), length, &request->refs);
+    }
+    size_t last = ucs_min(length, ucp_rma_lane_model(request)->put.max_zcopy);
     return ucp_transfer_move(request, true, length - last, &request->refs)
-               ?: ucp_rma_post_signalled(request, &request->transfer.memhs[lane]);
+               ?: ucp_rma_post_signalled(request, memh);
 }
 
-/* With failover, a transfer keeps its buffer until it is known to be done, and may be done anew. */
-static ucs_status_t ucp_rma_watched_step(ucp_request_t *request)
+/* With failover, a transfer keeps its buffer until it is known to be done, so it can be retried. */
+static ucs_status_t ucp_rma_retriable_step(ucp_request_t *request)
 {
     uct_completion_t *transfer = &request->transfer.comp;
     bool is_put = ucp_rma_is_put(request);
@@ -119,8 +149,9 @@ static ucs_status_t ucp_rma_watched_step(ucp_request_t *request)
             ?: ucp_transfer_flush(request, is_put ? request->transfer.lanes : 0, transfer));
 }
 
-/* On the rails that are left; but a key that a NIC has refused would only cost another. */
-static ucs_status_t ucp_rma_redo_step(ucp_request_t *request)
+/* Retries a failed transfer on the rails that are left, or else by messages. An rkey that a NIC has
+ * refused is not tried on another rail, since that would only break that rail too. */
+static ucs_status_t ucp_rma_retry_step(ucp_request_t *request)
 {
     ucs_status_t status = request->transfer.comp.status;
     bool has_lost_a_lane =
@@ -132,8 +163,8 @@ static ucs_status_t ucp_rma_redo_step(ucp_request_t *request)
     request->data.offset = 0;
     request->transfer.lanes = ucp_transfer_choose(request, ucp_rma_keyed_rails(request), false);
     if (has_lost_a_lane && status != UCS_ERR_INVALID_ADDR && ucp_rma_register(request)) {
-        ucp_transfer_begin(request, ucp_rma_redo_step);
-        return ucp_request_run(request, ucp_rma_watched_step);
+        ucp_transfer_begin(request, ucp_rma_retry_step);
+        return ucp_request_run(request, ucp_rma_retriable_step);
     }
     request->transfer.lanes = UCS_BIT(UCP_LANE_ORDERED);
     return ucp_request_run(request, ucp_rma_parts_step);
@@ -141,27 +172,24 @@ static ucs_status_t ucp_rma_redo_step(ucp_request_t *request)
 
 static ucs_status_t ucp_rma_with_failover(ucp_request_t *request)
 {
-    if (ucp_rma_op(request)->rkey != NULL && !ucp_rma_register(request)) {
+    const ucp_rma_op_t *op = ucp_rma_op(request);
+
+    if (op->rkey != NULL && !ucp_rma_register(request)) {
         return ucp_rma_by_message(request);
     }
-    ucp_rma_count(request, UCP_PROTO_RMA_ZCOPY);
+    ucp_rma_note_issued(request, UCP_PROTO_RMA_ZCOPY);
     ucp_rma_note_unsettled(request);
-    ucp_rma_note_if_read(request);
-    if (ucp_rma_op(request)->rkey == NULL) { /* a signal is an atomic, and is never done twice */
-        return ucp_request_run(request, ucp_rma_op(request)->list != NULL
-                                            ? ucp_list_step
-                                            : ucp_rma_signalled_zcopy_step);
+    if (op->rkey == NULL) { /* a signal is an atomic, and is never done twice */
+        return ucp_request_run(request, op->list != NULL ? ucp_list_step : ucp_rma_zcopy_step);
     }
-    ucp_transfer_begin(request, ucp_rma_redo_step);
-    return ucp_request_run(request, ucp_rma_watched_step);
+    ucp_transfer_begin(request, ucp_rma_retry_step);
+    return ucp_request_run(request, ucp_rma_retriable_step);
 }
 
 static ucs_status_t ucp_rma_by_device(ucp_request_t *request)
 {
     const ucp_rma_op_t *op = ucp_rma_op(request);
     ucp_ep_h ep = request->ep;
-    bool has_signal = op->signal.rkey != NULL;
-    ucp_lane_t first = ucp_lanes_first(request->transfer.lanes);
     ucp_proto_t proto = op->proto;
     ucp_step_t step;
 
@@ -171,16 +199,15 @@ static ucs_status_t ucp_rma_by_device(ucp_request_t *request)
     if (op->list != NULL) {
         step = ucp_list_step;
     } else if (proto == UCP_PROTO_RMA_ZCOPY && op->rkey != NULL && ucp_rma_register(request)) {
-        step = has_signal ? ucp_rma_signalled_zcopy_step : ucp_rma_zcopy_step;
+        step = ucp_rma_zcopy_step;
     } else if (ucp_data_is_plain(&request->data) || op->rkey == NULL) {
-        step = has_signal ? ucp_rma_signalled_copy_step : ucp_rma_copy_step;
+        step = ucp_rma_copy_step;
         proto = proto == UCP_PROTO_RMA_ZCOPY ? UCP_PROTO_RMA_COPY : proto;
-        request->transfer.lanes = UCS_BIT(first);
+        request->transfer.lanes = UCS_BIT(ucp_lanes_first(request->transfer.lanes));
     } else {
         return ucp_rma_by_message(request);
     }
-    ucp_rma_count(request, proto);
-    ucp_rma_note_if_read(request);
+    ucp_rma_note_issued(request, proto);
     ucp_rma_note_by_device(ep, ucp_rma_is_get(request) ? UCP_RMA_PASSABLE(request->transfer.lanes)
                                                        : request->transfer.lanes);
     return ucp_request_run(request, step);

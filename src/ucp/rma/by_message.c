@@ -1,33 +1,20 @@
 /* One-sided operations as messages, at the initiator. target.c serves them. */
 #include <ucp/rma/rma.h>
 
-/* A reply confirms its own operation and, since messages are served in order, all before it. */
-static ucs_status_t ucp_rma_await_reply(ucp_request_t *request)
-{
-    ucp_ep_h ep = request->ep;
-
-    ucp_rma_op(request)->confirms = true;
-    ucp_rma_op(request)->covers.by_message = ucp_rma_ep(ep)->by_message.issued;
-    ucp_rma_op(request)->covers.by_device = ucp_rma_ep(ep)->by_device.confirmed;
-    ucs_status_t status =
-        ucp_request_await(request, UCS_BIT(UCP_WIRE_DATA) | UCS_BIT(UCP_WIRE_DONE));
-    request->out.head.access.request = request->id;
-    return status;
-}
-
 ucs_status_t ucp_rma_by_message(ucp_request_t *request)
 {
+    ucp_rma_ep_t *rma = ucp_rma_ep(request->ep);
+    ucp_rma_op_t *op = ucp_rma_op(request);
     ucs_status_t status = UCS_OK;
 
-    ucp_rma_count(request, UCP_PROTO_RMA_MESSAGE);
+    ucp_rma_note_issued(request, UCP_PROTO_RMA_MESSAGE);
     request->data.offset = 0;
-    ucp_rma_ep(request->ep)->by_message.issued++;
-    ucp_rma_note_if_read(request);
-    if (ucp_rma_op(request)->signal.rkey != NULL) {
-        ucp_signal_write(&ucp_rma_op(request)->signal, &request->out.head.signal);
+    rma->by_message.issued++;
+    if (ucp_rma_has_signal(request)) {
+        ucp_signal_write(&op->signal, &request->out.head.signal);
         ucp_channel_prepare(request, UCP_WIRE_SIGNAL, sizeof(ucp_wire_signal_t), UCP_BODY_ZCOPY);
     } else if (ucp_rma_is_put(request)) {
-        ucp_rma_ep(request->ep)->last_put_message = ucp_rma_ep(request->ep)->by_message.issued;
+        rma->last_put_message = rma->by_message.issued;
         ucp_channel_prepare(request, UCP_WIRE_PUT, sizeof(ucp_wire_access_t), UCP_BODY_ZCOPY);
     } else if (ucp_rma_is_get(request)) {
         if (ucp_rma_get_is_zcopy(request->ep, UCP_LANE_ORDERED, request->data.length)) {
@@ -38,11 +25,16 @@ ucs_status_t ucp_rma_by_message(ucp_request_t *request)
         ucp_channel_prepare(request, UCP_WIRE_ATOMIC, sizeof(ucp_wire_atomic_t), UCP_BODY_NONE);
     }
 
-    /* The data of a get or an atomic is where its result goes. */
+    /* A get or a fetch awaits a reply. Messages are served in order, so the reply confirms all
+     * earlier ones too. */
     if (!ucp_rma_is_put(request) && request->data.length > 0) {
-        status = ucp_rma_await_reply(request);
+        op->confirms = true;
+        op->covers.by_message = rma->by_message.issued;
+        op->covers.by_device = rma->by_device.confirmed;
+        status = ucp_request_await(request, UCS_BIT(UCP_WIRE_DATA) | UCS_BIT(UCP_WIRE_DONE));
+        request->out.head.access.request = request->id;
     }
-    return status == UCS_OK ? ucp_request_run(request, ucp_channel_send) : status;
+    return status ?: ucp_request_run(request, ucp_channel_send);
 }
 
 static void ucp_rma_write_part(ucp_request_t *part, const ucp_request_t *whole, size_t offset)
@@ -63,9 +55,8 @@ ucs_status_t ucp_rma_parts_step(ucp_request_t *request)
 
 static ucs_status_t ucp_rma_by_parts(ucp_request_t *request)
 {
-    ucp_rma_count(request, UCP_PROTO_RMA_PARTS);
+    ucp_rma_note_issued(request, UCP_PROTO_RMA_PARTS);
     ucp_rma_note_unsettled(request);
-    ucp_rma_note_if_read(request);
     return ucp_request_run(request, ucp_rma_parts_step);
 }
 

@@ -9,11 +9,6 @@ static bool ucp_rma_is_by_device(ucp_proto_t proto)
            proto == UCP_PROTO_RMA_ZCOPY || proto == UCP_PROTO_RMA_ATOMIC;
 }
 
-static bool ucp_rma_has_signal(const ucp_request_t *request)
-{
-    return ucp_rma_op(request)->signal.rkey != NULL;
-}
-
 static bool ucp_rma_is_strong(const ucp_request_t *request)
 {
     return ucp_rma_has_signal(request) &&
@@ -22,7 +17,7 @@ static bool ucp_rma_is_strong(const ucp_request_t *request)
 
 static bool ucp_rma_is_atomic(const ucp_request_t *request)
 {
-    return ucp_rma_op(request)->access == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC;
+    return ucp_rma_op(request)->access == UCP_RMA_ATOMIC;
 }
 
 static bool ucp_rma_is_signal_alone(const ucp_request_t *request)
@@ -30,7 +25,8 @@ static bool ucp_rma_is_signal_alone(const ucp_request_t *request)
     return ucp_rma_op(request)->rkey == NULL && ucp_rma_op(request)->list == NULL;
 }
 
-/* An atomic, or a signal alone. A signal does not pass the signals that have gone as messages. */
+/* Chooses for an atomic or a signal alone. A signal must not pass earlier ones that are
+ * messages. */
 static ucp_proto_t ucp_rma_choose_update(ucp_request_t *request, const ucp_rkey_t *rkey)
 {
     ucp_ep_h ep = request->ep;
@@ -41,7 +37,7 @@ static ucp_proto_t ucp_rma_choose_update(ucp_request_t *request, const ucp_rkey_
         (!ucp_rma_has_signal(request) || ucp_rma_is_confirmed(ucp_rma_ep(ep)->by_message))) {
         return UCP_PROTO_RMA_MAPPED;
     }
-    ucp_lane_t lane = is_in_reach || is_narrow ? UCP_NO_LANE : ucp_domain_lane(ep, rkey);
+    ucp_lane_t lane = is_in_reach || is_narrow ? UCP_NO_LANE : ucp_nic_lane(ep, rkey);
     if (lane == UCP_NO_LANE) {
         return UCP_PROTO_RMA_MESSAGE;
     }
@@ -66,17 +62,13 @@ static ucp_proto_t ucp_rma_choose_data(ucp_request_t *request)
     ucp_proto_t proto = ucp_ep_select(ep, ucp_rma_key(request), request->data.length);
     bool may_stripe = config->model.max_rma_rails > 1 && config->key.rails != 0;
 
-    if (proto == UCP_PROTO_NONE) {
-        return UCP_PROTO_NONE;
+    if (proto == UCP_PROTO_RMA_MESSAGE && may_stripe && ucp_transfer_is_by_parts(ep)) {
+        request->transfer.lanes = ucp_transfer_choose(request, UINT8_MAX, false);
+        return request->transfer.lanes > UCS_BIT(UCP_LANE_ORDERED) ? UCP_PROTO_RMA_PARTS : proto;
     }
-    if (proto == UCP_PROTO_RMA_MESSAGE) {
-        bool is_striped =
-            may_stripe && ucp_transfer_is_by_parts(ep) &&
-            (request->transfer.lanes = ucp_transfer_choose(request, UINT8_MAX, false)) >
-                UCS_BIT(UCP_LANE_ORDERED);
-        return is_striped ? UCP_PROTO_RMA_PARTS : proto;
+    if (proto == UCP_PROTO_NONE || proto == UCP_PROTO_RMA_MESSAGE) {
+        return proto;
     }
-
     if (ucp_model_bulk(&config->model)->copies_by_cpu) {
         return ucp_kernel_choose(request) ? UCP_PROTO_RMA_KERNEL : UCP_PROTO_RMA_MESSAGE;
     }
@@ -89,9 +81,7 @@ static ucp_proto_t ucp_rma_choose_data(ucp_request_t *request)
     }
 
     /* Unless it is striped, the data takes the signal's lane, in one piece: one doorbell. */
-    ucp_lane_t lane = ucp_rma_has_signal(request)
-                          ? ucp_signal_lane(ep, &ucp_rma_op(request)->signal)
-                          : UCP_NO_LANE;
+    ucp_lane_t lane = ucp_signal_lane(request);
     if ((keyed & UCS_BIT(lane)) && ucp_lanes_count(request->transfer.lanes) == 1) {
         request->transfer.lanes = UCS_BIT(lane);
         proto = request->data.length > config->model.lanes[lane].put.max_copy ? UCP_PROTO_RMA_ZCOPY
@@ -100,14 +90,14 @@ static ucp_proto_t ucp_rma_choose_data(ucp_request_t *request)
     return proto;
 }
 
-/* Sets transfer.lanes too, for a protocol that takes other lanes than the ordered one. */
+/* Chooses the protocol, and sets transfer.lanes if that may use other lanes than the ordered
+ * one. */
 static ucp_proto_t ucp_rma_choose(ucp_request_t *request)
 {
     const ucp_rkey_t *rkey = ucp_rma_op(request)->rkey;
 
     if (ucp_rma_op(request)->list != NULL) {
-        request->transfer.lanes = UCS_BIT(ucp_list_lane(ucp_rma_op(request)->list));
-        return UCP_PROTO_RMA_ZCOPY;
+        return UCP_PROTO_RMA_ZCOPY; /* on the lane that the list is registered for */
     }
     if (rkey == NULL || ucp_rma_is_atomic(request)) {
         return ucp_rma_choose_update(request, rkey ?: ucp_rma_op(request)->signal.rkey);
@@ -126,39 +116,36 @@ static bool ucp_rma_can_fuse(const ucp_request_t *request, ucp_proto_t proto)
     }
     switch (proto) {
     case UCP_PROTO_RMA_MAPPED:
-        return (rkey->direct_access & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) &&
+        return (rkey->direct_access & UCP_RMA_ATOMIC) &&
                ucp_rma_is_confirmed(ucp_rma_ep(ep)->by_message);
     case UCP_PROTO_RMA_MESSAGE:
-        return rkey->domain.by_cpu || ucp_domain_lane(ep, rkey) == UCP_NO_LANE;
+        return rkey->domain.by_cpu || ucp_nic_lane(ep, rkey) == UCP_NO_LANE;
     default:
         return ucp_rma_is_by_device(proto) && !ucp_channel_keeps_transfers(ep) &&
                (ucp_rma_op(request)->signal.op == UCPX_SIGNAL_ADD ||
-                ucp_domain_lane(ep, rkey) == UCP_NO_LANE) &&
-               request->transfer.lanes ==
-                   UCS_BIT(ucp_signal_lane(ep, &ucp_rma_op(request)->signal));
+                ucp_nic_lane(ep, rkey) == UCP_NO_LANE) &&
+               request->transfer.lanes == UCS_BIT(ucp_signal_lane(request));
     }
 }
 
-static bool ucp_rma_overlaps_reads(const ucp_ep_t *ep, uint64_t address, size_t length)
+static bool ucp_rma_overlaps_reads(const ucp_rma_ep_t *rma, uint64_t address, size_t length)
 {
-    return address < ucp_rma_ep(ep)->reads_end && address + length > ucp_rma_ep(ep)->reads_start;
+    return address < rma->reads_end && address + length > rma->reads_start;
 }
 
-static bool ucp_rma_would_spoil_a_get(const ucp_ep_t *ep, const ucp_request_t *request)
+static bool ucp_rma_would_spoil_a_get(const ucp_rma_ep_t *rma, const ucp_request_t *request)
 {
     const ucp_wire_access_t *target = &request->out.head.access;
 
-    return ucp_rma_ep(ep)->reads > 0 && !ucp_rma_is_get(request) &&
-           (ucp_rma_overlaps_reads(ep, target->address, target->length) ||
+    return rma->reads > 0 && !ucp_rma_is_get(request) &&
+           (ucp_rma_overlaps_reads(rma, target->address, target->length) ||
             (ucp_rma_has_signal(request) &&
-             ucp_rma_overlaps_reads(ep, ucp_rma_op(request)->signal.remote_addr,
+             ucp_rma_overlaps_reads(rma, ucp_rma_op(request)->signal.remote_addr,
                                     sizeof(uint64_t))));
 }
 
-/*
- * Whether the protocol can keep the operation behind all that is unconfirmed: messages are served
- * in order, and on one lane of a NIC, messages, atomics and whatever is fenced stay behind puts.
- */
+/* Whether the protocol keeps the operation behind all unconfirmed ones. Messages are served in
+ * order. On one lane of a NIC, messages, atomics and fenced operations stay behind puts. */
 static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_proto_t proto, bool is_fenced)
 {
     const ucp_ep_t *ep = request->ep;
@@ -177,9 +164,10 @@ static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_proto_t pro
         return false;
     }
 
-    /* If a signal that is a message follows the data, only that must wait for the messages. */
+    /* If the signal follows the data as a message, the data may pass earlier messages. */
+
     bool ends_in_message =
-        !is_fenced && ucp_domain_lane(ep, ucp_rma_op(request)->signal.rkey) == UCP_NO_LANE;
+        !is_fenced && ucp_nic_lane(ep, ucp_rma_op(request)->signal.rkey) == UCP_NO_LANE;
     return ucp_rma_is_by_device(proto) && ucp_lanes_count(request->transfer.lanes) == 1 &&
            (earlier & ~request->transfer.lanes) == 0 &&
            (ucp_rma_is_confirmed(ucp_rma_ep(ep)->by_message) || ends_in_message);
@@ -200,21 +188,21 @@ static void ucp_rma_fence_lane(ucp_ep_h ep, const ucp_request_t *request)
 /* Whether the operation may go now. If it needs a flush first, this starts one. */
 static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, ucp_proto_t proto)
 {
-    bool is_fenced = ucp_rma_op(request)->epoch != ucp_rma_ep(ep)->done_epoch;
+    ucp_rma_ep_t *rma = ucp_rma_ep(ep);
+    bool is_fenced = ucp_rma_op(request)->epoch != rma->done_epoch;
     bool is_update = ucp_rma_is_atomic(request) || ucp_rma_has_signal(request);
 
-    /* A NIC's atomic that takes several goes must not be passed by the next. */
-    if (ucp_rma_ep(ep)->in_barrier || ucp_rma_would_spoil_a_get(ep, request) ||
-        (is_update && ucp_rma_is_by_device(proto) && ucp_rma_ep(ep)->unsettled > 0)) {
+    /* A NIC's atomic that takes several attempts must not be passed by the next one. */
+    if (rma->in_barrier || ucp_rma_would_spoil_a_get(rma, request) ||
+        (is_update && ucp_rma_is_by_device(proto) && rma->unsettled > 0)) {
         return false;
     }
     if (!is_fenced && !ucp_rma_is_strong(request)) {
         return true;
     }
-    if (ucp_rma_is_confirmed(ucp_rma_ep(ep)->by_message) &&
-        ucp_rma_is_confirmed(ucp_rma_ep(ep)->by_device)) {
-        ucp_rma_ep(ep)->done_epoch = ucp_rma_op(request)->epoch;
-        ucp_rma_set_put_epoch(ucp_rma_ep(ep));
+    if (ucp_rma_is_all_confirmed(rma)) {
+        rma->done_epoch = ucp_rma_op(request)->epoch;
+        ucp_rma_set_put_epoch(rma);
         __atomic_thread_fence(__ATOMIC_SEQ_CST); /* what was done at once may have been stores */
         return true;
     }
@@ -224,7 +212,7 @@ static bool ucp_rma_is_in_turn(ucp_ep_h ep, const ucp_request_t *request, ucp_pr
         if (is_fenced && ucp_rma_is_by_device(proto)) {
             ucp_rma_fence_lane(ep, request);
         }
-        return !is_fenced || ucp_rma_ep(ep)->reads == 0 || ucp_rma_is_get(request);
+        return !is_fenced || rma->reads == 0 || ucp_rma_is_get(request);
     }
     if (!(request->flags & UCP_REQUEST_AT_ONCE)) {
         ucp_flush_start_barrier(ep);
@@ -240,18 +228,7 @@ static bool ucp_rma_is_one_call(const ucp_request_t *request, ucp_proto_t proto)
            proto == UCP_PROTO_RMA_SHORT;
 }
 
-static ucs_status_t ucp_rma_follow(ucp_request_t *request, ucp_proto_t proto)
-{
-    /* A strong signal would vouch for a put that has failed: its own child, or an earlier one. */
-    if (ucp_rma_is_strong(request) &&
-        (request->refs.status ?: ucp_rma_ep(request->ep)->error) != UCS_OK) {
-        return request->refs.status ?: ucp_rma_ep(request->ep)->error;
-    }
-    ucp_rma_op(request)->proto = proto;
-    return ucp_request_run(request, ucp_protocol(request, proto)->start);
-}
-
-/* Whether the protocol takes lanes that might never connect, and that we could then do without. */
+/* Whether the protocol takes optional lanes, which might never connect. */
 static bool ucp_rma_has_doubtful_lanes(const ucp_request_t *request, ucp_proto_t proto)
 {
     return ucp_rma_is_by_device(proto) &&
@@ -291,13 +268,19 @@ ucs_status_t ucp_rma_start(ucp_request_t *request)
     if (is_at_once && (must_split || !ucp_rma_is_one_call(request, proto))) {
         return UCS_ERR_NO_RESOURCE;
     }
-    ucs_status_t status = must_split                               ? ucp_signal_split(request)
-                          : ucp_rma_is_in_turn(ep, request, proto) ? UCS_OK
-                                                                   : UCS_ERR_NO_RESOURCE;
-    if (status == UCS_ERR_NO_RESOURCE) {
+    if (must_split) {
+        return ucp_signal_split(request);
+    }
+    if (!ucp_rma_is_in_turn(ep, request, proto)) {
+        return UCS_ERR_NO_RESOURCE;
+    }
+    ucp_rma_stop_waiting(request);
+
+    /* A strong signal must not follow a put that has failed: its own child, or an earlier one. */
+    ucs_status_t status = request->refs.status ?: ucp_rma_ep(ep)->error;
+    if (status != UCS_OK && ucp_rma_is_strong(request)) {
         return status;
     }
-
-    ucp_rma_stop_waiting(request);
-    return status ?: ucp_rma_follow(request, proto);
+    ucp_rma_op(request)->proto = proto;
+    return ucp_request_run(request, ucp_protocol(request, proto)->start);
 }

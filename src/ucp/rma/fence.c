@@ -26,7 +26,7 @@ static bool ucp_fence_needs_barrier(const ucp_rma_ep_t *rma)
     return rma->device_lanes & ~rma->ep->channel->fixed_lane;
 }
 
-/* Holds up the messages behind it. Its id is the epoch that they were posted in. */
+/* A gate holds up the messages behind it. Its id is the epoch that they were posted in. */
 static ucs_status_t ucp_fence_gate_step(ucp_request_t *request)
 {
     const ucp_rma_ep_t *rma = ucp_rma_ep(request->ep);
@@ -44,19 +44,11 @@ static ucs_status_t ucp_fence_gate_step(ucp_request_t *request)
     return UCS_OK;
 }
 
-void ucp_fence_on_message(ucp_ep_h ep)
+/* Has the next fence look at the endpoint. After a fence, no fast path opens before this call. */
+static void ucp_fence_track(ucp_rma_ep_t *rma)
 {
-    ucp_fence_enter(ep);
-
-    const ucp_rma_ep_t *rma = ucp_rma_ep(ep);
-    bool may_wait = rma != NULL && !ucp_ep_has_failed(ep) &&
-                    (ucp_fence_awaits_completions(rma) || ucp_fence_needs_barrier(rma) ||
-                     (!ucp_rma_is_idle(ep) && !ucs_list_is_empty(&ep->sends)));
-    ucp_request_t *gate = may_wait ? ucp_request_get_internal(ep, NULL, NULL) : NULL;
-    if (gate != NULL) {
-        gate->id = ep->worker->fence_epoch;
-        ucp_ep_post(ep, &ep->sends, gate, ucp_fence_gate_step);
-        ucp_request_unref(gate, UCS_OK);
+    if (ucs_unlikely(ucs_list_is_empty(&rma->fence_link)) && !ucp_ep_has_failed(rma->ep)) {
+        ucs_list_add_tail(&ucp_rma_worker(rma->ep->worker)->eps, &rma->fence_link);
     }
 }
 
@@ -105,11 +97,12 @@ static void ucp_fence_post_marker(ucp_ep_h ep, uint64_t flush)
 static void ucp_fence_on_flushed(void *handle, ucs_status_t status, void *arg)
 {
     ucp_worker_h worker = arg;
+    ucp_rma_worker_t *state = ucp_rma_worker(worker);
     uint64_t flush = ucp_request_of(handle)->id;
     ucp_ep_h ep;
 
-    ucp_rma_worker(worker)->flushed = ucs_max(ucp_rma_worker(worker)->flushed, flush);
-    if (ucp_rma_worker(worker)->is_flushing && flush == ucp_rma_worker(worker)->flushes) {
+    state->flushed = ucs_max(state->flushed, flush);
+    if (state->is_flushing && flush == state->flushes) {
         worker->is_fencing = false;
     }
     ucs_list_for_each (ep, &worker->busy_eps, busy_link) {
@@ -117,43 +110,65 @@ static void ucp_fence_on_flushed(void *handle, ucs_status_t status, void *arg)
     }
 }
 
-/* Returns false if `user`, the endpoint that needs it, has failed for lack of memory. */
+/* Flushes all tracked endpoints. Returns false if `user` has failed for lack of memory. */
 static bool ucp_fence_start_flush(ucp_ep_h user)
 {
-    ucp_worker_h worker = user->worker;
+    ucp_rma_worker_t *state = ucp_rma_worker(user->worker);
     ucp_rma_ep_t *rma;
 
-    ucp_request_t *all = ucp_request_get_internal(user, ucp_fence_on_flushed, worker);
+    ucp_request_t *all = ucp_request_get_internal(user, ucp_fence_on_flushed, user->worker);
     if (all == NULL) {
         return false;
     }
-    all->id = ++ucp_rma_worker(worker)->flushes;
-    ucp_rma_worker(worker)->is_flushing = true;
-    ucp_rma_worker(worker)->only_ep = NULL;
-    ucs_list_for_each (rma, &ucp_rma_worker(worker)->eps, fence_link) {
-        ucp_ep_h ep = rma->ep;
-        ucp_request_t *child = ucp_fence_has_unfinished(ep) ? ucp_request_get_child(all) : NULL;
-        if (child != NULL) {
-            ucp_flush_start(ep, child, true);
-            ucp_request_unref(child, UCS_OK);
-        } else if (ucp_fence_has_unfinished(ep)) {
-            ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory for a fence");
+    all->id = ++state->flushes;
+    state->is_flushing = true;
+    state->only_ep = NULL;
+    ucs_list_for_each (rma, &state->eps, fence_link) {
+        if (ucp_fence_has_unfinished(rma->ep) && !ucp_flush_start_child(rma->ep, all, true)) {
+            ucp_ep_fail(rma->ep, UCS_ERR_NO_MEMORY, "no memory for a fence");
         }
     }
     ucp_request_unref(all, UCS_OK);
     return true;
 }
 
-void ucp_fence_wait_for_others(ucp_ep_h ep)
+/* Keeps what is posted next behind the unfinished operations of the other endpoints. */
+static void ucp_fence_wait_for_others(ucp_ep_h ep)
 {
     ucp_worker_h worker = ep->worker;
-    ucp_ep_h only_ep = ucp_rma_worker(worker)->only_ep;
+    const ucp_rma_worker_t *state = ucp_rma_worker(worker);
 
-    if (only_ep != NULL && !ucp_fence_has_unfinished(only_ep)) {
+    if (state->only_ep != NULL && !ucp_fence_has_unfinished(state->only_ep)) {
         worker->is_fencing = false;
-    } else if (ep != only_ep && ucp_rma_peek(ep)->marked_epoch != worker->fence_epoch &&
-               (ucp_rma_worker(worker)->is_flushing || ucp_fence_start_flush(ep))) {
-        ucp_fence_post_marker(ep, ucp_rma_worker(worker)->flushes);
+    } else if (ep != state->only_ep && ucp_rma_peek(ep)->marked_epoch != worker->fence_epoch &&
+               (state->is_flushing || ucp_fence_start_flush(ep))) {
+        ucp_fence_post_marker(ep, state->flushes);
+    }
+}
+
+void ucp_fence_on_operation(ucp_rma_ep_t *rma)
+{
+    if (ucs_unlikely(rma->ep->worker->is_fencing)) {
+        ucp_fence_wait_for_others(rma->ep);
+    }
+    ucp_fence_track(rma);
+}
+
+void ucp_fence_on_message(ucp_ep_h ep)
+{
+    if (ep->worker->is_fencing) {
+        ucp_fence_wait_for_others(ep);
+    }
+
+    const ucp_rma_ep_t *rma = ucp_rma_ep(ep);
+    bool may_wait = rma != NULL && !ucp_ep_has_failed(ep) &&
+                    (ucp_fence_awaits_completions(rma) || ucp_fence_needs_barrier(rma) ||
+                     (!ucp_rma_is_idle(ep) && !ucs_list_is_empty(&ep->sends)));
+    ucp_request_t *gate = may_wait ? ucp_request_get_internal(ep, NULL, NULL) : NULL;
+    if (gate != NULL) {
+        gate->id = ep->worker->fence_epoch;
+        ucp_ep_post(ep, &ep->sends, gate, ucp_fence_gate_step);
+        ucp_request_unref(gate, UCS_OK);
     }
 }
 
@@ -168,6 +183,7 @@ static void ucp_fence_mark_queue(ucp_ep_h ep)
 
 ucs_status_t ucp_worker_fence(ucp_worker_h worker)
 {
+    ucp_rma_worker_t *state = ucp_rma_worker(worker);
     ucp_rma_ep_t *rma, *next;
     ucp_ep_h ep;
     unsigned count = 0;
@@ -182,17 +198,17 @@ ucs_status_t ucp_worker_fence(ucp_worker_h worker)
         ucp_fence_mark_queue(worker->attended_ep);
     }
 
-    ucs_list_for_each_safe (rma, next, &ucp_rma_worker(worker)->eps, fence_link) {
+    ucs_list_for_each_safe (rma, next, &state->eps, fence_link) {
         ep = rma->ep;
         if (ucp_fence_has_unfinished(ep)) {
-            ucp_rma_worker(worker)->only_ep = count++ == 0 ? ep : NULL;
+            state->only_ep = count++ == 0 ? ep : NULL;
         } else {
             ucp_fence_untrack(ep);
         }
     }
     ucp_worker_next_epoch(worker);
     worker->is_fencing = count > 0;
-    ucp_rma_worker(worker)->is_flushing = false;
+    state->is_flushing = false;
     ucp_worker_unlock(worker);
     return UCS_OK;
 }

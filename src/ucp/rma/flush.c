@@ -4,7 +4,8 @@
 /* A flush of the worker leaves the fast paths of this many idle endpoints open: the newest. */
 #define UCP_FLUSH_KEPT_OPEN 8
 
-/* The counts wrap, and a program may issue billions between flushes: so measure from the newest. */
+/* The counts wrap, and billions may be issued between flushes, so compare distances from
+ * `issued`. */
 static void ucp_rma_confirm_count(ucp_rma_count_t *count, uint32_t covered)
 {
     if (count->issued - covered < count->issued - count->confirmed) {
@@ -42,7 +43,8 @@ static ucs_status_t ucp_flush_undo(ucp_request_t *request, ucs_status_t status)
     return status;
 }
 
-/* One-sided messages need a word from the peer. The channel knows when the others have left. */
+/* Flushes the NICs' lanes. Operations by message then need a round trip to the peer; for other
+ * messages, the channel knows when they have left. */
 static ucs_status_t ucp_flush_lanes_step(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
@@ -77,28 +79,37 @@ static ucs_status_t ucp_flush_step(ucp_request_t *request)
 }
 
 /* Whether the failure of the endpoint would lose something that nobody has been told of. */
-static bool ucp_flush_has_stakes(const ucp_ep_t *ep)
+static bool ucp_flush_has_outstanding(const ucp_ep_t *ep)
 {
     const ucp_rma_ep_t *rma = ucp_rma_peek(ep);
 
-    return !ucp_rma_is_confirmed(rma->by_message) || !ucp_rma_is_confirmed(rma->by_device) ||
-           !ucs_list_is_empty(&ep->sends) || rma->error != UCS_OK;
+    return !ucp_rma_is_all_confirmed(rma) || !ucs_list_is_empty(&ep->sends) || rma->error != UCS_OK;
 }
 
 void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict)
 {
     ucp_rma_ep_t *rma = ucp_rma_ep(ep);
 
-    if (!is_strict && !ucp_flush_has_stakes(ep)) {
+    if (!is_strict && !ucp_flush_has_outstanding(ep)) {
         request->flags |= UCP_REQUEST_HARMLESS;
     }
     if (rma != NULL && ucp_ep_has_failed(ep)) {
-        rma->by_message.confirmed = rma->by_message.issued; /* this flush tells of them */
+        rma->by_message.confirmed = rma->by_message.issued; /* this flush reports them */
         rma->by_device.confirmed = rma->by_device.issued;
         rma->error = UCS_OK;
         rma->is_failure_reported = true;
     }
     ucp_ep_post(ep, &ep->sends, request, ucp_flush_step);
+}
+
+bool ucp_flush_start_child(ucp_ep_h ep, ucp_request_t *parent, bool is_strict)
+{
+    ucp_request_t *child = ucp_request_get_child(parent);
+    if (child != NULL) {
+        ucp_flush_start(ep, child, is_strict);
+        ucp_request_unref(child, UCS_OK);
+    }
+    return child != NULL;
 }
 
 static void ucp_flush_on_barrier_done(void *handle, ucs_status_t status, void *ep)
@@ -123,7 +134,7 @@ static bool ucp_flush_is_needless(const ucp_ep_t *ep)
          (ep->state == UCP_EP_BYE_SENT && ep->holder != UCP_EP_CLOSED_REPLY))) {
         return true; /* its close has flushed or given up what was outstanding */
     }
-    return !ucp_flush_has_stakes(ep) && ep->state != UCP_EP_CONNECTING &&
+    return !ucp_flush_has_outstanding(ep) && ep->state != UCP_EP_CONNECTING &&
            ep->channel->is_flushed(ep);
 }
 
@@ -138,11 +149,7 @@ static void ucp_flush_endpoints(ucp_worker_h worker, ucp_request_t *request)
             break;
         }
         if (!ucp_flush_is_needless(ep)) {
-            ucp_request_t *child = ucp_request_get_child(request);
-            if (child != NULL) {
-                ucp_flush_start(ep, child, false);
-                ucp_request_unref(child, UCS_OK);
-            }
+            ucp_flush_start_child(ep, request, false);
         } else if (++idle_count > UCP_FLUSH_KEPT_OPEN && ucs_list_is_empty(&ep->replies) &&
                    !worker->is_dying) {
             ucp_ep_note_idle(ep); /* reorders the list, which a dying worker is walking */

@@ -25,8 +25,8 @@ static bool ucp_kernel_would_pass_a_put(const ucp_ep_t *ep)
     return count->issued - ucp_rma_ep(ep)->last_put_message < count->issued - count->confirmed;
 }
 
-/* A signal that must be a message needs the target anyway, and takes a little data along. */
-static bool ucp_kernel_is_beaten_by_signal(const ucp_request_t *request)
+/* If the signal must be a message anyway, a little data is cheaper inside that message. */
+static bool ucp_kernel_loses_to_signal(const ucp_request_t *request)
 {
     const ucp_rkey_t *rkey = ucp_rma_op(request)->signal.rkey;
 
@@ -54,7 +54,7 @@ bool ucp_kernel_choose(ucp_request_t *request)
 
     if (!ucp_kernel_is_available(request) || (request->flags & UCP_REQUEST_AT_ONCE) ||
         is_fenced_behind_messages || ucp_kernel_would_pass_a_put(ep) ||
-        ucp_kernel_is_beaten_by_signal(request)) {
+        ucp_kernel_loses_to_signal(request)) {
         return false;
     }
     request->transfer.lanes = UCS_BIT(ep->config->key.bulk);
@@ -75,13 +75,15 @@ static ucs_status_t ucp_kernel_copy_buffers(const ucp_request_t *request, uct_ep
                                             ucp_data_t *data)
 {
     struct iovec local[UCP_KERNEL_MAX_BUFFERS];
-    size_t start = data->offset, count = ucp_data_take_buffers(data, local, UCP_KERNEL_MAX_BUFFERS,
-                                                               UCP_KERNEL_MAX_LENGTH);
+    size_t start = data->offset;
+    size_t count =
+        ucp_data_take_buffers(data, local, UCP_KERNEL_MAX_BUFFERS, UCP_KERNEL_MAX_LENGTH);
 
     return ucp_kernel_call(request, lane, local, count, start, data->offset - start);
 }
 
-/* A datatype's own error goes into the request, so that it is not taken for the lane's. */
+/* Copies one piece through the stack. A datatype's error goes into the request, not the result, so
+ * that it is not taken for the lane's. */
 static UCS_F_NOINLINE ucs_status_t ucp_kernel_copy_staged(ucp_request_t *request, uct_ep_h lane,
                                                           ucp_data_t *data)
 {
@@ -102,7 +104,7 @@ static UCS_F_NOINLINE ucs_status_t ucp_kernel_copy_staged(ucp_request_t *request
     return status;
 }
 
-/* The request's own data stays at its start, in case it has to go as a message after all. */
+/* Works on a copy of the request's data, which may have to go as a message after all. */
 static ucs_status_t ucp_kernel_copy_all(ucp_request_t *request, uct_ep_h lane)
 {
     ucp_data_t data = request->data;
@@ -170,9 +172,11 @@ static bool ucp_kernel_copy(ucp_request_t *request)
 /* With no fence in between, atomics and signals that are unconfirmed may be passed. */
 static bool ucp_kernel_may_skip_queue(const ucp_ep_t *ep)
 {
-    return ucp_rma_is_idle(ep) || (ucp_rma_ep(ep)->waiting == 0 && ucp_rma_ep(ep)->reads == 0 &&
-                                   ucp_rma_ep(ep)->done_epoch == ep->worker->fence_epoch &&
-                                   !ucp_kernel_would_pass_a_put(ep));
+    const ucp_rma_ep_t *rma = ucp_rma_ep(ep);
+
+    return ucp_rma_is_idle(ep) ||
+           (rma->waiting == 0 && rma->reads == 0 && rma->done_epoch == ep->worker->fence_epoch &&
+            !ucp_kernel_would_pass_a_put(ep));
 }
 
 bool ucp_kernel_try_at_once(ucp_request_t *request)

@@ -1,12 +1,11 @@
-/* Puts of the SGL datatype. A NIC takes them as lists; with any other protocol each element is a
- * put. */
+/* Puts of the SGL datatype. A NIC takes them as lists; otherwise each element is a put. */
 #include <ucp/rma/rma.h>
 
 #include <ucs/debug/log.h>
 
 #include <stdlib.h>
 
-/* The elements that are not empty, registered. The arrays lie behind it. */
+/* A list's elements that are not empty, with their registrations. The arrays follow the struct. */
 typedef struct ucp_put_list {
     ucp_lane_t lane;
     size_t count;
@@ -16,7 +15,7 @@ typedef struct ucp_put_list {
     uct_mem_h *memhs;
     uint64_t *addresses;
     uct_rkey_t *keys;
-    bool *is_own; /* the handle */
+    bool *is_own; /* whether the list must deregister that memh */
 } ucp_put_list_t;
 
 static ucs_status_t ucp_list_check(const ucp_dt_local_sgl_t *local, size_t count,
@@ -54,11 +53,6 @@ static ucs_status_t ucp_list_check(const ucp_dt_local_sgl_t *local, size_t count
 static ucp_mem_h ucp_list_memh(const ucp_dt_local_sgl_t *local, size_t index)
 {
     return local->field_mask & UCP_DT_LOCAL_SGL_FIELD_MEMHS ? local->memhs[index] : NULL;
-}
-
-ucp_lane_t ucp_list_lane(const ucp_put_list_t *list)
-{
-    return list->lane;
 }
 
 void ucp_list_free(ucp_ep_h ep, ucp_put_list_t *list)
@@ -121,20 +115,20 @@ ucs_status_t ucp_list_step(ucp_request_t *request)
 
     while (status == UCS_OK && list->posted < list->count) {
         size_t at = list->posted, count = ucs_min(list->count - at, most);
-        uct_sgl_t sgl = {list->buffers + at,
-                         list->lengths + at,
-                         list->memhs + at,
-                         list->addresses + at,
-                         list->keys + at,
-                         count,
-                         NULL};
-        status = ucp_signal_post_list(request, &sgl, at + count == list->count);
+        uct_sgl_t sgl = {.buffers = list->buffers + at,
+                         .lengths = list->lengths + at,
+                         .memhs = list->memhs + at,
+                         .addresses = list->addresses + at,
+                         .rkeys = list->keys + at,
+                         .count = count};
+        status = ucp_rma_post_sgl(request, sgl, at + count == list->count);
         list->posted += status == UCS_OK ? count : 0;
     }
     return status;
 }
 
-/* With failover the elements go singly, to be done anew singly. A server may yet change lanes. */
+/* Returns UCP_NO_LANE if the elements must go singly: with failover, so that each can be retried,
+ * and while a connecting endpoint's lanes may still change. */
 static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
 {
     const ucp_ep_t *ep = request->ep;
@@ -142,9 +136,7 @@ static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
     if (ep->config == NULL || ep->state == UCP_EP_CONNECTING || ucp_channel_keeps_transfers(ep)) {
         return UCP_NO_LANE;
     }
-    ucp_lane_t lane = ucp_rma_op(request)->signal.rkey != NULL
-                          ? ucp_signal_lane(ep, &ucp_rma_op(request)->signal)
-                          : UCP_NO_LANE;
+    ucp_lane_t lane = ucp_signal_lane(request);
     if (lane == UCP_NO_LANE && ep->config->key.bulk != UCP_NO_LANE) {
         lane = ucp_lanes_first(ucp_model_choose_rails(
             &ep->config->model, ucp_lanes_alive(ep, ep->config->key.rails), false, 0));
@@ -153,7 +145,7 @@ static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
                                                                                  : UCP_NO_LANE;
 }
 
-/* What the request is then left with is its signal, if it has one, which goes behind them all. */
+/* Posts each element as a child. The request keeps only its signal, if any, which follows them. */
 static void ucp_list_put_singly(ucp_request_t *request, const ucp_dt_local_sgl_t *local,
                                 const ucp_dt_remote_sgl_t *remote, size_t count)
 {
@@ -165,7 +157,7 @@ static void ucp_list_put_singly(ucp_request_t *request, const ucp_dt_local_sgl_t
             child->memh = ucp_list_memh(local, i);
             ucp_request_set_data(child, local->buffers[i], local->lengths[i], &bytes, true);
             ucp_rma_set_target(child, request->ep, remote->rkeys[i], remote->remote_addrs[i],
-                               local->lengths[i], UCT_MD_MEM_ACCESS_REMOTE_PUT);
+                               local->lengths[i], UCP_RMA_PUT);
             if (ucp_kernel_try_at_once(child)) {
                 ucp_request_unref(child, UCS_OK);
             } else {
@@ -189,13 +181,13 @@ ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_
     for (size_t i = 0; i < count && status == UCS_OK; i++) {
         if (local->lengths[i] > 0) {
             status = ucp_rma_check(remote->rkeys[i], remote->remote_addrs[i], local->lengths[i],
-                                   UCT_MD_MEM_ACCESS_REMOTE_PUT);
+                                   UCP_RMA_PUT);
             start = ucs_min(start, remote->remote_addrs[i]);
             end = ucs_max(end, remote->remote_addrs[i] + local->lengths[i]);
         }
     }
     ucp_request_set_error(request, status);
-    ucp_rma_set_target(request, ep, NULL, 0, 0, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+    ucp_rma_set_target(request, ep, NULL, 0, 0, UCP_RMA_PUT);
     if (signal != NULL) {
         ucp_signal_attach(request, signal);
     }
@@ -206,6 +198,7 @@ ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_
             lane != UCP_NO_LANE ? ucp_list_new(ep, lane, local, remote, count) : NULL;
         if (ucp_rma_op(request)->list != NULL) {
             request->out.head.access = (ucp_wire_access_t){.address = start, .length = end - start};
+            request->transfer.lanes = UCS_BIT(lane);
         } else {
             ucp_list_put_singly(request, local, remote, count);
         }

@@ -1,5 +1,5 @@
 /* One-sided operations on memory that this process has mapped: loads and stores. */
-#include <ucp/rma/rma.h>
+#include <ucp/rma/mapped.h>
 
 static ucs_status_t ucp_rma_copy_in_place(ucp_request_t *request)
 {
@@ -26,7 +26,7 @@ void ucp_rma_refuse(ucp_request_t *request, ucs_status_t status)
     }
 }
 
-/* Whether a region that is mapped here can be used. One of our own gets a reference in *mem_p. */
+/* Whether a region is still mapped. One of this context's own gets a reference in *mem_p. */
 static bool ucp_rma_enter_region(ucp_ep_h ep, const ucp_rkey_t *rkey, ucp_mem_h *mem_p)
 {
     return rkey == NULL || ucp_rkey_is_live(rkey) ||
@@ -50,8 +50,7 @@ static ucs_status_t ucp_rma_in_place(ucp_request_t *request)
         is_mapped = data_mem != NULL || ucp_rma_is_put(request) || ucp_rkey_is_still_live(rkey);
     }
     if (is_mapped && status == UCS_OK && signal->rkey != NULL) {
-        ucp_signal_raise((uint64_t *)(signal->remote_addr + signal->rkey->mapped.rkey),
-                         signal->op == UCPX_SIGNAL_SET, signal->value);
+        ucp_signal_update((uint64_t *)(signal->remote_addr + signal->rkey->mapped.rkey), signal);
     }
     ucp_mem_unref(data_mem);
     ucp_mem_unref(signal_mem);

@@ -18,43 +18,46 @@ ucp_rma_ep_t *ucp_rma_get_ep(ucp_ep_h ep)
 
 ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *buffer, ucp_rkey_h *rkey_p)
 {
+    ucp_context_h context = ep->worker->context;
+
     ucp_worker_lock(ep->worker);
-    const ucp_lane_config_t *config =
-        ep->peer != NULL ? ep->config : NULL; /* not while a client connects */
+    const ucp_lane_config_t *config = ep->peer != NULL ? ep->config : NULL;
     uint64_t peer_context = config != NULL ? ep->peer->context_id : 0;
     ucp_worker_unlock(ep->worker);
+    if (config == NULL) { /* a client that is still connecting */
+        return ucp_rkey_unpack(context, buffer, NULL, NULL, rkey_p);
+    }
 
-    ucs_status_t status =
-        ucp_rkey_unpack(ep->worker->context, buffer,
-                        config != NULL ? config->ifaces[UCP_LANE_ORDERED]->md_info : NULL,
-                        config != NULL ? &peer_context : NULL, rkey_p);
-    ucp_rkey_h rkey = status == UCS_OK && config != NULL ? *rkey_p : NULL;
-    if (rkey != NULL && rkey->mapper == NULL && (rkey->access & UCT_MD_MEM_ACCESS_REMOTE_PUT) &&
+    const uct_md_info_t *md = config->ifaces[UCP_LANE_ORDERED]->md_info;
+    ucs_status_t status = ucp_rkey_unpack(context, buffer, md, &peer_context, rkey_p);
+    ucp_rkey_h rkey = status == UCS_OK ? *rkey_p : NULL;
+    if (rkey != NULL && rkey->mapper == NULL && (rkey->access & UCP_RMA_PUT) &&
         ucp_rkey_for_lane(rkey, config, UCP_LANE_ORDERED, &rkey->put_key)) {
         rkey->put_config = config;
     }
     return status;
 }
 
-void ucp_rma_note_if_read(ucp_request_t *request)
+void ucp_rma_note_issued(ucp_request_t *request, ucp_proto_t proto)
 {
-    ucp_ep_h ep = request->ep;
+    ucp_rma_ep_t *rma = ucp_rma_ep(request->ep);
     uint64_t start = request->transfer.address, end = start + request->data.length;
 
+    ucp_rma_count(request, proto);
     if (ucp_rma_is_put(request) || request->data.length == 0) {
         return;
     }
     ucp_rma_op(request)->is_read = true;
-    ep->put_epoch = 0;
-    if (ucp_rma_ep(ep)->reads++ == 0) {
-        ucp_rma_ep(ep)->reads_start = UINT64_MAX;
-        ucp_rma_ep(ep)->reads_end = 0;
+    rma->ep->put_epoch = 0;
+    if (rma->reads++ == 0) {
+        rma->reads_start = UINT64_MAX;
+        rma->reads_end = 0;
     }
 
     /* The target does an atomic as soon as it arrives, so no later write can spoil its result. */
     if (ucp_rma_is_get(request)) {
-        ucp_rma_ep(ep)->reads_start = ucs_min(start, ucp_rma_ep(ep)->reads_start);
-        ucp_rma_ep(ep)->reads_end = ucs_max(end, ucp_rma_ep(ep)->reads_end);
+        rma->reads_start = ucs_min(start, rma->reads_start);
+        rma->reads_end = ucs_max(end, rma->reads_end);
     }
 }
 
@@ -67,9 +70,9 @@ void ucp_rma_note_unsettled(ucp_request_t *request)
 
 ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, uint64_t address, size_t size, unsigned access)
 {
-    const char *operation = access == UCT_MD_MEM_ACCESS_REMOTE_PUT   ? "a put"
-                            : access == UCT_MD_MEM_ACCESS_REMOTE_GET ? "a get"
-                                                                     : "an atomic";
+    const char *operation = access == UCP_RMA_PUT   ? "a put"
+                            : access == UCP_RMA_GET ? "a get"
+                                                    : "an atomic";
     if (rkey == NULL) {
         ucs_error("%s needs a remote key", operation);
         return UCS_ERR_INVALID_PARAM;
@@ -92,8 +95,8 @@ static ucs_status_t ucp_rma_undo(ucp_request_t *request, ucs_status_t status)
     const ucp_rma_op_t *op = ucp_rma_op(request);
     ucp_rma_ep_t *rma = ucp_rma_ep(request->ep);
 
-    /* The next flush tells of an operation that never left, or that nobody waits for. It also tells
-     * of an unsettled put, so that no strong signal vouches for that. */
+    /* The next flush reports an operation that never left, or that nobody waits for. It also
+     * reports an unsettled put, so that no strong signal follows a put that has failed. */
     if ((op->is_waiting && !rma->is_failure_reported) || request->kind == UCP_REQUEST_INTERNAL ||
         (op->is_unsettled && ucp_rma_is_put(request) && op->rkey != NULL)) {
         ucp_rma_keep_error(request->ep, status);
@@ -140,12 +143,11 @@ void ucp_rma_set_target(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, ui
     request->transfer.registered = 0;
     if (ucs_likely(rma != NULL)) {
         request->undo = ucp_rma_undo;
-        ucp_fence_enter(ep);
-        ucp_fence_track(rma);
+        ucp_fence_on_operation(rma);
     }
 }
 
-/* Returns false if there is nothing to post. An operation that must not wait is not counted. */
+/* Counts the operation as waiting, if it may wait. Returns false if there is nothing to post. */
 static bool ucp_rma_prepare_post(ucp_request_t *request, bool may_wait)
 {
     ucp_rma_op_t *op = ucp_rma_op(request);

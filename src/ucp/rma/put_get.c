@@ -1,5 +1,5 @@
 /* The public put and get, and their fast paths. */
-#include <ucp/rma/rma.h>
+#include <ucp/rma/mapped.h>
 
 /* A small put by message, with nothing to wait for, needs no request. */
 static bool ucp_put_try_message(ucp_ep_h ep, const void *buffer, size_t length, uint64_t address,
@@ -12,8 +12,7 @@ static bool ucp_put_try_message(ucp_ep_h ep, const void *buffer, size_t length, 
 
     if (ep->short_limit == 0 || ep->put_epoch != ep->worker->fence_epoch || length == 0 ||
         length > sizeof(message.data) || length >= ep->config->message_put_limit || rkey == NULL ||
-        rkey->mapper != NULL ||
-        ucp_rkey_check(rkey, address, length, UCT_MD_MEM_ACCESS_REMOTE_PUT) != UCS_OK) {
+        rkey->mapper != NULL || ucp_rkey_check(rkey, address, length, UCP_RMA_PUT) != UCS_OK) {
         return false;
     }
 
@@ -27,11 +26,11 @@ static bool ucp_put_try_message(ucp_ep_h ep, const void *buffer, size_t length, 
     return true;
 }
 
-/* The whole of a put or get on mapped memory, our own regions included. */
+/* Does all of a put or get on mapped memory, which may be a region of this context. */
 static bool ucp_rma_try_mapped(ucp_ep_h ep, void *buffer, size_t length, uint64_t address,
                                ucp_rkey_h rkey, unsigned access)
 {
-    bool is_put = access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
+    bool is_put = access == UCP_RMA_PUT;
 
     ucp_mem_h own = ucp_rma_direct_own(ep, rkey, address, length, access);
     void *place = own != NULL ? (void *)address : ucp_rma_direct(ep, rkey, address, length, access);
@@ -47,7 +46,14 @@ ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t addre
                          const ucp_request_param_t *param, unsigned access,
                          const ucpx_signal_t *signal)
 {
-    bool is_put = access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
+    bool is_put = access == UCP_RMA_PUT;
+    size_t length =
+        signal == NULL ? ucp_param_host_length(ep->worker, param, buffer, count) : SIZE_MAX;
+
+    if (length != SIZE_MAX && ((is_put && ucp_put_try_message(ep, buffer, length, address, rkey)) ||
+                               ucp_rma_try_mapped(ep, buffer, length, address, rkey, access))) {
+        return NULL;
+    }
 
     ucp_request_t *request = ucp_request_get(ep->worker, UCP_REQUEST_SEND, param);
     if (request == NULL) {
@@ -67,65 +73,47 @@ ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t addre
     return ucp_rma_submit(request, param);
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_otherwise(ucp_ep_h ep, const void *buffer,
-                                                         size_t count, uint64_t address,
-                                                         ucp_rkey_h rkey,
-                                                         const ucp_request_param_t *param)
+/* Like the _checked functions below, these two have six arguments, so that a jump reaches them. */
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_slow(ucp_ep_h ep, const void *buffer, size_t count,
+                                                    uint64_t address, ucp_rkey_h rkey,
+                                                    const ucp_request_param_t *param)
 {
-    const unsigned access = UCT_MD_MEM_ACCESS_REMOTE_PUT;
-    size_t length = ucp_param_host_length(ep->worker, param, buffer, count);
-
-    return length != SIZE_MAX &&
-                   (ucp_put_try_message(ep, buffer, length, address, rkey) ||
-                    ucp_rma_try_mapped(ep, (void *)buffer, length, address, rkey, access))
-               ? NULL
-               : ucp_rma(ep, (void *)buffer, count, address, rkey, param, access, NULL);
+    return ucp_rma(ep, (void *)buffer, count, address, rkey, param, UCP_RMA_PUT, NULL);
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_otherwise(ucp_ep_h ep, void *buffer, size_t count,
-                                                         uint64_t address, ucp_rkey_h rkey,
-                                                         const ucp_request_param_t *param)
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_slow(ucp_ep_h ep, void *buffer, size_t count,
+                                                    uint64_t address, ucp_rkey_h rkey,
+                                                    const ucp_request_param_t *param)
 {
-    const unsigned access = UCT_MD_MEM_ACCESS_REMOTE_GET;
-    size_t length = ucp_param_host_length(ep->worker, param, buffer, count);
-
-    return length != SIZE_MAX && ucp_rma_try_mapped(ep, buffer, length, address, rkey, access)
-               ? NULL
-               : ucp_rma(ep, buffer, count, address, rkey, param, access, NULL);
+    return ucp_rma(ep, buffer, count, address, rkey, param, UCP_RMA_GET, NULL);
 }
 
-/* These two are apart, so that their callers need no stack. */
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_copy_any(void *dest, const void *source,
-                                                        size_t length)
+/* The two copies of any length are not inline, so that their callers need no stack frame. */
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_copy(void *dest, const void *source, size_t length)
 {
     ucp_copy_once(dest, source, length);
     return NULL;
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_copy_any(void *dest, const void *source,
-                                                        size_t length, const ucp_rkey_t *rkey)
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_copy(void *dest, const void *source, size_t length,
+                                                    const ucp_rkey_t *rkey)
 {
     ucp_copy_once(dest, source, length);
     return ucp_rkey_is_still_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
 }
 
-UCS_INLINE ucs_status_ptr_t ucp_put_copy(void *dest, const void *source, size_t length)
+/* A word, the common case, is copied inline. */
+UCS_INLINE ucs_status_ptr_t ucp_rma_copy(void *buffer, size_t length, uint64_t address,
+                                         const ucp_rkey_t *rkey, bool is_put)
 {
-    if (ucs_unlikely(length != sizeof(uint64_t))) {
-        return ucp_put_copy_any(dest, source, length);
-    }
-    ucp_copy_once(dest, source, sizeof(uint64_t));
-    return NULL;
-}
+    void *place = (void *)(address + rkey->mapped.rkey);
 
-UCS_INLINE ucs_status_ptr_t ucp_get_copy(void *dest, const void *source, size_t length,
-                                         const ucp_rkey_t *rkey)
-{
     if (ucs_unlikely(length != sizeof(uint64_t))) {
-        return ucp_get_copy_any(dest, source, length, rkey);
+        return is_put ? ucp_put_copy(place, buffer, length)
+                      : ucp_get_copy(buffer, place, length, rkey);
     }
-    ucp_copy_once(dest, source, sizeof(uint64_t));
-    return ucp_rkey_is_still_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
+    ucp_copy_once(is_put ? place : buffer, is_put ? buffer : place, sizeof(uint64_t));
+    return is_put || ucp_rkey_is_still_live(rkey) ? NULL : UCS_STATUS_PTR(UCS_ERR_INVALID_ADDR);
 }
 
 UCS_INLINE bool ucp_rma_is_within(const ucp_rkey_t *rkey, uint64_t address, size_t length)
@@ -146,18 +134,17 @@ UCS_INLINE ucs_status_ptr_t ucp_put_any(ucp_ep_h ep, const void *buffer, size_t 
                                         const ucp_request_param_t *param, size_t length)
 {
     if (!ucp_rma_is_within(rkey, address, length)) {
-        return ucp_put_otherwise(ep, buffer, count, address, rkey, param);
+        return ucp_put_slow(ep, buffer, count, address, rkey, param);
     }
     if (length >= ep->short_put_limit) {
-        return ucp_rma_may_copy(ep, rkey, UCT_MD_MEM_ACCESS_REMOTE_PUT)
-                   ? ucp_put_copy((void *)(address + rkey->mapped.rkey), buffer, length)
-                   : ucp_put_otherwise(ep, buffer, count, address, rkey, param);
+        return ucp_rma_may_copy(ep, rkey, UCP_RMA_PUT)
+                   ? ucp_rma_copy((void *)buffer, length, address, rkey, true)
+                   : ucp_put_slow(ep, buffer, count, address, rkey, param);
     }
     if (ucs_unlikely(rkey->put_config != ep->config || ep->put_epoch != ep->worker->fence_epoch)) {
-        return ucp_put_otherwise(ep, buffer, count, address, rkey, param);
+        return ucp_put_slow(ep, buffer, count, address, rkey, param);
     }
 
-    /* Counting one that is then refused costs a flush nothing. */
     struct {
         ucp_ep_h ep;
         const void *buffer;
@@ -167,23 +154,24 @@ UCS_INLINE ucs_status_ptr_t ucp_put_any(ucp_ep_h ep, const void *buffer, size_t 
         const ucp_request_param_t *param;
     } call = {ep, buffer, count, address, rkey, param};
     UCP_SPILL(call);
+
+    /* The put is counted first. If the transport then has no room, that costs a flush nothing. */
     ucp_rma_note_by_device(ep, UCS_BIT(UCP_LANE_ORDERED));
     ep->may_copy = false;
     return ucs_likely(uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address,
                                        rkey->put_key) == UCS_OK)
                ? NULL
-               : ucp_put_otherwise(call.ep, call.buffer, call.count, call.address, call.rkey,
-                                   call.param);
+               : ucp_put_slow(call.ep, call.buffer, call.count, call.address, call.rkey,
+                              call.param);
 }
 
 UCS_INLINE ucs_status_ptr_t ucp_get_any(ucp_ep_h ep, void *buffer, size_t count, uint64_t address,
                                         ucp_rkey_h rkey, const ucp_request_param_t *param,
                                         size_t length)
 {
-    return ucp_rma_is_within(rkey, address, length) &&
-                   ucp_rma_may_copy(ep, rkey, UCT_MD_MEM_ACCESS_REMOTE_GET)
-               ? ucp_get_copy(buffer, (void *)(address + rkey->mapped.rkey), length, rkey)
-               : ucp_get_otherwise(ep, buffer, count, address, rkey, param);
+    return ucp_rma_is_within(rkey, address, length) && ucp_rma_may_copy(ep, rkey, UCP_RMA_GET)
+               ? ucp_rma_copy(buffer, length, address, rkey, false)
+               : ucp_get_slow(ep, buffer, count, address, rkey, param);
 }
 
 static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_checked(ucp_ep_h ep, const void *buffer,

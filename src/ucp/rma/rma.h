@@ -1,5 +1,5 @@
 /*
- * One-sided operations. Their protocols are of three sorts:
+ * One-sided operations. Their protocols are of three kinds:
  *
  *   at once     loads and stores of mapped memory, or a copy by the kernel
  *   by device   a NIC's own put, get or atomic
@@ -19,9 +19,14 @@
 #include <ucp/mem/rkey.h>
 #include <ucp/proto/protocol.h>
 
+/* An operation is known by the access right that it needs. */
+#define UCP_RMA_PUT    UCT_MD_MEM_ACCESS_REMOTE_PUT
+#define UCP_RMA_GET    UCT_MD_MEM_ACCESS_REMOTE_GET
+#define UCP_RMA_ATOMIC UCT_MD_MEM_ACCESS_REMOTE_ATOMIC
+
 extern const ucp_feature_t ucp_rma_feature;
 
-/* One-sided operations of one sort, counted as they are issued and as they are known to be done. */
+/* Operations of one kind, counted when they are issued and when they are known to be done. */
 typedef struct {
     uint32_t issued;
     uint32_t confirmed;
@@ -31,7 +36,7 @@ typedef struct {
  * high byte: those with an unconfirmed get or atomic, which a later operation could pass. */
 #define UCP_RMA_PASSABLE(lanes) ((lanes) << UCP_MAX_LANES)
 
-/* An endpoint's, made by its first one-sided operation that needs a request. */
+/* An endpoint's RMA state, which its first one-sided operation that needs a request makes. */
 typedef struct {
     ucp_ep_h ep;
     ucp_rma_count_t by_message, by_device;
@@ -48,23 +53,23 @@ typedef struct {
     ucs_list_link_t fence_link; /* linked to itself unless it is on the worker's list */
 
     ucs_status_t error;        /* of an operation that is over, for the next flush to report */
-    bool is_failure_reported;  /* a flush has, and nothing has been posted since */
+    bool is_failure_reported;  /* by a flush, and nothing has been posted since */
     bool in_barrier;           /* see ucp_flush_start_barrier() */
     bool has_refused;          /* one of the peer's operations, since its last flush */
     bool has_awaited_shutdown; /* see kernel.c */
 } ucp_rma_ep_t;
 
-/* A worker's. All but the last is for the order across endpoints; see fence.c. */
+/* A worker's RMA state. All but the last field keep the order across endpoints; see fence.c. */
 typedef struct {
-    ucs_list_link_t eps; /* that may have unfinished one-sided operations */
-    bool is_flushing;    /* the flush for the latest fence has been started */
-    ucp_ep_h only_ep;    /* until then, the endpoint that has all those operations, or NULL */
-    uint64_t flushes;    /* that have been started */
-    uint64_t flushed;    /* the number of the latest that has ended */
-    struct ucp_loopback *loopback; /* NULL until needed; see loopback.c */
+    ucs_list_link_t eps;      /* that may have unfinished one-sided operations */
+    bool is_flushing;         /* the flush for the latest fence has been started */
+    ucp_ep_h only_ep;         /* until then, the endpoint that has all those operations, or NULL */
+    uint64_t flushes;         /* that have been started */
+    uint64_t flushed;         /* the number of the latest that has ended */
+    uct_loopback_t *loopback; /* NULL until needed; see ucp_rma_serve_atomic() */
 } ucp_rma_worker_t;
 
-/* A request's area. */
+/* A one-sided operation's state, in its request's area. */
 typedef struct UCP_MAY_ALIAS {
     ucp_rkey_h rkey;           /* NULL for a list, or a signal alone */
     struct ucp_put_list *list; /* or NULL */
@@ -74,11 +79,11 @@ typedef struct UCP_MAY_ALIAS {
             uint32_t by_message, by_device;
         } covers; /* what its completion confirms */
         struct {
-            uint64_t guess, old_word; /* what a NIC's compare-swap expects, and what it has found */
+            uint64_t guess, old_word; /* what a NIC's compare-and-swap expects, and has found */
         };
     };
     uint32_t epoch;  /* the worker's fence epoch when it was posted */
-    uint16_t access; /* the one UCT_MD_MEM_ACCESS_REMOTE_* right that it needs */
+    uint16_t access; /* UCP_RMA_PUT, UCP_RMA_GET or UCP_RMA_ATOMIC */
     ucp_proto_t proto : 8;
     bool is_waiting : 1, is_read : 1, is_unsettled : 1; /* it is in those counts of the endpoint */
     bool confirms : 1;
@@ -86,13 +91,13 @@ typedef struct UCP_MAY_ALIAS {
 
 UCP_REQUEST_AREA(ucp_rma_op_t, ucp_rma_op)
 
-/* May be NULL, but not for a request that ucp_rma_set_target() has left without an error. */
+/* Returns NULL unless the state has been made, as a successful ucp_rma_set_target() does. */
 UCS_INLINE ucp_rma_ep_t *ucp_rma_ep(const ucp_ep_t *ep)
 {
     return ep->states[UCP_SLOT_RMA];
 }
 
-/* For reading: an endpoint that has no struct yet gives one of zeros. */
+/* Returns the endpoint's state for reading, or zeros if it has none yet. */
 UCS_INLINE const ucp_rma_ep_t *ucp_rma_peek(const ucp_ep_t *ep)
 {
     static const ucp_rma_ep_t unused;
@@ -109,24 +114,15 @@ UCS_INLINE bool ucp_rma_is_confirmed(ucp_rma_count_t count)
     return count.issued == count.confirmed;
 }
 
+UCS_INLINE bool ucp_rma_is_all_confirmed(const ucp_rma_ep_t *rma)
+{
+    return ucp_rma_is_confirmed(rma->by_message) && ucp_rma_is_confirmed(rma->by_device);
+}
+
 /* Whether the endpoint has no one-sided operation that is unconfirmed or waiting. */
 UCS_INLINE bool ucp_rma_is_idle(const ucp_ep_t *ep)
 {
-    const ucp_rma_ep_t *rma = ucp_rma_peek(ep);
-    return rma->waiting == 0 && ucp_rma_is_confirmed(rma->by_message) &&
-           ucp_rma_is_confirmed(rma->by_device);
-}
-
-/*
- * Whether loads and stores may do an operation now. ep->may_copy remembers a yes for the fast
- * paths, so whatever makes the endpoint busy must clear that.
- */
-UCS_INLINE bool ucp_rma_is_unhindered(ucp_ep_h ep)
-{
-    if (ucs_unlikely(!ep->may_copy)) {
-        ep->may_copy = ucp_rma_is_idle(ep) && !ucp_ep_has_failed(ep);
-    }
-    return ep->may_copy && !ep->worker->is_fencing;
+    return ucp_rma_peek(ep)->waiting == 0 && ucp_rma_is_all_confirmed(ucp_rma_peek(ep));
 }
 
 /* Opens or closes the fast path of puts, after a change of `reads` or `done_epoch`. */
@@ -139,31 +135,6 @@ UCS_INLINE ucs_status_t ucp_rkey_check(const ucp_rkey_t *rkey, uint64_t address,
                                        unsigned access)
 {
     return ucp_region_check(rkey->address, rkey->length, rkey->access, address, size, access);
-}
-
-/* The local address for an operation that needs nothing but loads and stores; or NULL. */
-UCS_INLINE void *ucp_rma_direct(ucp_ep_h ep, const ucp_rkey_t *rkey, uint64_t address, size_t size,
-                                unsigned access)
-{
-    bool is_direct =
-        rkey != NULL && (rkey->direct_access & access) && ucp_rma_is_unhindered(ep) &&
-        ucp_region_check(rkey->address, rkey->length, access, address, size, access) == UCS_OK &&
-        ucp_rkey_is_live(rkey);
-    return ucs_likely(is_direct) ? (void *)(address + rkey->mapped.rkey) : NULL;
-}
-
-/* The same for a region of this context, at its own address. Returns it with a reference, or NULL.
- */
-UCS_INLINE ucp_mem_h ucp_rma_direct_own(ucp_ep_h ep, const ucp_rkey_t *rkey, uint64_t address,
-                                        size_t size, unsigned access)
-{
-    ucp_mem_h mem = NULL;
-
-    if (rkey != NULL && (rkey->direct_access & access) && rkey->mapped.handle == NULL &&
-        ucp_rma_is_unhindered(ep)) {
-        ucp_mem_ref(ep->worker->context, rkey->region, address, size, access, &mem);
-    }
-    return mem;
 }
 
 /* Whether a lane has a key to the region, or needs none. */
@@ -180,16 +151,21 @@ UCS_INLINE bool ucp_rkey_for_lane(const ucp_rkey_t *rkey, const ucp_lane_config_
 
 UCS_INLINE bool ucp_rma_is_put(const ucp_request_t *request)
 {
-    return ucp_rma_op(request)->access == UCT_MD_MEM_ACCESS_REMOTE_PUT;
+    return ucp_rma_op(request)->access == UCP_RMA_PUT;
 }
 
 UCS_INLINE bool ucp_rma_is_get(const ucp_request_t *request)
 {
-    return ucp_rma_op(request)->access == UCT_MD_MEM_ACCESS_REMOTE_GET;
+    return ucp_rma_op(request)->access == UCP_RMA_GET;
 }
 
-/* NICs are given only 64-bit atomics. Doing a narrower one on the word round it would write its
- * neighbour too, so those are the CPUs' in every domain. */
+UCS_INLINE bool ucp_rma_has_signal(const ucp_request_t *request)
+{
+    return ucp_rma_op(request)->signal.rkey != NULL;
+}
+
+/* NICs get only 64-bit atomics. Emulating a narrower one on the enclosing word would write its
+ * neighbour too, so CPUs do those in every atomic domain. */
 UCS_INLINE bool ucp_atomic_fits_nic(const ucp_wire_atomic_t *atomic)
 {
     return atomic->access.length == sizeof(uint64_t);
@@ -204,10 +180,10 @@ UCS_INLINE void ucp_rma_note_by_device(ucp_ep_h ep, unsigned lanes)
 
 /* op.c, and choose.c */
 
-/* Logs why, unless the key allows the operation. */
+/* Checks that the rkey allows the operation, and logs why if it does not. */
 ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, uint64_t address, size_t size, unsigned access);
 
-/* Makes it at the first call. Returns NULL, with a line of log, when memory has run out. */
+/* Makes the endpoint's state at the first call. Logs and returns NULL when memory has run out. */
 ucp_rma_ep_t *ucp_rma_get_ep(ucp_ep_h ep);
 
 /* Makes the request this operation, or sets its error. The rkey may be NULL for size 0. */
@@ -217,7 +193,7 @@ void ucp_rma_set_target(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, ui
 /* Posts a request that has its target, and gives what the call returns. */
 ucs_status_ptr_t ucp_rma_submit(ucp_request_t *request, const ucp_request_param_t *param);
 
-/* The same for one of our own requests. Drops the caller's reference. */
+/* Posts an internal request that has its target, and drops the caller's reference. */
 void ucp_rma_post(ucp_request_t *request);
 
 /* The step that chooses the protocol, and waits for the operation's turn. */
@@ -229,8 +205,8 @@ void ucp_rma_stop_waiting(ucp_request_t *request);
 /* Counts an operation that only its own completion confirms. */
 void ucp_rma_note_unsettled(ucp_request_t *request);
 
-/* Counts a get or a fetch until it completes. Does nothing for other operations. */
-void ucp_rma_note_if_read(ucp_request_t *request);
+/* Counts an operation that this protocol will finish later. A get or fetch also joins `reads`. */
+void ucp_rma_note_issued(ucp_request_t *request, ucp_proto_t proto);
 
 /* Leaves the first error to the next flush of the endpoint. UCS_OK changes nothing. */
 static inline void ucp_rma_keep_error(ucp_ep_h ep, ucs_status_t status)
@@ -248,24 +224,23 @@ static inline void ucp_rma_count(const ucp_request_t *request, ucp_proto_t proto
 /* by_message.c: the first step of UCP_PROTO_RMA_MESSAGE, which the others fall back to. */
 ucs_status_t ucp_rma_by_message(ucp_request_t *request);
 
-/* The same for an operation that is counted already, as a PUT or GET on each of transfer.lanes. */
+/* A step that sends an operation, already counted, as a PUT or GET on each of transfer.lanes. */
 ucs_status_t ucp_rma_parts_step(ucp_request_t *request);
 
-/* kernel.c */
-
-/* For a request at the head of its queue: whether the kernel can copy it. Sets transfer.lanes. */
+/* kernel.c: whether the kernel can copy the request at the head of the queue. Sets its lanes. */
 bool ucp_kernel_choose(ucp_request_t *request);
 
 /* Does a put or get that has just got its target, if this is its protocol and it need not wait. */
 bool ucp_kernel_try_at_once(ucp_request_t *request);
 
-/* mapped.c */
-
-/* Fails an operation whose region is found unmapped here. The next flush reports a put's too. */
+/* mapped.c: fails an operation whose region is gone. For a put, the next flush fails too. */
 void ucp_rma_refuse(ucp_request_t *request, ucs_status_t status);
 
 /* by_device.c: the rails that have a key to the request's region. Fills in transfer.keys. */
 ucp_lanes_t ucp_rma_keyed_rails(ucp_request_t *request);
+
+/* Posts a list on the request's one lane. With `is_last`, the request's signal, if any, follows. */
+ucs_status_t ucp_rma_post_sgl(ucp_request_t *request, uct_sgl_t sgl, bool is_last);
 
 /* put_get.c: any put, with a signal or NULL; or any get. The caller has the worker's lock. */
 ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t address, ucp_rkey_h rkey,
@@ -277,7 +252,6 @@ ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_
                               size_t count, const ucp_request_param_t *param,
                               const ucpx_signal_t *signal);
 ucs_status_t ucp_list_step(ucp_request_t *request);
-ucp_lane_t ucp_list_lane(const struct ucp_put_list *list);
 void ucp_list_free(ucp_ep_h ep, struct ucp_put_list *list);
 
 /* signal.c */
@@ -285,76 +259,28 @@ void ucp_list_free(ucp_ep_h ep, struct ucp_put_list *list);
 /* Adds a signal to a put that has its target. */
 void ucp_signal_attach(ucp_request_t *request, const ucpx_signal_t *signal);
 
-/* The lane whose list the signal could follow, or UCP_NO_LANE. */
-ucp_lane_t ucp_signal_lane(const ucp_ep_t *ep, const ucpx_signal_t *signal);
+/* The lane on which the request's signal, if it has one, could follow a list; or UCP_NO_LANE. */
+ucp_lane_t ucp_signal_lane(const ucp_request_t *request);
 
 /* Hands the data of the put at the head of the queue to a child, which goes ahead of it. */
 ucs_status_t ucp_signal_split(ucp_request_t *request);
 
-/* Posts a list on the request's one lane, and with `is_last` its signal, if any, behind it. */
-ucs_status_t ucp_signal_post_list(ucp_request_t *request, uct_sgl_t *sgl, bool is_last);
-
 /* Fills in the signal's part of a message. */
 void ucp_signal_write(const ucpx_signal_t *signal, ucp_wire_signal_t *head);
-
-/* Pairs with the acquire in ucpx_signal_read(), so that the data is there before the signal. */
-UCS_INLINE void ucp_signal_raise(uint64_t *word, bool is_set, uint64_t value)
-{
-    if (is_set) {
-        __atomic_store_n(word, value, __ATOMIC_RELEASE);
-    } else {
-        __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
-    }
-}
-
-/* atomic.c: does an atomic, and stores the old value in `result` unless that is NULL. */
-void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *word, void *result);
-
-/* What a 64-bit atomic makes of a word. */
-static inline uint64_t ucp_atomic_outcome(const ucp_wire_atomic_t *atomic, uint64_t word)
-{
-    ucp_atomic_apply(atomic, &word, NULL);
-    return word;
-}
-
-/* loopback.c */
-
-/* At the target: does an atomic in the domain of its region, which the caller has a reference to,
- * and gives the old value. */
-ucs_status_t ucp_domain_serve(ucp_worker_h worker, ucp_mem_h mem, const ucp_wire_atomic_t *atomic,
-                              uint64_t *result);
-void ucp_loopback_close(ucp_worker_h worker);
 
 /* nic_atomic.c */
 
 /* A lane that is alive and leads to the NIC of the key's domain, or UCP_NO_LANE. */
-ucp_lane_t ucp_domain_lane(const ucp_ep_t *ep, const ucp_rkey_t *rkey);
+ucp_lane_t ucp_nic_lane(const ucp_ep_t *ep, const ucp_rkey_t *rkey);
 
-/*
- * Takes what the posting of an atomic on the request's one lane has returned, and counts it in the
- * completion. With failover no flush covers the lane, so that also waits for it to be visible.
- */
-ucs_status_t ucp_domain_posted(ucp_request_t *request, ucs_status_t status, uct_completion_t *comp);
+/* Takes the status of posting an atomic on the request's one lane, and adds it to the completion.
+ * With failover no later flush covers the lane, so the completion also waits for visibility. */
+ucs_status_t ucp_nic_posted(ucp_request_t *request, ucs_status_t status, uct_completion_t *comp);
 
 /* fence.c */
 
-void ucp_fence_wait_for_others(ucp_ep_h ep);
-
-/* For each one-sided operation of the user's, before it is posted. */
-UCS_INLINE void ucp_fence_enter(ucp_ep_h ep)
-{
-    if (ucs_unlikely(ep->worker->is_fencing)) {
-        ucp_fence_wait_for_others(ep);
-    }
-}
-
-/* Has the next fence look at the endpoint. After a fence, no fast path opens before this. */
-UCS_INLINE void ucp_fence_track(ucp_rma_ep_t *rma)
-{
-    if (ucs_unlikely(ucs_list_is_empty(&rma->fence_link)) && !ucp_ep_has_failed(rma->ep)) {
-        ucs_list_add_tail(&ucp_rma_worker(rma->ep->worker)->eps, &rma->fence_link);
-    }
-}
+/* Keeps an operation of the user's behind the last fence, before it is posted. */
+void ucp_fence_on_operation(ucp_rma_ep_t *rma);
 
 /* The hooks for UCP_EP_ON_FENCE and UCP_EP_ON_RETIRE. */
 void ucp_fence_on_message(ucp_ep_h ep);
@@ -362,13 +288,16 @@ void ucp_fence_untrack(ucp_ep_h ep);
 
 /* flush.c */
 
-/* With is_strict, a failed endpoint is an error even if nothing was at stake. */
+/* Posts a flush. With is_strict, a failed endpoint is an error even if nothing was lost. */
 void ucp_flush_start(ucp_ep_h ep, ucp_request_t *request, bool is_strict);
+
+/* Flushes the endpoint as a part of the parent's work. Returns false when memory has run out. */
+bool ucp_flush_start_child(ucp_ep_h ep, ucp_request_t *parent, bool is_strict);
 
 /* Puts a flush at the head of the queue, and holds back one-sided operations until it is done. */
 void ucp_flush_start_barrier(ucp_ep_h ep);
 
-/* For a request that has completed: confirms what it covers. */
+/* Confirms the operations that a completed request covers. */
 void ucp_rma_confirm(const ucp_request_t *request);
 
 /* target.c */

@@ -1,5 +1,5 @@
 /* The target's side of one-sided operations that come by message. Replies keep their order. */
-#include <ucp/rma/rma.h>
+#include <ucp/rma/mapped.h>
 
 #include <ucs/debug/log.h>
 
@@ -31,7 +31,7 @@ static ucs_status_t ucp_rma_admit(ucp_ep_h ep, const ucp_wire_access_t *access, 
     return status;
 }
 
-/* The region may have been unmapped half way. */
+/* Answers a put that came in pieces. Its region may have been unmapped half way. */
 static void ucp_rma_on_put_done(void *handle, ucs_status_t status, void *ep)
 {
     ucp_rma_answer(ep, ucp_request_of(handle)->out.head.access.request, status);
@@ -71,7 +71,7 @@ static void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
 {
     ucp_mem_h mem;
 
-    ucs_status_t status = ucp_rma_admit(ep, &head->access, UCT_MD_MEM_ACCESS_REMOTE_PUT, &mem);
+    ucs_status_t status = ucp_rma_admit(ep, &head->access, UCP_RMA_PUT, &mem);
     bool is_done = ucp_rma_take_put(ep, head, payload, status, mem, ucp_rma_on_put_done);
     ucp_mem_unref(mem);
     if (is_done) {
@@ -79,7 +79,43 @@ static void ucp_rma_on_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
     }
 }
 
-/* A strong signal would vouch for an earlier put that was refused. */
+static void ucp_rma_close_loopback(ucp_worker_h worker)
+{
+    uct_ext_loopback_close(ucp_rma_worker(worker)->loopback);
+    ucp_rma_worker(worker)->loopback = NULL;
+}
+
+/* Does an atomic in its region's atomic domain. A peer with no lane to that domain's NIC sends a
+ * message, so we pass it to the NIC. We wait, since the next message must take effect after it. */
+static ucs_status_t ucp_rma_serve_atomic(ucp_worker_h worker, ucp_mem_h mem,
+                                         const ucp_wire_atomic_t *atomic, uint64_t *old)
+{
+    uct_loopback_t **loopback = &ucp_rma_worker(worker)->loopback;
+    const ucp_resource_t *nic = worker->context->resources;
+    ucs_status_t status = UCS_OK;
+
+    if (ucs_likely(mem->domain.by_cpu || !ucp_atomic_fits_nic(atomic))) {
+        ucp_atomic_apply(atomic, (void *)atomic->access.address, old);
+        return UCS_OK;
+    }
+    if (*loopback == NULL) {
+        while (nic->md != mem->domain.md) {
+            nic++;
+        }
+        status =
+            uct_ext_loopback_open(worker->context->mds[nic->md], &nic->desc, nic->config, loopback);
+    }
+    status = status
+                 ?: uct_ext_loopback_atomic(*loopback, mem->handles[mem->domain.md],
+                                            atomic->access.address, atomic->op, atomic->value,
+                                            atomic->compare, old);
+    if (status != UCS_OK) {
+        ucp_rma_close_loopback(worker);
+    }
+    return status;
+}
+
+/* Admits a signal, unless it is strong and an earlier operation has been refused. */
 static ucs_status_t ucp_rma_admit_signal(ucp_ep_h ep, const ucp_wire_signal_t *signal,
                                          ucp_mem_h *mem_p)
 {
@@ -88,10 +124,10 @@ static ucs_status_t ucp_rma_admit_signal(ucp_ep_h ep, const ucp_wire_signal_t *s
 
     return ucp_rma_peek(ep)->has_refused && (signal->address & UCP_WIRE_SIGNAL_STRONG)
                ? UCS_ERR_CANCELED
-               : ucp_rma_admit(ep, &word, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC, mem_p);
+               : ucp_rma_admit(ep, &word, UCP_RMA_ATOMIC, mem_p);
 }
 
-static void ucp_rma_raise(ucp_ep_h ep, ucp_mem_h mem, const ucp_wire_signal_t *signal)
+static void ucp_rma_serve_signal(ucp_ep_h ep, ucp_mem_h mem, const ucp_wire_signal_t *signal)
 {
     const ucp_wire_atomic_t atomic = {
         .access = {signal->region, signal->address & ~UCP_WIRE_SIGNAL_BITS, sizeof(uint64_t), 0},
@@ -99,12 +135,7 @@ static void ucp_rma_raise(ucp_ep_h ep, ucp_mem_h mem, const ucp_wire_signal_t *s
         .value = signal->value};
     uint64_t old;
 
-    if (ucs_likely(mem->domain.by_cpu)) {
-        ucp_signal_raise((uint64_t *)atomic.access.address, atomic.op == UCT_ATOMIC_OP_SWAP,
-                         atomic.value);
-    } else {
-        ucp_rma_answer(ep, 0, ucp_domain_serve(ep->worker, mem, &atomic, &old));
-    }
+    ucp_rma_answer(ep, 0, ucp_rma_serve_atomic(ep->worker, mem, &atomic, &old));
 }
 
 static void ucp_rma_on_signalled_put_done(void *handle, ucs_status_t status, void *ep)
@@ -115,7 +146,7 @@ static void ucp_rma_on_signalled_put_done(void *handle, ucs_status_t status, voi
     if (status != UCS_OK) {
         ucp_rma_answer(ep, 0, status);
     } else if (ucp_rma_admit_signal(ep, signal, &mem) == UCS_OK) {
-        ucp_rma_raise(ep, mem, signal);
+        ucp_rma_serve_signal(ep, mem, signal);
         ucp_mem_unref(mem);
     }
 }
@@ -126,21 +157,13 @@ static void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payl
 
     ucs_status_t status = ucp_rma_admit_signal(ep, &head->signal, &signal_mem);
     if (status == UCS_OK && head->access.length > 0) {
-        status = ucp_rma_admit(ep, &head->access, UCT_MD_MEM_ACCESS_REMOTE_PUT, &data_mem);
+        status = ucp_rma_admit(ep, &head->access, UCP_RMA_PUT, &data_mem);
     }
     if (ucp_rma_take_put(ep, head, payload, status, data_mem, ucp_rma_on_signalled_put_done)) {
-        ucp_rma_raise(ep, signal_mem, &head->signal);
+        ucp_rma_serve_signal(ep, signal_mem, &head->signal);
     }
     ucp_mem_unref(data_mem);
     ucp_mem_unref(signal_mem);
-}
-
-static void ucp_rma_prepare_done(ucp_request_t *request, uint64_t peer_request, ucs_status_t status)
-{
-    ucp_lane_t lane = request->out.lane;
-
-    ucp_channel_prepare_done(request, peer_request, status);
-    request->out.lane = lane;
 }
 
 /* The transport has finished reading the region. The DONE takes the data's lane, to follow it. */
@@ -151,12 +174,12 @@ static void ucp_rma_on_zcopy_data_sent(void *handle, ucs_status_t status, void *
 
     ucp_request_t *done = status == UCS_OK ? ucp_request_get_internal(ep, NULL, NULL) : NULL;
     if (done != NULL) {
-        __atomic_thread_fence(__ATOMIC_ACQUIRE); /* the reads come before the look at the region */
+        __atomic_thread_fence(__ATOMIC_ACQUIRE); /* the reads precede the check of the region */
         ucp_mem_h mem = ucp_data_ref_region(&sent->data, ep->worker->context);
         status = mem != NULL ? UCS_OK : UCS_ERR_INVALID_ADDR;
         ucp_mem_unref(mem);
+        ucp_channel_prepare_done(done, sent->out.head.data.request, status);
         done->out.lane = sent->out.lane;
-        ucp_rma_prepare_done(done, sent->out.head.data.request, status);
         ucp_ep_post(ep, &ep->replies, done, ucp_channel_send);
         ucp_request_unref(done, UCS_OK);
     }
@@ -166,6 +189,7 @@ static void ucp_rma_on_zcopy_data_sent(void *handle, ucs_status_t status, void *
 static ucs_status_t ucp_rma_get_data_step(ucp_request_t *request)
 {
     ucp_mem_h mem = ucp_data_ref_region(&request->data, request->worker->context);
+    ucp_lane_t lane = request->out.lane;
 
     if (mem != NULL) {
         ucs_status_t status = ucp_channel_send(request);
@@ -178,7 +202,8 @@ static ucs_status_t ucp_rma_get_data_step(ucp_request_t *request)
         return request->ep->status;
     }
     request->callback = NULL;
-    ucp_rma_prepare_done(request, request->out.head.data.request, UCS_ERR_INVALID_ADDR);
+    ucp_channel_prepare_done(request, request->out.head.data.request, UCS_ERR_INVALID_ADDR);
+    request->out.lane = lane;
     return ucp_request_run(request, ucp_channel_send);
 }
 
@@ -188,7 +213,7 @@ static void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
     ucp_data_t data;
     ucp_mem_h mem;
 
-    if (ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_GET, &mem) != UCS_OK) {
+    if (ucp_rma_admit(ep, access, UCP_RMA_GET, &mem) != UCS_OK) {
         return;
     }
     ucp_data_init_region(&data, mem, access->address, access->length);
@@ -225,8 +250,8 @@ static void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payl
     if ((access->length != sizeof(uint32_t) && access->length != sizeof(uint64_t)) ||
         head->atomic.op >= UCT_ATOMIC_OP_LAST) {
         ucp_ep_fail_protocol(ep, "a malformed atomic");
-    } else if (ucp_rma_admit(ep, access, UCT_MD_MEM_ACCESS_REMOTE_ATOMIC, &mem) == UCS_OK) {
-        ucs_status_t status = ucp_domain_serve(ep->worker, mem, &head->atomic, &reply.result);
+    } else if (ucp_rma_admit(ep, access, UCP_RMA_ATOMIC, &mem) == UCS_OK) {
+        ucs_status_t status = ucp_rma_serve_atomic(ep->worker, mem, &head->atomic, &reply.result);
         ucp_mem_unref(mem);
         if (ucs_unlikely(status != UCS_OK)) {
             ucp_rma_answer(ep, access->request, status);
@@ -279,6 +304,6 @@ const ucp_feature_t ucp_rma_feature = {
         {UCP_WIRE_REFUSED, ucp_rma_on_refused, .head_length = sizeof(uint64_t)}),
     .worker_size = sizeof(ucp_rma_worker_t),
     .worker_init = ucp_rma_worker_init,
-    .worker_cleanup = ucp_loopback_close,
+    .worker_cleanup = ucp_rma_close_loopback,
     .ep_is_busy = ucp_rma_is_busy,
     .on_ep = {[UCP_EP_ON_FENCE] = ucp_fence_on_message, [UCP_EP_ON_RETIRE] = ucp_fence_untrack}};
