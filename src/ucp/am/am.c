@@ -13,12 +13,12 @@
 
 typedef struct {
     ucp_am_recv_callback_t callback;
-    ucp_am_callback_t legacy_callback; /* takes no header and no rendezvous */
+    ucp_am_callback_t legacy_callback; /* gets no header, and always the data rather than an RTS */
     void *arg;
     uint32_t flags;
 } ucp_am_handler_t;
 
-/* A worker's. */
+/* A worker's state for active messages. */
 typedef struct {
     ucp_am_handler_t *handlers;
     unsigned handler_count;
@@ -50,25 +50,26 @@ size_t ucp_am_max_header(ucp_worker_h worker)
 
 static ucs_status_t ucp_am_set_handler(ucp_worker_h worker, unsigned id, ucp_am_handler_t handler)
 {
+    ucp_am_t *am = ucp_am(worker);
+
     if (id > UINT16_MAX) {
-        ucs_error("active message id %u is above the most, %u", id, UINT16_MAX);
+        ucs_error("active message id %u is above the limit of %u", id, UINT16_MAX);
         return UCS_ERR_INVALID_PARAM;
     }
 
     ucp_worker_lock(worker);
-    if (id >= ucp_am(worker)->handler_count) {
+    if (id >= am->handler_count) {
         unsigned count = ucs_roundup_pow2(id + 1);
-        ucp_am_handler_t *handlers = realloc(ucp_am(worker)->handlers, count * sizeof(*handlers));
+        ucp_am_handler_t *handlers = realloc(am->handlers, count * sizeof(*handlers));
         if (handlers == NULL) {
             ucp_worker_unlock(worker);
             return ucs_no_memory("a handler of active messages");
         }
-        memset(handlers + ucp_am(worker)->handler_count, 0,
-               (count - ucp_am(worker)->handler_count) * sizeof(*handlers));
-        ucp_am(worker)->handlers = handlers;
-        ucp_am(worker)->handler_count = count;
+        memset(handlers + am->handler_count, 0, (count - am->handler_count) * sizeof(*handlers));
+        am->handlers = handlers;
+        am->handler_count = count;
     }
-    ucp_am(worker)->handlers[id] = handler;
+    am->handlers[id] = handler;
     ucp_worker_unlock(worker);
     return UCS_OK;
 }
@@ -104,8 +105,8 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
 
     if (ucs_unlikely(id > UINT16_MAX || header_length > ucp_am(ep->worker)->max_header)) {
         ucs_error(
-            "cannot send active message %u with a header of %zu bytes: the most are %u and %zu", id,
-            header_length, UINT16_MAX, ucp_am(ep->worker)->max_header);
+            "cannot send active message %u with a header of %zu bytes: the limits are %u and %zu",
+            id, header_length, UINT16_MAX, ucp_am(ep->worker)->max_header);
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     }
     if (header_length == 0 && !(flags & UCP_AM_SEND_FLAG_RNDV)) {
@@ -125,7 +126,7 @@ static ucp_am_handler_t ucp_am_handler(ucp_worker_h worker, unsigned id)
                                               : (ucp_am_handler_t){0};
 }
 
-/* Returns what the handler returns. */
+/* Calls the user's handler, and returns its result. */
 UCS_INLINE ucs_status_t ucp_am_call(ucp_ep_h ep, ucp_wire_am_t am, const void *header, void *data,
                                     size_t length, uint64_t attributes)
 {
@@ -154,7 +155,8 @@ UCS_INLINE ucs_status_t ucp_am_call(ucp_ep_h ep, ucp_wire_am_t am, const void *h
     return UCS_OK;
 }
 
-/* A rendezvous that nobody has fetched completes its sender with this status. */
+/* Frees a descriptor, or marks it if its handler is still running. If it is an RTS that nobody has
+ * fetched, the send completes with this status. */
 static void ucp_am_discard(ucp_worker_h worker, ucp_recv_desc_t *desc, ucs_status_t status)
 {
     if ((desc->flags & UCP_DESC_RTS) && !(desc->flags & UCP_DESC_CONSUMED)) {
@@ -174,7 +176,7 @@ static void ucp_am_call_with_desc(ucp_recv_desc_t *desc, const void *header)
     bool is_rndv = desc->flags & UCP_DESC_RTS;
 
     desc->flags |= UCP_DESC_IN_HANDLER;
-    ucs_list_add_tail(&ucp_budget(worker)->held_descs, &desc->link);
+    ucs_list_add_tail(&ucp_budget(worker)->user_descs, &desc->link);
     ucs_status_t status =
         ucp_am_call(desc->ep, desc->am, header, desc->data, desc->length,
                     is_rndv ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA);
@@ -190,20 +192,6 @@ static void *ucp_am_desc_header(ucp_recv_desc_t *desc)
     return desc->data + ucs_align_up(desc->length, sizeof(uint64_t));
 }
 
-static ucp_recv_desc_t *ucp_am_desc_alloc(ucp_ep_h ep, ucp_wire_am_t am, const void *header,
-                                          size_t length)
-{
-    size_t size = ucs_min(length, (size_t)PTRDIFF_MAX) + sizeof(uint64_t) + am.header_length;
-
-    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, size, ucp_am(ep->worker)->alignment);
-    if (desc != NULL) {
-        desc->am = am;
-        desc->length = length;
-        ucs_copy_small(ucp_am_desc_header(desc), header, am.header_length);
-    }
-    return desc;
-}
-
 static void ucp_am_on_assembled(void *handle, ucs_status_t status, void *arg)
 {
     ucp_recv_desc_t *desc = arg;
@@ -215,7 +203,7 @@ static void ucp_am_on_assembled(void *handle, ucs_status_t status, void *arg)
     }
 }
 
-/* Leaves the payload behind the user's header. On false the endpoint has failed. */
+/* Advances the payload past the user's header. On false the endpoint has failed. */
 UCS_INLINE bool ucp_am_skip_header(ucp_ep_h ep, ucp_wire_am_t am, ucp_payload_t *payload)
 {
     size_t padded = ucp_wire_pad(am.header_length);
@@ -227,12 +215,18 @@ UCS_INLINE bool ucp_am_skip_header(ucp_ep_h ep, ucp_wire_am_t am, ucp_payload_t 
     return true;
 }
 
+/* Collects the data in a descriptor for the handler. `rts` is as in ucp_desc_fill(). */
 static void ucp_am_assemble(ucp_ep_h ep, ucp_wire_am_t am, const void *header, size_t length,
-                            ucp_payload_t payload)
+                            const ucp_wire_rts_t *rts, ucp_payload_t payload)
 {
-    ucp_recv_desc_t *desc = ucp_am_desc_alloc(ep, am, header, length);
+    size_t size = ucs_min(length, (size_t)PTRDIFF_MAX) + sizeof(uint64_t) + am.header_length;
+
+    ucp_recv_desc_t *desc = ucp_desc_alloc(ep, size, ucp_am(ep->worker)->alignment);
     if (desc != NULL) {
-        ucp_desc_assemble(desc, payload, ucp_am_on_assembled);
+        desc->am = am;
+        desc->length = length;
+        ucs_copy_small(ucp_am_desc_header(desc), header, am.header_length);
+        ucp_desc_fill(desc, rts, payload, ucp_am_on_assembled);
     }
 }
 
@@ -245,7 +239,7 @@ UCS_INLINE void ucp_am_deliver(ucp_ep_h ep, ucp_wire_am_t am, ucp_payload_t payl
     }
     if (ucs_unlikely((ucp_am_handler(ep->worker, am.id).flags & UCP_AM_FLAG_PERSISTENT_DATA) ||
                      ((uintptr_t)payload.bytes & (ucp_am(ep->worker)->alignment - 1)))) {
-        ucp_am_assemble(ep, am, header, payload.length, payload);
+        ucp_am_assemble(ep, am, header, payload.length, NULL, payload);
     } else {
         ucp_am_call(ep, am, header, (void *)payload.bytes, payload.length, 0);
     }
@@ -257,9 +251,8 @@ static void ucp_am_on_single(void *owner, void *data, size_t length, uct_ep_h so
 
     if (ucp_dispatch_accepts(owner, length)) {
         memcpy(&am, data, sizeof(am));
-        ucp_am_deliver(
-            owner, am,
-            (ucp_payload_t){(char *)data + sizeof(am), length - sizeof(am), UCP_LANE_ORDERED});
+        ucp_payload_t payload = {(char *)data + sizeof(am), length - sizeof(am), UCP_LANE_ORDERED};
+        ucp_am_deliver(owner, am, payload);
     }
 }
 
@@ -273,30 +266,14 @@ static void ucp_am_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
     const void *header = payload.bytes;
 
     if (ucp_am_skip_header(ep, head->message.am, &payload)) {
-        ucp_am_assemble(ep, head->message.am, header, head->message.length, payload);
-    }
-}
-
-/* A legacy handler gets the data itself, so we fetch it first. */
-static void ucp_am_fetch_for_legacy(ucp_ep_h ep, const ucp_wire_message_t *message,
-                                    const char *tail, const void *header)
-{
-    ucp_recv_desc_t *desc = ucp_am_desc_alloc(ep, message->am, header, message->rts.length);
-    ucp_request_t *request = desc ? ucp_request_get_internal(ep, ucp_am_on_assembled, desc) : NULL;
-
-    if (request != NULL) {
-        ucp_data_init_bytes(&request->data, desc->data, desc->length);
-        ucp_rndv_receive(ep, request, &message->rts, tail);
-        ucp_request_unref(request, UCS_OK);
-    } else if (desc != NULL) {
-        ucp_desc_free(ep->worker, desc);
+        ucp_am_assemble(ep, head->message.am, header, head->message.length, NULL, payload);
     }
 }
 
 static void ucp_am_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     const ucp_wire_message_t *message = &head->message;
-    const char *tail = payload.bytes;
+    const ucp_payload_t tail = payload;
 
     if (!ucp_rndv_check(ep, &message->rts, payload.length)) {
         return;
@@ -307,11 +284,11 @@ static void ucp_am_on_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_
         return;
     }
     if (ucp_am_handler(ep->worker, message->am.id).legacy_callback != NULL) {
-        ucp_am_fetch_for_legacy(ep, message, tail, header);
+        ucp_am_assemble(ep, message->am, header, message->rts.length, &message->rts, tail);
         return;
     }
 
-    ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, tail);
+    ucp_recv_desc_t *desc = ucp_rndv_keep(ep, &message->rts, tail.bytes);
     if (desc != NULL) {
         desc->am = message->am;
         ucp_am_call_with_desc(desc, header);

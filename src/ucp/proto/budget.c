@@ -1,6 +1,4 @@
 /* The receiver's side of flow control: renewing windows, and pausing senders. See flow.h. */
-#include <ucp/proto/flow.h>
-
 #include <ucp/proto/rndv.h>
 
 #include <ucs/debug/log.h>
@@ -33,7 +31,7 @@ static void ucp_budget_init(ucp_worker_h worker)
         ucs_min(ucs_max(budget->limit / UCP_BUDGET_WINDOWS_IN_LIMIT, UCP_BUDGET_MIN_WINDOW),
                 UCP_BUDGET_MAX_WINDOW);
     ucs_list_head_init(&budget->paused);
-    ucs_list_head_init(&budget->held_descs);
+    ucs_list_head_init(&budget->user_descs);
     ucs_pool_init(&budget->small_descs, UCP_SMALL_DESC_SIZE, NULL, NULL);
 }
 
@@ -41,8 +39,8 @@ static void ucp_budget_cleanup(ucp_worker_h worker)
 {
     ucp_budget_t *budget = ucp_budget(worker);
 
-    while (!ucs_list_is_empty(&budget->held_descs)) {
-        ucp_desc_free(worker, ucs_list_extract_head(&budget->held_descs, ucp_recv_desc_t, link));
+    while (!ucs_list_is_empty(&budget->user_descs)) {
+        ucp_desc_free(worker, ucs_list_extract_head(&budget->user_descs, ucp_recv_desc_t, link));
     }
     ucs_pool_cleanup(&budget->small_descs, NULL);
 }
@@ -62,7 +60,7 @@ static uint64_t ucp_flow_received(const ucp_flow_t *flow)
     return flow->allowance_end - flow->ep->allowance;
 }
 
-/* The window is renewed again when half of it has been used. */
+/* Advertises a new window. The next is due when half of this one has been used. */
 static void ucp_flow_open_window(ucp_ep_h ep)
 {
     ucp_flow_t *flow = ucp_flow(ep);
@@ -110,9 +108,9 @@ static size_t ucp_budget_cost(const ucp_recv_desc_t *desc)
     return UCP_FLOW_OVERHEAD + sizeof(ucp_wire_rts_t) + ucp_rndv_tail_length(ucp_rndv_kept(desc));
 }
 
-static bool ucp_budget_is_over_limit(ucp_worker_h worker)
+static bool ucp_budget_is_over_limit(const ucp_budget_t *budget)
 {
-    return ucp_budget(worker)->kept + ucp_budget(worker)->index_bytes > ucp_budget(worker)->limit;
+    return budget->kept + budget->index_bytes > budget->limit;
 }
 
 /* Progress looks after all paused senders through the endpoint that has waited longest. */
@@ -146,7 +144,7 @@ static void ucp_budget_pause(ucp_ep_h ep, uint64_t word)
     ucp_budget_schedule(ep->worker);
 }
 
-/* Shows the paused senders that the program is still at work on the backlog. */
+/* Tells the paused senders that the program is still working through the backlog. */
 static void ucp_budget_repeat_pauses(ucp_budget_t *budget)
 {
     ucs_time_t now = ucs_time_now_ns();
@@ -162,8 +160,7 @@ static void ucp_budget_repeat_pauses(ucp_budget_t *budget)
 
 void ucp_budget_keep(ucp_ep_h ep, ucp_recv_desc_t *desc)
 {
-    ucp_worker_h worker = ep->worker;
-    ucp_budget_t *budget = ucp_budget(worker);
+    ucp_budget_t *budget = ucp_budget(ep->worker);
     size_t cost = ucp_budget_cost(desc);
 
     desc->flags |= UCP_DESC_BUDGETED;
@@ -177,12 +174,12 @@ void ucp_budget_keep(ucp_ep_h ep, ucp_recv_desc_t *desc)
 
     bool is_pacing = budget->kept > budget->size && budget->is_draining;
     ucp_flow(ep)->excess = is_pacing ? ucp_flow(ep)->excess + cost : 0;
-    bool is_over_limit = ucp_budget_is_over_limit(worker);
+    bool is_over_limit = ucp_budget_is_over_limit(budget);
     if (ucs_unlikely(is_over_limit) && !budget->has_warned) {
         budget->has_warned = true;
         ucs_warn("worker %s holds %zu bytes of messages that no receive has matched, so senders "
                  "wait until it receives some; raise UCX_UNEXPECTED_LIMIT to hold more",
-                 worker->name, budget->kept);
+                 ep->worker->name, budget->kept);
     }
     if (is_over_limit) {
         ucp_budget_pause(ep, UCP_FLOW_STOP);
@@ -207,7 +204,7 @@ static unsigned ucp_budget_resume(ucp_worker_h worker)
     unsigned count = 0;
 
     /* Over the limit, there is nothing for progress to do until a message is taken. */
-    for (; !ucs_list_is_empty(&budget->paused) && !ucp_budget_is_over_limit(worker); count++) {
+    for (; !ucs_list_is_empty(&budget->paused) && !ucp_budget_is_over_limit(budget); count++) {
         ucp_flow_t *oldest = ucp_budget_longest_paused(budget);
 
         /* The program must take twice what a sender has added, so the backlog shrinks. */
@@ -232,10 +229,8 @@ void ucp_budget_release(ucp_worker_h worker, const ucp_recv_desc_t *desc)
     ucp_budget_t *budget = ucp_budget(worker);
     size_t cost = ucp_budget_cost(desc);
 
-    /*
-     * A program may take small messages that arrive a moment early, such as a barrier's, while it
-     * leaves the backlog alone. So only a message that half a budget of others has followed counts.
-     */
+    /* A program may take small messages that arrive a moment early, such as a barrier's, and leave
+     * the backlog alone. So a message counts only if half a budget has been kept after it. */
     if ((uint16_t)(budget->slices - desc->slice) >= UCP_BUDGET_SLICES / 2) {
         budget->is_draining = true;
         budget->taken += cost;
@@ -245,7 +240,7 @@ void ucp_budget_release(ucp_worker_h worker, const ucp_recv_desc_t *desc)
     ucp_budget_resume(worker);
 }
 
-/* The clock starts in progress, so the time that the program computes after a receive is free. */
+/* The time-out starts in progress, so it leaves out what the program computes after a receive. */
 static unsigned ucp_budget_attend(ucp_worker_h worker)
 {
     ucp_budget_t *budget = ucp_budget(worker);
@@ -260,7 +255,7 @@ static unsigned ucp_budget_attend(ucp_worker_h worker)
 }
 
 /* A program that sleeps is not working through the backlog. */
-static void ucp_budget_note_sleep(ucp_worker_h worker)
+static void ucp_budget_on_sleep(ucp_worker_h worker)
 {
     ucp_budget(worker)->is_draining = false;
 }
@@ -286,7 +281,7 @@ const ucp_feature_t ucp_flow_feature = {
     .worker_size = sizeof(ucp_budget_t),
     .worker_init = ucp_budget_init,
     .worker_cleanup = ucp_budget_cleanup,
-    .worker_sleep = ucp_budget_note_sleep,
+    .worker_sleep = ucp_budget_on_sleep,
     .ep_attend = ucp_flow_attend,
     .on_ep = {
         [UCP_EP_ON_DISCONNECT] = ucp_flow_on_disconnect, [UCP_EP_ON_ABORT] = ucp_budget_forget}};

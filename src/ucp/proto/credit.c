@@ -17,7 +17,7 @@ static void ucp_flow_set_credit(ucp_flow_t *flow, uint64_t sent, size_t most)
     flow->credit_end = sent + flow->ep->credit;
 }
 
-/* The first windows are those in the two workers' addresses. */
+/* The first window in each direction is the one in the receiving worker's address. */
 ucp_flow_t *ucp_flow_get(ucp_ep_h ep)
 {
     size_t window = ucp_budget(ep->worker)->window;
@@ -65,7 +65,7 @@ ucs_status_t ucp_flow_spend(ucp_request_t *request, size_t cost)
         return UCS_OK;
     }
 
-    /* No event ends a pause, so the worker does not sleep while a send waits for that. */
+    /* A pause ends by the clock, so ucp_flow_attend() keeps the worker awake until then. */
     if (flow->resume_ns != 0 && ucs_time_now_ns() < flow->resume_ns) {
         return UCS_ERR_NO_RESOURCE;
     }
@@ -93,7 +93,7 @@ void ucp_flow_on_window(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t 
     bool is_pause = head->word == UCP_FLOW_PAUSE;
 
     if (flow == NULL) {
-        ucp_ep_fail_protocol(ep, "a window, though it has had no message that counts");
+        ucp_ep_fail_protocol(ep, "a window update before any flow-controlled message");
         return;
     }
     flow->resume_ns = is_pause ? ucs_time_now_ns() + UCP_FLOW_PAUSE_NS : 0;

@@ -15,7 +15,7 @@ enum {
     UCP_DESC_BUDGETED = UCS_BIT(3),   /* counts in the worker's budget */
     UCP_DESC_CONSUMED = UCS_BIT(4), /* received or released inside that handler, or while filling */
     UCP_DESC_FILLING = UCS_BIT(5),  /* a tagged message whose data is being fetched */
-    UCP_DESC_LOST = UCS_BIT(6)      /* and that has failed */
+    UCP_DESC_LOST = UCS_BIT(6)      /* a tagged message whose data could not be fetched */
 };
 
 typedef struct ucp_recv_desc {
@@ -39,20 +39,20 @@ typedef struct ucp_recv_desc {
 
 _Static_assert(sizeof(ucp_recv_desc_t) == 48, "with 8 bytes of data it takes 64 from malloc");
 
-/* With room for `size` bytes of data at the alignment. Returns NULL when memory has run out. */
-ucp_recv_desc_t *ucp_desc_alloc(ucp_worker_h worker, size_t size, size_t alignment);
+/* Makes a descriptor with room for `size` aligned bytes, and with a reference to the endpoint. When
+ * memory has run out, fails the endpoint and returns NULL. */
+ucp_recv_desc_t *ucp_desc_alloc(ucp_ep_h ep, size_t size, size_t alignment);
 
-/* The same, but failing the endpoint; and the descriptor has a reference to the endpoint. */
-ucp_recv_desc_t *ucp_desc_alloc_from(ucp_ep_h ep, size_t size, size_t alignment);
-
-/* Drops that reference. */
+/* Drops the descriptor's reference to its endpoint, if it has one. */
 void ucp_desc_unref_ep(ucp_recv_desc_t *desc);
 
-/* It must be on no list. */
+/* Frees a descriptor that is on no list. */
 void ucp_desc_free(ucp_worker_h worker, ucp_recv_desc_t *desc);
 
-/* Collects a body of desc->length bytes in the descriptor, then calls back with it. */
-void ucp_desc_assemble(ucp_recv_desc_t *desc, ucp_payload_t payload, ucp_send_nbx_callback_t done);
+/* Fills the descriptor with its message's data, then calls back with the descriptor as user data.
+ * The payload is the start of that data, or the tail of the RTS if `rts` is not NULL. */
+void ucp_desc_fill(ucp_recv_desc_t *desc, const ucp_wire_rts_t *rts, ucp_payload_t payload,
+                   ucp_send_nbx_callback_t done);
 
 UCS_INLINE ucp_recv_desc_t *ucp_desc_of(void *data)
 {

@@ -23,7 +23,8 @@
 /* What a message costs beside its bytes: its descriptor, and its place in the matcher. */
 #define UCP_FLOW_OVERHEAD 80
 
-/* In the place of a window's end: stop until the next window, or pause for a time. */
+/* A WINDOW message has a window's end, or one of these: stop until the next, or pause for a
+ * time. */
 #define UCP_FLOW_STOP  0
 #define UCP_FLOW_PAUSE 1
 
@@ -42,17 +43,17 @@ typedef struct {
     uint64_t allowance_end;      /* what we will have received when the allowance is gone */
     uint64_t granted_end;        /* of the last open window that we advertised */
     size_t excess;               /* what the peer has added to our backlog beyond the budget */
-    bool is_stopped;             /* and its window is closed, because we are over the limit */
+    bool is_stopped;             /* we have closed its window, because we are over the limit */
     ucs_list_link_t paused_link; /* linked to itself unless we have paused the peer */
 } ucp_flow_t;
 
 /* The memory for messages that no receive has matched. Sizes are in bytes. */
 typedef struct {
     size_t kept;
-    size_t index_bytes; /* that the search among them takes */
+    size_t index_bytes; /* of the matcher's indexes */
     size_t size;        /* UCX_UNEXPECTED_BUDGET */
     size_t limit;       /* UCX_UNEXPECTED_LIMIT */
-    size_t window;      /* that each sender is given */
+    size_t window;      /* what each sender is given */
 
     /* A message's age is how many slices of the budget have been kept after it. */
     size_t slice;
@@ -61,18 +62,18 @@ typedef struct {
 
     bool has_warned;
     bool is_draining;       /* the program is taking messages from the backlog */
-    uint64_t deadline_ns;   /* and must take the next by then; 0 until progress has set it */
+    uint64_t deadline_ns;   /* when it must have taken the next; 0 until progress sets it */
     uint64_t repeat_ns;     /* when paused senders are next told that the pause goes on */
     size_t taken;           /* from the backlog, and not yet used to let a sender resume */
     ucs_list_link_t paused; /* of ucp_flow_t, in the order of pausing */
 
     ucs_pool_t small_descs;
-    ucs_list_link_t held_descs; /* received, and in the user's hands */
+    ucs_list_link_t user_descs; /* received, and in the user's hands */
 } ucp_budget_t;
 
 extern const ucp_feature_t ucp_flow_feature;
 
-/* NULL until the connection has had a message that counts. */
+/* Returns NULL until the connection has had a tagged or stream message. */
 UCS_INLINE ucp_flow_t *ucp_flow(const ucp_ep_t *ep)
 {
     return ep->states[UCP_SLOT_FLOW];
@@ -85,7 +86,7 @@ UCS_INLINE ucp_budget_t *ucp_budget(ucp_worker_h worker)
 
 /* credit.c: the sender. */
 
-/* Makes it at the first call. Returns NULL, with a line of log, when memory has run out. */
+/* Makes the endpoint's state at the first call. Logs and returns NULL when memory has run out. */
 ucp_flow_t *ucp_flow_get(ucp_ep_h ep);
 
 /*
@@ -99,7 +100,7 @@ void ucp_flow_on_window(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t 
 
 /* budget.c: the receiver. */
 
-bool ucp_flow_admit_and_renew(ucp_ep_h ep, size_t length);
+bool ucp_flow_admit_and_renew(ucp_ep_h ep, size_t length); /* the slow path of ucp_flow_admit() */
 
 /* Counts a small message that has arrived, unless it is time to renew the sender's window. */
 UCS_INLINE bool ucp_flow_try_admit(ucp_ep_h ep, uint32_t length)

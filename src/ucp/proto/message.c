@@ -1,3 +1,4 @@
+/* Sends of tagged and active messages: choosing the protocol, spending credit, and cancelling. */
 #include <ucp/proto/message.h>
 
 #include <ucp/core/tables.h>
@@ -48,10 +49,9 @@ static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
     return proto == UCP_PROTO_SHORT && !may_be_short ? UCP_PROTO_COPY : proto;
 }
 
-/*
- * The tables know the eager sizes that depend on the lanes alone. This applies the others to a send
- * that they make a rendezvous. A tagged one may stay that, since its receiver can fetch it early.
- */
+/* Programs count on small sends completing with no receive posted, as in UCX. The tables cover the
+ * size limits that depend on the lanes alone, and this applies the rest to a rendezvous. A tagged
+ * send may stay a rendezvous, since its receiver can fetch the data early. */
 static void ucp_message_keep_buffered(ucp_request_t *request)
 {
     const ucp_lane_config_t *config = request->ep->config;
@@ -76,7 +76,8 @@ static void ucp_message_keep_buffered(ucp_request_t *request)
     }
 }
 
-/* Not until now are the lanes sure to be known. */
+/* The first step of a send. It chooses the protocol, since only now are the lanes sure to be
+ * known. */
 static ucs_status_t ucp_message_start(ucp_request_t *request)
 {
     ucp_send_t *send = ucp_send(request);
@@ -193,9 +194,9 @@ ucs_status_ptr_t ucp_message_send_refused(const ucp_plain_send_t *call, ucp_wire
     return ucp_message_send_plain(call->ep, call->buffer, call->count, call->word, call->param, id);
 }
 
-ucs_status_ptr_t ucp_message_check_and_send(ucp_ep_h ep, const void *buffer, size_t count,
-                                            uint64_t word, const ucp_request_param_t *param,
-                                            ucp_wire_id_t id)
+ucs_status_ptr_t ucp_message_send_checked(ucp_ep_h ep, const void *buffer, size_t count,
+                                          uint64_t word, const ucp_request_param_t *param,
+                                          ucp_wire_id_t id)
 {
     ucp_worker_h worker = ep->worker;
     size_t length = ucp_param_host_length(worker, param, buffer, count);

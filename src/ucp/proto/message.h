@@ -13,9 +13,9 @@ typedef struct {
     size_t header_length;
 } ucp_message_t;
 
-/* The area of a request that sends one. */
+/* The state of a tagged or active message's send, in its request's area. */
 typedef struct UCP_MAY_ALIAS {
-    size_t cost;       /* that it has spent of the window */
+    size_t cost;       /* what it has spent of the flow control window */
     void *header_copy; /* or NULL */
     uint32_t flags;    /* UCP_AM_SEND_FLAG_* */
     ucp_operation_t operation;
@@ -25,7 +25,7 @@ typedef struct UCP_MAY_ALIAS {
 
 UCP_REQUEST_AREA(ucp_send_t, ucp_send)
 
-/* Any send. The caller has the worker's lock, here and below. */
+/* Sends any message, with a request. The caller has the worker's lock, here and below. */
 ucs_status_ptr_t ucp_message_send(ucp_ep_h ep, const ucp_message_t *message, const void *buffer,
                                   size_t count, const ucp_request_param_t *param);
 
@@ -41,6 +41,8 @@ typedef struct {
 ucs_status_ptr_t ucp_message_send_plain(ucp_ep_h ep, const void *buffer, size_t count,
                                         uint64_t word, const ucp_request_param_t *param,
                                         ucp_wire_id_t id);
+
+/* Refunds the credit of a short send that found no room, and sends it with a request. */
 ucs_status_ptr_t ucp_message_send_refused(const ucp_plain_send_t *call, ucp_wire_id_t id);
 
 UCS_INLINE size_t ucp_message_cost(ucp_wire_id_t id, size_t length)
@@ -48,7 +50,8 @@ UCS_INLINE size_t ucp_message_cost(ucp_wire_id_t id, size_t length)
     return id == UCP_WIRE_TAG ? UCP_FLOW_OVERHEAD + length : 0;
 }
 
-/* A send with no header, whose length is from ucp_param_plain_length(). A small one ends here. */
+/* Sends with no header, and with no request if it can. `length` is from
+ * ucp_param_plain_length(). */
 UCS_INLINE ucs_status_ptr_t ucp_message_send_short(ucp_ep_h ep, const void *buffer, size_t count,
                                                    uint64_t word, const ucp_request_param_t *param,
                                                    ucp_wire_id_t id, size_t length)
@@ -70,9 +73,9 @@ UCS_INLINE ucs_status_ptr_t ucp_message_send_short(ucp_ep_h ep, const void *buff
                : ucp_message_send_refused(&call, id);
 }
 
-ucs_status_ptr_t ucp_message_check_and_send(ucp_ep_h ep, const void *buffer, size_t count,
-                                            uint64_t word, const ucp_request_param_t *param,
-                                            ucp_wire_id_t id);
+ucs_status_ptr_t ucp_message_send_checked(ucp_ep_h ep, const void *buffer, size_t count,
+                                          uint64_t word, const ucp_request_param_t *param,
+                                          ucp_wire_id_t id);
 
 /* The body of a public call that sends with no header. Takes the lock if there is one. */
 UCS_INLINE ucs_status_ptr_t ucp_message_send_call(ucp_ep_h ep, const void *buffer, size_t count,
@@ -80,10 +83,10 @@ UCS_INLINE ucs_status_ptr_t ucp_message_send_call(ucp_ep_h ep, const void *buffe
                                                   ucp_wire_id_t id)
 {
     return ucs_unlikely(ep->worker->checks_calls)
-               ? ucp_message_check_and_send(ep, buffer, count, word, param, id)
+               ? ucp_message_send_checked(ep, buffer, count, word, param, id)
                : ucp_message_send_short(ep, buffer, count, word, param, id,
                                         ucp_param_plain_length(param, count));
 }
 
-/* Ends a send that has not left. For an RTS that has, it asks the receiver. */
+/* Cancels a send that has not left. If its RTS has left, asks the receiver to drop that. */
 void ucp_message_cancel(ucp_request_t *request);

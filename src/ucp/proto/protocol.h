@@ -6,10 +6,11 @@
 typedef struct ucp_protocol {
     ucp_step_t start; /* at the sender or initiator, once the request's turn has come */
 
-    /* The rest is for a rendezvous. transfer.lanes has the rails that reach the sender's buffer. */
-    void (*on_rts)(ucp_request_t *receive, const ucp_wire_rts_t *rts);
+    /* For a rendezvous: runs at the receiver, once a receive has matched the RTS. transfer.lanes
+     * has the rails that reach the sender's buffer. */
+    void (*on_rts)(ucp_request_t *receive);
 
-    /* Optional. The receiver has asked for this protocol. */
+    /* Optional. Runs at the sender, when the receiver's RTR has asked for this protocol. */
     void (*on_rtr)(ucp_request_t *send, const ucp_wire_rtr_t *rtr, const char *rkeys);
 } ucp_protocol_t;
 

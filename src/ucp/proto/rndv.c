@@ -1,18 +1,7 @@
 /* What the rendezvous protocols share: the RTS, the RTR and the DONE. */
 #include <ucp/proto/rndv.h>
 
-#include <ucs/time/time.h>
-
 #include <stdlib.h>
-
-ucp_rndv_ep_t *ucp_rndv_get_ep(ucp_ep_h ep)
-{
-    if (ucp_rndv_ep(ep) == NULL &&
-        (ep->states[UCP_SLOT_RNDV] = calloc(1, sizeof(ucp_rndv_ep_t))) != NULL) {
-        ucp_adapt_init(&ucp_rndv_ep(ep)->adapt, &ep->config->model, ucs_time_now_ns);
-    }
-    return ucp_rndv_ep(ep);
-}
 
 const ucp_adapt_t *ucp_rndv_adapt(const ucp_ep_t *ep)
 {
@@ -140,7 +129,7 @@ bool ucp_rndv_check(ucp_ep_h ep, const ucp_wire_rts_t *rts, size_t available)
 
 ucp_recv_desc_t *ucp_rndv_keep(ucp_ep_h ep, const ucp_wire_rts_t *rts, const char *tail)
 {
-    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, sizeof(*rts) + ucp_rndv_tail_length(rts), 1);
+    ucp_recv_desc_t *desc = ucp_desc_alloc(ep, sizeof(*rts) + ucp_rndv_tail_length(rts), 1);
     if (desc != NULL) {
         desc->flags |= UCP_DESC_RTS;
         desc->length = rts->length;
@@ -175,7 +164,7 @@ void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t 
 
     request->transfer.lanes =
         ucp_transfer_choose(request, ucp_transfer_set_target(request, &rts->buffer, tail), true);
-    ucp_protocol(request, proto)->on_rts(request, rts);
+    ucp_protocol(request, proto)->on_rts(request);
 }
 
 void ucp_rndv_answer_rtr(ucp_request_t *request, const ucp_wire_rtr_t *rtr, ucp_step_t step)

@@ -23,14 +23,12 @@ static inline size_t ucp_rndv_tail_length(const ucp_wire_rts_t *rts)
 /* Whether an RTS is well formed, with so many bytes behind it. If not, fails the endpoint. */
 bool ucp_rndv_check(ucp_ep_h ep, const ucp_wire_rts_t *rts, size_t available);
 
-/*
- * Receives into a request that the caller has a reference to. With an error, it only releases the
- * sender.
- */
+/* Starts to receive into a request, to which the caller has a reference. If the request has an
+ * error, this only releases the sender. */
 void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t *rts,
                       const char *tail);
 
-/* Keeps an RTS for a later receive. Returns NULL if the endpoint has failed over it. */
+/* Keeps an RTS for a later receive. When memory has run out, fails the endpoint and gives NULL. */
 ucp_recv_desc_t *ucp_rndv_keep(ucp_ep_h ep, const ucp_wire_rts_t *rts, const char *tail);
 
 static inline const ucp_wire_rts_t *ucp_rndv_kept(const ucp_recv_desc_t *desc)
@@ -48,7 +46,7 @@ const ucp_adapt_t *ucp_rndv_adapt(const ucp_ep_t *ep);
 
 /* For the protocols */
 
-/* A request's area, on either side. */
+/* A rendezvous's state, in its request's area on either side. */
 typedef struct UCP_MAY_ALIAS {
     ucp_send_t send; /* the receiver uses only its proto */
     uint64_t peer_request;
@@ -57,7 +55,7 @@ typedef struct UCP_MAY_ALIAS {
 
 UCP_REQUEST_AREA(ucp_rndv_t, ucp_rndv)
 
-/* An endpoint's, made when large messages first come from a peer on this host. */
+/* An endpoint's rendezvous state, made when large messages first come from a peer on this host. */
 typedef struct {
     uint32_t round; /* of the latest shared copy */
     ucp_adapt_t adapt;
@@ -67,9 +65,6 @@ static inline ucp_rndv_ep_t *ucp_rndv_ep(const ucp_ep_t *ep)
 {
     return ep->states[UCP_SLOT_RNDV];
 }
-
-/* Returns NULL if there is no memory for it. The model's choice then stands. */
-ucp_rndv_ep_t *ucp_rndv_get_ep(ucp_ep_h ep);
 
 /* Whether the receiver of this request measures, and chooses the protocol by that. */
 static inline bool ucp_rndv_adapts(const ucp_request_t *request)
@@ -111,14 +106,12 @@ void ucp_rndv_on_part(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t pa
 
 /* rndv_put.c */
 
-/* The shared word of this end or of the peer's, or NULL; see uct_ext_ep_shared_word(). */
+/* Returns this end's shared word or the peer's, or NULL; see uct_ext_ep_shared_word(). */
 uint64_t *ucp_rndv_shared_word(ucp_ep_h ep, bool own);
 
-/* Whether the peer has taken its buffers back, and if so fails the endpoint. Ask after a read. */
+/* Whether the peer has revoked access to its buffers, which fails the endpoint. Ask after a get. */
 bool ucp_rndv_is_revoked(ucp_ep_h ep);
 
-/*
- * Puts from the data's offset up to `end`. A copy by the CPU is revocable: none lands once the
- * receiver's endpoint has been aborted. Without a shared word that cannot be, and it is refused.
- */
+/* Puts from the data's offset up to `end`. A copy by the CPU must not land after the receiver's
+ * endpoint has been aborted. That needs a shared word, so without one the copy is refused. */
 ucs_status_t ucp_rndv_write(ucp_request_t *request, size_t end, uct_completion_t *comp);

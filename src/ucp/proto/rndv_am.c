@@ -16,7 +16,7 @@ ucs_status_t ucp_rndv_ask_for_data_step(ucp_request_t *request)
                                           (buffer->takes_parts ? UCS_BIT(UCP_WIRE_PART) : 0));
 }
 
-static void ucp_rndv_am_on_rts(ucp_request_t *request, const ucp_wire_rts_t *rts)
+static void ucp_rndv_am_on_rts(ucp_request_t *request)
 {
     ucp_rndv_post(request, ucp_rndv_ask_for_data_step);
 }
@@ -43,9 +43,7 @@ static ucs_status_t ucp_rndv_parts_step(ucp_request_t *request)
 
 static void ucp_rndv_am_on_rtr(ucp_request_t *request, const ucp_wire_rtr_t *rtr, const char *rkeys)
 {
-    ucp_ep_h ep = request->ep;
-
-    if (rtr->buffer.takes_parts && ucp_transfer_is_by_parts(ep) &&
+    if (rtr->buffer.takes_parts && ucp_transfer_is_by_parts(request->ep) &&
         (request->transfer.lanes = ucp_transfer_choose(request, UINT8_MAX, true)) >
             UCS_BIT(UCP_LANE_ORDERED)) {
         ucp_protocol_count(request, UCP_PROTO_RNDV_MESSAGE, false);
@@ -55,7 +53,8 @@ static void ucp_rndv_am_on_rtr(ucp_request_t *request, const ucp_wire_rtr_t *rtr
     }
 }
 
-/* The receive completes only after the answer has left, since the program may then call no more. */
+/* Acknowledges a part. The receive completes only after that has left, since the program may not
+ * call progress again. */
 static void ucp_rndv_on_part_received(void *handle, ucs_status_t status, void *arg)
 {
     ucp_request_t *whole = arg, *answer = status == UCS_OK ? ucp_request_get_child(whole) : NULL;
@@ -70,7 +69,7 @@ static void ucp_rndv_on_part_received(void *handle, ucs_status_t status, void *a
     ucp_request_unref(whole, status);
 }
 
-/* The offset of the whole counts the bytes of the parts that have begun. */
+/* Receives one rail's stripe. The whole receive's offset counts the bytes of the parts so far. */
 void ucp_rndv_on_part(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     size_t length = head->part.data.length;

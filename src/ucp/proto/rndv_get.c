@@ -7,7 +7,7 @@ static ucs_status_t ucp_rndv_get_step(ucp_request_t *request)
         request, ucp_transfer_move(request, false, request->data.length, &request->transfer.comp));
 }
 
-static void ucp_rndv_get_on_rts(ucp_request_t *request, const ucp_wire_rts_t *rts)
+static void ucp_rndv_get_on_rts(ucp_request_t *request)
 {
     if (ucp_transfer_register(request, UCT_MD_MEM_ACCESS_LOCAL_WRITE)) {
         ucp_send(request)->proto = UCP_PROTO_RNDV_GET;

@@ -1,4 +1,4 @@
-/* Rendezvous by put: the receiver describes its buffer in an RTR. The sender writes, and sends
+/* Rendezvous by put: the receiver's RTR describes its buffer. The sender writes, then sends
  * DONE. */
 #include <ucp/proto/rndv.h>
 
@@ -62,11 +62,11 @@ static ucs_status_t ucp_rndv_put_step(ucp_request_t *request)
     uct_completion_t *comp = &request->transfer.comp;
     ucp_ep_h ep = request->ep;
 
-    /* A get can be disowned afterwards, but a put must not begin. */
-    return ucp_transfer_end(
-        request, ucp_rndv_is_revoked(ep) ? ep->status
-                 : ucp_rndv_write(request, request->data.length, comp)
-                     ?: ucp_transfer_flush(request, request->transfer.lanes & ~ep->channel->fixed_lane, comp));
+    /* A get can be checked afterwards, but a put into revoked memory must not begin. */
+    ucs_status_t status =
+        ucp_rndv_is_revoked(ep) ? ep->status : ucp_rndv_write(request, request->data.length, comp);
+    ucp_lanes_t others = request->transfer.lanes & ~ep->channel->fixed_lane;
+    return ucp_transfer_end(request, status ?: ucp_transfer_flush(request, others, comp));
 }
 
 static void ucp_rndv_put_on_rtr(ucp_request_t *request, const ucp_wire_rtr_t *rtr,
@@ -93,7 +93,7 @@ static ucs_status_t ucp_rndv_put_rtr_step(ucp_request_t *request)
                : ucp_rndv_ask_for_data_step(request);
 }
 
-static void ucp_rndv_put_on_rts(ucp_request_t *request, const ucp_wire_rts_t *rts)
+static void ucp_rndv_put_on_rts(ucp_request_t *request)
 {
     ucp_rndv_post(request, ucp_rndv_put_rtr_step);
 }

@@ -165,7 +165,6 @@ static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_proto_t pro
     }
 
     /* If the signal follows the data as a message, the data may pass earlier messages. */
-
     bool ends_in_message =
         !is_fenced && ucp_nic_lane(ep, ucp_rma_op(request)->signal.rkey) == UCP_NO_LANE;
     return ucp_rma_is_by_device(proto) && ucp_lanes_count(request->transfer.lanes) == 1 &&

@@ -32,8 +32,8 @@ typedef struct {
     uint32_t confirmed;
 } ucp_rma_count_t;
 
-/* The low byte of device_lanes has the lanes with an unconfirmed put or atomic. This gives the
- * high byte: those with an unconfirmed get or atomic, which a later operation could pass. */
+/* The low byte of device_lanes has the lanes with an unconfirmed put or atomic. This macro gives
+ * the high byte: those with an unconfirmed get or atomic, which a later operation could pass. */
 #define UCP_RMA_PASSABLE(lanes) ((lanes) << UCP_MAX_LANES)
 
 /* An endpoint's RMA state, which its first one-sided operation that needs a request makes. */
@@ -45,7 +45,7 @@ typedef struct {
     uint32_t unsettled; /* those in by_device that only their own completion confirms */
     uint32_t reads;     /* incomplete gets and fetches; the gets lie within these bounds: */
     uint64_t reads_start, reads_end;
-    uint16_t device_lanes; /* of the others in by_device */
+    uint16_t device_lanes; /* the lanes of by_device's other operations */
 
     uint32_t done_epoch;   /* all operations from before this fence epoch are known to be done */
     uint32_t lane_epoch;   /* in which a fence was last passed on to a lane */
@@ -178,7 +178,7 @@ UCS_INLINE void ucp_rma_note_by_device(ucp_ep_h ep, unsigned lanes)
     ucp_rma_ep(ep)->device_lanes |= lanes;
 }
 
-/* op.c, and choose.c */
+/* op.c and choose.c */
 
 /* Checks that the rkey allows the operation, and logs why if it does not. */
 ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, uint64_t address, size_t size, unsigned access);
@@ -230,7 +230,7 @@ ucs_status_t ucp_rma_parts_step(ucp_request_t *request);
 /* kernel.c: whether the kernel can copy the request at the head of the queue. Sets its lanes. */
 bool ucp_kernel_choose(ucp_request_t *request);
 
-/* Does a put or get that has just got its target, if this is its protocol and it need not wait. */
+/* Has the kernel do a new put or get at once, if that is its protocol and it need not wait. */
 bool ucp_kernel_try_at_once(ucp_request_t *request);
 
 /* mapped.c: fails an operation whose region is gone. For a put, the next flush fails too. */

@@ -1,3 +1,4 @@
+/* Streams: sending in pieces, and handing the bytes that arrive to receives in order. */
 #include <ucp/stream/stream.h>
 
 #include <ucp/proto/flow.h>
@@ -5,7 +6,7 @@
 /* A message may overrun the receiver's window, so a long send goes as messages of this size. */
 #define UCP_STREAM_MAX_PIECE (1024 * 1024UL)
 
-/* An endpoint's, made when data arrives or a receive is posted. */
+/* An endpoint's stream, made when data arrives or a receive is posted. */
 typedef struct {
     ucp_ep_h ep;
     ucs_list_link_t data;
@@ -14,7 +15,7 @@ typedef struct {
     size_t bytes;
 } ucp_stream_t;
 
-/* A request's area. */
+/* The state of a stream's send or receive, in its request's area. */
 typedef struct UCP_MAY_ALIAS {
     size_t unit;    /* a partial receive is a multiple of this; 0 to wait for all */
     size_t length;  /* of a whole send, whose data ends with the piece that is being sent */
@@ -43,7 +44,7 @@ static ucp_stream_t *ucp_stream_get(ucp_ep_h ep)
     return stream;
 }
 
-/* The worker's list for ucp_stream_worker_poll(). */
+/* The worker's list of readable streams, for ucp_stream_worker_poll(). */
 static ucs_list_link_t *ucp_stream_readable(ucp_worker_h worker)
 {
     return worker->states[UCP_SLOT_STREAM];
@@ -116,6 +117,13 @@ void ucp_stream_note_readable(ucp_ep_h ep)
     }
 }
 
+static ucp_request_t *ucp_stream_first_receive(ucp_ep_h ep)
+{
+    ucp_stream_t *stream = ucp_stream(ep);
+    bool has_none = stream == NULL || ucs_list_is_empty(&stream->receives);
+    return has_none ? NULL : ucs_list_head(&stream->receives, ucp_request_t, link);
+}
+
 static ucp_recv_desc_t *ucp_stream_oldest(ucp_ep_h ep)
 {
     return ucs_list_head(&ucp_stream(ep)->data, ucp_recv_desc_t, link);
@@ -123,14 +131,15 @@ static ucp_recv_desc_t *ucp_stream_oldest(ucp_ep_h ep)
 
 void ucp_stream_discard(ucp_ep_h ep)
 {
-    if (ucp_stream(ep) == NULL) {
+    ucp_stream_t *stream = ucp_stream(ep);
+
+    if (stream == NULL) {
         return;
     }
-    while (!ucs_list_is_empty(&ucp_stream(ep)->data)) {
-        ucp_desc_free(ep->worker,
-                      ucs_list_extract_head(&ucp_stream(ep)->data, ucp_recv_desc_t, link));
+    while (!ucs_list_is_empty(&stream->data)) {
+        ucp_desc_free(ep->worker, ucs_list_extract_head(&stream->data, ucp_recv_desc_t, link));
     }
-    ucp_stream(ep)->bytes = 0;
+    stream->bytes = 0;
     ucp_stream_note_readable(ep);
 }
 
@@ -143,9 +152,8 @@ static void ucp_stream_end_receive(ucp_request_t *request, ucs_status_t status)
 
 void ucp_stream_abort(ucp_ep_h ep, ucs_status_t status)
 {
-    while (ucp_stream(ep) != NULL && !ucs_list_is_empty(&ucp_stream(ep)->receives)) {
-        ucp_stream_end_receive(ucs_list_head(&ucp_stream(ep)->receives, ucp_request_t, link),
-                               status);
+    while (ucp_stream_first_receive(ep) != NULL) {
+        ucp_stream_end_receive(ucp_stream_first_receive(ep), status);
     }
 }
 
@@ -161,12 +169,6 @@ static void ucp_stream_unpack(ucp_request_t *request, const void *bytes, size_t 
 {
     ucp_request_set_error(request, ucp_data_unpack(&request->data, bytes, length));
     request->info.length = request->data.offset;
-}
-
-static bool ucp_stream_is_satisfied(const ucp_request_t *request)
-{
-    return ucp_data_left(&request->data) == 0 || request->refs.status != UCS_OK ||
-           (ucp_stream_op(request)->unit > 0 && request->data.offset > 0);
 }
 
 /* Gives a receive its part of what has been kept. Returns whether it is then done. */
@@ -187,14 +189,8 @@ static bool ucp_stream_feed(ucp_ep_h ep, ucp_request_t *request)
         }
     }
     ucp_stream_note_readable(ep);
-    return ucp_stream_is_satisfied(request);
-}
-
-static ucp_request_t *ucp_stream_first_receive(ucp_ep_h ep)
-{
-    return ucs_list_is_empty(&ucp_stream(ep)->receives)
-               ? NULL
-               : ucs_list_head(&ucp_stream(ep)->receives, ucp_request_t, link);
+    return ucp_data_left(&request->data) == 0 || request->refs.status != UCS_OK ||
+           (ucp_stream_op(request)->unit > 0 && request->data.offset > 0);
 }
 
 static void ucp_stream_serve(ucp_ep_h ep)
@@ -207,7 +203,7 @@ static void ucp_stream_serve(ucp_ep_h ep)
     ucp_stream_note_readable(ep);
 }
 
-/* What was too little for this receive may do for the next. */
+/* Serves the next receives too, since the bytes that were too few for this one may do for them. */
 void ucp_stream_cancel(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
@@ -237,7 +233,7 @@ static void ucp_stream_append(ucp_ep_h ep, ucp_payload_t piece)
         ucp_stream_unpack(request, piece.bytes, wanted);
     }
     if (wanted < piece.length) {
-        ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, piece.length - wanted, 1);
+        ucp_recv_desc_t *desc = ucp_desc_alloc(ep, piece.length - wanted, 1);
         if (desc == NULL) {
             return;
         }
@@ -273,14 +269,12 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
 
     ucp_request_set_data(request, buffer, count, param, false);
     request->info.length = 0;
-    ucp_stream_op(request)->unit = ucp_param_flags(param) & UCP_STREAM_RECV_FLAG_WAITALL ? 0
-                                   : ucp_dt_is_contiguous(datatype)
-                                       ? ucp_dt_contiguous_length(datatype, 1)
-                                       : 1;
+    bool waits_for_all = ucp_param_flags(param) & UCP_STREAM_RECV_FLAG_WAITALL;
+    size_t element = ucp_dt_is_contiguous(datatype) ? ucp_dt_contiguous_length(datatype, 1) : 1;
+    ucp_stream_op(request)->unit = waits_for_all ? 0 : element;
 
     bool is_first = ucp_stream_first_receive(ep) == NULL;
-    size_t enough =
-        ucp_stream_op(request)->unit > 0 ? ucp_stream_op(request)->unit : request->data.length;
+    size_t enough = ucp_stream_op(request)->unit ?: request->data.length;
     if ((param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
         (!is_first || ucp_stream(ep)->bytes < enough)) {
         ucp_request_set_error(request, UCS_ERR_NO_RESOURCE);
@@ -292,7 +286,7 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
         ucp_request_set_error(request, ucp_ep_has_failed(ep) ? ep->status : UCS_ERR_CANCELED);
     }
 
-    /* One that fails may have taken the stream's last bytes, and must say so. */
+    /* A receive that fails may have taken the stream's last bytes, so it too gives its length. */
     if (is_over || request->refs.status != UCS_OK) {
         if (length_p != NULL) {
             *length_p = request->info.length;
@@ -324,7 +318,7 @@ ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length_p)
     }
     ucp_stream(ep)->bytes -= *length_p;
     ucs_list_del(&desc->link);
-    ucs_list_add_tail(&ucp_budget(ep->worker)->held_descs, &desc->link);
+    ucs_list_add_tail(&ucp_budget(ep->worker)->user_descs, &desc->link);
     ucp_stream_note_readable(ep);
     return ucp_worker_leave(ep->worker, desc->data);
 }

@@ -12,4 +12,6 @@ void ucp_stream_cancel(ucp_request_t *request);
 
 /* Ends every waiting receive. What has arrived stays readable. */
 void ucp_stream_abort(ucp_ep_h ep, ucs_status_t status);
+
+/* Frees what has arrived and has not been read. */
 void ucp_stream_discard(ucp_ep_h ep);

@@ -1,3 +1,4 @@
+/* The posted receives and their index; see match.h. */
 #include <ucp/tag/match.h>
 
 void ucp_match_init(ucp_matcher_t *matcher, size_t *index_bytes)
@@ -84,7 +85,7 @@ ucp_match_entry_t *ucp_match_search_posted(ucp_matcher_t *matcher, ucp_tag_t tag
     ucp_posted_t *posted = &matcher->posted;
     ucp_match_entry_t *entry;
 
-    /* The index costs a lookup for each mask. A list that is short beside that is walked whole. */
+    /* The index costs a lookup for each mask, so a list that is short beside that is walked. */
     size_t steps_left = UCP_MATCH_SHORT_WALK;
     if (posted->index.count < 2 * steps_left * posted->mask_count) {
         steps_left *= 2UL * posted->mask_count;

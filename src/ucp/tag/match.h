@@ -14,7 +14,7 @@
 /* Walking this many entries costs about as much as a lookup. */
 #define UCP_MATCH_SHORT_WALK 8U
 
-/* So many masks are indexed, and the full mask besides. Any further mask is searched linearly. */
+/* This many masks are indexed, plus the full mask. Any further mask is searched linearly. */
 #define UCP_MATCH_MAX_MASKS 32
 
 typedef struct UCP_MAY_ALIAS {
@@ -43,11 +43,12 @@ typedef struct {
 void ucp_match_init(ucp_matcher_t *matcher, size_t *index_bytes);
 void ucp_match_cleanup(ucp_matcher_t *matcher);
 
+/* Adds a receive that has been appended to the index, which exists or is being built. */
 void ucp_match_index_posted(ucp_matcher_t *matcher, ucp_match_entry_t *entry);
 void ucp_match_remove_posted(ucp_matcher_t *matcher, ucp_match_entry_t *entry);
 ucp_match_entry_t *ucp_match_search_posted(ucp_matcher_t *matcher, ucp_tag_t tag);
 
-/* Whether a new mask gets an index, beside so many others. */
+/* Whether a new mask gets an index, when this many have one already. */
 UCS_INLINE bool ucp_match_may_index(unsigned indexed_count, ucp_tag_t mask)
 {
     return indexed_count < UCP_MATCH_MAX_MASKS || mask == UINT64_MAX;
@@ -72,16 +73,7 @@ UCS_INLINE void ucp_match_append(ucp_matcher_t *matcher, ucp_match_entry_t *entr
     entry->mask = mask;
 }
 
-UCS_INLINE void ucp_match_post(ucp_matcher_t *matcher, ucp_match_entry_t *entry, ucp_tag_t tag,
-                               ucp_tag_t mask)
-{
-    ucp_match_append(matcher, entry, tag, mask);
-    if (ucs_unlikely(matcher->posted.mask_count > 0)) {
-        ucp_match_index_posted(matcher, entry);
-    }
-}
-
-/* The oldest receive, if this tag matches it and leaving its list is all that removes it. */
+/* Returns the oldest receive if this tag matches it and there is no index to take it out of. */
 UCS_INLINE ucp_match_entry_t *ucp_match_peek_posted(ucp_matcher_t *matcher, ucp_tag_t tag)
 {
     ucp_posted_t *posted = &matcher->posted;

@@ -51,7 +51,7 @@ UCS_INLINE void ucp_tag_unpack(ucp_request_t *request, ucp_tag_t tag, const void
     }
 }
 
-/* The matcher's reference to the receive becomes the caller's. */
+/* Takes the oldest receive that matches, if any. The matcher's reference becomes the caller's. */
 UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_worker_h worker, ucp_tag_t tag)
 {
     ucp_match_entry_t *entry = ucp_match_take_posted(ucp_matcher(worker), tag);
@@ -64,7 +64,7 @@ UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_worker_h worker, ucp_tag_t tag
     return request;
 }
 
-/* On false the endpoint has failed, and the descriptor is gone. */
+/* When memory has run out, fails the endpoint, frees the descriptor and returns false. */
 static bool ucp_tag_add_unexpected(ucp_ep_h ep, ucp_recv_desc_t *desc)
 {
     if (ucs_unlikely(!ucp_unexpected_add(&ucp_matcher(ep->worker)->unexpected, desc))) {
@@ -75,14 +75,23 @@ static bool ucp_tag_add_unexpected(ucp_ep_h ep, ucp_recv_desc_t *desc)
     return true;
 }
 
+/* Makes a descriptor for an unexpected message's data, and counts it in the budget. */
+UCS_INLINE ucp_recv_desc_t *ucp_tag_new_desc(ucp_ep_h ep, ucp_tag_t tag, size_t length)
+{
+    ucp_recv_desc_t *desc = ucp_desc_alloc(ep, length, 1);
+    if (desc != NULL) {
+        desc->tag = tag;
+        ucp_budget_keep(ep, desc);
+    }
+    return desc;
+}
+
 static UCS_F_NOINLINE void ucp_tag_keep(ucp_ep_h ep, ucp_tag_t tag, const void *data, size_t length)
 {
-    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, length, 1);
+    ucp_recv_desc_t *desc = ucp_tag_new_desc(ep, tag, length);
     if (desc != NULL) {
         ucp_desc_unref_ep(desc);
-        desc->tag = tag;
         ucs_copy_small(desc->data, data, length);
-        ucp_budget_keep(ep, desc);
         ucp_tag_add_unexpected(ep, desc);
     }
 }
@@ -113,7 +122,8 @@ static UCS_F_NOINLINE void ucp_tag_call_back(ucp_request_t *request)
     ucp_request_call_back(request, UCS_OK);
 }
 
-/* A small message for the oldest receive takes no call, and so saves no register. */
+/* The fast path: a small message for the oldest receive makes no call, and so spills no
+ * register. */
 static void ucp_tag_on_single(void *owner, void *data, size_t length, uct_ep_h source, unsigned id)
 {
     ucp_ep_h ep = owner;
@@ -155,8 +165,8 @@ static void ucp_tag_on_replayed(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_pa
     ucp_tag_admit_and_deliver(ep, head->message.tag, payload.bytes, payload.length);
 }
 
-/* A long message that found no receive is matched anew once it is whole. Nothing later from its
- * endpoint can come before that, so the order holds. */
+/* Matches a long message again, now that it is whole. No later message from its endpoint can have
+ * arrived yet, so the order is kept. */
 static void ucp_tag_on_assembled(void *handle, ucs_status_t status, void *arg)
 {
     ucp_recv_desc_t *desc = arg;
@@ -192,11 +202,9 @@ static void ucp_tag_on_long(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payloa
         return;
     }
 
-    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, message->length, 1);
+    ucp_recv_desc_t *desc = ucp_tag_new_desc(ep, message->tag, message->length);
     if (desc != NULL) {
-        desc->tag = message->tag;
-        ucp_budget_keep(ep, desc);
-        ucp_desc_assemble(desc, payload, ucp_tag_on_assembled);
+        ucp_desc_fill(desc, NULL, payload, ucp_tag_on_assembled);
     }
 }
 
@@ -265,7 +273,8 @@ static void ucp_tag_on_filled(void *handle, ucs_status_t status, void *arg)
     }
 }
 
-/* Later messages arrive while the data is fetched, so this one takes its place in the queue now. */
+/* Fetches the data even with no receive posted. Later messages arrive meanwhile, so this one takes
+ * its place among the unexpected ones now. */
 static void ucp_tag_on_buffered_rts(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     const ucp_wire_message_t *message = &head->message;
@@ -273,25 +282,11 @@ static void ucp_tag_on_buffered_rts(ucp_ep_h ep, const ucp_wire_head_t *head, uc
     if (!ucp_tag_rts_is_unexpected(ep, message, payload, true)) {
         return;
     }
-    ucp_recv_desc_t *desc = ucp_desc_alloc_from(ep, message->rts.length, 1);
-    if (desc == NULL) {
-        return;
+    ucp_recv_desc_t *desc = ucp_tag_new_desc(ep, message->tag, message->rts.length);
+    if (desc != NULL && ucp_tag_add_unexpected(ep, desc)) {
+        desc->flags |= UCP_DESC_FILLING;
+        ucp_desc_fill(desc, &message->rts, payload, ucp_tag_on_filled);
     }
-    desc->tag = message->tag;
-    desc->flags |= UCP_DESC_FILLING;
-    ucp_budget_keep(ep, desc);
-    if (!ucp_tag_add_unexpected(ep, desc)) {
-        return;
-    }
-
-    ucp_request_t *fetch = ucp_request_get_internal(ep, ucp_tag_on_filled, desc);
-    if (fetch == NULL) {
-        ucp_tag_on_filled(NULL, UCS_ERR_NO_MEMORY, desc);
-        return;
-    }
-    ucp_data_init_bytes(&fetch->data, desc->data, desc->length);
-    ucp_rndv_receive(ep, fetch, &message->rts, payload.bytes);
-    ucp_request_unref(fetch, UCS_OK);
 }
 
 static void ucp_tag_on_cancel(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
@@ -356,6 +351,8 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_h worker, void
                                                        size_t count, ucp_tag_t tag, ucp_tag_t mask,
                                                        const ucp_request_param_t *param)
 {
+    ucp_matcher_t *matcher = ucp_matcher(worker);
+
     ucp_worker_lock(worker);
     ucp_request_t *request = ucp_tag_get_receive(worker, buffer, count, param);
     if (ucs_unlikely(request == NULL)) {
@@ -363,18 +360,21 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_h worker, void
     }
 
     ucp_request_set_error(request, ucp_worker_check_process(worker));
-    ucp_recv_desc_t *desc = ucp_unexpected_find(&ucp_matcher(worker)->unexpected, tag, mask);
+    ucp_recv_desc_t *desc = ucp_unexpected_find(&matcher->unexpected, tag, mask);
     if (desc != NULL || ucs_unlikely(request->refs.status != UCS_OK ||
                                      (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))) {
         return ucp_worker_leave(worker, ucp_tag_receive_kept(request, desc, true, param));
     }
 
     request->flags |= UCP_REQUEST_CANCELABLE;
-    ucp_match_post(ucp_matcher(worker), ucp_tag_entry(request), tag, mask);
+    ucp_match_append(matcher, ucp_tag_entry(request), tag, mask);
+    if (ucs_unlikely(matcher->posted.mask_count > 0)) {
+        ucp_match_index_posted(matcher, ucp_tag_entry(request));
+    }
     return ucp_worker_leave(worker, request + 1);
 }
 
-/* Plain bytes, with no message waiting, are posted with no call. */
+/* The fast path posts contiguous host memory with no call, if no unexpected message is waiting. */
 ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
                                   ucp_tag_t mask, const ucp_request_param_t *param)
 {
@@ -405,7 +405,7 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
         *info = (ucp_tag_recv_info_t){desc->tag, desc->length};
         if (remove) {
             ucp_unexpected_remove(&ucp_matcher(worker)->unexpected, desc);
-            ucs_list_add_tail(&ucp_budget(worker)->held_descs, &desc->link);
+            ucs_list_add_tail(&ucp_budget(worker)->user_descs, &desc->link);
         }
     }
     return ucp_worker_leave(worker, desc);
@@ -436,7 +436,7 @@ static void ucp_tag_worker_init(ucp_worker_h worker)
 /* Receives that are still posted are dropped without a callback, as in UCX. */
 static void ucp_tag_worker_cleanup(ucp_worker_h worker)
 {
-    ucp_unexpected_release(&ucp_matcher(worker)->unexpected, &ucp_budget(worker)->held_descs);
+    ucp_unexpected_release(&ucp_matcher(worker)->unexpected, &ucp_budget(worker)->user_descs);
     ucp_match_cleanup(ucp_matcher(worker));
 }
 

@@ -1,5 +1,4 @@
-#include <ucp/tag/unexpected.h>
-
+/* The unexpected messages and their indexes; see unexpected.h. */
 #include <ucp/tag/match.h>
 
 #include <stdlib.h>
@@ -10,7 +9,7 @@
 /* A queue of up to this many slots is scanned whole: under many masks that beats making indexes. */
 #define UCP_UNEXPECTED_SHORT 256U
 
-/* Ends a chain. No slot has this number. */
+/* Marks an empty bucket. No slot has this number. */
 #define UCP_UNEXPECTED_NONE UINT32_MAX
 
 /* What a search compares: the tag under a mask, or the sender and the request of an RTS. */
@@ -44,8 +43,7 @@ static void ucp_unexpected_drop_indexes(ucp_unexpected_t *queue)
     *queue->index_bytes = 0;
 }
 
-/* Closes the holes, and leaves room for a quarter more. Without memory, the array stays as large.
- */
+/* Closes the holes, and leaves room for a quarter more. Without memory, the size stays the same. */
 static void ucp_unexpected_repack(ucp_unexpected_t *queue)
 {
     ucp_unexpected_drop_indexes(queue);
@@ -109,8 +107,7 @@ void ucp_unexpected_remove(ucp_unexpected_t *queue, const ucp_recv_desc_t *desc)
     }
 }
 
-/* The key that a message is filed under. For a search by request, that of an eager one is its slot.
- */
+/* Returns a message's key in an index. In the index by request, an eager message uses its slot. */
 UCS_INLINE uint64_t ucp_unexpected_key(const ucp_unexpected_slot_t *slot,
                                        const ucp_unexpected_query_t *query)
 {
@@ -137,7 +134,7 @@ static uint32_t *ucp_unexpected_bucket(const ucp_unexpected_t *queue,
     return &index->buckets[(uint64_t)ucs_hash_words(0, key) * queue->capacity >> 32];
 }
 
-/* Makes it at its first use. Returns NULL if there are too many, or memory has run out. */
+/* Finds or makes the query's index. Returns NULL if there are too many, or memory has run out. */
 static ucp_unexpected_index_t *ucp_unexpected_get_index(ucp_unexpected_t *queue,
                                                         const ucp_unexpected_query_t *query)
 {
@@ -210,9 +207,8 @@ UCS_INLINE ucp_recv_desc_t *ucp_unexpected_scan(ucp_unexpected_t *queue,
             return slot->desc;
         }
         if (index != NULL && slot->desc != NULL) {
-            ucp_unexpected_link(
-                index, ucp_unexpected_bucket(queue, index, ucp_unexpected_key(slot, query)),
-                number);
+            uint64_t key = ucp_unexpected_key(slot, query);
+            ucp_unexpected_link(index, ucp_unexpected_bucket(queue, index, key), number);
         }
         if (index != NULL) {
             index->end = number + 1;
