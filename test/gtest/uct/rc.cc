@@ -482,8 +482,7 @@ TEST_P(Rc, TheLockedMemoryLimitIsNamedAndLeavesNothingBehind)
     mix(100); /* two ordinary interfaces fit */
 }
 
-/* The model has no RoCE, so this fakes enough of a RoCE port to choose and compare addresses.
- */
+/* The model has no RoCE, so this fakes enough of a RoCE port to test the choice of addresses. */
 TEST_P(Rc, OnRoceTheGidIsChosenAndDecidesWhoIsReachable)
 {
     namespace fs = std::filesystem;
