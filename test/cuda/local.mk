@@ -1,12 +1,11 @@
 # The software CUDA driver, the libraries that stock UCX needs beside it, and its own tests.
-# `make cuda-model` builds them all. See docs/cuda-model.md.
-EXTRA_DIST += test/cuda/with-cuda docs/cuda-model.md
-
+# `make cuda-model` builds the libraries and the probe. See docs/cuda-model.md.
 cuda_model_libraries = test/cuda/libcuda.la test/cuda/libcudart.la test/cuda/libnvidia-ml.la
 check_LTLIBRARIES += $(cuda_model_libraries)
+check_PROGRAMS    += test/cuda/probe
 
 .PHONY: cuda-model
-cuda-model: $(cuda_model_libraries)
+cuda-model: $(cuda_model_libraries) test/cuda/probe
 
 # Libtool builds a shared object only if told where it would be installed.
 cuda_model_ldflags = -shared -rpath /nowhere -Wl,--no-undefined
@@ -43,3 +42,14 @@ test_cuda_libcudart_la_LDFLAGS = $(cuda_model_ldflags) -version-info 13 -Wl,--de
 
 test_cuda_libnvidia_ml_la_SOURCES = test/cuda/nvml.c
 test_cuda_libnvidia_ml_la_LDFLAGS = $(cuda_model_ldflags) -version-info 1
+
+test_cuda_probe_SOURCES = test/cuda/probe.c
+test_cuda_probe_LDADD   = -ldl
+
+if HAVE_GTEST
+check_PROGRAMS += test/cuda/test_cuda_model
+
+test_cuda_test_cuda_model_SOURCES = test/cuda/tests.cc
+test_cuda_test_cuda_model_LDADD   = test/cuda/libcuda.la -lgtest -ldl
+test_cuda_test_cuda_model_LDFLAGS = -no-install
+endif

@@ -19,7 +19,7 @@ static struct stream *busy_streams;
 static bool held;
 static uint64_t thread_wakes_ns; /* 0 while the thread is awake */
 static pthread_cond_t thread_wakeup = PTHREAD_COND_INITIALIZER;
-static pthread_cond_t unblocked = PTHREAD_COND_INITIALIZER; /* a callback or a hold has ended */
+static pthread_cond_t unblocked = PTHREAD_COND_INITIALIZER; /* waiters may be able to go on */
 
 static uint64_t now_ns(void)
 {
@@ -192,6 +192,8 @@ void queue_wait_all(const struct context *context)
             stream = stream->next_busy;
         }
     }
+    /* The end of a context drops held copies, for which other threads may be waiting. */
+    pthread_cond_broadcast(&unblocked);
 }
 
 void queue_wait_implicitly(void)
