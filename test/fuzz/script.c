@@ -4,8 +4,7 @@
  */
 #include "script.h"
 
-#include <ucp/core/ep.h>
-#include <ucp/core/lane.h>
+#include <ucp/channel/channel.h>
 
 #include <uct/shm/shm.h>
 #include <uct/tcp/tcp.h>
@@ -25,9 +24,9 @@ typedef struct {
 } wire_t;
 
 static struct {
-    uct_ep_h lanes[2]; /* the peer's */
-    uint32_t records;
-    int dialled[2]; /* the sockets that stand in for them on tcp, or -1 */
+    uct_ep_h lanes[2];      /* the peer's */
+    uint32_t replay_number; /* of the next replay message */
+    int dialled[2];         /* the sockets that stand in for them on tcp, or -1 */
 } peer;
 
 static step_kind_t kind_of(const step_t *step)
@@ -35,15 +34,15 @@ static step_kind_t kind_of(const step_t *step)
     return (step->kind & STEP_KIND) % STEP_COUNT;
 }
 
-static unsigned path_of(const step_t *step)
+static unsigned lane_of(const step_t *step)
 {
     return (step->kind & STEP_OTHER) && peer.lanes[1] != NULL;
 }
 
-static void hang_up(unsigned path)
+static void hang_up(unsigned lane)
 {
-    ucs_fork_close(peer.dialled[path]);
-    peer.dialled[path] = -1;
+    ucs_fork_close(peer.dialled[lane]);
+    peer.dialled[lane] = -1;
 }
 
 static void tcp_drain(void)
@@ -58,9 +57,9 @@ static void tcp_drain(void)
 
 static int tcp_socket(const step_t *step)
 {
-    const unsigned path = path_of(step);
-    return peer.dialled[path] >= 0 ? peer.dialled[path]
-                                   : ((uct_tcp_ep_t *)peer.lanes[path])->tx->fd;
+    const unsigned lane = lane_of(step);
+    return peer.dialled[lane] >= 0 ? peer.dialled[lane]
+                                   : ((uct_tcp_ep_t *)peer.lanes[lane])->tx->fd;
 }
 
 /* What the kernel has no room for is lost, which is only more bad input. */
@@ -82,18 +81,18 @@ static void tcp_poke(const step_t *step, input_t bytes)
     shutdown(tcp_socket(step), SHUT_RDWR);
 }
 
-/* The argument says how much of the greeting is left out. */
+/* The argument says how much of the hello is left out. */
 static void tcp_dial(const step_t *step, input_t bits)
 {
-    const uct_tcp_ep_t *ep = (uct_tcp_ep_t *)peer.lanes[path_of(step)];
+    const uct_tcp_ep_t *ep = (uct_tcp_ep_t *)peer.lanes[lane_of(step)];
     uct_tcp_hello_t hello = {.magic = UCT_TCP_MAGIC,
                              .version = UCT_TCP_VERSION,
                              .to_id = uct_base_ep_peer_id(&ep->super),
                              .from_id = uct_base_iface(ep->super.super.iface)->id,
                              .key = uct_base_ep_key(&ep->super)};
 
-    hang_up(path_of(step));
-    int fd = peer.dialled[path_of(step)] = ucs_socket_open(AF_INET, SOCK_STREAM);
+    hang_up(lane_of(step));
+    int fd = peer.dialled[lane_of(step)] = ucs_socket_open(AF_INET, SOCK_STREAM);
     CHECK(connect(fd, &ep->peer.any, sizeof(ep->peer)) == 0 || errno == EINPROGRESS);
     CHECK(TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1)) == 1);
     ucs_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -160,9 +159,9 @@ static void shm_help(void)
     during_read = NULL;
 }
 
-static bool is_connected(ucp_ep_h ep, ucp_lanes_t paths)
+static bool is_connected(ucp_ep_h ep, ucp_lanes_t lanes)
 {
-    ucp_for_each_lane (lane, paths) {
+    ucp_for_each_lane (lane, lanes) {
         if (ep->lanes[lane] == NULL) {
             return false;
         }
@@ -170,17 +169,17 @@ static bool is_connected(ucp_ep_h ep, ucp_lanes_t paths)
     return true;
 }
 
-static void await_hello(ucp_lanes_t paths)
+static void await_hello(ucp_lanes_t lanes)
 {
     const ucs_list_link_t *eps = &scene.user.worker->eps;
 
-    while (ucs_list_is_empty(eps) || !is_connected(ucs_list_head(eps, ucp_ep_t, link), paths)) {
+    while (ucs_list_is_empty(eps) || !is_connected(ucs_list_head(eps, ucp_ep_t, link), lanes)) {
         scene_settle();
         sched_yield();
     }
 }
 
-/* The user takes over the end that the peer has opened, and then opens the way back. */
+/* The user takes over the end that the peer has opened, and then opens its own direction. */
 static void connect_sides(void)
 {
     size_t length;
@@ -196,7 +195,7 @@ static void connect_sides(void)
     await_hello(side);
     peer.lanes[0] = ep->lanes[UCP_LANE_ORDERED];
     peer.lanes[1] = side != 0 ? ep->lanes[ucp_lanes_first(side)] : NULL;
-    peer.records = 0;
+    peer.replay_number = 0;
     peer.dialled[0] = peer.dialled[1] = -1;
 
     CHECK(side_connect(&scene.user, scene.peer.address) == UCS_OK);
@@ -226,8 +225,8 @@ static void start_work(void)
 static void say_hello(const wire_t *wire, const step_t *step, input_t bits)
 {
     const side_t *side = &scene.peer;
-    const ucp_lane_t lane = ucp_lane_of(side->ep, uct_base_ep(peer.lanes[path_of(step)]));
-    ucp_wire_hello_t hello = ucp_lane_hello(side->ep, lane);
+    const ucp_lane_t lane = ucp_lane_of(side->ep, peer.lanes[lane_of(step)]);
+    ucp_wire_hello_t hello = ucp_channel_hello(side->ep, lane);
     uint8_t message[1024];
 
     CHECK(sizeof(hello) + side->address_length <= sizeof(message));
@@ -241,8 +240,9 @@ static void say(const wire_t *wire, const step_t *step, input_t bytes)
     static uint8_t message[sizeof(ucp_wire_replay_t) + UINT8_MAX + UINT16_MAX];
     uint8_t *end = message, id = step->argument % UCT_AM_ID_MAX;
 
-    if (kind_of(step) == STEP_RECORD) {
-        end = mempcpy(end, &(ucp_wire_replay_t){peer.records++, 0, id}, sizeof(ucp_wire_replay_t));
+    if (kind_of(step) == STEP_REPLAY) {
+        end = mempcpy(end, &(ucp_wire_replay_t){peer.replay_number++, 0, id},
+                      sizeof(ucp_wire_replay_t));
         id = UCP_WIRE_REPLAY;
     }
     end = memset(mempcpy(end, bytes.bytes, bytes.length), 0, step->filler);

@@ -14,20 +14,21 @@
 
 typedef enum {
     STEP_MESSAGE, /* well framed; the argument is its kind */
-    STEP_RECORD,  /* the same, inside the failover record that is due next */
-    STEP_RAW,     /* tcp: no frame; shm: the first word is the ring's header, but for its stamp */
-    STEP_POST,    /* the user's operation; the bytes are its layout and its argument */
-    STEP_POKE,    /* tcp: the connection is cut; shm: overwrites a word of a channel's head */
-    STEP_DIAL,    /* connects anew, with these bits flipped in the greeting; later steps go there */
-    STEP_HELLO,   /* ucp's, with the peer's address, and these bits flipped in its head */
-    STEP_HELP,    /* shm: the peer takes all further chunks of the next copy that the two share */
+    STEP_REPLAY,  /* the same, inside the replay message that is due next */
+    STEP_RAW,   /* tcp: no frame; shm: the first word is the ring's header, less its sequence number
+                 */
+    STEP_POST,  /* the user's operation; the bytes are its layout and its argument */
+    STEP_POKE,  /* tcp: the connection is cut; shm: overwrites a word of a channel's head */
+    STEP_DIAL,  /* connects anew, with these bits flipped in its hello; later steps go there */
+    STEP_HELLO, /* ucp's, with the peer's address, and these bits flipped in its head */
+    STEP_HELP,  /* shm: the peer takes all further chunks of the next shared copy */
     STEP_COUNT
 } step_kind_t;
 
 /* Beside the kind. */
 enum {
     STEP_KIND = 0x1f,
-    STEP_OTHER = UCS_BIT(5), /* tcp: on the second path; shm: pokes the user's channel */
+    STEP_OTHER = UCS_BIT(5), /* tcp: on the second lane; shm: pokes the user's channel */
     STEP_HURRY = UCS_BIT(6), /* the user makes no progress before the next step */
     STEP_DEAF = UCS_BIT(7)   /* or does, but what it sends is left unread */
 };

@@ -1,6 +1,7 @@
 /* Seeds for script.c: each conversation that a proper peer might have with the user. */
 #include "script.h"
 
+#include <ucp/model/protocols.h>
 #include <ucp/wire/message.h>
 
 #include <uct/tcp/tcp_wire.h>
@@ -49,11 +50,50 @@ static void end_seed(void)
     seed.length = 1;
 }
 
-/* The peer's resources are shm and cma, or two of tcp. */
-static ucp_wire_buffer_t peer_buffer(ucp_rndv_scheme_t scheme)
+/* What follows the head of an RTS or an RTR, and the length that the head states for it. */
+typedef struct {
+    uint16_t stated_length;
+    uint8_t length;
+    uint8_t bytes[16];
+} rkeys_t;
+
+/* The peer's resources are shm and cma, or two of tcp. The second needs a key of no bytes. */
+static const rkeys_t proper_rkeys = {2, 8, {1, 0}};
+
+static ucp_wire_buffer_t peer_buffer(ucp_proto_t proto, const rkeys_t *rkeys)
 {
     return (ucp_wire_buffer_t){
-        .address = PEER_MEMORY, .resources = {1}, .rail_count = 1, .scheme = scheme};
+        .address = PEER_MEMORY, .rkeys_length = rkeys->stated_length, .protocol = proto};
+}
+
+static void say_with_rkeys(uint8_t id, const void *head, size_t length, const rkeys_t *rkeys)
+{
+    uint8_t message[sizeof(ucp_wire_head_t) + sizeof(rkeys->bytes)];
+
+    memcpy(mempcpy(message, head, length), rkeys->bytes, rkeys->length);
+    say(id, message, length + rkeys->length, 0);
+}
+
+/* For an active message, the tag is its id. With an eager protocol, data follows and no rkeys. */
+static void say_rts(uint8_t id, uint64_t tag, ucp_proto_t proto, size_t length,
+                    const rkeys_t *rkeys)
+{
+    const ucp_wire_message_t head = {.tag = tag, .rts = {7, length, peer_buffer(proto, rkeys)}};
+
+    if (proto < UCP_PROTO_COUNT && ucp_proto_kind(proto) == UCP_KIND_EAGER) {
+        say(id, &head, sizeof(head), length);
+    } else {
+        say_with_rkeys(id, &head, sizeof(head), rkeys);
+    }
+}
+
+/* Answers the user's first send. */
+static void say_rtr(ucp_proto_t proto, bool takes_parts, const rkeys_t *rkeys)
+{
+    ucp_wire_rtr_t rtr = {ID(0), 7, peer_buffer(proto, rkeys)};
+
+    rtr.buffer.takes_parts = takes_parts;
+    say_with_rkeys(UCP_WIRE_RTR, &rtr, sizeof(rtr), rkeys);
 }
 
 static void generate_eager(void)
@@ -89,27 +129,25 @@ static void generate_eager(void)
     end_seed();
 }
 
-static void generate_rendezvous(ucp_rndv_scheme_t scheme)
+static void generate_rendezvous(ucp_proto_t proto, bool by_parts)
 {
-    const size_t length = scheme == UCP_RNDV_INLINE ? 100
-                          : scheme == UCP_RNDV_BOTH ? HUGE_SIZE
-                                                    : 9000;
-    const size_t filler = scheme == UCP_RNDV_INLINE ? length : 0;
-    const ucp_wire_rts_t rts = {7, length, peer_buffer(scheme)};
+    const size_t length = !ucp_proto_is_rndv(proto)      ? 100
+                          : proto == UCP_PROTO_RNDV_BOTH ? HUGE_SIZE
+                                                         : 9000;
 
     for (unsigned id = 0; id < MAX_IDS; id++) {
-        if (scheme == UCP_RNDV_BOTH && id > 3) {
+        if (proto == UCP_PROTO_RNDV_BOTH && id > 3) {
             add_step(STEP_HELP, 0, "", 0, 0);
         }
-        SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 0, .rts = rts);
-        SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 2, .rts = rts);
-        SAY(UCP_WIRE_AM_RTS, ucp_wire_message_t, 0, .am.id = id % AM_COUNT, .rts = rts);
+        say_rts(UCP_WIRE_TAG_RTS, 0, proto, length, &proper_rkeys);
+        say_rts(UCP_WIRE_TAG_RTS, 2, proto, length, &proper_rkeys);
+        say_rts(UCP_WIRE_AM_RTS, id % AM_COUNT, proto, length, &proper_rkeys);
         SAY(UCP_WIRE_CANCEL, uint64_t, 0, 7);
-        if (scheme == UCP_RNDV_PARTS) {
+        if (by_parts) {
             SAY(UCP_WIRE_PART, ucp_wire_part_t, 4000, {ID(id), 4000}, 5000, 8);
             SAY(UCP_WIRE_PART, ucp_wire_part_t, 100, {ID(id), 5000}, 0, 9);
             say_body(4900);
-        } else if (scheme == UCP_RNDV_MESSAGE) {
+        } else if (proto == UCP_PROTO_RNDV_MESSAGE) {
             SAY(UCP_WIRE_DATA, ucp_wire_data_t, 100, ID(id), length);
             say_body(length - 100);
         } else {
@@ -117,15 +155,45 @@ static void generate_rendezvous(ucp_rndv_scheme_t scheme)
         }
         end_seed();
     }
-    SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, filler, .tag = 2, .rts = rts);
-    post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, HUGE_SIZE, 2);
+    for (unsigned is_buffered = 0; is_buffered < 2; is_buffered++) {
+        say_rts(is_buffered ? UCP_WIRE_TAG_BUFFERED_RTS : UCP_WIRE_TAG_RTS, 2, proto, length,
+                &proper_rkeys);
+        post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, HUGE_SIZE, 2);
+        end_seed();
+    }
+    say_rtr(proto, by_parts, &proper_rkeys);
+    SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, ID(by_parts ? 5 : 0), UCS_OK);
     end_seed();
-    SAY(UCP_WIRE_TAG_BUFFERED_RTS, ucp_wire_message_t, filler, .tag = 2, .rts = rts);
-    post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, HUGE_SIZE, 2);
+}
+
+/* Each goes to a posted receive, to a later one, to a handler, and to the user's own send. */
+static void generate_malformed_rendezvous(ucp_proto_t proto, const rkeys_t *rkeys)
+{
+    say_rts(UCP_WIRE_TAG_RTS, 0, proto, 9000, rkeys);
+    say_rts(UCP_WIRE_TAG_RTS, 2, proto, 9000, rkeys);
+    post(OP_TAG_RECV, LAYOUT_CONTIGUOUS, 9000, 2);
     end_seed();
-    SAY(UCP_WIRE_RTR, ucp_wire_rtr_t, 0, ID(0), 7, peer_buffer(scheme));
-    SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, ID(scheme == UCP_RNDV_PARTS ? 5 : 0), UCS_OK);
+    say_rts(UCP_WIRE_AM_RTS, AM_TAKEN, proto, 9000, rkeys);
     end_seed();
+    say_rtr(proto, false, rkeys);
+    end_seed();
+}
+
+static void generate_malformed_rkeys(ucp_proto_t proto)
+{
+    static const rkeys_t lists[] = {
+        {0, 0, {0}},                     /* no rail */
+        {1, 8, {1}},                     /* half of an entry */
+        {2, 2, {1, 0}},                  /* no padding */
+        {2, 8, {UINT8_MAX, 0}},          /* a resource that the peer does not have */
+        {2, 8, {1, UINT8_MAX}},          /* a key that ends beyond the list */
+        {6, 8, {1, 4}},                  /* a key of the wrong size */
+        {16, 16, {1, 0, 1, 0, 1, 0, 0}}, /* the same rails again and again */
+        {UINT16_MAX, 8, {1, 0}}};        /* a list that ends beyond the message */
+
+    for (size_t i = 0; i < ucs_array_size(lists); i++) {
+        generate_malformed_rendezvous(proto, &lists[i]);
+    }
 }
 
 static void generate_one_sided(void)
@@ -149,7 +217,7 @@ static void generate_one_sided(void)
     }
     SAY(UCP_WIRE_DATA, ucp_wire_data_t, 8, ID(2), 8);
     SAY(UCP_WIRE_DATA, ucp_wire_data_t, SMALL_SIZE, ID(3), SMALL_SIZE);
-    SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, 0, UCS_ERR_REJECTED);
+    SAY(UCP_WIRE_REFUSED, int64_t, 0, UCS_ERR_REJECTED);
     end_seed();
     for (unsigned id = 4; id < MAX_IDS; id++) {
         post(id % 2 ? OP_GET : OP_PUT, LAYOUT_CONTIGUOUS, HUGE_SIZE, 0);
@@ -184,18 +252,18 @@ static void generate_connections(void)
 {
     const uint8_t other = seed.manner & STEP_OTHER;
 
-    for (unsigned way = 0; way < 8; way++) {
-        const uint64_t key = way & 1 ? UCP_WIRE_KEY_STEP : 0;
+    for (unsigned variant = 0; variant < 8; variant++) {
+        const uint64_t key = variant & 1 ? UCP_WIRE_KEY_STEP : 0;
 
-        if (way & 2) {
+        if (variant & 2) {
             add_step(STEP_POKE | other, 0, "", 0, 0);
         }
         uint64_t bits[6] = {0};
-        bits[way & 4 ? 3 : 2] = key; /* its place in tcp's greeting, and in shm's */
+        bits[variant & 4 ? 3 : 2] = key; /* its place in tcp's hello, and in shm's */
         add_step(STEP_DIAL | other, 0, bits, sizeof(bits), 0);
         add_step(STEP_HELLO | other, 0, &(ucp_wire_hello_t){.key = key}, sizeof(ucp_wire_hello_t),
                  0);
-        SAY(UCP_WIRE_TAG_RTS, ucp_wire_message_t, 0, .rts = {7, 9000, peer_buffer(UCP_RNDV_GET)});
+        say_rts(UCP_WIRE_TAG_RTS, 0, UCP_PROTO_RNDV_GET, 9000, &proper_rkeys);
         SAY(UCP_WIRE_DONE, ucp_wire_done_t, 0, ID(0), UCS_OK);
         end_seed();
     }
@@ -207,7 +275,7 @@ static void generate_below_ucp(void)
 
     add_step(STEP_MESSAGE, UCP_WIRE_REPLAY, &bare, sizeof(bare), 0);
     add_step(STEP_POKE, 0, "\1\0\0", 4, 0);
-    add_step(STEP_RECORD | STEP_OTHER, UCP_WIRE_HELLO, "", 0, 8);
+    add_step(STEP_REPLAY | STEP_OTHER, UCP_WIRE_HELLO, "", 0, 8);
     end_seed();
     for (unsigned type = UCT_TCP_FRAME_BODY - 1; type <= UCT_TCP_FRAME_ASK_ACK; type++) {
         uct_tcp_frame_t frame = uct_tcp_frame(type, 0);
@@ -231,19 +299,28 @@ static void generate_below_ucp(void)
 
 void script_generate(void)
 {
-    static const uint8_t styles[][2] = {{0, STEP_MESSAGE},
-                                        {2 | VARIANT_NO_BUDGET, STEP_MESSAGE},
-                                        {3, STEP_MESSAGE | STEP_OTHER},
-                                        {1 | VARIANT_NO_BUDGET | VARIANT_FAILOVER, STEP_RECORD}};
+    static const struct {
+        uint8_t variant, manner;
+        ucp_proto_t proto; /* that the variant forces, if it forces one */
+    } styles[] = {{0, STEP_MESSAGE, UCP_PROTO_RNDV_MESSAGE},
+                  {2 | VARIANT_NO_BUDGET, STEP_MESSAGE, UCP_PROTO_RNDV_PUT},
+                  {3, STEP_MESSAGE | STEP_OTHER, UCP_PROTO_RNDV_BOTH},
+                  {1 | VARIANT_NO_BUDGET | VARIANT_FAILOVER, STEP_REPLAY, UCP_PROTO_RNDV_GET}};
 
     for (size_t i = 0; i < ucs_array_size(styles); i++) {
-        seed.bytes[0] = styles[i][0];
-        seed.manner = styles[i][1];
+        seed.bytes[0] = styles[i].variant;
+        seed.manner = styles[i].manner;
         seed.length = 1;
         generate_eager();
-        for (ucp_rndv_scheme_t scheme = 0; scheme <= UCP_RNDV_BOTH; scheme++) {
-            generate_rendezvous(scheme);
+        generate_rendezvous(UCP_PROTO_COPY, false);
+        generate_rendezvous(UCP_PROTO_RNDV_MESSAGE, true);
+        for (ucp_proto_t proto = 0; proto < UCP_PROTO_COUNT; proto++) {
+            if (ucp_proto_is_rndv(proto)) {
+                generate_rendezvous(proto, false);
+            }
         }
+        generate_malformed_rkeys(styles[i].proto);
+        generate_malformed_rendezvous(i % 2 ? UCP_PROTO_COUNT : UCP_PROTO_RMA_ZCOPY, &proper_rkeys);
         generate_one_sided();
         generate_flow();
         generate_connections();

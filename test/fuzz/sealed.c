@@ -4,7 +4,7 @@
  */
 #include "user.h"
 
-#include <ucp/core/ep.h>
+#include <ucp/front/front.h>
 #include <ucp/mem/rkey.h>
 
 enum {
@@ -13,7 +13,7 @@ enum {
     ADDRESS_NETWORK_ONLY = UCS_BIT(6),
     ADDRESS_IN_HELLO = UCS_BIT(7),
     KEY_ALLOCATED = UCS_BIT(5),
-    KEY_AT_END = UCS_BIT(6) /* operations aim at the last bytes that the key claims */
+    KEY_AT_END = UCS_BIT(6) /* operations go to the last bytes that the key claims */
 };
 
 #define SEED_LENGTH 400
@@ -40,20 +40,18 @@ static void say_hello(const void *address, size_t length, unsigned flags)
 {
     CHECK(side_connect(&scene.peer, scene.user.address) == UCS_OK);
     ucp_ep_h ep = scene.peer.ep;
-    ucp_wire_hello_t hello = {.key = ucp_ep_key(ep) + UCP_WIRE_KEY_STEP,
+    ucp_wire_hello_t hello = {.key = ep->peer->key + UCP_WIRE_KEY_STEP,
                               .resource = ep->config->key.lanes[UCP_LANE_ORDERED].resource};
-    uct_ep_keyed_params_t params = {
-        .super = {.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR |
-                                UCT_EP_PARAM_FIELD_IFACE_ADDR | UCT_EP_PARAM_FIELD_KEY,
-                  .iface = &ucp_ep_iface(ep, UCP_LANE_ORDERED)->super,
-                  .dev_addr = (const uct_device_addr_t *)ep->peer_entries->bytes,
-                  .iface_addr = ucp_address_entry_iface(ep->peer_entries)},
-        .key = hello.key + (flags & UCP_WIRE_KEY_SIDE)};
+    uct_ep_params_t params = {.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR |
+                                            UCT_EP_PARAM_FIELD_IFACE_ADDR,
+                              .iface = ucp_ep_iface(ep, UCP_LANE_ORDERED)->handle,
+                              .dev_addr = (const uct_device_addr_t *)ep->peer->entries->bytes,
+                              .iface_addr = ucp_address_entry_iface(ep->peer->entries)};
     uct_iov_t iov[] = {{.buffer = &hello, .length = sizeof(hello), .count = 1},
                        {.buffer = (void *)address, .length = length, .count = 1}};
     uct_ep_h lane;
 
-    CHECK(uct_ep_create(&params.super, &lane) == UCS_OK);
+    CHECK(uct_ext_ep_create(&params, hello.key + (flags & UCP_WIRE_KEY_SIDE), &lane) == UCS_OK);
     while (uct_ep_am_short_iov(lane, UCP_WIRE_HELLO, iov, 2) == UCS_ERR_NO_RESOURCE) {
         scene_settle();
     }

@@ -307,9 +307,9 @@ unsigned side_progress(const side_t *side)
     for (unsigned i = 0; i < side->context->resource_count; i++) {
         const char *name = side->context->resources[i].desc.tl_name;
         if (strcmp(name, "tcp") == 0) {
-            ucs_watch_raise(&((uct_tcp_iface_t *)side->worker->ifaces[i])->watch);
+            ucs_watch_raise(&((uct_tcp_iface_t *)side->worker->ifaces[i].handle)->watch);
         } else if (strcmp(name, uct_shm_transport.name) == 0) {
-            ucs_watch_raise(&((uct_shm_iface_t *)side->worker->ifaces[i])->watch);
+            ucs_watch_raise(&((uct_shm_iface_t *)side->worker->ifaces[i].handle)->watch);
         }
     }
     return ucp_worker_progress(side->worker);
