@@ -259,10 +259,17 @@ ucs_status_t ucp_data_copy_to(ucp_data_t *data, void *dest)
         ucp_copy_once(dest, data->buffer, data->length);
         return UCS_OK;
     }
+
+    /* Packing may store a word twice, so a word is packed here first. */
+    uint64_t word = 0;
+    char *packed = data->length <= sizeof(word) ? (char *)&word : dest;
     while (ucp_data_left(data) > 0) {
-        if (ucp_data_pack(data, (char *)dest + data->offset, ucp_data_left(data)) == 0) {
+        if (ucp_data_pack(data, packed + data->offset, ucp_data_left(data)) == 0) {
             return UCS_ERR_IO_ERROR;
         }
+    }
+    if (packed != dest) {
+        ucp_copy_once(dest, &word, data->length);
     }
     return UCS_OK;
 }
