@@ -61,7 +61,7 @@ protected:
         return value;
     }
 };
-RUN_OVER(Atomic, every_transport());
+RUN_OVER(Atomic, every_transport() + foreign(every_transport(), {ORIGIN}));
 
 TEST_P(Atomic, EveryOperationWorksAtBothWidthsOnAPeerAndOnOneself)
 {

@@ -594,23 +594,13 @@ protected:
             }
             ASSERT_TRUE(mix->faults.empty()) << "seed " << seed << ":\n" << joined(mix->faults);
             delete mix;
+            allow_rivals_of({RNDV_AM, RNDV_PUT, RNDV_BOTH}); /* the mix has every kind of send */
             remove_nodes();
         }
     }
 };
-
-Transports churned()
-{
-    const Lines labels = {"shm", "cma", "tcp", "rc_mlx5", "cma_rndv", "cma_rndv_put", "tcp_rndv"};
-    Transports list;
-    for (const Transport &transport : every_protocol()) {
-        if (std::count(labels.begin(), labels.end(), transport.label) > 0) {
-            list.push_back(transport);
-        }
-    }
-    return list;
-}
-RUN_OVER(Churn, churned());
+RUN_OVER(Churn, only({"shm", "cma", "tcp", "rc_mlx5"}) + forcing(RNDV_BOTH, {"cma"}) +
+                    forcing(RNDV_PUT, {"cma"}) + forcing(RNDV_AM, {"tcp"}));
 
 TEST_P(Churn, OrderlyClosesLoseNothing)
 {

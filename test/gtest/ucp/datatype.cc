@@ -164,10 +164,12 @@ protected:
         }
     }
 };
-RUN_OVER(DatatypeData, every_protocol());
+RUN_OVER(DatatypeData,
+         every_transport() + forced_rendezvous() + foreign(every_transport(), {BOTH}));
 
 TEST_P(DatatypeData, TaggedMessagesGoFromAnyLayoutToAny)
 {
+    allow_rivals_of({RNDV_GET, RNDV_PUT, RNDV_BOTH}); /* which need contiguous buffers */
     for_each_pair_of_layouts(0, [&](Data from, Data to) {
         Op recv;
         recv.recv(*b, to);
@@ -186,7 +188,7 @@ TEST_P(DatatypeData, TaggedMessagesGoFromAnyLayoutToAny)
 class Datatype : public DatatypeData
 {
 };
-RUN_OVER(Datatype, every_transport());
+RUN_OVER(Datatype, every_transport() + foreign(every_transport(), {BOTH}));
 
 TEST_P(Datatype, StreamsGoFromAnyLayoutToAny)
 {

@@ -20,17 +20,17 @@ TEST_P(Endpoint, AddressMayBePaddedMisalignedAndFreedAtOnce)
 
 TEST_P(Endpoint, SeveralLeadToOnePeerAndToOneselfAndSomeAreNeverUsed)
 {
-    std::vector<std::pair<ucp_ep_h, Node *>> ways;
+    std::vector<std::pair<ucp_ep_h, Node *>> directions;
     for (size_t i = 0; i < 12; i++) {
         Node *from = i & 1 ? a : b, *to = i & 2 ? a : b;
-        ways.emplace_back(from->connect(*to), to);
+        directions.emplace_back(from->connect(*to), to);
     }
     for (size_t i = 0; i < 8; i++) {
-        transfer(ways[i].first, *ways[i].second, 100003);
+        transfer(directions[i].first, *directions[i].second, 100003);
     }
     Op().close(*a, ep).finish();
     for (size_t i = 4; i < 8; i++) {
-        transfer(ways[i].first, *ways[i].second);
+        transfer(directions[i].first, *directions[i].second);
     }
 }
 

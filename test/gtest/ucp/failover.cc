@@ -14,7 +14,7 @@ public:
 
     Flow(ucp_ep_h ep, Node &target, ucp_ep_h target_ep, unsigned seed)
         : ep(ep), target_ep(target_ep), target(target), dice(seed), written(target, ep, ROOM),
-          readable(target, ep, LARGE), words(target, ep, 24)
+          readable(target, ep, LARGE), words(target, ep, 24, FOR_ATOMICS)
     {
         readable.write(0, slice(source(), 0, LARGE));
         words.write(0, Bytes(24));
@@ -67,7 +67,7 @@ public:
             break;
         case 8:
             ok(ucp_worker_fence(origin.worker));
-            op.put(ep, {&stamps.emplace_back(ops.size()), 8, 0}, words.at(16), words.key);
+            op.put(ep, {&serials.emplace_back(ops.size()), 8, 0}, words.at(16), words.key);
             break;
         default:
             op.flush(ep);
@@ -93,7 +93,7 @@ public:
         EXPECT_EQ(counted, fetched);
         EXPECT_EQ(signals, *words.word(0));
         EXPECT_EQ(fetched.size(), *words.word(8));
-        EXPECT_EQ(stamps.empty() ? 0 : stamps.back(), *words.word(16));
+        EXPECT_EQ(serials.empty() ? 0 : serials.back(), *words.word(16));
 
         ucp_tag_recv_info_t info;
         size_t length;
@@ -212,7 +212,7 @@ private:
     ucp_ep_h ep, target_ep;
     Node &target;
     std::minstd_rand dice;
-    Window written, readable, words; /* the words: signals, adds, and the latest stamp */
+    Window written, readable, words; /* the words: signals, adds, and the latest serial number */
     const Bytes no_header;
     Bytes image;
     size_t used = 0, signals = 0;
@@ -220,7 +220,7 @@ private:
     std::deque<Arrival> tagged, streamed, gets;
     std::deque<Bytes> active, handled;
     std::deque<PutList> lists;
-    std::deque<uint64_t> fetched, stamps;
+    std::deque<uint64_t> fetched, serials;
 };
 
 class Failover : public Links
@@ -267,7 +267,7 @@ protected:
         ucp_listener_destroy(listener);
     }
 
-    /* Both ways at once, with the loss at a moment that the seed picks. */
+    /* In both directions at once, with the loss at a moment that the seed picks. */
     void mix(Flow &there, Flow &here, unsigned seed, const std::function<void()> &lose)
     {
         std::minstd_rand dice(seed * 7919);
@@ -317,7 +317,7 @@ protected:
         transfer(ep, *b);
         transfer(back, *a);
         if (over_rdma() || options.err_mode != UCP_ERR_HANDLING_MODE_FAILOVER) {
-            warm_up(); /* records on tcp take one link at a time */
+            warm_up(); /* replay messages on tcp take one link at a time */
         }
     }
 
@@ -325,12 +325,14 @@ protected:
     unsigned seeds() const
     {
         const char *wanted = getenv("TEST_SEEDS");
-        return wanted != nullptr ? std::stoul(wanted) : over_rdma() ? 6 : 24;
+        return wanted != nullptr                         ? std::stoul(wanted)
+               : over_rdma() || GetParam().foreign_sides ? 6
+                                                         : 24;
     }
 
     ucp_ep_h back = nullptr;
 };
-RUN_OVER(Failover, two_rails());
+RUN_OVER(Failover, two_rails() + foreign(two_rails({"tcp", "rc_mlx5"}), {ORIGIN, TARGET}));
 
 TEST_P(Failover, LosingEitherLaneLosesRepeatsAndReordersNothing)
 {

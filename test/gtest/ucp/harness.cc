@@ -1,5 +1,6 @@
 /* What a test runs on: the transports, nodes and fixtures of harness.h, and its checks. */
-#include "harness.h"
+#include "foreign.h"
+#include "harness_protocol.h"
 
 #include <algorithm>
 #include <list>
@@ -128,25 +129,23 @@ Transports remote_transports()
     return only({"shm", "cma", "tcp", "rc_mlx5", "rc_verbs"});
 }
 
-Transports every_protocol()
+Transports two_rails(const Lines &names)
 {
-    const std::pair<const char *, Settings> protocols[] = {
-        {"_rndv", {{"RNDV_THRESH", "0"}}},
-        {"_rndv_get", {{"RNDV_THRESH", "0"}, {"RNDV_SCHEME", "get_zcopy"}}},
-        {"_rndv_put", {{"RNDV_THRESH", "0"}, {"RNDV_SCHEME", "put_zcopy"}}},
-        {"_rndv_am", {{"RNDV_THRESH", "0"}, {"RNDV_SCHEME", "am"}}},
-        {"_eager_copy", {{"RNDV_THRESH", "inf"}, {"ZCOPY_THRESH", "inf"}}},
-        {"_eager_zcopy", {{"RNDV_THRESH", "inf"}, {"ZCOPY_THRESH", "1"}}}};
-    Transports list = every_transport();
-    for (const auto &[suffix, settings] : protocols) {
-        for (Transport &forced : every_transport()) {
-            forced.label += suffix;
-            if (forced.name != "rc_verbs") {
-                list.push_back(forced.with(settings));
-            }
-        }
+    Transports list;
+    for (const Transport &one : only(names)) {
+        list.push_back(one.with({{"NET_DEVICES", one.name == "tcp" ? "a0,a1" : "mlx5_0:1,mlx5_1:1"},
+                                 {"MAX_RMA_RAILS", "2"},
+                                 {"RC_MLX5_TIMEOUT", "1ms"},
+                                 {"RC_VERBS_TIMEOUT", "1ms"}}));
+        list.back().label += "_rails";
     }
     return list;
+}
+
+Transports operator+(Transports first, const Transports &second)
+{
+    first.insert(first.end(), second.begin(), second.end());
+    return first;
 }
 
 void PrintTo(const Transport &transport, std::ostream *stream)
@@ -249,6 +248,7 @@ void Node::destroy()
 {
     eps.clear();
     if (worker != nullptr) {
+        note_transfers(*this);
         ucp_worker_destroy(std::exchange(worker, nullptr));
     }
     if (context != nullptr) {
@@ -268,9 +268,21 @@ Node &add_node(const Transport &transport, const Options &options)
     }
     Node &node = nodes.emplace_back();
     node.err_mode = options.err_mode;
+    node.protocol = transport.protocol;
     ok(create_context(transport.settings, options.context, &node.context));
     ok(ucp_worker_create(node.context, &options.worker, &node.worker));
     return node;
+}
+
+const Node &owner_of(ucp_ep_h ep)
+{
+    static const Node nobody;
+    for (const Node &node : nodes) {
+        if (std::find(node.eps.begin(), node.eps.end(), ep) != node.eps.end()) {
+            return node;
+        }
+    }
+    return nobody;
 }
 
 void remove_nodes()
@@ -289,6 +301,7 @@ void remove_nodes()
         node.destroy();
     }
     nodes.clear();
+    check_forced_protocols();
 }
 
 unsigned progress()
@@ -331,7 +344,9 @@ void Ucp::TearDown()
         {
             abandoned->splice(abandoned->end(), nodes);
             Legacy::calls.clear();
+            forget_forced_protocols();
             on_slow_device = false;
+            foreign_sides = NEITHER;
         }
     } whatever_is_left;
     if (!HasFailure()) {
@@ -348,6 +363,18 @@ void Unopened::SetUp()
     if (on_slow_device && access(device.c_str(), F_OK) != 0) {
         GTEST_SKIP() << "there is no device mlx5_0";
     }
+    const char *devices = getenv("MLX5_MODEL_DEVICES");
+    if (has_two_rails() &&
+        (over_rdma() ? devices == nullptr || devices[0] != '2' : getenv("TEST_LINKS") == nullptr)) {
+        GTEST_SKIP() << "there is no second link";
+    }
+    if (GetParam().foreign_sides && !has_foreign_memory()) {
+        GTEST_SKIP() << "the library takes no new memory type";
+    }
+    if (GetParam().label.find(RNDV_BOTH.label) != std::string::npos && is_stock()) {
+        GTEST_SKIP() << "stock UCX has no shared copy";
+    }
+    foreign_sides = GetParam().foreign_sides.value_or(NEITHER);
 }
 
 void Unopened::open()
@@ -359,7 +386,18 @@ void Unopened::open()
 
 Transport Unopened::far_side() const
 {
-    return GetParam();
+    return has_two_rails() && over("tcp") ? GetParam().with({{"NET_DEVICES", "b0,b1"}})
+                                          : GetParam();
+}
+
+bool Unopened::has_two_rails() const
+{
+    return GetParam().label.find("_rails") != std::string::npos;
+}
+
+bool Unopened::is_plain() const
+{
+    return GetParam().label == GetParam().name;
 }
 
 bool Unopened::over(const char *name) const

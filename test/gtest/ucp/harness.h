@@ -1,10 +1,11 @@
 /* What the UCP tests share: transports, nodes, operations and fixtures. Only the public API is
- * used, so the same program also runs on stock UCX, which checks the tests themselves.
+ * needed, so the same program also runs on stock UCX, which checks the tests themselves.
  *
  *   EXPECT_UCP_DIR    fail unless libucp was loaded from below this folder
  *   TEST_DEADLINE_S   the longest that one wait may take
  *   TEST_STOCK_FAULTS run on stock UCX even the tests that it is known to fail
  *   TEST_TWO_DEVICES  give rc_mlx5 and rc_verbs a second device, and stripe puts and gets too
+ *   TEST_FOREIGN_MEMORY  add the memory type of foreign.h, and the cases named *_foreign_*
  *
  * Nodes are made and destroyed by the main thread. A failed test abandons its nodes, since their
  * requests may point into its dead stack. */
@@ -16,6 +17,8 @@
 #include <cstring>
 #include <deque>
 #include <gtest/gtest.h>
+#include <memory>
+#include <optional>
 #include <ucp/api/ucpx.h>
 
 /* Stock UCX has none of these. */
@@ -65,12 +68,37 @@ template <typename T> T masked(uint64_t field_mask)
 
 using Settings = std::vector<std::pair<const char *, const char *>>;
 
+/* Settings that force a protocol. When the nodes are removed, the test fails unless that protocol
+ * has moved data and no rival has. The names are patterns for those of ucp_worker_print_info(). */
+struct Protocol {
+    const char *label;
+    Settings settings;
+    const char *name, *rivals;
+    /* The same settings, for a test in which messages must take this protocol's place. */
+    Protocol refused() const;
+};
+extern const Protocol EAGER, RNDV_AM, RNDV_GET, RNDV_PUT, RNDV_BOTH, RMA_COPY, RMA_ZCOPY;
+/* For a test that also moves data which these protocols cannot take. */
+void allow_rivals_of(const std::vector<Protocol> &protocols);
+
+/* Who has foreign memory. An origin has sends, and the local buffers of puts, gets and atomics.
+ * A target has receives, and the windows that the library does not allocate. */
+enum Sides {
+    NEITHER,
+    ORIGIN,
+    TARGET,
+    BOTH
+};
+
 struct Transport {
     std::string name;  /* self, shm, cma, tcp, rc_mlx5 or rc_verbs */
-    std::string label; /* the name, and the protocol if one is forced */
+    std::string label; /* the name, and what sets this variant apart */
     Settings settings;
+    std::optional<Protocol> protocol = {};
+    std::optional<Sides> foreign_sides = {};
     /* With more settings, which override the others. */
     Transport with(const Settings &more) const;
+    Transport with(const Protocol &forced) const;
 };
 using Transports = std::vector<Transport>;
 
@@ -78,9 +106,24 @@ Transport transport(const std::string &name);
 Transports only(const Lines &names);
 Transports every_transport();
 Transports remote_transports();
-/* Every transport, first left to choose and then with each protocol forced; but rc_verbs, whose
- * protocols are those of rc_mlx5, only chooses. */
-Transports every_protocol();
+Transports operator+(Transports first, const Transports &second);
+Transports forcing(const Protocol &protocol, const Lines &names);
+/* Each protocol on the transports where forcing it changes what moves the data. */
+Transports forced_eager();
+Transports forced_rendezvous();
+Transports forced_rma();
+/* The transports with two devices, labelled NAME_rails. Puts and gets are striped too. */
+Transports two_rails(const Lines &names = {"tcp", "rc_mlx5", "rc_verbs"});
+/* Variants in which the harness moves the test's buffers to foreign memory on these sides. There
+ * are none without TEST_FOREIGN_MEMORY. */
+Transports foreign(const Transports &transports,
+                   const std::vector<Sides> &sides = {ORIGIN, TARGET, BOTH});
+/* The same for every transport, and for two rails. */
+Transports foreign_transports();
+/* The same for forced_rendezvous(). No lane reaches foreign memory, so all go by message. */
+Transports foreign_rendezvous();
+/* All of the variants above that send tagged and active messages differently. */
+Transports every_message_protocol();
 void PrintTo(const Transport &transport, std::ostream *stream);
 std::string label_of(const testing::TestParamInfo<Transport> &info);
 
@@ -113,6 +156,7 @@ struct Node {
     ucp_context_h context = nullptr;
     ucp_worker_h worker = nullptr;
     ucp_err_handling_mode_t err_mode = UCP_ERR_HANDLING_MODE_NONE;
+    std::optional<Protocol> protocol;
     std::vector<ucp_ep_h> eps;
     std::vector<std::pair<ucp_ep_h, ucs_status_t>> errors; /* the calls of the error handler */
     bool paused = false;                                   /* progress() passes it by */
@@ -120,6 +164,10 @@ struct Node {
 
 /* The node lives until the end of the test. */
 Node &add_node(const Transport &transport, const Options &options = {});
+/* A node without a context, if no node has made the endpoint. */
+const Node &owner_of(ucp_ep_h ep);
+/* How often the protocols that match the pattern have moved a request's data on this node. */
+uint64_t transfers_by(const Node &node, const char *pattern);
 /* Closes every endpoint, then destroys every node. */
 void remove_nodes();
 unsigned progress();
@@ -145,6 +193,9 @@ struct PutList {
     std::vector<uint64_t> addresses;
     std::vector<ucp_rkey_h> keys;
 };
+
+class ForeignBuffer;
+class Staging;
 
 /* One operation, started by an _nbx call. It checks the promises that all of them make: a request
  * calls back exactly once, with the status that it then reports, and a status never calls back. */
@@ -198,6 +249,11 @@ private:
         LENGTH_RECV,
         CONTROL
     };
+    /* Whether this operation's buffers are to be moved to foreign memory. */
+    bool begin_staging(Sides side);
+    Data staged(Sides side, const Node &node, const Data &data, bool is_written);
+    Data staged(Sides side, ucp_ep_h ep, const Data &data, bool is_written);
+    void end_staging();
     const ucp_request_param_t *prepare(Kind kind, ucp_datatype_t type = 0);
     Op &started(ucs_status_ptr_t result);
     void called_back(void *request, ucs_status_t status);
@@ -205,6 +261,7 @@ private:
     Kind kind = SEND;
     std::function<void()> action;
     void *callback_request = nullptr;
+    std::shared_ptr<Staging> staging;
 };
 
 /* Waits for a request that has no callback, or one of the caller's, and frees it. */
@@ -231,6 +288,11 @@ struct Legacy {
 
 ucp_mem_map_params_t map_params(void *address, size_t length, unsigned flags = 0);
 Bytes packed_key(ucp_context_h context, ucp_mem_h memh);
+/* Corrects the checksum of a packed key or a worker address that the test has changed. */
+Bytes resealed(Bytes packed);
+
+/* A flag of a Window: it is the target of atomics or signals, which foreign memory cannot be. */
+constexpr unsigned FOR_ATOMICS = 1U << 31;
 
 /* Mapped memory of one node, with its key as unpacked on an endpoint that leads there. */
 struct Window {
@@ -252,9 +314,10 @@ private:
     void map(ucp_ep_h ep, const ucp_mem_map_params_t &params);
     ucp_context_h context;
     Bytes heap;
+    std::shared_ptr<ForeignBuffer> foreign; /* if there is one, `base` is its view */
 };
 
-/* The two kinds of target, which take different paths on one host. */
+/* The two kinds of target, which take different protocols on one host. */
 inline constexpr unsigned KINDS[] = {0, UCP_MEM_MAP_ALLOCATE};
 
 /* Puts to the start of the window and gets the same bytes back. */
@@ -284,9 +347,12 @@ protected:
     /* Makes a, b and the endpoint from a to b. Over self, a and b are one node. */
     void open();
     /* What a's peers use. */
-    virtual Transport far_side() const;
+    Transport far_side() const;
+    bool has_two_rails() const;
     bool over(const char *name) const;
     bool over_rdma() const;
+    /* Whether it is the transport as it comes, which is tested with the largest sizes. */
+    bool is_plain() const;
     /* A count or size, cut down for the software device. */
     size_t scaled(size_t amount) const;
     /* A size for each kind of protocol: empty, short, copied, fragmented and rendezvous. */

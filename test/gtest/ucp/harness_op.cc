@@ -1,5 +1,5 @@
 /* The operations of harness.h. */
-#include "harness.h"
+#include "foreign.h"
 
 #include <algorithm>
 #include <utility>
@@ -61,6 +61,38 @@ Op &Op::then(std::function<void()> action)
     return *this;
 }
 
+/* A test that gives a memory handle has its own reason for the buffer that it has chosen. */
+bool Op::begin_staging(Sides side)
+{
+    if (!is_foreign(side) || staging != nullptr || (param.op_attr_mask & UCP_OP_ATTR_FIELD_MEMH)) {
+        return false;
+    }
+    staging = std::make_shared<Staging>();
+    return true;
+}
+
+Data Op::staged(Sides side, const Node &node, const Data &data, bool is_written)
+{
+    if (!begin_staging(side)) {
+        return data;
+    }
+    const Data moved = staging->add(data, is_written);
+    staging->add_hint(node.context, param);
+    return moved;
+}
+
+Data Op::staged(Sides side, ucp_ep_h ep, const Data &data, bool is_written)
+{
+    return is_foreign(side) ? staged(side, owner_of(ep), data, is_written) : data;
+}
+
+void Op::end_staging()
+{
+    if (staging != nullptr) {
+        std::exchange(staging, nullptr)->finish(status);
+    }
+}
+
 const ucp_request_param_t *Op::prepare(Kind kind, ucp_datatype_t type)
 {
     this->kind = kind;
@@ -95,6 +127,7 @@ void Op::called_back(void *request, ucs_status_t status)
     }
     callback_request = request;
     this->status = status;
+    end_staging();
     if (action) {
         action();
     }
@@ -109,6 +142,7 @@ Op &Op::started(ucs_status_ptr_t result)
         return *this;
     }
     status = UCS_PTR_STATUS(result);
+    end_staging();
     if (callbacks != 0) {
         fail("an operation both called back and returned a status", {});
     }
@@ -120,29 +154,34 @@ Op &Op::started(ucs_status_ptr_t result)
 
 Op &Op::send(ucp_ep_h ep, Data data, ucp_tag_t tag)
 {
+    data = staged(ORIGIN, ep, data, false);
     return started(ucp_tag_send_nbx(ep, data.buffer, data.count, tag, prepare(SEND, data.type)));
 }
 
 Op &Op::send_sync(ucp_ep_h ep, Data data, ucp_tag_t tag)
 {
+    data = staged(ORIGIN, ep, data, false);
     prepare(SEND, data.type);
     return started(ucp_tag_send_sync_nbx(ep, data.buffer, data.count, tag, &param));
 }
 
 Op &Op::recv(const Node &node, Data data, ucp_tag_t tag, ucp_tag_t mask)
 {
+    data = staged(TARGET, node, data, true);
     prepare(TAG_RECV, data.type);
     return started(ucp_tag_recv_nbx(node.worker, data.buffer, data.count, tag, mask, &param));
 }
 
 Op &Op::recv_probed(const Node &node, Data data, ucp_tag_message_h message)
 {
+    data = staged(TARGET, node, data, true);
     prepare(TAG_RECV, data.type);
     return started(ucp_tag_msg_recv_nbx(node.worker, data.buffer, data.count, message, &param));
 }
 
 Op &Op::am_send(ucp_ep_h ep, unsigned id, const Bytes &header, Data data)
 {
+    data = staged(ORIGIN, ep, data, false);
     prepare(SEND, data.type);
     return started(
         ucp_am_send_nbx(ep, id, header.data(), header.size(), data.buffer, data.count, &param));
@@ -150,6 +189,7 @@ Op &Op::am_send(ucp_ep_h ep, unsigned id, const Bytes &header, Data data)
 
 Op &Op::am_recv(const Node &node, void *descriptor, Data data)
 {
+    data = staged(TARGET, node, data, true);
     prepare(LENGTH_RECV, data.type);
     attr(UCP_OP_ATTR_FIELD_RECV_INFO).param.recv_info.length = &info.length;
     return started(ucp_am_recv_data_nbx(node.worker, descriptor, data.buffer, data.count, &param));
@@ -157,23 +197,27 @@ Op &Op::am_recv(const Node &node, void *descriptor, Data data)
 
 Op &Op::stream_send(ucp_ep_h ep, Data data)
 {
+    data = staged(ORIGIN, ep, data, false);
     return started(ucp_stream_send_nbx(ep, data.buffer, data.count, prepare(SEND, data.type)));
 }
 
 Op &Op::stream_recv(ucp_ep_h ep, Data data)
 {
+    data = staged(TARGET, ep, data, true);
     prepare(LENGTH_RECV, data.type);
     return started(ucp_stream_recv_nbx(ep, data.buffer, data.count, &info.length, &param));
 }
 
 Op &Op::put(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key)
 {
+    data = staged(ORIGIN, ep, data, false);
     prepare(SEND, data.type);
     return started(ucp_put_nbx(ep, data.buffer, data.count, address, key, &param));
 }
 
 Op &Op::put(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key, const ucpx_signal_t *signal)
 {
+    data = staged(ORIGIN, ep, data, false);
     prepare(SEND, data.type);
     return started(ucpx_put_signal_nbx(ep, data.buffer, data.count, address, key, signal, &param));
 }
@@ -183,6 +227,13 @@ Op &Op::put_list(ucp_ep_h ep, PutList &list, const ucpx_signal_t *signal)
     auto local =
         masked<ucp_dt_local_sgl_t>(UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS);
     local.buffers = list.buffers.data();
+    if (begin_staging(ORIGIN)) {
+        for (size_t i = 0; i < list.buffers.size(); i++) {
+            staging->list.push_back(staging->add(list.buffers[i], list.lengths[i], false));
+        }
+        staging->add_hint(nullptr, param);
+        local.buffers = staging->list.data();
+    }
     local.lengths = list.lengths.data();
     auto remote = masked<ucp_dt_remote_sgl_t>(UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS |
                                               UCP_DT_REMOTE_SGL_FIELD_RKEYS);
@@ -204,6 +255,7 @@ Op &Op::put_list(ucp_ep_h ep, PutList &list, const ucpx_signal_t *signal)
 
 Op &Op::get(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key)
 {
+    data = staged(ORIGIN, ep, data, true);
     prepare(SEND, data.type);
     return started(ucp_get_nbx(ep, data.buffer, data.count, address, key, &param));
 }
@@ -211,6 +263,11 @@ Op &Op::get(ucp_ep_h ep, Data data, uint64_t address, ucp_rkey_h key)
 Op &Op::atomic(ucp_ep_h ep, ucp_atomic_op_t opcode, size_t width, const void *operand, void *reply,
                uint64_t address, ucp_rkey_h key)
 {
+    if (begin_staging(ORIGIN)) {
+        operand = staging->add(operand, width, false);
+        reply = staging->add(reply, width, true);
+        staging->add_hint(nullptr, param);
+    }
     if (reply != nullptr) {
         attr(UCP_OP_ATTR_FIELD_REPLY_BUFFER).param.reply_buffer = reply;
     }

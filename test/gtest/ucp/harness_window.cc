@@ -1,5 +1,5 @@
 /* The mapped memory of harness.h. */
-#include "harness.h"
+#include "foreign.h"
 
 #include <algorithm>
 
@@ -24,10 +24,28 @@ Bytes packed_key(ucp_context_h context, ucp_mem_h memh)
     return copy;
 }
 
+Bytes resealed(Bytes packed)
+{
+    constexpr size_t CHECKSUM = 8, SEAL_SIZE = 12;
+    uint32_t crc = UINT32_MAX;
+    for (size_t bit = SEAL_SIZE * 8; bit < packed.size() * 8; bit++) {
+        crc = crc >> 1 ^ ((crc ^ packed[bit / 8] >> bit % 8) & 1 ? 0x82f63b78 : 0);
+    }
+    crc = ~crc;
+    memcpy(&packed[CHECKSUM], &crc, sizeof(crc));
+    return packed;
+}
+
 Window::Window(const Node &owner, ucp_ep_h ep, size_t size, unsigned flags)
     : context(owner.context), heap(flags & UCP_MEM_MAP_ALLOCATE ? 0 : size)
 {
-    map(ep, map_params(heap.data(), size, flags));
+    if (is_foreign(TARGET) && !(flags & (UCP_MEM_MAP_ALLOCATE | FOR_ATOMICS))) {
+        foreign = std::make_shared<ForeignBuffer>(heap);
+        map(ep, map_params(foreign->address, size, flags));
+        base = foreign->view;
+    } else {
+        map(ep, map_params(heap.data(), size, flags & ~FOR_ATOMICS));
+    }
     std::fill_n(base, size, JUNK);
 }
 
@@ -59,7 +77,7 @@ Window::~Window()
 
 uint64_t Window::at(size_t offset) const
 {
-    return reinterpret_cast<uintptr_t>(base) + offset;
+    return reinterpret_cast<uintptr_t>(foreign != nullptr ? foreign->address : base) + offset;
 }
 
 Bytes Window::read(size_t offset, size_t size) const

@@ -1,4 +1,5 @@
 #include "links.h"
+#include "foreign.h"
 
 #include <fcntl.h>
 #include <filesystem>
@@ -8,25 +9,7 @@
 #include <netinet/in.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-Transports two_rails(const Lines &names)
-{
-    Transports list;
-    for (const Transport &one : only(names)) {
-        list.push_back(one.with({{"NET_DEVICES", one.name == "tcp" ? "a0,a1" : "mlx5_0:1,mlx5_1:1"},
-                                 {"MAX_RMA_RAILS", "2"},
-                                 {"RC_MLX5_TIMEOUT", "1ms"},
-                                 {"RC_VERBS_TIMEOUT", "1ms"}}));
-        list.back().label += "_rails";
-    }
-    return list;
-}
-
-Transports operator+(Transports first, const Transports &second)
-{
-    first.insert(first.end(), second.begin(), second.end());
-    return first;
-}
+#include <utility>
 
 /* This process's own tcp connections, each with its local address. */
 static std::vector<std::pair<int, uint32_t>> connections()
@@ -66,14 +49,12 @@ static bool can_cache_registrations()
 void Links::SetUp()
 {
     Unopened::SetUp();
+    if (IsSkipped()) {
+        return;
+    }
     SKIP_ON_STOCK("has other rails, and no signals");
-    const char *devices = getenv("MLX5_MODEL_DEVICES");
     if (over_rdma() && model == nullptr) {
         GTEST_SKIP() << "it needs the mlx5 model";
-    }
-    if (has_two_rails() &&
-        (over_rdma() ? devices == nullptr || devices[0] != '2' : getenv("TEST_LINKS") == nullptr)) {
-        GTEST_SKIP() << "there is no second link";
     }
     if (has_two_rails() && over_rdma() && !can_cache_registrations()) {
         GTEST_SKIP() << "without userfaultfd, pinning costs more than a second NIC saves";
@@ -91,12 +72,6 @@ void Links::TearDown()
     Unopened::TearDown();
 }
 
-Transport Links::far_side() const
-{
-    return has_two_rails() && over("tcp") ? GetParam().with({{"NET_DEVICES", "b0,b1"}})
-                                          : GetParam();
-}
-
 void Links::open_with(const Settings &settings)
 {
     a = &add_node(GetParam().with(settings), options);
@@ -104,9 +79,11 @@ void Links::open_with(const Settings &settings)
     ep = a->connect(*b);
 }
 
-bool Links::has_two_rails() const
+void Links::open_forcing(const Protocol &protocol)
 {
-    return GetParam().label.find("_rails") != std::string::npos;
+    a = &add_node(GetParam().with(protocol), options);
+    b = over("self") ? a : &add_node(far_side().with(protocol), options);
+    ep = a->connect(*b);
 }
 
 int Links::link_of(ucp_ep_h ep, unsigned lane)
@@ -123,12 +100,14 @@ int Links::link_of(ucp_ep_h ep, unsigned lane)
 void Links::warm_up()
 {
     const uint64_t before[] = {bytes_on(0), bytes_on(1)};
+    const Sides sides = std::exchange(foreign_sides, NEITHER); /* only host memory is striped */
     Window window(*b, ep, MiB);
     until([&] {
         round_trip(ep, window, MiB);
         transfer(ep, *b, MiB);
         return bytes_on(0) - before[0] > MiB / 4 && bytes_on(1) - before[1] > MiB / 4;
     });
+    foreign_sides = sides;
 }
 
 uint64_t Links::bytes_on(int link) const

@@ -9,10 +9,6 @@
 constexpr int WQE_WRITE = 0x08, WQE_COMPARE_SWAP = 0x11, WQE_FETCH_ADD = 0x12;
 constexpr uint8_t NO_ANSWER = 0x15;
 
-/* The transports with two devices, labelled NAME_rails. Puts and gets are striped too. */
-Transports two_rails(const Lines &names = {"tcp", "rc_mlx5", "rc_verbs"});
-Transports operator+(Transports first, const Transports &second);
-
 /* Segments with data that this process's tcp connections have sent. */
 uint64_t tcp_segments();
 
@@ -21,11 +17,10 @@ class Links : public Unopened
 protected:
     void SetUp() override;
     void TearDown() override;
-    Transport far_side() const override;
 
     /* Like open(), with more settings on both sides. */
     void open_with(const Settings &settings);
-    bool has_two_rails() const;
+    void open_forcing(const Protocol &protocol);
     /* The link, 0 or 1, of an endpoint's lane. Lane 0 is the ordered one. */
     static int link_of(ucp_ep_h ep, unsigned lane);
     /* Moves enough over both rails to be sure that they are connected. */

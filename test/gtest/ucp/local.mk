@@ -15,15 +15,20 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/failover.cc \
     test/gtest/ucp/fence.cc \
     test/gtest/ucp/flood.cc \
+    test/gtest/ucp/foreign.cc \
+    test/gtest/ucp/foreign.h \
     test/gtest/ucp/harness.cc \
     test/gtest/ucp/harness.h \
     test/gtest/ucp/harness_op.cc \
+    test/gtest/ucp/harness_protocol.cc \
+    test/gtest/ucp/harness_protocol.h \
     test/gtest/ucp/harness_window.cc \
     test/gtest/ucp/lenience.cc \
     test/gtest/ucp/links.cc \
     test/gtest/ucp/links.h \
     test/gtest/ucp/listener.cc \
     test/gtest/ucp/main.cc \
+    test/gtest/ucp/memory_type.cc \
     test/gtest/ucp/message.cc \
     test/gtest/ucp/mishap.cc \
     test/gtest/ucp/nic_delivery.cc \
@@ -38,7 +43,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/signal.cc \
     test/gtest/ucp/tag.cc \
     test/gtest/ucp/worker.cc
-test_gtest_test_ucp_LDADD = libucp.la libucs.la -lgtest -ldl
+test_gtest_test_ucp_LDADD = libucp.la libuct.la libucs.la -lgtest -ldl
 # A real program rather than a wrapper script, with a RUNPATH, which LD_LIBRARY_PATH overrides.
 test_gtest_test_ucp_LDFLAGS = -no-install -Wl,--enable-new-dtags
 endif

@@ -1,5 +1,5 @@
 /* The entry point, which first proves which libucp is loaded. */
-#include "harness.h"
+#include "foreign.h"
 
 #include <climits>
 #include <dlfcn.h>
@@ -36,6 +36,7 @@ int main(int argc, char **argv)
 try {
     watchdog_restart("start-up");
     setenv("UCX_NET_DEVICES", "lo", 1);
+    has_foreign_memory(); /* which adds it before the first context */
     testing::InitGoogleTest(&argc, argv);
     testing::UnitTest::GetInstance()->listeners().Append(new Watchdog);
     if (!testing::GTEST_FLAG(list_tests) && !is_expected_library()) {

@@ -1,6 +1,8 @@
 /* The two kinds of message that have no tag: active messages and streams. */
 #include "harness.h"
 
+#include <ucp/wire/address.h>
+
 struct Arrival {
     bool is(uint64_t flag) const
     {
@@ -20,7 +22,7 @@ class ActiveData : public Pair
 protected:
     static constexpr unsigned ID = 7;
 
-    /* The handler records each arrival and then does as `react` says. */
+    /* The handler notes each arrival and then does as `react` says. */
     void listen(const Node &node, unsigned id = ID, uint32_t flags = 0)
     {
         auto param = masked<ucp_am_handler_param_t>(
@@ -86,7 +88,7 @@ protected:
         return arrivals.size() % 2 ? UCS_OK : UCS_INPROGRESS; /* both are valid here */
     };
 };
-RUN_OVER(ActiveData, every_protocol());
+RUN_OVER(ActiveData, every_message_protocol());
 
 TEST_P(ActiveData, HeaderAndDataArriveWhole)
 {
@@ -116,7 +118,7 @@ TEST_P(ActiveEagerOnly, RendezvousFlagKeepsTheHeader)
 class Active : public ActiveData
 {
 };
-RUN_OVER(Active, every_transport());
+RUN_OVER(Active, every_transport() + foreign(every_transport(), {BOTH}));
 
 TEST_P(Active, ProtocolFlagsHoldAtAnySize)
 {
@@ -301,7 +303,6 @@ TEST_P(Active, FetchIntoALongerBufferReportsTheMessagesLength)
 
 TEST_P(Active, FetchIntoAShorterBufferIsTruncated)
 {
-
     hold_everything();
     for (uint32_t protocol : {UCP_AM_SEND_FLAG_EAGER, UCP_AM_SEND_FLAG_RNDV}) {
         Bytes sent = pattern(20011, 1), got = blank(20011);
@@ -374,6 +375,44 @@ TEST_P(Active, DataIsAlignedAsTheWorkerAsked)
     }
 }
 
+class ActiveOnRails : public ActiveData
+{
+protected:
+    bool longest_header_sends_data_by_message()
+    {
+        auto attr = masked<ucp_worker_attr_t>(UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER);
+        ok(ucp_worker_query(a->worker, &attr));
+        const uint64_t before = transfers_by(*a, RNDV_AM.name);
+        EXPECT_TRUE(exchange(attr.max_am_header, MiB, UCP_AM_SEND_FLAG_RNDV).is(RNDV));
+        return transfers_by(*a, RNDV_AM.name) > before;
+    }
+
+    static Bytes with_shorter_messages(Bytes address, uint32_t difference)
+    {
+        for (size_t at = sizeof(ucp_address_head_t); at < address.size();) {
+            auto *entry = reinterpret_cast<ucp_address_entry_t *>(&address[at]);
+            entry->max_copy -= difference;
+            at += ucp_address_entry_size(entry);
+        }
+        return resealed(address);
+    }
+};
+RUN_OVER(ActiveOnRails, two_rails());
+
+/* An RTS has the user's header and an rkey for each rail, all in one message of the lane. Two rkeys
+ * just fit beside the longest header, and three would not. The model has only two devices, so the
+ * test takes the room away instead, by an address that allows shorter messages. */
+TEST_P(ActiveOnRails, RendezvousGoesByMessageIfItsRkeysDoNotFitBesideTheLongestHeader)
+{
+    SKIP_ON_STOCK("has other rails");
+    listen(*b);
+    EXPECT_EQ(over("tcp"), longest_header_sends_data_by_message());
+    for (uint32_t difference : {8, 16}) {
+        ep = a->connect(to_address(with_shorter_messages(b->address(), difference).data()));
+        EXPECT_TRUE(longest_header_sends_data_by_message()) << difference;
+    }
+}
+
 class StreamData : public Pair
 {
 protected:
@@ -389,7 +428,7 @@ protected:
 
     ucp_ep_h back = nullptr;
 };
-RUN_OVER(StreamData, every_protocol());
+RUN_OVER(StreamData, every_transport() + foreign_transports());
 
 TEST_P(StreamData, BytesArriveInOrderHoweverTheyAreCut)
 {
@@ -419,7 +458,7 @@ TEST_P(StreamData, BytesArriveInOrderHoweverTheyAreCut)
 class Stream : public StreamData
 {
 };
-RUN_OVER(Stream, every_transport());
+RUN_OVER(Stream, every_transport() + foreign(every_transport(), {BOTH}));
 
 TEST_P(Stream, PostedReceivesFillInOrderInBothDirections)
 {

@@ -174,10 +174,10 @@ TEST_P(Mishap, ReplyEndpointLastsThoughItsOwnerHadClosedIt)
     logged([&] { expect_error(Op().send_sync(reply_ep, sent).wait()); });
 }
 
-using Twins = Pair;
-RUN_OVER(Twins, every_transport());
+using LoopbackPair = Pair;
+RUN_OVER(LoopbackPair, every_transport());
 
-TEST_P(Twins, TheLastToCloseStillDelivers)
+TEST_P(LoopbackPair, TheLastToCloseStillDelivers)
 {
     SKIP_ON_STOCK("makes no such promise");
     Bytes address = a->address(), sent = pattern(8, 1), got = blank(8);
@@ -196,16 +196,24 @@ TEST_P(Twins, TheLastToCloseStillDelivers)
 
 static Transports cma_protocols()
 {
-    Transports list;
-    for (const Transport &transport : every_protocol()) {
-        if (transport.name == "cma" && transport.label.find("eager") == std::string::npos) {
-            list.push_back(transport);
-        }
+    Transports list = only({"cma"});
+    for (const Protocol &protocol : {RNDV_AM, RNDV_GET, RNDV_PUT}) {
+        list.push_back(transport("cma").with(protocol));
     }
     return list;
 }
 
-using Cma = Unopened;
+class Cma : public Unopened
+{
+protected:
+    /* The test's own transfer is aborted, so this one shows which protocol it had. */
+    void expect_new_endpoint_to_work()
+    {
+        allow_rivals_of({RNDV_GET, RNDV_PUT});
+        transfer(a->connect(*b), *b, large());
+    }
+};
+/* There is no variant for the shared copy, which an endpoint's first message cannot take. */
 RUN_OVER(Cma, cma_protocols());
 
 TEST_P(Cma, BufferOfACancelledReceiveIsNotWrittenLater)
@@ -225,9 +233,10 @@ TEST_P(Cma, BufferOfACancelledReceiveIsNotWrittenLater)
     a->paused = false;
     logged([&] { send.wait(); });
     same(blank(large()), got);
+    expect_new_endpoint_to_work();
 }
 
-/* The hellos cross, so the announcement outlives the end that it was meant for. */
+/* The hellos cross, so the RTS outlives the end that it was meant for. */
 TEST_P(Cma, BufferOfAFailedSendIsNotReceivedLater)
 {
     SKIP_ON_STOCK("makes no such promise");
@@ -245,6 +254,7 @@ TEST_P(Cma, BufferOfAFailedSendIsNotReceivedLater)
         b->paused = false;
         expect_error(recv.recv(*b, got).wait());
     });
+    expect_new_endpoint_to_work();
 }
 
 /* For the rest of this process's life. Returns false if the system has no such filters. */
@@ -296,11 +306,12 @@ protected:
         return !HasFailure();
     }
 };
-RUN_OVER(CmaDenied, cma_protocols());
+RUN_OVER(CmaDenied, cma_protocols() + forcing(RNDV_BOTH, {"cma"}));
 
 TEST_P(CmaDenied, ToOneSideMessagesStillArrive)
 {
     Child child([&](const Channel &channel) { return deny_cma() && exchange(channel, 1); });
+    allow_rivals_of({RNDV_GET, RNDV_PUT, RNDV_BOTH}); /* for the child's half of the copies */
     exchange(child.channel, 0);
     EXPECT_TRUE(child.succeeded());
 }
@@ -311,6 +322,7 @@ TEST_P(CmaDenied, ToBothSidesMessagesPutsAndGetsStillArrive)
         require(deny_cma(), "cma is denied");
         open();
         transfer(ep, *b, large());
+        EXPECT_EQ(1U, transfers_by(*a, RNDV_AM.name));
         for (bool put_first : {true, false}) {
             ucp_ep_h fresh = a->connect(*b);
             Window window(*b, fresh, large());

@@ -194,7 +194,7 @@ TEST_P(NicOrder, FenceKeepsAMessageBehindAPutAlone)
     });
 }
 
-/* Whatever tells the target afterwards, by any way, may count on the data. */
+/* Whatever tells the target afterwards, by any means, may count on the data. */
 TEST_P(NicOrder, FlushEndsOnlyWhenThePutsAreVisible)
 {
     start("cpu");
@@ -211,9 +211,9 @@ TEST_P(NicOrder, FlushEndsOnlyWhenThePutsAreVisible)
     }
 }
 
-TEST_P(NicOrder, RendezvousByPutEndsOnlyWhenEveryShareIsVisible)
+TEST_P(NicOrder, RendezvousByPutEndsOnlyWhenEveryStripeIsVisible)
 {
-    open_with({{"RNDV_THRESH", "0"}, {"RNDV_SCHEME", "put_zcopy"}});
+    open_forcing(RNDV_PUT);
     if (has_two_rails()) {
         warm_up();
     }

@@ -102,8 +102,8 @@ TEST_P(Process, KilledPeerEndsEveryKindOfOperationWithOrWithoutErrorHandling)
             channel.send(bytes_at(&window.base, sizeof(window.base)));
             channel.send(packed_key(a->context, window.memh));
             exchange_messages(1);
-            Op announced;
-            announced.send_sync(ep, big, TAG + 1);
+            Op unmatched;
+            unmatched.send_sync(ep, big, TAG + 1);
             barrier(channel);
             channel.send(Bytes(1));
             return pause() == 0;

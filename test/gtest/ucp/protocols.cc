@@ -1,6 +1,8 @@
 /* The choice of protocol, as far as the public API shows it. */
 #include "harness.h"
 
+#include <gtest/gtest-spi.h>
+
 #include <thread>
 
 static Transport with(const char *name, const Settings &settings)
@@ -164,4 +166,26 @@ TEST_F(Protocols, DataIsWholeWhileTheSchemeChanges)
         }
     }
     a.paused = false;
+}
+
+/* The harness's own check, which every test with a forced protocol relies on. */
+TEST_F(Ucp, ForcedProtocolThatFallsBackToMessagesFailsTheTest)
+{
+    SKIP_ON_STOCK("does not count its transfers");
+    const Transport forced = transport("cma").with(RNDV_GET);
+    const Bytes sent = pattern(100, 1);
+    const ucp_dt_iov_t entry = {const_cast<uint8_t *>(sent.data()), sent.size()};
+
+    /* An IOV goes by message, whether or not another send has gone by get. */
+    for (bool has_get : {false, true}) {
+        Node &a = add_node(forced), &b = add_node(forced);
+        ucp_ep_h ep = a.connect(b);
+        Bytes got = blank(sent.size());
+        Op recv;
+        recv.recv(b, got);
+        Op().send(ep, {&entry, 1, ucp_dt_make_iov()}).finish();
+        recv.finish();
+        has_get ? transfer(ep, b) : allow_rivals_of({RNDV_GET});
+        EXPECT_NONFATAL_FAILURE(remove_nodes(), "rndv/get/* should have moved the data");
+    }
 }

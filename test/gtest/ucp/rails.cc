@@ -6,8 +6,8 @@ class Striping : public Links
 protected:
     static constexpr size_t SIZE = 4 * MiB + 3;
 
-    /* The share of the action's bytes that crossed the ordered lane's link. */
-    double share_of(const std::function<void()> &action)
+    /* The fraction of the action's bytes that crossed the ordered lane's link. */
+    double fraction_of(const std::function<void()> &action)
     {
         const int link = link_of(ep, 0);
         const uint64_t own = bytes_on(link), other = bytes_on(1 - link);
@@ -18,17 +18,17 @@ protected:
     }
 
     /* The model's devices are equal, and the second tcp link has half the speed of the first. */
-    double fair_share() const
+    double fair_fraction() const
     {
         return over_rdma() ? 1.0 / 2 : 2.0 / 3;
     }
 
-    double share_of_message()
+    double fraction_of_message()
     {
-        return share_of([this] { transfer(ep, *b, SIZE); });
+        return fraction_of([this] { transfer(ep, *b, SIZE); });
     }
 
-    void expect_rma_share(double expected)
+    void expect_rma_fraction(double expected)
     {
         Window window(*b, ep, SIZE);
         Bytes sent = pattern(SIZE, 1), got = blank(SIZE);
@@ -36,25 +36,32 @@ protected:
             Op().put(ep, sent, window.at(), window.key).finish();
             Op().flush(ep).finish();
         };
-        EXPECT_NEAR(expected, share_of(put), 0.05);
+        EXPECT_NEAR(expected, fraction_of(put), 0.05);
         same(sent, window.read(0, SIZE));
         EXPECT_NEAR(expected,
-                    share_of([&] { Op().get(ep, got, window.at(), window.key).finish(); }), 0.05);
+                    fraction_of([&] { Op().get(ep, got, window.at(), window.key).finish(); }),
+                    0.05);
         same(sent, got);
     }
 };
 RUN_OVER(Striping, two_rails());
 
-TEST_P(Striping, RendezvousFollowsTheBandwidthInEveryScheme)
+TEST_P(Striping, RendezvousFollowsTheBandwidthInEveryProtocol)
 {
-    for (const char *scheme : {"auto", "get_zcopy", "put_zcopy", "am"}) {
-        SCOPED_TRACE(scheme);
-        open_with({{"RNDV_SCHEME", scheme}, {"RNDV_THRESH", "64k"}});
+    auto expect_fraction = [this](double expected) {
         warm_up();
-        /* Messages on a NIC are copied by one CPU, which a second rail would not speed up. */
-        const bool is_copied = over_rdma() && scheme == std::string("am");
-        EXPECT_NEAR(is_copied ? 1 : fair_share(), share_of_message(), 0.05);
+        EXPECT_NEAR(expected, fraction_of_message(), 0.05);
         remove_nodes();
+    };
+    open_with({{"RNDV_THRESH", "64k"}});
+    expect_fraction(fair_fraction());
+    if (over_rdma()) { /* tcp has only messages */
+        for (const Protocol *protocol : {&RNDV_GET, &RNDV_PUT, &RNDV_AM}) {
+            SCOPED_TRACE(protocol->label);
+            open_forcing(*protocol);
+            /* Messages on a NIC are copied by one CPU, which a second rail would not speed up. */
+            expect_fraction(protocol == &RNDV_AM ? 1 : fair_fraction());
+        }
     }
 }
 
@@ -64,8 +71,8 @@ TEST_P(Striping, EachLimitHoldsForItsOwnOperations)
         open_with({{"MAX_RNDV_RAILS", stripes_rma ? "1" : "2"},
                    {"MAX_RMA_RAILS", stripes_rma ? "2" : "1"}});
         warm_up();
-        EXPECT_NEAR(stripes_rma ? 1 : fair_share(), share_of_message(), 0.05);
-        expect_rma_share(stripes_rma ? fair_share() : 1);
+        EXPECT_NEAR(stripes_rma ? 1 : fair_fraction(), fraction_of_message(), 0.05);
+        expect_rma_fraction(stripes_rma ? fair_fraction() : 1);
         remove_nodes();
     }
 }
@@ -101,8 +108,8 @@ TEST_P(DeadRail, ThatWasNeverReachableCostsOnlyALine)
     transfer(ep, *b);
     cut(link_of(ep, 1));
     auto use = [this] {
-        expect_rma_share(1);
-        EXPECT_NEAR(1, share_of_message(), 0.05);
+        expect_rma_fraction(1);
+        EXPECT_NEAR(1, fraction_of_message(), 0.05);
     };
 
     Lines log = logged(use);
@@ -120,8 +127,8 @@ TEST_P(DeadRail, IsNotWaitedForUntilItsConnectTimesOut)
     open_with({{"IB_CONNECT_TIMEOUT", "1000s"}, {"TCP_CONNECT_TIMEOUT", "1000s"}});
     transfer(ep, *b);
     cut(link_of(ep, 1));
-    EXPECT_NEAR(1, share_of_message(), 0.05);
-    expect_rma_share(1);
+    EXPECT_NEAR(1, fraction_of_message(), 0.05);
+    expect_rma_fraction(1);
 }
 
 class ListOnNic : public Links

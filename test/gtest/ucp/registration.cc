@@ -5,11 +5,9 @@
 class Registering : public Unopened
 {
 protected:
-    void open_with(const char *scheme)
+    void open_with(const Protocol &protocol)
     {
-        Transport forced = GetParam();
-        forced.settings.insert(forced.settings.end(),
-                               {{"RNDV_THRESH", "16k"}, {"RNDV_SCHEME", scheme}});
+        const Transport forced = GetParam().with(protocol);
         a = &add_node(forced);
         b = &add_node(forced);
         ep = a->connect(*b);
@@ -23,16 +21,14 @@ protected:
         recv.finish();
         same(content, to.read());
     }
-
-    static constexpr const char *SCHEMES[] = {"get_zcopy", "put_zcopy"};
 };
 RUN_OVER(Registering, only({"rc_mlx5", "rc_verbs"}));
 
 TEST_P(Registering, BuffersThatAreMappedAgainCarryTheirNewBytes)
 {
     const Mapping from(128 * KiB), to(from.size);
-    for (const char *scheme : SCHEMES) {
-        open_with(scheme);
+    for (const Protocol &protocol : {RNDV_GET, RNDV_PUT}) {
+        open_with(protocol);
         for (size_t round = 0; round < 4; round++) {
             from.write(pattern(from.size, round));
             expect_arrival(from, to, pattern(from.size, round));
@@ -46,8 +42,8 @@ TEST_P(Registering, AReadOnlyBufferCanBeSent)
     const Mapping from(128 * KiB), to(from.size);
     from.write(pattern(from.size, 1));
     ASSERT_EQ(0, mprotect(from.data, from.size, PROT_READ));
-    for (const char *scheme : SCHEMES) {
-        open_with(scheme);
+    for (const Protocol &protocol : {RNDV_GET, RNDV_PUT}) {
+        open_with(protocol);
         to.replace();
         EXPECT_EQ(Lines(), logged([&] { expect_arrival(from, to, pattern(from.size, 1)); }));
     }
@@ -55,10 +51,10 @@ TEST_P(Registering, AReadOnlyBufferCanBeSent)
 
 TEST_P(Registering, BeyondTheLockedMemoryLimitDataIsCopiedAndTheCureIsGivenOnce)
 {
-    for (const char *scheme : SCHEMES) {
+    for (const Protocol &protocol : {RNDV_GET, RNDV_PUT}) {
         EXPECT_IN_CHILD([&] {
             limit_locked_memory(8 * MiB);
-            open_with(scheme);
+            open_with(protocol.refused());
             const Mapping from(4 * MiB), to(from.size); /* with the queues, too much */
             Lines log = logged([&] {
                 for (size_t round = 0; round < 2; round++) {
@@ -68,6 +64,7 @@ TEST_P(Registering, BeyondTheLockedMemoryLimitDataIsCopiedAndTheCureIsGivenOnce)
             });
             EXPECT_EQ(1U, log.size()) << joined(log);
             EXPECT_EQ(1U, count_containing(log, "raise `ulimit -l`")) << joined(log);
+            remove_nodes();
         });
     }
 }

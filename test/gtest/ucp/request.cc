@@ -260,10 +260,10 @@ TEST_P(Request, CallbackMayReplyAndCancel)
 {
     ucp_ep_h back = b->connect(*a);
     for (size_t size : few_sizes()) {
-        Bytes sent = pattern(size, 1), middle = blank(size), echoed = blank(size), none;
+        Bytes sent = pattern(size, 1), middle = blank(size), returned = blank(size), none;
         Op ping, reply, pong, spare;
         spare.recv(*b, none, 3);
-        pong.recv(*a, echoed, 2);
+        pong.recv(*a, returned, 2);
         ping.then([&] {
                 reply.send(back, middle, 2);
                 ucp_request_cancel(b->worker, spare.request);
@@ -274,7 +274,7 @@ TEST_P(Request, CallbackMayReplyAndCancel)
         reply.finish();
         pong.finish();
         spare.finish(UCS_ERR_CANCELED);
-        same(sent, echoed);
+        same(sent, returned);
     }
 }
 

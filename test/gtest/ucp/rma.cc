@@ -157,8 +157,8 @@ TEST_P(Memory, KeyPointerReachesTheTargetOrIsRefused)
 TEST_P(Memory, KeysCompareAsAnOrder)
 {
     Window first(*b, ep, 100, UCP_MEM_MAP_ALLOCATE), second(*b, ep, 100, UCP_MEM_MAP_ALLOCATE);
-    ucp_rkey_h twin;
-    ok(ucp_ep_rkey_unpack(ep, packed_key(b->context, first.memh).data(), &twin));
+    ucp_rkey_h again;
+    ok(ucp_ep_rkey_unpack(ep, packed_key(b->context, first.memh).data(), &again));
     auto compare = [&](ucp_rkey_h left, ucp_rkey_h right) {
         auto params = masked<ucp_rkey_compare_params_t>(0);
         int result = 0;
@@ -167,14 +167,14 @@ TEST_P(Memory, KeysCompareAsAnOrder)
     };
     EXPECT_EQ(0, compare(first.key, first.key));
     EXPECT_EQ(-compare(first.key, second.key), compare(second.key, first.key));
-    EXPECT_EQ(-compare(first.key, twin), compare(twin, first.key));
+    EXPECT_EQ(-compare(first.key, again), compare(again, first.key));
     /* OpenSHMEM keeps only one of two keys that compare equal. */
     if (compare(first.key, second.key) == 0) {
         std::swap(first.key, second.key);
     }
     round_trip(ep, first, 100);
     round_trip(ep, second, 99);
-    ucp_rkey_destroy(twin);
+    ucp_rkey_destroy(again);
 }
 
 TEST_P(Memory, AdviceKeepsTheContents)
@@ -216,12 +216,24 @@ TEST_P(Memory, RemappedBuffersCarryTheirNewContents)
     munmap(to, size);
 }
 
+/* Forcing a copy or zero copy on foreign memory, which no lane reaches, leaves messages. */
+static Transports foreign_rma()
+{
+    Transports list;
+    for (Protocol protocol : {RMA_COPY, RMA_ZCOPY}) {
+        protocol.name = "@(put|get)/am/*";
+        protocol.rivals = "@(put|get)/*@(copy|short)";
+        list = list + forcing(protocol, {"rc_mlx5"});
+    }
+    return foreign(list, {ORIGIN});
+}
+
 using RmaData = Pair;
-RUN_OVER(RmaData, every_protocol());
+RUN_OVER(RmaData, every_transport() + forced_rma() + foreign_transports() + foreign_rma());
 
 TEST_P(RmaData, PutAndGetMoveExactlyTheirBytes)
 {
-    const size_t limit = scaled(GetParam().label == GetParam().name ? 4 * MiB : 256 * KiB);
+    const size_t limit = scaled(is_plain() ? 4 * MiB : 256 * KiB);
     for (unsigned kind : KINDS) {
         Window window(*b, ep, limit + 16, kind);
         for (size_t size : many_sizes(limit)) {
@@ -245,7 +257,7 @@ TEST_P(RmaData, PutAndGetMoveExactlyTheirBytes)
 }
 
 using Rma = Pair;
-RUN_OVER(Rma, every_transport());
+RUN_OVER(Rma, every_transport() + foreign(every_transport(), {ORIGIN}));
 
 TEST_P(Rma, EveryFlagKeepsThePayload)
 {
@@ -365,7 +377,7 @@ TEST_P(Rma, FenceOrdersPutsGetsAndAtomics)
     }
 }
 
-/* Sizes and kinds of memory mix every path, and the two sides progress at random. */
+/* Sizes and kinds of memory mix every protocol, and the two sides progress at random. */
 TEST_P(Rma, FencedOperationsHappenOneAfterAnother)
 {
     if (!over("self")) {
@@ -659,21 +671,14 @@ protected:
     /* A whole packed key that claims these rights, and 64 bytes more at each end. */
     static Bytes overstated(Bytes key, const Bytes &rights_of)
     {
-        constexpr size_t CHECKSUM = 8, RIGHTS = 12, BOUNDS = 32;
+        constexpr size_t RIGHTS = 12, BOUNDS = 32;
         uint64_t bounds[2];
         memcpy(bounds, &key[BOUNDS], sizeof(bounds));
         bounds[0] -= 64;
         bounds[1] += 128;
         memcpy(&key[BOUNDS], bounds, sizeof(bounds));
         memcpy(&key[RIGHTS], &rights_of[RIGHTS], sizeof(uint32_t));
-
-        uint32_t crc = UINT32_MAX;
-        for (size_t bit = RIGHTS * 8; bit < key.size() * 8; bit++) {
-            crc = crc >> 1 ^ ((crc ^ key[bit / 8] >> bit % 8) & 1 ? 0x82f63b78 : 0);
-        }
-        crc = ~crc;
-        memcpy(&key[CHECKSUM], &crc, sizeof(crc));
-        return key;
+        return resealed(key);
     }
 
     /* A put or an atomic that fetches nothing may tell of its failure only through the flush. */

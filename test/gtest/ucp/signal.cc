@@ -66,7 +66,8 @@ protected:
 
     bool is_nic_domain = false;
 };
-RUN_OVER(Signal, every_transport() + two_rails());
+RUN_OVER(Signal, every_transport() + two_rails() +
+                     foreign(only({"shm", "cma", "tcp", "rc_mlx5"}), {ORIGIN}));
 
 /* A ring of slots at one peer, each with its signal in a table, and the peer's watch on them. */
 class Ring

@@ -36,14 +36,13 @@ protected:
 
     void exchange_many_sizes(bool expected)
     {
-        bool forced = GetParam().label != GetParam().name;
-        for (size_t size : many_sizes(scaled(forced ? MiB : 16 * MiB))) {
+        for (size_t size : many_sizes(scaled(is_plain() ? 16 * MiB : MiB))) {
             SCOPED_TRACE(size);
             exchange(size, expected);
         }
     }
 };
-RUN_OVER(TagData, every_protocol());
+RUN_OVER(TagData, every_message_protocol());
 
 TEST_P(TagData, ExpectedMessagesArriveWhole)
 {
@@ -55,26 +54,9 @@ TEST_P(TagData, UnexpectedMessagesArriveWhole)
     exchange_many_sizes(false);
 }
 
-TEST_P(TagData, SyncSendEndsOnlyOnceMatched)
-{
-    for (size_t size : few_sizes()) {
-        SCOPED_TRACE(size);
-        exchange(size, true, true);
-
-        Bytes sent = pattern(size, 1), got = blank(size);
-        Op send;
-        send.send_sync(ep, sent);
-        ucp_tag_message_h message = probe(*b, TAG, true);
-        settle();
-        EXPECT_FALSE(send.done()) << "a probe is not a receive";
-        Op().recv_probed(*b, got, message).finish();
-        send.finish();
-        same(sent, got);
-    }
-}
-
 TEST_P(TagData, TruncationFailsOnlyTheReceive)
 {
+    allow_rivals_of({EAGER}); /* for the long synchronous sends */
     for (size_t size : few_sizes()) {
         for (int variant = 0; variant < 8 && size > 0; variant++) {
             bool expected = variant & 1, sync = variant & 2;
@@ -101,18 +83,19 @@ TEST_P(TagData, TruncationFailsOnlyTheReceive)
 
 TEST_P(TagData, OrderHoldsAcrossSizesAndModesInBothDirections)
 {
+    allow_rivals_of({EAGER}); /* for the long synchronous sends */
     std::vector<size_t> sizes = few_sizes();
-    std::pair<ucp_ep_h, Node *> ways[] = {{ep, b}, {b->connect(*a), a}};
+    std::pair<ucp_ep_h, Node *> directions[] = {{ep, b}, {b->connect(*a), a}};
     std::deque<Bytes> sent, got;
     std::deque<Op> ops;
     for (size_t i = 0; i < 6 * sizes.size(); i++) {
         Bytes &bytes = sent.emplace_back(pattern(sizes[i * 3 % sizes.size()], i));
         Op &send = ops.emplace_back();
-        i % 3 ? send.send(ways[i % 2].first, bytes, i % 2)
-              : send.send_sync(ways[i % 2].first, bytes, i % 2);
+        i % 3 ? send.send(directions[i % 2].first, bytes, i % 2)
+              : send.send_sync(directions[i % 2].first, bytes, i % 2);
     }
     for (size_t i = 0; i < sent.size(); i++) {
-        ops.emplace_back().recv(*ways[i % 2].second, got.emplace_back(blank(sent[i].size())),
+        ops.emplace_back().recv(*directions[i % 2].second, got.emplace_back(blank(sent[i].size())),
                                 i % 2);
         progress();
     }
@@ -122,10 +105,32 @@ TEST_P(TagData, OrderHoldsAcrossSizesAndModesInBothDirections)
     }
 }
 
+/* No setting makes a synchronous send eager beyond one message of the lane. */
+using SyncData = TagData;
+RUN_OVER(SyncData, every_transport() + forced_rendezvous() + foreign_transports());
+
+TEST_P(SyncData, SyncSendEndsOnlyOnceMatched)
+{
+    for (size_t size : few_sizes()) {
+        SCOPED_TRACE(size);
+        exchange(size, true, true);
+
+        Bytes sent = pattern(size, 1), got = blank(size);
+        Op send;
+        send.send_sync(ep, sent);
+        ucp_tag_message_h message = probe(*b, TAG, true);
+        settle();
+        EXPECT_FALSE(send.done()) << "a probe is not a receive";
+        Op().recv_probed(*b, got, message).finish();
+        send.finish();
+        same(sent, got);
+    }
+}
+
 class Tag : public TagData
 {
 };
-RUN_OVER(Tag, every_transport());
+RUN_OVER(Tag, every_transport() + foreign(only({"shm", "tcp"}), {BOTH}));
 
 TEST_P(Tag, EverySmallSizeArrives)
 {

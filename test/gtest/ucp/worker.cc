@@ -255,7 +255,7 @@ protected:
         return round % 10 == 9 ? 100003 : round * 97 % 9000;
     }
 };
-RUN_OVER(Threads, every_transport());
+RUN_OVER(Threads, every_transport() + foreign(every_transport(), {BOTH}));
 
 TEST_P(Threads, WorkerGrantsEachMode)
 {
@@ -322,7 +322,7 @@ TEST_P(Threads, SharedWorkersCarryActiveMessagesAndStreams)
 TEST_P(Threads, SharedWorkersConnectMapAndUpdateMemory)
 {
     open(UCS_THREAD_MODE_MULTI);
-    Window counter(*b, ep, 8);
+    Window counter(*b, ep, 8, FOR_ATOMICS);
     counter.write(0, Bytes(8));
     const uint64_t one = 1, rounds = scaled(40), total = COUNT * rounds;
     const Bytes address = b->address();
@@ -352,8 +352,8 @@ TEST_P(Threads, SharedWorkersConnectMapAndUpdateMemory)
 
 TEST_P(Threads, SharedWorkerNeedsNoRequestForSmallOperations)
 {
-    if (!over("self") && !over("shm")) {
-        GTEST_SKIP() << "only shared memory does all of these at once";
+    if (!is_plain() || (!over("self") && !over("shm"))) {
+        GTEST_SKIP() << "only shared memory does all of these at once, and only for host buffers";
     }
     SKIP_ON_STOCK("takes a request for every atomic");
     static size_t made;
@@ -437,7 +437,7 @@ TEST_P(Threads, BlockingCallsProgressByThemselves)
 {
     open(UCS_THREAD_MODE_SERIALIZED);
     ucp_ep_h doomed = a->connect(*b);
-    Window window(*b, ep, 100016);
+    Window window(*b, ep, 100016, FOR_ATOMICS);
     window.write(0, Bytes(16));
     Bytes sent = pattern(100000, 1), got = blank(100000);
     uint32_t narrow[3] = {};

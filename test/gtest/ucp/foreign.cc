@@ -1,0 +1,220 @@
+/* The memory type of foreign.h, and the harness's variants that use it. */
+#include "foreign.h"
+
+#include <map>
+#include <mutex>
+#include <sys/mman.h>
+#include <uct/ext.h>
+#include <unistd.h>
+
+namespace
+{
+/* The pages of all foreign buffers. A buffer takes a block whose size is a power of two. */
+struct Arena {
+    static constexpr size_t SIZE = 2048 * MiB;
+
+    Arena()
+    {
+        const int fd = memfd_create("foreign", MFD_CLOEXEC);
+        require(ftruncate(fd, SIZE) == 0, "foreign memory can be made");
+        addresses = static_cast<uint8_t *>(mmap(nullptr, SIZE, PROT_NONE, MAP_SHARED, fd, 0));
+        views =
+            static_cast<uint8_t *>(mmap(nullptr, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
+        close(fd);
+        require(addresses != MAP_FAILED && views != MAP_FAILED, "foreign memory can be mapped");
+    }
+
+    static size_t block_size(size_t size)
+    {
+        size_t block = 64;
+        while (block < size) {
+            block *= 2;
+        }
+        return block;
+    }
+
+    uint8_t *addresses, *views;
+    std::mutex lock; /* of the rest */
+    size_t used = 0;
+    std::map<size_t, std::vector<size_t>> free_offsets; /* by the size of the block */
+    std::map<const uint8_t *, const ForeignBuffer *, std::greater<>> live;
+};
+} // namespace
+
+static Arena &arena()
+{
+    static auto *one = new Arena; /* a failed test's buffers may outlive main() */
+    return *one;
+}
+
+static bool detect(const void *buffer, size_t, ucs_sys_device_t *device)
+{
+    *device = UCS_SYS_DEVICE_ID_UNKNOWN;
+    return reinterpret_cast<uintptr_t>(buffer) - reinterpret_cast<uintptr_t>(arena().addresses) <
+           Arena::SIZE;
+}
+
+/* Returns NULL if a copy of this range must fail. */
+static uint8_t *view_of(const void *address, size_t length)
+{
+    const auto *start = static_cast<const uint8_t *>(address);
+    const std::lock_guard guard(arena().lock);
+    const auto found = arena().live.lower_bound(start);
+
+    if (found == arena().live.end() || start - found->first + length > found->second->size) {
+        ADD_FAILURE() << "a copy of " << length << " bytes lies outside every live foreign buffer";
+        return nullptr;
+    }
+    const size_t offset = start - found->first, broken = found->second->broken_byte;
+    return broken >= offset && broken < offset + length ? nullptr : found->second->view + offset;
+}
+
+static ucs_status_t copy(void *dest, const void *source, size_t length)
+{
+    if (dest == nullptr || source == nullptr) {
+        return UCS_ERR_IO_ERROR;
+    }
+    memcpy(dest, source, length);
+    return UCS_OK;
+}
+
+static bool wants_foreign_memory()
+{
+    return getenv("TEST_FOREIGN_MEMORY") != nullptr;
+}
+
+bool has_foreign_memory()
+{
+    static const uct_memory_ops_t ops = {FOREIGN, detect,
+                                         [](void *dest, const void *source, size_t length) {
+                                             return copy(view_of(dest, length), source, length);
+                                         },
+                                         [](void *dest, const void *source, size_t length) {
+                                             return copy(dest, view_of(source, length), length);
+                                         }};
+
+    if (!wants_foreign_memory() || uct_ext_memory_add == nullptr) {
+        return false;
+    }
+    ok(uct_ext_memory_add(&ops));
+    return true;
+}
+
+Transports foreign(const Transports &transports, const std::vector<Sides> &sides)
+{
+    static const char *const suffixes[] = {"_foreign_neither", "_foreign_origin", "_foreign_target",
+                                           "_foreign_both"};
+    Transports list;
+    for (Sides each : wants_foreign_memory() ? sides : std::vector<Sides>()) {
+        for (Transport transport : transports) {
+            transport.label += suffixes[each];
+            transport.foreign_sides = each;
+            list.push_back(transport);
+        }
+    }
+    return list;
+}
+
+Transports foreign_transports()
+{
+    return foreign(every_transport()) + foreign(two_rails({"tcp", "rc_mlx5"}), {ORIGIN, TARGET});
+}
+
+ForeignBuffer::ForeignBuffer(const void *contents, size_t size) : size(size)
+{
+    const std::lock_guard guard(arena().lock);
+    const size_t block = Arena::block_size(size);
+    std::vector<size_t> &offsets = arena().free_offsets[block];
+
+    if (offsets.empty()) {
+        require(block <= Arena::SIZE - arena().used, "there is foreign memory left");
+        offsets.push_back(arena().used);
+        arena().used += block;
+    }
+    address = arena().addresses + offsets.back();
+    view = arena().views + offsets.back();
+    offsets.pop_back();
+    arena().live[address] = this;
+    std::copy_n(static_cast<const uint8_t *>(contents), size, view);
+}
+
+ForeignBuffer::ForeignBuffer(const Bytes &contents)
+    : ForeignBuffer(contents.data(), contents.size())
+{
+}
+
+ForeignBuffer::~ForeignBuffer()
+{
+    const std::lock_guard guard(arena().lock);
+    arena().live.erase(address);
+    arena().free_offsets[Arena::block_size(size)].push_back(address - arena().addresses);
+}
+
+Data ForeignBuffer::data() const
+{
+    return {address, size, 0};
+}
+
+Bytes ForeignBuffer::read() const
+{
+    return bytes_at(view, size);
+}
+
+void *Staging::add(const void *buffer, size_t size, bool is_written)
+{
+    if (buffer == nullptr) {
+        return nullptr;
+    }
+    const ForeignBuffer &staged = buffers.emplace_back(buffer, size);
+    if (is_written) {
+        written.emplace_back(const_cast<void *>(buffer), &staged);
+    }
+    return staged.address;
+}
+
+Data Staging::add(const Data &data, bool is_written)
+{
+    if ((data.type & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_CONTIG) {
+        const size_t element = data.type != 0 ? data.type >> UCP_DATATYPE_SHIFT : 1;
+        return {add(data.buffer, data.count * element, is_written), data.count, data.type};
+    }
+    if (data.type != ucp_dt_make_iov()) {
+        return data;
+    }
+    const auto *entries = static_cast<const ucp_dt_iov_t *>(data.buffer);
+    for (size_t i = 0; i < data.count; i++) {
+        iov.push_back({add(entries[i].buffer, entries[i].length, is_written), entries[i].length});
+    }
+    return {iov.data(), iov.size(), data.type};
+}
+
+void Staging::add_hint(ucp_context_h context, ucp_request_param_t &param)
+{
+    static std::atomic<unsigned> turns;
+    const unsigned turn = turns++ % 3;
+
+    if (turn == 1 && !buffers.empty()) {
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+        param.memory_type = FOREIGN;
+    } else if (turn == 2 && buffers.size() == 1 && context != nullptr) {
+        const ucp_mem_map_params_t params = map_params(buffers[0].address, buffers[0].size);
+        ok(ucp_mem_map(context, &params, &memh));
+        this->context = context;
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+        param.memh = memh;
+    }
+}
+
+void Staging::finish(ucs_status_t status)
+{
+    /* A test may give a receive that it will cancel the same buffer as another. */
+    if (status != UCS_ERR_CANCELED) {
+        for (const auto &[host, staged] : written) {
+            std::copy_n(staged->view, staged->size, static_cast<uint8_t *>(host));
+        }
+    }
+    if (memh != nullptr) {
+        expect_status(UCS_OK, ucp_mem_unmap(context, memh));
+    }
+    buffers.clear();
+}

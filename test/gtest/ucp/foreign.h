@@ -1,0 +1,62 @@
+/*
+ * Foreign memory: a made-up memory type that, like a GPU's, the CPU cannot load from or store to.
+ * Its addresses are mapped PROT_NONE, and its copy functions use a second mapping of the same
+ * pages. So the library crashes if it touches such a buffer in any other manner.
+ *
+ * A memory type stays for the life of the process, and makes every context detect every buffer. It
+ * is therefore added, and its cases exist, only if TEST_FOREIGN_MEMORY is set.
+ */
+#pragma once
+
+#include "harness.h"
+
+constexpr ucs_memory_type_t FOREIGN = UCS_MEMORY_TYPE_CUDA;
+
+/* Adds the type at the first call, if that is wanted and the library can do so. */
+bool has_foreign_memory();
+
+/* The sides on which the harness now moves buffers to foreign memory. */
+inline Sides foreign_sides = NEITHER;
+
+inline bool is_foreign(Sides side)
+{
+    return (foreign_sides & side) != 0;
+}
+
+class ForeignBuffer
+{
+public:
+    ForeignBuffer(const void *contents, size_t size);
+    explicit ForeignBuffer(const Bytes &contents);
+    ForeignBuffer(const ForeignBuffer &) = delete;
+    ~ForeignBuffer();
+    Data data() const;
+    Bytes read() const;
+
+    const size_t size;
+    uint8_t *address;              /* for the library */
+    uint8_t *view;                 /* for the test */
+    size_t broken_byte = SIZE_MAX; /* every copy that includes this offset fails */
+};
+
+/* Lets an ordinary test run on foreign memory. It has the foreign copies of one Op's buffers. */
+class Staging
+{
+public:
+    void *add(const void *buffer, size_t size, bool is_written);
+    Data add(const Data &data, bool is_written);
+    /* Operations take turns to give the library no hint, the memory type, or a memory handle.
+     * The handle needs a context, which may be NULL. */
+    void add_hint(ucp_context_h context, ucp_request_param_t &param);
+    /* For when the operation has ended: gives the test what the library has written. */
+    void finish(ucs_status_t status);
+
+    std::vector<void *> list; /* the buffers of a list of puts */
+
+private:
+    std::deque<ForeignBuffer> buffers;
+    std::vector<std::pair<void *, const ForeignBuffer *>> written;
+    std::vector<ucp_dt_iov_t> iov;
+    ucp_context_h context = nullptr;
+    ucp_mem_h memh = nullptr;
+};
