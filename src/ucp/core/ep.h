@@ -127,7 +127,9 @@ UCS_INLINE const ucp_iface_t *ucp_ep_iface(const ucp_ep_t *ep, ucp_lane_t lane)
 UCS_INLINE void ucp_ep_set_fast_paths(ucp_ep_h ep, bool are_open)
 {
     ep->short_limit = are_open ? ep->config->short_limit : 0;
-    ep->short_put_limit = are_open ? ep->config->short_put_limit : 0;
+    if (!ep->worker->checks_calls) { /* a put reads this before it takes the lock */
+        ep->short_put_limit = are_open ? ep->config->short_put_limit : 0;
+    }
 }
 
 /* Makes the next progress call run ucp_ep_attend() for the endpoint. */

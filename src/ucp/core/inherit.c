@@ -17,6 +17,7 @@ void ucp_inherit_on_fork(ucs_fork_hook_t *hook)
     worker->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
     worker->is_inherited = worker->is_shared = worker->checks_calls = true;
     worker->is_armed = false;
+    ucp_worker_next_epoch(worker); /* closes the fast path of puts, which asks nothing else */
 }
 
 void ucp_inherit_enter(ucp_worker_h worker)

@@ -73,14 +73,7 @@ ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t addre
     return ucp_rma_submit(request, param);
 }
 
-/* Like the _checked functions below, these two have six arguments, so that a jump reaches them. */
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_slow(ucp_ep_h ep, const void *buffer, size_t count,
-                                                    uint64_t address, ucp_rkey_h rkey,
-                                                    const ucp_request_param_t *param)
-{
-    return ucp_rma(ep, (void *)buffer, count, address, rkey, param, UCP_RMA_PUT, NULL);
-}
-
+/* Like the _checked functions below, this has six arguments, so that a jump reaches it. */
 static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_slow(ucp_ep_h ep, void *buffer, size_t count,
                                                     uint64_t address, ucp_rkey_h rkey,
                                                     const ucp_request_param_t *param)
@@ -128,20 +121,57 @@ UCS_INLINE bool ucp_rma_may_copy(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uns
            ucs_likely(!ep->worker->is_fencing) && ucp_rkey_is_live(rkey);
 }
 
-/* `length` is SIZE_MAX unless the buffer is plain, and the call may go without a request. */
-UCS_INLINE ucs_status_ptr_t ucp_put_any(ucp_ep_h ep, const void *buffer, size_t count,
-                                        uint64_t address, ucp_rkey_h rkey,
-                                        const ucp_request_param_t *param, size_t length)
+/* Whether the ordered lane's short put may be used for this key now. */
+UCS_INLINE bool ucp_put_may_be_short(const ucp_ep_t *ep, const ucp_rkey_t *rkey)
 {
+    return ucs_likely(rkey->put_config == ep->config) &&
+           ucs_likely(ep->put_epoch == ep->worker->fence_epoch);
+}
+
+/* The put is counted first. If the transport then has no room, that costs a flush nothing. */
+UCS_INLINE bool ucp_put_try_short(ucp_ep_h ep, const void *buffer, size_t length, uint64_t address,
+                                  ucp_rkey_h rkey)
+{
+    ucp_rma_note_by_device(ep, UCS_BIT(UCP_LANE_ORDERED));
+    ep->may_copy = false;
+    return ucs_likely(uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address,
+                                       rkey->put_key) == UCS_OK);
+}
+
+/* Takes the lock if there is one. A worker that checks its calls also makes its short puts here. */
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_slow(ucp_ep_h ep, const void *buffer, size_t count,
+                                                    uint64_t address, ucp_rkey_h rkey,
+                                                    const ucp_request_param_t *param)
+{
+    ucp_worker_h worker = ep->worker;
+    size_t length =
+        worker->checks_calls ? ucp_param_host_length(worker, param, buffer, count) : SIZE_MAX;
+
+    ucp_worker_lock(worker);
+    bool is_done = ep->short_limit > 0 && length < ep->config->short_put_limit &&
+                   ucp_rma_is_within(rkey, address, length) && ucp_put_may_be_short(ep, rkey) &&
+                   ucp_put_try_short(ep, buffer, length, address, rkey);
+    return ucp_worker_leave(worker, is_done ? NULL
+                                            : ucp_rma(ep, (void *)buffer, count, address, rkey,
+                                                      param, UCP_RMA_PUT, NULL));
+}
+
+/* A worker that checks its calls has no short_put_limit, so this need not ask until the slow path.
+ */
+ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,
+                             ucp_rkey_h rkey, const ucp_request_param_t *param)
+{
+    size_t length = ucp_param_plain_length(param, count);
+
     if (!ucp_rma_is_within(rkey, address, length)) {
         return ucp_put_slow(ep, buffer, count, address, rkey, param);
     }
     if (length >= ep->short_put_limit) {
-        return ucp_rma_may_copy(ep, rkey, UCP_RMA_PUT)
+        return ucs_likely(!ep->worker->checks_calls) && ucp_rma_may_copy(ep, rkey, UCP_RMA_PUT)
                    ? ucp_rma_copy((void *)buffer, length, address, rkey, true)
                    : ucp_put_slow(ep, buffer, count, address, rkey, param);
     }
-    if (ucs_unlikely(rkey->put_config != ep->config || ep->put_epoch != ep->worker->fence_epoch)) {
+    if (!ucp_put_may_be_short(ep, rkey)) {
         return ucp_put_slow(ep, buffer, count, address, rkey, param);
     }
 
@@ -154,12 +184,7 @@ UCS_INLINE ucs_status_ptr_t ucp_put_any(ucp_ep_h ep, const void *buffer, size_t 
         const ucp_request_param_t *param;
     } call = {ep, buffer, count, address, rkey, param};
     UCP_SPILL(call);
-
-    /* The put is counted first. If the transport then has no room, that costs a flush nothing. */
-    ucp_rma_note_by_device(ep, UCS_BIT(UCP_LANE_ORDERED));
-    ep->may_copy = false;
-    return ucs_likely(uct_ep_put_short(ep->lanes[UCP_LANE_ORDERED], buffer, length, address,
-                                       rkey->put_key) == UCS_OK)
+    return ucp_put_try_short(ep, buffer, length, address, rkey)
                ? NULL
                : ucp_put_slow(call.ep, call.buffer, call.count, call.address, call.rkey,
                               call.param);
@@ -172,27 +197,6 @@ UCS_INLINE ucs_status_ptr_t ucp_get_any(ucp_ep_h ep, void *buffer, size_t count,
     return ucp_rma_is_within(rkey, address, length) && ucp_rma_may_copy(ep, rkey, UCP_RMA_GET)
                ? ucp_rma_copy(buffer, length, address, rkey, false)
                : ucp_get_slow(ep, buffer, count, address, rkey, param);
-}
-
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_checked(ucp_ep_h ep, const void *buffer,
-                                                       size_t count, uint64_t address,
-                                                       ucp_rkey_h rkey,
-                                                       const ucp_request_param_t *param)
-{
-    ucp_worker_h worker = ep->worker;
-    size_t length = ucp_param_host_length(worker, param, buffer, count);
-
-    ucp_worker_lock(worker);
-    return ucp_worker_leave(worker, ucp_put_any(ep, buffer, count, address, rkey, param, length));
-}
-
-ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t address,
-                             ucp_rkey_h rkey, const ucp_request_param_t *param)
-{
-    return ucs_unlikely(ep->worker->checks_calls)
-               ? ucp_put_checked(ep, buffer, count, address, rkey, param)
-               : ucp_put_any(ep, buffer, count, address, rkey, param,
-                             ucp_param_plain_length(param, count));
 }
 
 static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_checked(ucp_ep_h ep, void *buffer, size_t count,
