@@ -62,12 +62,12 @@ typedef struct {
 
 typedef struct ucp_ep {
     /* The fast paths read only the first cache line. A limit or epoch of 0 closes its fast path. */
-    uint32_t short_limit;     /* a send below this size may skip the queue */
-    uint32_t short_put_limit; /* the same for a put */
-    uint32_t send_epoch;      /* the worker's fence epoch, once sends have waited for that fence */
-    uint32_t put_epoch;       /* the same for puts, while no get is under way */
-    size_t credit;            /* for flow control: what our sends may still spend */
-    size_t allowance;         /* what may still arrive before the peer needs more credit */
+    size_t short_put_limit; /* a put below this size may skip the queue */
+    uint32_t send_epoch;    /* the worker's fence epoch, once sends have waited for that fence */
+    uint32_t put_epoch;     /* the same for puts, while no get is under way */
+    size_t credit;          /* for flow control: what our sends may still spend */
+    size_t allowance;       /* what may still arrive before the peer needs more credit */
+    uint16_t short_limit;   /* a send below this size may skip the queue */
     bool may_copy; /* a direct copy to or from mapped memory would overtake no earlier operation */
     ucp_ep_state_t state : 8;
     ucp_ep_holder_t holder : 8;
@@ -126,7 +126,7 @@ UCS_INLINE const ucp_iface_t *ucp_ep_iface(const ucp_ep_t *ep, ucp_lane_t lane)
 /* Lets small sends and puts skip the queue, or stops that. */
 UCS_INLINE void ucp_ep_set_fast_paths(ucp_ep_h ep, bool are_open)
 {
-    ep->short_limit = are_open ? ep->config->short_limit : 0;
+    ep->short_limit = are_open ? ucs_min(ep->config->short_limit, (uint32_t)UINT16_MAX) : 0;
     if (!ep->worker->checks_calls) { /* a put reads this before it takes the lock */
         ep->short_put_limit = are_open ? ep->config->short_put_limit : 0;
     }
