@@ -4,6 +4,7 @@
 #include <ucp/api/ucp.h>
 
 #include <ucs/config/settings.h>
+#include <ucs/sys/rdma.h>
 
 /* UCX's libucs lacks these functions. Call them only if info_library_is_ours(). */
 #pragma weak ucs_rdma_for_each_port
