@@ -30,11 +30,26 @@ void uct_mlx5_cq_arm(uct_mlx5_cq_t *cq, bool errors_only);
 /* Translates an error CQE's syndrome to a libibverbs status. */
 enum ibv_wc_status uct_mlx5_cqe_cause(const struct mlx5_err_cqe *cqe);
 
+UCS_INLINE bool uct_mlx5_cqe_has_owner(const char *cqe, uint8_t owner)
+{
+    const uint8_t *op_own = &((const struct mlx5_cqe64 *)cqe)->op_own;
+
+    return ((__atomic_load_n(op_own, __ATOMIC_RELAXED) ^ owner) & MLX5_CQE_OWNER_MASK) == 0;
+}
+
 UCS_INLINE bool uct_mlx5_cq_is_ready(const uct_mlx5_cq_t *cq)
 {
-    const uint8_t *op_own = &((const struct mlx5_cqe64 *)cq->next)->op_own;
+    return uct_mlx5_cqe_has_owner(cq->next, cq->owner);
+}
 
-    return ((__atomic_load_n(op_own, __ATOMIC_RELAXED) ^ cq->owner) & MLX5_CQE_OWNER_MASK) == 0;
+/*
+ * The same question for a worker that has not excluded a spill, which may be advancing the CQ. A
+ * wrong answer is then harmless, since the spill has already given the worker an event to handle.
+ */
+UCS_INLINE bool uct_mlx5_cq_seems_ready(const uct_mlx5_cq_t *cq)
+{
+    return uct_mlx5_cqe_has_owner(__atomic_load_n(&cq->next, __ATOMIC_RELAXED),
+                                  __atomic_load_n(&cq->owner, __ATOMIC_RELAXED));
 }
 
 /* Takes the CQE that is ready. It stays intact until uct_mlx5_cq_release(). */
@@ -48,10 +63,9 @@ UCS_INLINE struct mlx5_cqe64 *uct_mlx5_cq_take(uct_mlx5_cq_t *cq)
     char *next = cq->next + cq->stride;
     if (ucs_unlikely(next == cq->end)) {
         next = cq->first;
-        cq->owner ^= MLX5_CQE_OWNER_MASK;
+        __atomic_store_n(&cq->owner, cq->owner ^ MLX5_CQE_OWNER_MASK, __ATOMIC_RELAXED);
     }
-    __atomic_store_n(&cq->next, next,
-                     __ATOMIC_RELAXED); /* an idle worker may peek during a spill */
+    __atomic_store_n(&cq->next, next, __ATOMIC_RELAXED); /* for uct_mlx5_cq_seems_ready() */
     return cqe;
 }
 

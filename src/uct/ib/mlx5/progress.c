@@ -151,7 +151,7 @@ unsigned uct_mlx5_iface_progress(uct_iface_h tl_iface)
 {
     uct_mlx5_iface_t *iface = (uct_mlx5_iface_t *)tl_iface;
 
-    if (uct_mlx5_cq_is_ready(&iface->recv_cq) || uct_mlx5_cq_is_ready(&iface->send_cq) ||
+    if (uct_mlx5_cq_seems_ready(&iface->recv_cq) || uct_mlx5_cq_is_ready(&iface->send_cq) ||
         uct_rc_iface_has_events(&iface->super) ||
         !ucs_list_is_empty(&iface->super.super.attention)) {
         return uct_mlx5_iface_work(iface);
