@@ -5,6 +5,11 @@ top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 
 cache=${XDG_CACHE_HOME:-${HOME:-$top/build}/.cache}/laneway
 
+test_build=$top/build/test
+
+# For CONFIG_SHELL. libtool starts a shell for each file, and takes less than half as long on dash.
+fast_shell=$(command -v dash || echo "$BASH")
+
 # shellcheck disable=SC2034 # for the scripts that source this one
 build_packages=(gcc libc6-dev make autoconf automake libtool libnuma-dev)
 
@@ -22,7 +27,8 @@ quietly() {
     }
 }
 
-# need_packages NAME...: installs the Debian packages that are missing. Elsewhere, names them.
+# need_packages NAME...: installs those Debian packages that are missing. On other distributions it
+# only prints their names.
 need_packages() {
     local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get)
     if ! command -v apt-get >/dev/null || ! command -v dpkg-query >/dev/null; then
@@ -60,7 +66,7 @@ conda_prefix() {
 }
 
 # arm64_sysroot PACKAGE...: prints where these Debian packages for arm64 are, unpacking them on first
-# use. apt works in a private folder, so the system needs no second architecture, and this no root.
+# use. apt works in a private folder, so this needs neither root nor a second architecture.
 arm64_sysroot() {
     local folder=$cache/arm64 work=$cache/arm64/apt package
     local apt=(timeout 120 apt-get -o APT::Architecture=arm64 -o APT::Architectures=arm64
@@ -113,7 +119,12 @@ configure_in() {
         echo "$wanted" >"$folder/.configured"
 }
 
-# make_in FOLDER TARGET...: JOBS says how many compilers run at once.
+# Configures $test_build, which the tests and the linters share.
+configure_for_tests() {
+    CONFIG_SHELL=$fast_shell configure_in "$test_build" --enable-werror
+}
+
+# make_in FOLDER TARGET...: runs make there. JOBS says how many compilers run at once.
 make_in() {
     quietly make -j "${JOBS:-$(nproc)}" -C "$@"
 }
@@ -132,7 +143,7 @@ listens() {
     grep -qs ":$(printf %04X "$2") [0-9A-F:]* 0A " /proc/"$1"/net/tcp{,6}
 }
 
-# await_listener PID PORT: fails if the process ends first.
+# await_listener PID PORT: waits until the port is open, and fails if the process ends first.
 await_listener() {
     until listens "$1" "$2"; do
         kill -0 "$1" 2>/dev/null || return
