@@ -51,10 +51,18 @@ public:
 class RcFaults : public Rc
 {
 protected:
-    /* Call this before the node's first connection. */
+    /*
+     * Call this before the node's first connection. The handshake datagram then orders the store
+     * before the async thread's loads, but TSan cannot see that.
+     */
+    [[gnu::no_sanitize("thread")]] static void set_keepalive(Node &node, ucs_time_t interval_ns)
+    {
+        node.base()->keepalive_ns = interval_ns;
+    }
+
     static void probe_often(Node &node)
     {
-        node.base()->keepalive_ns = INTERVAL_S * 1e9;
+        set_keepalive(node, INTERVAL_S * 1e9);
     }
 
     static void idle(double seconds)
@@ -191,7 +199,7 @@ TEST_P(RcFaults, OnlySilentConnectionsAreProbed)
     wait_until([&] { return writes() >= before + 2; });
 
     open();
-    a->base()->keepalive_ns = UINT64_MAX;
+    set_keepalive(*a, UINT64_MAX);
     connect();
     EXPECT_EQ(0U, growth(MLX5_MODEL_WRITE, [&] { idle(2 * INTERVAL_S); }));
 }
