@@ -33,6 +33,8 @@ libucp_la_SOURCES = \
     src/ucp/context/context.h \
     src/ucp/context/domain.c \
     src/ucp/context/resources.c \
+    src/ucp/core/backlog.c src/ucp/core/backlog.h \
+    src/ucp/core/device.c src/ucp/core/device.h \
     src/ucp/core/ep.c src/ucp/core/ep.h \
     src/ucp/core/feature.h \
     src/ucp/core/inherit.c \
@@ -58,9 +60,13 @@ libucp_la_SOURCES = \
     src/ucp/front/front.h \
     src/ucp/front/request.c \
     src/ucp/front/worker.c \
+    src/ucp/mem/copier.c src/ucp/mem/copier.h \
     src/ucp/mem/data.c src/ucp/mem/data.h \
+    src/ucp/mem/device_atomic.c src/ucp/mem/device_atomic.h \
+    src/ucp/mem/memory_type.c src/ucp/mem/memory_type.h \
     src/ucp/mem/region.c src/ucp/mem/region.h \
     src/ucp/mem/rkey.c src/ucp/mem/rkey.h \
+    src/ucp/mem/stage.c src/ucp/mem/stage.h \
     src/ucp/proto/budget.c \
     src/ucp/proto/credit.c \
     src/ucp/proto/desc.c src/ucp/proto/desc.h \
@@ -72,9 +78,11 @@ libucp_la_SOURCES = \
     src/ucp/proto/rndv_am.c \
     src/ucp/proto/rndv_both.c \
     src/ucp/proto/rndv_get.c \
+    src/ucp/proto/rndv_gpu.c \
     src/ucp/proto/rndv_put.c \
     src/ucp/rma/atomic.c \
     src/ucp/rma/by_device.c \
+    src/ucp/rma/by_gpu.c \
     src/ucp/rma/by_message.c \
     src/ucp/rma/choose.c \
     src/ucp/rma/fence.c \

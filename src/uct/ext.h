@@ -12,6 +12,7 @@
  */
 #pragma once
 
+#include <uct/accel.h>
 #include <uct/api/uct.h>
 
 #include <ucs/config/settings.h>
@@ -24,7 +25,7 @@
 BEGIN_C_DECLS
 
 /* Changes whenever this header does. */
-#define UCT_EXT_VERSION 1
+#define UCT_EXT_VERSION 2
 
 /* The calls are weak symbols, so that libucp loads beside another libuct, and can report that. */
 #define UCT_EXT __attribute__((weak))
@@ -36,25 +37,26 @@ static inline bool uct_ext_is_compatible(void)
     return uct_ext_version != NULL && uct_ext_version() == UCT_EXT_VERSION;
 }
 
-/* Memory types */
+/* Accelerators. Any thread may call these. */
 
-/* Memory that the CPU cannot load from or store to, such as a GPU's. Any thread may call these. */
-typedef struct {
-    ucs_memory_type_t type;
+/*
+ * Loads the modules whose drivers this host has, and gives a bit for each memory type that some
+ * accelerator now has. Fails only if a resource has run out.
+ */
+UCT_EXT ucs_status_t uct_ext_accels_load(uint64_t *types_p);
 
-    /* Returns whether the buffer is of this type, and if so sets its device. */
-    bool (*detect)(const void *buffer, size_t length, ucs_sys_device_t *device_p);
+/* Adds one for the ucp contexts that are created later. The table must last for ever. */
+UCT_EXT ucs_status_t uct_ext_accel_add(const uct_accel_t *accel);
 
-    /* These copy from and to host memory. The copy is complete when they return. */
-    ucs_status_t (*copy_in)(void *dest, const void *host_source, size_t length);
-    ucs_status_t (*copy_out)(void *host_dest, const void *source, size_t length);
-} uct_memory_ops_t;
+/* Returns NULL for host memory, and for a type that no accelerator has. */
+UCT_EXT const uct_accel_t *uct_ext_accel(ucs_memory_type_t type);
 
-/* Adds a type for the ucp contexts that are created later. The table must last for ever. */
-UCT_EXT ucs_status_t uct_ext_memory_add(const uct_memory_ops_t *ops);
+/* Asks each accelerator that has one of these types. */
+UCT_EXT ucs_memory_type_t uct_ext_accel_detect(uint64_t types, const void *buffer,
+                                               ucs_sys_device_t *device_p);
 
-/* Returns NULL for host memory, and for a type that has not been added. */
-UCT_EXT const uct_memory_ops_t *uct_ext_memory_ops(ucs_memory_type_t type);
+/* Whether an address is now in the C library's first heap or the main stack, so is the host's. */
+UCT_EXT bool uct_ext_is_heap_or_stack(const void *address);
 
 /* Components */
 

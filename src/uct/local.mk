@@ -13,7 +13,9 @@ libuct_base_la_SOURCES = \
 
 lib_LTLIBRARIES += libuct.la
 libuct_la_SOURCES = \
+    src/uct/accel.h \
     src/uct/api/v2/uct_v2.h \
+    src/uct/base/accel.c \
     src/uct/base/allow_list.c \
     src/uct/base/api.c \
     src/uct/base/component.c \
@@ -59,4 +61,16 @@ libuct_la_LIBADD  = libuct_base.la libucs_private.la libucs.la -ldl
 libuct_la_LDFLAGS = $(library_ldflags) -Wl,--version-script=$(srcdir)/src/uct/libuct.map
 EXTRA_libuct_la_DEPENDENCIES = src/uct/libuct.map
 EXTRA_DIST += src/uct/libuct.map
+
+# libuct looks for modules in laneway/ beside itself. Each module has a link that gives the build
+# folder the same layout as an installation, so that uninstalled programs find it.
+moduleexecdir = $(libdir)/laneway
+moduleexec_LTLIBRARIES =
+module_ldflags = -module -avoid-version -Wl,--no-undefined -Wl,-rpath,'$$ORIGIN/..'
+include src/uct/cuda/local.mk
 include src/uct/ib/local.mk
+
+# Installing links the modules again, with the installed libucs. Naming the target through a
+# variable adds to automake's rule instead of replacing it.
+install_modules = install-moduleexecLTLIBRARIES
+$(install_modules): install-libLTLIBRARIES

@@ -253,6 +253,8 @@ static void ucp_am_on_single(void *owner, void *data, size_t length, uct_ep_h so
         memcpy(&am, data, sizeof(am));
         ucp_payload_t payload = {(char *)data + sizeof(am), length - sizeof(am), UCP_LANE_ORDERED};
         ucp_am_deliver(owner, am, payload);
+    } else {
+        ucp_dispatch(owner, data, length, source, id);
     }
 }
 
@@ -331,7 +333,7 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data, void *buf
     if (desc->length > request->data.length) {
         ucp_request_set_error(request, UCS_ERR_MESSAGE_TRUNCATED);
     } else if (!is_rndv) {
-        ucp_request_set_error(request, ucp_data_unpack(&request->data, desc->data, desc->length));
+        ucp_request_set_error(request, ucp_request_unpack(request, desc->data, desc->length, 0));
     }
     if (is_rndv) {
         ucp_rndv_receive_kept(request, desc);

@@ -1,6 +1,8 @@
 /* Receiving: bodies that arrive in pieces, and the replies DATA and DONE. */
 #include <ucp/channel/state.h>
 
+#include <ucp/core/backlog.h>
+
 /*
  * A peer's put may take several progress calls, and the user may unmap in between. So the request
  * has a reference to its region only for each piece. Returns false if the region has gone.
@@ -19,13 +21,27 @@ UCS_INLINE void ucp_channel_leave_data(ucp_request_t *request)
     }
 }
 
-static void ucp_channel_unpack(ucp_request_t *request, const void *bytes, size_t length)
+static void ucp_channel_unpack(ucp_request_t *request, const void *bytes, size_t length,
+                               size_t more)
 {
-    if (request->refs.status == UCS_OK) {
-        ucp_request_set_error(request, ucp_channel_enter_data(request)
-                                           ? ucp_data_unpack(&request->data, bytes, length)
-                                           : UCS_ERR_INVALID_ADDR);
-        ucp_channel_leave_data(request);
+    if (request->refs.status != UCS_OK) {
+        return;
+    }
+    if (!ucp_channel_enter_data(request)) {
+        ucp_request_set_error(request, UCS_ERR_INVALID_ADDR);
+        return;
+    }
+    ucp_request_set_error(request, ucp_request_unpack(request, bytes, length, more));
+    ucp_channel_leave_data(request);
+}
+
+/* A put into device memory is still under way, even if it has failed, when all of it has arrived.
+ */
+static void ucp_channel_pause_behind(ucp_request_t *request)
+{
+    if (ucs_unlikely(request->flags & UCP_REQUEST_IN_REGION) &&
+        ucp_data_is_staged(&request->data)) {
+        ucp_backlog_pause(request, request->id);
     }
 }
 
@@ -40,12 +56,13 @@ static void ucp_channel_end_body(ucp_arrival_t *arrival, ucs_status_t status)
 
     if (arrival->stage != NULL) {
         if (status == UCS_OK) {
-            ucp_channel_unpack(request, arrival->stage, arrival->staged);
+            ucp_channel_unpack(request, arrival->stage, arrival->staged, 0);
         }
         free(arrival->stage);
     }
     *arrival = (ucp_arrival_t){0};
     if (request != NULL) {
+        ucp_channel_pause_behind(request);
         ucp_request_unref(request, status);
     }
 }
@@ -64,7 +81,7 @@ static void ucp_channel_on_body(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_pa
         ucs_copy_small(arrival->stage + arrival->staged, piece.bytes, piece.length);
         arrival->staged += piece.length;
     } else if (piece.length > 0 && arrival->request != NULL) {
-        ucp_channel_unpack(arrival->request, piece.bytes, piece.length);
+        ucp_channel_unpack(arrival->request, piece.bytes, piece.length, arrival->left);
     } else if (piece.length > 0) {
         arrival->sink(ep, piece);
     }
@@ -89,7 +106,8 @@ static ucp_arrival_t *ucp_channel_begin_body(ucp_ep_h ep, size_t total, ucp_payl
 void ucp_channel_receive(ucp_ep_h ep, ucp_request_t *request, size_t total, ucp_payload_t payload)
 {
     if (payload.length == total) {
-        ucp_channel_unpack(request, payload.bytes, payload.length);
+        ucp_channel_unpack(request, payload.bytes, payload.length, 0);
+        ucp_channel_pause_behind(request);
         return;
     }
     ucp_arrival_t *arrival = ucp_channel_begin_body(ep, total, payload);
@@ -182,6 +200,26 @@ static void ucp_channel_on_done(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_pa
     }
 }
 
+/* A message that was being kept for a later receive has no request to report the error by. */
+static void ucp_channel_on_abort(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
+{
+    ucs_status_t status = ucp_wire_status(head->done.status) ?: UCS_ERR_IO_ERROR;
+    ucp_arrival_t *arrival = ucp_channel_arrival(ep, UCP_LANE_ORDERED);
+    ucp_request_t *request = head->done.request != 0
+                                 ? ucp_ep_find_awaiting(ep, head->done.request, UCP_WIRE_DATA)
+                                 : arrival->request;
+
+    if (request == NULL ||
+        (request->kind == UCP_REQUEST_INTERNAL && !(request->flags & UCP_REQUEST_IN_REGION))) {
+        ucp_ep_fail(ep, UCS_ERR_IO_ERROR, "the peer could not read the data of its message");
+    } else if (head->done.request == 0) {
+        ucp_channel_end_body(arrival, status);
+    } else {
+        ucp_request_stop_awaiting(request);
+        ucp_request_unref(request, status);
+    }
+}
+
 /* Ends the bodies that will never arrive in full. */
 void ucp_channel_abort_arrivals(ucp_ep_h ep)
 {
@@ -198,6 +236,7 @@ void ucp_channel_abort_arrivals(ucp_ep_h ep)
 const ucp_message_kind_t ucp_channel_messages[] = {
     {UCP_WIRE_DATA, ucp_channel_on_data, sizeof(ucp_wire_data_t), .lanes = UCP_ON_BYTE_STREAMS},
     {UCP_WIRE_DONE, ucp_channel_on_done, sizeof(ucp_wire_done_t), .lanes = UCP_ON_BYTE_STREAMS},
+    {UCP_WIRE_ABORT, ucp_channel_on_abort, .head_length = sizeof(ucp_wire_done_t)},
     {UCP_WIRE_BODY, ucp_channel_on_body, 0, .lanes = UCP_ON_BYTE_STREAMS},
     {UCP_WIRE_REPLAY, ucp_replay_on_message, sizeof(ucp_wire_replay_t), .lanes = UCP_ON_ANY_LANE},
     {0}};

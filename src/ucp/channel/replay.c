@@ -12,17 +12,17 @@
 /* Sends wait while the copies take this much memory. The receiver acknowledges each quarter. */
 #define UCP_REPLAY_WINDOW (2 * 1024 * 1024UL)
 
-typedef struct ucp_copy {
-    struct ucp_copy *next;
+typedef struct ucp_replay_copy {
+    struct ucp_replay_copy *next;
     size_t length; /* from `head` on */
     ucp_wire_replay_t head;
     char message[];
-} ucp_copy_t;
+} ucp_replay_copy_t;
 
 typedef struct ucp_replay {
-    ucp_copy_t *oldest, *newest;
-    ucp_copy_t *unsent; /* the first copy that the carrier has not sent, or NULL */
-    ucp_copy_t *spare;  /* with room for any message, so that packing cannot fail */
+    ucp_replay_copy_t *oldest, *newest;
+    ucp_replay_copy_t *unsent; /* the first copy that the carrier has not sent, or NULL */
+    ucp_replay_copy_t *spare;  /* with room for any message, so that packing cannot fail */
     size_t kept_bytes;
     size_t unacknowledged_bytes; /* of what we have received */
     uint32_t sent, received;     /* counts of REPLAY messages */
@@ -32,13 +32,13 @@ typedef struct ucp_replay {
 /* The argument of ucp_replay_pack(). */
 typedef struct {
     ucp_replay_t *replay;
-    ucp_copy_t *copy;
+    ucp_replay_copy_t *copy;
     ucp_request_t *request; /* fills the copy at its first transmission; otherwise NULL */
 } ucp_packing_t;
 
 static size_t ucp_replay_cost(size_t message_length)
 {
-    return sizeof(ucp_copy_t) + message_length;
+    return sizeof(ucp_replay_copy_t) + message_length;
 }
 
 static ucp_replay_t *ucp_replay(const ucp_ep_t *ep)
@@ -62,7 +62,7 @@ void ucp_replay_start(ucp_ep_h ep)
 static size_t ucp_replay_pack(void *dest, void *arg)
 {
     const ucp_packing_t *packing = arg;
-    ucp_copy_t *copy = packing->copy;
+    ucp_replay_copy_t *copy = packing->copy;
 
     if (packing->request != NULL) {
         copy->length = sizeof(copy->head) + ucp_channel_pack(copy->message, packing->request);
@@ -73,7 +73,8 @@ static size_t ucp_replay_pack(void *dest, void *arg)
     return copy->length;
 }
 
-static ucs_status_t ucp_replay_transmit(ucp_ep_h ep, ucp_copy_t *copy, ucp_request_t *request)
+static ucs_status_t ucp_replay_transmit(ucp_ep_h ep, ucp_replay_copy_t *copy,
+                                        ucp_request_t *request)
 {
     ucp_packing_t packing = {ucp_replay(ep), copy, request};
     ucp_lanes_t carrier = UCS_BIT(ucp_replay(ep)->carrier);
@@ -132,14 +133,14 @@ static ssize_t ucp_replay_send_fragment(ucp_request_t *request, uint8_t id)
     if (replay->spare == NULL) {
         replay->spare = malloc(ucp_replay_cost(ep->config->model.ordered.am.max_copy));
     }
-    ucp_copy_t *copy = replay->spare;
+    ucp_replay_copy_t *copy = replay->spare;
     if (copy == NULL) {
         ucp_ep_fail(ep, UCS_ERR_NO_MEMORY, "no memory to keep a message for failover");
         return UCS_ERR_NO_MEMORY;
     }
 
     /* Once a message is packed it counts as sent, even if the carrier fails while sending it. */
-    *copy = (ucp_copy_t){.head = {.number = replay->sent, .id = id}};
+    *copy = (ucp_replay_copy_t){.head = {.number = replay->sent, .id = id}};
     if (ucp_replay_transmit(ep, copy, request) != UCS_OK) {
         ucp_ep_schedule(ep);
     }
@@ -179,7 +180,7 @@ unsigned ucp_replay_attend(ucp_ep_h ep)
     if (!ucp_replay_catch_up(ep)) {
         is_done = false;
     } else if (replay->unacknowledged_bytes >= UCP_REPLAY_WINDOW / 4) {
-        ucp_copy_t bare = {.length = sizeof(bare.head), .head.id = UCP_WIRE_REPLAY};
+        ucp_replay_copy_t bare = {.length = sizeof(bare.head), .head.id = UCP_WIRE_REPLAY};
         is_done &= ucp_replay_transmit(ep, &bare, NULL) == UCS_OK;
     }
 
@@ -206,7 +207,7 @@ static ucs_status_t ucp_replay_flush(ucp_request_t *request)
 static void ucp_replay_forget(ucp_replay_t *replay, uint32_t received)
 {
     while (replay->oldest != NULL && (int32_t)(received - replay->oldest->head.number) > 0) {
-        ucp_copy_t *copy = replay->oldest;
+        ucp_replay_copy_t *copy = replay->oldest;
         replay->oldest = copy->next;
         replay->unsent = replay->unsent == copy ? copy->next : replay->unsent;
         replay->kept_bytes -= ucp_replay_cost(copy->length - sizeof(copy->head));

@@ -71,6 +71,45 @@ size_t ucp_channel_pack(void *dest, void *arg)
     return used;
 }
 
+static ucs_status_t ucp_channel_abort_step(ucp_request_t *request)
+{
+    ucs_status_t status = ucp_channel_send(request);
+
+    if (status != UCS_ERR_NO_RESOURCE && ucp_channel_state(request->ep)->sending == request) {
+        ucp_channel_state(request->ep)->sending = NULL;
+    }
+    return status;
+}
+
+/*
+ * Ends a send whose data the GPU has failed to copy. A peer that awaits the data is told. Only a
+ * message that it cannot drop half way, or a gap in a stream, fails the endpoint.
+ */
+static __attribute__((cold)) ucs_status_t ucp_channel_abort_send(ucp_request_t *request,
+                                                                 ucs_status_t status)
+{
+    const ucp_outgoing_t *out = &request->out;
+
+    if (out->id != UCP_WIRE_DATA && !out->is_started && request->data.offset == 0) {
+        if (request->expects != 0) {
+            ucp_request_stop_awaiting(request);
+            ucp_request_unref(request, status);
+        }
+        return status;
+    }
+    if (out->id != UCP_WIRE_DATA && out->id != UCP_WIRE_PUT && out->id != UCP_WIRE_SIGNAL) {
+        ucp_ep_fail(request->ep, status, "a copy from the GPU failed in the middle of a message");
+        ucp_ep_forget_reason(request->ep);
+        return status;
+    }
+
+    ucp_request_set_error(request, status);
+    request->out.head.done =
+        (ucp_wire_done_t){out->is_started ? 0 : out->head.data.request, status};
+    ucp_channel_prepare(request, UCP_WIRE_ABORT, sizeof(ucp_wire_done_t), UCP_BODY_NONE);
+    return ucp_request_run(request, ucp_channel_abort_step);
+}
+
 ucs_status_t ucp_channel_send_fragments(ucp_request_t *request,
                                         ssize_t (*send)(ucp_request_t *request, uint8_t id))
 {
@@ -78,6 +117,14 @@ ucs_status_t ucp_channel_send_fragments(ucp_request_t *request,
     ucp_channel_state_t *channel = ucp_channel_state(ep);
 
     do {
+        if (ucp_data_is_staged(&request->data) && ucp_channel_body_left(request) > 0) {
+            ucs_status_t status = ucp_request_stage_out(request);
+            if (status != UCS_OK) {
+                return status == UCS_ERR_NO_RESOURCE ? status
+                                                     : ucp_channel_abort_send(request, status);
+            }
+        }
+
         ssize_t length = send(request, request->out.is_started ? UCP_WIRE_BODY : request->out.id);
         if (length < 0) {
             return (ucs_status_t)length;
@@ -93,6 +140,9 @@ ucs_status_t ucp_channel_send_fragments(ucp_request_t *request,
     } while (ucp_channel_body_left(request) > 0);
 
     channel->sending = NULL;
+    if (ucp_data_is_staged(&request->data) && request->out.body != UCP_BODY_NONE) {
+        ucp_stage_free(&request->data); /* now, since the request may have an answer to wait for */
+    }
     return UCS_OK;
 }
 

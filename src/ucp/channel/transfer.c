@@ -78,6 +78,9 @@ size_t ucp_transfer_rkeys_length(const ucp_request_t *request)
 
 void ucp_transfer_pack_rkeys(const ucp_request_t *request, char *dest)
 {
+    if (request->transfer.lanes == 0) {
+        memcpy(dest, request->transfer.keys, request->out.rkeys_length); /* a GPU's key */
+    }
     const ucp_lane_config_t *config = request->ep->config;
 
     ucp_for_each_lane (lane, request->transfer.lanes) {
@@ -233,9 +236,7 @@ ucs_status_t ucp_transfer_send_parts(ucp_request_t *request, ucp_part_writer_t w
         ucp_request_t *part = end > start ? ucp_request_get_child(request) : NULL;
         if (part != NULL) {
             ucp_ep_post_behind(last, part, ucp_channel_send);
-            ucp_data_init_bytes(&part->data, (char *)request->data.buffer + start, end - start);
-            part->data.memory_type = request->data.memory_type;
-            part->data.device = request->data.device;
+            ucp_data_init_part(&part->data, &request->data, start, end - start);
             ucp_request_await(part, UCS_BIT(UCP_WIRE_DATA) | UCS_BIT(UCP_WIRE_DONE));
             write(part, request, start);
             part->expects &= part->out.body != UCP_BODY_NONE ? UCS_BIT(UCP_WIRE_DONE) : UINT32_MAX;

@@ -60,7 +60,11 @@ typedef struct ucp_context {
     ucp_settings_t settings;
     char name[UCP_ENTITY_NAME_MAX];
     uint64_t id;
-    uint64_t memory_types; /* a bit for each type besides host that a buffer may have */
+
+    /* Each has a bit for each type of memory besides the host's. */
+    uint64_t memory_types; /* that a buffer may have */
+    uint64_t copied_types; /* those that UCX_TLS lets us use */
+    uint64_t ipc_types;    /* those that it lets other processes map */
 
     unsigned md_count;
     uct_md_h mds[UCP_MAX_MDS];
@@ -72,6 +76,7 @@ typedef struct ucp_context {
 
     pthread_spinlock_t regions_lock;
     ucs_idtable_t regions; /* of ucp_mem_t */
+    size_t region_copies;  /* that a GPU is making in them, for peers */
 } ucp_context_t;
 
 extern const ucs_settings_table_t ucp_settings_table;
@@ -92,6 +97,9 @@ ucs_status_t ucp_config_apply(const ucp_config_t *config, void *uct_config);
 /* Opens what UCX_TLS and the device lists allow. The caller closes them after a failure too. */
 ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *config);
 void ucp_resources_close(ucp_context_h context);
+
+/* The copied types of which this host has a device. Asking starts their drivers, which is slow. */
+uint64_t ucp_resources_present_types(ucp_context_h context);
 
 /* Warns if the settings allow an active RDMA port that no transport can use. */
 void ucp_resources_check_ports(ucp_context_h context);

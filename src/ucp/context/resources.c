@@ -197,6 +197,37 @@ void ucp_resources_check_ports(ucp_context_h context)
                         &context->settings.devices[UCT_DEVICE_TYPE_NET]);
 }
 
+/* A type that UCX_TLS leaves out is still detected, so that its buffers get an error. */
+static ucs_status_t ucp_resources_open_accels(ucp_context_h context)
+{
+    const ucs_config_allow_list_t *list = &context->settings.transports;
+    unsigned type;
+
+    ucs_status_t status = uct_ext_accels_load(&context->memory_types);
+    ucs_for_each_bit (type, context->memory_types) {
+        const uct_accel_t *accel = uct_ext_accel(type);
+        accel->open();
+        if (uct_ext_transport_is_allowed(list, accel->copy_name)) {
+            context->copied_types |= UCS_BIT(type);
+            if (accel->ipc_name != NULL && uct_ext_transport_is_allowed(list, accel->ipc_name)) {
+                context->ipc_types |= UCS_BIT(type) & accel->ipc_types;
+            }
+        }
+    }
+    return status;
+}
+
+uint64_t ucp_resources_present_types(ucp_context_h context)
+{
+    uint64_t types = 0;
+    unsigned type;
+
+    ucs_for_each_bit (type, context->copied_types) {
+        types |= uct_ext_accel(type)->count_devices() > 0 ? UCS_BIT(type) : 0;
+    }
+    return types;
+}
+
 ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *config)
 {
     ucp_search_t search = {.context = context, .config = config};
@@ -207,11 +238,9 @@ ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *confi
         ucs_error("Laneway's libucp was loaded with another libuct: check LD_LIBRARY_PATH");
         return UCS_ERR_UNSUPPORTED;
     }
-    for (ucs_memory_type_t type = 0; type < UCS_MEMORY_TYPE_LAST; type++) {
-        context->memory_types |= uct_ext_memory_ops(type) != NULL ? UCS_BIT(type) : 0;
-    }
 
-    ucs_status_t status = uct_query_components(&components, &count);
+    ucs_status_t status =
+        ucp_resources_open_accels(context) ?: uct_query_components(&components, &count);
     if (status != UCS_OK) {
         return status;
     }
@@ -226,10 +255,15 @@ ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *confi
 
 void ucp_resources_close(ucp_context_h context)
 {
+    unsigned type;
+
     while (context->resource_count > 0) {
         uct_config_release(context->resources[--context->resource_count].config);
     }
     while (context->md_count > 0) {
         uct_md_close(context->mds[--context->md_count]);
+    }
+    ucs_for_each_bit (type, context->memory_types) {
+        uct_ext_accel(type)->close();
     }
 }

@@ -253,9 +253,12 @@ void ucp_ep_retire_all(ucp_worker_h worker)
             ucp_ep_abort(ep);
         }
     }
-    while (!ucs_list_is_empty(&worker->deferred)) {
-        ucp_request_unref(ucs_list_extract_head(&worker->deferred, ucp_request_t, link), UCS_OK);
-    }
+    do {
+        while (!ucs_list_is_empty(&worker->deferred)) {
+            ucp_request_unref(ucs_list_extract_head(&worker->deferred, ucp_request_t, link),
+                              UCS_OK);
+        }
+    } while (ucp_device_drain(worker));
     ucs_list_for_each_safe (ep, next, &worker->eps, link) {
         ucp_ep_retire(ep);
     }

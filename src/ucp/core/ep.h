@@ -36,7 +36,8 @@ enum {
     UCP_EP_MAY_NEED_FLUSH = UCS_BIT(2),  /* see ucp_ep_note_work() */
     UCP_EP_HANDLES_ERRORS = UCS_BIT(3),  /* the user wants to know when the connection ends */
     UCP_EP_HAS_UNREAD_DATA = UCS_BIT(4), /* stream data, which the user can read only from here */
-    UCP_EP_FAILURE_UNLOGGED = UCS_BIT(5)
+    UCP_EP_FAILURE_UNLOGGED = UCS_BIT(5),
+    UCP_EP_PAUSED = UCS_BIT(6) /* it has a backlog; see backlog.h */
 };
 
 /* What an endpoint knows about its peer. */
@@ -79,6 +80,7 @@ typedef struct ucp_ep {
 
     void *states[UCP_SLOT_COUNT]; /* each feature's struct, made at its first use */
     const ucp_channel_t *channel;
+    struct ucp_backlog *backlog;
     ucp_ep_peer_t *peer;
     ucp_lanes_t lost_lanes;
     uint32_t requests; /* how many are attached */

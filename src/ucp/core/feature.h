@@ -49,6 +49,9 @@ typedef struct {
     size_t head_length;
     ucp_message_lanes_t lanes;
     uct_handler_t direct; /* if set, transports call this instead of the general dispatch */
+
+    /* Optional; see ucp_backlog_pause(). */
+    uint64_t (*pause_tag)(ucp_ep_h ep, const ucp_wire_head_t *head);
 } ucp_message_kind_t;
 
 typedef enum {

@@ -1,5 +1,7 @@
 #include <ucp/core/lane.h>
 
+#include <ucp/core/backlog.h>
+
 ucs_status_t ucp_lane_open(ucp_ep_h ep, ucp_lane_t lane, ucp_ep_h receiver)
 {
     const ucp_address_entry_t *entry = ep->peer->entries;
@@ -48,7 +50,11 @@ ucs_status_t ucp_lane_error(const ucp_ep_t *ep, ucp_lane_t lane)
 
 void ucp_lane_fail_ep(ucp_ep_h ep, uct_ep_h uct_ep)
 {
-    ucp_ep_fail(ep, uct_ext_ep_status(uct_ep), "%s", uct_ext_ep_query(uct_ep).reason);
+    if (ep->flags & UCP_EP_PAUSED) {
+        ucp_backlog_keep_failure(ep, uct_ep);
+    } else {
+        ucp_ep_fail(ep, uct_ext_ep_status(uct_ep), "%s", uct_ext_ep_query(uct_ep).reason);
+    }
 }
 
 void ucp_lanes_close(ucp_ep_h ep)

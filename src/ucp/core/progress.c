@@ -1,6 +1,7 @@
 /* Progress: polling the transports, dispatching what arrives, and attending to busy endpoints. */
 #include <ucp/core/queue.h>
 
+#include <ucp/core/backlog.h>
 #include <ucp/core/lane.h>
 
 void ucp_ep_deliver(ucp_ep_h ep, uint64_t id, ucp_payload_t message)
@@ -22,7 +23,9 @@ void ucp_ep_deliver(ucp_ep_h ep, uint64_t id, ucp_payload_t message)
     /* In shared memory the peer could change a head after we have checked it. */
     ucs_copy_small(&head, message.bytes, ucs_min(kind->head_length, sizeof(head)));
     ucp_payload_skip(&message, kind->head_length);
-    kind->handle(ep, &head, message);
+    if (ucs_likely(!(ep->flags & UCP_EP_PAUSED)) || !ucp_backlog_keep(ep, kind, &head, message)) {
+        kind->handle(ep, &head, message);
+    }
 }
 
 void ucp_dispatch(void *owner, void *data, size_t length, uct_ep_h source, unsigned id)
@@ -63,7 +66,7 @@ static __attribute__((cold)) unsigned ucp_inherit_progress(ucp_worker_h worker)
     }
     worker->inherited.in_progress = true;
     ucp_inherit_refuse(worker);
-    unsigned count = ucp_worker_attend(worker);
+    unsigned count = ucp_device_progress(worker) + ucp_worker_attend(worker);
     worker->inherited.in_progress = false;
     return count;
 }

@@ -1,7 +1,7 @@
 /* An endpoint's two queues of requests, the replies that they await, and message dispatch. */
 #pragma once
 
-#include <ucp/core/request.h>
+#include <ucp/core/device.h>
 
 /*
  * Attaches the request and runs its step, now or when its turn comes. The caller has a reference.
@@ -47,15 +47,10 @@ void ucp_dispatch(void *owner, void *data, size_t length, uct_ep_h source, unsig
 /* Hands a message to the handler of its kind. The endpoint is open. */
 void ucp_ep_deliver(ucp_ep_h ep, uint64_t id, ucp_payload_t message);
 
-/* Whether a direct handler may take a message whose head is one word. */
-UCS_INLINE bool ucp_dispatch_accepts(ucp_ep_h ep, size_t length)
+/* Whether a direct handler may take a message whose head is one word. If not, ucp_dispatch() must.
+ */
+UCS_INLINE bool ucp_dispatch_accepts(const ucp_ep_t *ep, size_t length)
 {
-    if (ucs_unlikely(ep == NULL || !ucp_ep_is_open(ep))) {
-        return false;
-    }
-    if (ucs_unlikely(length < UCP_WIRE_SINGLE_SIZE)) {
-        ucp_ep_fail_protocol(ep, "a message that is too short");
-        return false;
-    }
-    return true;
+    return ucs_likely(ep != NULL && ucp_ep_is_open(ep)) &&
+           ucs_likely(!(ep->flags & UCP_EP_PAUSED)) && ucs_likely(length >= UCP_WIRE_SINGLE_SIZE);
 }

@@ -28,6 +28,11 @@ enum {
     UCP_REQUEST_HARMLESS = UCS_BIT(4),  /* succeeds even if its endpoint fails */
     UCP_REQUEST_AT_ONCE = UCS_BIT(5),   /* FORCE_IMM_CMPL: its step does all of it, or nothing */
     UCP_REQUEST_IN_REGION = UCS_BIT(6), /* its data is from ucp_data_init_region() */
+    UCP_REQUEST_PAUSES = UCS_BIT(7),    /* its endpoint; see backlog.h */
+    UCP_REQUEST_IN_BATCH =
+        UCS_BIT(8), /* a put of device data: its call does not wait for the GPU */
+    UCP_REQUEST_READ_AHEAD =
+        UCS_BIT(9), /* its device data may be staged along with the one before */
 
     UCP_REQUEST_FAST = UCP_OP_ATTR_FLAG_FAST_CMPL,
     UCP_REQUEST_MULTI = UCP_OP_ATTR_FLAG_MULTI_SEND
@@ -327,16 +332,19 @@ UCS_INLINE size_t ucp_param_plain_length(const ucp_request_param_t *param, size_
     return ucp_dt_contiguous_length(datatype, count);
 }
 
-/* Like ucp_param_plain_length(), but also detects the buffer's memory type if that is needed. */
-UCS_INLINE size_t ucp_param_host_length(ucp_worker_h worker, const ucp_request_param_t *param,
-                                        const void *buffer, size_t count)
+/*
+ * Returns parameters that state the memory type of a call's contiguous buffer, so that no driver is
+ * asked about a host buffer again. They are `copy`, unless the call's own will do.
+ */
+UCS_INLINE const ucp_request_param_t *ucp_param_classify(ucp_worker_h worker,
+                                                         const ucp_request_param_t *param,
+                                                         const void *buffer, size_t count,
+                                                         ucp_request_param_t *copy)
 {
-    size_t length = ucp_param_plain_length(param, count);
-
-    return length == SIZE_MAX || (param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) ||
-                   ucp_memory_is_host(worker->context, buffer, length)
-               ? length
-               : SIZE_MAX;
+    return ucs_likely(worker->context->memory_types == 0) ||
+                   ucp_param_memory_type(param) == UCS_MEMORY_TYPE_HOST
+               ? param
+               : ucp_param_detect(worker->context, param, buffer, count, copy);
 }
 
 /*

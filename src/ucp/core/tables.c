@@ -119,6 +119,7 @@ static void ucp_lane_config_set_eager_sizes(ucp_lane_config_t *config)
     double bandwidth = model->ordered.bandwidth;
 
     model->scattered_rndv_floor = UCP_EAGER_IF_COPIED;
+    model->gpu_rndv_floor = UCP_EAGER_BESIDE_CMA;
     if (model->ordered.am.max_zcopy > 0) {
         model->rndv_floor = UCP_EAGER_ON_TCP;
     } else if (model->ordered.copies_by_cpu) {
@@ -129,6 +130,20 @@ static void ucp_lane_config_set_eager_sizes(ucp_lane_config_t *config)
         if (bandwidth < UCP_EAGER_SLOW_BANDWIDTH) {
             config->buffered_limit =
                 ucs_max((size_t)(bandwidth * UCP_EAGER_SLOW_SECONDS), UCP_EAGER_SLOW_LEAST);
+        }
+    }
+}
+
+static void ucp_lane_config_set_accels(ucp_context_h context, ucp_lane_config_t *config)
+{
+    unsigned type;
+
+    ucs_for_each_bit (type, context->copied_types) {
+        const uct_accel_t *accel = uct_ext_accel(type);
+        bool is_mapped = config->key.is_same_host && (context->ipc_types & UCS_BIT(type));
+        config->model.accels[type] = &accel->costs;
+        if (accel->grant != NULL && (is_mapped || config->key.is_loopback)) {
+            config->model.direct_types |= UCS_BIT(type);
         }
     }
 }
@@ -153,7 +168,7 @@ void ucp_tables_init(ucp_worker_h worker, ucp_lane_config_t *config)
     model->rndv_overhead = ucs_min(ucs_max(settings->rndv_overhead, 0.0), 1.0);
     model->copy_bandwidth =
         settings->copy_bandwidth > 0 ? settings->copy_bandwidth : UCP_DEFAULT_COPY_BANDWIDTH;
-    model->memory_types = worker->context->memory_types;
+    ucp_lane_config_set_accels(worker->context, config);
     model->copy_threshold = settings->copy_threshold;
     model->zcopy_threshold = settings->zcopy_threshold;
     model->rndv_threshold =

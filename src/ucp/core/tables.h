@@ -31,7 +31,7 @@ UCS_INLINE ucp_proto_t ucp_ep_select(ucp_ep_h ep, ucp_select_key_t key, size_t s
     const ucp_proto_table_t *table =
         tables != NULL ? &(*tables)[key.pattern][key.operation][key.buffer] : NULL;
 
-    return ucs_likely(table != NULL && table->ranges[0].lanes != 0)
+    return ucs_likely(table != NULL && table->ranges[0].proto != UCP_PROTO_NONE)
                ? ucp_proto_lookup(table, size)
                : ucp_tables_build_and_select(ep, key, size);
 }
@@ -43,8 +43,8 @@ UCS_INLINE ucp_proto_t ucp_ep_select(ucp_ep_h ep, ucp_select_key_t key, size_t s
 
 /* These two return their buffer. The second names the lanes, and the stripe of each if several. */
 const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char title[UCP_TITLE_MAX]);
-const char *ucp_lanes_text(const ucp_lane_config_t *config, ucp_lanes_t lanes,
-                           char text[UCP_CELL_MAX]);
+const char *ucp_lanes_text(const ucp_lane_config_t *config, ucs_memory_type_t type,
+                           ucp_lanes_t lanes, char text[UCP_CELL_MAX]);
 
 /* Whether the receiver may choose another protocol, from what it has measured. */
 bool ucp_may_adapt(const ucp_lane_config_t *config, ucp_select_key_t key, ucp_proto_t proto,

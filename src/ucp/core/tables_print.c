@@ -32,7 +32,7 @@ bool ucp_may_adapt(const ucp_lane_config_t *config, ucp_select_key_t key, ucp_pr
                    size_t size)
 {
     return config->model.adapts && ucp_proto_is_rndv(proto) && key.buffer != UCP_BUFFER_SCATTERED &&
-           size >= UCP_ADAPT_MIN_SIZE;
+           key.memory_type == UCS_MEMORY_TYPE_HOST && size >= UCP_ADAPT_MIN_SIZE;
 }
 
 static const char *ucp_lane_config_place(const ucp_lane_config_t *config)
@@ -42,15 +42,20 @@ static const char *ucp_lane_config_place(const ucp_lane_config_t *config)
                                       : "inter-node";
 }
 
-const char *ucp_lanes_text(const ucp_lane_config_t *config, ucp_lanes_t lanes,
-                           char text[UCP_CELL_MAX])
+const char *ucp_lanes_text(const ucp_lane_config_t *config, ucs_memory_type_t type,
+                           ucp_lanes_t lanes, char text[UCP_CELL_MAX])
 {
+    const uct_accel_t *accel = uct_ext_accel(type);
     double total = 0;
 
     ucp_for_each_lane (lane, lanes) {
         total += config->model.lanes[lane].bandwidth;
     }
     text[0] = '\0';
+    if (lanes == 0 && accel != NULL) {
+        snprintf(text, UCP_CELL_MAX, "%s/%s",
+                 config->key.is_loopback ? accel->copy_name : accel->ipc_name, accel->name);
+    }
     ucp_for_each_lane (lane, lanes) {
         if (ucp_lanes_count(lanes) > 1) {
             ucs_text_append(text, UCP_CELL_MAX, "%s%.0f%% on ", text[0] != '\0' ? " and " : "",
@@ -87,7 +92,9 @@ void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_s
                 ucs_size_to_text(range->max, last, sizeof(last)));
         sprintf(rows[count][1], "%s%s", may_change ? "(?) " : "",
                 ucp_proto_description(range->proto));
-        ucp_lanes_text(config, range->proto != UCP_PROTO_NONE ? range->lanes : 0, rows[count][2]);
+        if (range->proto != UCP_PROTO_NONE) {
+            ucp_lanes_text(config, key.memory_type, range->lanes, rows[count][2]);
+        }
         start = range->max + 1;
     }
     ucs_box_print(titles, rows, count, stream);

@@ -1,5 +1,5 @@
 /* Sleeping until there is work: one epoll descriptor over the interfaces' own and a signal. */
-#include <ucp/core/ep.h>
+#include <ucp/core/device.h>
 
 #include <ucs/arch/cpu.h>
 
@@ -118,7 +118,8 @@ ucs_status_t ucp_worker_arm(ucp_worker_h worker)
             (*feature)->worker_sleep(worker);
         }
     }
-    if (eventfd_read(worker->signal_fd, &signals) == 0 || ucp_wakeup_has_work(worker)) {
+    if (eventfd_read(worker->signal_fd, &signals) == 0 || ucp_wakeup_has_work(worker) ||
+        !ucp_device_arm(worker)) {
         status = UCS_ERR_BUSY;
     }
     for (unsigned i = 0; i < worker->context->resource_count && status == UCS_OK; i++) {

@@ -6,6 +6,7 @@
 
 #include <ucp/core/feature.h>
 #include <ucp/core/lane_config.h>
+#include <ucp/mem/copier.h>
 
 #include <ucs/async/watch.h>
 #include <ucs/datastruct/pool.h>
@@ -42,6 +43,11 @@ typedef struct ucp_worker {
 
     /* How often each protocol has moved a request's data. Gets are counted apart, at index 1. */
     uint64_t transfers[2][UCP_PROTO_COUNT];
+
+    ucp_copier_t copier;
+    ucs_list_link_t device_atomics; /* requests, oldest first */
+    bool has_done_device_atomics;
+    uct_worker_cb_id_t device_progress_id;
 
     ucp_context_h context;
     uint64_t id;

@@ -97,7 +97,7 @@ ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr)
                  context->params.mt_workers_shared ? UCS_THREAD_MODE_MULTI
                                                    : UCS_THREAD_MODE_SINGLE);
     UCP_SET_ATTR(attr, UCP_ATTR_FIELD_MEMORY_TYPES, memory_types,
-                 UCS_BIT(UCS_MEMORY_TYPE_HOST) | context->memory_types);
+                 UCS_BIT(UCS_MEMORY_TYPE_HOST) | ucp_resources_present_types(context));
     if (attr->field_mask & UCP_ATTR_FIELD_NAME) {
         ucp_name_entity(attr->name, context->name, context);
     }

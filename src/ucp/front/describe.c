@@ -8,6 +8,29 @@
 #include <string.h>
 #include <strings.h>
 
+static void ucp_print_resource(unsigned index, unsigned md, unsigned device, const char *transport,
+                               const char *device_name, FILE *stream)
+{
+    fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- %s/%s\n", index, md, device,
+            transport, device_name);
+}
+
+/* An accelerator has neither a memory domain nor an interface, so the numbers only go on. */
+static void ucp_print_accels(ucp_context_h context, FILE *stream)
+{
+    unsigned index = context->resource_count, md = context->md_count;
+
+    for (uint64_t left = ucp_resources_present_types(context); left != 0; md++) {
+        const uct_accel_t *accel = uct_ext_accel(__builtin_ctzl(left));
+        const unsigned device = index;
+        ucp_print_resource(index++, md, device, accel->copy_name, accel->name, stream);
+        if (context->ipc_types & accel->memory_types) {
+            ucp_print_resource(index++, md, device, accel->ipc_name, accel->name, stream);
+        }
+        left &= ~accel->memory_types;
+    }
+}
+
 /* Open MPI reads the resource lines to decide whether to use this library at all. */
 void ucp_context_print_info(ucp_context_h context, FILE *stream)
 {
@@ -23,9 +46,10 @@ void ucp_context_print_info(ucp_context_h context, FILE *stream)
         while (strcmp(context->resources[device].desc.dev_name, resource->desc.dev_name) != 0) {
             device++;
         }
-        fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- %s/%s\n", i,
-                resource->md, device, resource->desc.tl_name, resource->desc.dev_name);
+        ucp_print_resource(i, resource->md, device, resource->desc.tl_name, resource->desc.dev_name,
+                           stream);
     }
+    ucp_print_accels(context, stream);
     fprintf(stream, "#\n");
 }
 

@@ -158,7 +158,8 @@ ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FI
         if (estimate->refusal != NULL) {
             fprintf(stream, "refused: %s\n", estimate->refusal);
         } else {
-            ucp_explain_candidate(&choice, proto, ucp_lanes_text(config, estimate->lanes, lanes),
+            ucp_explain_candidate(&choice, proto,
+                                  ucp_lanes_text(config, key.memory_type, estimate->lanes, lanes),
                                   stream);
         }
     }

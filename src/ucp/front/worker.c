@@ -77,6 +77,9 @@ static void ucp_worker_init(ucp_worker_h worker, ucp_context_h context,
 
     ucs_list_head_init(&worker->busy_eps);
     ucs_list_head_init(&worker->deferred);
+    ucs_list_head_init(&worker->device_atomics);
+    ucp_copier_init(&worker->copier, UCP_WORKER_PINNED_SIZE);
+    worker->device_progress_id = UCS_CALLBACKQ_ID_NULL;
     ucs_list_head_init(&worker->eps);
     ucs_list_head_init(&worker->retired_eps);
     ucp_worker_init_features(worker);
@@ -165,7 +168,7 @@ static ucs_status_t ucp_worker_open(ucp_worker_h worker, const ucp_worker_params
         ucs_error("this worker's own address %s: check the bandwidths that are set", fault);
         return UCS_ERR_INVALID_PARAM;
     }
-    return ucp_wakeup_init(worker, params);
+    return ucp_device_open(worker) ?: ucp_wakeup_init(worker, params);
 }
 
 ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t *params,
@@ -196,6 +199,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
         uct_ext_iface_begin_close(worker->ifaces[i].handle);
     }
     ucp_ep_retire_all(worker);
+    ucp_device_close(worker); /* first, since the GPU may still have a wake-up to write */
     ucp_wakeup_cleanup(worker);
     for (int slot = UCP_SLOT_COUNT - 1; slot >= 0; slot--) {
         if (ucp_features[slot]->worker_cleanup != NULL) {

@@ -1,4 +1,4 @@
-#include <ucp/mem/data.h>
+#include <ucp/mem/stage.h>
 
 #include <ucs/debug/log.h>
 
@@ -29,108 +29,64 @@ void ucp_dt_destroy(ucp_datatype_t datatype)
     }
 }
 
-ucs_memory_type_t ucp_memory_detect(ucp_context_h context, const void *buffer, size_t length,
-                                    ucs_sys_device_t *device_p)
+/* As in UCX, all entries must have one memory type. */
+static ucs_status_t ucp_data_add_buffer(ucp_data_t *data, ucp_context_h context, const void *buffer,
+                                        size_t length, const ucp_request_param_t *param)
 {
-    unsigned type;
-
-    ucs_for_each_bit (type, length > 0 ? context->memory_types : 0) {
-        if (uct_ext_memory_ops(type)->detect(buffer, length, device_p)) {
-            return type;
+    if (length > 0 && context->memory_types != 0) {
+        ucs_memory_type_t type =
+            ucp_memory_detect(context, buffer, length, ucp_param_memory_type(param),
+                              ucp_param_memh(param), &data->device);
+        if (data->length > 0 && type != data->memory_type) {
+            ucs_error("the entries of an IOV have different memory types: %s and %s",
+                      ucs_memory_type_names[data->memory_type], ucs_memory_type_names[type]);
+            return UCS_ERR_INVALID_PARAM;
         }
+        data->memory_type = type;
     }
-    return UCS_MEMORY_TYPE_HOST;
-}
-
-ucs_status_t ucp_memory_classify(ucp_context_h context, const void *buffer, size_t length,
-                                 ucs_memory_type_t hint, uint8_t *type_p,
-                                 ucs_sys_device_t *device_p)
-{
-    if (hint != UCS_MEMORY_TYPE_HOST && hint != UCS_MEMORY_TYPE_UNKNOWN &&
-        ((unsigned)hint > UCS_MEMORY_TYPE_LAST || !(context->memory_types & UCS_BIT(hint)))) {
-        ucs_error("this buffer is of memory type %d, which this context does not support", hint);
-        return UCS_ERR_UNSUPPORTED;
-    }
-
-    /* Only detection finds the device, and programs give device hints for host buffers too. */
-    *type_p =
-        hint == UCS_MEMORY_TYPE_HOST ? hint : ucp_memory_detect(context, buffer, length, device_p);
+    data->length += length;
     return UCS_OK;
 }
 
-/* Copies a buffer of this type out to host memory, or in from there. Logs a failure. */
-static ucs_status_t ucp_memory_copy(ucs_memory_type_t type, void *buffer, void *host, size_t length,
-                                    bool is_out)
-{
-    if (type == UCS_MEMORY_TYPE_HOST || length == 0) {
-        ucs_copy_small(is_out ? host : buffer, is_out ? buffer : host, length);
-        return UCS_OK;
-    }
-
-    const uct_memory_ops_t *ops = uct_ext_memory_ops(type);
-    ucs_status_t status =
-        is_out ? ops->copy_out(host, buffer, length) : ops->copy_in(buffer, host, length);
-    if (status != UCS_OK) {
-        ucs_error("cannot copy %zu bytes %s %s memory at %p: %s", length, is_out ? "from" : "to",
-                  ucs_memory_type_names[type], buffer, ucs_status_string(status));
-    }
-    return status;
-}
-
-ucs_status_t ucp_memory_read(ucp_context_h context, void *host_dest, const void *source,
-                             size_t length)
-{
-    ucs_sys_device_t device;
-    return ucp_memory_copy(ucp_memory_detect(context, source, length, &device), (void *)source,
-                           host_dest, length, true);
-}
-
-/* As in UCX, all entries must have one memory type. */
-static ucs_status_t ucp_data_init_iov(ucp_data_t *data, ucp_context_h context, size_t count,
-                                      ucs_memory_type_t hint)
+static ucs_status_t ucp_data_add_buffers(ucp_data_t *data, ucp_context_h context, size_t count,
+                                         const ucp_request_param_t *param)
 {
     const ucp_dt_iov_t *entries = data->buffer;
+    ucs_status_t status = UCS_OK;
 
-    data->entry_offset = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (entries[i].length > 0 && context->memory_types != 0) {
-            uint8_t before = data->memory_type;
-            ucp_memory_classify(context, entries[i].buffer, entries[i].length, hint,
-                                &data->memory_type, &data->device);
-            if (data->length > 0 && data->memory_type != before) {
-                ucs_error("entry %zu of an IOV has another memory type than those before it", i);
-                ucp_data_init_bytes(data, NULL, 0);
-                return UCS_ERR_INVALID_PARAM;
-            }
-        }
-        data->length += entries[i].length;
+    if (data->kind == UCP_DATATYPE_CONTIG) {
+        status =
+            ucp_data_add_buffer(data, context, data->buffer,
+                                ucp_dt_contiguous_length(ucp_param_datatype(param), count), param);
     }
-    data->kind = UCP_DATATYPE_IOV;
-    return UCS_OK;
+    for (size_t i = 0; data->kind == UCP_DATATYPE_IOV && i < count && status == UCS_OK; i++) {
+        status = ucp_data_add_buffer(data, context, entries[i].buffer, entries[i].length, param);
+    }
+
+    status = status ?: ucp_memory_check(context, data->memory_type);
+    if (status != UCS_OK) {
+        ucp_data_init_bytes(data, NULL, 0);
+    }
+    return status;
 }
 
 ucs_status_t ucp_data_init_other(ucp_data_t *data, ucp_context_h context, const void *buffer,
                                  size_t count, const ucp_request_param_t *param, bool is_source)
 {
-    ucp_datatype_t datatype = ucp_param_datatype(param);
-    size_t length = ucp_dt_is_contiguous(datatype) ? ucp_dt_contiguous_length(datatype, count) : 0;
-    ucs_memory_type_t hint = param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE
-                                 ? param->memory_type
-                                 : UCS_MEMORY_TYPE_UNKNOWN;
+    const ucp_datatype_t datatype = ucp_param_datatype(param);
+    const ucs_memory_type_t hint = ucp_param_memory_type(param);
 
-    ucp_data_init_bytes(data, buffer, 0);
-    ucs_status_t status =
-        ucp_memory_classify(context, buffer, length, hint, &data->memory_type, &data->device);
-    if (status != UCS_OK) {
-        return status;
+    *data = (ucp_data_t){(void *)buffer,
+                         .must_wait = param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
+    if (!ucp_memory_is_known(context, hint)) {
+        return ucp_memory_check(context, hint);
     }
 
     switch (datatype & UCP_DATATYPE_CLASS_MASK) {
     case UCP_DATATYPE_CONTIG:
-        data->length = length;
-        return UCS_OK;
     case UCP_DATATYPE_IOV:
-        return ucp_data_init_iov(data, context, count, hint);
+        data->kind = datatype & UCP_DATATYPE_CLASS_MASK;
+        return ucp_data_add_buffers(data, context, count, param);
     case UCP_DATATYPE_GENERIC: {
         const ucp_dt_generic_t *generic = data->generic = ucp_dt_generic(datatype);
         data->buffer = is_source ? generic->ops.start_pack(generic->context, buffer, count)
@@ -143,6 +99,35 @@ ucs_status_t ucp_data_init_other(ucp_data_t *data, ucp_context_h context, const 
         ucs_error("this operation does not take a datatype of class %u",
                   (unsigned)(datatype & UCP_DATATYPE_CLASS_MASK));
         return UCS_ERR_INVALID_PARAM;
+    }
+}
+
+const ucp_request_param_t *ucp_param_detect(ucp_context_h context, const ucp_request_param_t *param,
+                                            const void *buffer, size_t count,
+                                            ucp_request_param_t *copy)
+{
+    const ucp_datatype_t datatype = ucp_param_datatype(param);
+
+    if (!ucp_dt_is_contiguous(datatype) ||
+        !ucp_memory_is_known(context, ucp_param_memory_type(param))) {
+        return param;
+    }
+
+    /* A program that was built with older headers has a shorter struct. */
+    memcpy(copy, param, offsetof(ucp_request_param_t, memh));
+    copy->memh = ucp_param_memh(param);
+    copy->memory_type =
+        ucp_memory_type_of(context, buffer, ucp_dt_contiguous_length(datatype, count), param);
+    copy->op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    return copy;
+}
+
+void ucp_data_finish_other(ucp_data_t *data)
+{
+    if (data->kind == UCP_DATATYPE_GENERIC) {
+        data->generic->ops.finish(data->buffer); /* which may destroy the type */
+    } else {
+        ucp_stage_free(data);
     }
 }
 
@@ -201,16 +186,27 @@ size_t ucp_data_take_buffers(ucp_data_t *data, struct iovec *buffers, size_t max
     return count;
 }
 
+void ucp_data_skip(ucp_data_t *data, size_t length)
+{
+    while (length > 0) {
+        length -= ucp_data_take_piece(data, length).iov_len;
+    }
+}
+
 /* Copies the next bytes of contiguous or IOV data. After a failure the data has not advanced. */
 static ucs_status_t ucp_data_walk(ucp_data_t *data, char *host, size_t length, bool is_out)
 {
     ucp_data_t next = *data;
+    ucs_status_t status;
 
     while (length > 0) {
         struct iovec piece = ucp_data_take_piece(&next, length);
-        ucs_status_t status =
-            ucp_memory_copy(data->memory_type, piece.iov_base, host, piece.iov_len, is_out);
-        if (status != UCS_OK) {
+        if (data->memory_type == UCS_MEMORY_TYPE_HOST || piece.iov_len == 0) {
+            ucs_copy_small(is_out ? host : piece.iov_base, is_out ? piece.iov_base : host,
+                           piece.iov_len);
+        } else if ((status = uct_ext_accel(data->memory_type)
+                                 ->copy_now(piece.iov_base, host, piece.iov_len, is_out)) !=
+                   UCS_OK) {
             return status;
         }
         host += piece.iov_len;
@@ -226,6 +222,8 @@ size_t ucp_data_pack(ucp_data_t *data, void *dest, size_t max)
 
     if (ucs_likely(ucp_data_is_plain(data))) {
         ucs_copy_small(dest, ucp_data_here(data), length);
+    } else if (ucp_data_is_staged(data)) {
+        return length > 0 ? ucp_stage_pack(data, dest, length) : 0;
     } else if (data->kind != UCP_DATATYPE_GENERIC) {
         return ucp_data_walk(data, dest, length, true) == UCS_OK ? length : 0;
     } else if (length > 0) {

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include <ucp/context/context.h>
+#include <ucp/mem/memory_type.h>
 
 #include <ucs/arch/cpu.h>
 
@@ -15,40 +15,23 @@ typedef struct {
     void *context;
 } ucp_dt_generic_t;
 
+/* For host memory, must_wait, device, stage and region_owner are not set. */
 typedef struct {
     void *buffer; /* the bytes, the IOV entry at `offset`, or a generic type's state */
     size_t length;
     size_t offset;
-    uint8_t kind;            /* enum ucp_dt_type */
-    uint8_t memory_type;     /* ucs_memory_type_t; host for a generic datatype */
-    ucs_sys_device_t device; /* not set for host memory */
+    uint8_t kind;        /* enum ucp_dt_type */
+    uint8_t memory_type; /* ucs_memory_type_t; host for a generic datatype */
+    bool must_wait;      /* copies wait for the GPU, since the call must not leave a request */
+    ucs_sys_device_t device;
     union {
         size_t entry_offset; /* within the IOV entry */
         const ucp_dt_generic_t *generic;
         uint64_t region; /* the id of our region that a peer's put or get names */
     };
+    struct ucp_copy *stage;     /* see stage.h */
+    ucp_context_h region_owner; /* NULL unless it is a region's */
 } ucp_data_t;
-
-/* Host memory is whatever no other type claims. For host memory, *device_p is not set. */
-ucs_memory_type_t ucp_memory_detect(ucp_context_h context, const void *buffer, size_t length,
-                                    ucs_sys_device_t *device_p);
-
-/* In a context that has only host memory, this makes no call. */
-UCS_INLINE bool ucp_memory_is_host(ucp_context_h context, const void *buffer, size_t length)
-{
-    ucs_sys_device_t device;
-    return ucs_likely(context->memory_types == 0) ||
-           ucp_memory_detect(context, buffer, length, &device) == UCS_MEMORY_TYPE_HOST;
-}
-
-/* Sets *type_p by the user's hint, or by detection if that is unknown. Logs a failure. */
-ucs_status_t ucp_memory_classify(ucp_context_h context, const void *buffer, size_t length,
-                                 ucs_memory_type_t hint, uint8_t *type_p,
-                                 ucs_sys_device_t *device_p);
-
-/* Copies from a buffer of any memory type. */
-ucs_status_t ucp_memory_read(ucp_context_h context, void *host_dest, const void *source,
-                             size_t length);
 
 UCS_INLINE ucp_datatype_t ucp_param_datatype(const ucp_request_param_t *param)
 {
@@ -78,6 +61,11 @@ UCS_INLINE void ucp_data_init_bytes(ucp_data_t *data, const void *buffer, size_t
 ucs_status_t ucp_data_init_other(ucp_data_t *data, ucp_context_h context, const void *buffer,
                                  size_t count, const ucp_request_param_t *param, bool is_source);
 
+/* The slow path of ucp_param_classify(). */
+const ucp_request_param_t *ucp_param_detect(ucp_context_h context, const ucp_request_param_t *param,
+                                            const void *buffer, size_t count,
+                                            ucp_request_param_t *copy);
+
 /*
  * For a generic datatype this calls start_pack or start_unpack, and ucp_data_finish() calls finish.
  * After a failure the data is empty.
@@ -95,10 +83,14 @@ UCS_INLINE ucs_status_t ucp_data_init(ucp_data_t *data, ucp_context_h context, c
     return UCS_OK;
 }
 
-UCS_INLINE void ucp_data_finish(ucp_data_t *data)
+/* Makes data of a range of contiguous data. */
+static inline void ucp_data_init_part(ucp_data_t *part, const ucp_data_t *whole, size_t offset,
+                                      size_t length)
 {
-    if (ucs_unlikely(data->kind == UCP_DATATYPE_GENERIC)) {
-        data->generic->ops.finish(data->buffer); /* which may destroy the type */
+    ucp_data_init_bytes(part, UCS_PTR_BYTE_OFFSET(whole->buffer, offset), length);
+    if (whole->memory_type != UCS_MEMORY_TYPE_HOST) {
+        *part = (ucp_data_t){part->buffer, length, .memory_type = whole->memory_type,
+                             .device = whole->device};
     }
 }
 
@@ -115,10 +107,25 @@ UCS_INLINE bool ucp_data_is_plain(const ucp_data_t *data)
 
 _Static_assert(UCP_DATATYPE_CONTIG == 0 && UCS_MEMORY_TYPE_HOST == 0, "see ucp_data_is_plain()");
 
-/* Whether packing calls a user's or a device's function, which may pack less than is asked. */
+void ucp_data_finish_other(ucp_data_t *data);
+
+UCS_INLINE void ucp_data_finish(ucp_data_t *data)
+{
+    if (ucs_unlikely(!ucp_data_is_plain(data))) {
+        ucp_data_finish_other(data);
+    }
+}
+
+/* Whether packing may give less than is asked: a user's function, or a chunk of device memory. */
 UCS_INLINE bool ucp_data_may_pack_less(const ucp_data_t *data)
 {
     return data->kind == UCP_DATATYPE_GENERIC || data->memory_type != UCS_MEMORY_TYPE_HOST;
+}
+
+/* Whether packing or unpacking this data involves copies in the background; see stage.h. */
+UCS_INLINE bool ucp_data_is_staged(const ucp_data_t *data)
+{
+    return ucs_unlikely(data->memory_type != UCS_MEMORY_TYPE_HOST) && !data->must_wait;
 }
 
 UCS_INLINE size_t ucp_data_left(const ucp_data_t *data)
@@ -132,7 +139,13 @@ UCS_INLINE void *ucp_data_here(const ucp_data_t *data)
     return UCS_PTR_BYTE_OFFSET(data->buffer, data->offset);
 }
 
-/* Packs up to max of the bytes that are left, and returns how many. A failure gives 0. */
+/* Advances contiguous or IOV data. */
+void ucp_data_skip(ucp_data_t *data, size_t length);
+
+/*
+ * Packs up to max of the bytes that are left, and returns how many. A failure gives 0. Device data
+ * that does not wait needs core/device.h, for this and for unpacking.
+ */
 size_t ucp_data_pack(ucp_data_t *data, void *dest, size_t max);
 
 ucs_status_t ucp_data_unpack_other(ucp_data_t *data, const void *source, size_t length);

@@ -63,8 +63,10 @@ static void ucp_mem_register(ucp_mem_h mem)
         }
     }
 
+    /* Every atomic on device memory comes to us as a message; see device_atomic.h. */
     mem->domain = mem->context->domain;
-    if (mem->domain.md != UCP_NO_MD && mem->handles[mem->domain.md] == UCT_MEM_HANDLE_NULL) {
+    if (mem->memory_type != UCS_MEMORY_TYPE_HOST ||
+        (mem->domain.md != UCP_NO_MD && mem->handles[mem->domain.md] == UCT_MEM_HANDLE_NULL)) {
         mem->domain = (ucp_atomic_domain_t){true, UCP_NO_MD};
     }
 }
@@ -84,8 +86,47 @@ static ucs_status_t ucp_mem_open_to_kernel(ucp_mem_h mem)
     return UCS_OK;
 }
 
+/* Allocates device memory, or finds the type of the user's. Then lets GPUs on this host reach it.
+ */
+static ucs_status_t ucp_mem_classify(ucp_mem_h mem, ucs_memory_type_t hint, bool must_allocate)
+{
+    ucp_context_h context = mem->context;
+    void *address = (void *)mem->address;
+    ucs_status_t status;
+
+    if (must_allocate || !ucp_memory_is_known(context, hint)) {
+        status = ucp_memory_check(context, hint)
+                     ?: uct_ext_accel(hint)->allocate(hint, mem->length, &address);
+        if (status != UCS_OK) {
+            return status;
+        }
+        mem->address = (uintptr_t)address;
+        mem->is_device_allocation = true;
+    }
+    if (hint != UCS_MEMORY_TYPE_HOST && mem->length > 0) {
+        mem->memory_type = uct_ext_accel_detect(context->memory_types, address, &mem->device);
+    }
+    mem->memory_type = must_allocate ? hint : mem->memory_type;
+    if (mem->memory_type == UCS_MEMORY_TYPE_HOST) {
+        return UCS_OK;
+    }
+
+    const uct_accel_t *accel = uct_ext_accel(mem->memory_type);
+    status =
+        ucp_memory_check(context, mem->memory_type) ?: accel->queue_id(address, &mem->queue_id);
+    mem->queue_id++;
+    if (status == UCS_OK && accel->grant != NULL) {
+        accel->grant(address, mem->length, context->ipc_types & UCS_BIT(mem->memory_type),
+                     &mem->gpu_key);
+    }
+    return status;
+}
+
 static void ucp_mem_free(ucp_mem_h mem)
 {
+    if (mem->gpu_key.grant != 0) {
+        uct_ext_accel(mem->memory_type)->revoke(&mem->gpu_key);
+    }
     if (mem->kernel_md != NULL) {
         uct_ext_region_close(mem->kernel_md, &mem->kernel_key);
     }
@@ -96,6 +137,9 @@ static void ucp_mem_free(ucp_mem_h mem)
     }
     if (mem->allocation.address != NULL) {
         uct_mem_free(&mem->allocation);
+    }
+    if (mem->is_device_allocation) {
+        uct_ext_accel(mem->memory_type)->free((void *)mem->address);
     }
     free(mem);
 }
@@ -108,9 +152,9 @@ static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, uns
         ucs_error("only this process's own memory can be mapped");
         return UCS_ERR_UNSUPPORTED;
     }
-    if ((flags & UCP_MEM_MAP_ALLOCATE) && hint != UCS_MEMORY_TYPE_HOST &&
+    if ((flags & UCP_MEM_MAP_FIXED) && hint != UCS_MEMORY_TYPE_HOST &&
         hint != UCS_MEMORY_TYPE_UNKNOWN) {
-        ucs_error("only host memory can be allocated");
+        ucs_error("only host memory can be allocated at a fixed address");
         return UCS_ERR_UNSUPPORTED;
     }
 
@@ -152,15 +196,10 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     mem->address = (uintptr_t)address;
     mem->length = params->length;
     mem->access = ucp_mem_access(UCP_PARAM(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot, UINT_MAX));
-    if ((flags & UCP_MEM_MAP_ALLOCATE) && mem->length > 0) {
-        status = ucp_mem_allocate(mem, flags & UCP_MEM_MAP_FIXED);
-    } else {
-        status = ucp_memory_classify(context, address, mem->length, hint, &mem->memory_type,
-                                     &mem->device);
-    }
-    if (mem->memory_type != UCS_MEMORY_TYPE_HOST) {
-        mem->access &= ~UCT_MD_MEM_ACCESS_REMOTE_ATOMIC; /* no atomic domain covers it */
-    }
+    bool must_allocate = (flags & UCP_MEM_MAP_ALLOCATE) && mem->length > 0;
+    status = must_allocate && (hint == UCS_MEMORY_TYPE_HOST || hint == UCS_MEMORY_TYPE_UNKNOWN)
+                 ? ucp_mem_allocate(mem, flags & UCP_MEM_MAP_FIXED)
+                 : ucp_mem_classify(mem, hint, must_allocate);
     status = status ?: ucp_mem_open_to_kernel(mem);
     if (status == UCS_OK) {
         ucp_mem_register(mem);
@@ -195,6 +234,12 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h mem)
     while (__atomic_load_n(&mem->refs, __ATOMIC_ACQUIRE) > 0 && mem->pid == getpid()) {
         usleep(UCP_MEM_REF_POLL_US);
     }
+
+    /* No further copy starts in the region, but the GPU may not have finished those that have. */
+    if (mem->memory_type != UCS_MEMORY_TYPE_HOST &&
+        __atomic_load_n(&context->region_copies, __ATOMIC_ACQUIRE) > 0) {
+        uct_ext_accel(mem->memory_type)->wait_for_all();
+    }
     ucp_mem_free(mem);
     return UCS_OK;
 }
@@ -206,6 +251,7 @@ void ucp_mem_cleanup(ucp_context_h context)
         ucp_mem_h mem = context->regions.slots[i].object;
         if (mem != NULL) {
             mem->allocation.address = NULL;
+            mem->is_device_allocation = false;
             ucp_mem_free(mem);
         }
     }

@@ -16,6 +16,9 @@ typedef struct ucp_mem {
     pid_t pid;          /* of the process that mapped it */
     uct_md_h kernel_md; /* through which peers copy by system calls; or NULL */
     uct_region_key_t kernel_key;
+    uct_accel_key_t gpu_key; /* for device memory; or zeros */
+    uint64_t queue_id;       /* that of its accelerator, plus 1; 0 for host memory */
+    bool is_device_allocation;
     uct_allocated_memory_t allocation; /* its address is NULL for the user's own memory */
     uct_mem_h handles[];               /* for each of the context's mds; NULL where there is none */
 } ucp_mem_t;
@@ -71,6 +74,9 @@ static inline void ucp_data_init_region(ucp_data_t *data, const ucp_mem_t *mem, 
     data->memory_type = mem->memory_type;
     data->device = mem->device;
     data->region = mem->id;
+    data->must_wait = false;
+    data->stage = NULL;
+    data->region_owner = mem->context;
 }
 
 /* Returns the region of such data with a reference, or NULL if it has been unmapped. */

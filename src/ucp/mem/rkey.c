@@ -38,6 +38,9 @@ ucs_status_t ucp_memh_pack(ucp_mem_h mem, const ucp_memh_pack_params_t *params, 
                                   .kernel_key = mem->kernel_key,
                                   .domain = mem->domain,
                                   .memory_type = mem->memory_type};
+    if (mem->memory_type != UCS_MEMORY_TYPE_HOST) {
+        packed->gpu_key = mem->gpu_key;
+    }
     ucp_packed_md_key_t *entry = (ucp_packed_md_key_t *)(packed + 1);
     for (unsigned i = 0; i < context->md_count; i++) {
         if (mem->handles[i] != UCT_MEM_HANDLE_NULL) {
@@ -154,10 +157,14 @@ ucs_status_t ucp_rkey_unpack(ucp_context_h context, const void *buffer, const uc
                          .access = packed->access,
                          .region = packed->region,
                          .context_id = packed->context_id,
-                         .by_kernel.key = packed->kernel_key,
                          .domain = packed->domain,
                          .memory_type = packed->memory_type,
                          .refs = 1};
+    if (rkey->memory_type == UCS_MEMORY_TYPE_HOST) {
+        rkey->by_kernel.key = packed->kernel_key;
+    } else {
+        rkey->by_gpu = packed->gpu_key;
+    }
     ucp_rkey_unpack_entries(context, mapper, packed, rkey);
     *rkey_p = rkey;
     return UCS_OK;

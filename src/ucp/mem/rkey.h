@@ -17,6 +17,7 @@ typedef struct ucp_rkey {
     uint64_t region;
     uint64_t context_id;
     uct_remote_region_t by_kernel;
+    uct_accel_key_t by_gpu;
     ucp_atomic_domain_t domain;
     uint8_t memory_type;
     uint32_t refs;     /* the program's, and one for each request that uses it */

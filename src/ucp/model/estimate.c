@@ -187,11 +187,43 @@ static bool ucp_is_byte_stream(const ucp_cost_t *cost)
     return cost->model->ordered.am.max_zcopy > 0 && ucp_is_plain_buffer(cost);
 }
 
+static const uct_accel_costs_t *ucp_cost_accel(const ucp_cost_t *cost)
+{
+    return cost->model->accels[cost->key.memory_type];
+}
+
+static bool ucp_is_direct(const ucp_cost_t *cost)
+{
+    return cost->model->direct_types & UCS_BIT(cost->key.memory_type);
+}
+
+/*
+ * The GPU's copies to and from host memory. The peer's buffer is taken to be like ours. Only the
+ * first and the last chunk are not hidden behind the transport.
+ */
+static void ucp_charge_staging(ucp_cost_t *cost)
+{
+    const uct_accel_costs_t *accel = ucp_cost_accel(cost);
+    const double per_byte = 2 / accel->host_bandwidth;
+
+    ucp_charge(cost, UCP_STAGE_SENDER, UCP_PART_SEND, accel->overhead);
+    ucp_charge(cost, UCP_STAGE_RECEIVER, UCP_PART_RECEIVE, accel->overhead);
+    ucp_charge(cost, UCP_STAGE_DELAY, UCP_PART_LATENCY, 2 * accel->latency);
+    if (ucp_is_beyond(cost, UCP_STAGE_CHUNK)) {
+        ucp_charge(cost, UCP_STAGE_DELAY, UCP_PART_COPY, UCP_STAGE_CHUNK * per_byte);
+    } else {
+        cost->stages[UCP_STAGE_DELAY][UCP_PART_COPY].m += per_byte;
+    }
+}
+
 /* Charges data that goes as messages. Without a bulk lane, the rails are byte streams. */
 static void ucp_charge_messages(ucp_cost_t *cost, bool may_stripe)
 {
     const ucp_lane_model_t *lane = &cost->model->ordered;
 
+    if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST) {
+        ucp_charge_staging(cost);
+    }
     ucp_charge_hop(cost, UCP_STAGE_RECEIVER);
     if (!ucp_is_byte_stream(cost)) {
         ucp_charge_fragments(cost, lane, lane->am.max_copy, true);
@@ -285,7 +317,7 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
     if (cost->key.buffer == UCP_BUFFER_SCATTERED && !can_stage) {
         return "it needs a contiguous buffer";
     }
-    if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST && !can_stage &&
+    if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST &&
         !(is_zcopy && (bulk->memory_types & UCS_BIT(cost->key.memory_type)))) {
         return "the lane does not reach this type of memory";
     }
@@ -378,8 +410,39 @@ static const char *ucp_charge_rndv_both(ucp_cost_t *cost, ucp_proto_t proto)
     return ucp_charge_rndv_get(cost, proto);
 }
 
+/* One copy by the GPU of `side`, straight between the two buffers. */
+static const char *ucp_charge_gpu_copy(ucp_cost_t *cost, ucp_stage_t side)
+{
+    const uct_accel_costs_t *accel = ucp_cost_accel(cost);
+
+    if (!ucp_is_direct(cost)) {
+        return "it needs device memory that the peer, on this host, can map";
+    }
+    ucp_charge(cost, side, UCP_PART_SEND, accel->overhead);
+    ucp_charge(cost, UCP_STAGE_DELAY, UCP_PART_LATENCY, accel->latency);
+    cost->stages[UCP_STAGE_WIRE][UCP_PART_WIRE].m += 1 / accel->device_bandwidth;
+    cost->estimate.lanes = 0;
+    return NULL;
+}
+
+static const char *ucp_charge_rndv_gpu(ucp_cost_t *cost, ucp_proto_t proto)
+{
+    ucp_charge_rts(cost);
+    return ucp_charge_gpu_copy(cost, UCP_STAGE_RECEIVER)
+               ?: cost->key.buffer == UCP_BUFFER_SCATTERED ? "it needs a contiguous buffer"
+                                                           : NULL;
+}
+
+static const char *ucp_charge_rma_gpu(ucp_cost_t *cost, ucp_proto_t proto)
+{
+    return ucp_charge_gpu_copy(cost, UCP_STAGE_SENDER);
+}
+
 static const char *ucp_charge_rma(ucp_cost_t *cost, ucp_proto_t proto)
 {
+    if (ucp_is_direct(cost)) {
+        return "on this host the GPU copies it, with no help from a lane";
+    }
     return ucp_charge_one_sided(cost, proto, UCP_STAGE_SENDER,
                                 cost->key.operation == UCP_OPERATION_PUT);
 }
@@ -426,8 +489,7 @@ static const char *ucp_charge_protocol(ucp_cost_t *cost, ucp_proto_t proto)
     if (!ucp_proto_serves(proto, cost->key.operation)) {
         return "it serves another operation";
     }
-    if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST &&
-        !(cost->model->memory_types & UCS_BIT(cost->key.memory_type))) {
+    if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST && ucp_cost_accel(cost) == NULL) {
         return "it moves only host memory";
     }
     if (cost->model->forbidden[cost->key.operation] & UCS_BIT(proto)) {

@@ -38,13 +38,14 @@ static unsigned ucp_model_broken_overrides(const ucp_model_t *model, const ucp_s
     bool is_rndv = ucp_proto_is_rndv(proto);
     bool is_rma = ucp_proto_kind(proto) == UCP_KIND_RMA;
     bool is_short = proto == UCP_PROTO_SHORT || proto == UCP_PROTO_RMA_SHORT;
-    bool is_zcopy = proto == UCP_PROTO_RMA_ZCOPY;
+    bool is_zcopy = proto == UCP_PROTO_RMA_ZCOPY || proto == UCP_PROTO_RMA_GPU;
     unsigned broken = 0;
 
     if (is_rndv && key->operation == UCP_OPERATION_SEND && model->rndv_threshold == UCS_SIZE_AUTO) {
         bool is_fast = key->pattern == UCP_PATTERN_FAST;
         size_t floor =
             key->buffer == UCP_BUFFER_SCATTERED ? model->scattered_rndv_floor : model->rndv_floor;
+        floor = proto == UCP_PROTO_RNDV_GPU ? ucs_min(floor, model->gpu_rndv_floor) : floor;
         if (ucp_model_breaks(span, is_fast ? model->fast_rndv_floor : floor, true)) {
             broken |= is_fast ? UCP_OVERRIDE_RNDV_SEND_NBR_THRESH : UCP_OVERRIDE_RNDV_FLOOR;
         }
@@ -52,7 +53,8 @@ static unsigned ucp_model_broken_overrides(const ucp_model_t *model, const ucp_s
     if (!is_rma && ucp_model_breaks(span, model->rndv_threshold, is_rndv)) {
         broken |= UCP_OVERRIDE_RNDV_THRESH;
     }
-    if (is_rndv && choice->estimates[wanted].refusal == NULL && proto != wanted) {
+    if (is_rndv && choice->estimates[wanted].refusal == NULL && proto != wanted &&
+        (proto != UCP_PROTO_RNDV_GPU || wanted == UCP_PROTO_RNDV_MESSAGE)) {
         broken |= UCP_OVERRIDE_RNDV_SCHEME;
     }
     if (is_rma && ucp_model_breaks(span, model->zcopy_threshold, is_zcopy)) {

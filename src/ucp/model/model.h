@@ -12,6 +12,10 @@
 
 BEGIN_C_DECLS
 
+/* Device data passes through host memory in chunks of this size: long enough to hide the cost
+ * of a copy, and short enough to start the pipeline soon. */
+#define UCP_STAGE_CHUNK (512 * 1024UL)
+
 #define UCP_MAX_LANES 8
 #define UCP_MAX_RAILS 4
 #define UCP_NO_LANE   UCP_MAX_LANES
@@ -83,7 +87,8 @@ typedef struct {
     bool is_irrevocable;  /* the peer's CPU would copy, and cannot be told to stop */
     bool adapts;          /* see adapt.h */
     double copy_bandwidth;
-    uint64_t memory_types; /* a bit for each type besides host that can be copied in and out */
+    const uct_accel_costs_t *accels[UCS_MEMORY_TYPE_LAST]; /* NULL for a type that we cannot copy */
+    uint64_t direct_types; /* a bit for each type that a GPU can copy to and from this peer's */
     double rndv_overhead;  /* of keeping track of a rendezvous, on each side */
 
     /* The lanes for stripes, which go by puts and gets, or without `bulk` by messages. */
@@ -98,6 +103,7 @@ typedef struct {
     size_t fast_rndv_floor; /* unless rndv_threshold is set, fast sends below this are eager */
     size_t rndv_floor;      /* the same for other sends: see eager_sizes.h */
     size_t scattered_rndv_floor;
+    size_t gpu_rndv_floor;                   /* the same where a GPU could copy it */
     ucp_proto_t scheme;                      /* UCX_RNDV_SCHEME, or UCP_PROTO_NONE for auto */
     uint32_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;

@@ -31,6 +31,8 @@
         "rndv/put/zcopy", NULL, "rendezvous zero-copy write to remote") \
     ROW(RNDV_BOTH, RNDV, ucp_charge_rndv_both, ucp_rndv_both, \
         "rndv/both/zcopy", NULL, "rendezvous, both sides copy") \
+    ROW(RNDV_GPU, RNDV, ucp_charge_rndv_gpu, ucp_rndv_gpu, \
+        "rndv/get/zcopy", NULL, "rendezvous, the GPU reads from remote") \
     ROW(RMA_MESSAGE, RMA, ucp_charge_rma_message, ucp_rma_message, \
         "put/am/bcopy", "get/am/bcopy", "by message") \
     ROW(RMA_SHORT, RMA, ucp_charge_rma, ucp_rma_device, \
@@ -39,6 +41,8 @@
         "put/offload/bcopy", "get/bcopy", "one-sided copy") \
     ROW(RMA_ZCOPY, RMA, ucp_charge_rma, ucp_rma_device, \
         "put/offload/zcopy", "get/zcopy", "one-sided zero-copy") \
+    ROW(RMA_GPU, RMA, ucp_charge_rma_gpu, ucp_rma_by_gpu, \
+        "put/offload/zcopy", "get/zcopy", "copied by the GPU") \
     ROW(RMA_PARTS, RMA, NULL, ucp_rma_parts, \
         "put/am/bcopy", "get/am/bcopy", "by messages on several rails") \
     ROW(RMA_KERNEL, RMA, NULL, ucp_rma_kernel, \

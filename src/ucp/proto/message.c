@@ -58,8 +58,9 @@ static void ucp_message_keep_buffered(ucp_request_t *request)
     ucp_send_t *send = ucp_send(request);
     size_t length = request->data.length;
 
-    if (send->operation != UCP_OPERATION_SEND || (request->flags & UCP_REQUEST_FAST) ||
-        (send->flags & UCP_AM_SEND_FLAG_RNDV) || config->model.rndv_threshold != UCS_SIZE_AUTO ||
+    if (send->operation != UCP_OPERATION_SEND || send->proto == UCP_PROTO_RNDV_GPU ||
+        (request->flags & UCP_REQUEST_FAST) || (send->flags & UCP_AM_SEND_FLAG_RNDV) ||
+        config->model.rndv_threshold != UCS_SIZE_AUTO ||
         (config->model.forbidden[UCP_OPERATION_SEND] & UCS_BIT(UCP_PROTO_FRAGMENTS))) {
         return;
     }
@@ -98,6 +99,13 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
     if (ucs_unlikely(is_at_once) &&
         (ucp_proto_is_rndv(send->proto) || send->operation == UCP_OPERATION_SEND_SYNC)) {
         return UCS_ERR_NO_RESOURCE;
+    }
+    if (ucp_data_is_staged(&request->data) && !ucp_proto_is_rndv(send->proto)) {
+        ucs_status_t status =
+            ucp_request_stage_out(request); /* before a failure would cost credit */
+        if (status != UCS_OK) {
+            return status;
+        }
     }
     if (request->out.id == UCP_WIRE_TAG) {
         bool is_kept_whole = !ucp_proto_is_rndv(send->proto) || send->is_buffered;
@@ -199,8 +207,10 @@ ucs_status_ptr_t ucp_message_send_checked(ucp_ep_h ep, const void *buffer, size_
                                           ucp_wire_id_t id)
 {
     ucp_worker_h worker = ep->worker;
-    size_t length = ucp_param_host_length(worker, param, buffer, count);
+    ucp_request_param_t copy;
 
+    param = ucp_param_classify(worker, param, buffer, count, &copy);
+    size_t length = ucp_param_plain_length(param, count);
     ucp_worker_lock(worker);
     return ucp_worker_leave(worker,
                             ucp_message_send_short(ep, buffer, count, word, param, id, length));

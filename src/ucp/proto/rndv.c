@@ -10,6 +10,9 @@ const ucp_adapt_t *ucp_rndv_adapt(const ucp_ep_t *ep)
 
 static ucs_status_t ucp_rndv_undo(ucp_request_t *request, ucs_status_t status)
 {
+    if (request->kind == UCP_REQUEST_SEND && ucp_rndv(request)->key.grant != 0) {
+        uct_ext_accel(request->data.memory_type)->revoke(&ucp_rndv(request)->key);
+    }
     ucp_transfer_release(request);
     free(ucp_send(request)->header_copy);
     if (ucp_rndv(request)->is_timed) {
@@ -21,8 +24,24 @@ static ucs_status_t ucp_rndv_undo(ucp_request_t *request, ucs_status_t status)
 static void ucp_rndv_init(ucp_request_t *request)
 {
     ucp_rndv(request)->is_timed = false;
+    ucp_rndv(request)->key.grant = 0;
     request->transfer.registered = 0;
     request->undo = ucp_rndv_undo;
+}
+
+/* The key takes the place of the rails' rkeys. */
+static bool ucp_rndv_grant(ucp_request_t *request)
+{
+    const ucp_data_t *data = &request->data;
+    uct_accel_key_t *key = &ucp_rndv(request)->key;
+
+    _Static_assert(sizeof(*key) <= sizeof(request->transfer.keys), "the key fits");
+    if (!uct_ext_accel(data->memory_type)
+             ->grant(data->buffer, data->length, !request->ep->config->key.is_loopback, key)) {
+        return false;
+    }
+    memcpy(request->transfer.keys, key, sizeof(*key));
+    return true;
 }
 
 bool ucp_rndv_expose(ucp_request_t *request, unsigned access, ucp_wire_buffer_t *buffer)
@@ -34,8 +53,11 @@ bool ucp_rndv_expose(ucp_request_t *request, unsigned access, ucp_wire_buffer_t 
     if (ucp_lanes_connect(request->ep, &request->transfer.lanes, false) != UCS_OK) {
         return false;
     }
-    if (ucp_transfer_register(request, access) &&
-        ucp_wire_pad(ucp_transfer_rkeys_length(request)) <= room) {
+    if (ucp_send(request)->proto == UCP_PROTO_RNDV_GPU && sizeof(uct_accel_key_t) <= room &&
+        request->data.length > 0 && ucp_rndv_grant(request)) {
+        out->rkeys_length = sizeof(uct_accel_key_t);
+    } else if (ucp_transfer_register(request, access) &&
+               ucp_wire_pad(ucp_transfer_rkeys_length(request)) <= room) {
         out->rkeys_length = ucp_transfer_rkeys_length(request);
     } else if (ucp_proto_is_rndv(ucp_send(request)->proto)) {
         ucp_send(request)->proto = UCP_PROTO_RNDV_MESSAGE;
@@ -68,13 +90,15 @@ ucs_status_t ucp_rndv_start(ucp_request_t *request)
     bool has_data = !ucp_proto_is_rndv(send->proto);
 
     /* A receiver that adapts takes BOTH as an offer of that, of GET and of MESSAGE. */
-    if (!has_data && ucp_rndv_adapts(request)) {
+    if (!has_data && ucp_rndv_adapts(request) &&
+        request->data.memory_type == UCS_MEMORY_TYPE_HOST) {
         send->proto = UCP_PROTO_RNDV_BOTH;
     }
     ucp_rndv_init(request);
-    request->transfer.lanes = has_data || send->proto == UCP_PROTO_RNDV_MESSAGE
-                                  ? 0
-                                  : ucp_transfer_choose(request, UINT8_MAX, true);
+    request->transfer.lanes =
+        has_data || send->proto == UCP_PROTO_RNDV_MESSAGE || send->proto == UCP_PROTO_RNDV_GPU
+            ? 0
+            : ucp_transfer_choose(request, UINT8_MAX, true);
     request->out.id = request->out.id == UCP_WIRE_AM ? UCP_WIRE_AM_RTS
                       : send->is_buffered            ? UCP_WIRE_TAG_BUFFERED_RTS
                                                      : UCP_WIRE_TAG_RTS;
@@ -120,6 +144,7 @@ bool ucp_rndv_check(ucp_ep_h ep, const ucp_wire_rts_t *rts, size_t available)
 
     if (proto >= UCP_PROTO_COUNT ||
         (!ucp_proto_is_rndv(proto) && ucp_proto_kind(proto) != UCP_KIND_EAGER) ||
+        (proto == UCP_PROTO_RNDV_GPU && rts->buffer.rkeys_length != sizeof(uct_accel_key_t)) ||
         ucp_rndv_tail_length(rts) > available) {
         ucp_ep_fail_protocol(ep, "a malformed RTS");
         return false;
@@ -154,7 +179,7 @@ void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t 
     if (request->refs.status == UCS_OK) {
         request->data.length = rts->length;
         if (!ucp_proto_is_rndv(proto)) {
-            ucp_request_set_error(request, ucp_data_unpack(&request->data, tail, rts->length));
+            ucp_request_set_error(request, ucp_request_unpack(request, tail, rts->length, 0));
         }
     }
     if (request->refs.status != UCS_OK || !ucp_proto_is_rndv(proto) || rts->length == 0) {
@@ -162,8 +187,14 @@ void ucp_rndv_receive(ucp_ep_h ep, ucp_request_t *request, const ucp_wire_rts_t 
         return;
     }
 
-    request->transfer.lanes =
-        ucp_transfer_choose(request, ucp_transfer_set_target(request, &rts->buffer, tail), true);
+    if (proto == UCP_PROTO_RNDV_GPU) {
+        memcpy(&ucp_rndv(request)->key, tail, sizeof(uct_accel_key_t));
+        request->transfer.address = rts->buffer.address;
+        request->transfer.lanes = 0;
+    } else {
+        request->transfer.lanes = ucp_transfer_choose(
+            request, ucp_transfer_set_target(request, &rts->buffer, tail), true);
+    }
     ucp_protocol(request, proto)->on_rts(request);
 }
 

@@ -50,7 +50,8 @@ const ucp_adapt_t *ucp_rndv_adapt(const ucp_ep_t *ep);
 typedef struct UCP_MAY_ALIAS {
     ucp_send_t send; /* the receiver uses only its proto */
     uint64_t peer_request;
-    bool is_timed; /* a receive that counts in the endpoint's `adapt` */
+    uct_accel_key_t key; /* to the sender's device buffer; or zeros */
+    bool is_timed;       /* a receive that counts in the endpoint's `adapt` */
 } ucp_rndv_t;
 
 UCP_REQUEST_AREA(ucp_rndv_t, ucp_rndv)

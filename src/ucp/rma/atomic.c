@@ -16,32 +16,23 @@ UCS_INLINE uint64_t ucp_atomic_load(const void *operand, size_t size)
     return wide;
 }
 
-/* Does all of an atomic, if its target is a peer's memory that is mapped here. */
-UCS_INLINE bool ucp_atomic_try_mapped(ucp_ep_h ep, const ucp_wire_atomic_t *atomic, void *result,
-                                      ucp_rkey_h rkey)
-{
-    void *word =
-        ucp_rma_direct(ep, rkey, atomic->access.address, atomic->access.length, UCP_RMA_ATOMIC);
-    if (word != NULL) {
-        ucp_atomic_apply(atomic, word, result);
-    }
-    return word != NULL && (result == NULL || ucp_rkey_is_still_live(rkey));
-}
-
-/* Any atomic that ucp_atomic_try_mapped() has not done. */
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_slow(ucp_ep_h ep, ucp_wire_atomic_t atomic,
+/* Any atomic that ucp_atomic() does not do itself. */
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_slow(ucp_ep_h ep, const ucp_wire_atomic_t *atomic,
                                                        void *result, ucp_rkey_h rkey,
                                                        const ucp_request_param_t *param,
                                                        bool needs_request)
 {
-    static const ucp_request_param_t bytes;
+    const ucp_request_param_t bytes = {
+        .op_attr_mask =
+            (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        .memory_type = needs_request ? UCS_MEMORY_TYPE_UNKNOWN : UCS_MEMORY_TYPE_HOST};
     const uint32_t insisting = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-    const uint64_t address = atomic.access.address, size = atomic.access.length;
+    const uint64_t address = atomic->access.address, size = atomic->access.length;
 
     ucp_mem_h own =
         needs_request ? NULL : ucp_rma_direct_own(ep, rkey, address, size, UCP_RMA_ATOMIC);
     if (own != NULL) {
-        ucp_atomic_apply(&atomic, (void *)address, result);
+        ucp_atomic_apply(atomic, (void *)address, result);
         ucp_mem_unref(own);
         return ucp_request_none(param);
     }
@@ -57,7 +48,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_slow(ucp_ep_h ep, ucp_wire_ato
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
 
-    request->out.head.atomic = atomic;
+    request->out.head.atomic = *atomic;
     ucp_request_set_data(request, result, result != NULL ? size : 0, &bytes, false);
     ucp_rma_set_target(request, ep, rkey, address, size, UCP_RMA_ATOMIC);
     if (!is_detached) {
@@ -69,40 +60,57 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_slow(ucp_ep_h ep, ucp_wire_ato
     return status == UCS_OK ? ucp_request_none(param) : UCS_STATUS_PTR(status);
 }
 
-/* Compare-and-swap compares with the operand. The reply buffer brings the new value. */
-UCS_INLINE ucs_status_ptr_t ucp_atomic(ucp_ep_h ep, ucp_wire_atomic_t atomic, const void *operand,
-                                       const void *swap, void *result, ucp_rkey_h rkey,
+/*
+ * Compare-and-swap compares with the operand, and the reply buffer brings the new value. On a
+ * peer's memory that is mapped here, this is all of the atomic. The struct then stays in registers:
+ * a copy of it in memory made that path half as slow again.
+ */
+UCS_INLINE ucs_status_ptr_t ucp_atomic(ucp_ep_h ep, uct_atomic_op_t op, uint64_t address,
+                                       size_t size, const void *operand, const void *swap,
+                                       void *result, ucp_rkey_h rkey,
                                        const ucp_request_param_t *param, bool needs_request)
 {
-    atomic.compare = ucp_atomic_load(operand, atomic.access.length);
-    atomic.value = atomic.op == UCT_ATOMIC_OP_CSWAP ? ucp_atomic_load(swap, atomic.access.length)
-                                                    : atomic.compare;
-    return !needs_request && ucp_atomic_try_mapped(ep, &atomic, result, rkey)
-               ? ucp_request_none(param)
-               : ucp_atomic_slow(ep, atomic, result, rkey, param, needs_request);
+    const uint64_t compare = ucp_atomic_load(operand, size);
+    const uint64_t value = op == UCT_ATOMIC_OP_CSWAP ? ucp_atomic_load(swap, size) : compare;
+
+    void *word = needs_request ? NULL : ucp_rma_direct(ep, rkey, address, size, UCP_RMA_ATOMIC);
+    if (word != NULL) {
+        ucp_atomic_apply(&(ucp_wire_atomic_t){{.length = size}, op, value, compare}, word, result);
+        if (result == NULL || ucp_rkey_is_still_live(rkey)) {
+            return ucp_request_none(param);
+        }
+    }
+    return ucp_atomic_slow(ep, &(ucp_wire_atomic_t){{0, address, size, 0}, op, value, compare},
+                           result, rkey, param, needs_request);
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_checked(ucp_ep_h ep, ucp_wire_atomic_t atomic,
+static UCS_F_NOINLINE ucs_status_ptr_t ucp_atomic_checked(ucp_ep_h ep, uct_atomic_op_t op,
+                                                          uint64_t address, size_t size,
                                                           const void *buffer, void *result,
                                                           ucp_rkey_h rkey,
                                                           const ucp_request_param_t *param)
 {
     ucp_worker_h worker = ep->worker;
-    size_t size = atomic.access.length;
     uint64_t operand, swap = 0;
 
-    ucs_status_t status = ucp_memory_read(worker->context, &operand, buffer, size);
-    if (status == UCS_OK && atomic.op == UCT_ATOMIC_OP_CSWAP) {
-        status = ucp_memory_read(worker->context, &swap, result, size);
+    /* The hint and the handle are the operand's. The result may be in other memory. */
+    static const ucp_request_param_t no_hint;
+    ucp_context_h context = worker->context;
+    ucs_memory_type_t result_type =
+        ucp_memory_type_of(context, result, result != NULL ? size : 0, &no_hint);
+    ucs_status_t status =
+        ucp_memory_copy_now(context, ucp_memory_type_of(context, buffer, size, param),
+                            (void *)buffer, &operand, size, true);
+    if (status == UCS_OK && op == UCT_ATOMIC_OP_CSWAP) {
+        status = ucp_memory_copy_now(context, result_type, result, &swap, size, true);
     }
     if (status != UCS_OK) {
         return UCS_STATUS_PTR(status);
     }
-    bool needs_request = !ucp_request_is_optional(param) ||
-                         !ucp_memory_is_host(worker->context, result, result != NULL ? size : 0);
+    bool needs_request = !ucp_request_is_optional(param) || result_type != UCS_MEMORY_TYPE_HOST;
     ucp_worker_lock(worker);
-    return ucp_worker_leave(
-        worker, ucp_atomic(ep, atomic, &operand, &swap, result, rkey, param, needs_request));
+    return ucp_worker_leave(worker, ucp_atomic(ep, op, address, size, &operand, &swap, result, rkey,
+                                               param, needs_request));
 }
 
 ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const void *buffer,
@@ -126,9 +134,8 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     }
 
-    ucp_wire_atomic_t atomic = {.access = {.address = address, .length = size}, .op = ops[opcode]};
     return ucs_unlikely(ep->worker->checks_calls)
-               ? ucp_atomic_checked(ep, atomic, buffer, result, rkey, param)
-               : ucp_atomic(ep, atomic, buffer, result, result, rkey, param,
+               ? ucp_atomic_checked(ep, ops[opcode], address, size, buffer, result, rkey, param)
+               : ucp_atomic(ep, ops[opcode], address, size, buffer, result, result, rkey, param,
                             !ucp_request_is_optional(param));
 }

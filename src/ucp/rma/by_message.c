@@ -10,6 +10,9 @@ ucs_status_t ucp_rma_by_message(ucp_request_t *request)
     ucp_rma_note_issued(request, UCP_PROTO_RMA_MESSAGE);
     request->data.offset = 0;
     rma->by_message.issued++;
+    if (!ucp_rma_is_put(request) && ucp_data_is_staged(&request->data)) {
+        ucp_rma_note_unsettled(request); /* the answer to a flush could pass the GPU's copy */
+    }
     if (ucp_rma_has_signal(request)) {
         ucp_signal_write(&op->signal, &request->out.head.signal);
         ucp_channel_prepare(request, UCP_WIRE_SIGNAL, sizeof(ucp_wire_signal_t), UCP_BODY_ZCOPY);
@@ -17,7 +20,8 @@ ucs_status_t ucp_rma_by_message(ucp_request_t *request)
         rma->last_put_message = rma->by_message.issued;
         ucp_channel_prepare(request, UCP_WIRE_PUT, sizeof(ucp_wire_access_t), UCP_BODY_ZCOPY);
     } else if (ucp_rma_is_get(request)) {
-        if (ucp_rma_get_is_zcopy(request->ep, UCP_LANE_ORDERED, request->data.length)) {
+        if (!op->is_unsettled &&
+            ucp_rma_get_is_zcopy(request->ep, UCP_LANE_ORDERED, request->data.length)) {
             ucp_rma_note_unsettled(request); /* the answer to a flush could pass its DONE */
         }
         ucp_channel_prepare(request, UCP_WIRE_GET, sizeof(ucp_wire_access_t), UCP_BODY_NONE);

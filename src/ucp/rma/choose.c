@@ -62,6 +62,12 @@ static ucp_proto_t ucp_rma_choose_data(ucp_request_t *request)
     ucp_proto_t proto = ucp_ep_select(ep, ucp_rma_key(request), request->data.length);
     bool may_stripe = config->model.max_rma_rails > 1 && config->key.rails != 0;
 
+    if (proto == UCP_PROTO_RMA_GPU) {
+        if (ucp_rma_can_copy_by_gpu(request)) {
+            return proto;
+        }
+        proto = UCP_PROTO_RMA_ZCOPY; /* the tables take the peer's memory to be like ours */
+    }
     if (proto == UCP_PROTO_RMA_MESSAGE && may_stripe && ucp_transfer_is_by_parts(ep)) {
         request->transfer.lanes = ucp_transfer_choose(request, UINT8_MAX, false);
         return request->transfer.lanes > UCS_BIT(UCP_LANE_ORDERED) ? UCP_PROTO_RMA_PARTS : proto;
@@ -116,7 +122,7 @@ static bool ucp_rma_can_fuse(const ucp_request_t *request, ucp_proto_t proto)
     }
     switch (proto) {
     case UCP_PROTO_RMA_MAPPED:
-        return (rkey->direct_access & UCP_RMA_ATOMIC) &&
+        return !ucp_data_is_staged(&request->data) && (rkey->direct_access & UCP_RMA_ATOMIC) &&
                ucp_rma_is_confirmed(ucp_rma_ep(ep)->by_message);
     case UCP_PROTO_RMA_MESSAGE:
         return rkey->domain.by_cpu || ucp_nic_lane(ep, rkey) == UCP_NO_LANE;

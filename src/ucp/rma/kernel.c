@@ -12,7 +12,7 @@
 #define UCP_KERNEL_MAX_LENGTH  (8 * 1024 * 1024UL)
 #define UCP_KERNEL_MAX_BUFFERS 64
 
-/* A generic datatype or device memory goes through the stack in pieces of this size. */
+/* A generic datatype goes through the stack in pieces of this size. */
 #define UCP_KERNEL_STAGE_SIZE (16 * 1024UL)
 
 /* How long a peer that has unmapped a region is given to show that it is shutting down. */
@@ -40,6 +40,7 @@ static bool ucp_kernel_is_available(const ucp_request_t *request)
     ucp_lane_t lane = ep->config->key.bulk;
 
     return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->info.has_region_copy &&
+           request->data.memory_type == UCS_MEMORY_TYPE_HOST &&
            ucp_rma_op(request)->rkey->by_kernel.key.generation != 0 &&
            ucp_lanes_alive(ep, UCS_BIT(lane)) != 0;
 }

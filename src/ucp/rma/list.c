@@ -50,9 +50,12 @@ static ucs_status_t ucp_list_check(const ucp_dt_local_sgl_t *local, size_t count
                : UCS_OK;
 }
 
-static ucp_mem_h ucp_list_memh(const ucp_dt_local_sgl_t *local, size_t index)
+/* The parameters that one element would have as a put of its own. */
+static ucp_request_param_t ucp_list_element(const ucp_dt_local_sgl_t *local, size_t index)
 {
-    return local->field_mask & UCP_DT_LOCAL_SGL_FIELD_MEMHS ? local->memhs[index] : NULL;
+    return (ucp_request_param_t){
+        .op_attr_mask = UCP_OP_ATTR_FIELD_MEMH,
+        .memh = local->field_mask & UCP_DT_LOCAL_SGL_FIELD_MEMHS ? local->memhs[index] : NULL};
 }
 
 void ucp_list_free(ucp_ep_h ep, ucp_put_list_t *list)
@@ -86,16 +89,18 @@ static ucp_put_list_t *ucp_list_new(ucp_ep_h ep, ucp_lane_t lane, const ucp_dt_l
     ucp_put_list_t *list = ucp_list_alloc(count, lane);
 
     for (size_t i = 0; list != NULL && i < count; i++) {
+        const ucp_request_param_t element = ucp_list_element(local, i);
         size_t at = list->count, length = local->lengths[i];
         if (length == 0) {
             continue;
         }
         if (length > ep->config->model.lanes[lane].put.max_zcopy ||
             remote->rkeys[i]->mapper != NULL ||
-            !ucp_memory_is_host(ep->worker->context, local->buffers[i], length) ||
+            ucp_memory_type_of(ep->worker->context, local->buffers[i], length, &element) !=
+                UCS_MEMORY_TYPE_HOST ||
             !ucp_rkey_for_lane(remote->rkeys[i], ep->config, lane, &list->keys[at]) ||
             !ucp_transfer_handle(ep, lane, local->buffers[i], length, UCT_MD_MEM_ACCESS_LOCAL_READ,
-                                 ucp_list_memh(local, i), &list->memhs[at], &list->is_own[at])) {
+                                 element.memh, &list->memhs[at], &list->is_own[at])) {
             ucp_list_free(ep, list);
             return NULL;
         }
@@ -149,13 +154,12 @@ static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
 static void ucp_list_put_singly(ucp_request_t *request, const ucp_dt_local_sgl_t *local,
                                 const ucp_dt_remote_sgl_t *remote, size_t count)
 {
-    static const ucp_request_param_t bytes;
-
     for (size_t i = 0; i < count && request->refs.status == UCS_OK; i++) {
         ucp_request_t *child = local->lengths[i] > 0 ? ucp_request_get_child(request) : NULL;
         if (child != NULL) {
-            child->memh = ucp_list_memh(local, i);
-            ucp_request_set_data(child, local->buffers[i], local->lengths[i], &bytes, true);
+            const ucp_request_param_t element = ucp_list_element(local, i);
+            child->memh = element.memh;
+            ucp_request_set_data(child, local->buffers[i], local->lengths[i], &element, true);
             ucp_rma_set_target(child, request->ep, remote->rkeys[i], remote->remote_addrs[i],
                                local->lengths[i], UCP_RMA_PUT);
             if (ucp_kernel_try_at_once(child)) {

@@ -1,12 +1,35 @@
 /* One-sided operations on memory that this process has mapped: loads and stores. */
 #include <ucp/rma/mapped.h>
 
+/* Device data goes chunk by chunk, so this may have to be called again. */
+static ucs_status_t ucp_rma_copy_staged(ucp_request_t *request, char *place)
+{
+    ucp_data_t *data = &request->data;
+    ucs_status_t status = UCS_OK;
+
+    while (status == UCS_OK && ucp_data_left(data) > 0) {
+        if (ucp_rma_is_get(request)) {
+            status = request->refs.status
+                         ?: request->refs.count > UCP_STAGE_DEPTH + 1
+                            ? UCS_ERR_NO_RESOURCE
+                            : ucp_request_unpack(request, place + data->offset,
+                                                 ucs_min(ucp_data_left(data), UCP_STAGE_CHUNK), 0);
+        } else if ((status = ucp_request_stage_out(request)) == UCS_OK) {
+            ucp_data_pack(data, place + data->offset, SIZE_MAX);
+        }
+    }
+    return status;
+}
+
 static ucs_status_t ucp_rma_copy_in_place(ucp_request_t *request)
 {
     char *place = (char *)(request->transfer.address + ucp_rma_op(request)->rkey->mapped.rkey);
     ucp_data_t *data = &request->data;
     uint64_t old;
 
+    if (ucp_data_is_staged(data) && ucp_rma_op(request)->access != UCP_RMA_ATOMIC) {
+        return ucp_rma_copy_staged(request, place);
+    }
     if (ucp_rma_is_put(request)) {
         return ucp_data_copy_to(data, place);
     }
@@ -14,7 +37,7 @@ static ucs_status_t ucp_rma_copy_in_place(ucp_request_t *request)
         return ucp_data_copy_from(data, place);
     }
     ucp_atomic_apply(&request->out.head.atomic, place, &old);
-    return ucp_data_unpack(data, &old, data->length);
+    return ucp_request_unpack(request, &old, data->length, 0);
 }
 
 void ucp_rma_refuse(ucp_request_t *request, ucs_status_t status)
@@ -42,7 +65,6 @@ static ucs_status_t ucp_rma_in_place(ucp_request_t *request)
     ucp_mem_h data_mem = NULL, signal_mem = NULL;
     ucs_status_t status = UCS_OK;
 
-    ucp_rma_count(request, UCP_PROTO_RMA_MAPPED);
     bool is_mapped = ucp_rma_enter_region(request->ep, rkey, &data_mem) &&
                      ucp_rma_enter_region(request->ep, signal->rkey, &signal_mem);
     if (is_mapped && rkey != NULL) {
@@ -57,7 +79,16 @@ static ucs_status_t ucp_rma_in_place(ucp_request_t *request)
     if (!is_mapped) {
         ucp_rma_refuse(request, UCS_ERR_INVALID_ADDR);
     }
-    return status;
+    return is_mapped ? status : UCS_OK;
 }
 
-const ucp_protocol_t ucp_rma_mapped = {.start = ucp_rma_in_place};
+static ucs_status_t ucp_rma_mapped_start(ucp_request_t *request)
+{
+    ucp_rma_count(request, UCP_PROTO_RMA_MAPPED);
+    if (ucp_data_is_staged(&request->data)) {
+        ucp_rma_note_unsettled(request);
+    }
+    return ucp_request_run(request, ucp_rma_in_place);
+}
+
+const ucp_protocol_t ucp_rma_mapped = {.start = ucp_rma_mapped_start};

@@ -82,7 +82,7 @@ static ucs_status_t ucp_nic_check_step(ucp_request_t *request)
         ucp_rma_op(request)->guess = found;
         return ucp_request_run(request, ucp_nic_swap_step);
     }
-    return ucp_data_unpack(&request->data, &found, request->data.length);
+    return ucp_request_unpack(request, &found, request->data.length, 0);
 }
 
 static ucs_status_t ucp_nic_native_step(ucp_request_t *request)

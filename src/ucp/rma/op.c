@@ -96,9 +96,12 @@ static ucs_status_t ucp_rma_undo(ucp_request_t *request, ucs_status_t status)
     ucp_rma_ep_t *rma = ucp_rma_ep(request->ep);
 
     /* The next flush reports an operation that never left, or that nobody waits for. It also
-     * reports an unsettled put, so that no strong signal follows a put that has failed. */
+     * reports a put that is unsettled or staged, so that no strong signal follows a put that has
+     * failed. */
     if ((op->is_waiting && !rma->is_failure_reported) || request->kind == UCP_REQUEST_INTERNAL ||
-        (op->is_unsettled && ucp_rma_is_put(request) && op->rkey != NULL)) {
+        ((op->is_unsettled ||
+          (op->proto != UCP_PROTO_NONE && ucp_data_is_staged(&request->data))) &&
+         ucp_rma_is_put(request) && op->rkey != NULL)) {
         ucp_rma_keep_error(request->ep, status);
     }
     ucp_rma_stop_waiting(request);
@@ -147,6 +150,20 @@ void ucp_rma_set_target(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, ui
     }
 }
 
+/* A put that is queued behind one with the same key, and no fence, will go the same way. */
+static void ucp_rma_join_batch(ucp_request_t *request)
+{
+    const ucs_list_link_t *sends = &request->ep->sends;
+    const ucp_request_t *last = ucs_container_of(sends->prev, ucp_request_t, link);
+
+    request->flags |= UCP_REQUEST_IN_BATCH;
+    if (sends->prev != sends && (last->flags & UCP_REQUEST_IN_BATCH) &&
+        ucp_rma_op(last)->rkey == ucp_rma_op(request)->rkey &&
+        ucp_rma_op(last)->epoch == ucp_rma_op(request)->epoch) {
+        request->flags |= UCP_REQUEST_READ_AHEAD;
+    }
+}
+
 /* Counts the operation as waiting, if it may wait. Returns false if there is nothing to post. */
 static bool ucp_rma_prepare_post(ucp_request_t *request, bool may_wait)
 {
@@ -155,6 +172,10 @@ static bool ucp_rma_prepare_post(ucp_request_t *request, bool may_wait)
     if (request->refs.status != UCS_OK ||
         (request->out.head.access.length == 0 && op->signal.rkey == NULL)) {
         return false;
+    }
+    if (ucp_data_is_staged(&request->data) && ucp_rma_is_put(request) &&
+        !ucp_rma_has_signal(request)) {
+        ucp_rma_join_batch(request);
     }
     op->is_waiting = may_wait;
     ucp_rma_ep(request->ep)->waiting += may_wait;

@@ -47,8 +47,7 @@ ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t addre
                          const ucpx_signal_t *signal)
 {
     bool is_put = access == UCP_RMA_PUT;
-    size_t length =
-        signal == NULL ? ucp_param_host_length(ep->worker, param, buffer, count) : SIZE_MAX;
+    size_t length = signal == NULL ? ucp_param_plain_length(param, count) : SIZE_MAX;
 
     if (length != SIZE_MAX && ((is_put && ucp_put_try_message(ep, buffer, length, address, rkey)) ||
                                ucp_rma_try_mapped(ep, buffer, length, address, rkey, access))) {
@@ -144,9 +143,10 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_put_slow(ucp_ep_h ep, const void *buf
                                                     const ucp_request_param_t *param)
 {
     ucp_worker_h worker = ep->worker;
-    size_t length =
-        worker->checks_calls ? ucp_param_host_length(worker, param, buffer, count) : SIZE_MAX;
+    ucp_request_param_t copy;
 
+    param = ucp_param_classify(worker, param, buffer, count, &copy);
+    size_t length = worker->checks_calls ? ucp_param_plain_length(param, count) : SIZE_MAX;
     ucp_worker_lock(worker);
     bool is_done = ep->short_limit > 0 && length < ep->config->short_put_limit &&
                    ucp_rma_is_within(rkey, address, length) && ucp_put_may_be_short(ep, rkey) &&
@@ -204,8 +204,10 @@ static UCS_F_NOINLINE ucs_status_ptr_t ucp_get_checked(ucp_ep_h ep, void *buffer
                                                        const ucp_request_param_t *param)
 {
     ucp_worker_h worker = ep->worker;
-    size_t length = ucp_param_host_length(worker, param, buffer, count);
+    ucp_request_param_t copy;
 
+    param = ucp_param_classify(worker, param, buffer, count, &copy);
+    size_t length = ucp_param_plain_length(param, count);
     ucp_worker_lock(worker);
     return ucp_worker_leave(worker, ucp_get_any(ep, buffer, count, address, rkey, param, length));
 }

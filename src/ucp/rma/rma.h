@@ -227,6 +227,9 @@ ucs_status_t ucp_rma_by_message(ucp_request_t *request);
 /* A step that sends an operation, already counted, as a PUT or GET on each of transfer.lanes. */
 ucs_status_t ucp_rma_parts_step(ucp_request_t *request);
 
+/* by_gpu.c: whether the request's buffer and its region are both memory that one GPU may copy. */
+bool ucp_rma_can_copy_by_gpu(const ucp_request_t *request);
+
 /* kernel.c: whether the kernel can copy the request at the head of the queue. Sets its lanes. */
 bool ucp_kernel_choose(ucp_request_t *request);
 

@@ -74,7 +74,7 @@ void ucp_signal_write(const ucpx_signal_t *signal, ucp_wire_signal_t *head)
     head->value = signal->value;
 }
 
-/* Needs no request on mapped memory. `length` is from ucp_param_host_length(). */
+/* Needs no request on mapped memory. `length` is from ucp_param_plain_length(). */
 UCS_INLINE ucs_status_ptr_t ucp_put_signal(ucp_ep_h ep, const void *buffer, size_t count,
                                            uint64_t address, ucp_rkey_h rkey,
                                            const ucpx_signal_t *signal,
@@ -100,13 +100,15 @@ ucs_status_ptr_t ucpx_put_signal_nbx(ucp_ep_h ep, const void *buffer, size_t cou
                                      const ucpx_signal_t *signal, const ucp_request_param_t *param)
 {
     ucp_worker_h worker = ep->worker;
+    ucp_request_param_t copy;
 
     if (ucs_unlikely(signal == NULL || signal->op > UCPX_SIGNAL_SET ||
                      (signal->flags & ~UCPX_SIGNAL_FLAG_STRONG))) {
         ucs_error("a put with signal needs a signal, with a known operation and flags");
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     }
-    size_t length = ucp_param_host_length(worker, param, buffer, count);
+    param = ucp_param_classify(worker, param, buffer, count, &copy);
+    size_t length = ucp_param_plain_length(param, count);
     ucp_worker_lock(worker);
     return ucp_worker_leave(
         worker, ucp_put_signal(ep, buffer, count, remote_addr, rkey, signal, param, length));

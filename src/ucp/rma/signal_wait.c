@@ -20,12 +20,11 @@ void ucpx_signal_reset(uint64_t *word)
     __atomic_store_n(word, 0, __ATOMIC_RELEASE);
 }
 
-UCS_INLINE bool ucp_signal_compares(const uint64_t *word, ucpx_cmp_t cmp, uint64_t value)
+UCS_INLINE bool ucp_signal_compares(uint64_t seen, ucpx_cmp_t cmp, uint64_t value)
 {
     /* A bit each for below, equal and above. */
     static const uint8_t accepted[] = {[UCPX_CMP_EQ] = 2, [UCPX_CMP_NE] = 5, [UCPX_CMP_GT] = 4,
                                        [UCPX_CMP_GE] = 6, [UCPX_CMP_LT] = 1, [UCPX_CMP_LE] = 3};
-    uint64_t seen = ucpx_signal_read(word);
 
     return accepted[cmp] & UCS_BIT((seen >= value) + (seen > value));
 }
@@ -33,13 +32,28 @@ UCS_INLINE bool ucp_signal_compares(const uint64_t *word, ucpx_cmp_t cmp, uint64
 ucs_status_t ucpx_signal_wait(ucp_worker_h worker, const uint64_t *word, ucpx_cmp_t cmp,
                               uint64_t value, double timeout_seconds)
 {
+    static const ucp_request_param_t no_hint;
     ucs_time_t deadline = 0;
 
     if ((unsigned)cmp > UCPX_CMP_LE || timeout_seconds != timeout_seconds) {
         ucs_error("a wait for a signal needs a known comparison, and a time that is a number");
         return UCS_ERR_INVALID_PARAM;
     }
-    for (unsigned calls = 0; !ucp_signal_compares(word, cmp, value); calls++) {
+
+    const ucs_memory_type_t type =
+        ucp_memory_type_of(worker->context, word, sizeof(*word), &no_hint);
+    for (unsigned calls = 0;; calls++) {
+        ucs_status_t status = UCS_OK;
+        uint64_t seen = 0;
+        if (ucs_likely(type == UCS_MEMORY_TYPE_HOST)) {
+            seen = ucpx_signal_read(word);
+        } else {
+            status =
+                ucp_memory_copy_now(worker->context, type, (void *)word, &seen, sizeof(seen), true);
+        }
+        if (status != UCS_OK || ucp_signal_compares(seen, cmp, value)) {
+            return status;
+        }
         if (calls == 1 && timeout_seconds == 0) {
             return UCS_ERR_TIMED_OUT;
         }
@@ -54,5 +68,4 @@ ucs_status_t ucpx_signal_wait(ucp_worker_h worker, const uint64_t *word, ucpx_cm
         }
         ucp_worker_progress(worker);
     }
-    return UCS_OK;
 }

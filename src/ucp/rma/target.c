@@ -1,6 +1,8 @@
 /* The target's side of one-sided operations that come by message. Replies keep their order. */
 #include <ucp/rma/mapped.h>
 
+#include <ucp/core/backlog.h>
+
 #include <ucs/debug/log.h>
 
 static void ucp_rma_answer(ucp_ep_h ep, uint64_t peer_request, ucs_status_t status)
@@ -35,6 +37,20 @@ static ucs_status_t ucp_rma_admit(ucp_ep_h ep, const ucp_wire_access_t *access, 
 static void ucp_rma_on_put_done(void *handle, ucs_status_t status, void *ep)
 {
     ucp_rma_answer(ep, ucp_request_of(handle)->out.head.access.request, status);
+    ucp_backlog_resume(ep, ucp_request_of(handle));
+}
+
+/* The GPU makes the copies of one queue in order, so a put need not wait for those before it. */
+static uint64_t ucp_rma_put_pause_tag(ucp_ep_h ep, const ucp_wire_head_t *head)
+{
+    const ucp_wire_access_t *access = &head->access;
+    ucp_mem_h mem;
+
+    ucp_mem_ref(ep->worker->context, access->region, access->address, access->length, UCP_RMA_PUT,
+                &mem);
+    uint64_t tag = mem != NULL ? mem->queue_id : 0;
+    ucp_mem_unref(mem);
+    return tag;
 }
 
 /* Returns true if the put is done. One that is refused is answered, and its data dropped. */
@@ -55,8 +71,11 @@ UCS_INLINE bool ucp_rma_take_put(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_p
 
     ucp_request_t *request = ucp_request_get_internal(ep, status == UCS_OK ? when_done : NULL, ep);
     if (request != NULL) {
-        if (mem != NULL) {
+        if (mem != NULL && status == UCS_OK) {
             ucp_data_init_region(&request->data, mem, access->address, access->length);
+            ucp_request_attach(request, ep);
+            request->id =
+                when_done == ucp_rma_on_put_done ? mem->queue_id : 0; /* its pause's tag */
             request->flags |= UCP_REQUEST_IN_REGION;
         }
         request->out.head = *head;
@@ -115,6 +134,51 @@ static ucs_status_t ucp_rma_serve_atomic(ucp_worker_h worker, ucp_mem_h mem,
     return status;
 }
 
+static void ucp_rma_answer_atomic(ucp_ep_h ep, const ucp_wire_access_t *access, ucs_status_t status,
+                                  uint64_t old)
+{
+    struct {
+        ucp_wire_data_t head;
+        uint64_t result;
+    } reply = {{access->request, access->length}, old};
+
+    if (ucs_unlikely(status != UCS_OK)) {
+        ucp_rma_answer(ep, access->request, status);
+    } else if (access->request != 0) {
+        ucp_channel_reply(ep, UCP_WIRE_DATA, &reply, sizeof(reply.head) + access->length);
+    }
+}
+
+static void ucp_rma_on_device_atomic_done(void *handle, ucs_status_t status, void *ep)
+{
+    const ucp_request_t *request = ucp_request_of(handle);
+
+    ucp_rma_answer_atomic(ep, &request->out.head.access, status, ucp_device_atomic(request)->old);
+    ucp_backlog_resume(ep, request);
+}
+
+/* Does an atomic that has been admitted, and answers it. */
+static void ucp_rma_take_atomic(ucp_ep_h ep, ucp_mem_h mem, const ucp_wire_atomic_t *atomic)
+{
+    uint64_t old = 0;
+
+    if (ucs_likely(mem->memory_type == UCS_MEMORY_TYPE_HOST)) {
+        ucs_status_t status = ucp_rma_serve_atomic(ep->worker, mem, atomic, &old);
+        ucp_rma_answer_atomic(ep, &atomic->access, status, old);
+        return;
+    }
+
+    ucp_request_t *request = ucp_request_get_internal(ep, ucp_rma_on_device_atomic_done, ep);
+    if (request != NULL) {
+        ucp_data_init_region(&request->data, mem, atomic->access.address, atomic->access.length);
+        request->out.head.atomic = *atomic;
+        ucp_request_attach(request, ep);
+        ucp_backlog_pause(request, 0);
+        ucp_request_post_device_atomic(request);
+        ucp_request_unref(request, UCS_OK);
+    }
+}
+
 /* Admits a signal, unless it is strong and an earlier operation has been refused. */
 static ucs_status_t ucp_rma_admit_signal(ucp_ep_h ep, const ucp_wire_signal_t *signal,
                                          ucp_mem_h *mem_p)
@@ -133,9 +197,8 @@ static void ucp_rma_serve_signal(ucp_ep_h ep, ucp_mem_h mem, const ucp_wire_sign
         .access = {signal->region, signal->address & ~UCP_WIRE_SIGNAL_BITS, sizeof(uint64_t), 0},
         .op = signal->address & UCP_WIRE_SIGNAL_SET ? UCT_ATOMIC_OP_SWAP : UCT_ATOMIC_OP_ADD,
         .value = signal->value};
-    uint64_t old;
 
-    ucp_rma_answer(ep, 0, ucp_rma_serve_atomic(ep->worker, mem, &atomic, &old));
+    ucp_rma_take_atomic(ep, mem, &atomic);
 }
 
 static void ucp_rma_on_signalled_put_done(void *handle, ucs_status_t status, void *ep)
@@ -149,6 +212,7 @@ static void ucp_rma_on_signalled_put_done(void *handle, ucs_status_t status, voi
         ucp_rma_serve_signal(ep, mem, signal);
         ucp_mem_unref(mem);
     }
+    ucp_backlog_resume(ep, ucp_request_of(handle));
 }
 
 static void ucp_rma_on_signal(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
@@ -227,6 +291,7 @@ static void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
         return;
     }
     request->data = data;
+    request->flags |= ucp_data_is_staged(&data) ? UCP_REQUEST_READ_AHEAD : 0;
     ucp_channel_prepare_data(request, access->request);
     if (is_zcopy) {
         request->out.head.data.length |= UCP_WIRE_DATA_TENTATIVE;
@@ -241,23 +306,14 @@ static void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
 static void ucp_rma_on_atomic(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload)
 {
     const ucp_wire_access_t *access = &head->atomic.access;
-    struct {
-        ucp_wire_data_t head;
-        uint64_t result;
-    } reply = {{access->request, access->length}, 0};
     ucp_mem_h mem;
 
     if ((access->length != sizeof(uint32_t) && access->length != sizeof(uint64_t)) ||
         head->atomic.op >= UCT_ATOMIC_OP_LAST) {
         ucp_ep_fail_protocol(ep, "a malformed atomic");
     } else if (ucp_rma_admit(ep, access, UCP_RMA_ATOMIC, &mem) == UCS_OK) {
-        ucs_status_t status = ucp_rma_serve_atomic(ep->worker, mem, &head->atomic, &reply.result);
+        ucp_rma_take_atomic(ep, mem, &head->atomic);
         ucp_mem_unref(mem);
-        if (ucs_unlikely(status != UCS_OK)) {
-            ucp_rma_answer(ep, access->request, status);
-        } else if (access->request != 0) {
-            ucp_channel_reply(ep, UCP_WIRE_DATA, &reply, sizeof(reply.head) + access->length);
-        }
     }
 }
 
@@ -296,7 +352,8 @@ static bool ucp_rma_is_busy(const ucp_ep_t *ep)
 
 const ucp_feature_t ucp_rma_feature = {
     .messages = UCP_MESSAGES(
-        {UCP_WIRE_PUT, ucp_rma_on_put, sizeof(ucp_wire_access_t), .lanes = UCP_ON_BYTE_STREAMS},
+        {UCP_WIRE_PUT, ucp_rma_on_put, sizeof(ucp_wire_access_t), .lanes = UCP_ON_BYTE_STREAMS,
+         .pause_tag = ucp_rma_put_pause_tag},
         {UCP_WIRE_GET, ucp_rma_on_get, sizeof(ucp_wire_access_t), .lanes = UCP_ON_BYTE_STREAMS},
         {UCP_WIRE_ATOMIC, ucp_rma_on_atomic, .head_length = sizeof(ucp_wire_atomic_t)},
         {UCP_WIRE_SIGNAL, ucp_rma_on_signal, .head_length = sizeof(ucp_wire_signal_t)},

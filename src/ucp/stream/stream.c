@@ -73,7 +73,7 @@ static ucs_status_t ucp_stream_send_step(ucp_request_t *request)
         status = ucp_channel_send(request);
         op->has_piece = status != UCS_OK;
     }
-    if (is_at_once && op->has_piece) {
+    if (op->has_piece && (is_at_once || status != UCS_ERR_NO_RESOURCE) && !ucp_ep_has_failed(ep)) {
         ucp_flow_refund(ep, UCP_FLOW_OVERHEAD + data->length);
     }
     return status;
@@ -167,7 +167,7 @@ static size_t ucp_stream_wanted(const ucp_request_t *request, size_t available)
 
 static void ucp_stream_unpack(ucp_request_t *request, const void *bytes, size_t length)
 {
-    ucp_request_set_error(request, ucp_data_unpack(&request->data, bytes, length));
+    ucp_request_set_error(request, ucp_request_unpack(request, bytes, length, 0));
     request->info.length = request->data.offset;
 }
 

@@ -47,7 +47,7 @@ UCS_INLINE void ucp_tag_unpack(ucp_request_t *request, ucp_tag_t tag, const void
                                size_t length)
 {
     if (ucp_tag_accept(request, tag, length)) {
-        request->refs.status = ucp_data_unpack(&request->data, data, length);
+        request->refs.status = ucp_request_unpack(request, data, length, 0);
     }
 }
 
@@ -105,7 +105,7 @@ static UCS_F_NOINLINE void ucp_tag_deliver(ucp_ep_h ep, ucp_tag_t tag, const voi
         ucp_tag_keep(ep, tag, data, length);
     } else {
         ucp_tag_unpack(request, tag, data, length);
-        ucp_request_complete(request);
+        ucp_request_unref(request, UCS_OK);
     }
 }
 
@@ -130,6 +130,7 @@ static void ucp_tag_on_single(void *owner, void *data, size_t length, uct_ep_h s
     ucp_tag_t tag;
 
     if (!ucp_dispatch_accepts(ep, length)) {
+        ucp_dispatch(owner, data, length, source, id);
         return;
     }
     memcpy(&tag, data, sizeof(tag));

@@ -35,6 +35,7 @@ typedef enum {
     UCP_WIRE_WINDOW,   /* one word: the limit of the credit; see proto/flow.h */
     UCP_WIRE_TAG_BUFFERED_RTS, /* as TAG_RTS, but the data is fetched even with no receive posted */
     UCP_WIRE_REFUSED, /* status: a put, atomic or signal that named no request has failed */
+    UCP_WIRE_ABORT, /* done: no DATA will come; for request 0, no more of the body that has begun */
     UCP_WIRE_BODY = UCT_AM_ID_BODY
 } ucp_wire_id_t;
 

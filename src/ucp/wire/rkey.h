@@ -21,7 +21,10 @@ typedef struct __attribute__((packed)) {
     uint64_t region;
     uint64_t address;
     uint64_t length;
-    uct_region_key_t kernel_key; /* zeros if there is none */
+    union {
+        uct_region_key_t kernel_key; /* for host memory; zeros if there is none */
+        uct_accel_key_t gpu_key;     /* the same for device memory */
+    };
     ucp_atomic_domain_t domain;
     uint8_t memory_type;
 } ucp_packed_rkey_t;

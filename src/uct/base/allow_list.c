@@ -54,6 +54,13 @@ static bool uct_entry_covers(const char *entry, const char *transport)
             return uct_entry_is(transport, members[0]) || uct_entry_is(transport, members[1]);
         }
     }
+    for (ucs_memory_type_t type = 0; entry[0] != '\\' && type < UCS_MEMORY_TYPE_LAST; type++) {
+        const uct_accel_t *accel = uct_ext_accel(type);
+        if (accel != NULL && uct_entry_is(entry, accel->name)) {
+            return uct_entry_is(transport, accel->copy_name) ||
+                   uct_entry_is(transport, accel->ipc_name);
+        }
+    }
     return uct_entry_is(entry, transport);
 }
 
@@ -85,6 +92,12 @@ static bool uct_check_transport(const char *entry, const uct_component_h *compon
             is_known |= uct_entry_is(entry, transport.name);
             ucs_text_append(known, sizeof(known), "%s, ", transport.name);
         }
+    }
+    for (ucs_memory_type_t type = 0; type < UCS_MEMORY_TYPE_LAST; type++) {
+        const uct_accel_t *accel = uct_ext_accel(type);
+        is_known |= accel != NULL &&
+                    (uct_entry_is(entry, accel->copy_name) ||
+                     uct_entry_is(entry, accel->ipc_name) || uct_entry_is(entry, accel->name));
     }
     for (size_t i = 0; i < ucs_array_size(uct_transport_groups); i++) {
         is_known |= uct_entry_is(entry, uct_transport_groups[i].name);

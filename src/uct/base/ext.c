@@ -3,33 +3,9 @@
 
 #include <ucs/debug/log.h>
 
-static const uct_memory_ops_t *uct_memory_types[UCS_MEMORY_TYPE_LAST];
-
 unsigned uct_ext_version(void)
 {
     return UCT_EXT_VERSION;
-}
-
-ucs_status_t uct_ext_memory_add(const uct_memory_ops_t *ops)
-{
-    const uct_memory_ops_t *known = NULL;
-
-    if (ops->type == UCS_MEMORY_TYPE_HOST || (unsigned)ops->type >= UCS_MEMORY_TYPE_LAST) {
-        ucs_error("memory type %d cannot be added", ops->type);
-        return UCS_ERR_INVALID_PARAM;
-    }
-
-    /* Pairs with the acquire in uct_ext_memory_ops(). */
-    __atomic_compare_exchange_n(&uct_memory_types[ops->type], &known, ops, false, __ATOMIC_RELEASE,
-                                __ATOMIC_RELAXED);
-    return known == NULL || known == ops ? UCS_OK : UCS_ERR_ALREADY_EXISTS;
-}
-
-const uct_memory_ops_t *uct_ext_memory_ops(ucs_memory_type_t type)
-{
-    return (unsigned)type < UCS_MEMORY_TYPE_LAST
-               ? __atomic_load_n(&uct_memory_types[type], __ATOMIC_ACQUIRE)
-               : NULL;
 }
 
 bool uct_ext_transport_query(uct_component_h component, unsigned index, uct_transport_info_t *info)

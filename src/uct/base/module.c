@@ -55,7 +55,7 @@ static uct_module_t uct_modules[] = {
 };
 
 /* Returns false only if the file is known not to exist. Other errors are left to dlopen(). */
-static bool uct_module_find(const uct_module_t *module, char path[PATH_MAX])
+static bool uct_module_find(const char *name, char path[PATH_MAX])
 {
     Dl_info libuct;
 
@@ -64,7 +64,7 @@ static bool uct_module_find(const uct_module_t *module, char path[PATH_MAX])
         return false;
     }
     snprintf(path, PATH_MAX, "%.*s/laneway/libuct_%s.so", (int)(slash - libuct.dli_fname),
-             libuct.dli_fname, module->placeholder.name);
+             libuct.dli_fname, name);
     return access(path, F_OK) == 0 || (errno != ENOENT && errno != ENOTDIR);
 }
 
@@ -73,7 +73,7 @@ static uct_component_h uct_module_load(const uct_module_t *module, uct_port_faul
 {
     char path[PATH_MAX], symbol[64];
 
-    if (!uct_module_find(module, path)) {
+    if (!uct_module_find(module->placeholder.name, path)) {
         snprintf(fault->cause, sizeof(fault->cause), "this Laneway has no %s module",
                  module->title);
         fault->cure = module->cure_if_not_built;
@@ -126,4 +126,33 @@ uct_component_h uct_module_component(unsigned index)
                 "no %s transports: %s%s", module->title, fault.cause, ucs_errno_cure(errno));
     }
     return component ?: &module->placeholder;
+}
+
+/* A program that went on without the module would crash on its first device buffer. */
+ucs_status_t uct_module_accel(const char *name, const uct_accel_t **accel_p)
+{
+    char path[PATH_MAX], symbol[64];
+
+    *accel_p = NULL;
+    if (!uct_module_find(name, path)) {
+        return UCS_OK;
+    }
+
+    snprintf(symbol, sizeof(symbol), "uct_%s_accel", name);
+    void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    uct_accel_load_t load = handle != NULL ? dlsym(handle, symbol) : NULL;
+    if (load != NULL && load(UCT_EXT_VERSION, accel_p)) {
+        return UCS_OK;
+    }
+
+    /* dlerror() sets errno. */
+    errno = 0;
+    const char *why = dlerror() ?: "it belongs to another release";
+    const int error = errno;
+    if (ucs_errno_is_shortage(error)) {
+        ucs_error("the %s module does not load: %s%s", name, why, ucs_errno_cure(error));
+        return ucs_status_from_errno(error);
+    }
+    ucs_log(load != NULL ? UCS_LOG_LEVEL_DEBUG : UCS_LOG_LEVEL_WARN, "no %s memory: %s", name, why);
+    return UCS_OK;
 }

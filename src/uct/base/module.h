@@ -15,3 +15,9 @@ unsigned uct_module_count(void);
  * placeholder without devices. A module is never unloaded: components have no reference count.
  */
 uct_component_h uct_module_component(unsigned index);
+
+/*
+ * An accelerator's module exports uct_NAME_accel instead, a uct_accel_load_t. This sets *accel_p to
+ * NULL if the host lacks the module or its driver, and fails only if a resource has run out.
+ */
+ucs_status_t uct_module_accel(const char *name, const uct_accel_t **accel_p);

@@ -2,8 +2,7 @@
 EXTRA_DIST += src/uct/ib/libuct_ib.map
 
 if HAVE_RDMA
-moduleexecdir = $(libdir)/laneway
-moduleexec_LTLIBRARIES = src/uct/ib/libuct_ib.la
+moduleexec_LTLIBRARIES += src/uct/ib/libuct_ib.la
 
 src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/component.c \
@@ -52,19 +51,12 @@ src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/verbs/verbs.h
 src_uct_ib_libuct_ib_la_LIBADD  = libuct_base.la libucs_regcache.la libucs_private.la libucs.la \
     libucm.la -libverbs -ldl
-src_uct_ib_libuct_ib_la_LDFLAGS = -module -avoid-version -Wl,--no-undefined \
-    -Wl,-rpath,'$$ORIGIN/..' -Wl,--version-script=$(srcdir)/src/uct/ib/libuct_ib.map
+src_uct_ib_libuct_ib_la_LDFLAGS = $(module_ldflags) \
+    -Wl,--version-script=$(srcdir)/src/uct/ib/libuct_ib.map
 EXTRA_src_uct_ib_libuct_ib_la_DEPENDENCIES = src/uct/ib/libuct_ib.map $(uninstalled_ib_module)
 
-# libuct looks for modules in laneway/ beside itself. This link gives the build folder the same
-# layout as an installation, so that uninstalled programs find the module, and it finds libucm.
 uninstalled_ib_module = .libs/laneway/libuct_ib.so
 CLEANFILES += $(uninstalled_ib_module)
 $(uninstalled_ib_module):
 	$(AM_V_at)$(MKDIR_P) $(@D) && ln -sf ../../src/uct/ib/.libs/libuct_ib.so $@
-
-# Installing links the module again, with the installed libucs. Naming the target through a
-# variable adds to automake's rule instead of replacing it.
-install_modules = install-moduleexecLTLIBRARIES
-$(install_modules): install-libLTLIBRARIES
 endif

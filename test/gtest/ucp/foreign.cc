@@ -3,7 +3,9 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <sys/mman.h>
+#include <ucs/debug/log_def.h>
 #include <uct/ext.h>
 #include <unistd.h>
 
@@ -47,9 +49,8 @@ static Arena &arena()
     return *one;
 }
 
-static bool detect(const void *buffer, size_t, ucs_sys_device_t *device)
+static bool is_in_arena(const void *buffer)
 {
-    *device = UCS_SYS_DEVICE_ID_UNKNOWN;
     return reinterpret_cast<uintptr_t>(buffer) - reinterpret_cast<uintptr_t>(arena().addresses) <
            Arena::SIZE;
 }
@@ -71,11 +72,114 @@ static uint8_t *view_of(const void *address, size_t length)
 
 static ucs_status_t copy(void *dest, const void *source, size_t length)
 {
+    dest = is_in_arena(dest) ? view_of(dest, length) : dest;
+    source = is_in_arena(source) ? view_of(source, length) : source;
     if (dest == nullptr || source == nullptr) {
+        ucs_error("cannot copy %zu bytes of foreign memory", length);
         return UCS_ERR_IO_ERROR;
     }
     memcpy(dest, source, length);
     return UCS_OK;
+}
+
+/* A copy is made as late as it may be: when a mark behind it is asked for the second time. */
+struct uct_accel_queue {
+    struct Copy {
+        void *dest; /* NULL for a mark */
+        const void *source;
+        size_t length;
+    };
+
+    /* Makes the copies before the first mark, and returns the first error. */
+    ucs_status_t run()
+    {
+        for (; !copies.empty() && copies.front().dest != nullptr; copies.pop_front()) {
+            const ucs_status_t result =
+                copy(copies.front().dest, copies.front().source, copies.front().length);
+            status = status != UCS_OK ? status : result;
+        }
+        return status;
+    }
+
+    std::deque<Copy> copies;
+    ucs_status_t status = UCS_OK;
+    bool was_asked = false;
+};
+
+static std::mutex queues_lock; /* of them all */
+static std::set<uct_accel_queue *> queues;
+
+static ucs_status_t take_mark(uct_accel_queue *queue, bool must_wait)
+{
+    const std::lock_guard guard(queues_lock);
+    if (!must_wait && !std::exchange(queue->was_asked, true)) {
+        return UCS_INPROGRESS;
+    }
+    queue->run();
+    queue->copies.pop_front();
+    queue->was_asked = false;
+    return std::exchange(queue->status, UCS_OK);
+}
+
+static void wait_for_all()
+{
+    const std::lock_guard guard(queues_lock);
+    for (uct_accel_queue *queue : queues) {
+        size_t marks = 0;
+        for (; queue->run(), !queue->copies.empty(); marks++) {
+            queue->copies.pop_front();
+        }
+        queue->copies.resize(marks);
+    }
+}
+
+static uct_accel_t make_accel()
+{
+    uct_accel_t accel = {};
+    accel.name = "foreign";
+    accel.copy_name = "foreign_copy";
+    accel.memory_types = UCS_BIT(FOREIGN);
+    accel.costs = {2e-6, 6e-6, 24e9, 200e9};
+    accel.open = accel.close = [] {};
+    accel.count_devices = [] { return 1U; };
+    accel.detect = [](const void *buffer, ucs_sys_device_t *device) {
+        *device = UCS_SYS_DEVICE_ID_UNKNOWN;
+        return is_in_arena(buffer) ? FOREIGN : UCS_MEMORY_TYPE_HOST;
+    };
+    accel.allocate = [](ucs_memory_type_t, size_t, void **) { return UCS_ERR_UNSUPPORTED; };
+    accel.copy_now = [](void *buffer, void *host, size_t length, bool is_to_host) {
+        return is_to_host ? copy(host, buffer, length) : copy(buffer, host, length);
+    };
+    accel.wait_for_all = wait_for_all;
+    accel.queue_id = [](const void *, uint64_t *id) {
+        *id = 0;
+        return UCS_OK;
+    };
+    accel.queue_open = [](const void *, void *, size_t, uct_accel_queue **queue) {
+        const std::lock_guard guard(queues_lock);
+        queues.insert(*queue = new uct_accel_queue);
+        return UCS_OK;
+    };
+    accel.queue_close = [](uct_accel_queue *queue) {
+        const std::lock_guard guard(queues_lock);
+        EXPECT_TRUE(queue->copies.empty());
+        queues.erase(queue);
+        delete queue;
+    };
+    accel.queue_is_lost = [](uct_accel_queue *) { return false; };
+    accel.post_copy = [](uct_accel_queue *queue, void *dest, const void *source, size_t length) {
+        const std::lock_guard guard(queues_lock);
+        queue->copies.push_back({dest, source, length});
+        return UCS_OK;
+    };
+    accel.post_mark = [](uct_accel_queue *queue) {
+        const std::lock_guard guard(queues_lock);
+        queue->copies.emplace_back();
+        return true;
+    };
+    accel.take_mark = take_mark;
+    accel.post_wakeup = [](uct_accel_queue *, int) { return false; };
+    return accel;
 }
 
 static bool wants_foreign_memory()
@@ -85,18 +189,12 @@ static bool wants_foreign_memory()
 
 bool has_foreign_memory()
 {
-    static const uct_memory_ops_t ops = {FOREIGN, detect,
-                                         [](void *dest, const void *source, size_t length) {
-                                             return copy(view_of(dest, length), source, length);
-                                         },
-                                         [](void *dest, const void *source, size_t length) {
-                                             return copy(dest, view_of(source, length), length);
-                                         }};
+    static const uct_accel_t accel = make_accel();
 
-    if (!wants_foreign_memory() || uct_ext_memory_add == nullptr) {
+    if (!wants_foreign_memory() || uct_ext_accel_add == nullptr) {
         return false;
     }
-    ok(uct_ext_memory_add(&ops));
+    ok(uct_ext_accel_add(&accel));
     return true;
 }
 

@@ -10,7 +10,7 @@
 
 #include "harness.h"
 
-constexpr ucs_memory_type_t FOREIGN = UCS_MEMORY_TYPE_CUDA;
+constexpr ucs_memory_type_t FOREIGN = UCS_MEMORY_TYPE_ROCM; /* which no module has */
 
 /* Adds the type at the first call, if that is wanted and the library can do so. */
 bool has_foreign_memory();

@@ -173,7 +173,10 @@ ucs_status_t create_context(const Settings &settings, const ucp_params_t &params
     ucp_config_t *config;
     ok(ucp_config_read(nullptr, nullptr, &config));
     for (const auto &[name, value] : settings) {
-        ok(ucp_config_modify(config, name, value));
+        const bool is_list =
+            strcmp(name, "TLS") == 0 && value[0] != '^' && strcmp(value, "all") != 0;
+        const std::string more = is_list && has_foreign_memory() ? ",foreign" : "";
+        ok(ucp_config_modify(config, name, (value + more).c_str()));
     }
     ucs_status_t status = ucp_init(&params, config, context);
     ucp_config_release(config);

@@ -143,26 +143,24 @@ TEST_P(MemoryType, HostBuffersStillWork)
     }
 }
 
-TEST_P(MemoryType, RegionGivesNoPointerAndRefusesAtomicsAndSignals)
+TEST_P(MemoryType, RegionGivesNoPointerButTakesAtomicsAndSignals)
 {
-    const ForeignBuffer buffer(blank(64));
+    const ForeignBuffer buffer(Bytes(64, 0));
     const Window window(*b, ep, region(buffer)), host(*b, ep, 8);
     void *pointer;
     expect_error(ucp_rkey_ptr(window.key, window.at(), &pointer));
 
-    const uint64_t one = 1;
+    const uint64_t five = 5;
     uint64_t fetched = 0;
     const ucpx_signal_t signal = {window.at(), window.key, 1, UCPX_SIGNAL_ADD, 0};
-    logged([&] {
-        for (uint64_t *reply : {&fetched, static_cast<uint64_t *>(nullptr)}) {
-            expect_error(
-                Op().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &one, reply, window.at(), window.key).wait());
-        }
-        expect_error(Op().put(ep, {&one, 8, 0}, host.at(), host.key, &signal).wait());
-        Op().flush(ep).wait();
-    });
-    same(blank(64), buffer.read());
-    transfer(ep, *b);
+    Op().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &five, nullptr, window.at(), window.key).finish();
+    Op().put(ep, {&five, 8, 0}, host.at(), host.key, &signal).finish();
+    Op().flush(ep).finish();
+    Op().atomic(ep, UCP_ATOMIC_OP_ADD, 8, &five, &fetched, window.at(), window.key).finish();
+    EXPECT_EQ(6U, fetched);
+    ok(ucpx_signal_wait(b->worker, reinterpret_cast<uint64_t *>(buffer.address), UCPX_CMP_EQ, 11,
+                        0));
+    same(Bytes(56, 0), bytes_at(buffer.view + 8, 56));
 }
 
 TEST_P(MemoryType, ListsAndSignalledPutsGoFromEitherTypeToEither)
