@@ -6,6 +6,7 @@
 ucs_status_ptr_t ucp_channel_submit(ucp_ep_h ep, ucp_request_t *request, ucp_step_t step,
                                     const ucp_request_param_t *param)
 {
+    ucp_request_set_error(request, ucp_ep_check_call(ep));
     if (ucs_unlikely(request->refs.status != UCS_OK)) {
         return ucp_request_return(request, param);
     }

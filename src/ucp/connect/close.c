@@ -72,7 +72,7 @@ static unsigned ucp_connect_attend(ucp_ep_h ep)
     if ((connection->heard_bye && is_drained) || (is_closed && !ucp_ep_is_open(ep))) {
         ucp_ep_fail(ep, UCS_ERR_CANCELED, "it was closed");
     } else if (is_closed && ep->state != UCP_EP_BYE_SENT) {
-        const uint64_t by_force = connection->is_closed_by_force;
+        const uint64_t by_force = (ep->flags & UCP_EP_CLOSED_BY_FORCE) != 0;
         ucp_ep_set_state(ep, UCP_EP_BYE_SENT);
         ucp_channel_reply(ep, UCP_WIRE_BYE, &by_force, sizeof(by_force));
     }
@@ -108,8 +108,10 @@ void ucp_connect_close(ucp_ep_h ep, bool by_force)
 {
     ucp_connection_t *connection = ucp_connection(ep);
 
-    connection->is_closed_by_force = by_force;
     if (by_force) {
+        ep->flags |= UCP_EP_CLOSED_BY_FORCE;
+        ucp_ep_set_fast_paths(ep, false);
+        ep->may_copy = false;
         ucp_connect_deliver_to_self(ep->worker, ep);
         ucp_connect_deliver_to_self(ep->worker, connection->partner);
     }

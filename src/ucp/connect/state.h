@@ -15,7 +15,6 @@ typedef struct {
     struct sockaddr_storage *sockaddrs; /* local, then remote; or NULL */
     ucp_request_t *closing;             /* a close that waits for the abort */
     bool heard_bye;
-    bool is_closed_by_force;
 } ucp_connection_t;
 
 /* This folder's struct in a worker. */

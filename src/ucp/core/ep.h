@@ -37,7 +37,8 @@ enum {
     UCP_EP_HANDLES_ERRORS = UCS_BIT(3),  /* the user wants to know when the connection ends */
     UCP_EP_HAS_UNREAD_DATA = UCS_BIT(4), /* stream data, which the user can read only from here */
     UCP_EP_FAILURE_UNLOGGED = UCS_BIT(5),
-    UCP_EP_PAUSED = UCS_BIT(6) /* it has a backlog; see backlog.h */
+    UCP_EP_PAUSED = UCS_BIT(6), /* it has a backlog; see backlog.h */
+    UCP_EP_CLOSED_BY_FORCE = UCS_BIT(7)
 };
 
 /* What an endpoint knows about its peer. */
@@ -118,6 +119,14 @@ UCS_INLINE bool ucp_ep_is_unwanted(const ucp_ep_t *ep)
 {
     return ep->holder >= UCP_EP_CLOSED ||
            (ep->holder == UCP_EP_HIDDEN && !(ep->flags & UCP_EP_HAS_UNREAD_DATA));
+}
+
+/* After a forced close the connection may last, but the peer drops whatever follows the bye. */
+UCS_INLINE ucs_status_t ucp_ep_check_call(const ucp_ep_t *ep)
+{
+    return ucs_unlikely(ep->flags & UCP_EP_CLOSED_BY_FORCE) && ep->holder == UCP_EP_CLOSED
+               ? UCS_ERR_CANCELED
+               : UCS_OK;
 }
 
 UCS_INLINE const ucp_iface_t *ucp_ep_iface(const ucp_ep_t *ep, ucp_lane_t lane)

@@ -34,7 +34,8 @@ unsigned ucp_ep_run_queue(ucp_ep_h ep, ucs_list_link_t *queue)
 
     ucp_ep_set_fast_paths(ep, ucp_ep_is_open(ep) && ep->state != UCP_EP_RELEASING &&
                                   ucs_list_is_empty(&ep->sends) && ep->channel->fixed_lane != 0 &&
-                                  (ep->flags & UCP_EP_MAY_NEED_FLUSH));
+                                  (ep->flags & (UCP_EP_MAY_NEED_FLUSH | UCP_EP_CLOSED_BY_FORCE)) ==
+                                      UCP_EP_MAY_NEED_FLUSH);
     return count;
 }
 

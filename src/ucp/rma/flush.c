@@ -173,6 +173,8 @@ static ucs_status_ptr_t ucp_flush(ucp_worker_h worker, ucp_ep_h only,
         ucp_request_set_error(request, ucp_inherit_refuse(worker));
     } else if (only == NULL) {
         ucp_flush_endpoints(worker, request);
+    } else if (!ucp_ep_has_failed(only) && ucp_ep_check_call(only) != UCS_OK) {
+        ucp_request_set_error(request, ucp_ep_check_call(only));
     } else if (ucp_ep_has_failed(only) || !ucp_flush_is_needless(only)) {
         ucp_flush_start(only, request,
                         (only->flags & UCP_EP_HANDLES_ERRORS) || only->holder >= UCP_EP_CLOSED);

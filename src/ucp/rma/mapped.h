@@ -8,7 +8,8 @@
 UCS_INLINE bool ucp_rma_is_clear(ucp_ep_h ep)
 {
     if (ucs_unlikely(!ep->may_copy)) {
-        ep->may_copy = ucp_rma_is_idle(ep) && !ucp_ep_has_failed(ep);
+        ep->may_copy =
+            ucp_rma_is_idle(ep) && !ucp_ep_has_failed(ep) && ucp_ep_check_call(ep) == UCS_OK;
     }
     return ep->may_copy && !ep->worker->is_fencing;
 }

@@ -130,6 +130,7 @@ void ucp_rma_set_target(ucp_request_t *request, ucp_ep_h ep, ucp_rkey_h rkey, ui
 {
     ucp_rma_ep_t *rma = ucp_rma_get_ep(ep);
 
+    ucp_request_set_error(request, ucp_ep_check_call(ep));
     if (ucs_unlikely(rma == NULL)) {
         ucp_request_set_error(request, UCS_ERR_NO_MEMORY);
     } else if (size > 0 && request->refs.status == UCS_OK) {

@@ -166,12 +166,7 @@ TEST_P(Stale, ACallOnAClosedEndpointGetsAnError)
     uint64_t one = 1, fetched;
 
     transfer(ep, *b);
-    Op().flags(UCP_EP_CLOSE_FLAG_FORCE).close(*a, ep).finish();
-    settle();
-    for (int i = 0; i < 5; i++) {
-        transfer(a->connect(*b), *b); /* none of them may take its place */
-    }
-    logged([&] {
+    auto expect_errors = [&] {
         expect_error(Op().send(ep, data).wait());
         expect_error(Op().am_send(ep, 0, {}, data).wait());
         expect_error(Op().stream_send(ep, data).wait());
@@ -183,7 +178,17 @@ TEST_P(Stale, ACallOnAClosedEndpointGetsAnError)
         expect_error(Op().flush(ep).wait());
         expect_error(Op().close(*a, ep).wait());
         settle();
-    });
+    };
+
+    b->paused = true; /* so that the connection outlasts the close */
+    Op().flags(UCP_EP_CLOSE_FLAG_FORCE).close(*a, ep).finish();
+    logged(expect_errors);
+    b->paused = false;
+    settle();
+    for (int i = 0; i < 5; i++) {
+        transfer(a->connect(*b), *b); /* none of them may take its place */
+    }
+    logged(expect_errors);
     same(blank(8), window.read(0, 8));
 }
 
