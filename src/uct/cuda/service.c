@@ -128,8 +128,9 @@ void uct_cuda_warn_of_staging(const char *what, const uct_cuda_fault_t *fault, i
     static bool has_warned;
     bool is_drivers = fault->result != UCT_CUDA_SUCCESS;
 
-    ucs_log(__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED) ? UCS_LOG_LEVEL_DEBUG
-                                                                     : UCS_LOG_LEVEL_WARN,
+    /* ucs_log() evaluates its level twice. */
+    bool is_first = !__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED);
+    ucs_log(is_first ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DEBUG,
             "cuda_ipc cannot %s, so it goes through host memory: %s failed: %s%s", what,
             is_drivers ? fault->function : "the exchange of its handle",
             is_drivers ? uct_cuda_result_text(fault->result) : strerror(error),
