@@ -105,7 +105,12 @@ typedef struct {
 
     /* Makes a key, for other processes too with is_shared. Returns false if it cannot. */
     bool (*grant)(const void *buffer, size_t length, bool is_shared, uct_accel_key_t *key);
-    void (*revoke)(const uct_accel_key_t *key);
+
+    /*
+     * Waits for the copies that this process is making by the key. With stops_peers it waits for
+     * those of other processes too, which needs none of their progress.
+     */
+    void (*revoke)(const uct_accel_key_t *key, bool stops_peers);
 
     /*
      * Gives the address at which a queue reaches a range of the key's buffer. Returns NULL if the
@@ -114,6 +119,12 @@ typedef struct {
      */
     void *(*map)(uct_accel_queue_h queue, const uct_accel_key_t *key, uint64_t address,
                  size_t length, uct_accel_mapping_h *mapping_p);
+
+    /* post_copy() with an address from map(). A revoked key gives UCS_ERR_INVALID_ADDR, unlogged.
+     */
+    ucs_status_t (*post_mapped_copy)(uct_accel_queue_h queue, uct_accel_mapping_h mapping,
+                                     const uct_accel_key_t *key, void *dest, const void *source,
+                                     size_t length);
 
     /* Drops the reference of map(). Returns whether the key has still not been revoked. */
     bool (*unmap)(uct_accel_mapping_h mapping, const uct_accel_key_t *key);

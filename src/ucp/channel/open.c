@@ -1,6 +1,8 @@
 /* The life of a channel: opening it and its lanes, surviving a lane's failure, and its hooks. */
 #include <ucp/channel/state.h>
 
+#include <ucp/core/backlog.h>
+
 /* A rail that drops all packets takes many seconds to fail. The others wait only this long. */
 #define UCP_RAIL_PATIENCE_NS (500 * UCS_NSEC_PER_MSEC)
 
@@ -182,31 +184,42 @@ static void ucp_lane_on_round_trip(void *handle, ucs_status_t status, void *ep)
  * the endpoint only if it has lost part of a message. The reply to a request that it carried may
  * yet arrive on the ordered lane, and a round trip there shows whether it does.
  */
-ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_t status)
+static void ucp_channel_lose_lane(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t notice)
 {
-    uct_ep_info_t info = uct_ext_ep_query(uct_ep);
-    ucp_ep_h ep = info.owner;
-
-    if (ep == NULL) {
-        return UCS_OK;
-    }
-
     const ucp_channel_state_t *channel = ucp_channel_state(ep);
-    ucp_lane_t lane = ucp_lane_of(ep, uct_ep);
+    const ucp_lane_t lane = notice.lane;
+    uct_ep_h uct_ep = ep->lanes[lane];
+
     ep->lost_lanes |= UCS_BIT(lane);
     ucp_lanes_t message_lanes = ep->channel->fixed_lane ?: ep->config->key.message_lanes;
     if ((message_lanes & ~ep->lost_lanes) == 0 ||
         (lane != UCP_LANE_ORDERED && channel != NULL && channel->arrivals != NULL &&
          channel->arrivals[lane].left > 0)) {
         ucp_lane_fail_ep(ep, uct_ep);
-        return UCS_OK;
+        return;
     }
 
-    ucs_log(status == UCS_ERR_CONNECTION_RESET ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
-            "%s; the other lanes take over", info.reason);
+    ucs_log(uct_ext_ep_status(uct_ep) == UCS_ERR_CONNECTION_RESET ? UCS_LOG_LEVEL_DIAG
+                                                                  : UCS_LOG_LEVEL_WARN,
+            "%s; the other lanes take over", uct_ext_ep_query(uct_ep).reason);
     ucp_ep_schedule(ep);
     if (ucp_lane_find_stranded(ep) != NULL) {
         ucp_channel_round_trip(ep, ucp_lane_on_round_trip, ep);
+    }
+}
+
+/* The failure takes its turn behind the lane's messages that are still in a backlog. */
+ucs_status_t ucp_channel_on_lane_failure(void *arg, uct_ep_h uct_ep, ucs_status_t status)
+{
+    static const ucp_message_kind_t failure = {UCP_WIRE_BYE, .handle = ucp_channel_lose_lane};
+    static const ucp_wire_head_t no_head;
+    ucp_ep_h ep = uct_ext_ep_query(uct_ep).owner;
+
+    if (ep != NULL) {
+        const ucp_payload_t notice = {"", 0, ucp_lane_of(ep, uct_ep)};
+        if (!(ep->flags & UCP_EP_PAUSED) || !ucp_backlog_keep(ep, &failure, &no_head, notice)) {
+            ucp_channel_lose_lane(ep, &no_head, notice);
+        }
     }
     return UCS_OK;
 }

@@ -144,7 +144,8 @@ void ucp_channel_receive_to(ucp_ep_h ep, ucp_sink_t sink, size_t total, ucp_payl
 
 void *ucp_channel_place_body(void *owner, uct_ep_h source, size_t *length)
 {
-    if (owner == NULL || !ucp_ep_is_open(owner)) {
+    /* While the endpoint is paused, earlier pieces of the body may be in its backlog. */
+    if (owner == NULL || !ucp_ep_is_open(owner) || (((ucp_ep_h)owner)->flags & UCP_EP_PAUSED)) {
         return NULL;
     }
 

@@ -1,8 +1,12 @@
 #include <ucp/core/backlog.h>
 
+#include <ucp/core/device.h>
 #include <ucp/core/lane.h>
 
 #include <string.h>
+
+/* Nothing slows a peer's atomics down. If the GPU falls this far behind them, we wait for it. */
+#define UCP_BACKLOG_MAX_BYTES (64UL << 20)
 
 typedef struct {
     ucs_list_link_t link;
@@ -15,6 +19,7 @@ typedef struct {
 /* It exists while the endpoint has UCP_EP_PAUSED. */
 typedef struct ucp_backlog {
     ucs_list_link_t messages;
+    size_t bytes; /* that those take */
     size_t pauses;
     uint64_t tag; /* 0 lets nothing join */
     uct_ep_h failed_lane;
@@ -71,6 +76,11 @@ bool ucp_backlog_keep(ucp_ep_h ep, const ucp_message_kind_t *kind, const ucp_wir
     message->payload = payload;
     message->payload.bytes = memcpy(message->bytes, payload.bytes, payload.length);
     ucs_list_add_tail(&backlog->messages, &message->link);
+    backlog->bytes += sizeof(*message) + payload.length;
+    while ((ep->flags & UCP_EP_PAUSED) && ep->backlog->bytes > UCP_BACKLOG_MAX_BYTES &&
+           !ep->backlog->is_delivering && !ucp_device_is_idle(ep->worker)) {
+        ucp_device_progress(ep->worker);
+    }
     return true;
 }
 
@@ -90,6 +100,7 @@ static void ucp_backlog_deliver(ucp_ep_h ep)
             return;
         }
         ucs_list_del(&message->link);
+        ep->backlog->bytes -= sizeof(*message) + message->payload.length;
         if (ucp_ep_is_open(ep)) {
             message->kind->handle(ep, &message->head, message->payload);
         }

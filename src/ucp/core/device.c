@@ -8,11 +8,6 @@
  */
 #define UCP_DEVICE_CALL_WAIT_NS (2 * UCS_NSEC_PER_MSEC)
 
-static bool ucp_device_is_idle(ucp_worker_h worker)
-{
-    return worker->copier.pending == 0 && ucs_list_is_empty(&worker->device_atomics);
-}
-
 /* A forked child has neither the parent's GPU work nor the threads that may hold its lock. */
 static unsigned ucp_device_progress_atomics(ucp_worker_h worker)
 {

@@ -11,6 +11,11 @@
 /* Has progress look after the GPU's work, in a context that can have any. */
 ucs_status_t ucp_device_open(ucp_worker_h worker);
 
+static inline bool ucp_device_is_idle(ucp_worker_h worker)
+{
+    return worker->copier.pending == 0 && ucs_list_is_empty(&worker->device_atomics);
+}
+
 /* Completes what the GPU has finished, and returns how much that was. */
 unsigned ucp_device_progress(void *worker);
 

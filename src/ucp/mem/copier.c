@@ -14,6 +14,9 @@
 /* A copy this long gets a mark of its own. Shorter ones share one, at the next progress call. */
 #define UCP_COPY_MARKED_SIZE (128 * 1024UL)
 
+/* Nothing slows a peer's puts down. If the GPU falls this far behind them, we wait for it. */
+#define UCP_COPY_MAX_WAITING (256UL << 20)
+
 /* A part of a queue's pinned memory. */
 typedef struct {
     char *start;
@@ -32,6 +35,7 @@ typedef struct ucp_copy_queue {
     ucs_list_link_t waiting; /* posted copies, of which the first needs room in the reserve */
     ucs_list_link_t running;
     size_t copies; /* that exist */
+    size_t waiting_bytes;
     unsigned marks;
     bool is_armed; /* a wake-up is behind the last running copy */
     bool is_used[];
@@ -265,8 +269,12 @@ static ucs_status_t ucp_copy_submit(const ucp_copy_t *copy)
 
     for (size_t done = 0; done < copy->length && status == UCS_OK; done += piece.iov_len) {
         ucp_data_take_buffers(&data, &piece, 1, copy->length - done);
-        status = queue->accel->post_copy(queue->handle, is_in ? piece.iov_base : bytes + done,
-                                         is_in ? bytes + done : piece.iov_base, piece.iov_len);
+        void *dest = is_in ? piece.iov_base : bytes + done;
+        const void *source = is_in ? bytes + done : piece.iov_base;
+        status = copy->room > 0
+                     ? queue->accel->post_copy(queue->handle, dest, source, piece.iov_len)
+                     : queue->accel->post_mapped_copy(queue->handle, copy->mapping, &copy->key,
+                                                      dest, source, piece.iov_len);
     }
     return status;
 }
@@ -300,8 +308,11 @@ static void ucp_copy_queue_feed(ucp_copy_queue_t *queue)
             }
             if (copy->direction == UCP_COPY_IN) {
                 memcpy(copy->bounce, copy->bytes, copy->length);
+                free(copy->bytes);
+                copy->bytes = NULL;
             }
         }
+        queue->waiting_bytes -= copy->room;
         copy->status = ucp_copy_start(copy);
         ucs_list_del(&copy->link);
         ucs_list_add_tail(&queue->running, &copy->link);
@@ -310,15 +321,6 @@ static void ucp_copy_queue_feed(ucp_copy_queue_t *queue)
             ucp_copy_queue_mark(queue);
         }
     }
-}
-
-void ucp_copy_post(ucp_copy_t *copy, uct_completion_t *comp)
-{
-    copy->comp = comp;
-    comp->count++;
-    copy->queue->copier->pending++;
-    ucs_list_add_tail(&copy->queue->waiting, &copy->link);
-    ucp_copy_queue_feed(copy->queue);
 }
 
 static void ucp_copy_end(ucp_copy_t *copy, ucs_status_t status)
@@ -359,6 +361,19 @@ static void ucp_copy_queue_poll(ucp_copy_queue_t *queue, bool must_wait)
         }
     }
     ucp_copy_queue_feed(queue);
+}
+
+void ucp_copy_post(ucp_copy_t *copy, uct_completion_t *comp)
+{
+    copy->comp = comp;
+    comp->count++;
+    copy->queue->copier->pending++;
+    ucs_list_add_tail(&copy->queue->waiting, &copy->link);
+    copy->queue->waiting_bytes += copy->room;
+    ucp_copy_queue_feed(copy->queue);
+    while (copy->queue->waiting_bytes > UCP_COPY_MAX_WAITING) {
+        ucp_copy_queue_poll(copy->queue, true);
+    }
 }
 
 bool ucp_copy_test(ucp_copy_t *copy)

@@ -125,7 +125,7 @@ static ucs_status_t ucp_mem_classify(ucp_mem_h mem, ucs_memory_type_t hint, bool
 static void ucp_mem_free(ucp_mem_h mem)
 {
     if (mem->gpu_key.grant != 0) {
-        uct_ext_accel(mem->memory_type)->revoke(&mem->gpu_key);
+        uct_ext_accel(mem->memory_type)->revoke(&mem->gpu_key, true);
     }
     if (mem->kernel_md != NULL) {
         uct_ext_region_close(mem->kernel_md, &mem->kernel_key);

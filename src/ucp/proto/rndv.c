@@ -11,7 +11,7 @@ const ucp_adapt_t *ucp_rndv_adapt(const ucp_ep_t *ep)
 static ucs_status_t ucp_rndv_undo(ucp_request_t *request, ucs_status_t status)
 {
     if (request->kind == UCP_REQUEST_SEND && ucp_rndv(request)->key.grant != 0) {
-        uct_ext_accel(request->data.memory_type)->revoke(&ucp_rndv(request)->key);
+        uct_ext_accel(request->data.memory_type)->revoke(&ucp_rndv(request)->key, false);
     }
     ucp_transfer_release(request);
     free(ucp_send(request)->header_copy);

@@ -125,14 +125,36 @@ bool uct_cuda_context_is_lost(const uct_cuda_context_t *context)
     return !uct_cuda_context_check(context, &first) && !uct_cuda_context_check(context, &second);
 }
 
+/*
+ * While any thread captures a graph in the default mode, calls such as a query of an event would
+ * spoil that capture, unless their thread is in the relaxed mode.
+ */
+static __thread struct {
+    unsigned depth;
+    int mode; /* the thread's own */
+    bool is_relaxed;
+} uct_cuda_capture;
+
 bool uct_cuda_enter(const uct_cuda_context_t *context, uct_cuda_fault_t *fault)
 {
-    return uct_cuda_context_check(context, fault) &&
-           UCT_CUDA_TRY(fault, cuCtxPushCurrent, context->handle);
+    if (!uct_cuda_context_check(context, fault) ||
+        !UCT_CUDA_TRY(fault, cuCtxPushCurrent, context->handle)) {
+        return false;
+    }
+    if (uct_cuda_capture.depth++ == 0) {
+        uct_cuda_capture.mode = UCT_CU_STREAM_CAPTURE_MODE_RELAXED;
+        uct_cuda_capture.is_relaxed =
+            uct_cuda.cuThreadExchangeStreamCaptureMode(&uct_cuda_capture.mode) == UCT_CUDA_SUCCESS;
+    }
+    return true;
 }
 
 void uct_cuda_leave(void)
 {
     uct_cuda_context_h handle;
+
+    if (--uct_cuda_capture.depth == 0 && uct_cuda_capture.is_relaxed) {
+        uct_cuda.cuThreadExchangeStreamCaptureMode(&uct_cuda_capture.mode);
+    }
     uct_cuda.cuCtxPopCurrent(&handle);
 }

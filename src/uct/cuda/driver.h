@@ -33,6 +33,7 @@
     X(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, 33)                                                          \
     X(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, 34)                                                       \
     X(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, 50)                                                       \
+    X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
     X(CU_STREAM_NON_BLOCKING, 1)                                                                   \
     X(CU_EVENT_DISABLE_TIMING, 2)                                                                  \
     X(CU_MEMHOSTREGISTER_PORTABLE, 1)                                                              \
@@ -83,6 +84,7 @@ typedef struct {
     X(cuCtxGetId, , uct_cuda_context_h, uct_cuda_word_t *)                                         \
     X(cuCtxPushCurrent, _v2, uct_cuda_context_h)                                                   \
     X(cuCtxPopCurrent, _v2, uct_cuda_context_h *)                                                  \
+    X(cuThreadExchangeStreamCaptureMode, , int *)                                                  \
     X(cuPointerGetAttributes, , unsigned, const int *, void **, const void *)                      \
     X(cuPointerSetAttribute, , const void *, int, const void *)                                    \
     X(cuMemGetAddressRange, _v2, char **, size_t *, const void *)                                  \

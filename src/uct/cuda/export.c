@@ -14,7 +14,21 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+/* What an id stands for starts with this. */
+typedef enum {
+    UCT_CUDA_GRANT,
+    UCT_CUDA_EXPORT
+} uct_cuda_object_t;
+
 typedef struct {
+    uct_cuda_object_t kind;
+    uintptr_t start;
+    size_t length;
+    size_t users; /* in this process */
+} uct_cuda_grant_t;
+
+typedef struct {
+    uct_cuda_object_t kind;
     ucs_hash_node_t node; /* by the span's id and start */
     ucs_list_link_t link; /* among the idle ones, while it has no grant */
     uint64_t id;
@@ -22,6 +36,8 @@ typedef struct {
     uct_cuda_context_t context;
     uct_cuda_span_t span;
     uct_cuda_ipc_handle_t handle;
+    uint64_t *importers; /* the names of the processes that have asked for it */
+    size_t importer_count;
 } uct_cuda_export_t;
 
 /* The lock is never held while waiting for a peer. */
@@ -29,7 +45,7 @@ static struct uct_cuda_exports {
     pthread_mutex_t lock;
     uint64_t *table; /* NULL until the first grant */
     int table_fd;
-    ucs_idtable_t ids; /* an export for its id; this struct for a grant's */
+    ucs_idtable_t ids; /* of grants and exports */
     ucs_hash_t by_span;
     ucs_list_link_t idle; /* the least recently used comes first */
     size_t idle_count;
@@ -82,10 +98,10 @@ static void uct_cuda_id_remove(uint64_t id)
     ucs_idtable_remove(&uct_cuda_exports.ids, id);
 }
 
-static uct_cuda_export_t *uct_cuda_export_find(uint64_t id)
+static void *uct_cuda_id_find(uint64_t id, uct_cuda_object_t kind)
 {
-    void *object = ucs_idtable_find(&uct_cuda_exports.ids, id);
-    return object != &uct_cuda_exports ? object : NULL;
+    uct_cuda_object_t *object = ucs_idtable_find(&uct_cuda_exports.ids, id);
+    return object != NULL && *object == kind ? object : NULL;
 }
 
 /* For an idle one. Its peers then close their mappings. */
@@ -95,6 +111,7 @@ static void uct_cuda_export_drop(uct_cuda_export_t *export)
     ucs_hash_remove(&uct_cuda_exports.by_span, &export->node);
     ucs_list_del(&export->link);
     uct_cuda_exports.idle_count--;
+    free(export->importers);
     free(export);
 }
 
@@ -139,6 +156,7 @@ static uct_cuda_export_t *uct_cuda_export_new(const uct_cuda_context_t *context,
         free(export);
         return NULL;
     }
+    export->kind = UCT_CUDA_EXPORT;
     export->context = *context;
     export->span = *span;
     ucs_hash_add(&uct_cuda_exports.by_span, &export->node, span->id, (uintptr_t)span->start);
@@ -182,29 +200,73 @@ static uint64_t uct_cuda_export_get(const void *buffer, size_t length)
 
 bool uct_cuda_grant(const void *buffer, size_t length, bool is_shared, uct_accel_key_t *key)
 {
-    uint64_t process = uct_cuda_service_start();
+    uct_cuda_grant_t *grant = malloc(sizeof(*grant));
+    uint64_t process = grant != NULL ? uct_cuda_service_start() : 0;
 
     *key = (uct_accel_key_t){0};
     pthread_mutex_lock(&uct_cuda_exports.lock);
     if (process == 0 || (uct_cuda_exports.table == NULL && !uct_cuda_table_open())) {
         uct_cuda_warn_of_staging("share a GPU buffer", &(uct_cuda_fault_t){0}, errno);
-    } else if ((key->grant = uct_cuda_id_add(&uct_cuda_exports)) != 0) {
+    } else if ((key->grant = uct_cuda_id_add(grant)) != 0) {
+        *grant = (uct_cuda_grant_t){UCT_CUDA_GRANT, (uintptr_t)buffer, length, 0};
         key->process = process;
         key->allocation = is_shared ? uct_cuda_export_get(buffer, length) : 0;
     }
     pthread_mutex_unlock(&uct_cuda_exports.lock);
+    if (key->grant == 0) {
+        free(grant);
+    }
     return key->grant != 0;
 }
 
-void uct_cuda_revoke(const uct_accel_key_t *key)
+/* Returns 0 beyond the last. The list only grows while the export has a grant. */
+static uint64_t uct_cuda_export_importer(uint64_t id, size_t index)
+{
+    pthread_mutex_lock(&uct_cuda_exports.lock);
+    const uct_cuda_export_t *export = uct_cuda_id_find(id, UCT_CUDA_EXPORT);
+    uint64_t name = export != NULL && index < export->importer_count ? export->importers[index] : 0;
+    pthread_mutex_unlock(&uct_cuda_exports.lock);
+    return name;
+}
+
+/* A process that has gone copies no more. One that does not answer in time is given up. */
+static void uct_cuda_export_stop_peers(uint64_t id)
+{
+    uint64_t name;
+    char end;
+
+    for (size_t i = 0; (name = uct_cuda_export_importer(id, i)) != 0; i++) {
+        int socket = uct_cuda_ask(name, 0);
+        if (socket >= 0
+                ? TEMP_FAILURE_RETRY(read(socket, &end, sizeof(end))) < 0 && errno != ECONNRESET
+                : errno != ECONNREFUSED) {
+            ucs_warn("cannot make sure that a peer's GPU has stopped writing to unmapped memory: "
+                     "%m; flush its puts before the unmap");
+        }
+        ucs_fork_close(socket);
+    }
+}
+
+void uct_cuda_revoke(const uct_accel_key_t *key, bool stops_peers)
 {
     if (key->process != uct_cuda_service_name()) {
         return; /* it is a parent's, or the process is exiting */
     }
 
     pthread_mutex_lock(&uct_cuda_exports.lock);
+    uct_cuda_grant_t *grant = uct_cuda_id_find(key->grant, UCT_CUDA_GRANT);
     uct_cuda_id_remove(key->grant);
-    uct_cuda_export_t *export = uct_cuda_export_find(key->allocation);
+    pthread_mutex_unlock(&uct_cuda_exports.lock);
+    if (grant->users > 0) {
+        uct_cuda_finish_mapped_copies();
+    }
+    free(grant);
+    if (stops_peers) {
+        uct_cuda_export_stop_peers(key->allocation);
+    }
+
+    pthread_mutex_lock(&uct_cuda_exports.lock);
+    uct_cuda_export_t *export = uct_cuda_id_find(key->allocation, UCT_CUDA_EXPORT);
     if (export != NULL && --export->grants == 0) {
         ucs_list_add_tail(&uct_cuda_exports.idle, &export->link);
         if (++uct_cuda_exports.idle_count > UCT_CUDA_MAX_IDLE) {
@@ -214,12 +276,44 @@ void uct_cuda_revoke(const uct_accel_key_t *key)
     pthread_mutex_unlock(&uct_cuda_exports.lock);
 }
 
-bool uct_cuda_is_own_grant(uint64_t grant)
+bool uct_cuda_grant_enter(uint64_t id, uint64_t address, size_t length)
 {
     pthread_mutex_lock(&uct_cuda_exports.lock);
-    bool is_valid = ucs_idtable_find(&uct_cuda_exports.ids, grant) != NULL;
+    uct_cuda_grant_t *grant = uct_cuda_id_find(id, UCT_CUDA_GRANT);
+    bool is_covered = grant != NULL && length <= grant->length &&
+                      address - grant->start <= grant->length - length;
+    if (is_covered) {
+        grant->users++;
+    }
     pthread_mutex_unlock(&uct_cuda_exports.lock);
-    return is_valid;
+    return is_covered;
+}
+
+bool uct_cuda_grant_check(uint64_t id, bool is_leaving)
+{
+    pthread_mutex_lock(&uct_cuda_exports.lock);
+    uct_cuda_grant_t *grant = uct_cuda_id_find(id, UCT_CUDA_GRANT);
+    if (grant != NULL && is_leaving) {
+        grant->users--;
+    }
+    pthread_mutex_unlock(&uct_cuda_exports.lock);
+    return grant != NULL;
+}
+
+/* Returns false if memory has run out. */
+static bool uct_cuda_export_add_importer(uct_cuda_export_t *export, uint64_t name)
+{
+    for (size_t i = 0; i < export->importer_count; i++) {
+        if (export->importers[i] == name) {
+            return true;
+        }
+    }
+    uint64_t *names = reallocarray(export->importers, export->importer_count + 1, sizeof(*names));
+    if (names != NULL) {
+        export->importers = names;
+        names[export->importer_count++] = name;
+    }
+    return names != NULL;
 }
 
 /* Sends the VMM mapping at *address_p, and advances past it. */
@@ -245,13 +339,17 @@ static bool uct_cuda_export_send_mapping(int socket, char **address_p, uct_cuda_
     return is_sent;
 }
 
-void uct_cuda_export_serve(int socket, uint64_t id)
+void uct_cuda_export_serve(int socket, const uct_cuda_request_t *request)
 {
     uct_cuda_fault_t fault = {0};
     uct_cuda_export_t export = {0};
 
     pthread_mutex_lock(&uct_cuda_exports.lock);
-    const uct_cuda_export_t *found = uct_cuda_export_find(id);
+    uct_cuda_export_t *found = uct_cuda_id_find(request->export, UCT_CUDA_EXPORT);
+    found = found != NULL && request->process != 0 &&
+                    uct_cuda_export_add_importer(found, request->process)
+                ? found
+                : NULL;
     export = found != NULL ? *found : export;
     int table_fd = uct_cuda_exports.table != NULL ? uct_cuda_exports.table_fd : -1;
     pthread_mutex_unlock(&uct_cuda_exports.lock);

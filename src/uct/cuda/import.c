@@ -23,6 +23,7 @@ typedef struct {
     uint64_t name;
     const uint64_t *table; /* NULL until it has answered */
     size_t mappings;
+    size_t refs; /* to those */
     bool has_gone;
 } uct_cuda_owner_t;
 
@@ -30,6 +31,8 @@ struct uct_accel_mapping {
     ucs_hash_node_t node; /* by the owner's name mixed with the context's id, and the export */
     ucs_list_link_t link; /* among the idle ones, while it has no reference */
     size_t refs;
+    bool is_opening;
+    unsigned forks; /* at its making */
     uct_cuda_owner_t *owner;
     uint64_t export;
     uct_cuda_context_t context;
@@ -41,14 +44,26 @@ struct uct_accel_mapping {
     size_t piece_count;
 };
 
+#define UCT_CUDA_IMPORTS_INITIALIZER                                                               \
+    {                                                                                              \
+        .lock = PTHREAD_MUTEX_INITIALIZER, .opened = PTHREAD_COND_INITIALIZER,                     \
+        .closing = PTHREAD_MUTEX_INITIALIZER,                                                      \
+        .posting = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP                               \
+    }
+
+/* Opening and closing a mapping may wait for a peer or for the GPU, so `lock` is not held then. */
 static struct uct_cuda_imports {
     pthread_mutex_t lock;
+    pthread_cond_t opened;
+    pthread_mutex_t closing;  /* is taken before `lock` */
+    pthread_rwlock_t posting; /* is held from the check of a key until the GPU has the copy */
+    unsigned forks;           /* between the first process and this one */
     bool is_open;
     ucs_list_link_t owners;
     ucs_hash_t by_export;
     ucs_list_link_t idle; /* the least recently used comes first */
     size_t idle_count;
-} uct_cuda_imports = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} uct_cuda_imports = UCT_CUDA_IMPORTS_INITIALIZER;
 
 /* Returns NULL when memory has run out. */
 static uct_cuda_owner_t *uct_cuda_owner_get(uint64_t name)
@@ -86,14 +101,17 @@ static bool uct_cuda_owner_take_table(uct_cuda_owner_t *owner, int fd)
     struct stat info;
 
     int seals = fcntl(fd, F_GET_SEALS);
+    pthread_mutex_lock(&uct_cuda_imports.lock);
     errno = EPROTO;
     if (owner->table == NULL && seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &info) == 0 &&
         (size_t)info.st_size >= UCT_CUDA_TABLE_SIZE) {
         void *table = mmap(NULL, UCT_CUDA_TABLE_SIZE, PROT_READ, MAP_SHARED, fd, 0);
         owner->table = table != MAP_FAILED ? table : NULL;
     }
+    bool has_table = owner->table != NULL;
+    pthread_mutex_unlock(&uct_cuda_imports.lock);
     ucs_fork_close(fd);
-    return owner->table != NULL;
+    return has_table;
 }
 
 /* A lost context has closed its IPC mappings. VMM mappings belong to no context, and are left. */
@@ -119,17 +137,6 @@ static void uct_cuda_mapping_undo(uct_accel_mapping_h mapping)
     mapping->start = NULL;
 }
 
-/* For an idle one. */
-static void uct_cuda_mapping_drop(uct_accel_mapping_h mapping)
-{
-    uct_cuda_mapping_undo(mapping);
-    uct_cuda_owner_put(mapping->owner);
-    ucs_hash_remove(&uct_cuda_imports.by_export, &mapping->node);
-    ucs_list_del(&mapping->link);
-    uct_cuda_imports.idle_count--;
-    free(mapping);
-}
-
 static bool uct_cuda_mapping_is_stale(const struct uct_accel_mapping *mapping, ucs_time_t now_ns)
 {
     const uct_cuda_owner_t *owner = mapping->owner;
@@ -140,17 +147,64 @@ static bool uct_cuda_mapping_is_stale(const struct uct_accel_mapping *mapping, u
     return owner->has_gone || !uct_cuda_table_has(owner->table, mapping->export);
 }
 
-/* Also drops the least recently used, until no more than `keep` are left. */
-static void uct_cuda_imports_drop_stale(size_t keep)
+static bool uct_cuda_mappings_overlap(const struct uct_accel_mapping *a,
+                                      const struct uct_accel_mapping *b)
+{
+    return a->owner == b->owner && a->remote < b->remote + b->length &&
+           b->remote < a->remote + a->length;
+}
+
+/*
+ * Closes the least recently used idle mappings until no more than `keep` are left, and the stale
+ * ones: all of those, or only the ones that lie where `next` does in their owner.
+ */
+static void uct_cuda_imports_trim(size_t keep, const struct uct_accel_mapping *next)
 {
     const ucs_time_t now_ns = ucs_time_now_ns();
-    uct_accel_mapping_h mapping, next;
+    uct_accel_mapping_h mapping, following;
+    ucs_list_link_t dropped;
 
-    ucs_list_for_each_safe (mapping, next, &uct_cuda_imports.idle, link) {
-        if (uct_cuda_imports.idle_count > keep || uct_cuda_mapping_is_stale(mapping, now_ns)) {
-            uct_cuda_mapping_drop(mapping);
+    ucs_list_head_init(&dropped);
+    pthread_mutex_lock(&uct_cuda_imports.closing);
+    pthread_mutex_lock(&uct_cuda_imports.lock);
+    ucs_list_for_each_safe (mapping, following, &uct_cuda_imports.idle, link) {
+        if (uct_cuda_imports.idle_count > keep ||
+            (uct_cuda_mapping_is_stale(mapping, now_ns) &&
+             (next == NULL || uct_cuda_mappings_overlap(mapping, next)))) {
+            ucs_hash_remove(&uct_cuda_imports.by_export, &mapping->node);
+            ucs_list_del(&mapping->link);
+            ucs_list_add_tail(&dropped, &mapping->link);
+            uct_cuda_imports.idle_count--;
         }
     }
+    pthread_mutex_unlock(&uct_cuda_imports.lock);
+
+    ucs_list_for_each_safe (mapping, following, &dropped, link) {
+        uct_cuda_mapping_undo(mapping);
+        pthread_mutex_lock(&uct_cuda_imports.lock);
+        uct_cuda_owner_put(mapping->owner);
+        pthread_mutex_unlock(&uct_cuda_imports.lock);
+        free(mapping);
+    }
+    pthread_mutex_unlock(&uct_cuda_imports.closing);
+}
+
+/* If the owner has used an address again, the driver opens it only once the old mapping is closed.
+ */
+static bool uct_cuda_mapping_open_handle(uct_accel_mapping_h mapping, uct_cuda_ipc_handle_t handle,
+                                         uct_cuda_fault_t *fault)
+{
+    size_t length;
+    char *start;
+
+    uct_cuda_imports_trim(UCT_CUDA_MAX_IDLE - 1, mapping);
+    if (!UCT_CUDA_TRY(fault, cuIpcOpenMemHandle, &mapping->start, handle,
+                      UCT_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) ||
+        !UCT_CUDA_TRY(fault, cuMemGetAddressRange, &start, &length, mapping->start)) {
+        return false;
+    }
+    errno = EPROTO;
+    return (size_t)(start + length - mapping->start) >= mapping->length;
 }
 
 /* Maps VMM memory behind the pieces so far. Takes the descriptor. */
@@ -197,34 +251,13 @@ static bool uct_cuda_mapping_fill(uct_accel_mapping_h mapping, int socket, uct_c
             return false;
         }
         if (fd < 0) {
-            return UCT_CUDA_TRY(fault, cuIpcOpenMemHandle, &mapping->start, answer.handle,
-                                UCT_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+            return uct_cuda_mapping_open_handle(mapping, answer.handle, fault);
         }
         if (!uct_cuda_mapping_add_piece(mapping, offset, answer.length, fd, fault)) {
             return false;
         }
     }
     return UCT_CUDA_TRY(fault, cuMemSetAccess, mapping->start, mapping->length, &access, 1);
-}
-
-/* Returns the socket on which the owner answers, or -1. */
-static int uct_cuda_ask(uint64_t process, uint64_t export)
-{
-    int ends[2] = {-1, -1};
-
-    int socket = uct_cuda_socket_open(process, false);
-    bool is_sent = socket >= 0 && socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0;
-    if (is_sent) {
-        uct_cuda_socket_limit(socket);
-        uct_cuda_socket_limit(ends[0]);
-        is_sent = uct_cuda_send(socket, &export, sizeof(export), ends[1]);
-    }
-    ucs_fork_close(socket);
-    ucs_fork_close(ends[1]);
-    if (!is_sent) {
-        ucs_fork_close(ends[0]);
-    }
-    return is_sent ? ends[0] : -1;
 }
 
 static void uct_cuda_mapping_open(uct_accel_mapping_h mapping)
@@ -258,30 +291,69 @@ static void uct_cuda_mapping_open(uct_accel_mapping_h mapping)
     mapping->retry_ns = ucs_time_now_ns() + UCT_CUDA_RETRY_NS;
 }
 
-/* Finds or makes the mapping, which may only remember a failure. NULL if memory has run out. */
+static void uct_cuda_mapping_ref(uct_accel_mapping_h mapping)
+{
+    mapping->owner->refs++;
+    if (mapping->refs++ == 0) {
+        ucs_list_del(&mapping->link);
+        uct_cuda_imports.idle_count--;
+    }
+}
+
+static void uct_cuda_mapping_unref(uct_accel_mapping_h mapping)
+{
+    mapping->owner->refs--;
+    if (--mapping->refs == 0) {
+        ucs_list_add_tail(&uct_cuda_imports.idle, &mapping->link);
+        uct_cuda_imports.idle_count++;
+    }
+}
+
+/*
+ * Finds or makes the mapping, which may only remember a failure, and takes a reference. Returns
+ * NULL if memory has run out. The lock is released meanwhile.
+ */
 static uct_accel_mapping_h uct_cuda_mapping_get(const uct_cuda_context_t *context,
                                                 const uct_accel_key_t *key)
 {
     ucs_hash_node_t *node =
         ucs_hash_find(&uct_cuda_imports.by_export, key->process ^ context->id, key->allocation);
+    uct_accel_mapping_h mapping;
+
     if (node != NULL) {
-        return ucs_container_of(node, struct uct_accel_mapping, node);
+        mapping = ucs_container_of(node, struct uct_accel_mapping, node);
+        uct_cuda_mapping_ref(mapping);
+        while (mapping->is_opening) {
+            pthread_cond_wait(&uct_cuda_imports.opened, &uct_cuda_imports.lock);
+        }
+        return mapping;
     }
 
-    /* If the owner has used an address again, the driver opens it only once the old is closed. */
-    uct_cuda_imports_drop_stale(UCT_CUDA_MAX_IDLE - 1);
-    uct_accel_mapping_h mapping = calloc(1, sizeof(*mapping));
-    if (mapping == NULL || (mapping->owner = uct_cuda_owner_get(key->process)) == NULL) {
+    mapping = malloc(sizeof(*mapping));
+    uct_cuda_owner_t *owner = mapping != NULL ? uct_cuda_owner_get(key->process) : NULL;
+    if (owner == NULL) {
         free(mapping);
         return NULL;
     }
-    mapping->export = key->allocation;
-    mapping->context = *context;
-    uct_cuda_mapping_open(mapping);
+    *mapping = (struct uct_accel_mapping){.refs = 1,
+                                          .is_opening = true,
+                                          .forks = uct_cuda_imports.forks,
+                                          .owner = owner,
+                                          .export = key->allocation,
+                                          .context = *context};
+    owner->refs++;
     ucs_hash_add(&uct_cuda_imports.by_export, &mapping->node, key->process ^ context->id,
                  key->allocation);
-    ucs_list_add_tail(&uct_cuda_imports.idle, &mapping->link);
-    uct_cuda_imports.idle_count++;
+    bool is_full = uct_cuda_imports.idle_count >= UCT_CUDA_MAX_IDLE;
+
+    pthread_mutex_unlock(&uct_cuda_imports.lock);
+    if (is_full) {
+        uct_cuda_imports_trim(UCT_CUDA_MAX_IDLE - 1, mapping);
+    }
+    uct_cuda_mapping_open(mapping);
+    pthread_mutex_lock(&uct_cuda_imports.lock);
+    mapping->is_opening = false;
+    pthread_cond_broadcast(&uct_cuda_imports.opened);
     return mapping;
 }
 
@@ -292,7 +364,7 @@ void *uct_cuda_map(uct_accel_queue_h queue, const uct_accel_key_t *key, uint64_t
 
     *mapping_p = NULL;
     if (key->process == uct_cuda_service_name()) {
-        return uct_cuda_is_own_grant(key->grant) ? (void *)address : NULL;
+        return uct_cuda_grant_enter(key->grant, address, length) ? (void *)address : NULL;
     }
     if (key->allocation == 0 || (uct_cuda_service_name() ?: uct_cuda_service_start()) == 0) {
         return NULL;
@@ -309,63 +381,100 @@ void *uct_cuda_map(uct_accel_queue_h queue, const uct_accel_key_t *key, uint64_t
     if (mapping != NULL && mapping->start != NULL && !mapping->owner->has_gone &&
         uct_cuda_table_has(mapping->owner->table, key->grant) && length <= mapping->length &&
         address - mapping->remote <= mapping->length - length) {
-        if (mapping->refs++ == 0) {
-            ucs_list_del(&mapping->link);
-            uct_cuda_imports.idle_count--;
-        }
         local = mapping->start + (address - mapping->remote);
         *mapping_p = mapping;
+    } else if (mapping != NULL) {
+        uct_cuda_mapping_unref(mapping);
     }
     pthread_mutex_unlock(&uct_cuda_imports.lock);
     return local;
 }
 
+ucs_status_t uct_cuda_post_mapped_copy(uct_accel_queue_h queue, uct_accel_mapping_h mapping,
+                                       const uct_accel_key_t *key, void *dest, const void *source,
+                                       size_t length)
+{
+    pthread_rwlock_rdlock(&uct_cuda_imports.posting);
+    bool is_granted = mapping != NULL ? uct_cuda_table_has(mapping->owner->table, key->grant)
+                                      : uct_cuda_grant_check(key->grant, false);
+    ucs_status_t status =
+        is_granted ? uct_cuda_post_copy(queue, dest, source, length) : UCS_ERR_INVALID_ADDR;
+    pthread_rwlock_unlock(&uct_cuda_imports.posting);
+    return status;
+}
+
+void uct_cuda_finish_mapped_copies(void)
+{
+    pthread_rwlock_wrlock(&uct_cuda_imports.posting);
+    pthread_rwlock_unlock(&uct_cuda_imports.posting);
+    uct_cuda_wait_for_all();
+}
+
+void uct_cuda_finish_copies_of(uint64_t process)
+{
+    const uct_cuda_owner_t *owner;
+    bool is_in_use = false;
+
+    pthread_mutex_lock(&uct_cuda_imports.lock);
+    if (uct_cuda_imports.is_open) {
+        ucs_list_for_each (owner, &uct_cuda_imports.owners, link) {
+            is_in_use |= owner->name == process && owner->refs > 0;
+        }
+    }
+    pthread_mutex_unlock(&uct_cuda_imports.lock);
+    if (is_in_use) {
+        uct_cuda_finish_mapped_copies();
+    }
+}
+
 bool uct_cuda_unmap(uct_accel_mapping_h mapping, const uct_accel_key_t *key)
 {
     if (mapping == NULL) {
-        return uct_cuda_is_own_grant(key->grant);
+        return key->process == uct_cuda_service_name() && uct_cuda_grant_check(key->grant, true);
     }
 
     bool is_granted = uct_cuda_table_has(mapping->owner->table, key->grant);
     pthread_mutex_lock(&uct_cuda_imports.lock);
-    if (--mapping->refs == 0) {
-        ucs_list_add_tail(&uct_cuda_imports.idle, &mapping->link);
-        uct_cuda_imports.idle_count++;
+    if (mapping->forks == uct_cuda_imports.forks) {
+        uct_cuda_mapping_unref(mapping);
     }
     pthread_mutex_unlock(&uct_cuda_imports.lock);
     return is_granted;
 }
 
-/* The lock's holder may be waiting for a process that is itself waiting for this thread. */
 void uct_cuda_imports_sweep(void)
 {
     uct_cuda_owner_t *owner;
 
-    if (pthread_mutex_trylock(&uct_cuda_imports.lock) != 0) {
-        return;
-    }
-    if (uct_cuda_imports.is_open) {
+    pthread_mutex_lock(&uct_cuda_imports.lock);
+    bool is_open = uct_cuda_imports.is_open;
+    if (is_open) {
         ucs_list_for_each (owner, &uct_cuda_imports.owners, link) {
             int socket = uct_cuda_socket_open(owner->name, false);
             owner->has_gone = socket < 0 && errno == ECONNREFUSED;
             ucs_fork_close(socket);
         }
-        uct_cuda_imports_drop_stale(UCT_CUDA_MAX_IDLE);
     }
     pthread_mutex_unlock(&uct_cuda_imports.lock);
+    if (is_open) {
+        uct_cuda_imports_trim(UCT_CUDA_MAX_IDLE, NULL);
+    }
 }
 
 /* No mapping has a reference by now, and the thread has stopped. */
 void uct_cuda_imports_close(void)
 {
     if (uct_cuda_imports.is_open) {
-        uct_cuda_imports_drop_stale(0);
+        uct_cuda_imports_trim(0, NULL);
         ucs_hash_cleanup(&uct_cuda_imports.by_export);
-        uct_cuda_imports_forget();
+        uct_cuda_imports.is_open = false;
     }
 }
 
 void uct_cuda_imports_forget(void)
 {
-    uct_cuda_imports = (struct uct_cuda_imports){.lock = PTHREAD_MUTEX_INITIALIZER};
+    const unsigned forks = uct_cuda_imports.forks + 1;
+
+    uct_cuda_imports = (struct uct_cuda_imports)UCT_CUDA_IMPORTS_INITIALIZER;
+    uct_cuda_imports.forks = forks;
 }

@@ -31,7 +31,16 @@ static inline bool uct_cuda_table_has(const uint64_t *table, uint64_t id)
 }
 
 /*
- * A request is a datagram with the id of an export, and a socket for the answers. The first answer
+ * A request is a datagram, with a socket for the answers. It asks for an export; or with id 0, that
+ * the receiver finish its copies in the sender's memory, and then close that socket.
+ */
+typedef struct {
+    uint64_t process; /* the sender's name */
+    uint64_t export;
+} uct_cuda_request_t;
+
+/*
+ * The first answer
  * brings the table and the export's bounds. Then each allocation has one, in order, with a
  * descriptor if it is VMM memory. An owner that cannot go on closes the socket.
  */
@@ -53,6 +62,9 @@ void uct_cuda_socket_limit(int socket);
 bool uct_cuda_send(int socket, const void *message, size_t length, int fd);
 bool uct_cuda_receive(int socket, void *message, size_t length, int *fd_p);
 
+/* Sends a request from this process. Returns the socket on which the answers come. */
+int uct_cuda_ask(uint64_t process, uint64_t export);
+
 /* service.c */
 
 /* Starts the thread unless it runs. Returns this process's name, or 0 with errno set. */
@@ -70,11 +82,16 @@ void uct_cuda_warn_of_staging(const char *what, const uct_cuda_fault_t *fault, i
 /* export.c */
 
 bool uct_cuda_grant(const void *buffer, size_t length, bool is_shared, uct_accel_key_t *key);
-void uct_cuda_revoke(const uct_accel_key_t *key);
-bool uct_cuda_is_own_grant(uint64_t grant);
+void uct_cuda_revoke(const uct_accel_key_t *key, bool stops_peers);
+
+/* Counts a user in this process of one of its own grants, if that covers the range. */
+bool uct_cuda_grant_enter(uint64_t id, uint64_t address, size_t length);
+
+/* Whether one of its own grants is valid. With is_leaving, also takes a user out of the count. */
+bool uct_cuda_grant_check(uint64_t id, bool is_leaving);
 
 /* Answers a request. */
-void uct_cuda_export_serve(int socket, uint64_t id);
+void uct_cuda_export_serve(int socket, const uct_cuda_request_t *request);
 
 /* These three, and those of import.c: drop what has been freed; drop all; start a forked child. */
 void uct_cuda_exports_sweep(void);
@@ -85,6 +102,16 @@ void uct_cuda_exports_forget(void);
 
 void *uct_cuda_map(uct_accel_queue_h queue, const uct_accel_key_t *key, uint64_t address,
                    size_t length, uct_accel_mapping_h *mapping_p);
+ucs_status_t uct_cuda_post_mapped_copy(uct_accel_queue_h queue, uct_accel_mapping_h mapping,
+                                       const uct_accel_key_t *key, void *dest, const void *source,
+                                       size_t length);
+
+/* Waits for every copy whose key was valid when it was posted. */
+void uct_cuda_finish_mapped_copies(void);
+
+/* The same, but only if some of this process's memory is in use here. */
+void uct_cuda_finish_copies_of(uint64_t process);
+
 bool uct_cuda_unmap(uct_accel_mapping_h mapping, const uct_accel_key_t *key);
 void uct_cuda_imports_sweep(void);
 void uct_cuda_imports_close(void);

@@ -75,6 +75,7 @@ static const uct_accel_t uct_cuda_table = {
     .grant = uct_cuda_grant,
     .revoke = uct_cuda_revoke,
     .map = uct_cuda_map,
+    .post_mapped_copy = uct_cuda_post_mapped_copy,
     .unmap = uct_cuda_unmap,
     .find_extent = uct_cuda_find_extent,
     .open_dmabuf = uct_cuda_open_dmabuf};

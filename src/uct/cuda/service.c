@@ -32,16 +32,21 @@ static void uct_cuda_service_answer(void)
 {
     struct ucred caller;
     socklen_t length = sizeof(caller);
-    uint64_t id;
+    uct_cuda_request_t request;
     int socket;
 
-    if (!uct_cuda_receive(uct_cuda_service.socket, &id, sizeof(id), &socket) || socket < 0) {
+    if (!uct_cuda_receive(uct_cuda_service.socket, &request, sizeof(request), &socket) ||
+        socket < 0) {
         return;
     }
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &caller, &length) == 0 &&
         caller.uid == geteuid()) {
         uct_cuda_socket_limit(socket);
-        uct_cuda_export_serve(socket, id);
+        if (request.export != 0) {
+            uct_cuda_export_serve(socket, &request);
+        } else {
+            uct_cuda_finish_copies_of(request.process);
+        }
     }
     close(socket);
 }

@@ -84,3 +84,23 @@ bool uct_cuda_receive(int socket, void *message, size_t length, int *fd_p)
     errno = header.msg_flags & MSG_CTRUNC ? EMFILE : ECONNRESET;
     return false;
 }
+
+int uct_cuda_ask(uint64_t process, uint64_t export)
+{
+    const uct_cuda_request_t request = {uct_cuda_service_name(), export};
+    int ends[2] = {-1, -1};
+
+    int socket = uct_cuda_socket_open(process, false);
+    bool is_sent = socket >= 0 && socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0;
+    if (is_sent) {
+        uct_cuda_socket_limit(socket);
+        uct_cuda_socket_limit(ends[0]);
+        is_sent = uct_cuda_send(socket, &request, sizeof(request), ends[1]);
+    }
+    ucs_fork_close(socket);
+    ucs_fork_close(ends[1]);
+    if (!is_sent) {
+        ucs_fork_close(ends[0]);
+    }
+    return is_sent ? ends[0] : -1;
+}
