@@ -3,7 +3,8 @@
  * all that a vendor's module provides; ucp builds its protocols from it. It is a part of uct/ext.h.
  *
  * Any thread may make these calls, but only one at a time may use a given queue. A call that
- * returns an error has logged one line. Only the calls that say so wait for the GPU.
+ * returns an error has logged one line, though copies that are in a queue together may share one.
+ * Only the calls that say so wait for the GPU.
  */
 #pragma once
 

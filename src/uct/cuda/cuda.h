@@ -66,6 +66,7 @@ struct uct_accel_queue {
     uct_cuda_stream_h stream;
     void *pinned; /* or NULL */
     unsigned marks_posted, marks_taken;
+    bool has_reported; /* a failure, since the queue was last empty */
     struct {
         uct_cuda_event_h event; /* made at its first use */
         bool is_recorded;

@@ -38,5 +38,5 @@ ucs_status_t uct_cuda_report(const uct_cuda_fault_t *fault, const char *what)
 {
     ucs_error("cannot %s: %s failed: %s (%d)", what, fault->function,
               uct_cuda_result_text(fault->result), fault->result);
-    return fault->result == UCT_CUDA_ERROR_OUT_OF_MEMORY ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
+    return uct_cuda_fault_status(fault);
 }

@@ -145,6 +145,11 @@ static inline bool uct_cuda_note(uct_cuda_fault_t *fault, const char *function,
     return result == UCT_CUDA_SUCCESS;
 }
 
+static inline ucs_status_t uct_cuda_fault_status(const uct_cuda_fault_t *fault)
+{
+    return fault->result == UCT_CUDA_ERROR_OUT_OF_MEMORY ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
+}
+
 const char *uct_cuda_result_text(uct_cuda_result_t result);
 
 /* Logs "cannot WHAT: FUNCTION failed: CAUSE", and returns the status. */

@@ -113,6 +113,20 @@ bool uct_cuda_queue_is_lost(uct_accel_queue_h queue)
     return uct_cuda_context_is_lost(&queue->context);
 }
 
+/* One fault fails all the copies that are in the queue, and gets one line. */
+static ucs_status_t uct_cuda_queue_status(uct_accel_queue_h queue, const uct_cuda_fault_t *fault,
+                                          const char *what)
+{
+    if (fault->result == UCT_CUDA_SUCCESS) {
+        return UCS_OK;
+    }
+    if (queue->has_reported) {
+        return uct_cuda_fault_status(fault);
+    }
+    queue->has_reported = true;
+    return uct_cuda_report(fault, what);
+}
+
 ucs_status_t uct_cuda_post_copy(uct_accel_queue_h queue, void *dest, const void *source,
                                 size_t length)
 {
@@ -122,7 +136,7 @@ ucs_status_t uct_cuda_post_copy(uct_accel_queue_h queue, void *dest, const void 
         UCT_CUDA_TRY(&fault, cuMemcpyAsync, dest, source, length, queue->stream);
         uct_cuda_leave();
     }
-    return fault.result == UCT_CUDA_SUCCESS ? UCS_OK : uct_cuda_report(&fault, "copy GPU memory");
+    return uct_cuda_queue_status(queue, &fault, "copy GPU memory");
 }
 
 /* If no event can be recorded, taking the mark waits for the whole stream instead. */
@@ -166,13 +180,14 @@ ucs_status_t uct_cuda_take_mark(uct_accel_queue_h queue, bool must_wait)
         }
     }
 
+    ucs_status_t status = uct_cuda_queue_status(queue, &fault, "finish a copy of GPU memory");
+
     /* An empty queue starts anew, so that one which never has many marks makes few events. */
     if (++queue->marks_taken == queue->marks_posted) {
         queue->marks_taken = queue->marks_posted = 0;
+        queue->has_reported = false;
     }
-    return fault.result == UCT_CUDA_SUCCESS
-               ? UCS_OK
-               : uct_cuda_report(&fault, "finish a copy of GPU memory");
+    return status;
 }
 
 static void uct_cuda_wake(uct_cuda_stream_h stream, uct_cuda_result_t result, void *fd)
