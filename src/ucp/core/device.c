@@ -90,6 +90,16 @@ static void ucp_request_read_ahead(const ucp_request_t *first)
     }
 }
 
+void ucp_request_join_staging(ucp_request_t *request)
+{
+    const ucp_request_t *before = ucs_container_of(request->link.prev, ucp_request_t, link);
+
+    if ((before->flags & (UCP_REQUEST_IN_BATCH | UCP_REQUEST_READ_AHEAD)) &&
+        before->data.stage != NULL && request->refs.status == UCS_OK) {
+        ucp_stage_read_ahead(&request->worker->copier, &request->data, &request->refs);
+    }
+}
+
 static ucs_status_t ucp_request_await_chunk(ucp_request_t *request)
 {
     const ucs_time_t deadline = ucs_time_now_ns() + UCP_DEVICE_CALL_WAIT_NS;

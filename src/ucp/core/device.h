@@ -33,6 +33,9 @@ void ucp_device_close(ucp_worker_h worker);
  */
 ucs_status_t ucp_request_stage_out(ucp_request_t *request);
 
+/* Starts staging a request with UCP_REQUEST_READ_AHEAD, if the one queued before it has begun. */
+void ucp_request_join_staging(ucp_request_t *request);
+
 /*
  * ucp_data_unpack() for a request's data, to which the caller has a reference. The caller will
  * bring `more` bytes that follow these. The request does not complete before the bytes are in

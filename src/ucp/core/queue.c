@@ -1,5 +1,7 @@
 #include <ucp/core/queue.h>
 
+#include <ucp/core/device.h>
+
 static void ucp_ep_enqueue(ucp_ep_h ep, ucs_list_link_t *before, ucp_request_t *request,
                            ucp_step_t step)
 {
@@ -54,6 +56,8 @@ void ucp_ep_post(ucp_ep_h ep, ucs_list_link_t *queue, ucp_request_t *request, uc
     ucp_ep_enqueue(ep, queue, request, step);
     if (is_first) {
         ucp_ep_run_queue(ep, queue);
+    } else if (ucs_unlikely(request->flags & UCP_REQUEST_READ_AHEAD)) {
+        ucp_request_join_staging(request);
     }
 }
 
