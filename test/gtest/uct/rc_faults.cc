@@ -55,7 +55,8 @@ protected:
      * Call this before the node's first connection. The handshake datagram then orders the store
      * before the async thread's loads, but TSan cannot see that.
      */
-    [[gnu::no_sanitize("thread")]] static void set_keepalive(Node &node, ucs_time_t interval_ns)
+    __attribute__((no_sanitize("thread"))) static void set_keepalive(Node &node,
+                                                                     ucs_time_t interval_ns)
     {
         node.base()->keepalive_ns = interval_ns;
     }
