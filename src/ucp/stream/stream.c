@@ -11,6 +11,7 @@ typedef struct {
     ucp_ep_h ep;
     ucs_list_link_t data;
     ucs_list_link_t receives;
+    ucs_list_link_t ending;        /* receives that take no more bytes, but wait for a GPU's copy */
     ucs_list_link_t readable_link; /* linked to itself unless it is on the worker's list */
     size_t bytes;
 } ucp_stream_t;
@@ -39,6 +40,7 @@ static ucp_stream_t *ucp_stream_get(ucp_ep_h ep)
         stream->ep = ep;
         ucs_list_head_init(&stream->data);
         ucs_list_head_init(&stream->receives);
+        ucs_list_head_init(&stream->ending);
         ucs_list_head_init(&stream->readable_link);
     }
     return stream;
@@ -143,10 +145,39 @@ void ucp_stream_discard(ucp_ep_h ep)
     ucp_stream_note_readable(ep);
 }
 
+static void ucp_stream_complete_in_order(uct_completion_t *refs)
+{
+    ucp_ep_h ep = ucs_container_of(refs, ucp_request_t, refs)->ep;
+    ucs_list_link_t *ending = &ucp_stream(ep)->ending;
+
+    ep->refs++; /* a callback may close it */
+    while (!ucs_list_is_empty(ending) &&
+           ucs_list_head(ending, ucp_request_t, link)->refs.count == 0) {
+        ucp_request_complete(ucs_list_extract_head(ending, ucp_request_t, link));
+    }
+    ucp_ep_drop_count(ep, &ep->refs);
+}
+
+/*
+ * Receives complete in the order of their bytes. So if the GPU is still copying for this receive or
+ * for an earlier one, this queues it and returns true. The caller has one reference to it.
+ */
+static bool ucp_stream_await_turn(ucp_ep_h ep, ucp_request_t *request)
+{
+    if (ucs_likely(request->refs.count == 1 && ucs_list_is_empty(&ucp_stream(ep)->ending))) {
+        return false;
+    }
+    ucp_request_attach(request, ep);
+    request->refs.func = ucp_stream_complete_in_order;
+    ucs_list_add_tail(&ucp_stream(ep)->ending, &request->link);
+    return true;
+}
+
 static void ucp_stream_end_receive(ucp_request_t *request, ucs_status_t status)
 {
     ucs_list_del(&request->link);
     request->flags &= ~UCP_REQUEST_CANCELABLE;
+    ucp_stream_await_turn(request->ep, request);
     ucp_request_unref(request, status);
 }
 
@@ -276,7 +307,8 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
     bool is_first = ucp_stream_first_receive(ep) == NULL;
     size_t enough = ucp_stream_op(request)->unit ?: request->data.length;
     if ((param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
-        (!is_first || ucp_stream(ep)->bytes < enough)) {
+        (!is_first || ucp_stream(ep)->bytes < enough ||
+         !ucs_list_is_empty(&ucp_stream(ep)->ending))) {
         ucp_request_set_error(request, UCS_ERR_NO_RESOURCE);
     }
 
@@ -284,6 +316,13 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
     if (!is_over && (ep->state >= UCP_EP_ABORTED || ep->holder >= UCP_EP_CLOSED)) {
         ucp_request_attach(request, ep);
         ucp_request_set_error(request, ucp_ep_has_failed(ep) ? ep->status : UCS_ERR_CANCELED);
+    }
+
+    /* This runs no callback: the GPU or an earlier receive completes the request later. */
+    if (request->info.length > 0 && (is_over || request->refs.status != UCS_OK) &&
+        ucp_stream_await_turn(ep, request)) {
+        request->refs.count--;
+        return ucp_worker_leave(worker, request + 1);
     }
 
     /* A receive that fails may have taken the stream's last bytes, so it too gives its length. */
