@@ -197,9 +197,24 @@ void ucp_resources_check_ports(ucp_context_h context)
                         &context->settings.devices[UCT_DEVICE_TYPE_NET]);
 }
 
-/* A type that UCX_TLS leaves out is still detected, so that its buffers get an error. */
-static ucs_status_t ucp_resources_open_accels(ucp_context_h context)
+/* As in UCX, the IPC transport's device is among those that UCX_SHM_DEVICES chooses from. */
+static bool ucp_ipc_is_allowed(ucp_search_t *search, const uct_accel_t *accel)
 {
+    const ucp_settings_t *settings = &search->context->settings;
+    const ucs_config_allow_list_t *list = &settings->devices[UCT_DEVICE_TYPE_SHM];
+    uint64_t entries = uct_ext_device_entries(list, accel->name);
+
+    search->entries_found[UCT_DEVICE_TYPE_SHM] |= entries;
+    return accel->ipc_name != NULL &&
+           uct_ext_transport_is_allowed(&settings->transports, accel->ipc_name) &&
+           (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW_ALL ||
+            (list->mode == UCS_CONFIG_ALLOW_LIST_ALLOW) == (entries != 0));
+}
+
+/* A type that UCX_TLS leaves out is still detected, so that its buffers get an error. */
+static ucs_status_t ucp_resources_open_accels(ucp_search_t *search)
+{
+    ucp_context_h context = search->context;
     const ucs_config_allow_list_t *list = &context->settings.transports;
     unsigned type;
 
@@ -209,7 +224,7 @@ static ucs_status_t ucp_resources_open_accels(ucp_context_h context)
         accel->open();
         if (uct_ext_transport_is_allowed(list, accel->copy_name)) {
             context->copied_types |= UCS_BIT(type);
-            if (accel->ipc_name != NULL && uct_ext_transport_is_allowed(list, accel->ipc_name)) {
+            if (ucp_ipc_is_allowed(search, accel)) {
                 context->ipc_types |= UCS_BIT(type) & accel->ipc_types;
             }
         }
@@ -240,7 +255,7 @@ ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *confi
     }
 
     ucs_status_t status =
-        ucp_resources_open_accels(context) ?: uct_query_components(&components, &count);
+        ucp_resources_open_accels(&search) ?: uct_query_components(&components, &count);
     if (status != UCS_OK) {
         return status;
     }
