@@ -80,8 +80,8 @@ void ucpx_signal_reset(uint64_t *word);
 /*
  * Prints, for people to read, each protocol that an operation of this size could take: its
  * estimated time in parts, and why it wins, loses or is refused. The operation is tag, am, sync,
- * put or get, and may go on with ",multi" or ",fast" for those flags, and ",iov" or ",memh" for
- * such a buffer. Returns UCS_ERR_INVALID_PARAM for other words.
+ * put or get, and may go on with ",multi" or ",fast" for those flags, ",iov" or ",memh" for such a
+ * buffer, and a memory type such as ",cuda". Returns UCS_ERR_INVALID_PARAM for other words.
  */
 ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FILE *stream);
 

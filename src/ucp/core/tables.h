@@ -41,10 +41,13 @@ UCS_INLINE ucp_proto_t ucp_ep_select(ucp_ep_h ep, ucp_select_key_t key, size_t s
 #define UCP_TITLE_MAX 128
 #define UCP_CELL_MAX  (UCP_MAX_RAILS * (UCP_LANE_NAME_MAX + 16))
 
-/* These two return their buffer. The second names the lanes, and the stripe of each if several. */
+/*
+ * These two return their buffer. The second names the lanes, the stripe of each if several, and
+ * what stages device memory for them.
+ */
 const char *ucp_key_title(ucp_worker_h worker, ucp_select_key_t key, char title[UCP_TITLE_MAX]);
 const char *ucp_lanes_text(const ucp_lane_config_t *config, ucs_memory_type_t type,
-                           ucp_lanes_t lanes, char text[UCP_CELL_MAX]);
+                           ucp_proto_t proto, ucp_lanes_t lanes, char text[UCP_CELL_MAX]);
 
 /* Whether the receiver may choose another protocol, from what it has measured. */
 bool ucp_may_adapt(const ucp_lane_config_t *config, ucp_select_key_t key, ucp_proto_t proto,

@@ -43,7 +43,7 @@ static const char *ucp_lane_config_place(const ucp_lane_config_t *config)
 }
 
 const char *ucp_lanes_text(const ucp_lane_config_t *config, ucs_memory_type_t type,
-                           ucp_lanes_t lanes, char text[UCP_CELL_MAX])
+                           ucp_proto_t proto, ucp_lanes_t lanes, char text[UCP_CELL_MAX])
 {
     const uct_accel_t *accel = uct_ext_accel(type);
     double total = 0;
@@ -62,6 +62,10 @@ const char *ucp_lanes_text(const ucp_lane_config_t *config, ucs_memory_type_t ty
                             100 * config->model.lanes[lane].bandwidth / total);
         }
         ucs_text_append(text, UCP_CELL_MAX, "%s", config->ifaces[lane]->name);
+    }
+    if (accel != NULL && (ucp_proto_kind(proto) == UCP_KIND_EAGER ||
+                          proto == UCP_PROTO_RNDV_MESSAGE || proto == UCP_PROTO_RMA_MESSAGE)) {
+        ucs_text_append(text, UCP_CELL_MAX, ", staged by %s", accel->copy_name);
     }
     return text;
 }
@@ -93,7 +97,7 @@ void ucp_table_print(ucp_worker_h worker, const ucp_lane_config_t *config, ucp_s
         sprintf(rows[count][1], "%s%s", may_change ? "(?) " : "",
                 ucp_proto_description(range->proto));
         if (range->proto != UCP_PROTO_NONE) {
-            ucp_lanes_text(config, key.memory_type, range->lanes, rows[count][2]);
+            ucp_lanes_text(config, key.memory_type, range->proto, range->lanes, rows[count][2]);
         }
         start = range->max + 1;
     }

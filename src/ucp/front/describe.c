@@ -72,24 +72,43 @@ void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
     ucp_worker_unlock(worker);
 }
 
+/* The type that follows the size. Returns UCS_MEMORY_TYPE_UNKNOWN if no type has that name. */
+static ucs_memory_type_t ucp_spec_memory_type(const char *spec)
+{
+    const char *comma = strchr(spec, ',');
+    ucs_memory_type_t type = UCS_MEMORY_TYPE_HOST;
+
+    while (comma != NULL && type < UCS_MEMORY_TYPE_UNKNOWN &&
+           strcasecmp(comma + 1, ucs_memory_type_names[type]) != 0) {
+        type++;
+    }
+    return type;
+}
+
 void ucp_mem_print_info(const char *spec, ucp_context_h context, FILE *stream)
 {
     ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                                                 UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-                                   .flags = UCP_MEM_MAP_ALLOCATE};
+                                                 UCP_MEM_MAP_PARAM_FIELD_FLAGS |
+                                                 UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+                                   .flags = UCP_MEM_MAP_ALLOCATE,
+                                   .memory_type = ucp_spec_memory_type(spec)};
     size_t size_length = strcspn(spec, ",");
     char text[UCS_SIZE_TEXT_MAX];
     ucp_mem_h mem;
 
     snprintf(text, sizeof(text), "%.*s", (int)size_length, spec);
     if (ucs_size_from_text(text, &params.length) != UCS_OK ||
-        (spec[size_length] != '\0' && strcasecmp(spec + size_length, ",host") != 0) ||
+        params.memory_type == UCS_MEMORY_TYPE_UNKNOWN ||
         ucp_mem_map(context, &params, &mem) != UCS_OK) {
-        fprintf(stream, "# cannot allocate '%s': give a size of host memory, such as 1m\n", spec);
+        fprintf(stream,
+                "# cannot allocate '%s': give a size and perhaps a type of memory that this host "
+                "has, such as 1m or 1m,cuda\n",
+                spec);
         return;
     }
 
-    const char *allocator = "mmap";
+    const uct_accel_t *accel = uct_ext_accel(mem->memory_type);
+    const char *allocator = accel != NULL ? accel->copy_name : "mmap";
     char keys[UCP_MAX_MDS * UCT_COMPONENT_NAME_MAX + 1] = "";
     for (unsigned i = 0; i < context->md_count; i++) {
         const char *component = context->md_infos[i].attr.component_name;
@@ -100,6 +119,9 @@ void ucp_mem_print_info(const char *spec, ucp_context_h context, FILE *stream)
     }
     fprintf(stream, "#\n# UCP memory allocation\n#\n#  allocated %s at address %p with: %s\n",
             ucs_size_to_text(mem->length, text, sizeof(text)), (void *)mem->address, allocator);
+    if (accel != NULL && mem->gpu_key.allocation != 0) {
+        ucs_text_append(keys, sizeof(keys), " %s", accel->ipc_name);
+    }
     fprintf(stream, "#  keys for:%s\n#\n", keys);
     ucp_mem_unmap(context, mem);
 }

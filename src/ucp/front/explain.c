@@ -66,9 +66,11 @@ static bool ucp_key_parse(const char *text, ucp_select_key_t *key)
     int operation = ucp_take_word(&text, operations, ucs_array_size(operations), -1);
 
     *key = ucp_usual_key((unsigned)operation % UCP_OPERATION_COUNT); /* am is as tag */
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < 3; i++) {
         key->pattern = ucp_take_word(&text, patterns, UCP_PATTERN_COUNT, key->pattern);
         key->buffer = ucp_take_word(&text, buffers, UCP_BUFFER_KINDS, key->buffer);
+        key->memory_type =
+            ucp_take_word(&text, ucs_memory_type_names, UCS_MEMORY_TYPE_LAST, key->memory_type);
     }
     return operation >= 0 && *text == '\0';
 }
@@ -141,8 +143,15 @@ ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FI
         return UCS_ERR_NOT_CONNECTED;
     }
 
-    fprintf(stream, "#\n# %s, %zu bytes\n# Times are %s.\n#\n",
-            ucp_key_title(ep->worker, key, title), size, times[key.pattern]);
+    fprintf(stream, "#\n# %s, %zu bytes\n", ucp_key_title(ep->worker, key, title), size);
+    if (key.memory_type != UCS_MEMORY_TYPE_HOST && config->model.accels[key.memory_type] == NULL) {
+        const uct_accel_t *accel = uct_ext_accel(key.memory_type);
+        fprintf(stream, "#\n# The operation fails, since %s%s.\n#\n",
+                accel != NULL ? "UCX_TLS leaves out " : "this host has no driver for such memory",
+                accel != NULL ? accel->copy_name : "");
+        return UCS_OK;
+    }
+    fprintf(stream, "# Times are %s.\n#\n", times[key.pattern]);
     for (ucp_lane_t lane = 0; lane < config->key.lane_count; lane++) {
         ucp_explain_lane(config, lane, stream);
     }
@@ -158,14 +167,18 @@ ucs_status_t ucpx_ep_explain(ucp_ep_h ep, const char *operation, size_t size, FI
         if (estimate->refusal != NULL) {
             fprintf(stream, "refused: %s\n", estimate->refusal);
         } else {
-            ucp_explain_candidate(&choice, proto,
-                                  ucp_lanes_text(config, key.memory_type, estimate->lanes, lanes),
-                                  stream);
+            ucp_explain_candidate(
+                &choice, proto,
+                ucp_lanes_text(config, key.memory_type, proto, estimate->lanes, lanes), stream);
         }
     }
 
     if (choice.proto == UCP_PROTO_NONE) {
         fprintf(stream, "#\n# No protocol fits, so the operation fails.\n");
+    } else if (key.memory_type != UCS_MEMORY_TYPE_HOST) {
+        fprintf(stream,
+                "#\n# The peer's buffer is taken to be of the same type. Data in a buffer that "
+                "cannot be\n# mapped or registered is staged, and goes as messages.\n");
     } else if (key.operation >= UCP_OPERATION_PUT) {
         fprintf(stream, "#\n# Memory that this process has mapped is simply copied. A key that no "
                         "lane can use\n# leaves only messages.\n");
