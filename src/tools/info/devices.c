@@ -4,6 +4,7 @@
 #include <tools/domains.h>
 
 #include <ucs/sys/sys.h>
+#include <uct/ext.h>
 
 #include <stdarg.h>
 
@@ -186,13 +187,8 @@ static void info_print_capabilities(const uct_iface_attr_t *attr)
     info_line("error handling", "%s", info_join(text, flags, errors, ", "));
 }
 
-static void info_print_resource(uct_md_h md, uct_worker_h worker,
-                                const uct_tl_resource_desc_t *resource)
+static void info_print_names(const uct_tl_resource_desc_t *resource)
 {
-    uct_iface_attr_t attr;
-    ucs_status_t status;
-    uct_iface_h iface;
-
     printf("#      Transport: %s\n", resource->tl_name);
     printf("#         Device: %s\n", resource->dev_name);
     printf("#           Type: %s\n", uct_device_type_names[resource->dev_type]);
@@ -202,7 +198,16 @@ static void info_print_resource(uct_md_h md, uct_worker_h worker,
         printf("#  System device: %s (%d)\n#\n", ucs_topo_sys_device_get_name(resource->sys_device),
                resource->sys_device);
     }
+}
 
+static void info_print_resource(uct_md_h md, uct_worker_h worker,
+                                const uct_tl_resource_desc_t *resource)
+{
+    uct_iface_attr_t attr;
+    ucs_status_t status;
+    uct_iface_h iface;
+
+    info_print_names(resource);
     status = tools_iface_open(md, worker, resource, NULL, NULL, &iface);
     if (status == UCS_OK) {
         info_check(uct_iface_query(iface, &attr), "query an interface");
@@ -263,6 +268,12 @@ static void info_print_domain(const tools_domain_t *domain)
     puts("#");
 }
 
+static bool info_is_listed(const info_listing_t *listing, const uct_tl_resource_desc_t *resource)
+{
+    return (listing->device_types & UCS_BIT(resource->dev_type)) &&
+           (listing->transport == NULL || tools_resource_is_called(resource, listing->transport));
+}
+
 static bool info_visit_domain(const tools_domain_t *domain, void *arg)
 {
     info_listing_t *listing = arg;
@@ -271,9 +282,7 @@ static bool info_visit_domain(const tools_domain_t *domain, void *arg)
     for (unsigned i = 0; i < domain->resource_count; i++) {
         const uct_tl_resource_desc_t *resource = &domain->resources[i];
 
-        if (!(listing->device_types & UCS_BIT(resource->dev_type)) ||
-            (listing->transport != NULL &&
-             !tools_resource_is_called(resource, listing->transport))) {
+        if (!info_is_listed(listing, resource)) {
             continue;
         }
         if (listing->shown++ == shown_before) {
@@ -282,6 +291,60 @@ static bool info_visit_domain(const tools_domain_t *domain, void *arg)
         info_print_resource(domain->md, listing->worker, resource);
     }
     return false;
+}
+
+/* Only UCP uses an accelerator. Each of its transports is shown with the domain that UCX has. */
+static void info_print_accel(info_listing_t *listing, const uct_accel_t *accel, bool is_ipc)
+{
+    const uint64_t own_types = is_ipc ? 0 : accel->memory_types;
+    const uct_md_attr_t attr = {
+        .cap.access_mem_types =
+            is_ipc ? accel->ipc_types : own_types | UCS_BIT(UCS_MEMORY_TYPE_HOST),
+        .cap.alloc_mem_types = own_types,
+        .cap.detect_mem_types = own_types,
+    };
+    const char *suffix = is_ipc ? "ipc" : "cpy";
+    uct_tl_resource_desc_t resource = {
+        .dev_type = is_ipc ? UCT_DEVICE_TYPE_SHM : UCT_DEVICE_TYPE_ACC,
+        .sys_device = UCS_SYS_DEVICE_ID_UNKNOWN,
+    };
+
+    snprintf(resource.tl_name, sizeof(resource.tl_name), "%s",
+             is_ipc ? accel->ipc_name : accel->copy_name);
+    snprintf(resource.dev_name, sizeof(resource.dev_name), "%s", accel->name);
+    if (!info_is_listed(listing, &resource) || accel->count_devices() == 0) {
+        return;
+    }
+    listing->shown++;
+    printf("#\n# Memory domain: %s_%s\n", accel->name, suffix);
+    printf("#     Component: %s_%s\n", accel->name, suffix);
+    info_print_limit("allocate", !is_ipc, SIZE_MAX);
+    info_print_memory_types(&attr);
+    puts("#");
+    info_print_names(&resource);
+    puts("#      capabilities:");
+    info_line("bandwidth", "%.2f/ppn + 0.00 MB/sec",
+              (is_ipc ? accel->costs.device_bandwidth : accel->costs.host_bandwidth) / (1 << 20));
+    info_line("latency", "%.0f nsec", accel->costs.latency * 1e9);
+    info_line("overhead", "%.0f nsec", accel->costs.overhead * 1e9);
+    info_line("GPUs", "%u", accel->count_devices());
+    puts("#           only UCP can use this transport\n#");
+}
+
+static void info_print_accels(info_listing_t *listing)
+{
+    uint64_t types;
+
+    info_check(uct_ext_accels_load(&types), "load the modules for GPUs");
+    while (types != 0) {
+        const uct_accel_t *accel = uct_ext_accel(__builtin_ctzl(types));
+
+        info_print_accel(listing, accel, false);
+        if (accel->ipc_name != NULL) {
+            info_print_accel(listing, accel, true);
+        }
+        types &= ~accel->memory_types;
+    }
 }
 
 void info_print_devices(void)
@@ -298,6 +361,9 @@ void info_print_devices(void)
     status = tools_domains_walk(info_visit_domain, &listing);
     uct_worker_destroy(listing.worker);
     ucs_async_context_destroy(async);
+    if (uct_ext_is_compatible()) {
+        info_print_accels(&listing);
+    }
 
     if (status != UCS_OK) {
         printf("# < failed to open a memory domain: %s >\n", ucs_status_string(status));

@@ -12,6 +12,8 @@
 static struct {
     const char *check;
     const char *cure_for_log;
+    bool has_kept;
+    char kept[DOCTOR_LINE_MAX];
     unsigned counts[DOCTOR_PROBLEM + 1];
 } doctor;
 
@@ -19,6 +21,15 @@ void doctor_begin(const char *check, const char *cure_for_log)
 {
     doctor.check = check;
     doctor.cure_for_log = cure_for_log;
+    doctor.has_kept = false;
+}
+
+const char *doctor_take_log(void)
+{
+    bool has_kept = doctor.has_kept;
+
+    doctor.has_kept = false;
+    return has_kept ? doctor.kept : "the library gives no cause";
 }
 
 static void doctor_print_finding(doctor_level_t level, const char *format, va_list args)
@@ -56,8 +67,15 @@ static ucs_log_func_rc_t doctor_on_log(const char *file, unsigned line, const ch
                                        const ucs_log_component_config_t *component,
                                        const char *format, va_list args)
 {
-    if (level > UCS_LOG_LEVEL_WARN || doctor.cure_for_log == NULL) {
+    if (level > UCS_LOG_LEVEL_WARN) {
         return UCS_LOG_FUNC_RC_CONTINUE;
+    }
+    if (doctor.cure_for_log == NULL) {
+        if (!doctor.has_kept) {
+            vsnprintf(doctor.kept, sizeof(doctor.kept), format, args);
+        }
+        doctor.has_kept = true;
+        return UCS_LOG_FUNC_RC_STOP;
     }
     doctor_print_finding(level == UCS_LOG_LEVEL_WARN ? DOCTOR_WARNING : DOCTOR_PROBLEM, format,
                          args);
@@ -124,7 +142,13 @@ void info_print_diagnosis(void)
     ucs_global_opts_set_value("WARN_UNUSED_ENV_VARS", "n");
     ucs_log_push_handler(doctor_on_log);
     if (info_library_is_ours() && doctor_check_settings()) {
-        doctor_check_locked_memory(doctor_check_network());
+        doctor_peer_t peer = doctor_peer_start();
+        char *chosen;
+
+        doctor_check_locked_memory(doctor_check_network(&chosen));
+        doctor_check_gpu(chosen, &peer);
+        doctor_peer_end(&peer);
+        free(chosen);
     } else {
         puts("The devices can be checked once the problem above is fixed.");
     }

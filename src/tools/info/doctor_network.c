@@ -42,6 +42,14 @@ static char *doctor_describe_context(void)
     return text;
 }
 
+bool doctor_is_chosen(const char *chosen, const char *transport, const char *device)
+{
+    char name[UCT_TL_NAME_MAX + UCT_DEVICE_NAME_MAX + 3];
+
+    snprintf(name, sizeof(name), " %s/%s\n", transport, device);
+    return chosen != NULL && strstr(chosen, name) != NULL;
+}
+
 static void doctor_check_tcp(doctor_network_t *network, const char *device,
                              const uct_tcp_device_address_t *address)
 {
@@ -80,7 +88,6 @@ static bool doctor_visit_domain(const tools_domain_t *domain, void *arg)
     for (unsigned i = 0; i < domain->resource_count; i++) {
         const uct_tl_resource_desc_t *resource = &domain->resources[i];
         bool is_tcp = strcmp(resource->tl_name, "tcp") == 0;
-        char name[UCT_TL_NAME_MAX + UCT_DEVICE_NAME_MAX + 3];
         uct_iface_h iface;
         union {
             uct_tcp_device_address_t tcp;
@@ -92,8 +99,7 @@ static bool doctor_visit_domain(const tools_domain_t *domain, void *arg)
         }
         fprintf(network->offered, " %s ", resource->dev_name);
         network->has_rdma |= !is_tcp;
-        sprintf(name, " %s/%s\n", resource->tl_name, resource->dev_name);
-        if (strstr(network->chosen ?: "", name) == NULL) {
+        if (!doctor_is_chosen(network->chosen, resource->tl_name, resource->dev_name)) {
             doctor_find(DOCTOR_OK, "%s/%s is not chosen", resource->tl_name, resource->dev_name);
             continue;
         }
@@ -166,7 +172,7 @@ static void doctor_check_links(void)
     freeifaddrs(all);
 }
 
-bool doctor_check_network(void)
+bool doctor_check_network(char **chosen_p)
 {
     doctor_network_t network = {0};
     ucs_async_context_t *async;
@@ -195,6 +201,6 @@ bool doctor_check_network(void)
     network.has_rdma |=
         ucs_rdma_for_each_port(doctor_check_port, &(doctor_ports_t){offered, network.has_rdma}) > 0;
     free(offered);
-    free(network.chosen);
+    *chosen_p = network.chosen;
     return network.has_rdma;
 }

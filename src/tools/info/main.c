@@ -32,13 +32,15 @@ static const info_option_t info_table[] = {
     {"topology", 'T', NULL, info_print_topology, "the distances between devices"},
     {"config", 'c', NULL, info_print_config, "all settings, with their present values"},
     {"full", 'f', NULL, info_print_config, "the same, each with its meaning"},
-    {"memory", 'm', "SIZE", info_print_memory, "how UCP allocates and maps so much memory"},
+    {"memory", 'm', "SIZE[,TYPE]", info_print_memory,
+     "how UCP allocates and maps so much memory (host)"},
     {"context", 'p', NULL, info_print_context, "a UCP context (-m, -p, -w and -e need -u)"},
     {"worker", 'w', NULL, info_print_worker, "a UCP worker"},
     {"endpoint", 'e', NULL, info_print_endpoint, "a UCP endpoint"},
     {"explain", 0, "OPERATION SIZE", info_print_explanation,
      "\neach protocol's estimate, and why it wins, loses or is refused. OPERATION is\n"
-     "tag, am, sync, put or get, then perhaps ,multi or ,fast and ,iov or ,memh"},
+     "tag, am, sync, put or get, then any of ,multi or ,fast; ,iov or ,memh;\n"
+     "and a type of memory, such as ,cuda"},
     {"calibrate", 0, NULL, info_print_calibration, "this host's costs, as lines for ucx.conf"},
     {"doctor", 0, NULL, info_print_diagnosis,
      "what is wrong with this host or these settings, and the cure"},

@@ -104,22 +104,42 @@ static void info_destroy_side(const info_side_t *side)
     ucp_cleanup(side->context);
 }
 
+/* Returns UCS_MEMORY_TYPE_UNKNOWN if no type has the name. */
+static ucs_memory_type_t info_memory_type(const char *name)
+{
+    ucs_memory_type_t type = 0;
+
+    while (type < UCS_MEMORY_TYPE_UNKNOWN && strcasecmp(name, ucs_memory_type_names[type]) != 0) {
+        type++;
+    }
+    return type;
+}
+
 void info_print_memory(void)
 {
     const char *text = info_option("memory");
     char number[UCS_SIZE_TEXT_MAX];
+    ucp_context_attr_t attr = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    const char *rest;
     ucp_context_h context;
-    const char *type;
+    ucs_memory_type_t type;
     size_t size;
 
     /* ucp_mem_print_info() has no way to say that it was given nonsense. */
     snprintf(number, sizeof(number), "%.*s", (int)strcspn(text, ","), text);
-    type = text + strlen(number);
+    rest = text + strlen(number);
+    type = *rest == '\0' ? UCS_MEMORY_TYPE_HOST : info_memory_type(rest + 1);
     if (ucs_size_from_text(number, &size) != UCS_OK || size >= UCS_SIZE_AUTO ||
-        (type[0] != '\0' && strcmp(type, ",host") != 0)) {
-        info_fail("-m '%s': expected a size of host memory, such as 1m or 1m,host", text);
+        type == UCS_MEMORY_TYPE_UNKNOWN) {
+        info_fail("-m '%s': expected a size and perhaps a type of memory, such as 1m or 1m,cuda",
+                  text);
     }
     context = info_create_context(info_device_types());
+    info_check(ucp_context_query(context, &attr), "query the context");
+    if (!(attr.memory_types & UCS_BIT(type))) {
+        info_fail("-m '%s': UCP has no %s memory here; see --doctor", text,
+                  ucs_memory_type_names[type]);
+    }
     ucp_mem_print_info(text, context, stdout);
     ucp_cleanup(context);
 }
@@ -249,14 +269,15 @@ static void info_connect_by_address(ucp_worker_h ours, ucp_worker_h theirs)
 void info_show_endpoint(void (*show)(ucp_ep_h ep, FILE *stream))
 {
     /*
-     * The device types that the peer's worker gets. With only network devices, the endpoint has the
-     * lanes that it would have to another host.
+     * The device types that both workers get. With only network devices, the endpoint has the lanes
+     * that it would have to another host, and maps no GPU memory of its peer's.
      */
     static const info_choice_t places[] = {
         {"self", 0}, {"intra", ~0u}, {"inter", UCS_BIT(UCT_DEVICE_TYPE_NET)}, {0}};
     unsigned offered = info_choose('P', info_option("peer"), places);
-    info_side_t side = info_create_side(info_device_types());
-    info_side_t peer = offered != 0 ? info_create_side(info_device_types() & offered) : side;
+    unsigned device_types = info_device_types() & (offered ?: ~0u);
+    info_side_t side = info_create_side(device_types);
+    info_side_t peer = offered != 0 ? info_create_side(device_types) : side;
 
     info_show = show;
     if (info_option("address") != NULL) {

@@ -36,7 +36,9 @@ UCS_INLINE void perf_ping(perf_run_t *run, perf_op_t op, uint64_t index)
     size_t offset = index * run->stride;
 
     if (op == PERF_PUT) {
-        run->out.base[offset + run->out.span - 1] = perf_payload_marker(index);
+        uint8_t marker = perf_payload_marker(index);
+
+        perf_area_write(&run->out, run->out.base + offset + run->out.span - 1, &marker, 1);
     }
     perf_issue(run, op, offset);
 }
@@ -54,10 +56,12 @@ UCS_INLINE void perf_poll_as_target(perf_run_t *run)
 /* With -V the data is checked at once, since whoever sees the signal must see the data. */
 UCS_INLINE void perf_await_signal(perf_run_t *run, uint64_t index)
 {
-    const uint64_t *word = &run->signals[run->stride != 0 ? index : 0];
+    size_t offset = run->stride != 0 ? index * sizeof(uint64_t) : 0;
 
     run->idle_polls = 0;
-    while (__atomic_load_n(word, __ATOMIC_ACQUIRE) <= (run->stride != 0 ? 0 : index)) {
+    while (
+        __atomic_load_n((const uint64_t *)perf_area_read(&run->signals, offset, sizeof(uint64_t)),
+                        __ATOMIC_ACQUIRE) <= (run->stride != 0 ? 0 : index)) {
         perf_poll_as_target(run);
     }
     if (run->params.verify) {
@@ -78,12 +82,13 @@ UCS_INLINE void perf_await_ping(perf_run_t *run, perf_op_t op, uint64_t index)
         return perf_await_signal(run, index);
     }
 
-    uint8_t *byte = (uint8_t *)run->in.base + offset + (op == PERF_PUT ? run->in.span - 1 : 0);
+    size_t byte = offset + (op == PERF_PUT ? run->in.span - 1 : 0);
     uint8_t additions = run->stride != 0 ? 1 : index + 1;
     uint8_t awaited = op == PERF_PUT ? perf_payload_marker(index) : additions;
 
     run->idle_polls = 0;
-    while (__atomic_load_n(byte, __ATOMIC_RELAXED) != awaited) {
+    while (__atomic_load_n((const uint8_t *)perf_area_read(&run->in, byte, 1), __ATOMIC_RELAXED) !=
+           awaited) {
         perf_poll_as_target(run);
     }
 }

@@ -71,7 +71,10 @@ static const perf_option_t perf_option_table[] = {
      NULL,
      "the target of one-sided operations makes no progress"},
     {'B', {PERF_ANY, PERF_ANY}, NULL, "register memory with the NONBLOCK flag"},
-    {'m', {PERF_ANY, PERF_ANY}, "host", "the type of memory"},
+    {'m',
+     {PERF_ANY, PERF_ANY},
+     "MEMORY",
+     "host, or in UCP cuda or cuda-managed[,RECEIVER's] (host)"},
     {'T',
      {PERF_ANY, PERF_ANY},
      "COUNT",
@@ -142,7 +145,7 @@ void perf_options_parse(perf_options_t *options, int argc, char **argv)
         } else if (letter == '?' && optopt == 0) {
             perf_fail("option %s is not supported; see -h", argv[optind - 1]);
         } else if (letter == '?' && strchr("agGkK", optopt) != NULL) {
-            perf_fail("option -%c is not supported: it needs a GPU, a DPU or MAD", optopt);
+            perf_fail("option -%c is not supported: it needs GPU kernels, a DPU or MAD", optopt);
         } else if (letter == '?') {
             perf_fail("option -%c is not supported; see -h", optopt);
         } else if (letter == 'b' && options->batch_count == PERF_MAX_BATCHES) {

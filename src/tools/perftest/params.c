@@ -156,6 +156,39 @@ static void perf_params_read_layouts(const perf_options_t *options, perf_params_
     }
 }
 
+/* Returns UCS_MEMORY_TYPE_UNKNOWN for a type that the tool cannot fill and check. */
+static ucs_memory_type_t perf_params_memory_type(const char *text, size_t length)
+{
+    for (ucs_memory_type_t type = 0; type <= UCS_MEMORY_TYPE_CUDA_MANAGED; type++) {
+        const char *name = ucs_memory_type_names[type];
+
+        if (strlen(name) == length && strncasecmp(text, name, length) == 0) {
+            return type;
+        }
+    }
+    return UCS_MEMORY_TYPE_UNKNOWN;
+}
+
+/* SEND[,RECV]. Batch files for UCX name its other types too, so those are only refused. */
+static void perf_params_read_memory(const perf_options_t *options, perf_params_t *params)
+{
+    const char *text = options->text['m'] ?: "host";
+    const char *end = strchrnul(text, ',');
+    ucs_memory_type_t send = perf_params_memory_type(text, end - text);
+    ucs_memory_type_t receive =
+        *end == ',' ? perf_params_memory_type(end + 1, strlen(end + 1)) : send;
+
+    if (send == UCS_MEMORY_TYPE_UNKNOWN || receive == UCS_MEMORY_TYPE_UNKNOWN) {
+        perf_params_refuse(params, "-m '%s' is not supported: expected host, cuda or cuda-managed",
+                           text);
+    } else if (params->test->api == PERF_UCP) {
+        params->send_memory = send;
+        params->receive_memory = receive;
+    } else if (send != UCS_MEMORY_TYPE_HOST || receive != UCS_MEMORY_TYPE_HOST) {
+        perf_params_refuse(params, "-m %s: a UCT test has only host memory", text);
+    }
+}
+
 static void perf_params_resolve_uct(const perf_options_t *options, perf_params_t *params)
 {
     static const char *const async_names[] = {"thread_spinlock", "thread", "thread_mutex", "signal",
@@ -208,7 +241,6 @@ static void perf_params_resolve_ucp(const perf_options_t *options, perf_params_t
 void perf_params_resolve(const perf_options_t *given, perf_params_t *params)
 {
     const perf_test_t *test = perf_params_test(given->text['t']);
-    const char *memory = given->text['m'] ?: "host";
     uint64_t iterations = perf_options_number(given, 'n', 0, INT64_MAX, 1000000) ?: INT64_MAX;
     uint64_t warmup_iterations = ucs_min((iterations + 9) / 10, 10000ul);
     perf_options_t options = *given;
@@ -230,10 +262,8 @@ void perf_params_resolve(const perf_options_t *given, perf_params_t *params)
     };
     perf_params_read_pieces(&options, params);
     perf_params_read_layouts(&options, params);
+    perf_params_read_memory(&options, params);
 
-    if (strcasecmp(memory, "host") != 0 && strcasecmp(memory, "host,host") != 0) {
-        perf_params_refuse(params, "-m '%s' is not supported: expected host", memory);
-    }
     if (params->threads > 1 && test->api == PERF_UCT) {
         perf_params_refuse(params, "-T %u: a UCT test has one thread", params->threads);
     }

@@ -48,6 +48,8 @@ typedef struct {
 
     /* UCP */
     perf_layout_t receive_layout;
+    ucs_memory_type_t send_memory;    /* of the buffer that an operation is started with */
+    ucs_memory_type_t receive_memory; /* of the one at its target, which for a get is read */
     ucs_thread_mode_t thread_mode;
     ucp_err_handling_mode_t error_mode;
     bool wakeup;

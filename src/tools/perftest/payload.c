@@ -42,11 +42,11 @@ void perf_payload_store(const perf_run_t *run, char *slot, const char *data)
     const perf_params_t *params = &run->params;
 
     if (!run->in.is_split) {
-        memcpy(slot, data, run->receive_length);
+        perf_area_write(&run->in, slot, data, run->receive_length);
         return;
     }
     for (size_t i = 0; i < params->piece_count; i++) {
-        memcpy(slot, data, params->pieces[i]);
+        perf_area_write(&run->in, slot, data, params->pieces[i]);
         slot += perf_piece_step(params, i);
         data += params->pieces[i];
     }
@@ -68,20 +68,30 @@ static uint64_t perf_word_after(perf_op_t op, uint64_t before)
     return op == PERF_SWAP || before == 0 ? PERF_OPERAND : before;
 }
 
+/* Makes the start of an area equal to its image. */
+static void perf_payload_upload(const perf_area_t *area, size_t length)
+{
+    if (area->gpu != NULL) {
+        perf_gpu_copy(area->gpu, area->base, area->image, length);
+    }
+}
+
 void perf_payload_prepare(const perf_run_t *run, uint64_t count)
 {
     bool is_atomic = perf_op_is_atomic(run->params.test->op);
     size_t size = run->params.size;
+    size_t in_length = run->is_sink ? ucs_max(count * run->stride, run->in.span) : 0;
+    size_t out_length = run->is_source ? ucs_max(count * run->stride, run->out.span) : 0;
     uint64_t operand = PERF_OPERAND;
 
-    memset(run->signals, 0, run->slots * sizeof(*run->signals));
-    memset(run->in.base, 0, run->is_sink ? ucs_max(count * run->stride, run->in.span) : 0);
+    memset(run->signals.image, 0, run->slots * sizeof(uint64_t));
+    memset(run->in.image, 0, in_length);
     for (uint64_t i = 0; i < count; i++) {
         uint64_t word = perf_word_before(run, i);
-        char *out = run->out.base + i * run->stride;
+        char *out = run->out.image + i * run->stride;
 
         if (run->is_sink && is_atomic) {
-            memcpy(run->in.base + i * run->stride, &word, size);
+            memcpy(run->in.image + i * run->stride, &word, size);
         }
         /* UCP takes the new value of a compare-and-swap from where its result will go. */
         if (run->is_source && is_atomic) {
@@ -90,6 +100,9 @@ void perf_payload_prepare(const perf_run_t *run, uint64_t count)
             perf_payload_fill(run, &run->out, out, i, run->role == PERF_SERVER);
         }
     }
+    perf_payload_upload(&run->signals, run->slots * sizeof(uint64_t));
+    perf_payload_upload(&run->in, in_length);
+    perf_payload_upload(&run->out, out_length);
 }
 
 static void perf_payload_compare(const char *what, uint64_t number, const void *actual,
@@ -121,8 +134,9 @@ void perf_payload_check_slot(const perf_run_t *run, uint64_t index)
     } else {
         perf_payload_fill(run, &run->in, expected, index, run->role == PERF_CLIENT);
     }
-    perf_payload_compare("payload", run->first + index, run->in.base + index * run->stride,
-                         expected, run->stride);
+    perf_payload_compare("payload", run->first + index,
+                         perf_area_read(&run->in, index * run->stride, run->stride), expected,
+                         run->stride);
     free(expected);
 }
 
@@ -130,17 +144,19 @@ void perf_payload_check(const perf_run_t *run, uint64_t count)
 {
     perf_op_t op = run->params.test->op;
     const uint64_t raised = op == PERF_PUT_SIGNAL && run->is_sink;
+    const uint64_t *signals = perf_area_read(&run->signals, 0, count * sizeof(*signals));
 
     for (uint64_t i = 0; i < count; i++) {
         uint64_t before = perf_word_before(run, i);
 
         if (run->is_source && perf_op_is_atomic(op) && op != PERF_ADD) {
-            perf_payload_compare("result", run->first + i, run->out.base + i * run->stride, &before,
-                                 run->params.size);
+            perf_payload_compare("result", run->first + i,
+                                 perf_area_read(&run->out, i * run->stride, run->params.size),
+                                 &before, run->params.size);
         }
         if (run->is_sink) {
             perf_payload_check_slot(run, i);
         }
-        perf_payload_compare("signal", run->first + i, &run->signals[i], &raised, sizeof(raised));
+        perf_payload_compare("signal", run->first + i, &signals[i], &raised, sizeof(raised));
     }
 }

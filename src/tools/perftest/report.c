@@ -77,8 +77,8 @@ void perf_report_describe(const perf_params_t *params, bool closed)
     perf_print_box_text("API:", is_uct ? "transport layer" : "protocol layer");
     perf_print_box_text("Test:", params->test->title);
     perf_print_box_text("Data layout:", is_uct ? layout : "(automatic)");
-    perf_print_box_text("Send memory:", "host");
-    perf_print_box_text("Recv memory:", "host");
+    perf_print_box_text("Send memory:", ucs_memory_type_names[params->send_memory]);
+    perf_print_box_text("Recv memory:", ucs_memory_type_names[params->receive_memory]);
     perf_print_box_number("Message size:", params->size);
     perf_print_box_number("Window size:", params->window);
     if (!is_uct && params->test->op == PERF_AM) {
@@ -159,6 +159,8 @@ static void perf_print_json(FILE *stream, const perf_job_t *job, const perf_row_
     perf_print_json_text(stream, "name", job->name);
     perf_print_json_text(stream, "test", params->test->name);
     perf_print_json_text(stream, "layout", perf_layout_names[params->layout]);
+    perf_print_json_text(stream, "send_memory", ucs_memory_type_names[params->send_memory]);
+    perf_print_json_text(stream, "recv_memory", ucs_memory_type_names[params->receive_memory]);
     perf_print_json_text(stream, "lanes", row->lanes);
     fprintf(
         stream,

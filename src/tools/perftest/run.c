@@ -61,8 +61,11 @@ static void perf_run_plan(perf_run_t *run)
 
     run->out.size = run->is_source ? area : page;
     run->in.size = run->is_sink ? area : page;
-    run->memory_size = page + run->out.size + run->in.size;
-    if (run->memory_size / page > (size_t)sysconf(_SC_PHYS_PAGES) / params->threads) {
+    run->signals.size = page;
+    run->send_region_size = params->test->op == PERF_GET ? run->in.size : run->out.size;
+    run->receive_region_size = page + (params->test->op == PERF_GET ? run->out.size : run->in.size);
+    if ((run->send_region_size + run->receive_region_size) / page >
+        (size_t)sysconf(_SC_PHYS_PAGES) / params->threads) {
         perf_params_refuse(params, "-s %zu: the buffers would exceed this host's memory",
                            params->size);
     }
@@ -84,13 +87,25 @@ bool perf_run_agree(perf_run_t *run)
     return refusal[0] == '\0';
 }
 
-void perf_run_set_memory(perf_run_t *run, void *memory)
+static void perf_run_place(const perf_run_t *run, perf_area_t *area, char *base,
+                           ucs_memory_type_t type)
 {
-    run->signals = memory;
-    run->out.base = (char *)memory + ucs_sys_page_size();
-    run->in.base = run->out.base + run->out.size;
-    run->remote = (uintptr_t)(run->params.test->op == PERF_GET ? run->out.base : run->in.base);
-    run->remote_signals = (uintptr_t)run->signals;
+    area->base = base;
+    area->gpu = type != UCS_MEMORY_TYPE_HOST ? run->gpu : NULL;
+    area->image = area->gpu != NULL ? perf_allocated(calloc(1, area->size)) : base;
+}
+
+void perf_run_set_memory(perf_run_t *run, char *send_region, char *receive_region)
+{
+    const perf_params_t *params = &run->params;
+    bool is_get = params->test->op == PERF_GET;
+    perf_area_t *target = is_get ? &run->out : &run->in;
+
+    perf_run_place(run, is_get ? &run->in : &run->out, send_region, params->send_memory);
+    perf_run_place(run, &run->signals, receive_region, params->receive_memory);
+    perf_run_place(run, target, receive_region + run->signals.size, params->receive_memory);
+    run->remote = (uintptr_t)target->base;
+    run->remote_signals = (uintptr_t)run->signals.base;
     perf_link_swap(&run->remote, sizeof(run->remote));
     perf_link_swap(&run->remote_signals, sizeof(run->remote_signals));
 }
@@ -162,6 +177,9 @@ static void *perf_run_thread(void *arg)
 {
     perf_run_t *run = arg;
 
+    if (run->gpu != NULL && run != run->leader) {
+        perf_gpu_enter();
+    }
     perf_run_rounds(run, run->params.warmup_iterations, true);
     perf_run_rounds(run, run->params.iterations, false);
 
@@ -217,6 +235,19 @@ static void perf_run_threads(perf_run_t *const *runs, unsigned count)
     }
 }
 
+static void perf_run_free(perf_run_t *run)
+{
+    const perf_area_t *areas[] = {&run->signals, &run->out, &run->in};
+
+    for (size_t i = 0; i < ucs_array_size(areas); i++) {
+        if (areas[i]->gpu != NULL) {
+            free(areas[i]->image);
+        }
+    }
+    perf_gpu_close(run->gpu);
+    free(run);
+}
+
 /* Returns NULL, with the reason in `params`, if either end refuses. */
 static perf_run_t *perf_run_open(perf_params_t *params, perf_role_t role, perf_run_t *leader)
 {
@@ -229,9 +260,10 @@ static perf_run_t *perf_run_open(perf_params_t *params, perf_role_t role, perf_r
     run->role = role;
     run->leader = leader ?: run;
     perf_run_plan(run);
+    run->gpu = perf_gpu_open(&run->params, role);
     if (!perf_run_agree(run) || !driver->open(run)) {
         perf_params_refuse(params, "%s", run->params.refusal);
-        free(run);
+        perf_run_free(run);
         return NULL;
     }
     /* The peer may still need this worker's progress. */
@@ -258,7 +290,7 @@ void perf_run(perf_params_t *params, perf_role_t role, const perf_report_t *repo
     }
     while (count-- > 0) {
         runs[count]->driver->close(runs[count]);
-        free(runs[count]);
+        perf_run_free(runs[count]);
     }
     perf_fail_release_errors();
 }

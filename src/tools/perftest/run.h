@@ -5,6 +5,9 @@
  *     out      what it sends or puts, what the peer gets, and the results of its atomics
  *     in       what it receives or gets, what the peer puts, and the words of the peer's atomics
  *
+ * They lie in two regions, each with its own type of memory. The send region is the area that it
+ * starts operations with: `out`, or `in` for a get. The receive region has the other two.
+ *
  * A test is a number of rounds, in which operation i uses the bytes at i * stride of both. Usually
  * the stride is 0 and one round does it all. With -V each operation has a slot of its own, filled
  * before the round and checked after it, so the loop that is checked is the loop that is measured.
@@ -12,12 +15,14 @@
 #pragma once
 
 #include <tools/perftest/fail.h>
+#include <tools/perftest/gpu.h>
 #include <tools/perftest/link.h>
 #include <tools/perftest/meter.h>
 
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <string.h>
 
 /* What atomics add or store. Its low byte is 1, so that byte of a word counts the additions. */
 #define PERF_OPERAND 0x0706050403020101ul
@@ -40,8 +45,10 @@ extern const perf_driver_t perf_ucp_driver;
 typedef struct {
     char *base;
     size_t size;
-    bool is_split; /* a payload is a list of pieces, which may have gaps between them */
-    size_t span;   /* from a payload's first byte to beyond its last */
+    perf_gpu_h gpu; /* NULL in host memory */
+    char *image;    /* where the CPU fills and checks it: `base`, or a copy of GPU memory */
+    bool is_split;  /* a payload is a list of pieces, which may have gaps between them */
+    size_t span;    /* from a payload's first byte to beyond its last */
 } perf_area_t;
 
 struct perf_run {
@@ -52,10 +59,12 @@ struct perf_run {
     bool is_sink;   /* the same for `in` */
     bool closing;   /* the peer may go, so its loss is no error */
 
-    uint64_t *signals;
+    perf_area_t signals;
     perf_area_t out;
     perf_area_t in;
-    size_t memory_size; /* of all three */
+    size_t send_region_size;
+    size_t receive_region_size;
+    perf_gpu_h gpu; /* NULL if both regions are host memory */
     size_t slots;
     size_t stride;
     uint64_t remote; /* the peer's area that our operations target */
@@ -87,8 +96,8 @@ void perf_run(perf_params_t *params, perf_role_t role, const perf_report_t *repo
  */
 bool perf_run_agree(perf_run_t *run);
 
-/* For a driver: takes memory_size bytes as the areas, and learns where the peer's are. */
-void perf_run_set_memory(perf_run_t *run, void *memory);
+/* For a driver: places the areas in their regions, and learns where the peer's are. */
+void perf_run_set_memory(perf_run_t *run, char *send_region, char *receive_region);
 
 /* Makes progress until the peer has got here too. The server leaves first. Main thread only. */
 void perf_run_barrier(perf_run_t *run);
@@ -100,6 +109,25 @@ void perf_payload_check_slot(const perf_run_t *run, uint64_t index);
 
 /* Copies a whole message into a slot of `in`. */
 void perf_payload_store(const perf_run_t *run, char *slot, const char *data);
+
+UCS_INLINE void perf_area_write(const perf_area_t *area, char *dest, const void *data,
+                                size_t length)
+{
+    if (ucs_likely(area->gpu == NULL)) {
+        memcpy(dest, data, length);
+    } else {
+        perf_gpu_copy(area->gpu, dest, data, length);
+    }
+}
+
+/* Brings a part of the image up to date, and returns it. */
+UCS_INLINE const void *perf_area_read(const perf_area_t *area, size_t offset, size_t length)
+{
+    if (ucs_unlikely(area->gpu != NULL)) {
+        perf_gpu_copy(area->gpu, area->image + offset, area->base + offset, length);
+    }
+    return area->image + offset;
+}
 
 UCS_INLINE size_t perf_run_slot(const perf_run_t *run, size_t offset)
 {

@@ -76,27 +76,41 @@ static void perf_ucp_connect(perf_ucp_t *ucp)
     free((void *)params.address);
 }
 
+static char *perf_ucp_allocate(perf_ucp_t *ucp, size_t size, ucs_memory_type_t type,
+                               ucp_mem_h *memh_p)
+{
+    ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS |
+                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+        .length = size,
+        .memory_type = type,
+        .flags = UCP_MEM_MAP_ALLOCATE | (ucp->run.params.map_on_demand ? UCP_MEM_MAP_NONBLOCK : 0),
+    };
+    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+
+    perf_check(ucp_mem_map(ucp->context, &params, memh_p), "allocate the buffers");
+    perf_check(ucp_mem_query(*memh_p, &attr), "query the buffers");
+    return attr.address;
+}
+
 static void perf_ucp_share_memory(perf_ucp_t *ucp)
 {
     perf_run_t *run = &ucp->run;
-    ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-        .length = run->memory_size,
-        .flags = UCP_MEM_MAP_ALLOCATE | (run->params.map_on_demand ? UCP_MEM_MAP_NONBLOCK : 0),
-    };
-    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+    char *send_region =
+        perf_ucp_allocate(ucp, run->send_region_size, run->params.send_memory, &ucp->send_memh);
+    char *receive_region = perf_ucp_allocate(ucp, run->receive_region_size,
+                                             run->params.receive_memory, &ucp->receive_memh);
     void *ours;
     void *theirs;
     size_t length;
 
-    perf_check(ucp_mem_map(ucp->context, &params, &ucp->memh), "allocate the buffers");
-    perf_check(ucp_mem_query(ucp->memh, &attr), "query the buffers");
-    perf_run_set_memory(run, attr.address);
+    perf_run_set_memory(run, send_region, receive_region);
     if (perf_op_is_message(run->params.test->op)) {
         return;
     }
 
-    perf_check(ucp_rkey_pack(ucp->context, ucp->memh, &ours, &length), "pack the memory key");
+    perf_check(ucp_rkey_pack(ucp->context, ucp->receive_memh, &ours, &length),
+               "pack the memory key");
     theirs = perf_link_exchange(ours, length);
     ucp_rkey_buffer_release(ours);
     perf_check(ucp_ep_rkey_unpack(ucp->ep, theirs, &ucp->rkey), "unpack the peer's key");
@@ -170,7 +184,7 @@ static void perf_ucp_prepare_sgl(perf_ucp_t *ucp)
     ucp->memhs = perf_allocated(calloc(params->piece_count, sizeof(ucp_mem_h)));
     for (size_t i = 0; i < params->piece_count; i++) {
         ucp->rkeys[i] = ucp->rkey;
-        ucp->memhs[i] = ucp->memh;
+        ucp->memhs[i] = ucp->send_memh;
     }
     ucp->local_sgl = (ucp_dt_local_sgl_t){
         .field_mask = UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS |
@@ -231,13 +245,20 @@ static void perf_ucp_name_lanes(perf_ucp_t *ucp)
 static bool perf_ucp_open(perf_run_t *run)
 {
     perf_ucp_t *ucp = (perf_ucp_t *)run;
+    perf_op_t op = run->params.test->op;
+    bool is_ucx = ucpx_put_signal_nbx == NULL;
 
-    if (run->params.test->op == PERF_PUT_SIGNAL && ucpx_put_signal_nbx == NULL &&
-        run == run->leader) {
+    /* UCX's target would crash. */
+    if (is_ucx && run->params.receive_memory == UCS_MEMORY_TYPE_CUDA &&
+        (perf_op_is_atomic(op) || op == PERF_PUT_SIGNAL)) {
+        perf_fail("this library has no atomics on cuda memory, which %s needs",
+                  run->params.test->name);
+    }
+    if (is_ucx && op == PERF_PUT_SIGNAL && run == run->leader) {
         perf_note("this library has no put with signal, so each is a put, a fence and an add");
     }
     perf_ucp_create_worker(ucp);
-    if (run->params.test->op == PERF_AM) {
+    if (op == PERF_AM) {
         perf_ucp_listen_for_am(ucp);
     }
     perf_ucp_connect(ucp);
@@ -262,7 +283,8 @@ static void perf_ucp_close(perf_run_t *run)
     perf_run_barrier(run);
 
     ucp_worker_destroy(ucp->worker);
-    ucp_mem_unmap(ucp->context, ucp->memh);
+    ucp_mem_unmap(ucp->context, ucp->send_memh);
+    ucp_mem_unmap(ucp->context, ucp->receive_memh);
     if (run == run->leader) {
         ucp_cleanup(ucp->context);
     }

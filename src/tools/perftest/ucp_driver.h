@@ -45,7 +45,8 @@ typedef struct {
     size_t chunk_used;
 
     ucp_context_h context;
-    ucp_mem_h memh;
+    ucp_mem_h send_memh;
+    ucp_mem_h receive_memh;
 } perf_ucp_t;
 
 /* Gives the two sets of parameters their callbacks, and what else the operation always needs. */

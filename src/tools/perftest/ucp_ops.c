@@ -232,7 +232,7 @@ static void perf_ucp_read_in_place(perf_ucp_t *ucp, char *slot)
         }
         length = ucs_min(run->receive_length - done, ucp->chunk_length - ucp->chunk_used);
         if (run->params.verify) {
-            memcpy(slot + done, ucp->chunk + ucp->chunk_used, length);
+            perf_area_write(&run->in, slot + done, ucp->chunk + ucp->chunk_used, length);
         }
         ucp->chunk_used += length;
         if (ucp->chunk_used == ucp->chunk_length) {
@@ -331,8 +331,9 @@ void perf_ucp_prepare_params(perf_ucp_t *ucp)
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         (params->pass_memh ? UCP_OP_ATTR_FIELD_MEMH : 0),
         .user_data = ucp,
-        .memh = ucp->memh,
     };
+    send->memh = ucp->send_memh;
+    receive->memh = ucp->receive_memh;
     send->cb.send = perf_ucp_on_sent;
     if (params->test->pattern == PERF_FLOOD) {
         send->op_attr_mask |= UCP_OP_ATTR_FLAG_MULTI_SEND;

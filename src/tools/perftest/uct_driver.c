@@ -406,10 +406,11 @@ static void perf_uct_share_memory(perf_uct_t *uct)
                      (run->params.map_on_demand ? UCT_MD_MEM_FLAG_NONBLOCK : 0);
     uct_md_attr_t md_attr;
 
-    perf_check(
-        uct_iface_mem_alloc(uct->iface, run->memory_size, flags, "ucx_perftest", &uct->memory),
-        "allocate the buffers");
-    perf_run_set_memory(run, uct->memory.address);
+    perf_check(uct_iface_mem_alloc(uct->iface, run->receive_region_size + run->send_region_size,
+                                   flags, "ucx_perftest", &uct->memory),
+               "allocate the buffers");
+    perf_run_set_memory(run, (char *)uct->memory.address + run->receive_region_size,
+                        uct->memory.address);
 
     perf_check(uct_md_query(uct->md, &md_attr), "query the memory domain");
     uct->has_rkey = op != PERF_AM && (md_attr.cap.flags & UCT_MD_FLAG_NEED_RKEY);

@@ -1,6 +1,7 @@
 /*
- * The part of the CUDA driver's interface that this module uses. It is declared here so that the
- * build needs no toolkit, and libcuda.so.1 is loaded at run time. A test compares it with cuda.h.
+ * The part of the CUDA driver's interface that this module and the tools use. It is declared here
+ * so that the build needs no toolkit, and libcuda.so.1 is loaded at run time. A test compares it
+ * with cuda.h.
  */
 #pragma once
 
@@ -75,6 +76,8 @@ typedef struct {
     X(cuGetErrorString, , uct_cuda_result_t, const char **)                                        \
     X(cuDeviceGetCount, , int *)                                                                   \
     X(cuDeviceGet, , int *, int)                                                                   \
+    X(cuDeviceGetName, , char *, int, int)                                                         \
+    X(cuDeviceCanAccessPeer, , int *, int, int)                                                    \
     X(cuDeviceGetAttribute, , int *, int, int)                                                     \
     X(cuDevicePrimaryCtxGetState, , int, unsigned *, int *)                                        \
     X(cuDevicePrimaryCtxRetain, , uct_cuda_context_h *, int)                                       \
