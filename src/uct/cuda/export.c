@@ -229,7 +229,10 @@ static uint64_t uct_cuda_export_importer(uint64_t id, size_t index)
     return name;
 }
 
-/* A process that has gone copies no more. One that does not answer in time is given up. */
+/*
+ * A process that has gone copies no more, nor does one that has shut its socket down on the way
+ * out. One that does not answer in time is given up.
+ */
 static void uct_cuda_export_stop_peers(uint64_t id)
 {
     uint64_t name;
@@ -239,7 +242,7 @@ static void uct_cuda_export_stop_peers(uint64_t id)
         int socket = uct_cuda_ask(name, 0);
         if (socket >= 0
                 ? TEMP_FAILURE_RETRY(read(socket, &end, sizeof(end))) < 0 && errno != ECONNRESET
-                : errno != ECONNREFUSED) {
+                : errno != ECONNREFUSED && errno != EPIPE) {
             ucs_warn("cannot make sure that a peer's GPU has stopped writing to unmapped memory: "
                      "%m; flush its puts before the unmap");
         }
