@@ -119,9 +119,12 @@ static void ucp_lane_config_set_eager_sizes(ucp_lane_config_t *config)
     double bandwidth = model->ordered.bandwidth;
 
     model->scattered_rndv_floor = UCP_EAGER_IF_COPIED;
-    model->gpu_rndv_floor = UCP_EAGER_BESIDE_CMA;
+    model->gpu_rndv_floor = UCP_EAGER_GPU;
+    model->fast_gpu_rndv_floor = UCP_EAGER_GPU_FAST;
     if (model->ordered.am.max_zcopy > 0) {
         model->rndv_floor = UCP_EAGER_ON_TCP;
+        model->gpu_rndv_floor = UCP_EAGER_GPU_ON_TCP;
+        model->fast_gpu_rndv_floor = UCP_EAGER_GPU_FAST_ON_TCP;
     } else if (model->ordered.copies_by_cpu) {
         bool has_single_copy = config->key.bulk != UCP_NO_LANE || config->key.is_loopback;
         model->rndv_floor = has_single_copy ? UCP_EAGER_BESIDE_CMA : UCP_EAGER_IF_COPIED;

@@ -12,6 +12,16 @@
 #define UCP_EAGER_IF_COPIED  (640 * 1024UL) /* shm alone, or a scattered buffer [580,081] */
 
 /*
+ * Where the GPU can copy straight between the two buffers, UCX sends only empty messages eagerly,
+ * except on tcp or with FAST_CMPL. Device data that must be staged has UCP_EAGER_IF_COPIED
+ * [372,935].
+ */
+#define UCP_EAGER_GPU             1UL           /* [1] */
+#define UCP_EAGER_GPU_FAST        8257UL        /* [8,247] */
+#define UCP_EAGER_GPU_ON_TCP      1536UL        /* [1,289] */
+#define UCP_EAGER_GPU_FAST_ON_TCP (24 * 1024UL) /* [23,033] */
+
+/*
  * On RDMA, a process whose part of the link has less than this bandwidth sends much more eagerly:
  * what it can send in this time, but at least this size [1,410,519 at 50 Gb/s; 352,630].
  */

@@ -277,6 +277,15 @@ static const char *ucp_charge_eager(ucp_cost_t *cost, ucp_proto_t proto)
                proto == UCP_PROTO_SHORT ? 0 : UCP_MODEL_PACK_TIME);
     ucp_charge_risk(cost, 0, UCP_MODEL_UNEXPECTED_RATE / cost->model->copy_bandwidth);
 
+    /*
+     * A FAST_CMPL send waits for its own copy, and leaves the receiver another. The sender's stage
+     * shows neither, though a rendezvous would need one copy in all.
+     */
+    if (cost->key.pattern == UCP_PATTERN_FAST && ucp_is_direct(cost)) {
+        const uct_accel_costs_t *accel = ucp_cost_accel(cost);
+        ucp_charge_risk(cost, accel->overhead + 2 * accel->latency, 2 / accel->host_bandwidth);
+    }
+
     /* The shm ring may be half as fast as its estimate, and only a rendezvous measures it. */
     if (cost->model->adapts && proto == UCP_PROTO_FRAGMENTS && !is_scattered &&
         cost->key.pattern != UCP_PATTERN_FAST &&

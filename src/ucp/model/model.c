@@ -30,6 +30,21 @@ static bool ucp_model_breaks(ucs_span_t *span, size_t threshold, bool is_upper_k
     return is_reached != is_upper_kind;
 }
 
+/* The size below which a send must not use this kind of rendezvous. */
+static size_t ucp_model_rndv_floor(const ucp_model_t *model, const ucp_select_key_t *key,
+                                   ucp_proto_t proto)
+{
+    bool is_direct = proto == UCP_PROTO_RNDV_GPU;
+    bool is_staged = proto == UCP_PROTO_RNDV_MESSAGE && key->memory_type != UCS_MEMORY_TYPE_HOST;
+
+    if (key->pattern == UCP_PATTERN_FAST) {
+        return ucs_min(model->fast_rndv_floor, is_direct ? model->fast_gpu_rndv_floor : SIZE_MAX);
+    }
+    return is_direct                                          ? model->gpu_rndv_floor
+           : is_staged || key->buffer == UCP_BUFFER_SCATTERED ? model->scattered_rndv_floor
+                                                              : model->rndv_floor;
+}
+
 static unsigned ucp_model_broken_overrides(const ucp_model_t *model, const ucp_select_key_t *key,
                                            ucp_choice_t *choice, ucp_proto_t proto)
 {
@@ -43,10 +58,7 @@ static unsigned ucp_model_broken_overrides(const ucp_model_t *model, const ucp_s
 
     if (is_rndv && key->operation == UCP_OPERATION_SEND && model->rndv_threshold == UCS_SIZE_AUTO) {
         bool is_fast = key->pattern == UCP_PATTERN_FAST;
-        size_t floor =
-            key->buffer == UCP_BUFFER_SCATTERED ? model->scattered_rndv_floor : model->rndv_floor;
-        floor = proto == UCP_PROTO_RNDV_GPU ? ucs_min(floor, model->gpu_rndv_floor) : floor;
-        if (ucp_model_breaks(span, is_fast ? model->fast_rndv_floor : floor, true)) {
+        if (ucp_model_breaks(span, ucp_model_rndv_floor(model, key, proto), true)) {
             broken |= is_fast ? UCP_OVERRIDE_RNDV_SEND_NBR_THRESH : UCP_OVERRIDE_RNDV_FLOOR;
         }
     }

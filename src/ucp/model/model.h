@@ -100,10 +100,11 @@ typedef struct {
     size_t copy_threshold;
     size_t zcopy_threshold;
     size_t rndv_threshold;
-    size_t fast_rndv_floor; /* unless rndv_threshold is set, fast sends below this are eager */
-    size_t rndv_floor;      /* the same for other sends: see eager_sizes.h */
-    size_t scattered_rndv_floor;
-    size_t gpu_rndv_floor;                   /* the same where a GPU could copy it */
+    size_t fast_rndv_floor;      /* unless rndv_threshold is set, fast sends below this are eager */
+    size_t rndv_floor;           /* the same for other sends: see eager_sizes.h */
+    size_t scattered_rndv_floor; /* also for device data that is staged */
+    size_t gpu_rndv_floor;       /* the same where a GPU could copy it */
+    size_t fast_gpu_rndv_floor;
     ucp_proto_t scheme;                      /* UCX_RNDV_SCHEME, or UCP_PROTO_NONE for auto */
     uint32_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;

@@ -49,31 +49,89 @@ static ucp_proto_t ucp_message_choose(const ucp_request_t *request)
     return proto == UCP_PROTO_SHORT && !may_be_short ? UCP_PROTO_COPY : proto;
 }
 
+/* Sends below the first size must be eager. Below the second, they must need no receive. */
+typedef struct {
+    size_t eager, buffered;
+} ucp_message_limits_t;
+
+static bool ucp_message_handles_errors(const ucp_request_t *request)
+{
+    return (request->ep->flags & UCP_EP_HANDLES_ERRORS) || request->ep->peer->handles_errors;
+}
+
+/* With peer error handling UCX leaves shared memory out, and takes tcp. */
+static bool ucp_message_is_tcp_on_ucx(const ucp_request_t *request)
+{
+    return ucp_message_handles_errors(request) && request->ep->config->model.ordered.copies_by_cpu;
+}
+
+static ucp_message_limits_t ucp_message_host_limits(const ucp_request_t *request)
+{
+    if (request->flags & UCP_REQUEST_FAST) {
+        return (ucp_message_limits_t){0};
+    }
+    return (ucp_message_limits_t){ucp_message_is_tcp_on_ucx(request) ? UCP_EAGER_ON_TCP : 0,
+                                  request->ep->config->buffered_limit};
+}
+
+/* `is_direct` says that the peer's GPU can copy from the buffer. */
+static ucp_message_limits_t ucp_message_device_limits(const ucp_request_t *request, bool is_direct)
+{
+    const ucp_lane_config_t *config = request->ep->config;
+    bool is_fast = request->flags & UCP_REQUEST_FAST;
+    bool handles_errors = ucp_message_handles_errors(request);
+    ucp_proto_t proto = ucp_send(request)->proto;
+
+    /* With peer error handling UCX stages what it sends to itself. */
+    if (is_direct && !(handles_errors && config->key.is_loopback)) {
+        size_t on_tcp = is_fast ? UCP_EAGER_GPU_FAST_ON_TCP : UCP_EAGER_GPU_ON_TCP;
+        size_t at_once = (request->flags & UCP_REQUEST_AT_ONCE) ? UCP_EAGER_GPU_FAST : 0;
+        return (ucp_message_limits_t){
+            ucs_max(ucp_message_is_tcp_on_ucx(request) ? on_tcp : 0, at_once), 0};
+    } else if (proto != UCP_PROTO_RNDV_GPU && proto != UCP_PROTO_RNDV_MESSAGE) {
+        return ucp_message_host_limits(request); /* a NIC reaches the buffer */
+    } else if (!is_fast) {
+        return (ucp_message_limits_t){UCP_EAGER_IF_COPIED, config->buffered_limit};
+    }
+
+    /* Where UCX's rendezvous would be messages too, a FAST_CMPL send is eager at any size. */
+    bool is_unlimited = handles_errors || config->model.ordered.am.max_zcopy > 0 ||
+                        !ucp_data_is_contiguous(&request->data);
+    return (ucp_message_limits_t){config->model.fast_rndv_floor, is_unlimited ? SIZE_MAX : 0};
+}
+
 /* Programs count on small sends completing with no receive posted, as in UCX. The tables cover the
  * size limits that depend on the lanes alone, and this applies the rest to a rendezvous. A tagged
  * send may stay a rendezvous, since its receiver can fetch the data early. */
-static void ucp_message_keep_buffered(ucp_request_t *request)
+static void ucp_message_keep_buffered(ucp_request_t *request, bool is_direct)
 {
     const ucp_lane_config_t *config = request->ep->config;
     ucp_send_t *send = ucp_send(request);
     size_t length = request->data.length;
 
-    if (send->operation != UCP_OPERATION_SEND || send->proto == UCP_PROTO_RNDV_GPU ||
-        (request->flags & UCP_REQUEST_FAST) || (send->flags & UCP_AM_SEND_FLAG_RNDV) ||
+    if (send->operation != UCP_OPERATION_SEND || (send->flags & UCP_AM_SEND_FLAG_RNDV) ||
         config->model.rndv_threshold != UCS_SIZE_AUTO ||
         (config->model.forbidden[UCP_OPERATION_SEND] & UCS_BIT(UCP_PROTO_FRAGMENTS))) {
         return;
     }
 
-    /* With peer error handling UCX leaves shared memory out, and takes tcp. */
-    bool is_tcp_on_ucx =
-        ((request->ep->flags & UCP_EP_HANDLES_ERRORS) || request->ep->peer->handles_errors) &&
-        config->model.ordered.copies_by_cpu;
-    if ((is_tcp_on_ucx && length < UCP_EAGER_ON_TCP) ||
-        (request->out.id == UCP_WIRE_AM && length < config->buffered_limit)) {
+    ucp_message_limits_t limits = ucp_data_is_staged(&request->data)
+                                      ? ucp_message_device_limits(request, is_direct)
+                                      : ucp_message_host_limits(request);
+    if (length < limits.eager || (request->out.id == UCP_WIRE_AM && length < limits.buffered)) {
         send->proto = ucp_message_choose_eager(request);
-    } else if (length < config->buffered_limit) {
+    } else if (length < limits.buffered) {
         send->is_buffered = true;
+        send->proto = send->proto == UCP_PROTO_RNDV_GPU ? UCP_PROTO_RNDV_MESSAGE : send->proto;
+    }
+}
+
+/* Only the key shows whether a peer can map the buffer: a pool's memory looks like any other. */
+static void ucp_message_prepare_direct(ucp_request_t *request)
+{
+    ucp_message_keep_buffered(request, ucp_rndv_gpu_grant(request));
+    if (ucp_send(request)->proto != UCP_PROTO_RNDV_GPU || (request->flags & UCP_REQUEST_AT_ONCE)) {
+        ucp_rndv_gpu_revoke(request);
     }
 }
 
@@ -94,7 +152,11 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
         return ucp_ep_refuse(ep, ucp_request_key(request, send->operation), request->data.length);
     }
     if (ucp_proto_is_rndv(send->proto)) {
-        ucp_message_keep_buffered(request);
+        if (send->proto == UCP_PROTO_RNDV_GPU) {
+            ucp_message_prepare_direct(request);
+        } else {
+            ucp_message_keep_buffered(request, false);
+        }
     }
     if (ucs_unlikely(is_at_once) &&
         (ucp_proto_is_rndv(send->proto) || send->operation == UCP_OPERATION_SEND_SYNC)) {
@@ -112,6 +174,9 @@ static ucs_status_t ucp_message_start(ucp_request_t *request)
         size_t cost = UCP_FLOW_OVERHEAD + (is_kept_whole ? request->data.length : 0);
         ucs_status_t status = ucp_flow_spend(request, cost);
         if (ucs_unlikely(status != UCS_OK)) {
+            if (send->proto == UCP_PROTO_RNDV_GPU) {
+                ucp_rndv_gpu_revoke(request);
+            }
             return status;
         }
         send->cost = cost;

@@ -10,8 +10,8 @@ const ucp_adapt_t *ucp_rndv_adapt(const ucp_ep_t *ep)
 
 static ucs_status_t ucp_rndv_undo(ucp_request_t *request, ucs_status_t status)
 {
-    if (request->kind == UCP_REQUEST_SEND && ucp_rndv(request)->key.grant != 0) {
-        uct_ext_accel(request->data.memory_type)->revoke(&ucp_rndv(request)->key, false);
+    if (request->kind == UCP_REQUEST_SEND) {
+        ucp_rndv_gpu_revoke(request);
     }
     ucp_transfer_release(request);
     free(ucp_send(request)->header_copy);
@@ -24,24 +24,8 @@ static ucs_status_t ucp_rndv_undo(ucp_request_t *request, ucs_status_t status)
 static void ucp_rndv_init(ucp_request_t *request)
 {
     ucp_rndv(request)->is_timed = false;
-    ucp_rndv(request)->key.grant = 0;
     request->transfer.registered = 0;
     request->undo = ucp_rndv_undo;
-}
-
-/* The key takes the place of the rails' rkeys. */
-static bool ucp_rndv_grant(ucp_request_t *request)
-{
-    const ucp_data_t *data = &request->data;
-    uct_accel_key_t *key = &ucp_rndv(request)->key;
-
-    _Static_assert(sizeof(*key) <= sizeof(request->transfer.keys), "the key fits");
-    if (!uct_ext_accel(data->memory_type)
-             ->grant(data->buffer, data->length, !request->ep->config->key.is_loopback, key)) {
-        return false;
-    }
-    memcpy(request->transfer.keys, key, sizeof(*key));
-    return true;
 }
 
 bool ucp_rndv_expose(ucp_request_t *request, unsigned access, ucp_wire_buffer_t *buffer)
@@ -53,8 +37,10 @@ bool ucp_rndv_expose(ucp_request_t *request, unsigned access, ucp_wire_buffer_t 
     if (ucp_lanes_connect(request->ep, &request->transfer.lanes, false) != UCS_OK) {
         return false;
     }
-    if (ucp_send(request)->proto == UCP_PROTO_RNDV_GPU && sizeof(uct_accel_key_t) <= room &&
-        request->data.length > 0 && ucp_rndv_grant(request)) {
+    if (ucp_send(request)->proto == UCP_PROTO_RNDV_GPU && sizeof(uct_accel_key_t) <= room) {
+        /* The key takes the place of the rails' rkeys. */
+        _Static_assert(sizeof(uct_accel_key_t) <= sizeof(request->transfer.keys), "the key fits");
+        memcpy(request->transfer.keys, &ucp_rndv(request)->key, sizeof(uct_accel_key_t));
         out->rkeys_length = sizeof(uct_accel_key_t);
     } else if (ucp_transfer_register(request, access) &&
                ucp_wire_pad(ucp_transfer_rkeys_length(request)) <= room) {
@@ -93,6 +79,9 @@ ucs_status_t ucp_rndv_start(ucp_request_t *request)
     if (!has_data && ucp_rndv_adapts(request) &&
         request->data.memory_type == UCS_MEMORY_TYPE_HOST) {
         send->proto = UCP_PROTO_RNDV_BOTH;
+    }
+    if (send->proto != UCP_PROTO_RNDV_GPU) {
+        ucp_rndv(request)->key.grant = 0;
     }
     ucp_rndv_init(request);
     request->transfer.lanes =

@@ -105,6 +105,14 @@ ucs_status_t ucp_rndv_ask_for_data_step(ucp_request_t *request);
 ucs_status_t ucp_rndv_data_step(ucp_request_t *request);
 void ucp_rndv_on_part(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload_t payload);
 
+/*
+ * rndv_gpu.c. A send that has chosen UCP_PROTO_RNDV_GPU gets its key before ucp_rndv_start(). If
+ * there is none, its protocol becomes UCP_PROTO_RNDV_MESSAGE. Returns whether the peer can be
+ * expected to reach the buffer.
+ */
+bool ucp_rndv_gpu_grant(ucp_request_t *request);
+void ucp_rndv_gpu_revoke(ucp_request_t *request);
+
 /* rndv_put.c */
 
 /* Returns this end's shared word or the peer's, or NULL; see uct_ext_ep_shared_word(). */

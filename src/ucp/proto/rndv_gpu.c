@@ -4,6 +4,31 @@
  */
 #include <ucp/proto/rndv.h>
 
+bool ucp_rndv_gpu_grant(ucp_request_t *request)
+{
+    const ucp_data_t *data = &request->data;
+    uct_accel_key_t *key = &ucp_rndv(request)->key;
+    bool is_shared = !request->ep->config->key.is_loopback;
+
+    if (data->length == 0 ||
+        !uct_ext_accel(data->memory_type)->grant(data->buffer, data->length, is_shared, key)) {
+        key->grant = 0;
+        ucp_send(request)->proto = UCP_PROTO_RNDV_MESSAGE;
+        return false;
+    }
+    return !is_shared || key->allocation != 0;
+}
+
+void ucp_rndv_gpu_revoke(ucp_request_t *request)
+{
+    uct_accel_key_t *key = &ucp_rndv(request)->key;
+
+    if (key->grant != 0) {
+        uct_ext_accel(request->data.memory_type)->revoke(key, false);
+        key->grant = 0;
+    }
+}
+
 static ucs_status_t ucp_rndv_gpu_step(ucp_request_t *request)
 {
     return ucp_transfer_end(request, ucp_request_copy_direct(request, &ucp_rndv(request)->key,

@@ -126,8 +126,9 @@ check "GPU: -V finds a wrong result" 20 on_gpus finds_fault "byte 0 of result 4 
 check "GPU: a missing, full or excluded GPU is named" 20 on_gpus needs_a_gpu
 check "GPU: the tools run on stock UCX" 60 on_gpus gpu_tools_run_on_stock
 check "GPU: the settings of NIXL and UCXX are accepted" 20 on_gpus clients_settings_are_accepted
-check "GPU: the tables show IPC for messages" 20 on_gpus gpu_tables sm,cuda tag_bw 3 \
-    ' 0\.\..* eager .*\| shm/memory, staged by cuda_copy' 'inf \| rendezvous, the GPU .*\| cuda_ipc/cuda'
+# The fourth copy is the server's short reply.
+check "GPU: the tables show IPC for messages" 20 on_gpus gpu_tables sm,cuda tag_bw 4 \
+    ' 0[ .].* eager .*\| shm/memory, staged by cuda_copy' 'inf \| rendezvous, the GPU .*\| cuda_ipc/cuda'
 check "GPU: the tables show IPC for gets" 20 on_gpus gpu_tables sm,cuda ucp_get 3 \
     '0\.\.inf \| copied by the GPU +\| cuda_ipc/cuda'
 check "GPU: the tables show staging without IPC" 20 on_gpus gpu_tables tcp,cuda_copy ucp_put_bw 0 \
@@ -155,7 +156,8 @@ info_explains_gpu_memory() {
     chooses "tag,cuda 1m -P intra" ': cuda_ipc/cuda$'
     chooses "get,cuda,memh,fast 1m" ': cuda_copy/cuda$'
     contains shown 'into registered cuda memory'
-    chooses "tag,cuda 8 -P intra" 'eager.*: shm/memory, staged by cuda_copy$'
+    chooses "tag,cuda 8 -P intra" ': cuda_ipc/cuda$'
+    chooses "tag,cuda,fast 8 -P intra" 'eager.*: shm/memory, staged by cuda_copy$'
     chooses "put,cuda-managed 1m -P intra" ': shm/memory, staged by cuda_copy$'
     chooses "put,cuda 1m -P inter" ': tcp/lo, staged by cuda_copy$'
     UCX_TLS=self shows "--explain tag,cuda 1m" 'fails, since UCX_TLS leaves out cuda_copy'
