@@ -9,8 +9,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from . import counts, protocols, scale, speed
-from .bed import Bed, Failure
+from . import counts, gpu, protocols, scale, speed
+from .bed import Bed, Failure, lib_sh
 from .report import tally
 
 # Each part, what it shows, and its tests.
@@ -23,6 +23,7 @@ PARTS = {
     "instructions": (counts.instructions, "of each small call, by callgrind", list(counts.CALLS)),
     "protocols": (protocols.protocols, "the automatic choice and the estimates, with plots",
                   protocols.PATTERNS),
+    "gpu": (gpu.gpu, "the software CUDA driver's counts, and times on a real GPU", gpu.TESTS),
 }
 CONTENDERS = ["laneway", "before", "system", "stock", "floor", "ob1"]
 
@@ -67,7 +68,8 @@ def parse() -> tuple[list[str], Bed]:
             for name, (_, what, tests) in PARTS.items()))
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help="`targets` by default, or `all`")
-    add("-x", dest="transports", type=words, metavar="LIST", help="transports: shm, tcp, rc_mlx5")
+    add("-x", dest="transports", type=words, metavar="LIST",
+        help="transports: shm, tcp, rc_mlx5; for gpu, ipc")
     add("-t", dest="tests", type=words, metavar="LIST", help="tests")
     add("-s", dest="sizes", type=sizes, metavar="LIST",
         help="sizes, such as 8,64K; for scale, counts")
@@ -126,7 +128,12 @@ def main() -> None:
     for stop in signal.SIGTERM, signal.SIGHUP:
         signal.signal(stop, signal.default_int_handler)
     bed.output.mkdir(parents=True, exist_ok=True)
-    bed.find_libraries()
+    # A machine with a GPU is often borrowed, so that part runs on what is already there.
+    if parts != ["gpu"]:
+        lib_sh("need_packages", "gcc", "libc6-dev", "libucx0")
+    elif not bed.contenders:
+        bed.contenders = ["before", "stock"]
+    bed.find_libraries(may_build=parts != ["gpu"])
     describe(bed)
     for part in parts:
         PARTS[part][0](bed)

@@ -1,6 +1,7 @@
 """What every part works with: the options, the libraries to compare, and the built programs."""
 
 import os
+import shutil
 import subprocess
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,6 +13,7 @@ SOURCES = TOP / "contrib/benchmarks/programs"
 # Each program's sources beyond its own and support.c, and its libraries.
 PROGRAMS = {
     "ucp": "pair.c worker.c -lucp -lucs -ldl",
+    "gpu": "pair.c worker.c -lucp -lucs -ldl",
     "floor": "pair.c",
     "mpi": "pair.c",
     "crowd": "worker.c -lucp -lucs",
@@ -82,14 +84,15 @@ class Bed:
     verbose: bool = False
     libraries: list[Library] = field(default_factory=list)
 
-    def find_libraries(self) -> None:
-        """Laneway comes first, and is always there."""
+    def find_libraries(self, may_build: bool) -> None:
+        """Laneway comes first, and is always there. It is built anyway if no build is found."""
         def add(key: str, name: str, folder: Path, settings: Settings) -> None:
             if not (folder / "libucp.so.0").exists():
                 raise Failure(f"there is no libucp.so.0 in {folder}")
             self.libraries.append(Library(key, name, folder.resolve(), settings))
 
-        add("laneway", "Laneway", (self.prefix or Path(lib_sh("build_release"))) / "lib",
+        ours = self.prefix or (None if may_build else newest_prefix())
+        add("laneway", "Laneway", (ours or Path(lib_sh("build_release"))) / "lib",
             dict(self.settings))
         if self.before and self.takes_part("before"):
             add("before", "Before", self.before / "lib", {})
@@ -123,17 +126,24 @@ class Bed:
 
 @cache
 def build(name: str, output: Path, libraries: Path) -> str:
-    """Compiles a program if its sources are newer. No library's path is built into it."""
+    """Compiles a program if its sources are newer, and it can. No library's path is built in."""
     program = output / name
-    if program.exists() and all(source.stat().st_mtime < program.stat().st_mtime
-                                for source in SOURCES.iterdir()):
-        return str(program)
     compiler = "mpicc.openmpi" if name == "mpi" else os.environ.get("CC", "cc")
+    if program.exists() and (not shutil.which(compiler.split()[0]) or all(
+            source.stat().st_mtime < program.stat().st_mtime for source in SOURCES.iterdir())):
+        return str(program)
     lib_sh("quietly", "env", "-C", str(SOURCES), *compiler.split(), "-std=gnu11", "-O2", "-g",
            "-pthread", "-D_GNU_SOURCE", f"-I{TOP}/src", f"-L{libraries}",
            f"-Wl,-rpath-link,{libraries}", "-o", str(program), f"{name}.c", "support.c",
            *PROGRAMS[name].split())
     return str(program)
+
+
+def newest_prefix() -> Path | None:
+    """What contrib/bench or contrib/test installed last."""
+    built = [path for name in ("release", "test")
+             if (path := TOP / "build" / name / "prefix/lib/libucp.so.0").exists()]
+    return max(built, key=lambda path: path.stat().st_mtime).parents[1] if built else None
 
 
 def system_folder() -> Path | None:

@@ -62,6 +62,15 @@ static void allocate_buffers(size_t size)
     }
 }
 
+static void end_slice(uint64_t repeat)
+{
+    meet();
+    side.repeats += repeat;
+    if (medium.end_slice != NULL) {
+        medium.end_slice(repeat);
+    }
+}
+
 /* Returns the time for each message, and fits *repeat to the time that a slice should take. */
 static double time_slice(uint64_t *repeat, double slice_ns)
 {
@@ -74,8 +83,7 @@ static double time_slice(uint64_t *repeat, double slice_ns)
         messages += side.pattern->initiate();
     }
     double elapsed = now_ns() - start;
-    meet();
-    side.repeats += *repeat;
+    end_slice(*repeat);
     *repeat = (uint64_t)((double)*repeat * slice_ns / elapsed) + 1;
     return elapsed / (double)messages;
 }
@@ -112,6 +120,9 @@ static void initiate(double total_ns, double opened_ns)
     if (medium.estimate_ns != NULL) {
         printf(" estimate=%.3f", medium.estimate_ns());
     }
+    if (medium.report != NULL) {
+        medium.report();
+    }
 }
 
 static void respond(void)
@@ -122,8 +133,7 @@ static void respond(void)
         for (uint64_t i = 0; side.pattern->respond != NULL && i < repeat; i++) {
             side.pattern->respond();
         }
-        meet();
-        side.repeats += repeat;
+        end_slice(repeat);
         if (side.pattern->check != NULL) {
             side.pattern->check();
         }

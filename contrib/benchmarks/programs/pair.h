@@ -35,6 +35,8 @@ typedef struct {
     void (*resize)(void); /* the buffers are new */
     void (*idle)(void);   /* while waiting for the other side */
     double (*estimate_ns)(void);
+    void (*end_slice)(uint64_t repeat); /* by both sides, outside the time */
+    void (*report)(void);               /* prints more of the result */
 } medium_t;
 
 typedef struct {
