@@ -432,9 +432,6 @@ bool uct_cuda_unmap(uct_accel_mapping_h mapping, const uct_accel_key_t *key)
     if (mapping == NULL) {
         return key->process == uct_cuda_service_name() && uct_cuda_grant_check(key->grant, true);
     }
-    if (!uct_cuda_imports.is_open) {
-        return false; /* this is a forked child, and the mapping is in its parent's cache */
-    }
 
     bool is_granted = uct_cuda_table_has(mapping->owner->table, key->grant);
     pthread_mutex_lock(&uct_cuda_imports.lock);
