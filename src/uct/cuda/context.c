@@ -135,10 +135,21 @@ static __thread struct {
     bool is_relaxed;
 } uct_cuda_capture;
 
+static bool uct_cuda_push(const uct_cuda_context_t *context, uct_cuda_fault_t *fault)
+{
+    return uct_cuda_context_check(context, fault) &&
+           UCT_CUDA_TRY(fault, cuCtxPushCurrent, context->handle);
+}
+
+/*
+ * Callers take a failure to mean that the context is lost, and with it their copies and mappings.
+ * So a call that has failed only once must not count.
+ */
 bool uct_cuda_enter(const uct_cuda_context_t *context, uct_cuda_fault_t *fault)
 {
-    if (!uct_cuda_context_check(context, fault) ||
-        !UCT_CUDA_TRY(fault, cuCtxPushCurrent, context->handle)) {
+    uct_cuda_fault_t first;
+
+    if (!uct_cuda_push(context, &first) && !uct_cuda_push(context, fault)) {
         return false;
     }
     if (uct_cuda_capture.depth++ == 0) {

@@ -150,7 +150,7 @@ ucs_status_t uct_cuda_allocate(ucs_memory_type_t type, size_t length, void **buf
                                             : uct_cuda_report(&fault, "allocate GPU memory");
 }
 
-/* A reset of its context has freed the buffer already. */
+/* A reset of its context has freed the buffer already. One failed call must not leak it. */
 void uct_cuda_free(void *buffer)
 {
     uct_cuda_context_t context;
@@ -158,7 +158,9 @@ void uct_cuda_free(void *buffer)
     ucs_sys_device_t device;
 
     if (uct_cuda_detect(buffer, &device) != UCS_MEMORY_TYPE_HOST &&
-        uct_cuda_context_of(buffer, &context, &fault) && uct_cuda_enter(&context, &fault)) {
+        (uct_cuda_context_of(buffer, &context, &fault) ||
+         uct_cuda_context_of(buffer, &context, &fault)) &&
+        uct_cuda_enter(&context, &fault)) {
         uct_cuda.cuMemFree(buffer);
         uct_cuda_leave();
     }

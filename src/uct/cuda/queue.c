@@ -69,14 +69,10 @@ ucs_status_t uct_cuda_queue_open(const void *buffer, void *staging, size_t lengt
     return UCS_OK;
 }
 
-/* Giving up on a queue that still runs would leave the GPU with buffers that we then free. */
-static bool uct_cuda_queue_enter(uct_accel_queue_h queue, uct_cuda_fault_t *fault)
-{
-    uct_cuda_fault_t first;
-    return uct_cuda_enter(&queue->context, &first) || uct_cuda_enter(&queue->context, fault);
-}
-
-/* The same holds for a wait. A fault of the GPU's is reported again at each call. */
+/*
+ * Giving up on a queue that still runs would leave the GPU with buffers that we then free, so this
+ * tries twice. A fault of the GPU's is reported again at each call.
+ */
 static bool uct_cuda_queue_wait(uct_accel_queue_h queue, uct_cuda_fault_t *fault)
 {
     return uct_cuda.cuStreamSynchronize(queue->stream) == UCT_CUDA_SUCCESS ||
@@ -92,7 +88,7 @@ void uct_cuda_queue_close(uct_accel_queue_h queue)
     ucs_list_del(&queue->link);
     pthread_mutex_unlock(&uct_cuda_queues_lock);
 
-    if (uct_cuda_queue_enter(queue, &fault)) {
+    if (uct_cuda_enter(&queue->context, &fault)) {
         uct_cuda_queue_wait(queue, &fault); /* a wake-up may not have been written yet */
         for (unsigned i = 0; i < UCT_CUDA_MAX_MARKS; i++) {
             if (queue->marks[i].event != NULL) {
@@ -166,7 +162,7 @@ ucs_status_t uct_cuda_take_mark(uct_accel_queue_h queue, bool must_wait)
     unsigned index = queue->marks_taken % UCT_CUDA_MAX_MARKS;
     uct_cuda_fault_t fault = {0};
 
-    if (uct_cuda_queue_enter(queue, &fault)) {
+    if (uct_cuda_enter(&queue->context, &fault)) {
         uct_cuda_result_t result = queue->marks[index].is_recorded
                                        ? uct_cuda.cuEventQuery(queue->marks[index].event)
                                        : UCT_CUDA_ERROR_NOT_SUPPORTED;
@@ -235,7 +231,7 @@ void uct_cuda_wait_for_all(void)
 
     pthread_mutex_lock(&uct_cuda_queues_lock);
     ucs_list_for_each (queue, &uct_cuda_queues, link) {
-        if (uct_cuda_queue_enter(queue, &fault)) {
+        if (uct_cuda_enter(&queue->context, &fault)) {
             uct_cuda_queue_wait(queue, &fault);
             uct_cuda_leave();
         }
