@@ -328,9 +328,10 @@ static void ucp_rma_on_flush(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_paylo
 void ucp_rma_on_refusal(ucp_ep_h ep, ucs_status_t status)
 {
     if (ucp_rma_peek(ep)->error == UCS_OK) {
-        ucs_error(
-            "endpoint %s: the peer refused a put or an atomic, whose region it has unmapped: %s",
-            ep->name, ucs_status_string(status));
+        ucs_error("endpoint %s: the peer refused a put or an atomic, %s: %s", ep->name,
+                  status == UCS_ERR_INVALID_ADDR ? "whose region it has unmapped"
+                                                 : "and its log says why",
+                  ucs_status_string(status));
         ucp_rma_keep_error(ep, status);
     }
 }
