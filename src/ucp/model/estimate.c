@@ -4,6 +4,7 @@
  * of the size narrows the estimate's span, which ends up as the sizes for which the result holds.
  */
 #include <ucp/model/adapt.h>
+#include <ucp/model/eager_sizes.h>
 
 #include <ucp/wire/message.h>
 
@@ -27,6 +28,9 @@
 
 /* The fraction of eager messages that find no receive posted, and are copied once more. */
 #define UCP_MODEL_UNEXPECTED_RATE 0.125
+
+/* In seconds: more than any round trip, so that only a setting or a floor outweighs it. */
+#define UCP_MODEL_ENDPOINT_RISK 0.1
 
 /* The fraction of buffers that are not in the registration cache. */
 #define UCP_MODEL_MISS_RATE 0.01
@@ -284,6 +288,15 @@ static const char *ucp_charge_eager(ucp_cost_t *cost, ucp_proto_t proto)
     if (cost->key.pattern == UCP_PATTERN_FAST && ucp_is_direct(cost)) {
         const uct_accel_costs_t *accel = ucp_cost_accel(cost);
         ucp_charge_risk(cost, accel->overhead + 2 * accel->latency, 2 / accel->host_bandwidth);
+    }
+
+    /*
+     * Longer device data is several copies, and if a later one fails, so does the endpoint. A
+     * rendezvous fails only its request, and at this size its round trip hardly counts.
+     */
+    if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST &&
+        ucp_is_beyond(cost, UCP_EAGER_IF_COPIED - 1)) {
+        ucp_charge_risk(cost, UCP_MODEL_ENDPOINT_RISK, 0);
     }
 
     /* The shm ring may be half as fast as its estimate, and only a rendezvous measures it. */
