@@ -28,6 +28,7 @@ include src/ucp/local.mk
 include src/tools/local.mk
 include test/model/local.mk
 include test/cuda/local.mk
+include test/gpu/local.mk
 include test/roce/local.mk
 include test/gtest/local.mk
 include contrib/package/local.mk
