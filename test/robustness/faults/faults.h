@@ -24,7 +24,7 @@ typedef struct {
 
 /* ---- inject.c ---- */
 
-/* Names the libraries whose calls count. Loads the module. */
+/* Names the libraries whose calls count. Loads the modules. */
 void inject_init(const char *folder);
 
 /*

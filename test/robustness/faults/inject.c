@@ -23,15 +23,16 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define MAX_BLOCKS 8192
-#define CALLER     __builtin_return_address(0)
+#define MAX_LIBRARIES 6
+#define MAX_BLOCKS    8192
+#define CALLER        __builtin_return_address(0)
 
 typedef struct {
     uintptr_t start, size;
 } range_t;
 
 static struct {
-    range_t libraries[5], model;
+    range_t libraries[MAX_LIBRARIES], model;
     unsigned library_count;
     pthread_mutex_t lock;
     const char *step;
@@ -76,7 +77,7 @@ static int note_object(struct dl_phdr_info *object, size_t size, void *folder)
             state.model = code;
         } else if (strncmp(name, "libuc", 5) == 0) {
             if (strncmp(object->dlpi_name, folder, strlen(folder)) != 0 ||
-                state.library_count == 5) {
+                state.library_count == MAX_LIBRARIES) {
                 die("loaded %s, which is not one of those in %s", object->dlpi_name,
                     (char *)folder);
             }
@@ -90,8 +91,10 @@ void inject_init(const char *folder)
 {
     char module[PATH_MAX];
 
-    snprintf(module, sizeof(module), "%s/laneway/libuct_ib.so", folder);
-    dlopen(module, RTLD_NOW);
+    for (const char *const *name = (const char *[]){"ib", "cuda", NULL}; *name != NULL; name++) {
+        snprintf(module, sizeof(module), "%s/laneway/libuct_%s.so", folder, *name);
+        dlopen(module, RTLD_NOW);
+    }
     state.plant = getenv("FAULTS_PLANT");
     dl_iterate_phdr(note_object, (void *)folder);
 }
@@ -316,6 +319,7 @@ MAKER(getifaddrs, -1, EMFILE)
 
 SYSTEM(open, EMFILE)
 SYSTEM(socket, EMFILE)
+SYSTEM(socketpair, EMFILE)
 SYSTEM(epoll_create1, EMFILE)
 SYSTEM(eventfd, EMFILE)
 SYSTEM(timerfd_create, EMFILE)
