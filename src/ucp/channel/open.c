@@ -30,8 +30,8 @@ void ucp_channel_select(ucp_ep_h ep, bool wants_replay)
                       : &ucp_packet_channel;
     if (channel != NULL) {
         channel->wants_replay |= wants_replay;
-        if (channel->wants_replay && ep->state != UCP_EP_CONNECTING && !ucp_ep_has_failed(ep) &&
-            ucp_lanes_count(config->key.message_lanes) > 1) {
+        if (channel->wants_replay && config != NULL && ep->state != UCP_EP_CONNECTING &&
+            !ucp_ep_has_failed(ep) && ucp_lanes_count(config->key.message_lanes) > 1) {
             ucp_replay_start(ep);
         }
     }

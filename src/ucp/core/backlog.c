@@ -95,11 +95,11 @@ static void ucp_backlog_deliver(ucp_ep_h ep)
     ucs_list_link_t *messages = &ep->backlog->messages;
 
     while (!ucs_list_is_empty(messages)) {
-        ucp_kept_message_t *message = ucs_list_head(messages, ucp_kept_message_t, link);
+        ucp_kept_message_t *message = ucs_list_extract_head(messages, ucp_kept_message_t, link);
         if (ucp_ep_is_open(ep) && !ucp_backlog_lets_pass(ep, message->kind, &message->head)) {
+            ucs_list_add_head(messages, &message->link);
             return;
         }
-        ucs_list_del(&message->link);
         ep->backlog->bytes -= sizeof(*message) + message->payload.length;
         if (ucp_ep_is_open(ep)) {
             message->kind->handle(ep, &message->head, message->payload);

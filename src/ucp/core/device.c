@@ -104,6 +104,7 @@ static ucs_status_t ucp_request_await_chunk(ucp_request_t *request)
 {
     const ucs_time_t deadline = ucs_time_now_ns() + UCP_DEVICE_CALL_WAIT_NS;
 
+    ucs_assert(request->data.stage != NULL);
     while (!ucp_copy_test(request->data.stage)) {
         if (ucs_time_now_ns() >= deadline) {
             return UCS_ERR_NO_RESOURCE;

@@ -75,9 +75,11 @@ typedef struct ucp_worker {
     ucp_iface_t ifaces[]; /* one for each of the context's resources */
 } ucp_worker_t;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): a declarator */
 #define ucp_for_each_feature(feature, worker)                                                      \
     for (const ucp_feature_t *const *feature = (worker)->features;                                 \
          (feature) < (worker)->features + UCP_SLOT_COUNT; (feature)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 UCS_INLINE void ucp_worker_next_epoch(ucp_worker_h worker)
 {

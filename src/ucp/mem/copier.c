@@ -99,8 +99,10 @@ static void ucp_copy_queue_close(ucp_copy_queue_t *queue)
 
 void ucp_copier_cleanup(ucp_copier_t *copier)
 {
-    while (!ucs_list_is_empty(&copier->queues)) {
-        ucp_copy_queue_close(ucs_list_head(&copier->queues, ucp_copy_queue_t, link));
+    ucp_copy_queue_t *queue, *next;
+
+    ucs_list_for_each_safe (queue, next, &copier->queues, link) {
+        ucp_copy_queue_close(queue);
     }
     ucs_pool_cleanup(&copier->copies, NULL);
 }

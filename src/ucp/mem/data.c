@@ -51,6 +51,7 @@ static ucs_status_t ucp_data_add_buffer(ucp_data_t *data, ucp_context_h context,
 static ucs_status_t ucp_data_add_buffers(ucp_data_t *data, ucp_context_h context, size_t count,
                                          const ucp_request_param_t *param)
 {
+    const bool is_iov = data->kind == UCP_DATATYPE_IOV;
     const ucp_dt_iov_t *entries = data->buffer;
     ucs_status_t status = UCS_OK;
 
@@ -59,7 +60,7 @@ static ucs_status_t ucp_data_add_buffers(ucp_data_t *data, ucp_context_h context
             ucp_data_add_buffer(data, context, data->buffer,
                                 ucp_dt_contiguous_length(ucp_param_datatype(param), count), param);
     }
-    for (size_t i = 0; data->kind == UCP_DATATYPE_IOV && i < count && status == UCS_OK; i++) {
+    for (size_t i = 0; is_iov && i < count && status == UCS_OK; i++) {
         status = ucp_data_add_buffer(data, context, entries[i].buffer, entries[i].length, param);
     }
 

@@ -1,6 +1,6 @@
 #include <ucp/mem/stage.h>
 
-#include <string.h>
+#include <ucs/debug/log.h>
 
 /* An eager message is one chunk, so that a failed copy sends none of it. */
 static size_t ucp_stage_chunk_length(size_t left)
@@ -10,6 +10,7 @@ static size_t ucp_stage_chunk_length(size_t left)
 
 static size_t ucp_stage_chunk_end(const ucp_copy_t *chunk)
 {
+    ucs_assert(chunk != NULL);
     return chunk->data.offset + chunk->length;
 }
 

@@ -8,6 +8,7 @@ UCS_INLINE uint64_t ucp_atomic_load(const void *operand, size_t size)
     uint32_t narrow;
     uint64_t wide;
 
+    ucs_assert(operand != NULL);
     if (size == sizeof(narrow)) {
         memcpy(&narrow, operand, sizeof(narrow));
         return narrow;

@@ -177,6 +177,7 @@ static void ucp_stream_end_receive(ucp_request_t *request, ucs_status_t status)
 {
     ucs_list_del(&request->link);
     request->flags &= ~UCP_REQUEST_CANCELABLE;
+    ucs_assert(request->ep != NULL);
     ucp_stream_await_turn(request->ep, request);
     ucp_request_unref(request, status);
 }

@@ -215,8 +215,9 @@ bool uct_cuda_grant(const void *buffer, size_t length, bool is_shared, uct_accel
     pthread_mutex_unlock(&uct_cuda_exports.lock);
     if (key->grant == 0) {
         free(grant);
+        return false;
     }
-    return key->grant != 0;
+    return true; /* NOLINT(clang-analyzer-unix.Malloc): the table of ids has the grant */
 }
 
 /* Returns 0 beyond the last. The list only grows while the export has a grant. */
