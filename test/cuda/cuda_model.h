@@ -66,6 +66,17 @@ struct cuda_model {
 
     /* Reads memory as it is now, past all queues. False if the driver does not know the range. */
     bool (*peek)(void *buffer, unsigned long long address, size_t size);
+
+    /*
+     * For a model of a NIC: maps a range of this process's GPU memory for the CPU, or gives NULL.
+     * The memory stays in use, even if it is freed, until the caller unmaps those pages.
+     */
+    void *(*pin)(unsigned long long address, size_t size, int *gpu);
+};
+
+/* What can be read from a dma-buf descriptor of this driver. */
+struct cuda_model_dmabuf {
+    unsigned long long address, size;
 };
 
 /* Gives NULL unless libcuda.so.1 is loaded, and is the software driver. */

@@ -26,6 +26,7 @@ test_cuda_libcuda_la_SOURCES = \
     test/cuda/driver/memory.c \
     test/cuda/driver/pointer.c \
     test/cuda/driver/queue.c \
+    test/cuda/driver/rdma.c \
     test/cuda/driver/region.c \
     test/cuda/driver/stream.c \
     test/cuda/driver/unsupported.c \

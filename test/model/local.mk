@@ -19,7 +19,10 @@ test_model_libmlx5_model_la_SOURCES = \
     test/model/device/events.c \
     test/model/device/fabric.c \
     test/model/device/fabric.h \
+    test/model/device/gpu.c \
+    test/model/device/gpu.h \
     test/model/device/intercept.c \
+    test/model/device/ioctl.c \
     test/model/device/landing.c \
     test/model/device/memory.c \
     test/model/device/memory.h \

@@ -36,8 +36,13 @@
     X(RNR, rnr)                         /* times that a receiver was not ready */                  \
     X(TIMEOUT, timeout)                 /* times that a request got no answer */                   \
     X(DATAGRAM_LOST, datagram_lost)                                                                \
-    X(REGISTRATION, registration) /* memory regions made */                                        \
-    X(QP, qp)                     /* queue pairs made */
+    X(REGISTRATION, registration)                 /* memory regions made */                        \
+    X(GPU_REGISTRATION, gpu_registration)         /* those of GPU memory */                        \
+    X(DMABUF_REGISTRATION, dmabuf_registration)   /* those by a dma-buf */                         \
+    X(RELAXED_REGISTRATION, relaxed_registration) /* those with PCIe relaxed ordering */           \
+    X(GPU_READ_BYTES, gpu_read_bytes) /* that the device has read from GPUs, for any side */       \
+    X(GPU_WRITE_BYTES, gpu_write_bytes)                                                            \
+    X(QP, qp) /* queue pairs made */
 
 #define MLX5_MODEL_COUNT_ENUMERATOR(upper, lower) MLX5_MODEL_##upper,
 enum mlx5_model_count {

@@ -157,8 +157,8 @@ static bool peek(void *buffer, unsigned long long address, size_t size)
     return known;
 }
 
-__attribute__((visibility("default")))
-const struct cuda_model cuda_model = {count, calls, fail, fail_copy, stop_failing, hold, peek};
+__attribute__((visibility("default"))) const struct cuda_model cuda_model = {
+    count, calls, fail, fail_copy, stop_failing, hold, peek, rdma_pin};
 
 /* CUDA_MODEL_FAIL is a list of FUNCTION[:NTH[:TIMES[:ERROR]]], separated by commas. */
 __attribute__((constructor)) static void read_failure_rules(void)

@@ -104,6 +104,7 @@ CUresult cuInit(unsigned flags)
         .folder = folder_copy,
         .gpu_bytes = setting("CUDA_MODEL_MEMORY_MB", 4096, 1 << 20) << 20,
         .peer_access = setting("CUDA_MODEL_PEER_ACCESS", 1, 1),
+        .dmabuf = setting("CUDA_MODEL_DMABUF", 0, 1),
         .unready_queries = setting("CUDA_MODEL_QUERIES", 3, UINT32_MAX),
         .late_ns = setting("CUDA_MODEL_LATE_US", 200000, UINT32_MAX) * 1000,
     };
@@ -166,7 +167,7 @@ CUresult cuDeviceGetPCIBusId(char *id, int size, CUdevice device)
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
 {
-    /* The rest are 0: there is no dmabuf, GPUDirect RDMA or fabric handle. */
+    /* The rest are 0: there is no fabric handle, and GPUDirect RDMA is not announced. */
     static const int values[148] = {
         [CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT] = 108,
         [CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY] = 1,
@@ -187,7 +188,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     REQUIRE(attribute > 0 && (size_t)attribute < sizeof(values) / sizeof(values[0]),
             CUDA_ERROR_INVALID_VALUE);
     *value = attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID ? FIRST_PCI_BUS + device_gpu(device)
-                                                         : values[attribute];
+             : attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED ? settings.dmabuf
+                                                                  : values[attribute];
     return CUDA_SUCCESS;
 }
 

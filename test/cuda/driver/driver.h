@@ -77,6 +77,7 @@ extern struct settings {
     const char *folder;
     size_t gpu_bytes;
     bool peer_access;
+    bool dmabuf;
     unsigned unready_queries;
     uint64_t late_ns;
 } settings;
@@ -272,6 +273,10 @@ void queue_hold(bool hold);
 struct stream *stream_create(struct context *context, bool blocking);
 CUresult stream_resolve(CUstream *stream);
 CUresult resource_status(const struct resource *resource);
+
+/* rdma.c */
+
+void *rdma_pin(unsigned long long address, size_t size, int *gpu); /* takes the lock */
 
 /* copy.c */
 

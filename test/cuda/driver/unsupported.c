@@ -8,8 +8,6 @@
         return CUDA_ERROR_NOT_SUPPORTED;                                                           \
     }
 
-UNSUPPORTED(cuMemGetHandleForAddressRange, void *handle, CUdeviceptr address, size_t size,
-            CUmemRangeHandleType type, unsigned long long flags)
 UNSUPPORTED(cuIpcGetEventHandle, CUipcEventHandle *handle, CUevent event)
 UNSUPPORTED(cuIpcOpenEventHandle, CUevent *event, CUipcEventHandle handle)
 UNSUPPORTED(cuMemPoolDestroy, CUmemoryPool pool)

@@ -22,8 +22,13 @@ struct model_command {
 /* Returns 0 or an errno. */
 typedef int model_handler(const struct model_command *command);
 
-/* Takes the lock. */
+/* These two take the lock. */
 int model_command_execute(struct model_context *context, const void *data, size_t size);
+int model_ioctl_execute(struct model_context *context, unsigned long request, void *argument);
+
+/* For a dma-buf, the request's start is the device address that the descriptor leads to. */
+int model_mr_create(struct model_context *context, const struct ib_uverbs_reg_mr *request,
+                    struct ib_uverbs_reg_mr_resp *response, bool is_dmabuf);
 
 model_handler model_get_context, model_create_comp_channel;
 model_handler model_query_device, model_query_port;

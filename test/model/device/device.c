@@ -7,7 +7,8 @@
 #define MAX_OBJECTS (1 << 18)
 #define MAX_SGES    30
 
-struct model_device model_devices[MODEL_MAX_DEVICES] = {{.index = 0}, {.index = 1}};
+struct model_device model_devices[MODEL_MAX_DEVICES] = {{.index = 0}, {.index = 1}, {.index = 2},
+                                                        {.index = 3}, {.index = 4}, {.index = 5}};
 
 bool model_device_has_gid(const struct model_device *device, const uint8_t *gid)
 {

@@ -139,7 +139,7 @@ STAND_IN(int, socket, int domain, int type, int protocol)
     return NEXT(socket)(domain, type, protocol);
 }
 
-/* With no ioctl, libibverbs sends every command by write. */
+/* Since nearly every ioctl is refused, libibverbs sends the other commands by write. */
 STAND_IN(int, ioctl, int fd, unsigned long request, ...)
 {
     va_list args;
@@ -147,7 +147,14 @@ STAND_IN(int, ioctl, int fd, unsigned long request, ...)
     va_start(args, request);
     void *argument = va_arg(args, void *);
     va_end(args);
-    return model_context_of(fd) != NULL ? fail_with(ENOTTY) : NEXT(ioctl)(fd, request, argument);
+
+    struct model_context *context = model_context_of(fd);
+    if (context == NULL) {
+        return NEXT(ioctl)(fd, request, argument);
+    }
+
+    int error = model_ioctl_execute(context, request, argument);
+    return error != 0 ? fail_with(error) : 0;
 }
 
 STAND_IN(ssize_t, write, int fd, const void *data, size_t size)

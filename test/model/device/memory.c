@@ -1,6 +1,7 @@
 /* Protection domains and memory regions, and every access that the adapter makes through a key. */
 #include "memory.h"
 #include "command.h"
+#include "gpu.h"
 
 #include <stdio.h>
 
@@ -16,6 +17,7 @@ struct model_mr {
     uint64_t address; /* of the start, as WQEs give it */
     uint64_t length;
     unsigned rights;
+    bool is_on_gpu;
 };
 
 static uint32_t key_of(const struct model_mr *mr)
@@ -115,39 +117,60 @@ static int check_region(const struct ib_uverbs_reg_mr *request)
     return model_memory_is_mapped(request->start, request->length, writable) ? 0 : EFAULT;
 }
 
-int model_reg_mr(const struct model_command *command)
+int model_mr_create(struct model_context *context, const struct ib_uverbs_reg_mr *request,
+                    struct ib_uverbs_reg_mr_resp *response, bool is_dmabuf)
 {
-    const struct ib_uverbs_reg_mr *request = command->request;
-    struct ib_uverbs_reg_mr_resp *response = command->response;
-    struct model_object *pd = model_object_owned(command->context, MODEL_PD, request->pd_handle);
+    struct model_object *pd = model_object_owned(context, MODEL_PD, request->pd_handle);
     int error = pd == NULL ? EINVAL : check_region(request);
+    uint8_t *start = (uint8_t *)request->start;
 
+    const bool is_on_gpu = error == EFAULT && (is_dmabuf || model_setting("MLX5_MODEL_PEERMEM", 0));
+    if (is_on_gpu) {
+        error = model_gpu_pin(context->device, request->start, request->length, &start);
+    }
     if (error != 0) {
         return error;
     }
 
-    struct model_mr *mr = model_object_new(command->context, MODEL_MR, sizeof(*mr));
+    struct model_mr *mr = model_object_new(context, MODEL_MR, sizeof(*mr));
     if (mr == NULL) {
+        if (is_on_gpu) {
+            model_gpu_unpin(start);
+        }
         return ENOMEM;
     }
 
     mr->pd = pd;
-    mr->start = (uint8_t *)request->start;
+    mr->start = start;
+    mr->is_on_gpu = is_on_gpu;
     mr->address = request->hca_va;
     mr->length = request->length;
     mr->rights = request->access_flags;
     pd->users++;
     model_count(pd, MLX5_MODEL_REGISTRATION, 1);
+    model_count(pd, MLX5_MODEL_GPU_REGISTRATION, is_on_gpu);
+    model_count(pd, MLX5_MODEL_DMABUF_REGISTRATION, is_dmabuf);
+    model_count(pd, MLX5_MODEL_RELAXED_REGISTRATION, !!(mr->rights & IBV_ACCESS_RELAXED_ORDERING));
 
     response->mr_handle = mr->object.id;
     response->lkey = response->rkey = key_of(mr);
     return 0;
 }
 
+int model_reg_mr(const struct model_command *command)
+{
+    return model_mr_create(command->context, command->request, command->response, false);
+}
+
 void model_mr_free(struct model_object *object)
 {
+    const struct model_mr *mr = (struct model_mr *)object;
+
     model_landing_push_all(object->context->device);
-    ((struct model_mr *)object)->pd->users--;
+    if (mr->is_on_gpu) {
+        model_gpu_unpin(mr->start);
+    }
+    mr->pd->users--;
     model_object_free(object);
 }
 
@@ -224,10 +247,12 @@ static void transfer(const struct model_pieces *pieces, uint32_t offset, uint8_t
         }
 
         uint32_t part = model_min(length, pieces->piece[i].length - offset);
-        if (to_pieces) {
-            store_end_last(pieces->piece[i].start + offset, data, part);
-        } else {
-            memcpy(data, pieces->piece[i].start + offset, part);
+        uint8_t *place = pieces->piece[i].start + offset;
+        if (!to_pieces) {
+            model_gpu_note_read(place, part);
+            memcpy(data, place, part);
+        } else if (!model_gpu_hold_write(place, data, part)) {
+            store_end_last(place, data, part);
         }
         offset = 0;
         data += part;

@@ -19,7 +19,7 @@
 
 #define MODEL_EXPORT __attribute__((visibility("default")))
 
-#define MODEL_MAX_DEVICES  2
+#define MODEL_MAX_DEVICES  6
 #define MODEL_MAX_MESSAGE  (1u << 30)
 #define MODEL_MAX_QUEUE    32768
 #define MODEL_MAX_CQES     (1u << 22)

@@ -16,6 +16,15 @@ static bool starts_with(const char *path, const char *prefix)
     return path != NULL && strncmp(path, prefix, strlen(prefix)) == 0;
 }
 
+/* The host's peer memory modules are always hidden. Its GPUs are, if the model has its own. */
+static bool is_modelled(const char *path)
+{
+    return starts_with(path, class_prefix) || starts_with(path, "/sys/module/nvidia_peermem") ||
+           starts_with(path, "/sys/module/nv_peer_mem") ||
+           (starts_with(path, "/sys/bus/pci/devices/0000:d") &&
+            (model_setting("MLX5_MODEL_PEERMEM", 0) || model_setting("MLX5_MODEL_DMABUF", 0)));
+}
+
 /* Returns 0 if there is no such device. */
 uint64_t model_sysfs_guid(unsigned device)
 {
@@ -60,7 +69,7 @@ const char *model_sysfs_redirect(const char *path, char *buffer)
         return "/dev/null";
     }
 
-    const char *folder = starts_with(path, class_prefix) ? getenv("MLX5_MODEL_DIR") : NULL;
+    const char *folder = is_modelled(path) ? getenv("MLX5_MODEL_DIR") : NULL;
     if (folder == NULL) {
         return path;
     }
