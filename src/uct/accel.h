@@ -130,13 +130,27 @@ typedef struct {
     /* Drops the reference of map(). Returns whether the key has still not been revoked. */
     bool (*unmap)(uct_accel_mapping_h mapping, const uct_accel_key_t *key);
 
-    /* For NICs. These are NULL if no NIC can reach the memory. */
+    /* For NICs. These are 0 or NULL if no NIC can reach the memory. */
+
+    uint64_t pinned_types; /* those of memory_types that a NIC may register */
+
+    /* If one of these files exists, the kernel pins this memory by its address. Ends with NULL. */
+    const char *const *peer_memory_files;
+
+    /* The GPU that this thread works with, if that is known yet. Starts nothing, logs nothing. */
+    ucs_sys_device_t (*current_device)(void);
 
     /* Returns false for memory that must not be pinned. */
     bool (*find_extent)(const void *buffer, size_t length, uct_accel_extent_t *extent);
 
-    /* Returns a new dma-buf descriptor for whole pages of an extent, or -1. Logs nothing. */
-    int (*open_dmabuf)(void *start, size_t length);
+    /* Changes when the allocation at an address is freed. Takes any address, and logs nothing. */
+    uint64_t (*allocation_id)(const void *address);
+
+    /*
+     * Returns a new dma-buf descriptor that covers a range of an extent, or -1. The range starts at
+     * *offset_p in it. Logs nothing.
+     */
+    int (*open_dmabuf)(void *start, size_t length, size_t *offset_p);
 } uct_accel_t;
 
 /*

@@ -25,7 +25,7 @@
 BEGIN_C_DECLS
 
 /* Changes whenever this header does. */
-#define UCT_EXT_VERSION 2
+#define UCT_EXT_VERSION 3
 
 /* The calls are weak symbols, so that libucp loads beside another libuct, and can report that. */
 #define UCT_EXT __attribute__((weak))
@@ -119,6 +119,15 @@ typedef struct {
 } uct_md_info_t;
 
 UCT_EXT void uct_ext_md_query(uct_md_h md, uct_md_info_t *info);
+
+/*
+ * uct_md_mem_reg() for memory of a known type, so that no driver is asked for that. The type must
+ * be in the md's reg_mem_types. An md has the types of the accelerators that were loaded when it
+ * was opened. Device memory gets no right to atomics, and writes to it keep no order. The first
+ * failure with it is a warning.
+ */
+UCT_EXT ucs_status_t uct_ext_md_register(uct_md_h md, ucs_memory_type_t type, void *address,
+                                         size_t length, unsigned flags, uct_mem_h *memh_p);
 
 /* Whether a device leads only to this host's containers or virtual machines. */
 UCT_EXT bool uct_ext_device_is_host_only(uct_md_h md, const char *device);
@@ -295,6 +304,14 @@ typedef struct {
 
 /* Posts the whole list, or nothing. */
 UCT_EXT ucs_status_t uct_ext_ep_put_sgl(uct_ep_h ep, const uct_sgl_t *sgl, uct_completion_t *comp);
+
+/*
+ * For an interface that reaches device memory: has the NIC read a byte of local memory, which
+ * pushes the data of completed gets into the GPU that has the byte. Returns UCS_INPROGRESS or an
+ * error.
+ */
+UCT_EXT ucs_status_t uct_ext_ep_read_local(uct_ep_h ep, void *address, uct_mem_h memh,
+                                           uct_completion_t *comp);
 
 /* A peer's region. The epoch starts as 0; the transport records in it when it last checked. */
 typedef struct {

@@ -143,7 +143,7 @@ static bool doctor_check_adapter(const tools_domain_t *domain, void *arg)
 {
     const char *loss = "so its data goes through host memory";
     const char *cure = "load the nvidia_peermem module, or use NVIDIA's open kernel driver on "
-                       "Linux 5.12 or later; check UCX_IB_GPU_DIRECT_RDMA";
+                       "Linux 5.12 or later";
     doctor_direct_t *direct = arg;
     uct_md_attr_t attr;
     uct_mem_h memh;

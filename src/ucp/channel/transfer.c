@@ -1,5 +1,26 @@
 #include <ucp/channel/transfer.h>
 
+ucp_lanes_t ucp_transfer_nearest(const ucp_ep_t *ep, ucp_lanes_t lanes, ucs_memory_type_t type,
+                                 ucs_sys_device_t gpu)
+{
+    const ucp_lane_config_t *config = ep->config;
+    ucp_lanes_t nearest = 0;
+    double least = 0;
+
+    ucp_for_each_lane (lane, lanes) {
+        if (config->model.lanes[lane].memory_types & UCS_BIT(type)) {
+            double latency = ucp_resource_latency_to(
+                &ep->worker->context->resources[config->key.lanes[lane].resource], gpu);
+            if (nearest == 0 || latency < least) {
+                nearest = 0;
+                least = latency;
+            }
+            nearest |= latency == least ? UCS_BIT(lane) : 0;
+        }
+    }
+    return nearest;
+}
+
 ucp_lanes_t ucp_transfer_choose(const ucp_request_t *request, ucp_lanes_t usable, bool is_rndv)
 {
     const ucp_lane_config_t *config = request->ep->config;
@@ -8,18 +29,18 @@ ucp_lanes_t ucp_transfer_choose(const ucp_request_t *request, ucp_lanes_t usable
     if (!ucp_data_is_contiguous(&request->data) || request->data.length == 0) {
         return 0;
     }
-    ucp_for_each_lane (lane, ucp_data_is_plain(&request->data) ? 0 : usable) {
-        if (!(config->model.lanes[lane].memory_types & UCS_BIT(request->data.memory_type))) {
-            usable &= ~UCS_BIT(lane);
-        }
+    if (!ucp_data_is_plain(&request->data)) {
+        usable = ucp_transfer_nearest(request->ep, usable, request->data.memory_type,
+                                      request->data.device);
     }
     return usable & (usable - 1)
                ? ucp_model_choose_rails(&config->model, usable, is_rndv, request->data.length)
                : usable;
 }
 
-bool ucp_transfer_handle(ucp_ep_h ep, ucp_lane_t lane, void *buffer, size_t length, unsigned access,
-                         const ucp_mem_t *given, uct_mem_h *memh_p, bool *is_own_p)
+bool ucp_transfer_handle(ucp_ep_h ep, ucp_lane_t lane, ucs_memory_type_t type, void *buffer,
+                         size_t length, unsigned access, const ucp_mem_t *given, uct_mem_h *memh_p,
+                         bool *is_own_p)
 {
     ucp_context_h context = ep->worker->context;
     const ucp_iface_t *iface = ucp_ep_iface(ep, lane);
@@ -32,7 +53,8 @@ bool ucp_transfer_handle(ucp_ep_h ep, ucp_lane_t lane, void *buffer, size_t leng
     bool needs_own =
         *memh_p == UCT_MEM_HANDLE_NULL && (iface->md_info->attr.cap.flags & UCT_MD_FLAG_NEED_MEMH);
     access |= UCT_MD_MEM_FLAG_HIDE_ERRORS | UCT_MD_MEM_FLAG_TRANSIENT;
-    *is_own_p = needs_own && uct_md_mem_reg(iface->md, buffer, length, access, memh_p) == UCS_OK;
+    *is_own_p =
+        needs_own && uct_ext_md_register(iface->md, type, buffer, length, access, memh_p) == UCS_OK;
     return *is_own_p == needs_own;
 }
 
@@ -41,8 +63,9 @@ bool ucp_transfer_register(ucp_request_t *request, unsigned access)
     ucp_transfer_release(request);
     ucp_for_each_lane (lane, request->transfer.lanes) {
         bool is_own;
-        if (!ucp_transfer_handle(request->ep, lane, request->data.buffer, request->data.length,
-                                 access, request->memh, &request->transfer.memhs[lane], &is_own)) {
+        if (!ucp_transfer_handle(request->ep, lane, request->data.memory_type, request->data.buffer,
+                                 request->data.length, access, request->memh,
+                                 &request->transfer.memhs[lane], &is_own)) {
             request->transfer.lanes &= ~UCS_BIT(lane);
         } else if (is_own) {
             request->transfer.registered |= UCS_BIT(lane);
@@ -194,11 +217,72 @@ ucs_status_t ucp_transfer_flush(ucp_request_t *request, ucp_lanes_t lanes, uct_c
     return UCS_OK;
 }
 
+static void ucp_transfer_discard(void *arg, const void *data, size_t length)
+{
+}
+
+/* Reads a byte of the peer's memory if there is a key, and otherwise one of the request's data. */
+static ucs_status_t ucp_transfer_read(ucp_request_t *request, ucp_lane_t lane, uint64_t address,
+                                      const uct_rkey_t *key)
+{
+    uct_completion_t *comp = &request->transfer.comp;
+    uct_ep_h uct_ep = ucp_lane_get(request->ep, lane);
+
+    if (uct_ep == NULL) {
+        return ucp_lane_error(request->ep, lane);
+    }
+    ucs_status_t status =
+        key != NULL
+            ? uct_ep_get_bcopy(uct_ep, ucp_transfer_discard, NULL, 1, address, *key, comp)
+            : uct_ext_ep_read_local(uct_ep, (void *)address, request->transfer.memhs[lane], comp);
+    comp->count += status == UCS_INPROGRESS;
+    return status < 0 ? status : UCS_OK;
+}
+
+ucs_status_t ucp_transfer_read_remote(ucp_request_t *request, ucp_lane_t lane, uint64_t address,
+                                      uct_rkey_t key)
+{
+    return ucp_transfer_read(request, lane, address, &key);
+}
+
+static ucs_status_t ucp_transfer_read_step(ucp_request_t *request)
+{
+    ucp_transfer_t *transfer = &request->transfer;
+
+    ucp_for_each_lane (lane, transfer->unread) {
+        ucs_status_t status =
+            transfer->reads_remote
+                ? ucp_transfer_read(request, lane, transfer->address, &transfer->keys[lane])
+                : ucp_transfer_read(request, lane, (uintptr_t)request->data.buffer, NULL);
+        if (status != UCS_OK) {
+            return ucp_transfer_end(request, status);
+        }
+        transfer->unread &= ~UCS_BIT(lane);
+    }
+    return ucp_transfer_end(request, UCS_OK);
+}
+
+/* Returns the step that follows when the count of transfer.comp has reached 0. */
+static ucp_step_t ucp_transfer_advance(ucp_transfer_t *transfer)
+{
+    if (ucs_likely(transfer->unread == 0) || transfer->comp.status != UCS_OK) {
+        return transfer->sequel;
+    }
+    transfer->comp.count = 1;
+    return ucp_transfer_read_step;
+}
+
+ucs_status_t ucp_transfer_outcome_step(ucp_request_t *request)
+{
+    return request->transfer.comp.status;
+}
+
 static void ucp_transfer_on_transferred(uct_completion_t *transfer)
 {
     ucp_request_t *request = ucs_container_of(transfer, ucp_request_t, transfer.comp);
 
-    ucp_ep_post(request->ep, &request->ep->replies, request, request->transfer.sequel);
+    ucp_ep_post(request->ep, &request->ep->replies, request,
+                ucp_transfer_advance(&request->transfer));
     ucp_request_unref(request, UCS_OK);
 }
 
@@ -207,6 +291,7 @@ void ucp_transfer_begin(ucp_request_t *request, ucp_step_t sequel)
 {
     request->transfer.comp = (uct_completion_t){ucp_transfer_on_transferred, 1, UCS_OK};
     request->transfer.sequel = sequel;
+    request->transfer.unread = 0;
 }
 
 ucs_status_t ucp_transfer_end(ucp_request_t *request, ucs_status_t status)
@@ -215,8 +300,9 @@ ucs_status_t ucp_transfer_end(ucp_request_t *request, ucs_status_t status)
         return status;
     }
     uct_completion_update_status(&request->transfer.comp, status);
-    return --request->transfer.comp.count > 0 ? ucp_request_ref_if_posted(request, UCS_INPROGRESS)
-                                              : ucp_request_run(request, request->transfer.sequel);
+    return --request->transfer.comp.count > 0
+               ? ucp_request_ref_if_posted(request, UCS_INPROGRESS)
+               : ucp_request_run(request, ucp_transfer_advance(&request->transfer));
 }
 
 ucs_status_t ucp_transfer_send_parts(ucp_request_t *request, ucp_part_writer_t write)

@@ -3,6 +3,10 @@
 
 #include <ucp/channel/channel.h>
 
+/* Those of the lanes that reach a type of device memory, and of them the nearest to that GPU. */
+ucp_lanes_t ucp_transfer_nearest(const ucp_ep_t *ep, ucp_lanes_t lanes, ucs_memory_type_t type,
+                                 ucs_sys_device_t gpu);
+
 /* Chooses the rails for the request's data, among those that are usable and alive. */
 ucp_lanes_t ucp_transfer_choose(const ucp_request_t *request, ucp_lanes_t usable, bool is_rndv);
 
@@ -10,8 +14,9 @@ ucp_lanes_t ucp_transfer_choose(const ucp_request_t *request, ucp_lanes_t usable
  * Gets a memory handle for a buffer on a lane, with these UCT_MD_MEM_ACCESS_* rights. It is the
  * user's if that is sufficient. Otherwise *is_own_p is set, and the caller must deregister it.
  */
-bool ucp_transfer_handle(ucp_ep_h ep, ucp_lane_t lane, void *buffer, size_t length, unsigned access,
-                         const struct ucp_mem *given, uct_mem_h *memh_p, bool *is_own_p);
+bool ucp_transfer_handle(ucp_ep_h ep, ucp_lane_t lane, ucs_memory_type_t type, void *buffer,
+                         size_t length, unsigned access, const struct ucp_mem *given,
+                         uct_mem_h *memh_p, bool *is_own_p);
 
 /*
  * Registers the buffer on transfer.lanes, and removes the lanes where that fails. Returns false if
@@ -44,6 +49,24 @@ ucs_status_t ucp_transfer_flush(ucp_request_t *request, ucp_lanes_t lanes, uct_c
 
 /* Readies transfer.comp. The sequel is a step, and finds the outcome in transfer.comp.status. */
 void ucp_transfer_begin(ucp_request_t *request, ucp_step_t sequel);
+
+/*
+ * Call this after ucp_transfer_begin() if the data goes to device memory. Such data takes another
+ * PCIe path than the completion or message that reports it, and only a read on its own path pushes
+ * it in. So once it has been moved, each rail reads a byte of it before the sequel runs.
+ */
+static inline void ucp_transfer_end_with_read(ucp_request_t *request, bool is_put)
+{
+    request->transfer.unread = request->transfer.lanes;
+    request->transfer.reads_remote = is_put;
+}
+
+/* Has a lane read a byte of the peer's memory, as a part of transfer.comp. */
+ucs_status_t ucp_transfer_read_remote(ucp_request_t *request, ucp_lane_t lane, uint64_t address,
+                                      uct_rkey_t key);
+
+/* A sequel that only returns the outcome. */
+ucs_status_t ucp_transfer_outcome_step(ucp_request_t *request);
 
 /* Ends a step that has posted with transfer.comp. The sequel runs when all of that completes. */
 ucs_status_t ucp_transfer_end(ucp_request_t *request, ucs_status_t status);

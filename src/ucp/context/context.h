@@ -55,6 +55,15 @@ typedef struct {
     uct_iface_config_t *config;
 } ucp_resource_t;
 
+/* How far its device is from a GPU. It is 0 behind one PCIe switch, and where that is unknown. */
+static inline double ucp_resource_latency_to(const ucp_resource_t *resource, ucs_sys_device_t gpu)
+{
+    ucs_sys_dev_distance_t distance;
+
+    ucs_topo_get_distance(resource->desc.sys_device, gpu, &distance);
+    return distance.latency;
+}
+
 typedef struct ucp_context {
     ucp_params_t params; /* those that are needed later, with defaults */
     ucp_settings_t settings;
@@ -100,6 +109,13 @@ void ucp_resources_close(ucp_context_h context);
 
 /* The copied types of which this host has a device. Asking starts their drivers, which is slow. */
 uint64_t ucp_resources_present_types(ucp_context_h context);
+
+/* Of the mds with a bit in `mds`, gives those that are nearest to a GPU. */
+uint32_t ucp_resources_nearest_mds(const ucp_context_t *context, uint32_t mds,
+                                   ucs_sys_device_t gpu);
+
+/* The mds that are nearest to the GPU of this thread, and reach it. None if it has no GPU yet. */
+uint32_t ucp_resources_near_current_gpu(const ucp_context_t *context);
 
 /* Warns if the settings allow an active RDMA port that no transport can use. */
 void ucp_resources_check_ports(ucp_context_h context);

@@ -243,6 +243,43 @@ uint64_t ucp_resources_present_types(ucp_context_h context)
     return types;
 }
 
+uint32_t ucp_resources_nearest_mds(const ucp_context_t *context, uint32_t mds, ucs_sys_device_t gpu)
+{
+    uint32_t nearest = 0;
+    double least = 0;
+
+    for (unsigned i = 0; i < context->resource_count; i++) {
+        const ucp_resource_t *resource = &context->resources[i];
+        if (mds & UCS_BIT(resource->md)) {
+            const double latency = ucp_resource_latency_to(resource, gpu);
+            if (nearest == 0 || latency < least) {
+                nearest = 0;
+                least = latency;
+            }
+            nearest |= latency == least ? UCS_BIT(resource->md) : 0;
+        }
+    }
+    return nearest;
+}
+
+uint32_t ucp_resources_near_current_gpu(const ucp_context_t *context)
+{
+    unsigned type;
+
+    ucs_for_each_bit (type, context->copied_types) {
+        uint32_t mds = 0;
+        for (unsigned i = 0; i < context->md_count; i++) {
+            mds |= context->md_infos[i].attr.cap.reg_mem_types & UCS_BIT(type) ? UCS_BIT(i) : 0;
+        }
+        const ucs_sys_device_t gpu =
+            mds != 0 ? uct_ext_accel(type)->current_device() : UCS_SYS_DEVICE_ID_UNKNOWN;
+        if (gpu != UCS_SYS_DEVICE_ID_UNKNOWN) {
+            return ucp_resources_nearest_mds(context, mds, gpu);
+        }
+    }
+    return 0;
+}
+
 ucs_status_t ucp_resources_open(ucp_context_h context, const ucp_config_t *config)
 {
     ucp_search_t search = {.context = context, .config = config};

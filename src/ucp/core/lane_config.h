@@ -7,6 +7,7 @@
  *   ordered   lane 0 carries every message, and so matching and control
  *   standby   could take the ordered lane's place, if that is lost
  *   rail      takes a stripe of large transfers: by puts and gets, or else as messages
+ *   GPU rail  joins the NICs that are nearest to the two workers' GPUs
  *   atomic    leads to the NIC that does the peer's atomics; a spare does so from another device
  */
 #pragma once
@@ -46,7 +47,7 @@ typedef struct {
     ucp_lanes_t rails;
     uint8_t is_same_host;
     uint8_t is_loopback;
-    uint8_t unused;
+    ucp_lanes_t gpu_rail; /* the GPU rail, if it shares its devices with other rails; or 0 */
 } ucp_lane_config_key_t;
 
 typedef ucp_proto_table_t ucp_proto_tables_t[UCP_PATTERN_COUNT][UCP_OPERATION_COUNT]

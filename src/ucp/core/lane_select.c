@@ -14,6 +14,7 @@
 typedef enum {
     UCP_ROLE_MESSAGES,
     UCP_ROLE_BULK,
+    UCP_ROLE_GPU,
     UCP_ROLE_ATOMICS
 } ucp_role_t;
 
@@ -49,6 +50,7 @@ static bool ucp_lane_qualifies(const ucp_selection_t *selection, ucp_role_t role
         return (flags & UCT_IFACE_FLAG_AM_BCOPY) &&
                ucs_min(iface->info.attr.cap.am.max_bcopy, entry->max_copy) >= UCP_MIN_COPY;
     case UCP_ROLE_BULK:
+    case UCP_ROLE_GPU:
         return (flags & one_sided) == one_sided && iface->md_info->has_plain_keys;
     default:
         return (flags & UCT_IFACE_FLAG_ATOMIC_DEVICE) &&
@@ -66,6 +68,7 @@ static void ucp_lane_consider(const ucp_selection_t *selection, ucp_role_t role,
 
     if (ours->transport != theirs->transport || ours->device_length != theirs->device_length ||
         ours->iface_length != theirs->iface_length ||
+        (role == UCP_ROLE_GPU && !(ours->is_near_gpu && theirs->is_near_gpu)) ||
         !ucp_lane_qualifies(selection, role, iface, theirs)) {
         return;
     }
@@ -75,11 +78,12 @@ static void ucp_lane_consider(const ucp_selection_t *selection, ucp_role_t role,
         return;
     }
 
-    double size = role == UCP_ROLE_BULK ? UCP_TYPICAL_TRANSFER : UCP_TYPICAL_MESSAGE;
+    const bool is_bulk = role == UCP_ROLE_BULK || role == UCP_ROLE_GPU;
+    double size = is_bulk ? UCP_TYPICAL_TRANSFER : UCP_TYPICAL_MESSAGE;
     ucp_candidate_t candidate = {.resource = resource, .entry = theirs};
     candidate.time = iface->info.attr.overhead + (ours->latency + theirs->latency) / 2 +
                      size / ucs_min(ours->bandwidth, theirs->bandwidth);
-    if (role == UCP_ROLE_BULK) {
+    if (is_bulk) {
         candidate.time += ucs_linear_func_apply(iface->md_info->attr.reg_cost, size);
     }
     candidate.time *= reach == UCT_REACH_ROUTED ? UCP_ROUTED_PENALTY : 1;
@@ -188,7 +192,7 @@ static ucp_lanes_t ucp_select_streams(const ucp_selection_t *selection)
 
 static void ucp_lane_config_log(ucp_worker_h worker, const ucp_lane_config_t *config)
 {
-    char rails[UCP_MAX_RAILS * (UCP_LANE_NAME_MAX + 1)] = "";
+    char rails[UCP_MAX_LANES * (UCP_LANE_NAME_MAX + 1)] = "";
 
     ucp_for_each_lane (lane, config->key.rails ?: UCS_BIT(UCP_LANE_ORDERED)) {
         ucs_text_append(rails, sizeof(rails), " %s", config->ifaces[lane]->name);
@@ -249,6 +253,29 @@ static void ucp_lane_config_explain_unreachable(ucp_worker_h worker, const ucp_p
               tried);
 }
 
+static bool ucp_lane_reaches_gpus(const ucp_selection_t *selection, ucp_lane_t lane)
+{
+    ucp_worker_h worker = selection->worker;
+
+    return lane != UCP_NO_LANE &&
+           (worker->ifaces[selection->key.lanes[lane].resource].info.memory_types &
+            worker->context->copied_types);
+}
+
+/* A buffer may be on any GPU, so after the GPU rail, further NICs take the lanes that are left. */
+static void ucp_select_gpu_rails(ucp_selection_t *selection)
+{
+    ucp_lane_config_key_t *key = &selection->key;
+    const ucp_lane_t gpu_rail = ucp_lane_select(selection, UCP_ROLE_GPU, 0);
+
+    for (ucp_lane_t lane = key->bulk; ucp_lane_reaches_gpus(selection, lane);
+         lane = ucp_lane_select(selection, UCP_ROLE_BULK, key->rails)) {
+        key->rails |= UCS_BIT(lane);
+    }
+    key->gpu_rail = gpu_rail != UCP_NO_LANE ? UCS_BIT(gpu_rail) & ~key->rails : 0;
+    key->rails |= key->gpu_rail;
+}
+
 /* Gives every other role its lanes, once the ordered lane has been chosen. */
 static void ucp_select_other_lanes(ucp_selection_t *selection)
 {
@@ -263,6 +290,9 @@ static void ucp_select_other_lanes(ucp_selection_t *selection)
                                           : ucp_select_streams(selection);
     if (key->atomic != UCP_NO_LANE && !key->is_loopback) {
         ucp_lane_select(selection, UCP_ROLE_ATOMICS, UCS_BIT(key->atomic)); /* a spare */
+    }
+    if (ucp_lane_reaches_gpus(selection, key->bulk)) {
+        ucp_select_gpu_rails(selection);
     }
 }
 

@@ -71,6 +71,8 @@ typedef struct {
 typedef struct {
     ucp_lanes_t lanes;      /* the rails that carry the data */
     ucp_lanes_t registered; /* the rails whose memhs must be deregistered */
+    ucp_lanes_t unread;     /* see ucp_transfer_end_with_read() */
+    bool reads_remote;
     uint64_t address;
     uct_mem_h memhs[UCP_MAX_LANES];
     uct_rkey_t keys[UCP_MAX_LANES];

@@ -121,6 +121,7 @@ static void ucp_lane_config_set_eager_sizes(ucp_lane_config_t *config)
     model->scattered_rndv_floor = UCP_EAGER_IF_COPIED;
     model->gpu_rndv_floor = UCP_EAGER_GPU;
     model->fast_gpu_rndv_floor = UCP_EAGER_GPU_FAST;
+    model->nic_gpu_rndv_floor = UCP_EAGER_GPU_ON_RDMA;
     if (model->ordered.am.max_zcopy > 0) {
         model->rndv_floor = UCP_EAGER_ON_TCP;
         model->gpu_rndv_floor = UCP_EAGER_GPU_ON_TCP;
@@ -160,7 +161,7 @@ void ucp_tables_init(ucp_worker_h worker, ucp_lane_config_t *config)
         model->lanes[lane] = ucp_lane_config_model_lane(worker, config, lane);
     }
     model->bulk = config->key.bulk;
-    model->rails = config->key.rails;
+    model->rails = config->key.rails & ~config->key.gpu_rail;
     model->max_rndv_rails = settings->max_rndv_rails;
     model->max_rma_rails = settings->max_rma_rails;
     model->can_share_copy = config->ifaces[UCP_LANE_ORDERED]->info.has_shared_word &&

@@ -57,9 +57,11 @@ ucp_address_head_t *ucp_address_pack(ucp_worker_h worker, uint64_t host_id)
                                  .window = ucp_budget(worker)->window,
                                  .atomic_md = context->domain.md,
                                  .count = context->resource_count};
+    const uint32_t near_gpu = ucp_resources_near_current_gpu(context);
     ucp_address_entry_t *entry = (ucp_address_entry_t *)(head + 1);
     for (unsigned i = 0; i < head->count; i++) {
         ucp_address_fill_entry(worker, i, entry);
+        entry->is_near_gpu = near_gpu >> entry->md & 1;
         entry = UCS_PTR_BYTE_OFFSET(entry, ucp_address_entry_size(entry));
     }
     ucp_wire_seal(head, UCP_ADDRESS_MAGIC, length);

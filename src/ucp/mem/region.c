@@ -48,6 +48,16 @@ static ucs_status_t ucp_mem_allocate(ucp_mem_h mem, bool is_fixed)
     return UCS_OK;
 }
 
+static void ucp_mem_find_far_mds(ucp_mem_h mem)
+{
+    uint32_t mds = 0;
+
+    for (unsigned i = 0; i < mem->context->md_count; i++) {
+        mds |= mem->handles[i] != UCT_MEM_HANDLE_NULL ? UCS_BIT(i) : 0;
+    }
+    mem->far_mds = mds & ~ucp_resources_nearest_mds(mem->context, mds, mem->device);
+}
+
 /* If a device refuses the memory, peers access it by messages, for atomics too. */
 static void ucp_mem_register(ucp_mem_h mem)
 {
@@ -57,10 +67,15 @@ static void ucp_mem_register(ucp_mem_h mem)
         const uct_md_attr_t *attr = &mem->context->md_infos[i].attr;
         if ((attr->cap.flags & keyed) == keyed &&
             (attr->cap.reg_mem_types & UCS_BIT(mem->memory_type)) &&
-            uct_md_mem_reg(mem->context->mds[i], (void *)mem->address, mem->length,
-                           mem->access | UCT_MD_MEM_FLAG_HIDE_ERRORS, &mem->handles[i]) != UCS_OK) {
+            uct_ext_md_register(mem->context->mds[i], mem->memory_type, (void *)mem->address,
+                                mem->length, mem->access | UCT_MD_MEM_FLAG_HIDE_ERRORS,
+                                &mem->handles[i]) != UCS_OK) {
             mem->handles[i] = UCT_MEM_HANDLE_NULL;
         }
+    }
+
+    if (mem->memory_type != UCS_MEMORY_TYPE_HOST) {
+        ucp_mem_find_far_mds(mem);
     }
 
     /* Every atomic on device memory comes to us as a message; see device_atomic.h. */

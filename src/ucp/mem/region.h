@@ -18,6 +18,7 @@ typedef struct ucp_mem {
     uct_region_key_t kernel_key;
     uct_accel_key_t gpu_key; /* for device memory; or zeros */
     uint64_t queue_id;       /* that of its accelerator, plus 1; 0 for host memory */
+    uint32_t far_mds;        /* a bit for each md that is further from the GPU than another */
     bool is_device_allocation;
     uct_allocated_memory_t allocation; /* its address is NULL for the user's own memory */
     uct_mem_h handles[];               /* for each of the context's mds; NULL where there is none */

@@ -44,7 +44,8 @@ ucs_status_t ucp_memh_pack(ucp_mem_h mem, const ucp_memh_pack_params_t *params, 
     ucp_packed_md_key_t *entry = (ucp_packed_md_key_t *)(packed + 1);
     for (unsigned i = 0; i < context->md_count; i++) {
         if (mem->handles[i] != UCT_MEM_HANDLE_NULL) {
-            *entry = (ucp_packed_md_key_t){i, ucp_rkey_component_id(&context->md_infos[i]),
+            *entry = (ucp_packed_md_key_t){i, mem->far_mds >> i & 1,
+                                           ucp_rkey_component_id(&context->md_infos[i]),
                                            context->md_infos[i].attr.rkey_packed_size};
             uct_md_mkey_pack(context->mds[i], mem->handles[i], entry->bytes);
             entry = (ucp_packed_md_key_t *)(entry->bytes + entry->length);
@@ -112,6 +113,7 @@ static void ucp_rkey_unpack_entries(ucp_context_h context, const uct_md_info_t *
                 uct_rkey_unpack(md->component, entry->bytes, &bundle) == UCS_OK) {
                 rkey->keys[entry->md] = bundle.rkey;
                 rkey->mds |= UCS_BIT(entry->md);
+                rkey->far_mds |= entry->is_far ? UCS_BIT(entry->md) : 0;
             }
         }
     }

@@ -22,6 +22,7 @@ typedef struct ucp_rkey {
     uint8_t memory_type;
     uint32_t refs;     /* the program's, and one for each request that uses it */
     uint32_t mds;      /* bits for the owner's mds that have a key here */
+    uint32_t far_mds;  /* those of them that are not the nearest to its GPU */
     uct_rkey_t keys[]; /* by the owner's md */
 } ucp_rkey_t;
 

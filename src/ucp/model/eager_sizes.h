@@ -21,6 +21,9 @@
 #define UCP_EAGER_GPU_ON_TCP      1536UL        /* [1,289] */
 #define UCP_EAGER_GPU_FAST_ON_TCP (24 * 1024UL) /* [23,033] */
 
+/* Where a NIC reaches device memory. UCX's size for that has not been seen, so this is a guess. */
+#define UCP_EAGER_GPU_ON_RDMA 8257UL
+
 /*
  * On RDMA, a process whose part of the link has less than this bandwidth sends much more eagerly:
  * what it can send in this time, but at least this size [1,410,519 at 50 Gb/s; 352,630].

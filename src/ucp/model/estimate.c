@@ -35,6 +35,10 @@
 /* The fraction of buffers that are not in the registration cache. */
 #define UCP_MODEL_MISS_RATE 0.01
 
+/* For device memory: asking the driver which allocation a buffer is in, and pinning that. */
+#define UCP_MODEL_GPU_LOOKUP_TIME 0.5e-6
+#define UCP_MODEL_GPU_PIN_TIME    100e-6
+
 /* The risk of waiting for the peer's program: for a send, a blocking send, and a put or get. */
 #define UCP_MODEL_RECEIVER_DELAY 100e-9
 #define UCP_MODEL_BLOCKED_DELAY  300e-9
@@ -318,6 +322,19 @@ static void ucp_charge_registration(ucp_cost_t *cost, ucp_stage_t side, const uc
     }
 }
 
+/* Device memory takes the rail nearest to its GPU, and its transfer ends with a read. */
+static ucp_lane_model_t ucp_charge_gpu_rail(ucp_cost_t *cost, ucp_stage_t side)
+{
+    ucp_lane_model_t lane = *ucp_model_bulk(cost->model);
+
+    cost->estimate.lanes = UCS_BIT(cost->model->bulk);
+    lane.registration = ucs_linear_func_make(UCP_MODEL_GPU_LOOKUP_TIME, 0);
+    lane.first_registration = ucs_linear_func_make(UCP_MODEL_GPU_PIN_TIME, 0);
+    ucp_charge(cost, side, UCP_PART_COMPLETION, lane.overhead + UCP_MODEL_COMPLETION_TIME);
+    ucp_charge_latency(cost, &lane, 2);
+    return lane;
+}
+
 /* Charges a put or get on the rails, until the side that makes it knows that it is done. */
 static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp_stage_t side,
                                         bool is_put)
@@ -343,6 +360,9 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
         !(is_zcopy && (bulk->memory_types & UCS_BIT(cost->key.memory_type)))) {
         return "the lane does not reach this type of memory";
     }
+    if (cost->key.memory_type != UCS_MEMORY_TYPE_HOST && proto == UCP_PROTO_RNDV_PUT) {
+        return "a receiver always reads into device memory";
+    }
     if (proto == UCP_PROTO_RMA_SHORT && ucp_is_beyond(cost, limit)) {
         return "the data does not fit in one short operation of the lane";
     }
@@ -350,7 +370,9 @@ static const char *ucp_charge_one_sided(ucp_cost_t *cost, ucp_proto_t proto, ucp
         return "the data is less than the lane's minimum fragment";
     }
 
-    ucp_lane_model_t lane = ucp_join_rails(cost, bulk);
+    ucp_lane_model_t lane = cost->key.memory_type == UCS_MEMORY_TYPE_HOST
+                                ? ucp_join_rails(cost, bulk)
+                                : ucp_charge_gpu_rail(cost, side);
     ucp_charge(cost, side, UCP_PART_SEND, lane.overhead);
     ucp_charge_latency(cost, &lane, 2);
     if (!is_zcopy) {

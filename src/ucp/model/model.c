@@ -40,6 +40,9 @@ static size_t ucp_model_rndv_floor(const ucp_model_t *model, const ucp_select_ke
     if (key->pattern == UCP_PATTERN_FAST) {
         return ucs_min(model->fast_rndv_floor, is_direct ? model->fast_gpu_rndv_floor : SIZE_MAX);
     }
+    if (proto == UCP_PROTO_RNDV_GET && key->memory_type != UCS_MEMORY_TYPE_HOST) {
+        return model->nic_gpu_rndv_floor;
+    }
     return is_direct                                          ? model->gpu_rndv_floor
            : is_staged || key->buffer == UCP_BUFFER_SCATTERED ? model->scattered_rndv_floor
                                                               : model->rndv_floor;

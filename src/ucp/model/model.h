@@ -105,6 +105,7 @@ typedef struct {
     size_t scattered_rndv_floor; /* also for device data that is staged */
     size_t gpu_rndv_floor;       /* the same where a GPU could copy it */
     size_t fast_gpu_rndv_floor;
+    size_t nic_gpu_rndv_floor;               /* where a NIC could read it */
     ucp_proto_t scheme;                      /* UCX_RNDV_SCHEME, or UCP_PROTO_NONE for auto */
     uint32_t forbidden[UCP_OPERATION_COUNT]; /* a bit for each protocol that UCX_PROTOS omits */
 } ucp_model_t;

@@ -34,7 +34,8 @@ static bool ucp_model_rail_pays(const ucp_lane_model_t *rail, double bandwidth, 
 ucp_lanes_t ucp_model_span_rails(const ucp_model_t *model, ucp_lanes_t usable, bool is_rndv,
                                  ucs_span_t *span)
 {
-    unsigned most = is_rndv ? model->max_rndv_rails : model->max_rma_rails;
+    unsigned most =
+        ucs_min(is_rndv ? model->max_rndv_rails : model->max_rma_rails, (unsigned)UCP_MAX_RAILS);
     ucp_lanes_t chosen = 0;
     double bandwidth = 0;
     size_t min_stripe = 0;

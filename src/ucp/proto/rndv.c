@@ -28,13 +28,29 @@ static void ucp_rndv_init(ucp_request_t *request)
     request->undo = ucp_rndv_undo;
 }
 
+/* An rkey is for a device, so the peer may use it on any rail that ends at that device. */
+static bool ucp_rndv_connect(ucp_request_t *request)
+{
+    const ucp_lane_config_key_t *key = &request->ep->config->key;
+    ucp_lanes_t exposed = request->transfer.lanes;
+
+    ucp_for_each_lane (lane, key->gpu_rail != 0 ? request->transfer.lanes : 0) {
+        ucp_for_each_lane (other, ucp_lanes_alive(request->ep, key->rails)) {
+            exposed |= key->lanes[other].resource == key->lanes[lane].resource ? UCS_BIT(other) : 0;
+        }
+    }
+    ucs_status_t status = ucp_lanes_connect(request->ep, &exposed, false);
+    request->transfer.lanes &= exposed;
+    return status == UCS_OK;
+}
+
 bool ucp_rndv_expose(ucp_request_t *request, unsigned access, ucp_wire_buffer_t *buffer)
 {
     ucp_outgoing_t *out = &request->out;
     size_t room = request->ep->config->model.ordered.am.max_copy - out->head_length -
                   ucp_wire_pad(out->header_length);
 
-    if (ucp_lanes_connect(request->ep, &request->transfer.lanes, false) != UCS_OK) {
+    if (!ucp_rndv_connect(request)) {
         return false;
     }
     if (ucp_send(request)->proto == UCP_PROTO_RNDV_GPU && sizeof(uct_accel_key_t) <= room) {

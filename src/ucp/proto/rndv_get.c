@@ -12,6 +12,9 @@ static void ucp_rndv_get_on_rts(ucp_request_t *request)
     if (ucp_transfer_register(request, UCT_MD_MEM_ACCESS_LOCAL_WRITE)) {
         ucp_send(request)->proto = UCP_PROTO_RNDV_GET;
         ucp_transfer_begin(request, ucp_rndv_sequel_step);
+        if (request->data.memory_type != UCS_MEMORY_TYPE_HOST) {
+            ucp_transfer_end_with_read(request, false);
+        }
         ucp_rndv_post(request, ucp_rndv_get_step);
     } else {
         ucp_rndv_post(request, ucp_rndv_ask_for_data_step);

@@ -93,9 +93,14 @@ static ucs_status_t ucp_rndv_put_rtr_step(ucp_request_t *request)
                : ucp_rndv_ask_for_data_step(request);
 }
 
+/* The sender's DONE could pass its puts into device memory, so such a receiver gets the data. */
 static void ucp_rndv_put_on_rts(ucp_request_t *request)
 {
-    ucp_rndv_post(request, ucp_rndv_put_rtr_step);
+    if (request->data.memory_type != UCS_MEMORY_TYPE_HOST) {
+        ucp_protocol(request, UCP_PROTO_RNDV_GET)->on_rts(request);
+    } else {
+        ucp_rndv_post(request, ucp_rndv_put_rtr_step);
+    }
 }
 
 const ucp_protocol_t ucp_rndv_put = {ucp_rndv_start, ucp_rndv_put_on_rts, ucp_rndv_put_on_rtr};

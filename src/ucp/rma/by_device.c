@@ -17,6 +17,44 @@ ucp_lanes_t ucp_rma_keyed_rails(ucp_request_t *request)
     return keyed;
 }
 
+ucp_lanes_t ucp_rkey_nearest(const ucp_rkey_t *rkey, const ucp_ep_t *ep, ucp_lanes_t lanes)
+{
+    ucp_lanes_t nearest = lanes;
+
+    ucp_for_each_lane (lane, lanes) {
+        if (rkey->far_mds & UCS_BIT(ep->config->key.lanes[lane].peer_md)) {
+            nearest &= ~UCS_BIT(lane);
+        }
+    }
+    return nearest ?: lanes;
+}
+
+ucp_lanes_t ucp_rma_choose_rails(const ucp_request_t *request, ucp_lanes_t keyed)
+{
+    const ucp_rkey_t *rkey = ucp_rma_op(request)->rkey;
+    const ucp_data_t *data = &request->data;
+
+    if (ucs_unlikely(rkey->far_mds != 0)) {
+        keyed = ucp_lanes_alive(request->ep, keyed);
+        if (data->memory_type != UCS_MEMORY_TYPE_HOST && ucp_rma_is_put(request)) {
+            keyed = ucp_transfer_nearest(request->ep, keyed, data->memory_type, data->device);
+        }
+        keyed = ucp_rkey_nearest(rkey, request->ep, keyed);
+    }
+    return ucp_transfer_choose(request, keyed, false);
+}
+
+bool ucp_rma_writes_to_gpu(const ucp_request_t *request)
+{
+    const ucp_rma_op_t *op = ucp_rma_op(request);
+
+    if (op->rkey == NULL) {
+        return op->list != NULL && ucp_list_writes_to_gpu(op->list);
+    }
+    return (ucp_rma_is_put(request) ? op->rkey->memory_type : request->data.memory_type) !=
+           UCS_MEMORY_TYPE_HOST;
+}
+
 static bool ucp_rma_register(ucp_request_t *request)
 {
     return ucp_transfer_register(request, ucp_rma_is_put(request) ? UCT_MD_MEM_ACCESS_LOCAL_READ
@@ -66,7 +104,8 @@ static ucs_status_t ucp_rma_copy_until(ucp_request_t *request, size_t keep)
     return result < 0 ? (ucs_status_t)result : UCS_OK;
 }
 
-ucs_status_t ucp_rma_post_sgl(ucp_request_t *request, uct_sgl_t sgl, bool is_last)
+ucs_status_t ucp_rma_post_sgl(ucp_request_t *request, uct_sgl_t sgl, bool is_last,
+                              uct_completion_t *comp)
 {
     const ucpx_signal_t *signal = &ucp_rma_op(request)->signal;
     ucp_ep_h ep = request->ep;
@@ -80,7 +119,12 @@ ucs_status_t ucp_rma_post_sgl(ucp_request_t *request, uct_sgl_t sgl, bool is_las
         return ucp_lane_error(ep, lane);
     }
     if (!is_last || signal->rkey == NULL) {
-        return ucp_request_ref_if_posted(request, uct_ext_ep_put_sgl(uct_ep, &sgl, &request->refs));
+        ucs_status_t status = uct_ext_ep_put_sgl(uct_ep, &sgl, comp);
+        if (status == UCS_INPROGRESS) {
+            comp->count++;
+            ucp_wakeup_sleeper(ep->worker);
+        }
+        return status < 0 ? status : UCS_OK;
     }
 
     /* A SET in a NIC's atomic domain may take several attempts, and so never comes here. */
@@ -94,13 +138,13 @@ ucs_status_t ucp_rma_post_sgl(ucp_request_t *request, uct_sgl_t sgl, bool is_las
     }
     sgl.trailer = &trailer;
 
-    ucs_status_t status = uct_ext_ep_put_sgl(uct_ep, &sgl, &request->refs);
+    ucs_status_t status = uct_ext_ep_put_sgl(uct_ep, &sgl, comp);
     if (status >= 0) {
         ucp_rma_ep(ep)->by_message.issued += !by_device;
         ucp_rma_ep(ep)->device_lanes |=
             by_device && !ucp_channel_keeps_transfers(ep) ? UCP_RMA_PASSABLE(UCS_BIT(lane)) : 0;
     }
-    return ucp_nic_posted(request, status, &request->refs);
+    return ucp_nic_posted(request, status, comp);
 }
 
 /* Posts the rest of the data, which is copied if memh_p is NULL, with the signal as its trailer. */
@@ -112,7 +156,7 @@ static ucs_status_t ucp_rma_post_signalled(ucp_request_t *request, const uct_mem
     const uct_rkey_t *key = &request->transfer.keys[ucp_lanes_first(request->transfer.lanes)];
     uct_sgl_t sgl = {&buffer, &length, memh_p, &address, key, length > 0, NULL};
 
-    return ucp_rma_post_sgl(request, sgl, true);
+    return ucp_rma_post_sgl(request, sgl, true, &request->refs);
 }
 
 static ucs_status_t ucp_rma_copy_step(ucp_request_t *request)
@@ -137,16 +181,29 @@ static ucs_status_t ucp_rma_zcopy_step(ucp_request_t *request)
                ?: ucp_rma_post_signalled(request, memh);
 }
 
-/* With failover, a transfer keeps its buffer until it is known to be done, so it can be retried. */
-static ucs_status_t ucp_rma_retriable_step(ucp_request_t *request)
+/*
+ * A transfer that completes only when its data is visible: one into device memory, or one with
+ * failover, which keeps its buffer so that it can be retried.
+ */
+static ucs_status_t ucp_rma_transfer_step(ucp_request_t *request)
 {
     uct_completion_t *transfer = &request->transfer.comp;
     bool is_put = ucp_rma_is_put(request);
+    bool must_flush = is_put && request->transfer.unread == 0;
 
     return ucp_transfer_end(
         request,
         ucp_transfer_move(request, is_put, request->data.length, transfer)
-            ?: ucp_transfer_flush(request, is_put ? request->transfer.lanes : 0, transfer));
+            ?: ucp_transfer_flush(request, must_flush ? request->transfer.lanes : 0, transfer));
+}
+
+static ucs_status_t ucp_rma_transfer(ucp_request_t *request, ucp_step_t sequel)
+{
+    ucp_transfer_begin(request, sequel);
+    if (ucp_rma_writes_to_gpu(request)) {
+        ucp_transfer_end_with_read(request, ucp_rma_is_put(request));
+    }
+    return ucp_request_run(request, ucp_rma_transfer_step);
 }
 
 /* Retries a failed transfer on the rails that are left, or else by messages. An rkey that a NIC has
@@ -161,10 +218,9 @@ static ucs_status_t ucp_rma_retry_step(ucp_request_t *request)
         return UCS_OK;
     }
     request->data.offset = 0;
-    request->transfer.lanes = ucp_transfer_choose(request, ucp_rma_keyed_rails(request), false);
+    request->transfer.lanes = ucp_rma_choose_rails(request, ucp_rma_keyed_rails(request));
     if (has_lost_a_lane && status != UCS_ERR_INVALID_ADDR && ucp_rma_register(request)) {
-        ucp_transfer_begin(request, ucp_rma_retry_step);
-        return ucp_request_run(request, ucp_rma_retriable_step);
+        return ucp_rma_transfer(request, ucp_rma_retry_step);
     }
     request->transfer.lanes = UCS_BIT(UCP_LANE_ORDERED);
     return ucp_request_run(request, ucp_rma_parts_step);
@@ -182,8 +238,21 @@ static ucs_status_t ucp_rma_with_failover(ucp_request_t *request)
     if (op->rkey == NULL) { /* a signal is an atomic, and is never done twice */
         return ucp_request_run(request, op->list != NULL ? ucp_list_step : ucp_rma_zcopy_step);
     }
-    ucp_transfer_begin(request, ucp_rma_retry_step);
-    return ucp_request_run(request, ucp_rma_retriable_step);
+    return ucp_rma_transfer(request, ucp_rma_retry_step);
+}
+
+/* The operation is unsettled, so flushes, fences and signals wait for the read that ends it. */
+static ucs_status_t ucp_rma_to_gpu(ucp_request_t *request)
+{
+    bool is_list = ucp_rma_op(request)->list != NULL;
+
+    if (!is_list && !ucp_rma_register(request)) {
+        return ucp_rma_by_message(request);
+    }
+    ucp_rma_note_issued(request, UCP_PROTO_RMA_ZCOPY);
+    ucp_rma_note_unsettled(request);
+    return is_list ? ucp_request_run(request, ucp_list_to_gpu_step)
+                   : ucp_rma_transfer(request, ucp_transfer_outcome_step);
 }
 
 static ucs_status_t ucp_rma_by_device(ucp_request_t *request)
@@ -195,6 +264,9 @@ static ucs_status_t ucp_rma_by_device(ucp_request_t *request)
 
     if (ucp_channel_keeps_transfers(ep)) {
         return ucp_rma_with_failover(request);
+    }
+    if (ucs_unlikely(ucp_rma_writes_to_gpu(request))) {
+        return ucp_rma_to_gpu(request);
     }
     if (op->list != NULL) {
         step = ucp_list_step;

@@ -55,6 +55,18 @@ static ucp_select_key_t ucp_rma_key(const ucp_request_t *request)
                            ucp_rma_is_put(request) ? UCP_OPERATION_PUT : UCP_OPERATION_GET);
 }
 
+/* With device memory at either end, a NIC moves the data in place or not at all. */
+static ucp_proto_t ucp_rma_choose_for_gpu(const ucp_request_t *request)
+{
+    const ucp_data_t *data = &request->data;
+    bool is_read_ahead = data->memory_type != UCS_MEMORY_TYPE_HOST && data->stage != NULL;
+
+    return is_read_ahead || (request->flags & UCP_REQUEST_AT_ONCE) ||
+                   (ucp_rma_is_put(request) && !ucp_rkey_takes_nic_puts(ucp_rma_op(request)->rkey))
+               ? UCP_PROTO_RMA_MESSAGE
+               : UCP_PROTO_RMA_ZCOPY;
+}
+
 static ucp_proto_t ucp_rma_choose_data(ucp_request_t *request)
 {
     ucp_ep_h ep = request->ep;
@@ -80,10 +92,15 @@ static ucp_proto_t ucp_rma_choose_data(ucp_request_t *request)
     }
 
     ucp_lanes_t keyed = ucp_rma_keyed_rails(request);
-    request->transfer.lanes = ucp_transfer_choose(request, keyed, false);
+    request->transfer.lanes = ucp_rma_choose_rails(request, keyed);
     if (request->transfer.lanes == 0 ||
         (ucp_channel_keeps_transfers(ep) && (request->flags & UCP_REQUEST_AT_ONCE))) {
         return UCP_PROTO_RMA_MESSAGE;
+    }
+
+    if (ucs_unlikely(request->data.memory_type != UCS_MEMORY_TYPE_HOST ||
+                     ucp_rma_op(request)->rkey->memory_type != UCS_MEMORY_TYPE_HOST)) {
+        return ucp_rma_choose_for_gpu(request);
     }
 
     /* Unless it is striped, the data takes the signal's lane, in one piece: one doorbell. */
@@ -128,6 +145,7 @@ static bool ucp_rma_can_fuse(const ucp_request_t *request, ucp_proto_t proto)
         return rkey->domain.by_cpu || ucp_nic_lane(ep, rkey) == UCP_NO_LANE;
     default:
         return ucp_rma_is_by_device(proto) && !ucp_channel_keeps_transfers(ep) &&
+               !ucp_rma_writes_to_gpu(request) &&
                (ucp_rma_op(request)->signal.op == UCPX_SIGNAL_ADD ||
                 ucp_nic_lane(ep, rkey) == UCP_NO_LANE) &&
                request->transfer.lanes == UCS_BIT(ucp_signal_lane(request));
@@ -165,7 +183,7 @@ static bool ucp_rma_is_kept_behind(const ucp_request_t *request, ucp_proto_t pro
     }
 
     /* Device memory goes as a message after all if the NIC cannot register it. */
-    if (request->data.memory_type != UCS_MEMORY_TYPE_HOST &&
+    if ((request->data.memory_type != UCS_MEMORY_TYPE_HOST || ucp_rma_writes_to_gpu(request)) &&
         (earlier & ~ep->channel->fixed_lane) != 0) {
         return false;
     }

@@ -10,12 +10,15 @@ typedef struct ucp_put_list {
     ucp_lane_t lane;
     size_t count;
     size_t posted;
+    size_t read; /* the elements that ucp_list_read_step() has passed */
+    bool writes_to_gpu;
     void **buffers;
     size_t *lengths;
     uct_mem_h *memhs;
     uint64_t *addresses;
     uct_rkey_t *keys;
-    bool *is_own; /* whether the list must deregister that memh */
+    bool *is_own;    /* whether the list must deregister that memh */
+    bool *must_read; /* whether it starts a run of elements in one region of device memory */
 } ucp_put_list_t;
 
 static ucs_status_t ucp_list_check(const ucp_dt_local_sgl_t *local, size_t count,
@@ -70,7 +73,8 @@ void ucp_list_free(ucp_ep_h ep, ucp_put_list_t *list)
 
 static ucp_put_list_t *ucp_list_alloc(size_t count, ucp_lane_t lane)
 {
-    ucp_put_list_t *list = malloc(sizeof(*list) + count * (5 * sizeof(uint64_t) + sizeof(bool)));
+    ucp_put_list_t *list =
+        malloc(sizeof(*list) + count * (5 * sizeof(uint64_t) + 2 * sizeof(bool)));
     if (list != NULL) {
         *list = (ucp_put_list_t){.lane = lane, .buffers = (void **)(list + 1)};
         list->lengths = (size_t *)(list->buffers + count);
@@ -78,8 +82,29 @@ static ucp_put_list_t *ucp_list_alloc(size_t count, ucp_lane_t lane)
         list->addresses = (uint64_t *)(list->memhs + count);
         list->keys = (uct_rkey_t *)(list->addresses + count);
         list->is_own = (bool *)(list->keys + count);
+        list->must_read = list->is_own + count;
     }
     return list;
+}
+
+static ucs_memory_type_t ucp_list_memory_type(ucp_ep_h ep, const ucp_dt_local_sgl_t *local,
+                                              size_t index, ucs_sys_device_t *device_p)
+{
+    return ucp_memory_detect(ep->worker->context, local->buffers[index], local->lengths[index],
+                             UCS_MEMORY_TYPE_UNKNOWN, ucp_list_element(local, index).memh,
+                             device_p);
+}
+
+/* Whether a NIC may put from this type to the region. On one host, a GPU copies between GPUs. */
+static bool ucp_list_takes(const ucp_ep_t *ep, ucp_lane_t lane, ucs_memory_type_t type,
+                           const ucp_rkey_t *rkey)
+{
+    const ucp_model_t *model = &ep->config->model;
+
+    return rkey->mapper == NULL && ucp_rkey_takes_nic_puts(rkey) &&
+           (type == UCS_MEMORY_TYPE_HOST ||
+            ((model->lanes[lane].memory_types & UCS_BIT(type)) && model->accels[type] != NULL &&
+             !((model->direct_types & UCS_BIT(type)) && rkey->by_gpu.grant != 0)));
 }
 
 /* Returns NULL unless the lane can put every element. */
@@ -87,6 +112,8 @@ static ucp_put_list_t *ucp_list_new(ucp_ep_h ep, ucp_lane_t lane, const ucp_dt_l
                                     const ucp_dt_remote_sgl_t *remote, size_t count)
 {
     ucp_put_list_t *list = ucp_list_alloc(count, lane);
+    const ucp_rkey_t *previous = NULL;
+    ucs_sys_device_t device;
 
     for (size_t i = 0; list != NULL && i < count; i++) {
         const ucp_request_param_t element = ucp_list_element(local, i);
@@ -94,25 +121,29 @@ static ucp_put_list_t *ucp_list_new(ucp_ep_h ep, ucp_lane_t lane, const ucp_dt_l
         if (length == 0) {
             continue;
         }
+        const ucs_memory_type_t type = ucp_list_memory_type(ep, local, i, &device);
         if (length > ep->config->model.lanes[lane].put.max_zcopy ||
-            remote->rkeys[i]->mapper != NULL ||
-            ucp_memory_type_of(ep->worker->context, local->buffers[i], length, &element) !=
-                UCS_MEMORY_TYPE_HOST ||
+            !ucp_list_takes(ep, lane, type, remote->rkeys[i]) ||
             !ucp_rkey_for_lane(remote->rkeys[i], ep->config, lane, &list->keys[at]) ||
-            !ucp_transfer_handle(ep, lane, local->buffers[i], length, UCT_MD_MEM_ACCESS_LOCAL_READ,
-                                 element.memh, &list->memhs[at], &list->is_own[at])) {
+            !ucp_transfer_handle(ep, lane, type, local->buffers[i], length,
+                                 UCT_MD_MEM_ACCESS_LOCAL_READ, element.memh, &list->memhs[at],
+                                 &list->is_own[at])) {
             ucp_list_free(ep, list);
             return NULL;
         }
         list->buffers[at] = local->buffers[i];
         list->lengths[at] = length;
         list->addresses[at] = remote->remote_addrs[i];
+        list->must_read[at] =
+            remote->rkeys[i]->memory_type != UCS_MEMORY_TYPE_HOST && remote->rkeys[i] != previous;
+        list->writes_to_gpu |= list->must_read[at];
+        previous = remote->rkeys[i];
         list->count++;
     }
     return list;
 }
 
-ucs_status_t ucp_list_step(ucp_request_t *request)
+static ucs_status_t ucp_list_post(ucp_request_t *request, uct_completion_t *comp)
 {
     ucp_put_list_t *list = ucp_rma_op(request)->list;
     size_t most = ucp_ep_iface(request->ep, list->lane)->info.max_sgl_count;
@@ -126,25 +157,98 @@ ucs_status_t ucp_list_step(ucp_request_t *request)
                          .addresses = list->addresses + at,
                          .rkeys = list->keys + at,
                          .count = count};
-        status = ucp_rma_post_sgl(request, sgl, at + count == list->count);
+        status = ucp_rma_post_sgl(request, sgl, at + count == list->count, comp);
         list->posted += status == UCS_OK ? count : 0;
     }
     return status;
 }
 
+ucs_status_t ucp_list_step(ucp_request_t *request)
+{
+    return ucp_list_post(request, &request->refs);
+}
+
+bool ucp_list_writes_to_gpu(const ucp_put_list_t *list)
+{
+    return list->writes_to_gpu;
+}
+
+static ucs_status_t ucp_list_read_step(ucp_request_t *request)
+{
+    ucp_put_list_t *list = ucp_rma_op(request)->list;
+    ucs_status_t status = UCS_OK;
+
+    while (status == UCS_OK && list->read < list->count) {
+        const size_t at = list->read;
+        if (list->must_read[at]) {
+            status =
+                ucp_transfer_read_remote(request, list->lane, list->addresses[at], list->keys[at]);
+        }
+        list->read += status == UCS_OK;
+    }
+    return ucp_transfer_end(request, status);
+}
+
+static ucs_status_t ucp_list_written_step(ucp_request_t *request)
+{
+    if (request->transfer.comp.status != UCS_OK) {
+        return request->transfer.comp.status;
+    }
+    ucp_transfer_begin(request, ucp_transfer_outcome_step);
+    return ucp_request_run(request, ucp_list_read_step);
+}
+
+static ucs_status_t ucp_list_write_step(ucp_request_t *request)
+{
+    return ucp_transfer_end(request, ucp_list_post(request, &request->transfer.comp));
+}
+
+ucs_status_t ucp_list_to_gpu_step(ucp_request_t *request)
+{
+    ucp_transfer_begin(request, ucp_list_written_step);
+    return ucp_request_run(request, ucp_list_write_step);
+}
+
+/* The rails nearest to the GPUs at the two ends of an element, or 0 if it has none. */
+static ucp_lanes_t ucp_list_gpu_rails(ucp_ep_h ep, const ucp_dt_local_sgl_t *local,
+                                      const ucp_rkey_t *rkey, size_t index)
+{
+    ucp_lanes_t rails = ucp_lanes_alive(ep, ep->config->key.rails);
+    ucs_sys_device_t device;
+
+    const ucs_memory_type_t type = ucp_list_memory_type(ep, local, index, &device);
+    if (type != UCS_MEMORY_TYPE_HOST) {
+        rails = ucp_transfer_nearest(ep, rails, type, device);
+    } else if (rkey->memory_type == UCS_MEMORY_TYPE_HOST) {
+        return 0;
+    }
+    return ucp_rkey_nearest(rkey, ep, rails);
+}
+
 /* Returns UCP_NO_LANE if the elements must go singly: with failover, so that each can be retried,
  * and while a connecting endpoint's lanes may still change. */
-static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request)
+static ucp_lane_t ucp_list_choose_lane(const ucp_request_t *request,
+                                       const ucp_dt_local_sgl_t *local,
+                                       const ucp_dt_remote_sgl_t *remote)
 {
-    const ucp_ep_t *ep = request->ep;
+    ucp_ep_h ep = request->ep;
+    size_t first = 0;
 
     if (ep->config == NULL || ep->state == UCP_EP_CONNECTING || ucp_channel_keeps_transfers(ep)) {
         return UCP_NO_LANE;
     }
+    while (local->lengths[first] == 0) {
+        first++;
+    }
+
+    /* The first element's GPUs count for more than sharing a doorbell with the signal. */
+    const ucp_lanes_t near = ucp_list_gpu_rails(ep, local, remote->rkeys[first], first);
     ucp_lane_t lane = ucp_signal_lane(request);
-    if (lane == UCP_NO_LANE && ep->config->key.bulk != UCP_NO_LANE) {
-        lane = ucp_lanes_first(ucp_model_choose_rails(
-            &ep->config->model, ucp_lanes_alive(ep, ep->config->key.rails), false, 0));
+    if ((lane == UCP_NO_LANE || (near != 0 && !(near & UCS_BIT(lane)))) &&
+        ep->config->key.bulk != UCP_NO_LANE) {
+        const ucp_lanes_t usable = near ?: ucp_lanes_alive(ep, ep->config->key.rails);
+        lane =
+            ucp_lanes_first(ucp_model_choose_rails(&ep->config->model, usable, false, 0) ?: usable);
     }
     return lane != UCP_NO_LANE && ucp_ep_iface(ep, lane)->info.max_sgl_count > 0 ? lane
                                                                                  : UCP_NO_LANE;
@@ -197,7 +301,7 @@ ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_
     }
 
     if (request->refs.status == UCS_OK && end > 0) {
-        ucp_lane_t lane = ucp_list_choose_lane(request);
+        ucp_lane_t lane = ucp_list_choose_lane(request, local, remote);
         ucp_rma_op(request)->list =
             lane != UCP_NO_LANE ? ucp_list_new(ep, lane, local, remote, count) : NULL;
         if (ucp_rma_op(request)->list != NULL) {

@@ -32,6 +32,7 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *buffer, ucp_rkey_h *rke
     ucs_status_t status = ucp_rkey_unpack(context, buffer, md, &peer_context, rkey_p);
     ucp_rkey_h rkey = status == UCS_OK ? *rkey_p : NULL;
     if (rkey != NULL && rkey->mapper == NULL && (rkey->access & UCP_RMA_PUT) &&
+        rkey->memory_type == UCS_MEMORY_TYPE_HOST &&
         ucp_rkey_for_lane(rkey, config, UCP_LANE_ORDERED, &rkey->put_key)) {
         rkey->put_config = config;
     }
@@ -101,7 +102,7 @@ static ucs_status_t ucp_rma_undo(ucp_request_t *request, ucs_status_t status)
     if ((op->is_waiting && !rma->is_failure_reported) || request->kind == UCP_REQUEST_INTERNAL ||
         ((op->is_unsettled ||
           (op->proto != UCP_PROTO_NONE && ucp_data_is_staged(&request->data))) &&
-         ucp_rma_is_put(request) && op->rkey != NULL)) {
+         ucp_rma_is_put(request) && (op->rkey != NULL || op->list != NULL))) {
         ucp_rma_keep_error(request->ep, status);
     }
     ucp_rma_stop_waiting(request);

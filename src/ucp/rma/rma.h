@@ -149,6 +149,12 @@ UCS_INLINE bool ucp_rkey_for_lane(const ucp_rkey_t *rkey, const ucp_lane_config_
                        (config->ifaces[lane]->info.memory_types & UCS_BIT(rkey->memory_type)));
 }
 
+/* A NIC's put into device memory ends with a read, which the region must allow too. */
+UCS_INLINE bool ucp_rkey_takes_nic_puts(const ucp_rkey_t *rkey)
+{
+    return rkey->memory_type == UCS_MEMORY_TYPE_HOST || (rkey->access & UCP_RMA_GET);
+}
+
 UCS_INLINE bool ucp_rma_is_put(const ucp_request_t *request)
 {
     return ucp_rma_op(request)->access == UCP_RMA_PUT;
@@ -242,8 +248,19 @@ void ucp_rma_refuse(ucp_request_t *request, ucs_status_t status);
 /* by_device.c: the rails that have a key to the request's region. Fills in transfer.keys. */
 ucp_lanes_t ucp_rma_keyed_rails(ucp_request_t *request);
 
+/* Those of the lanes that lead to the NICs nearest to the region's GPU; or else all of them. */
+ucp_lanes_t ucp_rkey_nearest(const ucp_rkey_t *rkey, const ucp_ep_t *ep, ucp_lanes_t lanes);
+
+/* Chooses among the keyed rails. The distance from the GPU that is read counts first, because reads
+ * across a CPU suffer more than writes. */
+ucp_lanes_t ucp_rma_choose_rails(const ucp_request_t *request, ucp_lanes_t keyed);
+
+/* Whether a NIC would write to device memory. See ucp_transfer_end_with_read(). */
+bool ucp_rma_writes_to_gpu(const ucp_request_t *request);
+
 /* Posts a list on the request's one lane. With `is_last`, the request's signal, if any, follows. */
-ucs_status_t ucp_rma_post_sgl(ucp_request_t *request, uct_sgl_t sgl, bool is_last);
+ucs_status_t ucp_rma_post_sgl(ucp_request_t *request, uct_sgl_t sgl, bool is_last,
+                              uct_completion_t *comp);
 
 /* put_get.c: any put, with a signal or NULL; or any get. The caller has the worker's lock. */
 ucs_status_ptr_t ucp_rma(ucp_ep_h ep, void *buffer, size_t count, uint64_t address, ucp_rkey_h rkey,
@@ -255,6 +272,10 @@ ucs_status_ptr_t ucp_list_put(ucp_request_t *request, ucp_ep_h ep, const ucp_dt_
                               size_t count, const ucp_request_param_t *param,
                               const ucpx_signal_t *signal);
 ucs_status_t ucp_list_step(ucp_request_t *request);
+
+/* Whether an element goes to device memory. Such a list is unsettled, and has this step. */
+bool ucp_list_writes_to_gpu(const struct ucp_put_list *list);
+ucs_status_t ucp_list_to_gpu_step(ucp_request_t *request);
 void ucp_list_free(ucp_ep_h ep, struct ucp_put_list *list);
 
 /* signal.c */

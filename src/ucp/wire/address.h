@@ -25,7 +25,8 @@ typedef struct __attribute__((packed)) {
     float latency;
     float bandwidth;
     uint8_t resource;
-    uint8_t md;
+    uint8_t md : 7;
+    uint8_t is_near_gpu : 1; /* no device that reaches the worker's GPU is nearer to it */
     uint8_t device_length;
     uint8_t iface_length;
     uint8_t bytes[]; /* the device's address, then the interface's */

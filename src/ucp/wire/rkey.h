@@ -30,8 +30,9 @@ typedef struct __attribute__((packed)) {
 } ucp_packed_rkey_t;
 
 typedef struct {
-    uint8_t md;
-    uint8_t component; /* a checksum of its name */
+    uint8_t md : 7;
+    uint8_t is_far : 1; /* another md is nearer to the GPU that has the region */
+    uint8_t component;  /* a checksum of its name */
     uint8_t length;
     uint8_t bytes[];
 } ucp_packed_md_key_t;

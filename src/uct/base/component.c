@@ -116,6 +116,16 @@ ucs_status_t uct_md_config_read(uct_component_h component, const char *env_prefi
     return uct_config_read(component->md_settings, env_prefix, (void **)config_p);
 }
 
+static void uct_md_add_device_types(uct_md_h md)
+{
+    for (ucs_memory_type_t type = 0; type < UCS_MEMORY_TYPE_LAST; type++) {
+        const uct_accel_t *accel = uct_ext_accel(type);
+        if (accel != NULL && (accel->pinned_types & UCS_BIT(type)) && md->ops->reaches(md, accel)) {
+            md->attr.cap.reg_mem_types |= UCS_BIT(type);
+        }
+    }
+}
+
 ucs_status_t uct_md_open(uct_component_h component, const char *name, const uct_md_config_t *config,
                          uct_md_h *md_p)
 {
@@ -123,7 +133,12 @@ ucs_status_t uct_md_open(uct_component_h component, const char *name, const uct_
         ucs_error("component %s has no memory domain '%s'", component->name, name);
         return UCS_ERR_NO_DEVICE;
     }
-    return component->md_open(component, name, ((const uct_config_t *)config)->values, md_p);
+    ucs_status_t status =
+        component->md_open(component, name, ((const uct_config_t *)config)->values, md_p);
+    if (status == UCS_OK && (*md_p)->ops->reaches != NULL) {
+        uct_md_add_device_types(*md_p);
+    }
+    return status;
 }
 
 static ucs_status_t uct_transport_list_devices(const uct_transport_t *transport, uct_md_h md,

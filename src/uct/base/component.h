@@ -8,7 +8,7 @@
 #include <uct/ext.h>
 
 /* Shows that a module is of the same release as libuct. Changes with these structs. */
-#define UCT_COMPONENT_MAGIC 0x3430746375574c00
+#define UCT_COMPONENT_MAGIC 0x3530746375574c00
 
 typedef struct uct_transport {
     const char *name;
@@ -32,6 +32,11 @@ struct uct_md_ops {
     ucs_status_t (*mem_reg)(uct_md_h md, void *address, size_t length, unsigned flags,
                             uct_mem_h *memh_p);
     ucs_status_t (*mem_dereg)(uct_md_h md, uct_mem_h memh);
+
+    /* Both or neither. Opening the md asks the first. For the second, see uct_ext_md_register(). */
+    bool (*reaches)(uct_md_h md, const uct_accel_t *accel);
+    ucs_status_t (*mem_reg_device)(uct_md_h md, const uct_accel_t *accel, void *address,
+                                   size_t length, unsigned flags, uct_mem_h *memh_p);
 
     /* *address_p is a hint, or binding with UCT_MD_MEM_FLAG_FIXED. *length_p may grow. */
     ucs_status_t (*mem_alloc)(uct_md_h md, void **address_p, size_t *length_p, unsigned flags,

@@ -62,6 +62,12 @@ void uct_ext_region_close(uct_md_h md, const uct_region_key_t *key)
     md->ops->region_close(md, key);
 }
 
+ucs_status_t uct_ext_ep_read_local(uct_ep_h ep, void *address, uct_mem_h memh,
+                                   uct_completion_t *comp)
+{
+    return uct_base_iface(ep->iface)->read_local(ep, address, memh, comp);
+}
+
 static const uct_driver_t *uct_ext_driver(uct_iface_h iface)
 {
     return uct_base_iface(iface)->driver;

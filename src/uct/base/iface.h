@@ -142,6 +142,9 @@ struct uct_base_iface {
     ucs_status_t (*put_sgl)(uct_ep_h ep, const uct_sgl_t *sgl, uct_completion_t *comp);
     size_t max_sgl_count;
 
+    /* A transport whose md may reach device memory sets this; see uct_ext_ep_read_local(). */
+    ucs_status_t (*read_local)(uct_ep_h ep, void *address, uct_mem_h memh, uct_completion_t *comp);
+
     /* A silent connection is probed after this long, and one that is dead is failed within about
      * four times as long. UCS_TIME_INFINITY for never. */
     ucs_time_t keepalive_ns;

@@ -31,10 +31,10 @@ ucs_status_t uct_md_query(uct_md_h md, uct_md_attr_t *attr)
     return UCS_OK;
 }
 
-ucs_status_t uct_md_mem_reg(uct_md_h md, void *address, size_t length, unsigned flags,
-                            uct_mem_h *memh_p)
+ucs_status_t uct_ext_md_register(uct_md_h md, ucs_memory_type_t type, void *address, size_t length,
+                                 unsigned flags, uct_mem_h *memh_p)
 {
-    if (!(md->attr.cap.flags & UCT_MD_FLAG_REG)) {
+    if (!(md->attr.cap.flags & UCT_MD_FLAG_REG) || !(md->attr.cap.reg_mem_types & UCS_BIT(type))) {
         return UCS_ERR_UNSUPPORTED;
     }
     if (address == NULL || length == 0) {
@@ -47,7 +47,19 @@ ucs_status_t uct_md_mem_reg(uct_md_h md, void *address, size_t length, unsigned 
         *memh_p = &uct_md_no_registration;
         return UCS_OK;
     }
-    return md->ops->mem_reg(md, address, length, flags, memh_p);
+    return type == UCS_MEMORY_TYPE_HOST
+               ? md->ops->mem_reg(md, address, length, flags, memh_p)
+               : md->ops->mem_reg_device(md, uct_ext_accel(type), address, length, flags, memh_p);
+}
+
+ucs_status_t uct_md_mem_reg(uct_md_h md, void *address, size_t length, unsigned flags,
+                            uct_mem_h *memh_p)
+{
+    const uint64_t types = md->attr.cap.reg_mem_types & ~UCS_BIT(UCS_MEMORY_TYPE_HOST);
+    ucs_sys_device_t device;
+
+    return uct_ext_md_register(md, uct_ext_accel_detect(types, address, &device), address, length,
+                               flags, memh_p);
 }
 
 ucs_status_t uct_md_mem_dereg(uct_md_h md, uct_mem_h memh)

@@ -57,7 +57,7 @@ void uct_cuda_contexts_release(void)
     }
 }
 
-static bool uct_cuda_context_current(uct_cuda_context_t *context)
+bool uct_cuda_context_current(uct_cuda_context_t *context)
 {
     return uct_cuda.cuCtxGetCurrent(&context->handle) == UCT_CUDA_SUCCESS &&
            context->handle != NULL && uct_cuda.cuCtxGetDevice(&context->device) == UCT_CUDA_SUCCESS;

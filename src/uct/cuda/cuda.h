@@ -22,6 +22,9 @@ bool uct_cuda_context_of(const void *buffer, uct_cuda_context_t *context, uct_cu
  */
 bool uct_cuda_context_choose(uct_cuda_context_t *context, uct_cuda_fault_t *fault);
 
+/* Returns false if the thread has no context. The id is not set. */
+bool uct_cuda_context_current(uct_cuda_context_t *context);
+
 bool uct_cuda_context_is_lost(const uct_cuda_context_t *context);
 
 /* Makes the context current, unless it is lost. After true, uct_cuda_leave() must follow. */
@@ -53,8 +56,10 @@ bool uct_cuda_span_of(const void *buffer, size_t length, uct_cuda_span_t *span,
 ucs_memory_type_t uct_cuda_detect(const void *buffer, ucs_sys_device_t *device_p);
 ucs_status_t uct_cuda_allocate(ucs_memory_type_t type, size_t length, void **buffer_p);
 void uct_cuda_free(void *buffer);
+ucs_sys_device_t uct_cuda_current_device(void);
 bool uct_cuda_find_extent(const void *buffer, size_t length, uct_accel_extent_t *extent);
-int uct_cuda_open_dmabuf(void *start, size_t length);
+uint64_t uct_cuda_allocation_id(const void *address);
+int uct_cuda_open_dmabuf(void *start, size_t length, size_t *offset_p);
 
 /* queue.c */
 

@@ -166,6 +166,19 @@ void uct_cuda_free(void *buffer)
     }
 }
 
+ucs_sys_device_t uct_cuda_current_device(void)
+{
+    uct_cuda_context_t context;
+    int count;
+
+    if (uct_cuda_context_current(&context)) {
+        return uct_cuda_sys_device(context.device);
+    }
+    return uct_cuda.cuDeviceGetCount(&count) == UCT_CUDA_SUCCESS && count == 1
+               ? uct_cuda_sys_device(0)
+               : UCS_SYS_DEVICE_ID_UNKNOWN;
+}
+
 bool uct_cuda_find_extent(const void *buffer, size_t length, uct_accel_extent_t *extent)
 {
     uct_cuda_context_t context;
@@ -184,14 +197,26 @@ bool uct_cuda_find_extent(const void *buffer, size_t length, uct_accel_extent_t 
     return is_found;
 }
 
-int uct_cuda_open_dmabuf(void *start, size_t length)
+uint64_t uct_cuda_allocation_id(const void *address)
 {
+    static const int name = UCT_CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    uint64_t id = 0;
+    void *value = &id;
+
+    return uct_cuda.cuPointerGetAttributes(1, &name, &value, address) == UCT_CUDA_SUCCESS ? id : 0;
+}
+
+/* The driver exports whole pages of the host's size. */
+int uct_cuda_open_dmabuf(void *start, size_t length, size_t *offset_p)
+{
+    const size_t page = ucs_sys_page_size(), offset = *offset_p = (uintptr_t)start % page;
     uct_cuda_context_t context;
     uct_cuda_fault_t fault;
     int fd = -1;
 
     if (uct_cuda_context_of(start, &context, &fault) && uct_cuda_enter(&context, &fault)) {
-        if (!UCT_CUDA_TRY(&fault, cuMemGetHandleForAddressRange, &fd, start, length,
+        if (!UCT_CUDA_TRY(&fault, cuMemGetHandleForAddressRange, &fd, (char *)start - offset,
+                          ucs_align_up(offset + length, page),
                           UCT_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)) {
             fd = -1;
         }

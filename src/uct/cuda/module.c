@@ -47,6 +47,10 @@ static unsigned uct_cuda_count_devices(void)
                : 0;
 }
 
+/* The kernel module, and the one that it has replaced. */
+static const char *const uct_cuda_peer_memory_files[] = {"/sys/module/nvidia_peermem/version",
+                                                         "/sys/module/nv_peer_mem/version", NULL};
+
 static const uct_accel_t uct_cuda_table = {
     .name = "cuda",
     .copy_name = "cuda_copy",
@@ -77,7 +81,11 @@ static const uct_accel_t uct_cuda_table = {
     .map = uct_cuda_map,
     .post_mapped_copy = uct_cuda_post_mapped_copy,
     .unmap = uct_cuda_unmap,
+    .pinned_types = UCS_BIT(UCS_MEMORY_TYPE_CUDA),
+    .peer_memory_files = uct_cuda_peer_memory_files,
+    .current_device = uct_cuda_current_device,
     .find_extent = uct_cuda_find_extent,
+    .allocation_id = uct_cuda_allocation_id,
     .open_dmabuf = uct_cuda_open_dmabuf};
 
 /* The module's one symbol, a uct_accel_load_t. */

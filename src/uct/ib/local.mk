@@ -7,6 +7,8 @@ moduleexec_LTLIBRARIES += src/uct/ib/libuct_ib.la
 src_uct_ib_libuct_ib_la_SOURCES = \
     src/uct/ib/component.c \
     src/uct/ib/device/address.h \
+    src/uct/ib/device/gpu.c \
+    src/uct/ib/device/gpu.h \
     src/uct/ib/device/md.c \
     src/uct/ib/device/md.h \
     src/uct/ib/device/port.c \

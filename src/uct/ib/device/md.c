@@ -1,5 +1,5 @@
 /* Opens a device, registers memory with it, and dispatches its asynchronous events. */
-#include <uct/ib/device/md.h>
+#include <uct/ib/device/gpu.h>
 
 #include <ucm/event.h>
 #include <ucs/async/async_fwd.h>
@@ -63,8 +63,8 @@ ucs_status_t uct_ib_md_error(const uct_ib_md_t *md, const char *what)
     return error == ENOMEM ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR;
 }
 
-/* PCIe relaxed ordering stays off, because a message could become visible before an earlier put. */
-static unsigned uct_ib_md_access(const uct_ib_md_t *md, unsigned flags)
+/* Host memory has no PCIe relaxed ordering: a message could be visible before an earlier put. */
+unsigned uct_ib_md_access(const uct_ib_md_t *md, unsigned flags)
 {
     unsigned access = 0;
 
@@ -159,7 +159,11 @@ static ucs_status_t uct_ib_md_mem_reg(uct_md_h tl_md, void *address, size_t leng
 
 static ucs_status_t uct_ib_md_mem_dereg(uct_md_h md, uct_mem_h memh)
 {
-    ucs_regcache_put(memh);
+    if (uct_ib_memh_is_gpu(memh)) {
+        uct_ib_gpu_deregister(memh);
+    } else {
+        ucs_regcache_put(memh);
+    }
     return UCS_OK;
 }
 
@@ -199,6 +203,8 @@ static void uct_ib_md_init_cache(uct_ib_md_t *md, const ucs_regcache_settings_t 
     pthread_once(&once, uct_ib_subscribe_to_memory_events);
     md->cache = (ucs_regcache_t){.pin = uct_ib_md_pin, .unpin = uct_ib_md_unpin};
     ucs_regcache_init(&md->cache, settings);
+    md->gpu_max_idle = settings->enable != UCS_NO ? settings->max_regions : 0;
+    md->gpu_max_size = settings->max_size == UCS_SIZE_AUTO ? SIZE_MAX : settings->max_size;
 
     /* Registering costs two firmware commands and pinning each page. A cache hit costs a lookup. */
     md->super.attr.reg_cost = (ucs_linear_func_t){.c = 20e-6, .m = 0.05e-9};
@@ -338,6 +344,7 @@ static void uct_ib_md_close(uct_md_h tl_md)
 {
     uct_ib_md_t *md = (uct_ib_md_t *)tl_md;
 
+    uct_ib_gpu_cleanup(md);
     ucs_regcache_cleanup(&md->cache);
     if (uct_ib_md_is_inherited(md)) {
         free(md);
@@ -395,6 +402,8 @@ ucs_status_t uct_ib_md_open(uct_component_h component, struct ibv_device *device
     static const uct_md_ops_t ops = {.close = uct_ib_md_close,
                                      .mem_reg = uct_ib_md_mem_reg,
                                      .mem_dereg = uct_ib_md_mem_dereg,
+                                     .reaches = uct_ib_gpu_is_reachable,
+                                     .mem_reg_device = uct_ib_gpu_register,
                                      .mkey_pack = uct_ib_md_mkey_pack};
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, uct_ib_prepare_for_forks);

@@ -27,6 +27,11 @@ typedef struct {
     double pci_bandwidth;
     ucs_regcache_t cache;
 
+    /* For GPU memory; see gpu.c. The bounds are those of the cache's idle regions. */
+    bool has_dmabuf;
+    unsigned gpu_max_idle;
+    size_t gpu_max_size;
+
     /*
      * Taken to post to a QP outside a thread domain, since it may share its doorbell register with
      * any other such QP. No other lock is taken while this one is held.
@@ -46,6 +51,9 @@ typedef struct {
 ucs_status_t uct_ib_md_open(uct_component_h component, struct ibv_device *device,
                             const ucs_regcache_settings_t *settings, uct_md_h *md_p);
 ucs_status_t uct_ib_rkey_unpack(const void *buffer, uct_rkey_bundle_t *bundle);
+
+/* Turns UCT_MD_MEM_ACCESS_* into IBV_ACCESS_*. */
+unsigned uct_ib_md_access(const uct_ib_md_t *md, unsigned flags);
 
 ucs_status_t uct_ib_md_add_handler(uct_ib_md_t *md, uct_ib_event_handler_t *handler);
 

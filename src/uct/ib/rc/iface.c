@@ -163,7 +163,8 @@ static ucs_status_t uct_rc_iface_open_queues(uct_rc_iface_t *iface)
     if (iface->receive_buffers == NULL) {
         return uct_ib_md_error(md, "register receive buffers");
     }
-    iface->flush_word = uct_ib_md_map(md, sizeof(uint64_t), IBV_ACCESS_REMOTE_READ);
+    iface->flush_word =
+        uct_ib_md_map(md, sizeof(uint64_t), IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
     if (iface->flush_word == NULL) {
         return uct_ib_md_error(md, "register the buffer for remote flushes");
     }

@@ -90,7 +90,7 @@ struct uct_rc_iface {
     struct ibv_cq *recv_cq;
     struct ibv_srq *srq;
     struct ibv_mr *receive_buffers;
-    struct ibv_mr *flush_word; /* the source and destination of read-backs; always 0 */
+    struct ibv_mr *flush_word; /* the source and sink of read-backs; its value is never used */
     unsigned num_receives;
     size_t buffer_stride;
     int wake_fd;  /* an eventfd, written when has_events is set */

@@ -277,6 +277,18 @@ static void uct_rc_post_read_back(uct_ib_tx_t *tx, uct_ib_sq_t *sq)
     uct_ib_request_post(tx, sq, &request, target, true);
 }
 
+/* Writing the byte to the peer's flush word, which nobody looks at, makes the device read it. */
+static ucs_status_t uct_rc_read_local(uct_ep_h tl_ep, void *address, uct_mem_h memh,
+                                      uct_completion_t *comp)
+{
+    uct_rc_ep_t *ep = (uct_rc_ep_t *)tl_ep;
+    const uct_iov_t iov = {address, 1, memh, .count = 1};
+
+    return uct_rc_ep_reserve(ep, UCT_IB_NEED_CALLERS_MEMORY)
+               ?: uct_rc_put_zcopy(tl_ep, &iov, 1, ep->conn->flush_word.address,
+                                   ep->conn->flush_word.rkey, comp);
+}
+
 /* ---- Lists of puts ---- */
 
 /* Also adds the number of elements that are not empty to *slots. */
@@ -376,6 +388,7 @@ static void uct_rc_add_send_ops(uct_base_iface_t *iface)
 
     ((uct_rc_iface_t *)iface)->tx.post_read_back = uct_rc_post_read_back;
     iface->put_sgl = uct_rc_put_sgl;
+    iface->read_local = uct_rc_read_local;
     ops->ep_am_short = uct_rc_am_short;
     ops->ep_am_short_iov = uct_rc_am_short_iov;
     ops->ep_am_bcopy = uct_rc_am_bcopy;
