@@ -1,6 +1,7 @@
 // Compiles only if the module's own declarations of the driver agree with the toolkit's cuda.h.
 #include <uct/cuda/driver.h> // first, since cuda.h makes macros of the functions' names
 
+#ifdef REAL_HEADER // the linters have no toolkit
 #include <cuda.h>
 
 #include <string_view>
@@ -40,3 +41,4 @@ constexpr bool alike(uct_cuda_result_t (*)(Ours...), CUresult (*)(Theirs...))
     static_assert(std::string_view(EXPANDED(name)) == #name #suffix, "the version of " #name);     \
     static_assert(alike((uct_cuda_result_t(*)(__VA_ARGS__)) nullptr, decltype(&name){}), #name);
 UCT_CUDA_FUNCTIONS(SAME_FUNCTION)
+#endif

@@ -192,7 +192,7 @@ CASE(a_batch_of_small_puts_or_gets_waits_once, IPC | SHM | TCP)
 {
     const size_t piece = KIB, length = BATCH * piece;
     char *buffer = allocate(DEVICE, length);
-    ucs_status_ptr_t requests[BATCH];
+    ucs_status_ptr_t requests[BATCH] = {0};
     window_t window;
 
     for (op_t op = PUT; op <= GET; op++) {

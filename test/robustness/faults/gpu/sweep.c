@@ -30,9 +30,12 @@ static const char *const releasers[] = {"cuCtxPopCurrent",     "cuDevicePrimaryC
                                         "cuMemUnmap",          "cuStreamDestroy"};
 
 static struct {
-    uint64_t calls[COUNT_OF(functions)]; /* these four are those of the first pair's faulty side */
+    /* What the faulty side has called, and kept, in the first pair. */
+    uint64_t calls[COUNT_OF(functions)];
     census_t census;
     long blocks, pages;
+
+    /* Of the present pair. */
     _Atomic unsigned failed_send; /* its tag */
     _Atomic bool has_error, was_injected;
 } * shared;
@@ -290,7 +293,9 @@ static void try_calls(const char *function, const site_t *site, uint64_t count)
     trial.function = function;
     trial.site = site;
     for (trial.nth = 1; trial.nth <= count; trial.nth++) {
-        shared->failed_send = shared->has_error = shared->was_injected = 0;
+        shared->failed_send = 0;
+        shared->has_error = false;
+        shared->was_injected = false;
         if (run_pair(run_trial) == 0) {
             ++*(!shared->was_injected ? &unreached : shared->has_error ? &reported : &survived);
             continue;
