@@ -30,6 +30,10 @@ const char *uct_cuda_result_text(uct_cuda_result_t result)
 {
     const char *text = NULL;
 
+    /* The stub cannot describe even its own error. */
+    if (result == UCT_CUDA_ERROR_STUB_LIBRARY) {
+        return "libcuda.so.1 is the toolkit's stub";
+    }
     uct_cuda.cuGetErrorString(result, &text);
     return text ?: "an unknown error";
 }
