@@ -331,11 +331,8 @@ static void info_print_accel(info_listing_t *listing, const uct_accel_t *accel, 
     puts("#           only UCP can use this transport\n#");
 }
 
-static void info_print_accels(info_listing_t *listing)
+static void info_print_accels(info_listing_t *listing, uint64_t types)
 {
-    uint64_t types;
-
-    info_check(uct_ext_accels_load(&types), "load the modules for GPUs");
     while (types != 0) {
         const uct_accel_t *accel = uct_ext_accel(__builtin_ctzl(types));
 
@@ -351,9 +348,14 @@ void info_print_devices(void)
 {
     const char *transport = info_option("transport");
     info_listing_t listing = {.transport = transport, .device_types = info_device_types()};
+    uint64_t device_memory_types = 0;
     ucs_async_context_t *async;
     ucs_status_t status;
 
+    /* A domain lists only the types whose modules were loaded when it was opened. */
+    if (uct_ext_is_compatible()) {
+        info_check(uct_ext_accels_load(&device_memory_types), "load the modules for GPUs");
+    }
     info_check(ucs_async_context_create(UCS_ASYNC_MODE_THREAD_SPINLOCK, &async),
                "create an async context");
     info_check(uct_worker_create(async, UCS_THREAD_MODE_SINGLE, &listing.worker),
@@ -361,9 +363,7 @@ void info_print_devices(void)
     status = tools_domains_walk(info_visit_domain, &listing);
     uct_worker_destroy(listing.worker);
     ucs_async_context_destroy(async);
-    if (uct_ext_is_compatible()) {
-        info_print_accels(&listing);
-    }
+    info_print_accels(&listing, device_memory_types);
 
     if (status != UCS_OK) {
         printf("# < failed to open a memory domain: %s >\n", ucs_status_string(status));

@@ -141,7 +141,6 @@ static bool doctor_uses_rdma(const tools_domain_t *domain, const char *chosen)
 
 static bool doctor_check_adapter(const tools_domain_t *domain, void *arg)
 {
-    const char *loss = "so its data goes through host memory";
     const char *cure = "load the nvidia_peermem module, or use NVIDIA's open kernel driver on "
                        "Linux 5.12 or later";
     doctor_direct_t *direct = arg;
@@ -154,16 +153,17 @@ static bool doctor_check_adapter(const tools_domain_t *domain, void *arg)
     direct->adapters++;
     info_check(uct_md_query(domain->md, &attr), "query a memory domain");
     if (!(attr.cap.reg_mem_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA))) {
-        doctor_find(DOCTOR_WARNING, "%s cannot reach GPU memory, %s", domain->name, loss);
+        doctor_find(DOCTOR_WARNING,
+                    "%s cannot reach GPU memory, so its data goes through host memory",
+                    domain->name);
         doctor_cure("%s", cure);
         return false;
     }
 
     doctor_take_log();
-    if (uct_md_mem_reg(domain->md, direct->buffer, DOCTOR_GPU_BYTES, UCT_MD_MEM_ACCESS_RMA,
-                       &memh) != UCS_OK) {
-        doctor_find(DOCTOR_WARNING, "%s fails to register GPU memory, %s: %s", domain->name, loss,
-                    doctor_take_log());
+    if (uct_ext_md_register(domain->md, UCS_MEMORY_TYPE_CUDA, direct->buffer, DOCTOR_GPU_BYTES,
+                            UCT_MD_MEM_ACCESS_RMA, &memh) != UCS_OK) {
+        doctor_find(DOCTOR_WARNING, "the trial on %s fails: %s", domain->name, doctor_take_log());
         doctor_cure("%s", cure);
         return false;
     }

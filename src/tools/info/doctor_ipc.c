@@ -104,7 +104,8 @@ static const char *doctor_take_offer(const doctor_offer_t *offer, void *buffer)
     }
     void *source = accel->map(queue, &offer->key, (uintptr_t)offer->buffer, sizeof(data), &mapping);
     bool is_copied = source != NULL &&
-                     accel->post_copy(queue, buffer, source, sizeof(data)) == UCS_OK &&
+                     accel->post_mapped_copy(queue, mapping, &offer->key, buffer, source,
+                                             sizeof(data)) == UCS_OK &&
                      accel->post_mark(queue) && accel->take_mark(queue, true) == UCS_OK &&
                      accel->copy_now(buffer, data, sizeof(data), true) == UCS_OK;
     if (source != NULL) {

@@ -115,10 +115,24 @@ END
     verifies 4 -t ucp_am_bw -m cuda -s 8k
 }
 
+# gpus_cross_rdma WITH-MODEL: the server is started within the fabric too.
+gpus_cross_rdma() {
+    printf '%s\n' 'tag -t tag_bw -s 1m' 'put -t ucp_put_lat -s 100k' 'get -t ucp_get -s 100k' \
+        'add -t ucp_fadd' 'signal -t ucp_put_signal_lat -s 100k' >lines
+    UCX_TLS=rc,cuda_copy UCX_NET_DEVICES=mlx5_0:1 UCX_PROTO_INFO=used MLX5_MODEL_PEERMEM=1 "$@" bash -c \
+        "'$perftest' >server.out & '$perftest' 127.0.0.1 -b lines -m cuda -n 4 -w 0 -V -v && wait \$!" >client.out
+    [ "$(grep -cE '^[a-z]+, +4,' client.out)" = 5 ] || fail "$(cat client.out)"
+    fails grep -E 'UCX +(ERROR|WARN)' client.out server.out
+    grep -E -A 6 ' (from|into) cuda memory' client.out >tables
+    contains tables 'inf \| rendezvous zero-copy .*\| rc_mlx5/mlx5_0:1 +\|'
+    contains tables 'inf \| one-sided zero-copy +\| rc_mlx5/mlx5_0:1 +\|'
+}
+
 for pair in self/cuda sm/cuda sm/host,cuda sm/cuda,host sm/cuda-managed tcp/cuda; do
     check "GPU: every UCP test with -m ${pair#*/} over ${pair%/*}" 60 \
         on_gpus every_test_verifies "${pair%/*}" "${pair#*/}"
 done
+check "GPU: tests run over GPUDirect RDMA" 60 on_gpus on_model gpus_cross_rdma
 check "GPU: lists, handles, sleep and threads" 60 on_gpus gpu_options_work
 check "GPU: -m SEND,RECV places the buffers" 20 on_gpus types_are_placed
 check "GPU: -V finds a lost get" 20 on_gpus finds_fault "byte . of payload 4 " -t ucp_get -m cuda
@@ -201,6 +215,19 @@ doctor_is_content_without_gpus() {
     done
 }
 
+# doctor_tries_gpudirect WITH-MODEL
+doctor_tries_gpudirect() {
+    finds WARNING 'GPUDirect: mlx5_0 cannot reach GPU memory' nvidia_peermem "$WITH_DRIVER" "$@"
+    export MLX5_MODEL_PEERMEM=1
+    examine 0 "$WITH_DRIVER" "$@"
+    contains shown '^ok +GPUDirect: mlx5_0 registers GPU memory$'
+    MLX5_MODEL_GPU_PIN_LIMIT=1 finds WARNING 'GPUDirect: the trial on mlx5_0 .*BAR' nvidia_peermem \
+        "$WITH_DRIVER" "$@"
+    "$@" "$info" -d -t rc_mlx5 >shown
+    contains shown 'memory types: .*cuda \(reg\)'
+}
+
+check "GPU: --doctor tries GPUDirect" 30 on_gpus on_model doctor_tries_gpudirect
 check "GPU: --doctor finds nothing on a healthy host" 30 on_gpus doctor_is_content_with_gpus
 check "GPU: --doctor finds nothing on a host without one" 30 on_gpus doctor_is_content_without_gpus
 while IFS='|' read -r level finding cure spoiler; do
