@@ -200,3 +200,28 @@ CASE(a_get_is_refused_after_unmap, IPC | HANDLES_ERRORS)
 {
     expect_refusal_after_unmap(GET);
 }
+
+CASE(no_put_lands_after_unmap_has_returned, IPC | NEEDS_MODEL | HANDLES_ERRORS)
+{
+    char *buffer = allocate(DEVICE, LARGE);
+    ucs_status_ptr_t put = NULL;
+    window_t window;
+
+    fill(buffer, LARGE, me);
+    OK(open_window(&window, SINK, ep, buffer, LARGE));
+    if (me == SOURCE) {
+        hold_copies_for(100);
+        put = ucp_put_nbx(ep, buffer, LARGE, window.address, window.rkey, &plain);
+        EXPECT_THAT(NOW(IPC_COPIES), ==, 1);
+    }
+    idle_barrier();
+    if (me == SINK) {
+        OK(ucp_mem_unmap(context, window.memh));
+        window.memh = NULL;
+        fill(buffer, LARGE, 2);
+    }
+    idle_barrier();
+    finish(put);
+    close_window(&window);
+    EXPECT(holds(buffer, LARGE, me == SINK ? 2 : SOURCE));
+}
