@@ -60,6 +60,10 @@ typedef struct {
     /* Starts the driver, which is slow, but creates no context. Logs nothing. */
     unsigned (*count_devices)(void);
 
+    /* Optional. Whether UCX's CPUs would copy small buffers on this host, and so send them eagerly.
+     */
+    bool (*is_eager_on_ucx)(void);
+
     /* Asks the driver once. Sets *device_p unless the result is UCS_MEMORY_TYPE_HOST. */
     ucs_memory_type_t (*detect)(const void *buffer, ucs_sys_device_t *device_p);
 

@@ -149,6 +149,9 @@ static void ucp_lane_config_set_accels(ucp_context_h context, ucp_lane_config_t 
         if (accel->grant != NULL && (is_mapped || config->key.is_loopback)) {
             config->model.direct_types |= UCS_BIT(type);
         }
+        if (accel->is_eager_on_ucx != NULL && accel->is_eager_on_ucx()) {
+            config->model.gpu_rndv_floor = UCP_EAGER_GPU_BY_CPU;
+        }
     }
 }
 
@@ -172,13 +175,13 @@ void ucp_tables_init(ucp_worker_h worker, ucp_lane_config_t *config)
     model->rndv_overhead = ucs_min(ucs_max(settings->rndv_overhead, 0.0), 1.0);
     model->copy_bandwidth =
         settings->copy_bandwidth > 0 ? settings->copy_bandwidth : UCP_DEFAULT_COPY_BANDWIDTH;
-    ucp_lane_config_set_accels(worker->context, config);
     model->copy_threshold = settings->copy_threshold;
     model->zcopy_threshold = settings->zcopy_threshold;
     model->rndv_threshold =
         config->key.is_same_host ? settings->rndv_threshold.intra : settings->rndv_threshold.inter;
     model->fast_rndv_floor = settings->fast_rndv_floor;
     ucp_lane_config_set_eager_sizes(config);
+    ucp_lane_config_set_accels(worker->context, config);
     model->scheme = ucp_settings_rndv_scheme(settings);
 
     for (ucp_operation_t operation = 0; operation < UCP_OPERATION_COUNT; operation++) {

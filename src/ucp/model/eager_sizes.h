@@ -21,7 +21,14 @@
 #define UCP_EAGER_GPU_ON_TCP      1536UL        /* [1,289] */
 #define UCP_EAGER_GPU_FAST_ON_TCP (24 * 1024UL) /* [23,033] */
 
-/* Where a NIC reaches device memory. UCX's size for that has not been seen, so this is a guess. */
+/* With gdrcopy, UCX's CPUs copy small device buffers. Its size has not been seen: this is a guess.
+ */
+#define UCP_EAGER_GPU_BY_CPU 8257UL
+
+/*
+ * The same holds where a NIC reaches device memory. Up to UCP_EAGER_ON_RDMA, which covers a UCX
+ * that cannot register the memory, a send then needs no receive.
+ */
 #define UCP_EAGER_GPU_ON_RDMA 8257UL
 
 /*

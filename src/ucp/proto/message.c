@@ -89,7 +89,10 @@ static ucp_message_limits_t ucp_message_device_limits(const ucp_request_t *reque
         return (ucp_message_limits_t){
             ucs_max(ucp_message_is_tcp_on_ucx(request) ? on_tcp : 0, at_once), 0};
     } else if (proto != UCP_PROTO_RNDV_GPU && proto != UCP_PROTO_RNDV_MESSAGE) {
-        return ucp_message_host_limits(request); /* a NIC reaches the buffer */
+        ucp_message_limits_t limits =
+            ucp_message_host_limits(request); /* a NIC reaches the buffer */
+        limits.buffered = ucs_max(limits.buffered, UCP_EAGER_ON_RDMA);
+        return limits;
     } else if (!is_fast) {
         return (ucp_message_limits_t){UCP_EAGER_IF_COPIED, config->buffered_limit};
     }

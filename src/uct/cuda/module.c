@@ -4,6 +4,7 @@
 #include <uct/ext.h>
 
 #include <pthread.h>
+#include <unistd.h>
 
 static pthread_mutex_t uct_cuda_users_lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned uct_cuda_users;
@@ -51,6 +52,11 @@ static unsigned uct_cuda_count_devices(void)
 static const char *const uct_cuda_peer_memory_files[] = {"/sys/module/nvidia_peermem/version",
                                                          "/sys/module/nv_peer_mem/version", NULL};
 
+static bool uct_cuda_has_gdrcopy(void)
+{
+    return access("/dev/gdrdrv", F_OK) == 0;
+}
+
 static const uct_accel_t uct_cuda_table = {
     .name = "cuda",
     .copy_name = "cuda_copy",
@@ -63,6 +69,7 @@ static const uct_accel_t uct_cuda_table = {
     .open = uct_cuda_open,
     .close = uct_cuda_close,
     .count_devices = uct_cuda_count_devices,
+    .is_eager_on_ucx = uct_cuda_has_gdrcopy,
     .detect = uct_cuda_detect,
     .allocate = uct_cuda_allocate,
     .free = uct_cuda_free,
