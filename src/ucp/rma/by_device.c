@@ -260,6 +260,7 @@ static ucs_status_t ucp_rma_by_device(ucp_request_t *request)
     const ucp_rma_op_t *op = ucp_rma_op(request);
     ucp_ep_h ep = request->ep;
     ucp_proto_t proto = op->proto;
+    ucp_lanes_t lanes = request->transfer.lanes; /* a failed registration clears them */
     ucp_step_t step;
 
     if (ucp_channel_keeps_transfers(ep)) {
@@ -275,7 +276,7 @@ static ucs_status_t ucp_rma_by_device(ucp_request_t *request)
     } else if (ucp_data_is_plain(&request->data) || op->rkey == NULL) {
         step = ucp_rma_copy_step;
         proto = proto == UCP_PROTO_RMA_ZCOPY ? UCP_PROTO_RMA_COPY : proto;
-        request->transfer.lanes = UCS_BIT(ucp_lanes_first(request->transfer.lanes));
+        request->transfer.lanes = UCS_BIT(ucp_lanes_first(lanes));
     } else {
         return ucp_rma_by_message(request);
     }
