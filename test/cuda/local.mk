@@ -44,6 +44,11 @@ test_cuda_libcudart_la_LDFLAGS = $(cuda_model_ldflags) -version-info 13 -Wl,--de
 test_cuda_libnvidia_ml_la_SOURCES = test/cuda/nvml.c
 test_cuda_libnvidia_ml_la_LDFLAGS = $(cuda_model_ldflags) -version-info 1
 
+# GPU buffers for the library's tests.
+check_LTLIBRARIES += test/cuda/libbuffers.la
+test_cuda_libbuffers_la_SOURCES = test/cuda/buffers.c test/cuda/buffers.h
+test_cuda_libbuffers_la_LIBADD  = -ldl
+
 test_cuda_probe_SOURCES = test/cuda/probe.c
 test_cuda_probe_LDADD   = -ldl
 

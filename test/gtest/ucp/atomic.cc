@@ -57,11 +57,12 @@ protected:
     static uint64_t word(const Window &window)
     {
         uint64_t value;
-        memcpy(&value, window.base, sizeof(value));
+        memcpy(&value, window.read(0, sizeof(value)).data(), sizeof(value));
         return value;
     }
 };
-RUN_OVER(Atomic, every_transport() + foreign(every_transport(), {ORIGIN}));
+RUN_OVER(Atomic, every_transport() + foreign(every_transport(), {ORIGIN}) +
+                     foreign(only({"shm", "rc_mlx5"}), {BOTH}));
 
 TEST_P(Atomic, EveryOperationWorksAtBothWidthsOnAPeerAndOnOneself)
 {

@@ -184,18 +184,28 @@ static uct_accel_t make_accel()
 
 static bool wants_foreign_memory()
 {
-    return getenv("TEST_FOREIGN_MEMORY") != nullptr;
+    return getenv("TEST_FOREIGN_MEMORY") != nullptr || wants_gpu_memory();
 }
 
 bool has_foreign_memory()
 {
     static const uct_accel_t accel = make_accel();
 
+    if (wants_gpu_memory()) {
+        return has_gpu_memory();
+    }
     if (!wants_foreign_memory() || uct_ext_accel_add == nullptr) {
         return false;
     }
     ok(uct_ext_accel_add(&accel));
     return true;
+}
+
+std::string foreign_tls()
+{
+    return !has_foreign_memory() ? ""
+           : wants_gpu_memory()  ? std::string(",") + gpu_transports()
+                                 : ",foreign";
 }
 
 Transports foreign(const Transports &transports, const std::vector<Sides> &sides)
@@ -218,8 +228,13 @@ Transports foreign_transports()
     return foreign(every_transport()) + foreign(two_rails({"tcp", "rc_mlx5"}), {ORIGIN, TARGET});
 }
 
-ForeignBuffer::ForeignBuffer(const void *contents, size_t size) : size(size)
+ForeignBuffer::ForeignBuffer(const void *contents, size_t size, Sides side) : size(size)
 {
+    if (wants_gpu_memory()) {
+        address = cuda.emplace(gpu_kind_of(side), size).address;
+        write(0, contents, size);
+        return;
+    }
     const std::lock_guard guard(arena().lock);
     const size_t block = Arena::block_size(size);
     std::vector<size_t> &offsets = arena().free_offsets[block];
@@ -233,7 +248,7 @@ ForeignBuffer::ForeignBuffer(const void *contents, size_t size) : size(size)
     view = arena().views + offsets.back();
     offsets.pop_back();
     arena().live[address] = this;
-    std::copy_n(static_cast<const uint8_t *>(contents), size, view);
+    write(0, contents, size);
 }
 
 ForeignBuffer::ForeignBuffer(const Bytes &contents)
@@ -243,6 +258,9 @@ ForeignBuffer::ForeignBuffer(const Bytes &contents)
 
 ForeignBuffer::~ForeignBuffer()
 {
+    if (cuda) {
+        return;
+    }
     const std::lock_guard guard(arena().lock);
     arena().live.erase(address);
     arena().free_offsets[Arena::block_size(size)].push_back(address - arena().addresses);
@@ -253,9 +271,38 @@ Data ForeignBuffer::data() const
     return {address, size, 0};
 }
 
+ucs_memory_type_t ForeignBuffer::type() const
+{
+    return cuda ? memory_type_of(cuda->kind) : FOREIGN;
+}
+
 Bytes ForeignBuffer::read() const
 {
-    return bytes_at(view, size);
+    Bytes bytes(size);
+    read(0, bytes.data(), size);
+    return bytes;
+}
+
+void ForeignBuffer::read(size_t offset, void *bytes, size_t length) const
+{
+    if (cuda) {
+        gpu_read(&*cuda, offset, bytes, length);
+    } else {
+        std::copy_n(view + offset, length, static_cast<uint8_t *>(bytes));
+    }
+}
+
+void ForeignBuffer::write(size_t offset, const void *bytes, size_t length) const
+{
+    if (cuda) {
+        gpu_write(&*cuda, offset, bytes, length);
+    } else {
+        std::copy_n(static_cast<const uint8_t *>(bytes), length, view + offset);
+    }
+}
+
+Staging::Staging(Sides side) : side(side)
+{
 }
 
 void *Staging::add(const void *buffer, size_t size, bool is_written)
@@ -263,7 +310,7 @@ void *Staging::add(const void *buffer, size_t size, bool is_written)
     if (buffer == nullptr) {
         return nullptr;
     }
-    const ForeignBuffer &staged = buffers.emplace_back(buffer, size);
+    const ForeignBuffer &staged = buffers.emplace_back(buffer, size, side);
     if (is_written) {
         written.emplace_back(const_cast<void *>(buffer), &staged);
     }
@@ -293,7 +340,7 @@ void Staging::add_hint(ucp_context_h context, ucp_request_param_t &param)
 
     if (turn == 1 && !buffers.empty()) {
         param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
-        param.memory_type = FOREIGN;
+        param.memory_type = buffers[0].type();
     } else if (turn == 2 && buffers.size() == 1 && context != nullptr) {
         const ucp_mem_map_params_t params = map_params(buffers[0].address, buffers[0].size);
         ok(ucp_mem_map(context, &params, &memh));
@@ -308,7 +355,7 @@ void Staging::finish(ucs_status_t status)
     /* A test may give a receive that it will cancel the same buffer as another. */
     if (status != UCS_ERR_CANCELED) {
         for (const auto &[host, staged] : written) {
-            std::copy_n(staged->view, staged->size, static_cast<uint8_t *>(host));
+            staged->read(0, host, staged->size);
         }
     }
     if (memh != nullptr) {

@@ -175,7 +175,7 @@ ucs_status_t create_context(const Settings &settings, const ucp_params_t &params
     for (const auto &[name, value] : settings) {
         const bool is_list =
             strcmp(name, "TLS") == 0 && value[0] != '^' && strcmp(value, "all") != 0;
-        const std::string more = is_list && has_foreign_memory() ? ",foreign" : "";
+        const std::string more = is_list ? foreign_tls() : "";
         ok(ucp_config_modify(config, name, (value + more).c_str()));
     }
     ucs_status_t status = ucp_init(&params, config, context);
@@ -355,6 +355,7 @@ void Ucp::TearDown()
     if (!HasFailure()) {
         remove_nodes();
     }
+    check_cuda_model();
 }
 
 void Unopened::SetUp()
@@ -372,7 +373,8 @@ void Unopened::SetUp()
         GTEST_SKIP() << "there is no second link";
     }
     if (GetParam().foreign_sides && !has_foreign_memory()) {
-        GTEST_SKIP() << "the library takes no new memory type";
+        GTEST_SKIP() << (wants_gpu_memory() ? "there is no GPU"
+                                            : "the library takes no new memory type");
     }
     if (GetParam().label.find(RNDV_BOTH.label) != std::string::npos && is_stock()) {
         GTEST_SKIP() << "stock UCX has no shared copy";

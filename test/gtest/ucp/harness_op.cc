@@ -67,7 +67,7 @@ bool Op::begin_staging(Sides side)
     if (!is_foreign(side) || staging != nullptr || (param.op_attr_mask & UCP_OP_ATTR_FIELD_MEMH)) {
         return false;
     }
-    staging = std::make_shared<Staging>();
+    staging = std::make_shared<Staging>(side);
     return true;
 }
 

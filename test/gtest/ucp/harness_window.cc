@@ -40,13 +40,14 @@ Window::Window(const Node &owner, ucp_ep_h ep, size_t size, unsigned flags)
     : context(owner.context), heap(flags & UCP_MEM_MAP_ALLOCATE ? 0 : size)
 {
     if (is_foreign(TARGET) && !(flags & (UCP_MEM_MAP_ALLOCATE | FOR_ATOMICS))) {
-        foreign = std::make_shared<ForeignBuffer>(heap);
+        std::fill(heap.begin(), heap.end(), JUNK);
+        foreign = std::make_shared<ForeignBuffer>(heap.data(), size, TARGET);
         map(ep, map_params(foreign->address, size, flags));
         base = foreign->view;
     } else {
         map(ep, map_params(heap.data(), size, flags & ~FOR_ATOMICS));
+        std::fill_n(base, size, JUNK);
     }
-    std::fill_n(base, size, JUNK);
 }
 
 Window::Window(const Node &owner, ucp_ep_h ep, const ucp_mem_map_params_t &params)
@@ -82,12 +83,21 @@ uint64_t Window::at(size_t offset) const
 
 Bytes Window::read(size_t offset, size_t size) const
 {
-    return bytes_at(base + offset, size);
+    if (foreign == nullptr) {
+        return bytes_at(base + offset, size);
+    }
+    Bytes bytes(size);
+    foreign->read(offset, bytes.data(), size);
+    return bytes;
 }
 
 void Window::write(size_t offset, const Bytes &bytes) const
 {
-    std::copy(bytes.begin(), bytes.end(), base + offset);
+    if (foreign != nullptr) {
+        foreign->write(offset, bytes.data(), bytes.size());
+    } else {
+        std::copy(bytes.begin(), bytes.end(), base + offset);
+    }
 }
 
 uint64_t *Window::word(size_t offset) const

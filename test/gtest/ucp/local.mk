@@ -17,6 +17,9 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/flood.cc \
     test/gtest/ucp/foreign.cc \
     test/gtest/ucp/foreign.h \
+    test/gtest/ucp/gpu.cc \
+    test/gtest/ucp/gpu_memory.cc \
+    test/gtest/ucp/gpu_memory.h \
     test/gtest/ucp/harness.cc \
     test/gtest/ucp/harness.h \
     test/gtest/ucp/harness_op.cc \
@@ -43,7 +46,7 @@ test_gtest_test_ucp_SOURCES = \
     test/gtest/ucp/signal.cc \
     test/gtest/ucp/tag.cc \
     test/gtest/ucp/worker.cc
-test_gtest_test_ucp_LDADD = libucp.la libuct.la libucs.la -lgtest -ldl
+test_gtest_test_ucp_LDADD = test/cuda/libbuffers.la libucp.la libuct.la libucs.la -lgtest -ldl
 # A real program rather than a wrapper script, with a RUNPATH, which LD_LIBRARY_PATH overrides.
 test_gtest_test_ucp_LDFLAGS = -no-install -Wl,--enable-new-dtags
 endif

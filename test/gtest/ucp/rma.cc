@@ -245,10 +245,11 @@ TEST_P(RmaData, PutAndGetMoveExactlyTheirBytes)
             std::fill(sent.begin(), sent.end(), 0);
             Op().flush(ep).finish();
             same(pattern(size, size), window.read(offset, size));
-            require(window.base[offset - 1] == JUNK && window.base[offset + size] == JUNK,
+            require(window.read(offset - 1, 1)[0] == JUNK &&
+                        window.read(offset + size, 1)[0] == JUNK,
                     "a put stays within its range");
 
-            window.base[offset + size] = 0;
+            window.write(offset + size, {0});
             Op().get(ep, {got.data(), size, 0}, window.at(offset), window.key).finish();
             same(pattern(size, size), slice(got, 0, size));
             require(got[size] == JUNK, "a get stays within its buffer");
