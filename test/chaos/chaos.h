@@ -1,6 +1,7 @@
 /*
  * Four processes mix every operation while peers die and links break. A seed fixes the bed, the
- * faults and each process's dice, but not the timing.
+ * faults and each process's dice, but not the timing. In every fourth seed, many buffers and
+ * windows are in the memory of the software CUDA driver.
  *
  * A run has a few rounds. In each, every pair connects anew, works, meets one fault, and closes.
  * The processes share a ledger outside the library: a sender writes down each message before it
@@ -11,6 +12,7 @@
 #define TEST_CHAOS_H
 
 #include "../clients/client.h"
+#include "../cuda/buffers.h"
 #include "dice.h"
 
 #include <stdbool.h>
@@ -65,7 +67,7 @@ typedef struct {
 typedef struct {
     unsigned seed;
     bed_t bed;
-    bool has_two_rails, has_failover, has_nic_atomics, is_tight, sleeps;
+    bool has_two_rails, has_failover, has_nic_atomics, is_tight, sleeps, has_gpu;
     char settings[512]; /* NAME=VALUE, with a space behind each */
     fault_t faults[ROUNDS];
 } plan_t;
@@ -107,6 +109,7 @@ typedef struct {
     struct {
         char address[BLOB_SIZE], key[BLOB_SIZE];
         uint64_t window;
+        struct gpu_export gpu_window; /* its size is 0 if the window is in host memory */
         pid_t pid;
     } cards[RANKS];
     _Alignas(4096) window_t windows[RANKS]; /* unless the library allocates one */
@@ -131,7 +134,7 @@ typedef struct {
     unsigned stream_receives;
 
     ucp_rkey_h key;
-    const uint8_t *view; /* of the peer's window, past the library */
+    struct gpu_buffer view; /* of the peer's window, past the library */
     write_t writes[MAX_WRITES];
     unsigned write_count, landed, adds[2], confirmed_adds[2];
     bool flush_has_failed;
@@ -156,6 +159,7 @@ typedef struct op {
 
     uint8_t *buffer; /* all 0 outside the first `used` bytes, and there too once it is done */
     size_t size, used;
+    struct gpu_buffer on_gpu; /* if it has an address, the library gets this copy of the buffer */
     ucp_dt_iov_t iov[4];
     int open_states; /* of a generic datatype */
     const uint8_t *expected;
@@ -210,6 +214,9 @@ void require_bytes(const char *what, const uint8_t *got, const uint8_t *expected
 
 /* With a buffer of this size, which holds `bytes` unless that is NULL. */
 op_t *op_new(const char *name, link_t *link, size_t size, const uint8_t *bytes);
+
+/* Gives the buffer's address, or in a GPU seed often that of a copy in CUDA memory. */
+uint8_t *op_place(op_t *op);
 
 /* Gives the buffer as a call takes it: plain, or now and then as an IOV or a generic datatype. */
 void *op_data(op_t *op, size_t *count);

@@ -77,13 +77,15 @@ static void judge_failed_wqes(int log)
     }
 }
 
-/* A harmed endpoint may fail, but not over a message that it takes for nonsense. */
+/* A harmed endpoint may fail, but not over a message that it takes for nonsense, nor by misusing
+ * the CUDA driver. */
 static void judge_log(FILE *log)
 {
     char line[1024];
 
     for (rewind(log); fgets(line, sizeof(line), log) != NULL;) {
-        ledger->has_failed |= strstr(line, "the peer sent") != NULL;
+        ledger->has_failed |=
+            strstr(line, "the peer sent") != NULL || strstr(line, "cuda-model: misuse") != NULL;
     }
     for (rewind(log); ledger->has_failed && fgets(line, sizeof(line), log) != NULL;) {
         printf("    %s", line);

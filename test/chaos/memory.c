@@ -24,13 +24,26 @@ static ucp_mem_h region;
 static size_t heap_used[RANKS];
 static unsigned worker_flushes;
 
+static struct gpu_buffer open_gpu_window(void)
+{
+    const struct gpu_buffer window = gpu_allocate(GPU_KIND_DEVICE, 0, sizeof(window_t));
+
+    gpu_write(&window, 0, take_zeros(window.size), window.size);
+    ledger->cards[rank].gpu_window = gpu_export(&window);
+    return window;
+}
+
 void memory_init(void)
 {
-    const bool allocates = plan.bed == BED_SHM && roll(2);
+    const bool is_on_gpu = plan.has_gpu && roll(3) > 0;
+    const bool allocates = !is_on_gpu && plan.bed == BED_SHM && roll(2);
+    struct gpu_buffer window =
+        is_on_gpu ? open_gpu_window()
+                  : (struct gpu_buffer){.address = (uint8_t *)&ledger->windows[rank]};
     ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
                                                  UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                                                  UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-                                   .address = allocates ? NULL : &ledger->windows[rank],
+                                   .address = allocates ? NULL : window.address,
                                    .length = sizeof(window_t),
                                    .flags = allocates ? UCP_MEM_MAP_ALLOCATE : 0};
     ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
@@ -41,7 +54,8 @@ void memory_init(void)
                 ucp_mem_query(region, &attr) == UCS_OK &&
                 ucp_rkey_pack(context, region, &key, &size) == UCS_OK && size <= BLOB_SIZE,
             "cannot map a window");
-    memcpy(((window_t *)attr.address)->readable, pattern + rank, MAX_SIZE);
+    window.address = attr.address;
+    gpu_write(&window, offsetof(window_t, readable), pattern + rank, MAX_SIZE);
     memcpy(ledger->cards[rank].key, key, size);
     ledger->cards[rank].window = (uintptr_t)attr.address;
     ucp_rkey_buffer_release(key);
@@ -52,15 +66,32 @@ static uint64_t address_of(const link_t *link, size_t offset)
     return ledger->cards[link->peer].window + offset;
 }
 
-void memory_open(link_t *link)
+/* We map a GPU window on the second GPU, so the library on the first must map it for itself. */
+static struct gpu_buffer view_of(const link_t *link)
 {
+    static struct gpu_buffer imports[RANKS];
+    const struct gpu_export *exported = &ledger->cards[link->peer].gpu_window;
     void *view = &ledger->windows[link->peer];
 
-    REQUIRE(ucp_ep_rkey_unpack(link->ep, ledger->cards[link->peer].key, &link->key) == UCS_OK &&
-                (address_of(link, 0) == (uintptr_t)view ||
-                 ucp_rkey_ptr(link->key, address_of(link, 0), &view) == UCS_OK),
-            "cannot reach the window of rank %d", link->peer);
-    link->view = view;
+    if (exported->size != 0) {
+        if (imports[link->peer].address == NULL) {
+            imports[link->peer] = gpu_import(exported, 1);
+        }
+        return imports[link->peer];
+    }
+    if (address_of(link, 0) != (uintptr_t)view &&
+        ucp_rkey_ptr(link->key, address_of(link, 0), &view) != UCS_OK) {
+        view = NULL;
+    }
+    return (struct gpu_buffer){.kind = GPU_KIND_HOST, .address = view};
+}
+
+void memory_open(link_t *link)
+{
+    REQUIRE(ucp_ep_rkey_unpack(link->ep, ledger->cards[link->peer].key, &link->key) == UCS_OK,
+            "cannot unpack the rkey of rank %d", link->peer);
+    link->view = view_of(link);
+    REQUIRE(link->view.address != NULL, "cannot reach the window of rank %d", link->peer);
 }
 
 void memory_cleanup(void)
@@ -93,15 +124,27 @@ static write_t *new_write(link_t *link, size_t length)
     return write;
 }
 
+/* The result lasts until the next call. */
+static const uint8_t *look_at(const link_t *link, size_t offset, size_t length)
+{
+    static _Alignas(uint64_t) uint8_t copy[MAX_SIZE];
+
+    if (link->view.kind == GPU_KIND_HOST) {
+        return link->view.address + offset;
+    }
+    gpu_read(&link->view, offset, copy, length);
+    return copy;
+}
+
 static uint64_t peek(const link_t *link, size_t offset)
 {
-    return __atomic_load_n((const uint64_t *)(link->view + offset), __ATOMIC_ACQUIRE);
+    return __atomic_load_n((const uint64_t *)look_at(link, offset, 8), __ATOMIC_ACQUIRE);
 }
 
 static void require_landed(const link_t *link, const write_t *write, const char *what)
 {
-    require_bytes(what, link->view + write->offset, write->bytes, write->length);
-    require_bytes("the gap behind a put", link->view + write->offset + write->length, NULL, 8);
+    require_bytes(what, look_at(link, write->offset, write->length), write->bytes, write->length);
+    require_bytes("the gap behind a put", look_at(link, write->offset + write->length, 8), NULL, 8);
 }
 
 void memory_watch(link_t *link)
@@ -170,11 +213,12 @@ void memory_get(link_t *link)
 static void *make_list(op_t *op, uint64_t address, size_t *count)
 {
     list_t *list = take_zeros(sizeof(*list));
+    uint8_t *place = op_place(op);
     size_t start = 0;
 
     *count = 1 + roll(roll(4) > 0 ? 6 : MAX_ELEMENTS);
     for (size_t i = 0; i < *count; start += list->lengths[i++]) {
-        list->buffers[i] = op->buffer + start;
+        list->buffers[i] = place + start;
         list->lengths[i] = i == *count - 1 ? op->size - start : roll(op->size / *count + 1);
         list->addresses[i] = address + start;
         list->keys[i] = op->link->key;
@@ -247,7 +291,7 @@ static void start_atomic(op_t *op, ucp_atomic_op_t opcode, const void *operand, 
     op->param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
     op->param.op_attr_mask |= op->on_done != NULL ? UCP_OP_ATTR_FIELD_REPLY_BUFFER : 0;
     op->param.datatype = ucp_dt_make_contig(op->size);
-    op->param.reply_buffer = op->buffer;
+    op->param.reply_buffer = op_place(op);
     op_start(op, ucp_atomic_op_nbx(op->link->ep, opcode, operand, 1, address_of(op->link, offset),
                                    op->link->key, &op->param));
 }

@@ -163,24 +163,61 @@ static ucp_datatype_t generic_datatype(void)
     return datatype;
 }
 
+uint8_t *op_place(op_t *op)
+{
+    static const enum gpu_kind kinds[] = {GPU_KIND_DEVICE,  GPU_KIND_DEVICE, GPU_KIND_DEVICE,
+                                          GPU_KIND_DEVICE,  GPU_KIND_VMM,    GPU_KIND_VMM,
+                                          GPU_KIND_MANAGED, GPU_KIND_POOL,   GPU_KIND_PINNED};
+
+    if (!plan.has_gpu || roll(3) == 0) {
+        return op->buffer;
+    }
+    op->on_gpu = gpu_allocate(kinds[roll(COUNT_OF(kinds))], 0, op->size + GUARD);
+    gpu_write(&op->on_gpu, 0, op->buffer, op->on_gpu.size);
+    return op->on_gpu.address;
+}
+
+/* Most of a receive that has room for any message is unused, and is not worth reading. */
+static void fetch_from_gpu(op_t *op)
+{
+    const size_t length = op->size == MAX_SIZE ? op->info.length : op->size;
+
+    if (op->on_gpu.address != NULL) {
+        gpu_read(&op->on_gpu, 0, op->buffer, length + GUARD);
+    }
+}
+
+/* A buffer that is freed has its address used again. One that is kept shows a late write. */
+static void wipe_on_gpu(op_t *op)
+{
+    if (op->on_gpu.address != NULL) {
+        gpu_write(&op->on_gpu, 0, op->buffer, op->used);
+        if (op->size == MAX_SIZE || roll(2)) {
+            gpu_free(&op->on_gpu);
+            op->on_gpu.address = NULL;
+        }
+    }
+}
+
 void *op_data(op_t *op, size_t *count)
 {
     size_t start = 0;
 
     *count = op->size;
     if (roll(4) > 0) {
-        return op->buffer;
+        return op_place(op);
     }
     op->param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
     if (roll(3) == 0) {
         op->param.datatype = generic_datatype();
         return op;
     }
+    uint8_t *place = op_place(op);
     *count = 1 + roll(COUNT_OF(op->iov));
     for (size_t i = 0; i < *count; start += op->iov[i++].length) {
         size_t rest = op->size - start;
         op->iov[i] =
-            (ucp_dt_iov_t){op->buffer + start, i == *count - 1 ? rest : roll(rest + 1) >> roll(12)};
+            (ucp_dt_iov_t){place + start, i == *count - 1 ? rest : roll(rest + 1) >> roll(12)};
     }
     op->param.datatype = ucp_dt_make_iov();
     return op->iov;
@@ -206,6 +243,7 @@ void op_complete(op_t *op, ucs_status_t status)
     op->done_time = ++op_clock;
     op->status = status;
     op->is_excused = op->is_cancelled && status == UCS_ERR_CANCELED;
+    fetch_from_gpu(op);
     if (op->on_done != NULL) {
         op->on_done(op);
     }
@@ -219,6 +257,7 @@ void op_complete(op_t *op, ucs_status_t status)
     }
     ledger->completions++;
     memset(op->buffer, 0, op->used);
+    wipe_on_gpu(op);
     if (op->request != NULL) {
         ucp_request_free(op->request);
         rank_on_callback();
@@ -238,7 +277,8 @@ void ops_require_buffers_untouched(void)
 {
     char what[128];
 
-    for (const op_t *op = ops; op < ops + op_count; op++) {
+    for (op_t *op = ops; op < ops + op_count; op++) {
+        fetch_from_gpu(op);
         snprintf(what, sizeof(what), "the buffer of op %td, %s, since it completed (%s)", op - ops,
                  op->name, ucs_status_string(op->status));
         require_bytes(what, op->buffer, NULL, op->used + GUARD);

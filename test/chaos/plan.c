@@ -56,17 +56,27 @@ static void roll_faults(void)
     }
 }
 
+/* Without cuda_ipc, all GPU data is staged through the host. */
+static void set_transports(const char *names)
+{
+    char list[64];
+
+    snprintf(list, sizeof(list), "%s%s", names,
+             plan.has_gpu ? ONE_OF(",cuda", ",cuda", ",cuda_copy") : "");
+    set("TLS", list);
+}
+
 static void roll_transport_settings(void)
 {
     if (plan.bed == BED_SHM) {
-        set("TLS", ONE_OF("sm", "sm", "sm", "posix"));
+        set_transports(ONE_OF("sm", "sm", "sm", "posix"));
     } else if (plan.bed < BED_MLX5) {
-        set("TLS", "tcp");
+        set_transports("tcp");
         set("KEEPALIVE_INTERVAL", "1s");
         set("TCP_CONNECT_TIMEOUT", "4s");
         set("TCP_SNDBUF", ONE_OF("auto", "auto", "32K"));
     } else {
-        set("TLS", plan.bed < BED_VERBS ? "rc_mlx5" : "rc_verbs");
+        set_transports(plan.bed < BED_VERBS ? "rc_mlx5" : "rc_verbs");
         set("NET_DEVICES", plan.has_two_rails ? "mlx5_0:1,mlx5_1:1" : "mlx5_0:1");
         set("KEEPALIVE_INTERVAL", "100ms");
         set("IB_TIMEOUT", "2ms");
@@ -83,7 +93,7 @@ void plan_make(unsigned seed)
                                  BED_VERBS_RAILS, BED_SHM, BED_TCP_RAILS, BED_VERBS};
 
     seed_dice((uint64_t)seed << 8);
-    plan = (plan_t){.seed = seed, .bed = beds[seed % COUNT_OF(beds)]};
+    plan = (plan_t){.seed = seed, .bed = beds[seed % COUNT_OF(beds)], .has_gpu = seed % 4 == 0};
     plan.has_two_rails = strchr(bed_names[plan.bed], '*') != NULL;
     plan.has_failover = roll(4) < (plan.has_two_rails ? 3 : 1);
     plan.has_nic_atomics = plan.bed >= BED_MLX5 && roll(3) == 0;

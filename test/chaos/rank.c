@@ -357,6 +357,7 @@ static void drain(const fault_t *fault)
 void rank_run(void)
 {
     open_worker();
+    REQUIRE(!plan.has_gpu || gpu_count() >= 2, "the software CUDA driver is missing");
     messages_init();
     memory_init();
     for (int round = 0; round < ROUNDS; round++) {
