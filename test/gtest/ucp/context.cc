@@ -501,24 +501,21 @@ TEST_F(Refusal, ExportOfHostMemoryWithoutAnAdapter)
     });
 }
 
-TEST_F(Refusal, GpuMemoryAndTheDeviceApiAreUnsupported)
+TEST_F(Refusal, OtherVendorsMemoryAndDeviceListsAreUnsupported)
 {
-    SKIP_ON_STOCK("has GPU support");
+    SKIP_ON_STOCK("has them");
     Node &node = add_node(transport("shm"));
     ucp_mem_map_params_t gpu = map_params(nullptr, 100, UCP_MEM_MAP_ALLOCATE);
     gpu.field_mask |= UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
-    gpu.memory_type = UCS_MEMORY_TYPE_CUDA;
+    gpu.memory_type = UCS_MEMORY_TYPE_ZE_DEVICE;
     auto list = masked<ucp_device_mem_list_params_t>(0);
-    auto counter = masked<ucp_device_counter_params_t>(0);
     ucp_device_local_mem_list_h local;
     ucp_device_remote_mem_list_h remote;
     ucp_mem_h memh;
-    uint64_t word = 0;
     logged([&] {
         for (ucs_status_t status : {ucp_mem_map(node.context, &gpu, &memh),
                                     ucp_device_local_mem_list_create(&list, &local),
-                                    ucp_device_remote_mem_list_create(&list, &remote),
-                                    ucp_device_counter_init(node.worker, &counter, &word)}) {
+                                    ucp_device_remote_mem_list_create(&list, &remote)}) {
             expect_status(UCS_ERR_UNSUPPORTED, status);
         }
     });
