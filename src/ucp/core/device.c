@@ -83,7 +83,7 @@ static void ucp_request_read_ahead(const ucp_request_t *first)
     for (ucs_list_link_t *link = first->link.next; link != &ep->sends && link != &ep->replies;
          link = link->next) {
         ucp_request_t *request = ucs_container_of(link, ucp_request_t, link);
-        if (!(request->flags & UCP_REQUEST_READ_AHEAD) || request->refs.status != UCS_OK ||
+        if (ucp_data_batch(&request->data) != UCP_BATCH_FOLLOWS || request->refs.status != UCS_OK ||
             !ucp_stage_read_ahead(&ep->worker->copier, &request->data, &request->refs)) {
             return;
         }
@@ -94,8 +94,8 @@ void ucp_request_join_staging(ucp_request_t *request)
 {
     const ucp_request_t *before = ucs_container_of(request->link.prev, ucp_request_t, link);
 
-    if ((before->flags & (UCP_REQUEST_IN_BATCH | UCP_REQUEST_READ_AHEAD)) &&
-        before->data.stage != NULL && request->refs.status == UCS_OK) {
+    if (ucp_data_batch(&before->data) != UCP_BATCH_NONE && before->data.stage != NULL &&
+        request->refs.status == UCS_OK) {
         ucp_stage_read_ahead(&request->worker->copier, &request->data, &request->refs);
     }
 }
@@ -125,7 +125,7 @@ ucs_status_t ucp_request_stage_out(ucp_request_t *request)
     }
 
     /* A put is followed by a flush, and so by progress. */
-    if (!worker->in_progress && !(request->flags & UCP_REQUEST_IN_BATCH)) {
+    if (!worker->in_progress && request->data.batch == UCP_BATCH_NONE) {
         return ucp_request_await_chunk(request);
     }
     ucp_request_read_ahead(request);

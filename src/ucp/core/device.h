@@ -33,7 +33,7 @@ void ucp_device_close(ucp_worker_h worker);
  */
 ucs_status_t ucp_request_stage_out(ucp_request_t *request);
 
-/* Starts staging a request with UCP_REQUEST_READ_AHEAD, if the one queued before it has begun. */
+/* Starts staging a request that follows in a batch, if the one queued before it has begun. */
 void ucp_request_join_staging(ucp_request_t *request);
 
 /*

@@ -56,7 +56,7 @@ void ucp_ep_post(ucp_ep_h ep, ucs_list_link_t *queue, ucp_request_t *request, uc
     ucp_ep_enqueue(ep, queue, request, step);
     if (is_first) {
         ucp_ep_run_queue(ep, queue);
-    } else if (ucs_unlikely(request->flags & UCP_REQUEST_READ_AHEAD)) {
+    } else if (ucp_data_batch(&request->data) == UCP_BATCH_FOLLOWS) {
         ucp_request_join_staging(request);
     }
 }

@@ -29,10 +29,6 @@ enum {
     UCP_REQUEST_AT_ONCE = UCS_BIT(5),   /* FORCE_IMM_CMPL: its step does all of it, or nothing */
     UCP_REQUEST_IN_REGION = UCS_BIT(6), /* its data is from ucp_data_init_region() */
     UCP_REQUEST_PAUSES = UCS_BIT(7),    /* its endpoint; see backlog.h */
-    UCP_REQUEST_IN_BATCH =
-        UCS_BIT(8), /* a put of device data: its call does not wait for the GPU */
-    UCP_REQUEST_READ_AHEAD =
-        UCS_BIT(9), /* its device data may be staged along with the one before */
 
     UCP_REQUEST_FAST = UCP_OP_ATTR_FLAG_FAST_CMPL,
     UCP_REQUEST_MULTI = UCP_OP_ATTR_FLAG_MULTI_SEND

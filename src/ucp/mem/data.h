@@ -15,7 +15,14 @@ typedef struct {
     void *context;
 } ucp_dt_generic_t;
 
-/* For host memory, must_wait, device, stage and region_owner are not set. */
+/* Puts of device data, or answers to gets, that are queued in a row and can be staged together. */
+typedef enum {
+    UCP_BATCH_NONE,
+    UCP_BATCH_FIRST,
+    UCP_BATCH_FOLLOWS /* it may be staged as soon as the one before it is */
+} ucp_batch_t;
+
+/* For host memory, must_wait, batch, device, stage and region_owner are not set. */
 typedef struct {
     void *buffer; /* the bytes, the IOV entry at `offset`, or a generic type's state */
     size_t length;
@@ -23,6 +30,7 @@ typedef struct {
     uint8_t kind;        /* enum ucp_dt_type */
     uint8_t memory_type; /* ucs_memory_type_t; host for a generic datatype */
     bool must_wait;      /* copies wait for the GPU, since the call must not leave a request */
+    ucp_batch_t batch : 8;
     ucs_sys_device_t device;
     union {
         size_t entry_offset; /* within the IOV entry */
@@ -126,6 +134,11 @@ UCS_INLINE bool ucp_data_may_pack_less(const ucp_data_t *data)
 UCS_INLINE bool ucp_data_is_staged(const ucp_data_t *data)
 {
     return ucs_unlikely(data->memory_type != UCS_MEMORY_TYPE_HOST) && !data->must_wait;
+}
+
+UCS_INLINE ucp_batch_t ucp_data_batch(const ucp_data_t *data)
+{
+    return ucp_data_is_staged(data) ? data->batch : UCP_BATCH_NONE;
 }
 
 UCS_INLINE size_t ucp_data_left(const ucp_data_t *data)

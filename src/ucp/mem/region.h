@@ -76,6 +76,7 @@ static inline void ucp_data_init_region(ucp_data_t *data, const ucp_mem_t *mem, 
     data->device = mem->device;
     data->region = mem->id;
     data->must_wait = false;
+    data->batch = UCP_BATCH_NONE;
     data->stage = NULL;
     data->region_owner = mem->context;
 }

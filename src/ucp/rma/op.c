@@ -158,11 +158,11 @@ static void ucp_rma_join_batch(ucp_request_t *request)
     const ucs_list_link_t *sends = &request->ep->sends;
     const ucp_request_t *last = ucs_container_of(sends->prev, ucp_request_t, link);
 
-    request->flags |= UCP_REQUEST_IN_BATCH;
-    if (sends->prev != sends && (last->flags & UCP_REQUEST_IN_BATCH) &&
+    request->data.batch = UCP_BATCH_FIRST;
+    if (sends->prev != sends && ucp_data_batch(&last->data) != UCP_BATCH_NONE &&
         ucp_rma_op(last)->rkey == ucp_rma_op(request)->rkey &&
         ucp_rma_op(last)->epoch == ucp_rma_op(request)->epoch) {
-        request->flags |= UCP_REQUEST_READ_AHEAD;
+        request->data.batch = UCP_BATCH_FOLLOWS;
     }
 }
 

@@ -291,7 +291,7 @@ static void ucp_rma_on_get(ucp_ep_h ep, const ucp_wire_head_t *head, ucp_payload
         return;
     }
     request->data = data;
-    request->flags |= ucp_data_is_staged(&data) ? UCP_REQUEST_READ_AHEAD : 0;
+    request->data.batch = UCP_BATCH_FOLLOWS;
     ucp_channel_prepare_data(request, access->request);
     if (is_zcopy) {
         request->out.head.data.length |= UCP_WIRE_DATA_TENTATIVE;
