@@ -75,7 +75,7 @@ ucs_status_t ucp_socket_open(ucp_worker_h worker, const ucs_sock_addr_t *given,
     struct sockaddr_storage address = {0};
 
     ucs_status_t status =
-        ucs_sockaddr_copy(&address, given->addr) ?: ucp_sockets_start_watching(worker);
+        ucs_sockaddr_store(&address, given->addr) ?: ucp_sockets_start_watching(worker);
     if (status != UCS_OK) {
         return status;
     }
@@ -208,7 +208,7 @@ static ucs_status_t ucp_client_bind(ucp_socket_t *socket, const struct sockaddr 
 {
     struct sockaddr_storage *local = &socket->local;
 
-    ucs_status_t status = ucs_sockaddr_copy(local, given);
+    ucs_status_t status = ucs_sockaddr_store(local, given);
     if (status == UCS_OK && bind(socket->fd, (struct sockaddr *)local, sizeof(*local)) < 0) {
         ucs_error("cannot connect from %s: %m", ucs_sockaddr_name(local).text);
         return UCS_ERR_INVALID_ADDR;

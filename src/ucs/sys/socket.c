@@ -80,7 +80,7 @@ ucs_sockaddr_name_t ucs_sockaddr_name(const struct sockaddr_storage *address)
     return name;
 }
 
-ucs_status_t ucs_sockaddr_copy(struct sockaddr_storage *to, const struct sockaddr *from)
+ucs_status_t ucs_sockaddr_store(struct sockaddr_storage *to, const struct sockaddr *from)
 {
     if (from == NULL || (from->sa_family != AF_INET && from->sa_family != AF_INET6)) {
         ucs_error("a socket address must be IPv4 or IPv6");

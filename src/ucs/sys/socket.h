@@ -58,7 +58,7 @@ typedef struct {
 ucs_sockaddr_name_t ucs_sockaddr_name(const struct sockaddr_storage *address);
 
 /* Copies a user's address, which may be NULL. Logs an error unless it is IPv4 or IPv6. */
-ucs_status_t ucs_sockaddr_copy(struct sockaddr_storage *to, const struct sockaddr *from);
+ucs_status_t ucs_sockaddr_store(struct sockaddr_storage *to, const struct sockaddr *from);
 
 /* Gets the socket's own address. Returns 0 or an errno. */
 int ucs_socket_local_address(int fd, struct sockaddr_storage *address);
