@@ -242,7 +242,7 @@ static const pattern_t patterns[] = {
     {"socket_bw", source, sink, NULL, SOCKET}, {0},
 };
 
-const medium_t medium = {patterns, open_side, cut_slots, NULL, NULL};
+const medium_t medium = {.patterns = patterns, .open = open_side, .resize = cut_slots};
 
 int main(int argc, char **argv)
 {

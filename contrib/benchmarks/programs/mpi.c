@@ -83,7 +83,7 @@ static const pattern_t patterns[] = {
     {0},
 };
 
-const medium_t medium = {patterns, NULL, NULL, progress, NULL};
+const medium_t medium = {.patterns = patterns, .idle = progress};
 
 /* Rank 0 makes the memory, and rank 1 opens it through /proc. */
 static void *share_memory(unsigned rank)

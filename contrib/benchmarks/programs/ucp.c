@@ -454,7 +454,11 @@ static const pattern_t patterns[] = {
     {0},
 };
 
-const medium_t medium = {patterns, open_side, share_region, progress, estimate_ns};
+const medium_t medium = {.patterns = patterns,
+                         .open = open_side,
+                         .resize = share_region,
+                         .idle = progress,
+                         .estimate_ns = estimate_ns};
 
 int main(int argc, char **argv)
 {

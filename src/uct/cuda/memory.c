@@ -157,9 +157,13 @@ void uct_cuda_free(void *buffer)
     uct_cuda_fault_t fault;
     ucs_sys_device_t device;
 
-    if (uct_cuda_detect(buffer, &device) != UCS_MEMORY_TYPE_HOST &&
-        (uct_cuda_context_of(buffer, &context, &fault) ||
-         uct_cuda_context_of(buffer, &context, &fault)) &&
+    if (uct_cuda_detect(buffer, &device) == UCS_MEMORY_TYPE_HOST) {
+        return;
+    }
+
+    /* A call that fails only once must not leak the buffer. */
+    bool has_context = uct_cuda_context_of(buffer, &context, &fault);
+    if ((has_context || uct_cuda_context_of(buffer, &context, &fault)) &&
         uct_cuda_enter(&context, &fault)) {
         uct_cuda.cuMemFree(buffer);
         uct_cuda_leave();

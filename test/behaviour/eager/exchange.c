@@ -94,7 +94,7 @@ static ucp_ep_h connect_through(int socket)
                       (has_option("errors") ? UCP_EP_PARAM_FIELD_ERR_HANDLER : 0),
         .address = socket >= 0 ? (ucp_address_t *)theirs : address,
         .err_mode = has_option("errors") ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE,
-        .err_handler = {on_error}};
+        .err_handler = {on_error, NULL}};
     require(ucp_ep_create(worker, &params, &ep), "ucp_ep_create");
     return ep;
 }

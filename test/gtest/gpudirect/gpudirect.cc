@@ -185,7 +185,7 @@ protected:
 
     Bytes fill(char *buffer, size_t length)
     {
-        const Bytes bytes = pattern(length);
+        Bytes bytes = pattern(length);
         if (is_on_gpu(buffer)) {
             EXPECT_EQ(0, cuMemcpyHtoD_v2((uintptr_t)buffer, bytes.data(), length));
             EXPECT_EQ(0, cuCtxSynchronize());
@@ -276,7 +276,7 @@ protected:
 
     static int nearest_nic(int gpu)
     {
-        return atoi(getenv("MLX5_MODEL_DEVICES")) - 1 - gpu;
+        return atoi(getenv("MLX5_MODEL_DEVICES") ?: "1") - 1 - gpu;
     }
 
     // Runs a transfer of a mebibyte, and checks which NIC has moved its data to and from each GPU.

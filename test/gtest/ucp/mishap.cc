@@ -314,6 +314,12 @@ TEST_P(CmaDenied, ToOneSideMessagesStillArrive)
     allow_rivals_of({RNDV_GET, RNDV_PUT, RNDV_BOTH}); /* for the child's half of the copies */
     exchange(child.channel, 0);
     EXPECT_TRUE(child.succeeded());
+
+    /* Every shared copy in which the child takes part fails, and it may take part in them all. */
+    if (a->protocol && strcmp(a->protocol->name, RNDV_BOTH.name) == 0) {
+        EXPECT_GT(transfers_by(*a, RNDV_AM.name), 0U);
+        a->protocol.reset();
+    }
 }
 
 TEST_P(CmaDenied, ToBothSidesMessagesPutsAndGetsStillArrive)
